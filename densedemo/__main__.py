@@ -1,0 +1,5 @@
+import sys
+
+from densedemo.cli import main
+
+sys.exit(main())

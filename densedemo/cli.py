@@ -1,0 +1,37 @@
+"""The `densedemo` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from densedemo import __version__, console
+from densedemo.data import convert, describe, generate, split
+from densedemo.install import horovod
+
+# Each module has `add_arguments(parser)` and `run(args)`, and its docstring's first line is its help.
+COMMANDS = {
+    "gen-data": generate,
+    "split-data": split,
+    "convert": convert,
+    "inspect": describe,
+    "install-horovod": horovod,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="densedemo",
+        description="Tools around training with sharded embedding tables.",
+        epilog="To train: python -m densedemo.run_sok_mirrored (or run_sok_mpi, run_sok_horovod, "
+        "run_tf) --help",
+    )
+    parser.add_argument("--version", action="version", version=f"densedemo {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        summary = (module.__doc__ or name).splitlines()[0]
+        module.add_arguments(
+            commands.add_parser(
+                name, help=summary, description=summary, formatter_class=console.HelpFormatter
+            )
+        )
+    args = parser.parse_args(argv)
+    return console.run_tool(lambda: COMMANDS[args.command].run(args))

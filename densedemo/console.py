@@ -1,0 +1,84 @@
+"""What commands share: flag types, progress bars, and ending on an error without a traceback."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tqdm import tqdm
+
+from densedemo.errors import DenseDemoError
+
+
+class HelpFormatter(argparse.HelpFormatter):
+    """Shows a flag's default, where it has one worth showing."""
+
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        shown = action.default and action.default is not argparse.SUPPRESS
+        return f"{action.help} (default: %(default)s)" if shown else action.help
+
+
+def number(kind: type, accepts: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+    """An argparse type that says what it wanted."""
+
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+            if math.isfinite(value) and accepts(value):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+
+    return parse
+
+
+positive_int = number(int, lambda n: 0 < n < 2**63, "a whole number above 0")
+natural = number(int, lambda n: 0 <= n < 2**63, "a whole number, 0 or more")
+positive_float = number(float, lambda x: x > 0, "a number above 0")
+fraction = number(float, lambda x: 0 <= x < 1, "at least 0 and below 1")
+
+
+def positive_ints(text: str) -> tuple[int, ...]:
+    """`512,256` or `512-256`."""
+    return tuple(positive_int(part) for part in text.replace("-", ",").split(","))
+
+
+def progress(total: int | None, unit: str, label: str) -> "tqdm[Any]":
+    """A bar on a terminal, and nothing elsewhere."""
+    return tqdm(total=total, unit=unit, desc=label, unit_scale=True, disable=None, leave=False)
+
+
+def info(message: str) -> None:
+    tqdm.write(f"[INFO]: {message}")
+    sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    tqdm.write(f"[WARNING]: {message}", file=sys.stderr)
+
+
+def report_error(error: object) -> None:
+    print(f"[ERROR]: {error}", file=sys.stderr, flush=True)
+
+
+def run_tool(action: Callable[[], None]) -> int:
+    """Runs a one-process command and returns its exit status."""
+    # As an exception, SIGTERM lets `finally` blocks remove temporary files.
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        action()
+    except BrokenPipeError:  # `densedemo inspect FILE | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (DenseDemoError, OSError) as error:
+        report_error(error)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0

@@ -1,0 +1,126 @@
+"""Rows of a raw file as columns of text, and their conversion to numbers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n")
+LABEL_WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_SHOWN_CHARACTERS = 40
+
+
+@dataclass(frozen=True, order=True)
+class BadRow:
+    line: int  # in a Parquet file, the row
+    complaint: str
+
+
+def flags(mask: pa.Array) -> np.ndarray:
+    return np.asarray(mask.to_numpy(zero_copy_only=False), bool)
+
+
+class Chunk:
+    """Each reading method notes the rows that it cannot read, and gives them a harmless value."""
+
+    def __init__(
+        self,
+        columns: list[pa.Array],
+        header: list[str] | None,
+        lines: Callable[[], list[int]],
+        malformed: list[BadRow],
+        decimal_comma: bool = False,
+    ) -> None:
+        self._columns = [pc.utf8_trim_whitespace(column) for column in columns]
+        self._header, self._lines, self._malformed = header, lines, malformed
+        self._decimal_comma = decimal_comma
+        self._first_bad: tuple[int, str] | None = None
+        self._bad = np.zeros(len(columns[0]), bool)
+        self._ignored = self._equal_to([""] * len(columns))
+        if header:  # files joined end to end repeat it
+            self._ignored |= self._equal_to(header)
+
+    def __len__(self) -> int:
+        return len(self._bad)
+
+    def good_rows(self) -> np.ndarray:
+        return ~(self._bad | self._ignored)
+
+    def bad_count(self) -> int:
+        return int(self._bad.sum()) + len(self._malformed)
+
+    def first_bad_row(self) -> BadRow:
+        candidates = self._malformed[:1]
+        if self._first_bad:
+            row, complaint = self._first_bad
+            candidates.append(BadRow(self._lines()[row], complaint))
+        return min(candidates)
+
+    def reject(self, rows: np.ndarray, column: int, wanted: str) -> None:
+        rows = rows & ~self._ignored
+        if not rows.any():
+            return
+        self._bad |= rows
+        row = int(rows.argmax())
+        if self._first_bad is None or row < self._first_bad[0]:
+            name = f" ({self._header[column]})" if self._header and self._header[column] else ""
+            cell = self._columns[column][row].as_py()[:_SHOWN_CHARACTERS]
+            self._first_bad = (row, f"column {column + 1}{name}: {cell!r} is not {wanted}")
+
+    def text(self, column: int) -> pa.Array:
+        return self._columns[column]
+
+    def ids(self, column: int) -> pa.Array:
+        return self.plain_ids(self._columns[column])
+
+    def plain_ids(self, cells: pa.Array) -> pa.Array:
+        """Drops the `.0` that whole numbers gain in a column with gaps."""
+        marks = ".," if self._decimal_comma else "."
+        if not any(mark.encode() in cells.buffers()[2].to_pybytes() for mark in marks):
+            return cells
+        return pc.replace_substring_regex(cells, rf"^(-?[0-9]+)[{marks}]0+$", r"\1")
+
+    def numbers(self, column: int, blank: float | None = None) -> np.ndarray:
+        """Float64 values that also fit a float32. Without `blank`, a blank cell is bad."""
+        values, missing = self._parse(self._columns[column])
+        if blank is not None:
+            values[missing] = blank
+        bad = ~(np.abs(values) <= np.finfo(np.float32).max)
+        self.reject(bad, column, "a finite number")
+        return np.where(bad, 0.0, values) + 0.0  # adding zero turns -0 into 0
+
+    def labels(self, column: int) -> np.ndarray:
+        cells = self._columns[column]
+        values, _ = self._parse(cells)
+        if np.isnan(values).any():
+            lower = pc.utf8_lower(cells)
+            for word, digit in LABEL_WORDS.items():
+                values[flags(pc.equal(lower, word))] = int(digit)
+        self.reject((values != 0) & (values != 1), column, "a label (0 or 1)")
+        return np.asarray(values == 1, np.uint8)
+
+    def _parse(self, cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers, NaN where there is none, and which cells stand for a missing value."""
+        if self._decimal_comma:
+            cells = pc.replace_substring(cells, ",", ".")
+        missing = pc.equal(cells, "")
+        try:
+            values = pc.cast(pc.if_else(missing, None, cells), pa.float64())
+            plain = not pc.any(pc.is_nan(values)).as_py()
+        except pa.ArrowInvalid:
+            plain = False
+        if not plain:
+            missing = pc.is_in(pc.utf8_lower(cells), pa.array(MISSING))
+            numeric = pc.match_substring_regex(cells, NUMBER)
+            values = pc.cast(pc.if_else(numeric, cells, None), pa.float64())
+        return values.to_numpy(zero_copy_only=False, writable=True), flags(missing)
+
+    def _equal_to(self, cells: list[str]) -> np.ndarray:
+        same = np.ones(len(self), bool)
+        for column, cell in zip(self._columns, cells, strict=True):
+            if same.any():
+                same &= flags(pc.equal(column, cell))
+        return same

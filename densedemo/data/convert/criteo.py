@@ -1,0 +1,162 @@
+"""Criteo click logs: a label, 13 counts and 26 hexadecimal ids a row."""
+
+import argparse
+import re
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from densedemo import console
+from densedemo.data.convert.chunk import LABEL_WORDS, MISSING, NUMBER, Chunk, flags
+from densedemo.data.convert.conversion import Conversion, Source
+from densedemo.data.convert.layout import Expectation
+from densedemo.data.samples import Samples
+from densedemo.data.schema import Schema
+from densedemo.errors import DenseDemoError
+
+FLOATS, SLOTS = 13, 26
+SLOT_SHIFT = 40  # key = slot << 40 | (id + 1); a blank id counts as -1
+_FEATURES = FLOATS + SLOTS
+_ID_DIGITS = 8
+_NOT_HEX = 255
+_HEX_VALUES = np.full(256, _NOT_HEX, np.uint8)
+_HEX_VALUES[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
+_LABEL_NAME = re.compile(r"labels?|(is_?)?click(ed)?|target|y")
+_ID_NAME = re.compile(r"|(.*[ _])?(id|idx|index)|row.*|unnamed.*|#|no\.?")
+_FLOAT_NAME = re.compile(r"(?:i|int\w*?|dense\w*?|num\w*?)[ _]?([0-9]+)")
+_SLOT_NAME = re.compile(r"(?:c|cat\w*?|sparse\w*?)[ _]?([0-9]+)")
+
+
+@dataclass(frozen=True)
+class _Columns:
+    label: int | None
+    floats: list[int]
+    ids: list[int]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--buckets_per_slot",
+        type=console.number(int, lambda n: 0 < n <= 2**32, "between 1 and 2^32"),
+        metavar="N",
+        help="fold each slot's ids into N keys, so that a fixed table can hold them",
+    )
+    parser.add_argument(
+        "--labels",
+        choices=["auto", "yes", "no"],
+        default="auto",
+        help="whether the column before the features is the label, where the file leaves a doubt",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    conversion, buckets = Conversion(args, Expectation(min_columns=_FEATURES)), args.buckets_per_slot
+    layouts = [_find_columns(source, args.labels) for source in conversion.sources]
+    schema = Schema(
+        SLOTS,
+        1,
+        floats=FLOATS,
+        labels=conversion.all_labelled([layout.label is not None for layout in layouts]),
+        source={
+            "kind": "criteo",
+            "buckets_per_slot": buckets,
+            "keys": f"Criteo ids in {buckets} buckets" if buckets else "raw Criteo ids",
+        },
+    )
+    if buckets:
+        schema = schema.with_ranges([(s * buckets, (s + 1) * buckets) for s in range(SLOTS)])
+    conversion.write(schema, conversion.rows([partial(_parse, c, buckets) for c in layouts]))
+
+
+def _parse(columns: _Columns, buckets: int | None, chunk: Chunk) -> Samples:
+    samples = {} if columns.label is None else {"labels": chunk.labels(columns.label)}
+    floats = np.stack([chunk.numbers(column, blank=0) for column in columns.floats], axis=1)
+    ids = np.stack([_read_ids(chunk, column) for column in columns.ids], axis=1) + 1
+    slots = np.arange(SLOTS)
+    keys = slots * buckets + ids % buckets if buckets else slots << SLOT_SHIFT | ids
+    return samples | {"floats": floats, "keys": keys[:, :, None]}
+
+
+def _read_ids(chunk: Chunk, column: int) -> np.ndarray:
+    cells = chunk.ids(column)
+    lengths = pc.binary_length(cells).to_numpy()
+    blank, too_long = lengths == 0, lengths > _ID_DIGITS
+    if too_long.any():
+        cells = pc.if_else(pa.array(too_long), "?", cells)
+    padded = pc.ascii_lpad(cells, _ID_DIGITS, "0").buffers()[2]
+    digits = _HEX_VALUES[np.frombuffer(padded, np.uint8, len(chunk) * _ID_DIGITS)]
+    if digits.max() == _NOT_HEX:
+        blank |= flags(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING)))
+        bad = (digits == _NOT_HEX).reshape(-1, _ID_DIGITS).any(axis=1) & ~blank
+        chunk.reject(bad, column, "an id of up to 8 hexadecimal digits")
+    ids = (digits[0::2] << 4 | digits[1::2]).view(">u4").astype(np.int64)
+    return np.where(blank, -1, ids)
+
+
+def _find_columns(source: Source, labels: str) -> _Columns:
+    names = [name.lower() for name in source.header or []]
+    floats, ids = _numbered(names, _FLOAT_NAME), _numbered(names, _SLOT_NAME)
+    named_labels = [i for i, name in enumerate(names) if _LABEL_NAME.fullmatch(name)]
+    if (len(floats), len(ids)) != (FLOATS, SLOTS):
+        features = _features_by_position(source, named_labels)
+        floats, ids = features[:FLOATS], features[FLOATS:]
+    before = [i for i in range(min(floats + ids)) if not (names and _ID_NAME.fullmatch(names[i]))]
+    label = (named_labels or before[-1:] or [None])[0]
+    if label is None and labels == "yes":
+        raise DenseDemoError(f"{source.path} has no column for a label. Leave out --labels=yes.")
+    if label is not None and labels != "yes":
+        cells = [row[label].lower() for row in source.sample]
+        absent = bool(cells) and all(cell in MISSING for cell in cells)
+        if labels == "no" or absent or not (named_labels or _holds_labels(source, label, cells)):
+            label = None
+    return _Columns(label, floats, ids)
+
+
+def _numbered(names: list[str], pattern: re.Pattern[str]) -> list[int]:
+    """The columns whose names match, in the order of the numbers in their names."""
+    numbers = {i: int(match[1]) for i, n in enumerate(names) if (match := pattern.fullmatch(n))}
+    return sorted(numbers, key=numbers.__getitem__)
+
+
+def _features_by_position(source: Source, labels: list[int]) -> list[int]:
+    """The last 39 columns, not counting a named label or a delimiter that ends each line."""
+    columns = [i for i in range(source.width) if i not in labels]
+    if not _FEATURES <= len(columns) <= _FEATURES + 3:
+        raise DenseDemoError(
+            f"{source.path} has {source.width} columns; a Criteo log has a label, {FLOATS} counts "
+            f"and {SLOTS} ids. For other files use `densedemo convert table`."
+        )
+
+    def holds_ids(column: int) -> bool:
+        cells = [row[column] for row in source.sample if row[column].lower() not in MISSING]
+        ids = [cell for cell in cells if len(cell) == _ID_DIGITS and not re.match(NUMBER, cell)]
+        return 2 * len(ids) > len(cells)
+
+    if holds_ids(columns[-SLOTS - 1]):
+        if len(columns) == _FEATURES or any(row[columns[-1]] for row in source.sample):
+            raise DenseDemoError(
+                f"{source.path} has ids in column {columns[-SLOTS - 1] + 1}, where the last of the "
+                f"{FLOATS} counts belongs: a column is missing or added. Mend it, or add a header "
+                "(label, I1 to I13, C1 to C26)."
+            )
+        columns.pop()
+    return columns[-_FEATURES:]
+
+
+def _holds_labels(source: Source, column: int, cells: list[str]) -> bool:
+    """Tells an unnamed column of labels from one of row ids."""
+    values = [re.sub(r"[.,]0*$", "", LABEL_WORDS.get(cell, cell)) for cell in cells]
+    if len(set(values)) < len(values):
+        return True  # ids do not repeat; any cell that is no label is reported as a bad row
+    if not set(values) <= {"0", "1"}:
+        return False
+    as_published = source.delimiter == "\t" and source.header is None
+    if values in (["0"], ["1"], ["0", "1"]) and column == 0 and not as_published:
+        raise DenseDemoError(
+            f"{source.path} is too short to tell whether its first column holds labels or row "
+            "numbers. Pass --labels=yes or --labels=no."
+        )
+    return True

@@ -1,0 +1,104 @@
+"""Works out from a text file's first lines how it was saved: delimiter, title and header."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from densedemo.data.convert.chunk import LABEL_WORDS, NUMBER
+
+SAMPLE_ROWS = 200
+DOUBLE_COLON = "\x1f"  # stands in for "::", as parsers take one character
+_DELIMITERS = ("\t", DOUBLE_COLON, ";", ",", "|")
+_VALUE = re.compile(rf"{NUMBER}|[0-9a-f]{{8}}$|({'|'.join(LABEL_WORDS)})$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What a converter knows of its files beforehand."""
+
+    min_columns: int = 1
+    names: tuple[str, ...] = ()  # lower-case names that the header has
+    header: bool | None = None  # whether there is one, if the user said
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    width: int
+    header: list[str] | None
+    lines_before_data: int
+    sample: list[list[str]]  # the first rows of the right width
+
+
+def records(text: str, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
+    """The first line, last line (from 1) and cells of each record that is not an empty line."""
+    if delimiter == DOUBLE_COLON:
+        text = text.replace("::", DOUBLE_COLON)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader, previous = csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter), 0
+    for cells in reader:
+        if cells:
+            yield previous + 1, reader.line_num, cells
+        previous = reader.line_num
+
+
+def is_value(cell: str) -> bool:
+    return bool(_VALUE.match(cell.replace(",", ".")))
+
+
+def find_layout(text: str, expected: Expectation) -> Layout:
+    """The most regular reading of the text, among those that meet the converter's expectation."""
+    return max((_layout(text, d, expected) for d in _DELIMITERS), key=lambda found: found[0])[1]
+
+
+def _layout(text: str, delimiter: str, expected: Expectation) -> tuple[tuple[int, ...], Layout]:
+    rows = [
+        (first, last, [cell.strip() for cell in cells])
+        for first, last, cells in islice(records(text, delimiter), SAMPLE_ROWS)
+        if any(cell.strip() for cell in cells)
+    ]
+    table = [cells for _, _, cells in rows]
+    widths = Counter(len(cells) for cells in table if len(cells) >= max(expected.min_columns, 2))
+    widths = widths or Counter(map(len, table))
+    width = max(widths, key=lambda w: (widths[w], w), default=0)
+
+    named = [i for i, cells in enumerate(table) if _has_names(cells, expected.names)]
+    at = named[0] if named else _find_header(table, width, expected.header)
+    if at is not None:
+        width, start, skipped = len(table[at]), at + 1, rows[at][1]
+    else:  # a title has neither numbers nor the width of the table
+        titles = [not any(map(is_value, c)) and not _fills(c, width) for c in table]
+        start = titles.index(False) if False in titles else len(table)
+        skipped = rows[start - 1][1] if start else 0
+    sample = [cells for cells in table[start:] if len(cells) == width]
+    score = (bool(named), width >= max(expected.min_columns, 2), len(sample), at is not None)
+    return score, Layout(delimiter, width, None if at is None else table[at], skipped, sample)
+
+
+def _has_names(cells: list[str], names: tuple[str, ...]) -> bool:
+    return bool(names) and set(names) <= {cell.lower() for cell in cells}
+
+
+def _fills(cells: list[str], width: int) -> bool:
+    return len(cells) == width and 2 * sum(map(bool, cells)) > width
+
+
+def _find_header(table: list[list[str]], width: int, stated: bool | None) -> int | None:
+    """The last full row of words above the first row of values."""
+    full = [i for i, cells in enumerate(table) if _fills(cells, width)]
+    if stated is not None:
+        return full[0] if stated and full else None
+    header = None
+    for i, cells in enumerate(table):
+        names = [cell for cell in cells if cell]
+        numbered = len(names) > 2 and names == [str(n) for n in range(len(names))]  # as pandas does
+        if i in full and (numbered or not any(map(is_value, cells))):
+            header = i
+        elif len(cells) == width and any(map(is_value, cells)) and len(names) > min(2, width - 1):
+            return header
+    # With no values at all, rows of words cannot be told from a header.
+    return header if len(full) == 1 else None

@@ -1,0 +1,122 @@
+"""Opens the files that one process needs, and checks that all processes see the same data."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from densedemo.data.datafile import DataFile, open_data_file
+from densedemo.data.paths import expand, shard_path, shards_on_disk
+from densedemo.data.schema import Schema, common_schema
+from densedemo.errors import DenseDemoError
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The processes that read together.
+
+    `gather` runs a function on each and returns all their (JSON) results, or raises everywhere.
+    """
+
+    index: int = 0
+    count: int = 1
+    gather: Callable[[Callable[[], Any]], list[Any]] = lambda function: [function()]
+
+    def share_of(self, lanes: int) -> range:
+        """The shards that overlap this process's slice of a batch."""
+        return range(self.index * lanes // self.count, -(-(self.index + 1) * lanes // self.count))
+
+
+@dataclass
+class FileSet:
+    """Files to read one after another, or a set of shards to interleave."""
+
+    name: str
+    interleaved: bool
+    sizes: list[int]  # samples in each file, opened here or not
+    files: dict[int, DataFile]  # those opened here, by position
+    schema: Schema
+    notes: list[str] = field(default_factory=list)
+
+
+def open_files(patterns: Sequence[str], peers: Peers) -> FileSet:
+    """Every process opens every file. If they are exactly one set of shards, it is interleaved."""
+    files: list[DataFile] = []
+
+    def open_all() -> list[str]:
+        files.extend(open_data_file(path) for path in expand(patterns))
+        return [file.content_id for file in files]
+
+    name = ", ".join(patterns)
+    views = peers.gather(open_all)
+    if any(view != views[0] for view in views):
+        raise DenseDemoError(f"the workers see different data in {name}. Give all the same files.")
+    schema = common_schema({file.path: file.schema for file in files})
+    shards = {file.shard.index: file for file in files if file.shard}
+    sets = {(file.shard.set_id, file.shard.count) for file in files if file.shard}
+    interleaved, notes = False, []
+    if len(sets) == 1 and len(shards) == len(files) > 1:
+        ((_, count),) = sets
+        interleaved = count == len(files)
+        if interleaved:
+            files = [shards[index] for index in range(count)]
+        else:
+            notes = [f"{name} names {len(files)} of a set of {count} shards; reading them in turn."]
+    sizes = [file.samples for file in files]
+    return FileSet(name, interleaved, sizes, dict(enumerate(files)), schema, notes)
+
+
+def open_shards(prefix: str, peers: Peers) -> FileSet:
+    """Each process opens only the shards that it reads."""
+    files: dict[int, DataFile] = {}
+
+    def count_shards() -> int:
+        present = shards_on_disk(prefix)
+        if not present:
+            raise _missing(prefix, peers.index)
+        index = peers.index if peers.index in present else present[0]
+        files[index] = probe = open_data_file(shard_path(prefix, index))
+        # Files that record no set, such as the tutorial's, end at the highest number.
+        return probe.shard.count if probe.shard else present[-1] + 1
+
+    count = max(peers.gather(count_shards))
+
+    def open_share() -> list[dict[str, Any]]:
+        share = peers.share_of(count)
+        for index in files.keys() - share:
+            del files[index]
+        for index in share:
+            if not os.path.exists(shard_path(prefix, index)):
+                raise _missing(prefix, index)
+            files[index] = files.get(index) or open_data_file(shard_path(prefix, index))
+        return [_summary(index, file) for index, file in files.items()]
+
+    summaries = [summary for share in peers.gather(open_share) for summary in share]
+    summaries.sort(key=lambda summary: summary["index"])
+    for summary in summaries:
+        if summary["set"] != summaries[0]["set"] or summary["place"] not in (None, summary["index"]):
+            raise DenseDemoError(
+                f"{summary['path']} is not shard {summary['index']} of the set that "
+                f"{summaries[0]['path']} belongs to. Run `densedemo split-data` again."
+            )
+    schema = common_schema({s["path"]: Schema.from_json(s["schema"]) for s in summaries})
+    sizes = list({summary["index"]: summary["samples"] for summary in summaries}.values())
+    return FileSet(f"{prefix}*.file", True, sizes, files, schema)
+
+
+def _summary(index: int, file: DataFile) -> dict[str, Any]:
+    return {
+        "index": index,
+        "path": file.path,
+        "samples": file.samples,
+        "schema": asdict(file.schema),
+        "set": file.shard and [file.shard.set_id, file.shard.count],
+        "place": file.shard and file.shard.index,
+    }
+
+
+def _missing(prefix: str, index: int) -> DenseDemoError:
+    cure = "Copy it here, check the prefix, or run `densedemo split-data` again."
+    if os.path.isfile(prefix):
+        cure = f"{prefix} is a whole file: give it as --data_filename, without --data_splited=1."
+    return DenseDemoError(f"the shard {shard_path(prefix, index)} is missing. {cure}")

@@ -1,0 +1,188 @@
+"""Generate a synthetic data file whose labels a model can learn."""
+
+import argparse
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from densedemo import console
+from densedemo.data.reader import DEFAULT_BATCH_SIZE
+from densedemo.data.samples import Samples
+from densedemo.data.schema import Schema
+from densedemo.data.writer import write_samples
+from densedemo.errors import DenseDemoError
+from densedemo.files import staged
+from densedemo.hashing import random_bits, salt
+
+_ZIPF_EXPONENT = 1.1
+_ZIPF_EXACT_RANKS = 4096  # beyond these, ranks within 1% of each other are equally likely
+_LOGIT_SPREAD = 3.0  # standard deviation of the true logits: the best possible AUC is about 0.92
+_PILOT_SAMPLES = 2048
+_NOISE_BITS = 12
+_CHUNK_KEYS = {"cpu": 1 << 16, "gpu": 1 << 23}  # what stays in a CPU's cache; what fills a GPU
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, positive = parser.add_argument, console.positive_int
+    add("--filename", default="./data.file", help="the file to write")
+    add("--global_batch_size", type=positive, default=DEFAULT_BATCH_SIZE, help="samples a batch")
+    add("--iter_num", type=positive, default=60, help="batches to write")
+    add("--slot_num", type=positive, help="slots a sample (default: 10)")
+    add("--nnz_per_slot", type=positive, help="keys a slot (default: 2)")
+    add("--vocabulary_size", type=positive, help="keys in all, shared by the slots (default: 8192)")
+    add(
+        "--table_sizes",
+        type=console.positive_ints,
+        metavar="N,N,...",
+        help="write Criteo-shaped samples: 13 floats, and a slot of one key for each size; "
+        "with --slot_num, one size serves every slot",
+    )
+    add("--num_floats", type=console.natural, help="float features (default: 0, or Criteo's 13)")
+    add("--distribution", choices=["uniform", "zipf"], default="uniform", help="of a slot's keys")
+    add(
+        "--labels",
+        choices=["learnable", "random"],
+        default="learnable",
+        help="a noisy function of the keys, or coin flips",
+    )
+    add("--seed", type=console.natural, default=0, help="the same seed gives the same bytes")
+    add("--device", choices=["cpu", "gpu"], default="cpu", help="gpu needs CuPy")
+
+
+def run(args: argparse.Namespace) -> None:
+    schema = _schema(args)
+    samples = args.global_batch_size * args.iter_num
+    generator = Generator(schema, args.seed, args.distribution, args.labels, _arrays(args.device))
+    step = max(1, _CHUNK_KEYS[args.device] // (schema.slots * schema.nnz + schema.floats))
+
+    def chunks() -> Iterator[Samples]:
+        with console.progress(samples, " samples", args.filename) as bar:
+            for start in range(0, samples, step):
+                stop = min(start + step, samples)
+                yield generator.samples(start, stop)
+                bar.update(stop - start)
+
+    with staged(args.filename) as path:
+        write_samples(path, schema, chunks())
+    console.info(f"Wrote {samples:,} samples ({schema.describe()}) to {args.filename}")
+
+
+def _schema(args: argparse.Namespace) -> Schema:
+    if args.table_sizes:
+        sizes = args.table_sizes * ((args.slot_num or 1) if len(args.table_sizes) == 1 else 1)
+        if args.vocabulary_size or args.slot_num not in (None, len(sizes)):
+            raise DenseDemoError(
+                f"--table_sizes gives {len(sizes)} slots and their sizes. Leave out "
+                "--vocabulary_size and --slot_num."
+            )
+        nnz, floats = 1, 13
+    else:
+        slots, vocabulary = args.slot_num or 10, args.vocabulary_size or 8192
+        if vocabulary < slots:
+            raise DenseDemoError(
+                f"--vocabulary_size={vocabulary} leaves no key for some of the {slots} slots. "
+                "Make it at least --slot_num."
+            )
+        sizes, nnz, floats = (vocabulary // slots,) * slots, 2, 0
+    if sum(sizes) >= 2**63:
+        raise DenseDemoError("--table_sizes add up to more keys than an int64 holds. Lower them.")
+    source = {"kind": "synthetic"} | {
+        name: getattr(args, name) for name in ("seed", "distribution", "labels", "global_batch_size")
+    }
+    floats = floats if args.num_floats is None else args.num_floats
+    schema = Schema(len(sizes), args.nnz_per_slot or nnz, floats=floats, source=source)
+    return schema.with_ranges(list(pairwise(accumulate(sizes, initial=0))))
+
+
+def _arrays(device: str) -> Any:
+    """NumPy, or CuPy with a GPU that works."""
+    if device == "cpu":
+        return np
+    try:
+        import cupy
+
+        cupy.arange(2).sum()
+    except Exception as error:  # CuPy has several kinds for a missing driver, GPU or compiler
+        raise DenseDemoError(
+            f"--device gpu needs CuPy and an NVIDIA GPU ({error}). Install the extra "
+            "densedemo[cupy], or use --device cpu, which writes the same bytes."
+        ) from error
+    return cupy
+
+
+class Generator:
+    """Sample i is a function of the seed and i alone.
+
+    The arrays of `xp` (NumPy or CuPy) see integer arithmetic only, so both give the same bytes.
+    What needs floats is worked out beforehand, by NumPy, as tables of integers.
+    """
+
+    def __init__(self, schema: Schema, seed: int, distribution: str, labels: str, xp: Any) -> None:
+        assert schema.key_ranges
+        self._schema, self._seed, self._xp = schema, seed, xp
+        ranges = np.array(schema.key_ranges, np.uint64)
+        sizes = ranges[:, 1] - ranges[:, 0]
+        self._lows, self._sizes = xp.asarray(ranges[:, :1]), xp.asarray(sizes[:, None])
+        self._zipf = [
+            (xp.asarray(np.flatnonzero(sizes == size)), *map(xp.asarray, _zipf_table(int(size))))
+            for size in (np.unique(sizes) if distribution == "zipf" else [])
+        ]
+        self._thresholds = xp.asarray(self._noise_table()) if labels == "learnable" else None
+
+    def samples(self, start: int, stop: int) -> Samples:
+        keys = self._keys(start, stop)
+        noise = self._bits("noise", start, stop) >> np.uint64(64 - _NOISE_BITS)
+        if self._thresholds is None:
+            labels = noise & np.uint64(1)
+        else:
+            labels = self._scores(keys) > self._thresholds[noise.astype(np.int64)]
+        columns = {"keys": keys.astype(self._schema.key_type), "labels": labels.astype(np.uint8)}
+        if self._schema.floats:  # counts with a long tail, like Criteo's
+            bits = self._bits("floats", start, stop, self._schema.floats)
+            counts = (bits >> np.uint64(48)) >> (bits & np.uint64(15))
+            columns["floats"] = counts.astype(np.float32)
+        return {name: self._to_host(column) for name, column in columns.items()}
+
+    def _to_host(self, array: Any) -> np.ndarray:
+        return array if self._xp is np else self._xp.asnumpy(array)  # type: ignore[no-any-return]
+
+    def _bits(self, stream: str, start: int, stop: int, *shape: int) -> Any:
+        each = int(np.prod(shape))
+        counters = self._xp.arange(start * each, stop * each, dtype=np.uint64)
+        return random_bits(counters, salt(self._seed, stream)).reshape(stop - start, *shape)
+
+    def _keys(self, start: int, stop: int) -> Any:
+        bits = self._bits("keys", start, stop, self._schema.slots, self._schema.nnz)
+        if not self._zipf:
+            return self._lows + bits % self._sizes
+        for slots, cumulative, firsts, widths in self._zipf:
+            drawn = bits[:, slots]
+            bucket = self._xp.searchsorted(cumulative, drawn >> np.uint64(11), side="right")
+            bits[:, slots] = firsts[bucket] + random_bits(drawn, 0) % widths[bucket]
+        return self._lows + bits
+
+    def _scores(self, keys: Any) -> Any:
+        """The sum of a hidden weight for each of a sample's keys."""
+        weights = random_bits(keys, salt(self._seed, "weights")) >> np.uint64(52)
+        return weights.sum(axis=(1, 2)).astype(np.int64)
+
+    def _noise_table(self) -> np.ndarray:
+        """Quantiles of logistic noise, centred and scaled to the scores of the first samples."""
+        pilot = [self._scores(self._keys(i, i + 16)) for i in range(0, _PILOT_SAMPLES, 16)]
+        scores = self._to_host(self._xp.concatenate(pilot))
+        quantiles = (np.arange(2**_NOISE_BITS) + 0.5) / 2**_NOISE_BITS
+        logistic = np.log(quantiles / (1 - quantiles))
+        spread = max(scores.std(), _LOGIT_SPREAD)
+        return np.floor(scores.mean() + logistic * spread / _LOGIT_SPREAD).astype(np.int64)
+
+
+def _zipf_table(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Buckets of ranks: their cumulative chance (in units of 2^-53), first rank and width."""
+    edges = list(range(min(size, _ZIPF_EXACT_RANKS) + 1))
+    while edges[-1] < size:
+        edges.append(min(size, edges[-1] + edges[-1] // 100))
+    firsts, widths = np.array(edges[:-1], np.uint64), np.diff(np.array(edges, np.uint64))
+    cumulative = np.cumsum(widths * (firsts + (widths + 1) / 2) ** -_ZIPF_EXPONENT)
+    return (cumulative / cumulative[-1] * 2**53).astype(np.uint64), firsts, widths

@@ -1,0 +1,143 @@
+"""The header of a data file, and where it puts everything else (docs/data-format.md)."""
+
+import json
+import math
+import os
+import struct
+import zlib
+from dataclasses import asdict, dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from densedemo.data.schema import KEY_TYPES, Schema
+from densedemo.errors import DenseDemoError
+
+MAGIC = b"\x89DDEMO\r\n"
+VERSION = 1
+BLOCK_BYTES = 1 << 20
+ARRAY_ALIGNMENT = 64
+_PREAMBLE = struct.Struct("<8sIII")  # magic, version, length and CRC-32 of the JSON
+_MAX_JSON_BYTES = 1 << 26
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    """A file's place in a set of shards."""
+
+    set_id: str
+    index: int
+    count: int
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # from the start of the body
+
+    @property
+    def numpy_type(self) -> np.dtype:
+        return np.dtype(self.dtype).newbyteorder("<")
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.numpy_type.itemsize
+
+
+@dataclass(frozen=True)
+class Header:
+    samples: int
+    schema: Schema
+    shard: ShardInfo | None
+    arrays: dict[str, ArrayInfo]
+    body_offset: int
+    body_bytes: int
+    checksums_crc32: int
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.body_bytes // BLOCK_BYTES)
+
+    def encode(self) -> bytes:
+        room = self.body_offset - _PREAMBLE.size
+        text = json.dumps(asdict(self)).encode().ljust(room)
+        assert len(text) == room, "the header outgrew the room left for it"
+        return _PREAMBLE.pack(MAGIC, VERSION, room, zlib.crc32(text)) + text
+
+
+def room_for_header(schema: Schema, arrays: int) -> int:
+    """A body offset that leaves room for the header, whatever the sizes turn out to be."""
+    most = len(json.dumps(asdict(schema))) + 160 * arrays + 512
+    return -(-most // _PAGE) * _PAGE
+
+
+def damaged(path: str, what: str) -> DenseDemoError:
+    return DenseDemoError(f"{path} is corrupt: {what}. Copy or generate it again.")
+
+
+def read_header(file: BinaryIO, path: str) -> Header:
+    """Reads and checks a header. Every size in the result lies within the file."""
+    size = os.fstat(file.fileno()).st_size
+
+    def need(length: int) -> None:
+        if size < length:
+            raise DenseDemoError(
+                f"{path} is cut short: it has {size:,} bytes and needs {length:,}. "
+                "Copy or generate it again."
+            )
+
+    need(_PREAMBLE.size)
+    _, version, length, crc = _PREAMBLE.unpack(file.read(_PREAMBLE.size))
+    if version != VERSION:
+        raise DenseDemoError(
+            f"{path} has format version {version}, and this densedemo reads version {VERSION}. "
+            "Upgrade densedemo, or copy the file again if it is corrupt."
+        )
+    if length > _MAX_JSON_BYTES:
+        raise damaged(path, f"it claims a header of {length:,} bytes")
+    need(_PREAMBLE.size + length)
+    text = file.read(length)
+    if zlib.crc32(text) != crc:
+        raise damaged(path, "its header fails its checksum")
+    try:
+        header = _parse(text)
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        raise damaged(path, f"its header makes no sense ({error})") from error
+    expected = header.body_offset + header.body_bytes + 4 * header.blocks
+    need(expected)
+    if size > expected:
+        raise damaged(path, f"{size - expected:,} bytes follow its end")
+    return header
+
+
+def _parse(text: bytes) -> Header:
+    fields = json.loads(text)
+    fields["schema"] = Schema.from_json(fields["schema"])
+    fields["shard"] = fields["shard"] and ShardInfo(**fields["shard"])
+    fields["arrays"] = {
+        name: ArrayInfo(array["dtype"], tuple(array["shape"]), array["offset"])
+        for name, array in fields["arrays"].items()
+    }
+    header = Header(**fields)
+    schema, arrays = header.schema, header.arrays
+    sizes = [header.samples, header.body_offset, header.body_bytes]
+    sizes += [size for array in arrays.values() for size in (array.offset, *array.shape)]
+    if not all(type(size) is int and size >= 0 for size in sizes):
+        raise ValueError("a size is not a whole number")
+    if header.shard and not 0 <= header.shard.index < header.shard.count:
+        raise ValueError("impossible shard number")
+    for name, array in arrays.items():
+        if array.dtype not in (*KEY_TYPES, "float32") or not array.shape:
+            raise ValueError(f"{name} has an unknown type")
+        if array.offset + array.shape[0] * array.row_bytes > header.body_bytes:
+            raise ValueError(f"{name} lies outside the file")
+    columns = schema.columns() | {f"{name}/ends": ("int64", ()) for name in schema.list_names}
+    for name, (dtype, shape) in columns.items():
+        if (arrays[name].dtype, arrays[name].shape) != (dtype, (header.samples, *shape)):
+            raise ValueError(f"{name} does not match the schema")
+    for name in schema.list_names:
+        if (arrays[f"{name}/keys"].dtype, len(arrays[f"{name}/keys"].shape)) != (schema.key_type, 1):
+            raise ValueError(f"{name} does not match the schema")
+    return header

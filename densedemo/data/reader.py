@@ -1,0 +1,150 @@
+"""Cuts files into global batches, and gives each process its slice of them.
+
+A batch depends on the files, the batch size, the seed, the epoch and the step: never on the
+number of processes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from densedemo.data.datafile import DataFile
+from densedemo.data.fileset import FileSet, Peers
+from densedemo.data.samples import Samples, concatenate
+from densedemo.data.schema import Schema, common_schema
+from densedemo.errors import DenseDemoError
+from densedemo.hashing import permute, salt
+
+DEFAULT_BATCH_SIZE = 1536  # divides among 1, 2, 3, 4, 6, 8, 12 or 16 workers
+
+
+class Batches(ABC):
+    """This process's part of the training and evaluation samples."""
+
+    schema: Schema
+    batch_size: int
+    steps_per_epoch: int
+    dropped: int  # training samples of an epoch that fill no batch
+    eval_samples: int
+    eval_group = 1  # consecutive evaluation samples that are ranked against each other
+
+    @abstractmethod
+    def train_batch(self, epoch: int, step: int) -> Samples: ...
+
+    @abstractmethod
+    def eval_batches(self, batch_size: int) -> Iterator[Samples]:
+        """At least one batch, perhaps empty. Together the processes see every sample once."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Samples `start` to `stop` of the file at `position` in its set."""
+
+    file: DataFile
+    position: int
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+def _read(
+    parts: list[_Part], start: int, stop: int, shuffle: tuple[int, int] | None = None
+) -> Iterator[Samples]:
+    """Samples `start` to `stop` of the parts laid end to end, each shuffled by (seed, epoch)."""
+    for part in parts:
+        low, high = max(start, 0), min(stop, len(part))
+        if low < high and shuffle:
+            stream = salt(*shuffle, part.position, "shuffle")
+            yield part.file.read(part.start + permute(np.arange(low, high), len(part), stream))
+        elif low < high:
+            yield part.file.read(slice(part.start + low, part.start + high))
+        if start < len(part) <= stop + (stop - start) and len(parts) > 1:
+            part.file.close()  # nearly done: a long list of files must not use up descriptors
+        start, stop = start - len(part), stop - len(part)
+        if stop <= 0:
+            break
+
+
+class FileBatches(Batches):
+    """The samples of files, as they are stored."""
+
+    def __init__(
+        self,
+        train: FileSet,
+        batch_size: int,
+        peers: Peers,
+        evaluation: FileSet | None = None,
+        eval_fraction: float = 0.0,
+        shuffle_seed: int | None = None,
+    ) -> None:
+        self.batch_size, self._peers, self._seed = batch_size, peers, shuffle_seed
+        self.schema = common_schema({s.name: s.schema for s in (train, evaluation) if s})
+        kept = [size - round(size * eval_fraction) for size in train.sizes]
+        parts = {i: _Part(file, i, 0, kept[i]) for i, file in train.files.items()}
+        # A lane gives its run of samples to every batch.
+        if train.interleaved:
+            self._lanes, lane_sizes = {i: [part] for i, part in parts.items()}, kept
+        else:
+            self._lanes, lane_sizes = {0: list(parts.values())}, [sum(kept)]
+        self._lane_count = len(lane_sizes)
+        if batch_size % self._lane_count:
+            raise DenseDemoError(
+                f"a batch of {batch_size} does not divide among the {self._lane_count} shards of "
+                f"{train.name}. Make --global_batch_size a multiple of {self._lane_count}."
+            )
+        self.steps_per_epoch = min(lane_sizes) // (batch_size // self._lane_count)
+        if not self.steps_per_epoch:
+            raise too_few_samples(train.name, min(lane_sizes) * self._lane_count, batch_size)
+        self.dropped = sum(kept) - self.steps_per_epoch * batch_size
+
+        self._held_out = evaluation or train
+        self._eval_starts = [0] * len(evaluation.sizes) if evaluation else kept
+        self.eval_samples = sum(self._held_out.sizes) - sum(self._eval_starts)
+        if (evaluation or eval_fraction) and not self.eval_samples:
+            raise DenseDemoError(
+                f"{self._held_out.name} gives no sample to evaluate on. Raise --eval_fraction, "
+                "or name a file with samples as --eval_filename."
+            )
+
+    def train_batch(self, epoch: int, step: int) -> Samples:
+        run, share = self.batch_size // self._lane_count, self.batch_size // self._peers.count
+        first = self._peers.index * share
+        shuffle = None if self._seed is None else (self._seed, epoch)
+        pieces: list[Samples] = []
+        for lane in self._peers.share_of(self._lane_count):
+            low, high = max(first - lane * run, 0), min(first + share - lane * run, run)
+            pieces += _read(self._lanes[lane], step * run + low, step * run + high, shuffle)
+        return concatenate(pieces)
+
+    def eval_batches(self, batch_size: int) -> Iterator[Samples]:
+        parts, first, last = self._eval_share()
+        step = max(1, batch_size // self._peers.count)
+        for start in range(first, last, step):
+            yield concatenate(list(_read(parts, start, min(start + step, last))))
+        if first == last:
+            yield self.schema.no_samples()
+
+    def _eval_share(self) -> tuple[list[_Part], int, int]:
+        """Parts, and the range of their samples that falls to this process."""
+        held, index, count = self._held_out, self._peers.index, self._peers.count
+        parts = {i: _Part(f, i, self._eval_starts[i], f.samples) for i, f in held.files.items()}
+        if not held.interleaved:
+            total = self.eval_samples
+            return list(parts.values()), total * index // count, total * (index + 1) // count
+        # Shards are shared out as in training, so that no process needs another one.
+        shards = len(held.sizes)
+        mine = [parts[i] for i in self._peers.share_of(shards)]
+        skip = len(mine[0]) * (index * shards - mine[0].position * count) // count
+        end = len(mine[-1]) * ((index + 1) * shards - mine[-1].position * count) // count
+        return mine, skip, sum(map(len, mine[:-1])) + end
+
+
+def too_few_samples(name: str, samples: int, batch_size: int) -> DenseDemoError:
+    return DenseDemoError(
+        f"{name} has {samples:,} samples to train on, too few for one batch of {batch_size:,}. "
+        "Lower --global_batch_size, or use more data."
+    )

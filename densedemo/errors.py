@@ -1,0 +1,8 @@
+"""The one exception that stands for a mistake a user can mend."""
+
+
+class DenseDemoError(Exception):
+    """Bad input or a bad set-up. The message names the cause and the cure.
+
+    Commands print the message alone; any other exception is a bug and keeps its traceback.
+    """

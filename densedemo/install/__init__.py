@@ -1,0 +1,1 @@
+"""Installers for what pip cannot install by itself."""

@@ -1,0 +1,78 @@
+"""Facts about this machine that can be had without importing TensorFlow."""
+
+import os
+import platform
+import resource
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from densedemo.errors import DenseDemoError
+
+
+def allowed_cores() -> frozenset[int]:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    return len(allowed_cores())
+
+
+def cpu_field(*names: str) -> str:
+    """The first of these fields that /proc/cpuinfo has, or an empty string."""
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        name, _, value = line.partition(":")
+        if name.strip() in names:
+            return value.strip()
+    return ""
+
+
+def cpu_name() -> str:
+    return cpu_field("model name") or platform.machine()
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def peak_rss_mb() -> float:
+    """The most resident memory that this process has held."""
+    status = Path("/proc/self/status")
+    if status.exists():  # getrusage would also count the peak of the process that started us
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        2**20 if sys.platform == "darwin" else 1024
+    )
+
+
+def nvidia_gpu_count() -> int:
+    """The GPUs that NVIDIA's driver lists, whether or not TensorFlow can use them."""
+    if not shutil.which("nvidia-smi"):
+        return 0
+    try:
+        listing = subprocess.run(
+            ["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+
+
+def package_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def tensorflow_version() -> str:
+    for name in ("tensorflow", "tensorflow-cpu", "tf-nightly"):
+        if version := package_version(name):
+            return version
+    raise DenseDemoError("TensorFlow is not installed. Run: pip install tensorflow")

@@ -1,3 +1,62 @@
-"""Recommendation models whose embedding tables are sharded over many workers."""
+"""Recommendation models whose embedding tables are sharded over many workers.
+
+Names load on first use, so that the data tools and `--help` never import TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from densedemo.embedding.layer import Embedding
+    from densedemo.embedding.optimizer import Optimizer
+    from densedemo.embedding.table import Table
+    from densedemo.errors import DenseDemoError
+    from densedemo.models.spec import ModelSpec
+    from densedemo.training.batches import same_length
+    from densedemo.training.library import init
+    from densedemo.training.metrics import AUC
+    from densedemo.training.reader import Reader
+    from densedemo.training.trainer import Trainer
+    from densedemo.training.weights import load_weights, save_weights
+
+__all__ = [
+    "AUC",
+    "DenseDemoError",
+    "Embedding",
+    "ModelSpec",
+    "Optimizer",
+    "Reader",
+    "Table",
+    "Trainer",
+    "init",
+    "load_weights",
+    "same_length",
+    "save_weights",
+]
+
+_MODULES = {
+    "AUC": "training.metrics",
+    "DenseDemoError": "errors",
+    "Embedding": "embedding.layer",
+    "ModelSpec": "models.spec",
+    "Optimizer": "embedding.optimizer",
+    "Reader": "training.reader",
+    "Table": "embedding.table",
+    "Trainer": "training.trainer",
+    "init": "training.library",
+    "load_weights": "training.weights",
+    "same_length": "training.batches",
+    "save_weights": "training.weights",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'densedemo' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"densedemo.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -5,12 +5,16 @@ import math
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from densedemo.errors import DenseDemoError
+
+# tqdm's own lock is a named semaphore, which a worker that ends abruptly would leave behind.
+tqdm.set_lock(threading.RLock())
 
 
 class HelpFormatter(argparse.HelpFormatter):
@@ -47,22 +51,35 @@ def positive_ints(text: str) -> tuple[int, ...]:
     return tuple(positive_int(part) for part in text.replace("-", ",").split(","))
 
 
+def bar(stream: TextIO, shown: bool, **options: Any) -> "tqdm[Any]":
+    if shown and not (stream.isatty() and os.get_terminal_size(stream.fileno()).columns):
+        options |= {"ncols": 80, "nrows": 24}  # tqdm draws nothing on a terminal of no size
+    return tqdm(file=stream, disable=not shown, **options)
+
+
 def progress(total: int | None, unit: str, label: str) -> "tqdm[Any]":
     """A bar on a terminal, and nothing elsewhere."""
-    return tqdm(total=total, unit=unit, desc=label, unit_scale=True, disable=None, leave=False)
+    shown = sys.stderr.isatty()
+    return bar(sys.stderr, shown, total=total, unit=unit, desc=label, unit_scale=True, leave=False)
 
 
 def info(message: str) -> None:
-    tqdm.write(f"[INFO]: {message}")
-    sys.stdout.flush()
+    _write_line(sys.stdout, f"[INFO]: {message}")
 
 
 def warn(message: str) -> None:
-    tqdm.write(f"[WARNING]: {message}", file=sys.stderr)
+    _write_line(sys.stderr, f"[WARNING]: {message}")
 
 
 def report_error(error: object) -> None:
-    print(f"[ERROR]: {error}", file=sys.stderr, flush=True)
+    _write_line(sys.stderr, f"[ERROR]: {error}")
+
+
+def _write_line(stream: TextIO, line: str) -> None:
+    """In one piece, as launchers tag and interleave each write."""
+    with tqdm.external_write_mode(file=stream, nolock=True):
+        stream.write(f"{line}\n")
+        stream.flush()
 
 
 def run_tool(action: Callable[[], None]) -> int:

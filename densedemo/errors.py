@@ -6,3 +6,7 @@ class DenseDemoError(Exception):
 
     Commands print the message alone; any other exception is a bug and keeps its traceback.
     """
+
+
+class SharedError(DenseDemoError):
+    """An error that all workers have agreed on: each raises it at the same point."""

@@ -94,7 +94,10 @@ def open_shards(prefix: str, peers: Peers) -> FileSet:
     summaries = [summary for share in peers.gather(open_share) for summary in share]
     summaries.sort(key=lambda summary: summary["index"])
     for summary in summaries:
-        if summary["set"] != summaries[0]["set"] or summary["place"] not in (None, summary["index"]):
+        if summary["set"] != summaries[0]["set"] or summary["place"] not in (
+            None,
+            summary["index"],
+        ):
             raise DenseDemoError(
                 f"{summary['path']} is not shard {summary['index']} of the set that "
                 f"{summaries[0]['path']} belongs to. Run `densedemo split-data` again."

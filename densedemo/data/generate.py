@@ -21,7 +21,7 @@ _ZIPF_EXACT_RANKS = 4096  # beyond these, ranks within 1% of each other are equa
 _LOGIT_SPREAD = 3.0  # standard deviation of the true logits: the best possible AUC is about 0.92
 _PILOT_SAMPLES = 2048
 _NOISE_BITS = 12
-_CHUNK_KEYS = {"cpu": 1 << 16, "gpu": 1 << 23}  # what stays in a CPU's cache; what fills a GPU
+_CHUNK_KEYS = {"cpu": 1 << 13, "gpu": 1 << 23}  # what stays in a CPU's cache; what fills a GPU
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,7 +89,8 @@ def _schema(args: argparse.Namespace) -> Schema:
     if sum(sizes) >= 2**63:
         raise DenseDemoError("--table_sizes add up to more keys than an int64 holds. Lower them.")
     source = {"kind": "synthetic"} | {
-        name: getattr(args, name) for name in ("seed", "distribution", "labels", "global_batch_size")
+        name: getattr(args, name)
+        for name in ("seed", "distribution", "labels", "global_batch_size")
     }
     floats = floats if args.num_floats is None else args.num_floats
     schema = Schema(len(sizes), args.nnz_per_slot or nnz, floats=floats, source=source)

@@ -138,6 +138,9 @@ def _parse(text: bytes) -> Header:
         if (arrays[name].dtype, arrays[name].shape) != (dtype, (header.samples, *shape)):
             raise ValueError(f"{name} does not match the schema")
     for name in schema.list_names:
-        if (arrays[f"{name}/keys"].dtype, len(arrays[f"{name}/keys"].shape)) != (schema.key_type, 1):
+        if (arrays[f"{name}/keys"].dtype, len(arrays[f"{name}/keys"].shape)) != (
+            schema.key_type,
+            1,
+        ):
             raise ValueError(f"{name} does not match the schema")
     return header

@@ -14,7 +14,7 @@ from densedemo.data.datafile import DataFile
 from densedemo.data.fileset import FileSet, Peers
 from densedemo.data.samples import Samples, concatenate
 from densedemo.data.schema import Schema, common_schema
-from densedemo.errors import DenseDemoError
+from densedemo.errors import DenseDemoError, SharedError
 from densedemo.hashing import permute, salt
 
 DEFAULT_BATCH_SIZE = 1536  # divides among 1, 2, 3, 4, 6, 8, 12 or 16 workers
@@ -23,12 +23,22 @@ DEFAULT_BATCH_SIZE = 1536  # divides among 1, 2, 3, 4, 6, 8, 12 or 16 workers
 class Batches(ABC):
     """This process's part of the training and evaluation samples."""
 
+    name: str
     schema: Schema
+    notes: list[str]  # for the user
     batch_size: int
     steps_per_epoch: int
     dropped: int  # training samples of an epoch that fill no batch
     eval_samples: int
     eval_group = 1  # consecutive evaluation samples that are ranked against each other
+
+    def check_trainable(self) -> None:
+        """Evaluation alone needs no full batch, so this is not checked on opening."""
+        if not self.steps_per_epoch:
+            raise SharedError(
+                f"{self.name} has {self.dropped:,} samples to train on, too few for one batch of "
+                f"{self.batch_size:,}. Lower --global_batch_size, or use more data."
+            )
 
     @abstractmethod
     def train_batch(self, epoch: int, step: int) -> Samples: ...
@@ -82,7 +92,9 @@ class FileBatches(Batches):
         shuffle_seed: int | None = None,
     ) -> None:
         self.batch_size, self._peers, self._seed = batch_size, peers, shuffle_seed
-        self.schema = common_schema({s.name: s.schema for s in (train, evaluation) if s})
+        sets = [train, evaluation] if evaluation else [train]
+        self.name, self.notes = train.name, [note for files in sets for note in files.notes]
+        self.schema = common_schema({files.name: files.schema for files in sets})
         kept = [size - round(size * eval_fraction) for size in train.sizes]
         parts = {i: _Part(file, i, 0, kept[i]) for i, file in train.files.items()}
         # A lane gives its run of samples to every batch.
@@ -97,8 +109,6 @@ class FileBatches(Batches):
                 f"{train.name}. Make --global_batch_size a multiple of {self._lane_count}."
             )
         self.steps_per_epoch = min(lane_sizes) // (batch_size // self._lane_count)
-        if not self.steps_per_epoch:
-            raise too_few_samples(train.name, min(lane_sizes) * self._lane_count, batch_size)
         self.dropped = sum(kept) - self.steps_per_epoch * batch_size
 
         self._held_out = evaluation or train
@@ -141,10 +151,3 @@ class FileBatches(Batches):
         skip = len(mine[0]) * (index * shards - mine[0].position * count) // count
         end = len(mine[-1]) * ((index + 1) * shards - mine[-1].position * count) // count
         return mine, skip, sum(map(len, mine[:-1])) + end
-
-
-def too_few_samples(name: str, samples: int, batch_size: int) -> DenseDemoError:
-    return DenseDemoError(
-        f"{name} has {samples:,} samples to train on, too few for one batch of {batch_size:,}. "
-        "Lower --global_batch_size, or use more data."
-    )

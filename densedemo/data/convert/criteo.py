@@ -53,7 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    conversion, buckets = Conversion(args, Expectation(min_columns=_FEATURES)), args.buckets_per_slot
+    conversion, buckets = (
+        Conversion(args, Expectation(min_columns=_FEATURES)),
+        args.buckets_per_slot,
+    )
     layouts = [_find_columns(source, args.labels) for source in conversion.sources]
     schema = Schema(
         SLOTS,

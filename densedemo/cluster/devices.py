@@ -1,0 +1,91 @@
+"""Gives a process its GPU, or its share of the cores."""
+
+import os
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from densedemo import machine
+from densedemo.cluster.launch import Launch
+from densedemo.errors import DenseDemoError
+
+
+@dataclass(frozen=True)
+class Devices:
+    """What this process computes on."""
+
+    gpus: tuple[int, ...]  # among those that TensorFlow lists; none on the CPU
+    count: int
+    threads: int
+    warning: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [f"/device:{'GPU' if self.gpus else 'CPU'}:{i}" for i in range(self.count)]
+
+
+def choose_gpus(
+    launch: Launch, device: str, usable: int, num_devices: int | None, mirrored: bool
+) -> tuple[int, ...]:
+    if device not in ("auto", "cpu", "gpu"):
+        raise DenseDemoError(f"unknown device {device!r}; choose auto, cpu or gpu.")
+    if device == "gpu" and not usable:
+        raise DenseDemoError(
+            "--device gpu was asked for, but TensorFlow can use no GPU here. Install "
+            "tensorflow[and-cuda] and NVIDIA's driver, or pass --device cpu."
+        )
+    if device == "cpu" or not usable:
+        return ()
+    wanted = (num_devices or usable) if mirrored else launch.local_size
+    if wanted > usable:
+        raise DenseDemoError(
+            f"this host has {usable} GPU{'s' * (usable > 1)} for {wanted} workers. Start no more "
+            "workers than GPUs, or pass --device cpu."
+        )
+    return tuple(range(wanted)) if mirrored else (launch.local_rank,)
+
+
+def share_of_cores(launch: Launch) -> int:
+    """The launcher's cores, divided among its ranks on this host, within this rank's binding."""
+    mine = total = machine.usable_cores()
+    if launch.local_size > 1 and hasattr(os, "sched_getaffinity"):
+        total = max(mine, len(os.sched_getaffinity(os.getppid())))
+    return max(1, min(mine, total // launch.local_size))
+
+
+def configure(launch: Launch, device: str, num_devices: int | None, mirrored: bool) -> Devices:
+    physical = tf.config.list_physical_devices("GPU")
+    gpus = choose_gpus(launch, device, len(physical), num_devices, mirrored)
+    count = len(gpus) or num_devices or 1
+    threading = tf.config.threading
+    chosen = threading.get_intra_op_parallelism_threads() or os.getenv("TF_NUM_INTRAOP_THREADS")
+    threads = int(chosen or 0) or share_of_cores(launch)
+    try:
+        if physical:
+            tf.config.set_visible_devices([physical[i] for i in gpus], "GPU")
+        for i in gpus:
+            tf.config.experimental.set_memory_growth(physical[i], True)
+        if count > 1 and not gpus:
+            tf.config.set_logical_device_configuration(
+                tf.config.list_physical_devices("CPU")[0],
+                [tf.config.LogicalDeviceConfiguration() for _ in range(count)],
+            )
+        if launch.local_size > 1:  # a process on its own has all cores anyway
+            threading.set_intra_op_parallelism_threads(threads)
+    except RuntimeError as error:
+        raise started_too_early() from error
+    warning = None
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if device == "auto" and not physical and not hidden and machine.nvidia_gpu_count():
+        warning = (
+            "This host has an NVIDIA GPU that TensorFlow cannot use, so training runs on the CPU. "
+            "Install tensorflow[and-cuda] (--verbose shows what is missing), or pass --device cpu."
+        )
+    return Devices(gpus, count, threads, warning)
+
+
+def started_too_early() -> DenseDemoError:
+    return DenseDemoError(
+        "TensorFlow has already started, so its devices can no longer be set up. Call "
+        "densedemo.init() before creating any tensor, dataset or model."
+    )

@@ -1,0 +1,56 @@
+"""Horovod, over MPI or Gloo. Its Keras helpers break on Keras 3, so only its collectives are used."""
+
+import importlib
+from typing import Any
+
+import tensorflow as tf
+
+from densedemo.cluster.base import Cluster
+from densedemo.cluster.devices import Devices
+from densedemo.cluster.launch import Launch
+from densedemo.errors import DenseDemoError
+
+
+def join(launch: Launch, devices: Devices) -> Cluster:
+    try:
+        hvd = importlib.import_module("horovod.tensorflow")
+    except (ImportError, OSError, tf.errors.NotFoundError) as error:
+        raise DenseDemoError(
+            f"Horovod is not installed for this TensorFlow ({str(error).splitlines()[0]}). Run "
+            "`densedemo install-horovod`, or use run_sok_mirrored or run_sok_mpi."
+        ) from error
+    hvd.init()
+    if hvd.size() != launch.size and launch.launcher:
+        raise DenseDemoError(
+            f"the launcher started {launch.size} processes, but Horovod sees {hvd.size()}: it was "
+            "built for another MPI. Run `densedemo install-horovod` again."
+        )
+    return HorovodCluster(devices, hvd)
+
+
+class HorovodCluster(Cluster):
+    """Horovod matches ops by name. Here they run one at a time and in one order, so a name for
+    each kind is enough, and workers may trace their graphs differently. With one tensor in
+    flight, Horovod's fusion, which depends on timing, has nothing to fuse.
+    """
+
+    name = "Horovod"
+
+    def __init__(self, devices: Devices, hvd: Any) -> None:
+        super().__init__(devices, hvd.rank(), hvd.size())
+        self._hvd = hvd
+
+    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+        with tf.name_scope("horovod"):
+            return self._hvd.allgather(value, name="all_gather", ignore_name_scope=True)
+
+    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+        with tf.name_scope("horovod"):
+            return self._hvd.allreduce(
+                value, op=self._hvd.Sum, name="all_reduce", ignore_name_scope=True
+            )
+
+    def _all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+        sent = tf.cast(splits[self.rank()], tf.int32)
+        with tf.name_scope("horovod"):
+            return self._hvd.alltoall(values, sent, name="all_to_all", ignore_name_scope=True)[0]

@@ -1,0 +1,137 @@
+"""MultiWorkerMirroredStrategy, with hosts and ports agreed through MPI."""
+
+import os
+import signal
+import socket
+import threading
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from densedemo.cluster.base import Cluster
+from densedemo.cluster.devices import Devices, started_too_early
+from densedemo.cluster.launch import Launch
+from densedemo.errors import DenseDemoError
+
+T = TypeVar("T")
+_GROUP_KEY = 0x44444D  # far from those that the strategy counts up from 1
+# An all-to-all pads each run to one of these lengths, which wastes at most a quarter.
+_PADDED_LENGTHS = [quarters << shift for shift in range(4, 36) for quarters in (4, 5, 6, 7)]
+
+
+def join(launch: Launch, devices: Devices) -> Cluster:
+    addresses = _agree_on_addresses(launch) if launch.launcher else []
+    return MultiWorkerCluster(devices, launch.rank, addresses if launch.size > 1 else [])
+
+
+def _agree_on_addresses(launch: Launch) -> list[str]:
+    if launch.launcher == "gloo":
+        raise DenseDemoError(
+            "this runner finds its peers through MPI, but was started by horovodrun --gloo. "
+            "Start it with mpiexec, or use run_sok_horovod."
+        )
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError, OSError) as error:
+        raise DenseDemoError(
+            f"MPI cannot be used from Python ({str(error).splitlines()[0]}). Run `make setup`, or "
+            "install an MPI (Debian: openmpi-bin libopenmpi-dev) and `pip install mpi4py`."
+        ) from error
+    world = MPI.COMM_WORLD
+    if world.size != launch.size:
+        raise DenseDemoError(
+            f"mpiexec started {launch.size} processes, but mpi4py sees {world.size}: they belong "
+            "to different MPI installations. Use the mpiexec of the MPI that mpi4py loads."
+        )
+    # Each holds its port until all have one, so that no two on a host get the same.
+    with socket.socket() as holder:
+        holder.bind(("", 0))
+        everyone = world.allgather((socket.gethostname(), holder.getsockname()[1]))
+    hosts = {host for host, _ in everyone}
+    if len(hosts) == 1:
+        everyone, hosts = [("localhost", port) for _, port in everyone], {"localhost"}
+    # gRPC would send even these connections to an HTTP proxy.
+    unproxied = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [unproxied, *sorted(hosts)]))  # noqa: SIM112
+    return [f"{host}:{port}" for host, port in everyone]
+
+
+class MultiWorkerCluster(Cluster):
+    """The strategy connects the workers and runs the step; data moves by its collective ops.
+
+    A process has one device, so models keep plain variables and `model.fit` works as it does
+    under Horovod.
+    """
+
+    name = "MultiWorkerMirroredStrategy"
+
+    def __init__(self, devices: Devices, rank: int, addresses: list[str]) -> None:
+        super().__init__(devices, rank, max(len(addresses), 1))
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            tf.train.ClusterSpec({"worker": addresses} if addresses else {}),
+            task_type="worker",
+            task_id=rank,
+            num_accelerators={"GPU": len(devices.gpus)},
+            rpc_layer="grpc",
+        )
+        experimental = tf.distribute.experimental
+        options = experimental.CommunicationOptions(
+            implementation=experimental.CommunicationImplementation[
+                "NCCL" if devices.gpus else "RING"
+            ]
+        )
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        try:
+            self.strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+        except RuntimeError as error:
+            raise started_too_early() from error
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # the strategy's own handler swallows it
+        ranks = self.all_gather(tf.constant(rank, tf.int64)).numpy().tolist()
+        assert ranks == list(range(self.size)), f"TensorFlow ordered the workers as {ranks}"
+
+    def run(self, function: Callable[[], T]) -> list[T]:
+        results: list[T] = []
+        self.strategy.run(
+            tf.autograph.experimental.do_not_convert(lambda: results.append(function()))
+        )
+        return results
+
+    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+        return self._collective(tf.raw_ops.CollectiveGatherV2, value, value.shape.as_list())
+
+    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+        op, shape = tf.raw_ops.CollectiveReduceV2, value.shape.as_list()
+        return self._collective(op, value, shape, merge_op="Add", final_op="Id")
+
+    def _all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+        """The op takes equal splits only, so runs are padded to a length that all agree on."""
+        lengths = tf.constant(_PADDED_LENGTHS, tf.int64)
+        choice = tf.reduce_sum(tf.cast(lengths < tf.reduce_max(splits), tf.int64))
+        length, sent = tf.gather(lengths, choice), splits[self.rank()]
+        runs = tf.split(values, sent, num=self.size)
+        gaps = [tf.zeros([gap], values.dtype) for gap in tf.unstack(length - sent)]
+        padded = tf.concat([piece for pair in zip(runs, gaps, strict=True) for piece in pair], 0)
+        padded = tf.reshape(padded, [self.size, -1])
+        padded = self._collective(tf.raw_ops.CollectiveAllToAllV2, padded, None, choice)
+        received = splits[:, self.rank()]
+        sizes = tf.reshape(tf.stack([received, length - received], axis=1), [-1])
+        return tf.concat(tf.split(tf.reshape(padded, [-1]), sizes, num=2 * self.size)[::2], 0)
+
+    def _collective(
+        self, op: Any, value: tf.Tensor, shape: object, variant: Any = 0, **options: str
+    ) -> tf.Tensor:
+        """An instance key is bound for good to the first shape that it sees, so it comes from one."""
+        family = zlib.crc32(f"{op.__name__} {value.dtype.name} {shape}".encode()) % 2**23
+        with tf.device(self.devices.names[0]):
+            return op(
+                input=value,
+                group_size=self.size,
+                group_key=_GROUP_KEY,
+                instance_key=2**30 + family * len(_PADDED_LENGTHS) + tf.cast(variant, tf.int32),
+                ordering_token=[],
+                communication_hint="nccl" if self.devices.gpus else "auto",
+                **options,
+            )

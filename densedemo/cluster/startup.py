@@ -1,0 +1,106 @@
+"""Loads TensorFlow with the right settings and joins the cluster."""
+
+import ctypes
+import importlib
+import importlib.util
+import logging
+import os
+import platform
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+from densedemo.cluster.launch import Launch
+from densedemo.errors import DenseDemoError
+
+if TYPE_CHECKING:
+    from densedemo.cluster.base import Cluster
+
+BACKENDS = ("mirrored", "mpi", "horovod")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def join(
+    backend: str = "auto",
+    device: str = "auto",
+    num_devices: int | None = None,
+    verbose: bool = True,
+) -> "Cluster":
+    """Every process of a job calls this once, before TensorFlow runs any op."""
+    launch = Launch.detect()
+    if backend == "auto":
+        horovod = launch.by_horovodrun and importlib.util.find_spec("horovod")
+        backend = "horovod" if horovod else "mpi" if launch.launcher else "mirrored"
+    if backend not in BACKENDS:
+        raise DenseDemoError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}.")
+    if backend == "mirrored" and launch.size > 1:
+        raise DenseDemoError(
+            f"MirroredStrategy drives all devices from one process, but {launch.size} were "
+            "launched. Start it without a launcher, or use run_sok_mpi or run_sok_horovod."
+        )
+    if backend != "mirrored" and num_devices not in (None, 1):
+        raise DenseDemoError(
+            f"the {backend} backend has one device a process. Leave out --num_devices and "
+            f"launch {num_devices} processes, or use run_sok_mirrored."
+        )
+    load_tensorflow(verbose)
+    from densedemo.cluster import devices
+
+    with nullcontext() if verbose else _held_stderr():
+        chosen = devices.configure(launch, device, num_devices, backend == "mirrored")
+    module = {"mpi": "multiworker"}.get(backend, backend)
+    cluster: Cluster = importlib.import_module(f"densedemo.cluster.{module}").join(launch, chosen)
+    return cluster
+
+
+def load_tensorflow(verbose: bool) -> None:
+    """Imports TensorFlow and Keras. Whatever the user set in the environment wins."""
+    if platform.machine() == "x86_64":  # off by default on AMD, where it is faster too
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+    if not verbose:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    with nullcontext() if verbose else _held_stderr():
+        import keras
+        import tensorflow as tf
+    if not verbose:
+        tf.get_logger().setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", module="(tensorflow|keras|horovod)")
+    if keras.backend.backend() != "tensorflow":
+        raise DenseDemoError(
+            f"Keras runs on {keras.backend.backend()} here. Set KERAS_BACKEND=tensorflow."
+        )
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large buffers; otherwise every step faults its tensors' pages in afresh."""
+    tuned_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)  # the other arenas cannot hold a buffer over 64 MB
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def _held_stderr() -> Iterator[None]:
+    """Drops what C++ code logs before it reads the log level, unless the block meets a bug."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, DenseDemoError):
+                held.seek(0)
+                os.write(original, held.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)

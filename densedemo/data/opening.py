@@ -1,0 +1,43 @@
+"""Opens training and evaluation files as the kind of batches that they call for."""
+
+from collections.abc import Sequence
+
+from densedemo.data.fileset import Peers, open_files, open_shards
+from densedemo.data.reader import DEFAULT_BATCH_SIZE, Batches, FileBatches
+from densedemo.errors import DenseDemoError
+
+
+def open_batches(
+    files: Sequence[str],
+    shard_prefix: str | None,
+    peers: Peers,
+    workers: int,
+    batch_size: int | None = None,
+    eval_files: Sequence[str] = (),
+    eval_fraction: float = 0.0,
+    shuffle: bool = False,
+    seed: int = 0,
+    eval_negatives: int = 99,
+) -> Batches:
+    """All processes call this together, and an error is raised in all."""
+    train = open_files(files, peers) if shard_prefix is None else open_shards(shard_prefix, peers)
+    evaluation = open_files(eval_files, peers) if eval_files else None
+    if batch_size is None:
+        batch_size = train.schema.source.get("global_batch_size", DEFAULT_BATCH_SIZE)
+    opened: list[Batches] = []
+
+    def finish() -> None:
+        if batch_size < 1 or batch_size % workers:
+            raise DenseDemoError(
+                f"a batch of {batch_size} does not divide among {workers} workers. Make "
+                f"--global_batch_size a multiple of {workers}."
+            )
+        if not 0 <= eval_fraction < 1 or (eval_fraction and evaluation):
+            raise DenseDemoError("eval_fraction must lie in [0, 1), and excludes evaluation files.")
+        shuffle_seed = seed if shuffle else None
+        opened.append(
+            FileBatches(train, batch_size, peers, evaluation, eval_fraction, shuffle_seed)
+        )
+
+    peers.gather(finish)
+    return opened[0]

@@ -1,0 +1,1 @@
+"""Sharded embedding tables: the layer, the exchange, storage and updates."""

@@ -1,0 +1,196 @@
+"""The baseline engine of `run_tf`: model parallelism in stock ops and Keras optimizers.
+
+It uses nothing of the sharded engine. Workers all-gather their distinct keys, each fills in the
+rows that it owns, and an all-reduce gives all of them every vector. Gradients are all-gathered,
+and each owner keeps its own. Tables of one width travel together.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from densedemo.cluster.base import Cluster, outside_scopes
+from densedemo.embedding import checks
+from densedemo.embedding.engine import Delivery, Engine, Lookup, Request
+from densedemo.embedding.rules import ADAGRAD_START, Rule
+from densedemo.embedding.table import Table
+from densedemo.errors import DenseDemoError
+from densedemo.hashing import first_values
+
+BASELINE_RULES = ("sgd", "adagrad", "adam")
+_PIECE_ROWS = 1 << 14
+
+
+class BaselineEngine(Engine):
+    name = "baseline"
+    kernels = "portable"
+
+    def __init__(self, cluster: Cluster, seed: int = 0) -> None:
+        super().__init__(cluster, seed)
+        self._variables: WeakKeyDictionary[Table, tf.Variable] = WeakKeyDictionary()
+        self._optimizers: WeakKeyDictionary[Table, Any] = WeakKeyDictionary()
+
+    def lookup(self, requests: Sequence[Request], training: bool) -> Lookup:
+        tables = list(dict.fromkeys(request.table for request in requests))
+        self._check_keys(requests)
+        widths = list(dict.fromkeys(table.width for table in tables))
+        groups = [[i for i, r in enumerate(requests) if r.table.width == w] for w in widths]
+        trips = [_RoundTrip(self, [requests[i] for i in group]) for group in groups]
+        rows: dict[int, tf.Tensor] = {}
+        for group, trip in zip(groups, trips, strict=True):
+            rows.update(zip(group, trip.rows, strict=True))
+
+        def send_back(gradients: list[tf.Tensor]) -> Delivery:
+            slices: dict[Table, tf.IndexedSlices] = {}
+            for group, trip in zip(groups, trips, strict=True):
+                slices |= trip.send_back([_unpool(gradients[i], requests[i]) for i in group])
+            total = tf.add_n([tf.reduce_sum(gradient.values) for gradient in slices.values()])
+            return Delivery(tables, tf.zeros([len(tables)]), total, slices)
+
+        outputs = [_pool(rows[i], request) for i, request in enumerate(requests)]
+        return Lookup(outputs, rows.__getitem__, send_back)
+
+    def attach(self, table: Table, rule: Rule) -> None:
+        if rule.name == "adam":
+            optimizer = keras.optimizers.Adam(0.0, rule.beta_1, rule.beta_2, rule.epsilon)
+        elif rule.name == "adagrad":
+            optimizer = keras.optimizers.Adagrad(0.0, ADAGRAD_START, rule.epsilon)
+        else:
+            assert rule.name in BASELINE_RULES
+            optimizer = keras.optimizers.SGD(0.0)
+        optimizer.build([self.variable(table)])
+        self._optimizers[table] = optimizer
+
+    def update(
+        self,
+        local_index: int,
+        deliveries: Sequence[Delivery],
+        rule: Rule,
+        rate: tf.Tensor,
+        step: tf.Tensor,
+        scale: tf.Tensor,
+    ) -> None:
+        for table in dict.fromkeys(table for delivery in deliveries for table in delivery.tables):
+            parts = [
+                delivery.payload[table] for delivery in deliveries if table in delivery.payload
+            ]
+            rows = tf.concat([part.indices for part in parts], axis=0)
+            values = tf.concat([part.values for part in parts], axis=0) * scale
+            variable, optimizer = self.variable(table), self._optimizers[table]
+            # Keras optimizers do not merge repeated indices, and only SGD is sparse throughout.
+            if rule.name == "sgd":
+                gradient = tf.IndexedSlices(values, rows, tf.constant(variable.shape, tf.int64))
+            else:
+                gradient = tf.math.unsorted_segment_sum(values, rows, variable.shape[0])
+            optimizer.learning_rate = rate
+            optimizer.apply([gradient], [variable])
+
+    def row_counts(self, table: Table) -> list[int]:
+        return [table.fixed_rows_of(self.cluster.process_index, self.cluster.size)]
+
+    def read(self, table: Table) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for keys in self._own_keys(table):
+            yield keys, tf.gather(self.variable(table), keys // self.cluster.size).numpy()
+
+    def write(self, table: Table, keys: np.ndarray, values: np.ndarray) -> None:
+        mine = keys % self.cluster.size == self.cluster.process_index
+        rows = tf.constant(keys[mine] // self.cluster.size)
+        self.variable(table).scatter_update(tf.IndexedSlices(tf.constant(values[mine]), rows))
+
+    def variable(self, table: Table) -> tf.Variable:
+        def allocate() -> None:
+            rows = max(self.row_counts(table)[0], 1)
+            self._variables[table] = tf.Variable(tf.zeros([rows, table.width]), trainable=False)
+            for keys in self._own_keys(table):
+                values = first_values(keys, table.width, self.stream_of(table), table.init_scale)
+                self.write(table, keys, values)
+
+        if not table.rows:
+            raise DenseDemoError(
+                f"run_tf needs fixed tables, but table {table.name!r} grows. Give it `rows`, or "
+                "use a run_sok_* runner."
+            )
+        if table not in self._variables:
+            outside_scopes(allocate)
+        return self._variables[table]
+
+    def _own_keys(self, table: Table) -> Iterator[np.ndarray]:
+        step, end = _PIECE_ROWS * self.cluster.size, table.rows or 0
+        for start in range(self.cluster.process_index, end, step):
+            yield np.arange(start, min(start + step, end), self.cluster.size)
+
+    def _check_keys(self, requests: Sequence[Request]) -> None:
+        bounds = tf.stack([[tf.reduce_min(r.keys), tf.reduce_max(r.keys)] for r in requests])
+        bounds = self.cluster.all_gather(bounds)
+        low, high = tf.reduce_min(bounds[:, :, 0], 0), tf.reduce_max(bounds[:, :, 1], 0)
+        outside = (low < 0) | (high >= tf.constant([r.table.rows or 0 for r in requests], tf.int64))
+        messages = [checks.key_outside(request.table) for request in requests]
+        checks.report(outside, messages, tf.where(low < 0, low, high))
+
+
+class _RoundTrip:
+    """The lookup of requests of one width. Key k of the t-th of T tables travels as k × T + t."""
+
+    def __init__(self, engine: BaselineEngine, requests: list[Request]) -> None:
+        self._cluster = cluster = engine.cluster
+        tables = list(dict.fromkeys(request.table for request in requests))
+        variables = [engine.variable(table) for table in tables]
+        ids = [r.keys * len(tables) + tables.index(r.table) for r in requests]
+        distinct, self._positions = tf.unique(tf.concat(ids, axis=0), out_idx=tf.int64)
+        # A key that nobody owns, because TensorFlow's all-gather crashes on empty tensors.
+        distinct = tf.concat([distinct, [-1]], axis=0)
+        self._count = tf.size(distinct, tf.int64)
+        start = tf.reduce_sum(cluster.all_gather(self._count)[: cluster.rank()])
+
+        wanted = self._all_gather(distinct)
+        keys, table_numbers = wanted // len(tables), wanted % len(tables)
+        owned = tf.equal(keys % cluster.size, cluster.rank()) & (keys >= 0)
+        self._owned: dict[Table, tuple[tf.Tensor, tf.Tensor]] = {}  # places in `wanted`, and rows
+        for number, table in enumerate(tables):
+            places = tf.where(owned & tf.equal(table_numbers, number) & (keys < table.rows))[:, 0]
+            self._owned[table] = places, tf.gather(keys, places) // cluster.size
+        places, rows = zip(*self._owned.values(), strict=True)
+        vectors = tf.math.unsorted_segment_sum(
+            tf.concat(list(map(tf.gather, variables, rows)), axis=0),
+            tf.concat(places, axis=0),
+            tf.size(wanted, tf.int64),
+        )
+        vectors = self._all_reduce(vectors)[start : start + self._count]
+        sizes = tf.stack([tf.size(request.keys, tf.int64) for request in requests])
+        self.rows = tf.split(tf.gather(vectors, self._positions), sizes, num=len(requests))
+
+    def send_back(self, gradients: list[tf.Tensor]) -> dict[Table, tf.IndexedSlices]:
+        joined = tf.concat(gradients, axis=0)
+        everyone = self._all_gather(
+            tf.math.unsorted_segment_sum(joined, self._positions, self._count)
+        )
+        return {
+            table: tf.IndexedSlices(tf.gather(everyone, places), rows)
+            for table, (places, rows) in self._owned.items()
+        }
+
+    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+        context = tf.distribute.get_replica_context()
+        return self._cluster.in_order(lambda: context.all_gather(value, axis=0))
+
+    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+        context = tf.distribute.get_replica_context()
+        return self._cluster.in_order(lambda: context.all_reduce("SUM", value))
+
+
+def _pool(rows: tf.Tensor, request: Request) -> tf.Tensor:
+    if request.splits is None:
+        return rows
+    rows = rows if request.weights is None else rows * request.weights[:, tf.newaxis]
+    return tf.reduce_sum(tf.RaggedTensor.from_row_splits(rows, request.splits, validate=False), 1)
+
+
+def _unpool(gradient: tf.Tensor, request: Request) -> tf.Tensor:
+    if request.splits is None:
+        return gradient
+    rows = tf.gather(gradient, tf.ragged.row_splits_to_segment_ids(request.splits))
+    return rows if request.weights is None else rows * request.weights[:, tf.newaxis]

@@ -1,0 +1,69 @@
+"""Errors that are found inside the graph. All workers see the same verdict at the same step."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from densedemo.embedding.table import Table
+from densedemo.errors import SharedError
+
+VALUE = "<value>"
+_worker = threading.local()  # MirroredStrategy gives each worker a thread
+
+
+@dataclass(frozen=True)
+class Check:
+    """`failed[i]` (bool) calls for `messages[i]`, in which VALUE stands for `values[i]` (int64)."""
+
+    failed: Any
+    values: Any
+    messages: Sequence[str]
+
+    def raise_if_failed(self) -> None:
+        """For a check whose tensors have values."""
+        for i in self.failed.numpy().nonzero()[0]:
+            raise SharedError(self.messages[i].replace(VALUE, str(int(self.values[i]))))
+
+
+@contextmanager
+def collected() -> Iterator[list[Check]]:
+    """Within the block, checks are put in a list for the caller to raise after the step."""
+    _worker.checks = checks = list[Check]()
+    try:
+        yield checks
+    finally:
+        _worker.checks = None
+
+
+def report(failed: tf.Tensor, messages: Sequence[str], values: tf.Tensor | None = None) -> None:
+    check = Check(failed, tf.zeros_like(failed, tf.int64) if values is None else values, messages)
+    if getattr(_worker, "checks", None) is not None:
+        _worker.checks.append(check)
+    elif tf.executing_eagerly():
+        check.raise_if_failed()
+    else:
+        first = tf.argmax(tf.cast(failed, tf.float32))
+        value = tf.strings.as_string(tf.gather(check.values, first))
+        message = tf.strings.regex_replace(tf.gather(list(messages), first), VALUE, value)
+        tf.debugging.Assert(~tf.reduce_any(failed), [message])
+
+
+def key_outside(table: Table) -> str:
+    return (
+        f"key {VALUE} is outside table {table.name!r}, which holds keys 0 to "
+        f"{(table.rows or 0) - 1}. Give the table more rows (--vocabulary_size), let it grow "
+        "(rows=None, --max_vocabulary_size_per_gpu), or fold the keys (convert --buckets_per_slot)."
+    )
+
+
+def table_full(table: Table) -> str:
+    if not table.max_rows_per_worker:
+        return f"table {table.name!r} is full: a worker cannot hold more rows. Use more workers."
+    return (
+        f"table {table.name!r} is full: a worker needs more than its {table.max_rows_per_worker:,} "
+        "rows. Raise --max_vocabulary_size_per_gpu (max_rows_per_worker), or use more workers."
+    )

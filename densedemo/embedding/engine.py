@@ -1,0 +1,141 @@
+"""What the layer and the optimizer ask of an engine, and which engine this process uses."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from densedemo.cluster.base import Cluster
+from densedemo.embedding import checks
+from densedemo.embedding.rules import Rule
+from densedemo.embedding.table import Table
+from densedemo.errors import DenseDemoError
+from densedemo.hashing import salt
+
+
+@dataclass(frozen=True)
+class Request:
+    """One feature's keys, as an int64 vector.
+
+    With `splits`, keys `splits[i]` to `splits[i + 1]` are summed, each times its weight if any.
+    """
+
+    table: Table
+    keys: tf.Tensor
+    splits: tf.Tensor | None = None
+    weights: tf.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A lookup's gradients, arrived at the owners of the rows."""
+
+    tables: Sequence[Table]
+    full: tf.Tensor  # float32: above 0 for each table that had no room on this worker
+    total: tf.Tensor  # the gradients' sum, to test that they are finite
+    payload: Any  # for the engine's `update`
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The answer to some requests."""
+
+    outputs: list[tf.Tensor]  # for each request, a row for each key or bag
+    unpooled: Callable[[int], tf.Tensor]  # a row for each key of one request
+    send_back: Callable[[list[tf.Tensor]], Delivery]  # takes the outputs' gradients; a collective
+
+
+class Engine(ABC):
+    """Stores tables and moves their rows. `lookup` runs inside `cluster.run`, the rest outside."""
+
+    name: str
+    kernels: str
+
+    def __init__(self, cluster: Cluster, seed: int) -> None:
+        self.cluster, self.seed = cluster, seed
+
+    def stream_of(self, table: Table) -> int:
+        """What `hashing.first_values` needs to give this table's rows."""
+        return salt(self.seed, "table", table.name)
+
+    @abstractmethod
+    def lookup(self, requests: Sequence[Request], training: bool) -> Lookup:
+        """A collective. It changes no table: new rows are created on the way back."""
+
+    @abstractmethod
+    def attach(self, table: Table, rule: Rule) -> None:
+        """Gives the table fresh optimizer state."""
+
+    @abstractmethod
+    def update(
+        self,
+        local_index: int,
+        deliveries: Sequence[Delivery],
+        rule: Rule,
+        rate: tf.Tensor,
+        step: tf.Tensor,
+        scale: tf.Tensor,
+    ) -> None:
+        """Steps one worker's rows once, by `scale` times their summed gradients. `step` is from 1."""
+
+    @abstractmethod
+    def row_counts(self, table: Table) -> list[int]:
+        """The rows held by each of this process's workers."""
+
+    @abstractmethod
+    def read(self, table: Table) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """This process's keys and their values, in pieces and in no particular order."""
+
+    @abstractmethod
+    def write(self, table: Table, keys: np.ndarray, values: np.ndarray) -> None:
+        """Stores those of these distinct, valid keys that this process owns."""
+
+    def read_whole(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
+        """All keys, ascending, and their values, in the first process; none in the others."""
+        nothing = np.zeros(0, np.int64), np.zeros((0, table.width), np.float32)
+        keys, values = (
+            np.concatenate([empty, *self.cluster.gather_arrays(np.concatenate(parts), True)])
+            for empty, parts in zip(
+                nothing, zip(nothing, *self.read(table), strict=True), strict=True
+            )
+        )
+        order = np.argsort(keys)
+        return keys[order], values[order]
+
+    def load(self, table: Table, keys: np.ndarray, values: np.ndarray) -> None:
+        """`write`, for rows that come from a user."""
+        if (
+            keys.ndim != 1
+            or keys.dtype.kind not in "iu"
+            or values.shape != (len(keys), table.width)
+        ):
+            raise DenseDemoError(
+                f"table {table.name!r} takes n integer keys and values of shape (n, {table.width}), "
+                f"not {keys.dtype} keys {keys.shape} and values {values.shape}."
+            )
+        keys = keys.astype(np.int64)
+        if len(np.unique(keys)) < len(keys):
+            raise DenseDemoError(f"the rows given for table {table.name!r} repeat a key.")
+        for key in keys[(keys < 0) | (keys >= table.rows)] if table.rows else []:
+            raise DenseDemoError(checks.key_outside(table).replace(checks.VALUE, str(key)))
+        self.write(table, keys, values.astype(np.float32, copy=False))
+
+
+_active: list[Engine] = []
+
+
+def activate(engine: Engine) -> None:
+    _active[:] = [engine]
+
+
+def is_active() -> bool:
+    return bool(_active)
+
+
+def active_engine() -> Engine:
+    if not _active:
+        raise DenseDemoError("call densedemo.init() first, at the start of the program.")
+    return _active[0]

@@ -1,0 +1,137 @@
+"""The sharded engine: send keys to their owners, look up, return the vectors; and the way back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import tensorflow as tf
+
+from densedemo.cluster.base import Cluster, outside_scopes
+from densedemo.embedding import checks
+from densedemo.embedding.engine import Delivery, Engine, Lookup, Request
+from densedemo.embedding.kernels import choose_kernels
+from densedemo.embedding.kernels.interface import Received, Route, Shard, ShardSpec
+from densedemo.embedding.rules import Rule
+from densedemo.embedding.table import Table
+from densedemo.errors import DenseDemoError
+
+_PIECE_FLOATS = 1 << 22
+_OUT_OF_STEP = (
+    "the workers are out of step: one trains while another evaluates. Under model.fit all need "
+    "the same number of batches: pass datasets through densedemo.same_length(), or use "
+    "densedemo.Trainer."
+)
+
+
+class ShardedEngine(Engine):
+    """A lookup of any number of tables costs three collectives, and its gradients one more."""
+
+    name = "sharded"
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        seed: int = 0,
+        kernels: str = "auto",
+        announce: Callable[[str], None] = print,
+    ) -> None:
+        super().__init__(cluster, seed)
+        self._kernels = choose_kernels(kernels, cluster, announce)
+        self.kernels = self._kernels.name
+        self._shards: WeakKeyDictionary[Table, list[Shard]] = WeakKeyDictionary()
+
+    def lookup(self, requests: Sequence[Request], training: bool) -> Lookup:
+        cluster, kernels = self.cluster, self._kernels
+        tables = list(dict.fromkeys(request.table for request in requests))
+        shards = [self._shards_of(table)[cluster.local_index()] for table in tables]
+
+        # Send
+        route = kernels.route(requests, tables, cluster.size)
+        counts = self._exchange_counts(route, tables, training)  # [sender, owner, table]
+        key_splits = tf.reduce_sum(counts, axis=2)
+        float_splits = tf.reduce_sum(counts * [table.width for table in tables], axis=2)
+        asked = Received(
+            shards, cluster.all_to_all(route.keys, key_splits), counts[:, cluster.rank()]
+        )
+        # Look up
+        vectors, found = kernels.serve(asked)
+        # Return
+        vectors = cluster.all_to_all(vectors, tf.transpose(float_splits))
+
+        def send_back(gradients: list[tf.Tensor]) -> Delivery:
+            sums = cluster.all_to_all(route.collapse(gradients), float_splits)
+            rows, full = kernels.claim(asked, found)
+            return Delivery(tables, full, tf.reduce_sum(sums), (asked, rows, sums))
+
+        return Lookup(route.expand(vectors), lambda i: route.unpooled(vectors, i), send_back)
+
+    def _exchange_counts(self, route: Route, tables: list[Table], training: bool) -> tf.Tensor:
+        """Tells all workers everyone's counts, and with them whether anyone has a bad key."""
+        workers, width = self.cluster.size, len(tables)
+        words = [tf.reshape(route.counts, [-1]), tf.reshape(route.bounds, [-1]), [int(training)]]
+        counts, bounds, modes = tf.split(
+            self.cluster.all_gather(tf.concat(words, axis=0)), [workers * width, 2 * width, 1], 1
+        )
+        if any(table.rows for table in tables):
+            low, high = tf.reduce_min(bounds[:, 0::2], 0), tf.reduce_max(bounds[:, 1::2], 0)
+            limits = tf.constant([table.rows or 0 for table in tables], tf.int64)
+            outside = (limits > 0) & ((low < 0) | (high >= limits))
+            messages = [checks.key_outside(table) for table in tables]
+            checks.report(outside, messages, tf.where(low < 0, low, high))
+        if self.cluster.process_count > 1:
+            checks.report(tf.reduce_min(modes, 0) < tf.reduce_max(modes, 0), [_OUT_OF_STEP])
+        return tf.reshape(counts, [workers, workers, width])
+
+    def attach(self, table: Table, rule: Rule) -> None:
+        for shard in self._shards_of(table):
+            shard.reset_state(rule.state_widths(table.width), rule.state_fill)
+
+    def update(
+        self,
+        local_index: int,
+        deliveries: Sequence[Delivery],
+        rule: Rule,
+        rate: tf.Tensor,
+        step: tf.Tensor,
+        scale: tf.Tensor,
+    ) -> None:
+        if rule.is_adam:
+            count = tf.cast(step, tf.float32)
+            rate *= tf.sqrt(1 - tf.pow(rule.beta_2, count)) / (1 - tf.pow(rule.beta_1, count))
+        self._kernels.update([delivery.payload for delivery in deliveries], rule, rate, scale)
+
+    def row_counts(self, table: Table) -> list[int]:
+        return [shard.row_count() for shard in self._shards_of(table)]
+
+    def read(self, table: Table) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        step = max(1, _PIECE_FLOATS // table.width)
+        for shard in self._shards_of(table):
+            rows = shard.row_count()
+            for start in range(0, rows, step):
+                yield shard.read(start, min(start + step, rows))
+
+    def write(self, table: Table, keys: np.ndarray, values: np.ndarray) -> None:
+        step = max(1, _PIECE_FLOATS // table.width)
+        for rank, shard in zip(self.cluster.local_ranks, self._shards_of(table), strict=True):
+            mine = np.flatnonzero(keys % self.cluster.size == rank)
+            for piece in np.split(mine, range(step, len(mine), step)):
+                if not shard.write(keys[piece], values[piece]):
+                    raise DenseDemoError(checks.table_full(table))
+
+    def _shards_of(self, table: Table) -> list[Shard]:
+        """This process's shards of a table, allocated at its first use."""
+
+        def allocate(rank: int, device: str) -> Shard:
+            spec = ShardSpec.of(table, rank, self.cluster.size, self.stream_of(table), device)
+            try:
+                return self._kernels.new_shard(spec)
+            except tf.errors.ResourceExhaustedError as error:
+                raise DenseDemoError(
+                    f"table {table.name!r} does not fit in a worker's memory. Use more workers, "
+                    "fewer rows or a smaller width."
+                ) from error
+
+        if table not in self._shards:
+            places = self.cluster.local_ranks, self.cluster.devices.names
+            self._shards[table] = outside_scopes(lambda: list(map(allocate, *places)))
+        return self._shards[table]

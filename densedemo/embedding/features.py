@@ -1,0 +1,95 @@
+"""Turns a feature's dense, ragged or sparse keys into a request, and the answer into its output."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from densedemo.embedding.engine import Request
+from densedemo.embedding.table import Table
+from densedemo.errors import DenseDemoError
+
+COMBINERS = ("sum", "mean", "sqrtn")
+
+
+def output_shape(keys: Any, table: Table, combiner: str | None) -> tuple[int | None, ...]:
+    """Takes a tensor or a KerasTensor, and checks that the feature can take it."""
+    dtype, shape = tf.as_dtype(keys.dtype), tuple(keys.shape)
+    if not dtype.is_integer:
+        raise DenseDemoError(
+            f"keys for table {table.name!r} must be integers, not {dtype.name}. In a functional "
+            "model, give keras.Input dtype='int64'."
+        )
+    in_bags = isinstance(keys, tf.RaggedTensor | tf.SparseTensor) or any(
+        getattr(keys, kind, False) for kind in ("ragged", "sparse")
+    )
+    if in_bags and (not combiner or len(shape) != 2):
+        raise DenseDemoError(
+            f"ragged or sparse keys for table {table.name!r} must have two dimensions and a "
+            f"combiner ({', '.join(COMBINERS)}), but have shape {shape} and combiner {combiner}."
+        )
+    if combiner and len(shape) < 2:
+        raise DenseDemoError(
+            f"a combiner reduces the last axis, but the keys for table {table.name!r} have shape "
+            f"{shape}. Add an axis, or leave out the combiner."
+        )
+    return (*(shape[:-1] if combiner else shape), table.width)
+
+
+class Feature:
+    def __init__(self, table: Table, combiner: str | None, keys: Any, weights: Any) -> None:
+        self._combiner, self._static_shape = combiner, output_shape(keys, table, combiner)
+        if weights is not None and not combiner:
+            raise DenseDemoError(f"weights for table {table.name!r} need a combiner. Give it one.")
+        flat, splits, self._shape = _flatten(keys, bool(combiner))
+        self.samples = self._shape[0] if self._static_shape[:-1] else tf.constant(1, tf.int64)
+        self.weights = None if weights is None else _flat_weights(weights, keys, flat, table)
+        fixed_weights = None if self.weights is None else tf.stop_gradient(self.weights)
+        self.request = Request(table, tf.cast(flat, tf.int64), splits, fixed_weights)
+
+    def finish(self, rows: tf.Tensor) -> tf.Tensor:
+        """Takes the engine's output. A bag whose weights come to nothing gives zeros."""
+        splits = self.request.splits
+        if splits is not None and self._combiner != "sum":
+            if self.weights is None:
+                totals = tf.cast(splits[1:] - splits[:-1], tf.float32)
+            else:
+                totals = tf.math.unsorted_segment_sum(
+                    self.weights if self._combiner == "mean" else tf.square(self.weights),
+                    tf.ragged.row_splits_to_segment_ids(splits),
+                    tf.size(splits) - 1,
+                )
+            empty = tf.equal(totals, 0)
+            totals = tf.where(empty, 1.0, totals)
+            divisors = totals if self._combiner == "mean" else tf.sqrt(totals)
+            rows *= tf.where(empty, 0.0, 1 / divisors)[:, tf.newaxis]
+        output = tf.reshape(rows, tf.concat([self._shape, [self.request.table.width]], axis=0))
+        output.set_shape(self._static_shape)
+        return output
+
+
+def _flatten(values: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor | None, tf.Tensor]:
+    """The values as a vector, the bounds of their bags, and the shape left after pooling."""
+    if isinstance(values, tf.RaggedTensor):
+        splits = tf.cast(values.row_splits, tf.int64)
+        return values.values, splits, tf.shape(splits, tf.int64) - 1
+    if isinstance(values, tf.SparseTensor):
+        values = tf.sparse.reorder(values)
+        bags = tf.range(values.dense_shape[0] + 1)
+        splits = tf.searchsorted(values.indices[:, 0], bags, out_type=tf.int64)
+        return values.values, splits, values.dense_shape[:1]
+    flat, shape = tf.reshape(values, [-1]), tf.shape(values, tf.int64)
+    if not pooled:
+        return flat, None, shape
+    return flat, tf.range(tf.reduce_prod(shape[:-1]) + 1) * shape[-1], shape[:-1]
+
+
+def _flat_weights(weights: Any, keys: Any, flat_keys: tf.Tensor, table: Table) -> tf.Tensor:
+    complaint = f"the weights for table {table.name!r} must have the kind and shape of its keys."
+    kinds = (tf.RaggedTensor, tf.SparseTensor)
+    same_kind = all(isinstance(weights, kind) == isinstance(keys, kind) for kind in kinds)
+    if not same_kind or not weights.shape.is_compatible_with(keys.shape):
+        raise DenseDemoError(complaint)
+    flat = tf.cast(_flatten(weights, pooled=False)[0], tf.float32)
+    if tf.executing_eagerly() and flat.shape != flat_keys.shape:
+        raise DenseDemoError(complaint)
+    return tf.reshape(flat, tf.shape(flat_keys), name="weights_must_match_keys")

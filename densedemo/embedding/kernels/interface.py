@@ -1,0 +1,115 @@
+"""What a set of kernels does.
+
+Exchanged keys, vectors and gradients are flat, ordered by worker and then by table, with a
+[workers, tables] matrix of counts beside them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from densedemo.embedding.engine import Request
+from densedemo.embedding.rules import Rule
+from densedemo.embedding.table import Table
+from densedemo.hashing import signed
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """Holds no Table, so that a shard is freed with its table."""
+
+    width: int
+    rank: int
+    workers: int
+    table_rows: int | None  # of a fixed table, in which a key's row is `key // workers`
+    own_rows: int  # of those
+    max_rows: int  # of this shard, if it grows
+    stream: int
+    unit: float  # the step between possible first values
+    device: str
+
+    @classmethod
+    def of(cls, table: Table, rank: int, workers: int, stream: int, device: str) -> "ShardSpec":
+        own, most = table.fixed_rows_of(rank, workers), table.max_rows_per_worker or 2**31 - 1
+        unit = table.init_scale / 2**23
+        return cls(table.width, rank, workers, table.rows, own, most, signed(stream), unit, device)
+
+
+class Shard(ABC):
+    """One worker's rows of one table. These methods run eagerly."""
+
+    spec: ShardSpec
+
+    @abstractmethod
+    def reset_state(self, widths: list[int], fill: float) -> None: ...
+
+    @abstractmethod
+    def row_count(self) -> int: ...
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The keys and values of these rows."""
+
+    @abstractmethod
+    def write(self, keys: np.ndarray, values: np.ndarray) -> bool:
+        """False if there was no room."""
+
+
+class Route(ABC):
+    """The asking worker's side of one lookup."""
+
+    keys: tf.Tensor  # distinct within each table, grouped by owner
+    counts: tf.Tensor
+    bounds: tf.Tensor  # [tables, 2]: smallest and largest key; the wrong way round if none
+
+    @abstractmethod
+    def expand(self, vectors: tf.Tensor) -> list[tf.Tensor]:
+        """From a vector for each of `keys` to each request's output."""
+
+    @abstractmethod
+    def unpooled(self, vectors: tf.Tensor, request: int) -> tf.Tensor: ...
+
+    @abstractmethod
+    def collapse(self, gradients: list[tf.Tensor]) -> tf.Tensor:
+        """The gradient of `expand`."""
+
+
+@dataclass(frozen=True)
+class Received:
+    """The keys that all workers ask of one owner."""
+
+    shards: Sequence[Any]
+    keys: tf.Tensor
+    counts: tf.Tensor
+
+
+class Kernels(ABC):
+    name: str
+
+    @abstractmethod
+    def new_shard(self, spec: ShardSpec) -> Shard: ...
+
+    @abstractmethod
+    def route(self, requests: Sequence[Request], tables: list[Table], workers: int) -> Route: ...
+
+    @abstractmethod
+    def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
+        """The vectors, and the rows found. A key with no row reads its first value."""
+
+    @abstractmethod
+    def claim(self, asked: Received, found: Any) -> tuple[Any, tf.Tensor]:
+        """Creates the missing rows. Returns all rows, and 1.0 for each table that had no room."""
+
+    @abstractmethod
+    def update(
+        self,
+        lookups: Sequence[tuple[Received, Any, tf.Tensor]],
+        rule: Rule,
+        rate: tf.Tensor,
+        scale: tf.Tensor,
+    ) -> None:
+        """Takes the keys, rows and gradients of each lookup. Adam's `rate` is bias-corrected."""

@@ -1,0 +1,117 @@
+"""The Python face of the C++ ops in `cc/`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from densedemo.embedding.engine import Request
+from densedemo.embedding.kernels.interface import Kernels, Received, Route, Shard, ShardSpec
+from densedemo.embedding.rules import Rule
+from densedemo.embedding.table import Table
+
+
+def _shaped(tensor: tf.Tensor, *shape: int | None) -> tf.Tensor:
+    tensor.set_shape(shape)
+    return tensor
+
+
+class NativeShard(Shard):
+    def __init__(self, ops: Any, spec: ShardSpec) -> None:
+        self._ops, self.spec = ops, spec
+        fields = [spec.width, spec.rank, spec.workers, spec.table_rows or -1, spec.max_rows]
+        with tf.device(spec.device):
+            self.handle = ops.dense_demo_shard(np.array([*fields, spec.stream]), spec.unit)
+
+    def reset_state(self, widths: list[int], fill: float) -> None:
+        self._ops.dense_demo_reset_state(self.handle, np.array(widths, np.int64), fill)
+
+    def row_count(self) -> int:
+        return int(self._ops.dense_demo_read(self.handle, [0, 0]).rows)
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        keys, values, _ = self._ops.dense_demo_read(self.handle, [start, stop])
+        return keys.numpy(), values.numpy()
+
+    def write(self, keys: np.ndarray, values: np.ndarray) -> bool:
+        return not self._ops.dense_demo_write(self.handle, keys, values)
+
+
+class NativeRoute(Route):
+    def __init__(
+        self, ops: Any, requests: Sequence[Request], tables: list[Table], workers: int
+    ) -> None:
+        self._ops = ops
+        self._widths = [request.table.width for request in requests]
+        self._layout = {
+            "tables": [tables.index(request.table) for request in requests],
+            "widths": [table.width for table in tables],
+        }
+        keys, counts, bounds, self._positions = ops.dense_demo_route(
+            [request.keys for request in requests], workers=workers, **self._layout
+        )
+        self.keys, self.counts = _shaped(keys, None), _shaped(counts, workers, len(tables))
+        self.bounds = _shaped(bounds, len(tables), 2)
+        self._none = no_splits, no_weights = tf.zeros([0], tf.int64), tf.zeros([0])
+        self._splits = [no_splits if r.splits is None else r.splits for r in requests]
+        self._weights = [no_weights if r.weights is None else r.weights for r in requests]
+
+    def expand(self, vectors: tf.Tensor) -> list[tf.Tensor]:
+        outputs = self._ops.dense_demo_expand(
+            self._positions, self._splits, self._weights, vectors, widths=self._widths
+        )
+        return [_shaped(out, None, width) for out, width in zip(outputs, self._widths, strict=True)]
+
+    def unpooled(self, vectors: tf.Tensor, request: int) -> tf.Tensor:
+        inputs = [[self._positions[request]], [self._none[0]], [self._none[1]], vectors]
+        width = self._widths[request]
+        return _shaped(self._ops.dense_demo_expand(*inputs, widths=[width])[0], None, width)
+
+    def collapse(self, gradients: list[tf.Tensor]) -> tf.Tensor:
+        inputs = [self._positions, self._splits, self._weights, gradients, self.counts]
+        return _shaped(self._ops.dense_demo_collapse(*inputs, **self._layout), None)
+
+
+class NativeKernels(Kernels):
+    name = "native"
+
+    def __init__(self, ops: Any) -> None:
+        self._ops = ops
+
+    def new_shard(self, spec: ShardSpec) -> Shard:
+        return NativeShard(self._ops, spec)
+
+    def route(self, requests: Sequence[Request], tables: list[Table], workers: int) -> Route:
+        return NativeRoute(self._ops, requests, tables, workers)
+
+    def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
+        handles = [shard.handle for shard in asked.shards]
+        vectors, rows = self._ops.dense_demo_serve(handles, asked.keys, asked.counts)
+        return _shaped(vectors, None), rows
+
+    def claim(self, asked: Received, found: Any) -> tuple[Any, tf.Tensor]:
+        handles = [shard.handle for shard in asked.shards]
+        if all(shard.spec.table_rows for shard in asked.shards):
+            return found, tf.zeros([len(handles)])
+        rows, full = self._ops.dense_demo_claim(handles, asked.keys, asked.counts, found)
+        return rows, _shaped(full, len(handles))
+
+    def update(
+        self,
+        lookups: Sequence[tuple[Received, Any, tf.Tensor]],
+        rule: Rule,
+        rate: tf.Tensor,
+        scale: tf.Tensor,
+    ) -> None:
+        members = [shard for asked, _, _ in lookups for shard in asked.shards]
+        shards = list(dict.fromkeys(members))
+        self._ops.dense_demo_update(
+            [shard.handle for shard in shards],
+            [rows for _, rows, _ in lookups],
+            [asked.counts for asked, _, _ in lookups],
+            [gradients for _, _, gradients in lookups],
+            tf.stack([rate, scale, 1 - rule.beta_1, 1 - rule.beta_2, rule.epsilon]),
+            members=[shards.index(shard) for shard in members],
+            rule=rule.name,
+        )

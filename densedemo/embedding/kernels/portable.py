@@ -1,0 +1,200 @@
+"""The kernels in stock TensorFlow ops: what a GPU runs.
+
+Indices are int64 throughout, because TensorFlow keeps most int32 tensors on the host.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from densedemo.embedding.engine import Request
+from densedemo.embedding.kernels.interface import Kernels, Received, Route, Shard, ShardSpec
+from densedemo.embedding.kernels.portable_shard import PortableShard
+from densedemo.embedding.rules import Rule
+from densedemo.embedding.table import Table
+
+
+_XLA_WIDEST = 8
+_XLA_FEWEST_KEYS = 1 << 17
+_compiled_sum = tf.function(tf.math.unsorted_segment_sum, jit_compile=True, autograph=False)
+
+
+def _length(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.shape(tensor, tf.int64)[0]
+
+
+def _split_like(joined: tf.Tensor, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    if len(parts) == 1:
+        return [joined]
+    return list(tf.split(joined, tf.stack([_length(part) for part in parts]), num=len(parts)))
+
+
+def _by_table(flat: tf.Tensor, sizes: tf.Tensor) -> list[tf.Tensor]:
+    """From the exchange's order to one vector for each table. `sizes` is [workers, tables]."""
+    workers, tables = sizes.shape
+    if tables == 1:
+        return [flat]
+    pieces = tf.split(flat, tf.reshape(sizes, [-1]), num=workers * tables)
+    return [tf.concat(pieces[table::tables], axis=0) for table in range(tables)]
+
+
+def _by_worker(tensors: list[tf.Tensor], counts: tf.Tensor) -> tf.Tensor:
+    """From a tensor for each table, with `counts` rows for each worker, to the exchange's order."""
+    workers, tables = counts.shape
+    if workers == 1 or tables == 1:
+        return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
+    columns = zip(tensors, tf.unstack(counts, axis=1), strict=True)
+    pieces = [tf.split(tensor, rows, num=workers) for tensor, rows in columns]
+    return tf.concat([tf.reshape(p[w], [-1]) for w in range(workers) for p in pieces], axis=0)
+
+
+def _matrices(flat: tf.Tensor, counts: tf.Tensor, widths: list[int]) -> list[tf.Tensor]:
+    vectors = _by_table(flat, counts * widths)
+    return [tf.reshape(v, [-1, width]) for v, width in zip(vectors, widths, strict=True)]
+
+
+class PortableRoute(Route):
+    def __init__(self, requests: Sequence[Request], tables: list[Table], workers: int) -> None:
+        self._requests, self._tables = requests, tables
+        self._members = [[i for i, r in enumerate(requests) if r.table is t] for t in tables]
+        self._positions: dict[int, tf.Tensor] = {}  # by request, into its table's routed keys
+        self._routed, counts = [], []
+        for members in self._members:
+            parts = [requests[i].keys for i in members]
+            keys, positions = tf.unique(tf.concat(parts, axis=0), out_idx=tf.int64)
+            groups = [keys]
+            if workers > 1:
+                numbers = tf.range(_length(keys))
+                groups = tf.dynamic_partition(numbers, tf.cast(keys % workers, tf.int32), workers)
+                order = tf.concat(groups, axis=0)
+                places = tf.scatter_nd(order[:, tf.newaxis], numbers, tf.shape(keys, tf.int64))
+                keys, positions = tf.gather(keys, order), tf.gather(places, positions)
+            self._positions.update(zip(members, _split_like(positions, parts), strict=True))
+            self._routed.append(keys)
+            counts.append(tf.stack([_length(group) for group in groups]))
+        self.counts = tf.stack(counts, axis=1)
+        self.keys = _by_worker(self._routed, self.counts)
+        self.bounds = tf.stack([[tf.reduce_min(k), tf.reduce_max(k)] for k in self._routed])
+        self._bags = {i: _bag_of_key(r) for i, r in enumerate(requests) if r.splits is not None}
+
+    def expand(self, vectors: tf.Tensor) -> list[tf.Tensor]:
+        outputs = []
+        for i, (request, rows) in enumerate(zip(self._requests, self._rows(vectors), strict=True)):
+            if request.splits is None:
+                outputs.append(rows)
+            else:
+                bags = _length(request.splits) - 1
+                weighted = _weighted(rows, request)
+                outputs.append(tf.math.unsorted_segment_sum(weighted, self._bags[i], bags))
+        return outputs
+
+    def unpooled(self, vectors: tf.Tensor, request: int) -> tf.Tensor:
+        return self._rows(vectors)[request]
+
+    def collapse(self, gradients: list[tf.Tensor]) -> tf.Tensor:
+        per_key = [
+            _weighted(tf.gather(gradient, self._bags[i]), request) if i in self._bags else gradient
+            for i, (request, gradient) in enumerate(zip(self._requests, gradients, strict=True))
+        ]
+        sums = []
+        for members, keys, table in zip(self._members, self._routed, self._tables, strict=True):
+            values = tf.concat([per_key[i] for i in members], axis=0)
+            positions = tf.concat([self._positions[i] for i in members], axis=0)
+            narrow = table.width <= _XLA_WIDEST and not any(i in self._bags for i in members)
+            add = _sum_narrow_rows if narrow else tf.math.unsorted_segment_sum
+            sums.append(add(values, positions, _length(keys)))
+        return _by_worker(sums, self.counts)
+
+    def _rows(self, vectors: tf.Tensor) -> list[tf.Tensor]:
+        matrices = _matrices(vectors, self.counts, [table.width for table in self._tables])
+        return [
+            tf.gather(matrices[self._tables.index(request.table)], self._positions[i])
+            for i, request in enumerate(self._requests)
+        ]
+
+
+def _sum_narrow_rows(values: tf.Tensor, positions: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """On the CPU, XLA sums many narrow rows over ten times as fast as the stock kernel.
+
+    It compiles anew for every shape. So it gets dense keys only, whose number follows the batch
+    size, and the count of sums is rounded up to a power of four.
+    """
+
+    def compiled() -> tf.Tensor:
+        sizes = tf.constant([4**n for n in range(5, 17)], tf.int64)
+        padded = tf.reduce_min(tf.where(sizes >= count, sizes, sizes[-1]))
+        return _compiled_sum(values, positions, padded)[:count]
+
+    return tf.cond(
+        _length(positions) >= _XLA_FEWEST_KEYS,
+        compiled,
+        lambda: tf.math.unsorted_segment_sum(values, positions, count),
+    )
+
+
+def _bag_of_key(request: Request) -> tf.Tensor:
+    assert request.splits is not None
+    numbers = tf.range(_length(request.keys))
+    return tf.searchsorted(request.splits, numbers, side="right", out_type=tf.int64) - 1
+
+
+def _weighted(rows: tf.Tensor, request: Request) -> tf.Tensor:
+    return rows if request.weights is None else rows * request.weights[:, tf.newaxis]
+
+
+@dataclass(frozen=True)
+class _Found:
+    """The distinct keys asked of one shard."""
+
+    keys: tf.Tensor
+    rows: tf.Tensor
+    positions: tf.Tensor | None  # of the keys as received; None if they came distinct
+
+
+class PortableKernels(Kernels):
+    name = "portable"
+
+    def new_shard(self, spec: ShardSpec) -> Shard:
+        return PortableShard(spec)
+
+    def route(self, requests: Sequence[Request], tables: list[Table], workers: int) -> Route:
+        return PortableRoute(requests, tables, workers)
+
+    def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
+        found, vectors = [], []
+        for shard, received in zip(asked.shards, _by_table(asked.keys, asked.counts), strict=True):
+            several = shard.spec.workers > 1
+            keys, positions = tf.unique(received, out_idx=tf.int64) if several else (received, None)
+            found.append(_Found(keys, shard.find(keys), positions))
+            distinct = shard.gather(keys, found[-1].rows)
+            vectors.append(tf.gather(distinct, positions) if several else distinct)
+        return _by_worker(vectors, asked.counts), found
+
+    def claim(self, asked: Received, found: Any) -> tuple[Any, tf.Tensor]:
+        claims = [s.claim(f.keys, f.rows) for s, f in zip(asked.shards, found, strict=True)]
+        claimed = [_Found(f.keys, c[0], f.positions) for f, c in zip(found, claims, strict=True)]
+        return claimed, tf.stack([full for _, full in claims])
+
+    def update(
+        self,
+        lookups: Sequence[tuple[Received, Any, tf.Tensor]],
+        rule: Rule,
+        rate: tf.Tensor,
+        scale: tf.Tensor,
+    ) -> None:
+        parts: dict[PortableShard, list[tuple[tf.Tensor, tf.Tensor]]] = {}
+        for asked, claimed, flat in lookups:
+            matrices = _matrices(flat, asked.counts, [shard.spec.width for shard in asked.shards])
+            for shard, found, received in zip(asked.shards, claimed, matrices, strict=True):
+                sums = received
+                if found.positions is not None:
+                    sums = tf.math.unsorted_segment_sum(sums, found.positions, _length(found.rows))
+                parts.setdefault(shard, []).append((found.rows, sums))
+        for shard, pairs in parts.items():
+            rows, sums = (tf.concat(column, axis=0) for column in zip(*pairs, strict=True))
+            if len(pairs) > 1:
+                rows, positions = tf.unique(rows, out_idx=tf.int64)
+                sums = tf.math.unsorted_segment_sum(sums, positions, _length(rows))
+            shard.step(rows, sums * scale, rule, rate)

@@ -1,0 +1,179 @@
+"""A shard in TensorFlow variables. Only a growing table's key index stays on the host."""
+
+import numpy as np
+import tensorflow as tf
+
+from densedemo.embedding.kernels.interface import Shard, ShardSpec
+from densedemo.embedding.rules import Rule
+from densedemo.hashing import GOLDEN, MIX_1, MIX_2, signed
+
+_HOST = "/device:CPU:0"
+_FIRST_CAPACITY = 64
+_PIECE_FLOATS = 1 << 20
+
+
+def first_values(keys: tf.Tensor, spec: ShardSpec) -> tf.Tensor:
+    """`hashing.first_values` in stock ops. Int64 arithmetic wraps just as uint64 does."""
+
+    def mix(x: tf.Tensor) -> tf.Tensor:
+        for shift, factor in ((30, MIX_1), (27, MIX_2), (31, None)):
+            shifted = tf.bitwise.right_shift(x, shift)
+            x = tf.bitwise.bitwise_xor(x, tf.bitwise.bitwise_and(shifted, 2 ** (64 - shift) - 1))
+            x = x * signed(factor) if factor else x
+        return x
+
+    seeds = mix(keys * signed(GOLDEN) + spec.stream)
+    columns = [signed(GOLDEN * (j + 1) % 2**64) for j in range(spec.width)]
+    bits = mix(seeds[:, tf.newaxis] + tf.constant(columns, tf.int64))
+    return tf.cast(tf.bitwise.right_shift(bits, 40), tf.float32) * spec.unit
+
+
+class PortableShard(Shard):
+    """Methods that take keys want them distinct."""
+
+    def __init__(self, spec: ShardSpec) -> None:
+        self.spec, self._grows = spec, spec.table_rows is None
+        self._state: list[tf.Variable] = []
+        self._state_fill = 0.0
+        # One spare row at least: a key with no row reads row 0, and the result is thrown away.
+        capacity = _FIRST_CAPACITY if self._grows else max(spec.own_rows, 1)
+        self._values = self._matrix(capacity, spec.width, 0.0)
+        with tf.device(spec.device):
+            if self._grows:
+                self._count = tf.Variable(tf.constant(0, tf.int64), trainable=False)
+                self._keys = self._matrix(capacity, 1, np.int64(0))
+            step = max(1, _PIECE_FLOATS // spec.width)
+            for start in range(0, spec.own_rows, step):
+                rows = tf.range(start, min(start + step, spec.own_rows), dtype=tf.int64)
+                _put(self._values, rows, first_values(rows * spec.workers + spec.rank, spec))
+        if self._grows:
+            with tf.device(_HOST):
+                self._index = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, -1)
+
+    def reset_state(self, widths: list[int], fill: float) -> None:
+        self._state = []  # freed before the new one is allocated
+        self._state = [self._matrix(int(self._capacity()), width, fill) for width in widths]
+        self._state_fill = fill
+
+    def row_count(self) -> int:
+        return int(self._count) if self._grows else self.spec.own_rows
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        rows, spec = np.arange(start, stop), self.spec
+        values = tf.gather(self._values, rows).numpy()
+        if self._grows:
+            return tf.gather(self._keys, rows).numpy()[:, 0], values
+        return rows * spec.workers + spec.rank, values
+
+    def write(self, keys: np.ndarray, values: np.ndarray) -> bool:
+        with tf.device(self.spec.device):
+            wanted = tf.constant(keys, tf.int64)
+            rows, full = self.claim(wanted, self.find(wanted))
+            if not full:
+                _put(self._values, rows, tf.constant(values, tf.float32))
+        return not full
+
+    def find(self, keys: tf.Tensor) -> tf.Tensor:
+        """The keys' rows, or -1."""
+        if self._grows:
+            with tf.device(_HOST):
+                return self._index.lookup(keys)
+        inside = (keys >= 0) & (keys < self.spec.table_rows)  # a GPU's gather checks nothing
+        return tf.where(inside, keys // self.spec.workers, tf.constant(-1, tf.int64))
+
+    def gather(self, keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        vectors = tf.gather(self._values, tf.maximum(rows, 0))
+        if not self._grows:
+            return vectors
+        unseen = tf.where(rows < 0)
+        fresh = first_values(tf.gather(keys, unseen[:, 0]), self.spec)
+        return tf.tensor_scatter_nd_update(vectors, unseen, fresh)
+
+    def claim(self, keys: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Creates the missing rows, unless there is no room for all. Returns rows, and 1.0 if so."""
+        if not self._grows:
+            return rows, tf.constant(0.0)
+        # Another lookup of this step may have created some of them by now.
+        missing = tf.where(rows < 0)
+        rows = tf.tensor_scatter_nd_update(rows, missing, self.find(tf.gather(keys, missing[:, 0])))
+        missing, count = tf.where(rows < 0), self._count.read_value()
+        full = count + tf.shape(missing, tf.int64)[0] > self.spec.max_rows
+        end = tf.where(full, count, count + tf.shape(missing, tf.int64)[0])
+        missing = missing[: end - count]
+        new_keys, new_rows = tf.gather(keys, missing[:, 0]), tf.range(count, end)
+        tf.cond(end > self._capacity(), lambda: self._grow(end), lambda: None)
+        _put(self._values, new_rows, first_values(new_keys, self.spec))
+        _put(self._keys, new_rows, new_keys[:, tf.newaxis])
+        with tf.device(_HOST):
+            self._index.insert(new_keys, new_rows)
+        self._count.assign(end)
+        return tf.tensor_scatter_nd_update(rows, missing, new_rows), tf.cast(full, tf.float32)
+
+    def step(self, rows: tf.Tensor, gradients: tf.Tensor, rule: Rule, rate: tf.Tensor) -> None:
+        """Steps distinct rows, which all exist."""
+        if rule.name == "adam":
+            return self._step_every_row(rows, gradients, rule, rate)
+        old = [tf.gather(matrix, rows) for matrix in self._state]
+        squares = tf.square(gradients)
+        if rule.name == "sgd":
+            new, direction = [], gradients
+        elif rule.name == "lazy_adam":
+            new = _moments(old, gradients, rule)
+            direction = new[0] / (tf.sqrt(new[1]) + rule.epsilon)
+        else:
+            rowwise = rule.name == "rowwise_adagrad"
+            new = [old[0] + (tf.reduce_mean(squares, 1, keepdims=True) if rowwise else squares)]
+            direction = gradients / tf.sqrt(new[0] + rule.epsilon)
+        for matrix, values in zip(self._state, new, strict=True):
+            _put(matrix, rows, values)
+        tf.raw_ops.ResourceScatterSub(
+            resource=self._values.handle, indices=rows, updates=rate * direction
+        )
+        return None
+
+    def _step_every_row(
+        self, rows: tf.Tensor, gradients: tf.Tensor, rule: Rule, rate: tf.Tensor
+    ) -> None:
+        shape = tf.stack([self._capacity(), self.spec.width])
+        # Powers of 0 turn off the op's own bias correction, which `rate` has already.
+        tf.raw_ops.ResourceApplyAdam(
+            var=self._values.handle,
+            m=self._state[0].handle,
+            v=self._state[1].handle,
+            beta1_power=0.0,
+            beta2_power=0.0,
+            lr=rate,
+            beta1=rule.beta_1,
+            beta2=rule.beta_2,
+            epsilon=rule.epsilon,
+            grad=tf.scatter_nd(rows[:, tf.newaxis], gradients, shape),
+        )
+
+    def _capacity(self) -> tf.Tensor:
+        return tf.raw_ops.VariableShape(input=self._values.handle, out_type=tf.int64)[0]
+
+    def _grow(self, needed: tf.Tensor) -> None:
+        capacity = self._capacity()
+        extra = tf.minimum(tf.maximum(needed, capacity * 3 // 2), self.spec.max_rows) - capacity
+        fills = [(self._values, 0), (self._keys, 0), *((m, self._state_fill) for m in self._state)]
+        for matrix, fill in fills:
+            more = tf.fill([extra, matrix.shape[1]], tf.constant(fill, matrix.dtype))
+            matrix.assign(tf.concat([matrix, more], axis=0))
+
+    def _matrix(self, rows: int, width: int, fill: float | np.int64) -> tf.Variable:
+        shape = tf.TensorShape([None if self._grows else rows, width])
+        with tf.device(self.spec.device):
+            return tf.Variable(tf.fill([rows, width], fill), trainable=False, shape=shape)
+
+
+def _moments(old: list[tf.Tensor], gradients: tf.Tensor, rule: Rule) -> list[tf.Tensor]:
+    first, second = old
+    return [
+        first + (gradients - first) * (1 - rule.beta_1),
+        second + (tf.square(gradients) - second) * (1 - rule.beta_2),
+    ]
+
+
+def _put(matrix: tf.Variable, rows: tf.Tensor, values: tf.Tensor) -> None:
+    # The raw op, because `scatter_update` also reads the whole matrix back.
+    tf.raw_ops.ResourceScatterUpdate(resource=matrix.handle, indices=rows, updates=values)

@@ -1,0 +1,50 @@
+"""The description of a table. Its rows live in the engine."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from densedemo.errors import DenseDemoError
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A table of float32 vectors. Worker `key mod workers` owns a key's row.
+
+    Features and layers share rows by using the same Table object.
+
+    Attributes:
+        name: unique within a model. With the seed and the key, it decides a row's first value.
+        width: the length of a vector.
+        rows: makes a fixed table of keys 0 to `rows - 1`. Without it the table grows: any int64
+            is a key, and gets a row when it is first trained on.
+        max_rows_per_worker: caps a growing table; a key that finds no room is an error.
+        init_scale: first values are uniform in ±init_scale.
+    """
+
+    name: str
+    width: int
+    _: KW_ONLY
+    rows: int | None = None
+    max_rows_per_worker: int | None = None
+    init_scale: float = 0.05
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise DenseDemoError(f"a table's first argument is its name, not {self.name!r}.")
+        for field in ("width", "rows", "max_rows_per_worker"):
+            value = getattr(self, field)
+            if value is None and field != "width":
+                continue
+            if not hasattr(value, "__index__") or value < 1:
+                raise DenseDemoError(
+                    f"table {self.name!r}: {field} must be a whole number above 0, not {value!r}."
+                )
+            object.__setattr__(self, field, int(value))
+        if self.rows and self.max_rows_per_worker:
+            raise DenseDemoError(
+                f"table {self.name!r}: rows makes a fixed table and max_rows_per_worker caps a "
+                "growing one. Give only one."
+            )
+
+    def fixed_rows_of(self, rank: int, workers: int) -> int:
+        """How many rows a worker holds from the start."""
+        return len(range(rank, self.rows or 0, workers))

@@ -1,0 +1,1 @@
+"""Keras models that know nothing of parallelism. They use the public API and nothing else."""

@@ -1,0 +1,1 @@
+"""Training: the step, the loop, evaluation, weights, and the record of a run."""

@@ -1,0 +1,188 @@
+"""The one parser of all four runners. Nothing here imports TensorFlow."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NoReturn
+
+from densedemo import console
+from densedemo.console import fraction, natural, positive_float, positive_int
+from densedemo.embedding.rules import ALIASES, RULES
+from densedemo.errors import DenseDemoError
+from densedemo.flags import add_flags, flag, read_flags
+from densedemo.models.spec import ModelConfig
+
+
+@dataclass(frozen=True)
+class Runner:
+    name: str
+    backend: str
+    baseline: bool = False
+
+    @property
+    def optimizers(self) -> tuple[str, ...]:
+        return ("sgd", "adagrad", "adam") if self.baseline else (*RULES, *ALIASES)
+
+    @property
+    def default_optimizer(self) -> str:
+        return "adam" if self.baseline else "plugin_adam"
+
+
+RUNNERS = {
+    runner.name: runner
+    for runner in (
+        Runner("run_tf", "mpi", baseline=True),
+        Runner("run_sok_mirrored", "mirrored"),
+        Runner("run_sok_mpi", "mpi"),
+        Runner("run_sok_horovod", "horovod"),
+    )
+}
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """Data."""
+
+    data_filename: Sequence[str] | None = flag(
+        None, "files or globs, read in order (default: ./data.file)", nargs="+", metavar="FILE"
+    )
+    data_splited: int = flag(0, "1: --data_filename is the prefix of shards", int, choices=[0, 1])
+    data_filename_prefix: str | None = flag(None, "read the shards <prefix><i>.file")
+    global_batch_size: int | None = flag(
+        None, "samples a step on all workers (default: the generator's, or 1536)", positive_int
+    )
+    slot_num: int | None = flag(None, "checked against the data", positive_int)
+    nnz_per_slot: int | None = flag(None, "checked against the data", positive_int)
+    eval_filename: Sequence[str] | None = flag(
+        None, "files or globs to evaluate on", nargs="+", metavar="FILE"
+    )
+    eval_fraction: float = flag(0.0, "evaluate on this last part of each file", fraction)
+    eval_batch_size: int | None = flag(None, "default: --global_batch_size", positive_int)
+
+    @property
+    def shard_prefix(self) -> str | None:
+        if self.data_splited and self.data_filename_prefix is None:
+            return self.data_filename[0] if self.data_filename else "./data_"
+        return self.data_filename_prefix
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Training."""
+
+    optimizer: str = flag(
+        None, "default: adam for run_tf, else plugin_adam", choices=[*RULES, *ALIASES]
+    )
+    learning_rate: float = flag(0.001, "of all weights", positive_float)
+    epochs: int | None = flag(None, "passes over the data (default: 1)", positive_int)
+    steps: int | None = flag(None, "train this many steps, cycling the data", natural)
+    stop_at_iter: int = flag(-1, "stop after this many steps, if above 0", int)
+    seed: int = flag(
+        0, "of all randomness", console.number(int, lambda n: 0 <= n < 2**32, "from 0 to 2^32 - 1")
+    )
+
+
+@dataclass(frozen=True)
+class SystemConfig:
+    """Devices and kernels."""
+
+    device: str = flag(
+        "auto", "auto takes GPUs where there are any", choices=["auto", "cpu", "gpu"]
+    )
+    num_devices: int | None = flag(
+        None, "for run_sok_mirrored (default: all GPUs, or one CPU)", positive_int
+    )
+    kernels: str = flag(
+        "auto",
+        "auto is native on the CPU, portable on GPUs",
+        choices=["auto", "native", "portable"],
+    )
+    verbose: bool = flag(False, "show TensorFlow's own messages")
+
+
+@dataclass(frozen=True)
+class FilesConfig:
+    """Results."""
+
+    output_dir: str | None = flag(None, "write run.json here", metavar="DIR")
+    initial_weights: str | None = flag(None, "start from these arrays", metavar="F.npz")
+    final_weights: str | None = flag(None, "write the trained arrays", metavar="F.npz")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    runner: Runner
+    data: DataConfig
+    model: ModelConfig
+    train: TrainConfig
+    system: SystemConfig
+    files: FilesConfig
+
+    def flags(self) -> dict[str, Any]:
+        parts = (self.data, self.model, self.train, self.system, self.files)
+        return {name: value for part in parts for name, value in asdict(part).items()}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Raises, so that one worker reports the mistake and not all of them."""
+        raise DenseDemoError(f"{message}. --help lists the flags.")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for part in (DataConfig, ModelConfig, TrainConfig, SystemConfig, FilesConfig):
+        add_flags(parser, part)
+
+
+def parse(runner: Runner, argv: Sequence[str] | None = None) -> RunConfig:
+    parser = _Parser(
+        prog=f"python -m densedemo.{runner.name}",
+        description="Train a recommendation model whose embedding tables are sharded over workers.",
+        formatter_class=console.HelpFormatter,
+        usage="%(prog)s [flags]",
+        allow_abbrev=False,
+    )
+    add_arguments(parser)
+    return from_arguments(runner, parser.parse_args(argv))
+
+
+def from_arguments(runner: Runner, args: argparse.Namespace) -> RunConfig:
+    train = read_flags(args, TrainConfig)
+    config = RunConfig(
+        runner,
+        read_flags(args, DataConfig),
+        read_flags(args, ModelConfig),
+        replace(train, optimizer=train.optimizer or runner.default_optimizer),
+        read_flags(args, SystemConfig),
+        read_flags(args, FilesConfig),
+    )
+    _check(config)
+    return config
+
+
+def _check(config: RunConfig) -> None:
+    runner, flags = config.runner, config.flags()
+    rivals = [
+        ("data_filename", "data_filename_prefix"),
+        ("eval_filename", "eval_fraction"),
+        ("epochs", "steps"),
+    ]
+    for first, second in rivals:
+        if flags[first] and flags[second]:
+            raise DenseDemoError(f"--{first} and --{second} exclude each other. Give one of them.")
+    if config.data.data_splited and len(config.data.data_filename or ()) > 1:
+        raise DenseDemoError(
+            "with --data_splited=1, --data_filename is one prefix, such as ./data_."
+        )
+    if config.train.optimizer not in runner.optimizers:
+        raise DenseDemoError(
+            f"run_tf uses stock Keras optimizers, which have no {config.train.optimizer}. Choose "
+            f"from {', '.join(runner.optimizers)}, or use a run_sok_* runner."
+        )
+    if runner.baseline and config.system.kernels == "native":
+        raise DenseDemoError("run_tf uses stock TensorFlow ops only. Leave out --kernels=native.")
+    if runner.baseline and flags["max_vocabulary_size_per_gpu"] and not flags["vocabulary_size"]:
+        raise DenseDemoError(
+            "run_tf has no growing table. Leave out --max_vocabulary_size_per_gpu, or give "
+            "--vocabulary_size."
+        )

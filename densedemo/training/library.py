@@ -1,0 +1,75 @@
+"""`densedemo.init`: how a user's own program joins the cluster."""
+
+import importlib
+import os
+import sys
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from densedemo import console
+from densedemo.cluster import startup
+from densedemo.errors import DenseDemoError, SharedError
+from densedemo.training import exits
+
+if TYPE_CHECKING:
+    from densedemo.cluster.base import Cluster
+
+
+def init(
+    backend: str = "auto",
+    *,
+    device: str = "auto",
+    num_devices: int | None = None,
+    kernels: str = "auto",
+    seed: int = 0,
+) -> "Cluster":
+    """Joins the cluster. Every process calls it before it creates a tensor, dataset or model.
+
+    Args:
+        backend: "mirrored", "mpi" or "horovod". "auto" follows the launcher: Horovod under
+            horovodrun, MultiWorkerMirroredStrategy under mpiexec, else MirroredStrategy.
+        device: "cpu", "gpu", or "auto" for GPUs where there are any.
+        num_devices: the workers under MirroredStrategy; by default `$DENSEDEMO_NUM_DEVICES`,
+            else all GPUs, else one.
+        kernels: "native", "portable", or "auto" for native on the CPU.
+        seed: of the tables' first values, of shuffling, and of Keras, NumPy and Python.
+
+    A later call returns the same cluster, and changes nothing.
+    """
+    startup.load_tensorflow(verbose=True)
+    import keras
+
+    from densedemo.embedding import engine
+    from densedemo.embedding.exchange import ShardedEngine
+
+    if engine.is_active():
+        return engine.active_engine().cluster
+    cluster = startup.join(backend, device, num_devices or _devices_from_environment())
+    if cluster.process_count > 1:
+        _end_job_on_exception(cluster)
+    if cluster.devices.warning:
+        console.warn(cluster.devices.warning)
+    announce = console.info if cluster.is_first else lambda _: None
+    engine.activate(ShardedEngine(cluster, seed, kernels, announce))
+    keras.utils.set_random_seed(seed)
+    importlib.import_module("densedemo.embedding.optimizer")  # registers the classes with Keras
+    return cluster
+
+
+def _devices_from_environment() -> int | None:
+    text = os.environ.get("DENSEDEMO_NUM_DEVICES")
+    if text and not (text.isdecimal() and int(text)):
+        raise DenseDemoError(f"DENSEDEMO_NUM_DEVICES must be a whole number above 0, not {text!r}.")
+    return int(text) if text else None
+
+
+def _end_job_on_exception(cluster: "Cluster") -> None:
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if isinstance(error, SharedError):
+            exits.fail(error, cluster)
+        previous(kind, error, trace)
+        exits.leave(1)
+
+    sys.excepthook = hook

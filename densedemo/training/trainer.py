@@ -1,0 +1,262 @@
+"""The training step, the same on every back end."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from densedemo.embedding import checks
+from densedemo.embedding.engine import active_engine
+from densedemo.embedding.layer import tables_of
+from densedemo.embedding.optimizer import Agreed, Optimizer
+from densedemo.errors import DenseDemoError, SharedError
+from densedemo.training import batches
+
+_END = object()
+
+
+class Trainer:
+    """Trains and runs a model on all workers. Every process makes one and calls the same methods.
+
+    A batch is `(x, y)` or `(x, y, sample_weights)`, and is this process's part of the global
+    batch; under MirroredStrategy it is cut among the devices. Parts may differ in size.
+
+    Args:
+        loss: a Keras loss, its name, or a function of `(y, prediction)` with a value for each
+            sample. The step minimises its mean over the global batch, plus `model.losses`.
+    """
+
+    def __init__(
+        self, model: keras.Model, optimizer: Optimizer | None = None, loss: Any = None
+    ) -> None:
+        if optimizer is not None and not isinstance(optimizer, Optimizer):
+            raise DenseDemoError(
+                "Trainer takes a densedemo.Optimizer. Give it a Keras optimizer as `dense`."
+            )
+        self.model, self.optimizer = model, optimizer
+        loss = None if loss is None else keras.losses.get(loss)
+        self._loss = loss.call if isinstance(loss, keras.losses.Loss) else loss
+        self._cluster = active_engine().cluster
+        self._train, self._predict = _Step(self._train_graph), _Step(self._predict_graph)
+        self._model_is_ready = False
+
+    def train_step(self, x: Any, y: Any, sample_weights: Any = None) -> float:
+        """Takes one step, and returns the loss of the global batch."""
+        batch = batches.as_tensors((x, y, sample_weights))
+        self._prepare(batch, training=True)
+        return float(self._train(batch, 1.0, 0.0)["loss"])
+
+    def train(self, data: Iterable[Any]) -> Iterator[float]:
+        """Takes a step for each batch as it is iterated, and yields the loss of each.
+
+        A process whose data ends early goes on serving its rows until all have ended.
+        """
+        return (float(result["loss"]) for _, result in self._in_step(data, training=True))
+
+    def predict(self, data: Iterable[Any]) -> Iterator[tuple[Any, Any, Any]]:
+        """Yields `(predictions, y, sample_weights)` as NumPy arrays for this process's batches.
+
+        A batch may also be `x` alone. Every process must iterate to the end.
+        """
+        for batch, result in self._in_step(data, training=False):
+            if batch is not None:
+                values = (result["predictions"], *batch[1:])
+                yield tf.nest.map_structure(lambda t: None if t is None else t.numpy(), values)
+
+    def traced_step(self, x: Any, y: Any, sample_weights: Any = None) -> tf.Graph:
+        """The graph that `train_step` runs on such a batch."""
+        batch = batches.as_tensors((x, y, sample_weights))
+        self._prepare(batch, training=True)
+        return self._train.traced(batch).graph
+
+    def _in_step(self, data: Iterable[Any], training: bool) -> Iterator[tuple[Any, Any]]:
+        """Runs a step while any process has a batch. Each step tells all who has, and who failed."""
+        source, step = iter(data), self._train if training else self._predict
+        failure: Exception | None = None
+
+        def fetch() -> Any:
+            nonlocal failure
+            try:
+                item = next(source, _END)
+                return None if item is _END else batches.as_tensors(item)
+            except Exception as error:
+                failure = error
+                return None
+
+        def share_failure() -> None:
+            """Raises everywhere if any process has failed; a bug keeps its traceback there."""
+            bug = None if isinstance(failure, DenseDemoError) else failure
+
+            def raise_own() -> None:
+                if failure:
+                    raise DenseDemoError(f"the input failed: {bug!r}") if bug else failure
+
+            try:
+                self._cluster.gather(raise_own)
+            except SharedError:
+                if bug:
+                    raise bug from None
+                raise
+
+        batch = fetch()
+        share_failure()
+        if not any(self._cluster.gather(lambda: batch is not None)):
+            return
+        nothing = self._cluster.together(lambda: _empty_batch(batch, data))
+        self._prepare(nothing, training)
+        while True:
+            if batch is None and self._cluster.process_count == 1:
+                return share_failure()
+            flags = float(batch is not None), float(failure is not None)
+            result = step(nothing if batch is None else batch, *flags)
+            if result["failed"]:
+                share_failure()
+            if not result["active"]:
+                return None
+            yield batch, result
+            batch = None if batch is None else fetch()
+
+    def _prepare(self, batch: Any, training: bool) -> None:
+        """Creates all variables before any step is traced."""
+        if training and (self.optimizer is None or self._loss is None or batch[1] is None):
+            raise DenseDemoError("training needs an optimizer, a loss, and batches with labels.")
+        if not self._model_is_ready:
+            with self._cluster.scope():  # a symbolic call builds what is not built yet
+                self.model(tf.nest.map_structure(_symbolic, self._inputs(batch[0])))
+            tables_of(self.model)  # checks their names
+            self._model_is_ready = True
+            self._cluster.broadcast([w for w in self.model.weights if "float" in w.dtype])
+        if training and self.optimizer:
+            self.optimizer.prepare(self.model.trainable_weights)
+
+    def _inputs(self, x: Any) -> Any:
+        """Of a dict of columns, those that a functional model has inputs for."""
+        inputs = getattr(self.model, "inputs", None) and self.model.input
+        if not isinstance(x, Mapping) or inputs is None:
+            return x
+        if isinstance(inputs, Mapping):
+            return {name: x[name] for name in inputs} if set(inputs) <= set(x) else x
+        if all(tensor.name in x for tensor in self.model.inputs):
+            return keras.tree.map_structure(lambda tensor: x[tensor.name], inputs)
+        return x
+
+    def _as_workers(self, batch: Any, function: Callable[..., Any]) -> tuple[list[Any], list[Any]]:
+        """Calls `function(x, y, weights)` as each worker. Also returns the first one's checks."""
+        cluster, parts = self._cluster, [batch]
+        count, size = len(cluster.local_ranks), batches.size_of(batch)
+        if count > 1:
+            bounds = [size * i // count for i in range(count + 1)]
+            parts = [batches.rows(batch, bounds[i], bounds[i + 1]) for i in range(count)]
+
+        def work() -> tuple[Any, list[checks.Check]]:
+            x, y, weights = parts[cluster.local_index()]
+            with checks.collected() as found:
+                return function(self._inputs(x), y, weights), found
+
+        results = cluster.run(work)
+        return [result for result, _ in results], results[0][1]
+
+    def _train_graph(self, batch: Any, active: tf.Tensor, failed: tf.Tensor) -> Any:
+        optimizer, variables = self.optimizer, self.model.trainable_weights
+        assert optimizer
+
+        def work(x: Any, y: Any, weights: Any) -> Agreed:
+            samples = tf.cast(batches.size_of(x), tf.float32)
+            with tf.GradientTape() as tape:
+                loss = self._summed_loss(y, self.model(x, training=True), weights, samples)
+            gradients = tape.gradient(loss, variables)
+            return optimizer.agree(gradients, variables, samples, [loss, active, failed])
+
+        workers, found = self._as_workers(batch, work)
+        loss, active, failed = tf.unstack(workers[0].totals, 3)
+        problems = tf.concat([[failed > 0], *(check.failed for check in found)], axis=0)
+        optimizer.commit(workers, ~tf.reduce_any(problems))
+        mean = tf.math.divide_no_nan(loss, workers[0].samples)
+        return {"loss": mean, "active": active, "failed": failed}, found
+
+    def _predict_graph(self, batch: Any, active: tf.Tensor, failed: tf.Tensor) -> Any:
+        def work(x: Any, *_: Any) -> Any:
+            predictions = self.model(x, training=False)
+            return predictions, self._cluster.all_reduce(tf.stack([active, failed]))
+
+        workers, found = self._as_workers(batch, work)
+        joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *(w[0] for w in workers))
+        active, failed = tf.unstack(workers[0][1], 2)
+        return {"predictions": joined, "active": active, "failed": failed}, found
+
+    def _summed_loss(self, y: Any, prediction: Any, weights: Any, samples: tf.Tensor) -> tf.Tensor:
+        """The sum, not the mean: the count of all workers' samples arrives with the all-reduce."""
+        y, prediction = tf.nest.map_structure(lambda t: tf.cast(t, tf.float32), (y, prediction))
+        if tf.is_tensor(y) and tf.is_tensor(prediction) and prediction.shape[y.shape.rank :] == [1]:
+            y = y[..., tf.newaxis]
+        losses = tf.convert_to_tensor(self._loss(y, prediction))
+        if not losses.shape.rank:
+            raise DenseDemoError(
+                "the loss function must return a value for each sample, not their mean or sum."
+            )
+        losses = tf.reduce_mean(losses, axis=list(range(1, losses.shape.rank)))
+        if weights is not None:
+            losses *= tf.cast(tf.reshape(weights, [-1]), tf.float32)
+        extras = [tf.math.multiply_no_nan(tf.reduce_sum(e), samples) for e in self.model.losses]
+        return tf.add_n([tf.reduce_sum(losses), *extras])
+
+
+class _Step:
+    """A graph for batches of any size, which raises what its checks find."""
+
+    def __init__(self, build: Callable[..., Any]) -> None:
+        self._build = build
+        self._specs: Any = None
+        self._function: Any = None
+        self._checks: list[checks.Check] = []
+
+    def traced(self, batch: Any) -> Any:
+        specs = batches.spec_of(batch)
+        if self._specs is not None and specs != self._specs:
+            specs = _covering(specs, self._specs)
+        if specs != self._specs:
+            flag = tf.TensorSpec([])
+            function = tf.function(lambda *args: self._graph(*args), autograph=False)
+            self._function, self._specs = function.get_concrete_function(specs, flag, flag), specs
+        return self._function
+
+    def __call__(self, batch: Any, active: float, failed: float) -> dict[str, Any]:
+        function = self.traced(batch)
+        result, verdicts = function(batch, tf.constant(active), tf.constant(failed))
+        for check, (verdict, values) in zip(self._checks, verdicts, strict=True):
+            replace(check, failed=verdict, values=values).raise_if_failed()
+        return dict(result)
+
+    def _graph(self, *args: Any) -> Any:
+        result, self._checks = self._build(*args)
+        return result, [(check.failed, check.values) for check in self._checks]
+
+
+def _covering(new: Any, old: Any) -> Any:
+    """Specs for both, where only sizes differ, so that padded sequences retrace only once."""
+    try:
+        return tf.nest.map_structure(
+            lambda a, b: (a and b and a.most_specific_common_supertype([b])) or a, new, old
+        )
+    except (ValueError, TypeError):
+        return new
+
+
+def _empty_batch(batch: Any, data: Any) -> Any:
+    if batch is not None:
+        return batches.rows(batch, 0, 0)
+    if not hasattr(data, "element_spec"):
+        raise DenseDemoError(
+            "this worker has no batch at all, so it cannot know their shapes. Give it a "
+            "tf.data.Dataset, or one batch of no samples."
+        )
+    return batches.as_tensors(batches.empty(data.element_spec))
+
+
+def _symbolic(tensor: Any) -> keras.KerasTensor:
+    kind = {tf.RaggedTensor: {"ragged": True}, tf.SparseTensor: {"sparse": True}}.get(
+        type(tensor), {}
+    )
+    return keras.KerasTensor(tuple(batches.spec_of(tensor).shape), tensor.dtype.name, **kind)

@@ -59,7 +59,7 @@ def keras_step(workload: Workload, rule: str, gradient_as: str) -> Step:
         optimizer.apply([densify[gradient_as](upstream, keys)], [table])
         return vectors
 
-    return step  # type: ignore[no-any-return]
+    return step
 
 
 def engine_step(workload: Workload, rule: str, engine: Any, fixed: bool) -> Step:
@@ -82,7 +82,7 @@ def engine_step(workload: Workload, rule: str, engine: Any, fixed: bool) -> Step
         optimizer.apply(tape.gradient(vectors, weights, upstream), weights)
         return vectors
 
-    return step  # type: ignore[no-any-return]
+    return step
 
 
 def measure(workload: Workload, rule: str, rounds: int) -> dict[str, list[float]]:

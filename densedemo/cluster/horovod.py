@@ -1,6 +1,7 @@
 """Horovod, over MPI or Gloo. Its Keras helpers break on Keras 3, so only its collectives are used."""
 
 import importlib
+import os
 from typing import Any
 
 import tensorflow as tf
@@ -19,6 +20,8 @@ def join(launch: Launch, devices: Devices) -> Cluster:
             f"Horovod is not installed for this TensorFlow ({str(error).splitlines()[0]}). Run "
             "`densedemo install-horovod`, or use run_sok_mirrored or run_sok_mpi."
         ) from error
+    # Horovod's own thread polls MPI all the time, on cores that the step needs.
+    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     hvd.init()
     if hvd.size() != launch.size and launch.launcher:
         raise DenseDemoError(

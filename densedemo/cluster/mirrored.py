@@ -31,7 +31,7 @@ class MirroredCluster(Cluster):
         self.strategy = tf.distribute.MirroredStrategy(devices.names, cross_device_ops=summing)
 
     def scope(self) -> AbstractContextManager[Any]:
-        return self.strategy.scope()  # type: ignore[no-any-return]
+        return self.strategy.scope()
 
     def run(self, function: Callable[[], T]) -> list[T]:
         results: dict[int, T] = {}  # around the strategy, which would regroup them
@@ -52,7 +52,7 @@ class MirroredCluster(Cluster):
         )
 
     def copies(self, variable: Any) -> Sequence[Any]:
-        return self.strategy.experimental_local_results(variable.value)  # type: ignore[no-any-return]
+        return self.strategy.experimental_local_results(variable.value)
 
     def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
         return tf.concat(self._from_all([value]), axis=0)

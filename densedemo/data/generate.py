@@ -147,7 +147,7 @@ class Generator:
         return {name: self._to_host(column) for name, column in columns.items()}
 
     def _to_host(self, array: Any) -> np.ndarray:
-        return array if self._xp is np else self._xp.asnumpy(array)  # type: ignore[no-any-return]
+        return array if self._xp is np else self._xp.asnumpy(array)
 
     def _bits(self, stream: str, start: int, stop: int, *shape: int) -> Any:
         each = int(np.prod(shape))
@@ -185,5 +185,6 @@ def _zipf_table(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     while edges[-1] < size:
         edges.append(min(size, edges[-1] + edges[-1] // 100))
     firsts, widths = np.array(edges[:-1], np.uint64), np.diff(np.array(edges, np.uint64))
-    cumulative = np.cumsum(widths * (firsts + (widths + 1) / 2) ** -_ZIPF_EXPONENT)
+    middles = firsts.astype(np.float64) + (widths.astype(np.float64) + 1) / 2
+    cumulative = np.cumsum(widths * middles**-_ZIPF_EXPONENT)
     return (cumulative / cumulative[-1] * 2**53).astype(np.uint64), firsts, widths

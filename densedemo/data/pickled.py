@@ -77,7 +77,7 @@ def load(file: BinaryIO, path: str) -> tuple[Schema, Samples]:
     lows, highs = keys.min(axis=(0, 2)).tolist(), keys.max(axis=(0, 2)).tolist()
     schema = Schema(keys.shape[1], keys.shape[2], source={"kind": "tutorial"})
     if min(lows) >= 0 and max(highs) < _LARGEST_IMPLIED_TABLE:
-        schema = schema.with_ranges([(a, b + 1) for a, b in zip(lows, highs, strict=True)])
+        schema = schema.with_ranges([(0, high + 1) for high in highs])
     else:
         schema = replace(schema, key_type=narrowest_type(min(lows), max(highs)))
     return schema, {

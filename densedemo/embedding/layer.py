@@ -53,7 +53,10 @@ class _Structure:
             and len(values) == len(self.names)
         ):
             return list(values)
-        wanted = {dict: f"a dict of {self.names}", list: f"a list of {len(self.names)}"}
+        wanted: dict[type, str] = {
+            dict: f"a dict of {self.names}",
+            list: f"a list of {len(self.names)}",
+        }
         given = list(values) if isinstance(values, Mapping) else f"a {type(values).__name__}"
         raise DenseDemoError(
             f"{what} must be {wanted[self.kind] if self.kind else 'one value'}, like the layer's "

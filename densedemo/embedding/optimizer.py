@@ -52,6 +52,8 @@ class Optimizer(keras.optimizers.Optimizer):
             clipping sees the global gradient of the dense weights.
     """
 
+    built: bool
+
     def __init__(
         self,
         rule: str = "lazy_adam",

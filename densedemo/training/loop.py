@@ -25,10 +25,12 @@ _STEPS_BETWEEN_TABLE_CHECKS = 1000
 
 def train(config: RunConfig, cluster: Cluster) -> dict[str, Any]:
     """Trains and evaluates as the flags say, and returns the record of the run."""
-    return _Run(config, cluster).train()
+    return Run(config, cluster).train()
 
 
-class _Run:
+class Run:
+    """Creating it checks the flags against the data and builds the model; every process does."""
+
     def __init__(self, config: RunConfig, cluster: Cluster) -> None:
         self.config, self.cluster = config, cluster
         self.reporter = reporter = Reporter(cluster.is_first)
@@ -76,7 +78,8 @@ class _Run:
         for line in record.summary(result):
             self.reporter.info(line)
         if folder := files.output_dir:
-            self.cluster.together(lambda: self.cluster.is_first and record.write(result, folder))
+            first = self.cluster.is_first
+            self.cluster.together(lambda: record.write(result, folder) if first else None)
         return result
 
     def _check_outputs(self) -> None:

@@ -8,4 +8,4 @@ if _HAS_NVTX := importlib.util.find_spec("nvtx") is not None:  # it has no wheel
 
 
 def nvtx_range(name: str) -> AbstractContextManager[None]:
-    return nvtx.annotate(name) if _HAS_NVTX else nullcontext()  # type: ignore[no-any-return]
+    return nvtx.annotate(name) if _HAS_NVTX else nullcontext()

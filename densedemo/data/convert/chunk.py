@@ -1,6 +1,6 @@
 """Rows of a raw file as columns of text, and their conversion to numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,7 +30,7 @@ class Chunk:
         self,
         columns: list[pa.Array],
         header: list[str] | None,
-        lines: Callable[[], list[int]],
+        lines: Callable[[], Sequence[int]],
         malformed: list[BadRow],
         decimal_comma: bool = False,
     ) -> None:

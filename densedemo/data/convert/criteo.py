@@ -107,7 +107,7 @@ def _find_columns(source: Source, labels: str) -> _Columns:
         features = _features_by_position(source, named_labels)
         floats, ids = features[:FLOATS], features[FLOATS:]
     before = [i for i in range(min(floats + ids)) if not (names and _ID_NAME.fullmatch(names[i]))]
-    label = (named_labels or before[-1:] or [None])[0]
+    label = next(iter(named_labels or before[-1:]), None)
     if label is None and labels == "yes":
         raise DenseDemoError(f"{source.path} has no column for a label. Leave out --labels=yes.")
     if label is not None and labels != "yes":

@@ -36,7 +36,7 @@ class ParquetSource:
             size, done = os.path.getsize(self.path), 0
             step = max(1, _CHUNK_CELLS // self.width)
             for batch in file.iter_batches(step, columns=self._names, use_threads=False):
-                numbers = partial(list, range(done + 1, done + 1 + len(batch)))
+                numbers = partial(range, done + 1, done + 1 + len(batch))
                 done += len(batch)
                 chunk = Chunk([_as_text(c) for c in batch.columns], self.header, numbers, [])
                 yield chunk, size * done // file.metadata.num_rows

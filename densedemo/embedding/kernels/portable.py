@@ -15,7 +15,6 @@ from densedemo.embedding.kernels.portable_shard import PortableShard
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 
-
 _XLA_WIDEST = 8
 _XLA_FEWEST_KEYS = 1 << 17
 _compiled_sum = tf.function(tf.math.unsorted_segment_sum, jit_compile=True, autograph=False)

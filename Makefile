@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# TensorFlow comes with its CUDA libraries where there is a GPU.
+CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU ' && echo '[cuda]')
+# Two GPUs where there are two; otherwise two logical devices of the CPU.
+DEMO_DEVICE := $(shell test "$$(nvidia-smi -L 2>/dev/null | grep -c '^GPU ')" = 1 && echo cpu || echo auto)
+
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo setup lint test
+
+demo: $(VENV)/.installed
+	$(BIN)/densedemo gen-data --filename=runs/demo/data.file
+	$(BIN)/python -m densedemo.run_sok_mirrored --num_devices=2 --device=$(DEMO_DEVICE) \
+		--data_filename=runs/demo/data.file --epochs=2 --eval_fraction=0.1 --output_dir=runs/demo
+
+setup: $(VENV)/.developer
+	tools/install_system_packages.sh
+	$(BIN)/python -c 'import horovod.tensorflow' 2>/dev/null || \
+		PIP_CONSTRAINT="constraints.txt $$PIP_CONSTRAINT" $(BIN)/densedemo install-horovod
+
+lint: $(VENV)/.developer
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+test: setup lint
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) -e '.$(CUDA)'
+	touch $@
+
+$(VENV)/.developer: $(VENV)/.installed
+	$(PIP) -e '.[dev,mpi]'
+	touch $@

@@ -1,0 +1,58 @@
+"""Questions about traced graphs."""
+
+from tensorflow.python.framework import kernels
+
+COLLECTIVES = ("Horovod", "Collective")
+# The runtime resolves these itself; the ops inside them are checked.
+CALLS = {"If", "StatelessIf", "PartitionedCall", "StatefulPartitionedCall"}
+
+
+def nodes(graph):
+    definition = graph.as_graph_def()
+    return [*definition.node, *(n for f in definition.library.function for n in f.node_def)]
+
+
+def has_gpu_kernel(node):
+    def fits(constraint):
+        value = node.attr[constraint.name]
+        types = value.list.type if value.HasField("list") else [value.type]
+        return all(dtype in constraint.allowed_values.list.type for dtype in types)
+
+    return any(
+        kernel.device_type in ("GPU", "DEFAULT") and all(map(fits, kernel.constraint))
+        for kernel in kernels.get_registered_kernels_for_op(node.op).kernel
+    )
+
+
+def host_only_ops(graph):
+    return sorted({n.op for n in nodes(graph) if n.op not in CALLS and not has_gpu_kernel(n)})
+
+
+def ancestors(op):
+    seen, todo = set(), [op]
+    while todo:
+        current = todo.pop()
+        parents = {*(tensor.op for tensor in current.inputs), *current.control_inputs} - seen
+        seen |= parents
+        todo += parents
+    return seen
+
+
+def collectives(graph):
+    """Their types in traced order, and whether each waits for the one before."""
+    ops = [op for op in graph.get_operations() if op.type.startswith(COLLECTIVES)]
+    chained = all(ops[i] in ancestors(ops[i + 1]) for i in range(len(ops) - 1))
+    return [op.type for op in ops], chained
+
+
+def sources_of_index_keys(graph):
+    """For each use of a host-side key index, the op that its keys are a selection or reordering of."""
+    selections = {"GatherV2", "Identity", "Reshape", "SplitV", "EnsureShape"}
+    sources = []
+    for op in graph.get_operations():
+        if op.type.startswith("LookupTable"):
+            source = op.inputs[1].op
+            while source.type in selections:
+                source = source.inputs[0].op
+            sources.append(source.type)
+    return sources

@@ -1,0 +1,161 @@
+"""Which samples each process gets. Threads stand in for processes; test_runners has real ones."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from densedemo.data.fileset import Peers
+from densedemo.data.opening import open_batches
+from densedemo.data.paths import expand
+from densedemo.errors import DenseDemoError
+from densedemo.hashing import permute
+from tests.support import data
+from tests.support.data import tool
+
+
+def readers(count, files=(), prefix=None, **options):
+    barrier, results = threading.Barrier(count, timeout=20), [None] * count
+
+    def open_one(index):
+        def gather(function):
+            try:
+                results[index] = function()
+            except DenseDemoError as error:
+                results[index] = error
+            barrier.wait()
+            seen = list(results)
+            barrier.wait()
+            for error in (result for result in seen if isinstance(result, DenseDemoError)):
+                raise error
+            return seen
+
+        mine = prefix[index] if isinstance(prefix, list) else prefix
+        return open_batches(files, mine, Peers(index, count, gather), count, **options)
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(open_one, range(count)))
+
+
+def epoch_of(processes, epoch=0):
+    return [
+        [int(key) for p in processes for key in p.train_batch(epoch, step)["keys"].ravel()]
+        for step in range(processes[0].steps_per_epoch)
+    ]
+
+
+def evaluated(processes, batch_size):
+    return sorted(
+        int(k) for p in processes for b in p.eval_batches(batch_size) for k in b["keys"].ravel()
+    )
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 6])
+def test_files_of_any_size_are_read_in_turn(here, workers):
+    for day, first, count in [(1, 0, 7), (2, 7, 1), (3, 8, 0), (10, 8, 13)]:
+        data.write_numbered(f"day_{day}.file", first, count)
+    processes = readers(workers, ["day_*.file"], batch_size=6)
+    assert epoch_of(processes) == np.arange(18).reshape(3, 6).tolist()
+    assert processes[0].dropped == 3
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 4, 6])
+@pytest.mark.parametrize("how", [{"prefix": "data_"}, {"files": ["data_2.file,data_[01].file"]}])
+def test_shards_are_interleaved_on_any_worker_count(here, workers, how):
+    data.write_numbered("data.file", 0, 38)  # shards of 13, 13 and 12
+    tool("split-data", "--split_num=3")
+    processes = readers(workers, **how, batch_size=12, eval_fraction=0.25)
+    assert epoch_of(processes) == [
+        [0, 1, 2, 3, 13, 14, 15, 16, 26, 27, 28, 29],
+        [4, 5, 6, 7, 17, 18, 19, 20, 30, 31, 32, 33],
+    ]
+    assert evaluated(processes, 5) == [10, 11, 12, 23, 24, 25, 35, 36, 37]
+    assert (processes[0].dropped, processes[0].eval_samples) == (5, 9)
+
+
+def test_each_worker_needs_only_its_own_shard(here):
+    data.write_numbered("data.file", 0, 8)
+    tool("split-data")
+    for host in (0, 1):
+        os.renames(f"data_{host}.file", f"host{host}/data_{host}.file")
+    processes = readers(2, prefix=["host0/data_", "host1/data_"], batch_size=4)
+    assert epoch_of(processes) == [[0, 1, 4, 5], [2, 3, 6, 7]]
+
+
+def test_the_tutorials_pickled_shards_are_interleaved(here):
+    for shard, keys in enumerate([np.arange(4), np.arange(4, 9)]):
+        data.write_pickle(f"data_{shard}.file", keys.reshape(-1, 1, 1), keys % 2)
+    assert epoch_of(readers(2, prefix="data_", batch_size=4)) == [[0, 1, 4, 5], [2, 3, 6, 7]]
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_evaluation_sees_every_sample_once(here, workers):
+    for name, first, count in [("a", 0, 10), ("b", 10, 20), ("c", 30, 3)]:
+        data.write_numbered(name, first, count)
+    held_out = readers(workers, ["a", "b"], batch_size=4, eval_fraction=0.2)
+    assert evaluated(held_out, 3) == [8, 9, 26, 27, 28, 29]
+    assert sum(epoch_of(held_out), []) == [*range(8), *range(10, 26)]  # noqa: RUF017
+    assert evaluated(readers(workers, ["a"], batch_size=4, eval_files=["c"]), 8) == [30, 31, 32]
+
+
+def test_shuffling_depends_on_seed_and_epoch_alone(here):
+    data.write_numbered("a", 0, 60)
+    one, three, reseeded = (
+        readers(workers, ["a"], batch_size=6, shuffle=True, seed=seed, eval_fraction=0.2)
+        for workers, seed in [(1, 1), (3, 1), (1, 2)]
+    )
+    assert epoch_of(one) == epoch_of(three)
+    assert epoch_of(one) not in (epoch_of(one, 1), epoch_of(reseeded))
+    assert sorted(np.ravel(epoch_of(one, 1))) == list(range(48))
+
+
+@given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
+def test_permute_is_a_permutation(size, stream):
+    assert sorted(permute(np.arange(size), size, stream)) == list(range(size))
+
+
+def test_a_long_list_of_files_holds_few_open(here):
+    for day in range(200):
+        data.write_numbered(f"{day}.file", 3 * day, 3)
+    before = len(os.listdir("/proc/self/fd"))
+    processes = readers(2, ["*.file"], batch_size=4)
+    assert np.ravel(epoch_of(processes)).tolist() == list(range(600))
+    assert len(os.listdir("/proc/self/fd")) < before + 10
+
+
+def test_a_file_with_the_very_name_beats_a_pattern(here):
+    for name in ("a,b", "day[1]", "day1"):
+        (here / name).touch()
+    assert expand(["a,b", "day[1]", "day?"]) == ["a,b", "day[1]", "day1"]
+
+
+def test_data_that_does_not_fit_is_refused(here):
+    data.write_numbered("data.file", 0, 12)
+    data.write_numbered("other.file", 50, 12)
+    data.write("wide.file", np.zeros((4, 2, 1)), [0] * 4)
+    for prefix in ("ok_", "last_", "mixed_"):
+        tool("split-data", "--split_num=3", f"--save_prefix={prefix}")
+    tool("split-data", "--split_num=3", "--filename=other.file", "--save_prefix=other_")
+    os.remove("last_2.file")
+    os.replace("other_1.file", "mixed_1.file")
+    cases = [
+        ({"prefix": "last_", "batch_size": 6}, "last_2.file is missing"),
+        ({"prefix": "mixed_", "batch_size": 6}, "mixed_1.file is not shard 1 of the set"),
+        ({"prefix": "data.file", "batch_size": 6}, "without --data_splited"),
+        ({"prefix": "ok_", "batch_size": 4}, "does not divide among the 3 shards"),
+        ({"files": ["data.file"], "batch_size": 5}, "does not divide among 2 workers"),
+        ({"files": ["data.file"], "batch_size": 14}, "12 samples to train on, too few"),
+        ({"files": ["data.file", "wide.file"], "batch_size": 2}, "must have the same columns"),
+        ({"files": ["day_*"], "batch_size": 2}, "no file matches"),
+        (
+            {"files": ["data.file"], "batch_size": 2, "eval_fraction": 0.001},
+            "no sample to evaluate",
+        ),
+    ]
+    for options, phrase in cases:
+        with pytest.raises(DenseDemoError, match=phrase):
+            readers(2, **options)[0].check_trainable()

@@ -1,0 +1,185 @@
+"""The runners as a user starts them."""
+
+import json
+import os
+import re
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+from densedemo.errors import DenseDemoError
+from densedemo.training.config import RUNNERS, parse
+from tests.support import data, processes
+from tests.support.data import tool
+from tests.support.processes import ROOT, assert_one_clear_error, python, run, run_runner
+
+TINY = ["--dense_units=16", "--num_dense_layers=1"]
+
+
+@pytest.fixture
+def shards(here):
+    tool("gen-data", "--global_batch_size=48", "--iter_num=5")
+    tool("split-data")
+    return here
+
+
+def test_no_flags_at_all_learns(here):
+    python(ROOT / "tools/gen_data.py", cwd=here)
+    output = python("-m", "densedemo.run_sok_mirrored", cwd=here).stdout
+    losses = [
+        float(loss) for loss in re.findall(r"^\[INFO\]: Iteration: \d+, loss=(\S+)$", output, re.M)
+    ]
+    assert len(losses) == 60
+    assert np.mean(losses[-5:]) < losses[0] - 0.03
+    assert all(line.startswith("[INFO]: ") for line in output.splitlines()), output
+
+
+@pytest.mark.parametrize("runner", ["run_tf", "run_sok_horovod"])
+def test_without_a_launcher_a_runner_is_one_worker(shards, runner):
+    processes.launcher(runner, 1)  # skips if it is not installed
+    output = python(
+        "-m", f"densedemo.{runner}", *TINY, "--steps=7", "--output_dir=.", cwd=shards
+    ).stdout
+    record = json.loads((shards / "run.json").read_text())
+    assert (record["workers"], len(record["losses"])) == (1, 7)
+    assert all(line.startswith("[INFO]: ") for line in output.splitlines()), output
+
+
+def test_the_first_worker_alone_prints_and_writes_the_record(shards):
+    flags = ["--data_filename=./data_", "--data_splited=1", "--eval_fraction=0.1", "--epochs=3"]
+    done = run_runner(
+        "run_sok_mpi", 2, *TINY, *flags, "--stop_at_iter=9", "--output_dir=out", cwd=shards
+    )
+    lines, record = done.stdout.splitlines(), json.loads((shards / "out/run.json").read_text())
+    assert all(line.startswith("[INFO]: ") for line in lines), done.stdout
+    assert "sharded engine with native kernels on 2 CPU workers" in lines[0]
+    assert "24 samples that fill no batch" in done.stdout
+    expected = [
+        f"[INFO]: Iteration: {i}, loss={loss:.6f}" for i, loss in enumerate(record["losses"])
+    ]
+    assert [line for line in lines if "Iteration" in line] == expected
+    assert (len(expected), record["workers"], record["engine"]) == (9, 2, "sharded")
+    assert (record["config"]["optimizer"], record["config"]["slot_num"]) == ("plugin_adam", 10)
+    assert 0 < record["step_ms"]["p10"] <= record["step_ms"]["median"] <= record["step_ms"]["p90"]
+    assert record["samples_per_second"] > 0
+    assert [peak > 100 for peak in record["peak_rss_mb"]] == [True, True]
+    assert set(record["metrics"]) == {"auc", "accuracy", "logloss"}
+    assert record["versions"]["tensorflow"] and record["hardware"]["cpu"]
+
+
+def test_horovod_over_gloo(shards):
+    command = [*processes.launcher("run_sok_horovod", 2), "--gloo", sys.executable, "-m"]
+    output = run(
+        [*command, "densedemo.run_sok_horovod", *TINY, "--data_filename_prefix=data_"]
+    ).stdout
+    assert "on 2 CPU workers (Horovod" in output
+    assert "Iteration: 4," in output
+
+
+@pytest.mark.parametrize("runner", ["run_sok_mpi", "run_sok_horovod"])
+def test_one_workers_bad_shard_ends_the_whole_job(shards, runner):
+    if runner == "run_sok_mpi":
+        data.flip_bit("data_1.file", 5000)
+    else:
+        os.remove("data_1.file")
+    flags = [*TINY, "--data_filename_prefix=data_", "--final_weights=w.npz", "--output_dir=."]
+    before = set(shards.iterdir())
+    assert_one_clear_error(
+        run_runner(runner, 2, *flags, check=False, timeout=120), "data_1.file is"
+    )
+    assert set(shards.iterdir()) == before
+
+
+def test_a_bad_flag_is_reported_once(shards):
+    done = run_runner("run_sok_mpi", 2, "--learning_rate=-1", check=False, timeout=60)
+    assert_one_clear_error(done, "--learning_rate", "above 0")
+
+
+@pytest.mark.parametrize(
+    ("runner", "package", "cure"),
+    [("run_sok_mpi", "mpi4py", "make setup"), ("run_sok_horovod", "horovod", "install-horovod")],
+)
+def test_a_missing_package_names_the_cure(shards, runner, package, cure):
+    (shards / f"{package}.py").write_text(f"raise ModuleNotFoundError('No module named {package}')")
+    start = processes.launcher("run_sok_mpi", 1)
+    done = run([*start, sys.executable, "-m", f"densedemo.{runner}"], check=False, timeout=120)
+    assert_one_clear_error(done, cure)
+
+
+def test_an_unusable_gpu_and_a_missing_compiler_are_announced(shards):
+    (shards / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Made up (UUID: GPU-0)'\n")
+    (shards / "nvidia-smi").chmod(0o755)
+    output = run_runner(
+        "run_sok_mirrored",
+        1,
+        *TINY,
+        PATH=f"{shards}:{os.environ['PATH']}",
+        CUDA_VISIBLE_DEVICES="99",
+        CXX="no-such-compiler",
+        DENSEDEMO_CACHE=str(shards / "cache"),
+    ).stdout
+    assert output.count("GPU that TensorFlow cannot use") == 1
+    assert output.count("no C++ compiler") == 1
+    assert "with portable kernels" in output
+
+
+NVTX_TOOL = r"""
+#include <cstdio>
+#define NVTX_NO_IMPL
+#include "nvtx3/nvToolsExt.h"
+#include "nvtx3/nvtxDetail/nvtxTypes.h"
+#include <cstring>
+static nvtxStringHandle_t Register(nvtxDomainHandle_t, const char* text) {
+  return (nvtxStringHandle_t)strdup(text);
+}
+static int Push(nvtxDomainHandle_t, const nvtxEventAttributes_t* event) {
+  fprintf(stderr, "NVTX push %s\n", event->message.ascii);
+  return 0;
+}
+static int Pop(nvtxDomainHandle_t) { return fprintf(stderr, "NVTX pop\n"); }
+extern "C" int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t get) {
+  NvtxFunctionTable table;
+  unsigned size;
+  ((const NvtxExportTableCallbacks*)get(NVTX_ETID_CALLBACKS))
+      ->GetModuleFunctionTable(NVTX_CB_MODULE_CORE2, &table, &size);
+  *table[NVTX_CBID_CORE2_DomainRegisterStringA] = (NvtxFunctionPointer)Register;
+  *table[NVTX_CBID_CORE2_DomainRangePushEx] = (NvtxFunctionPointer)Push;
+  *table[NVTX_CBID_CORE2_DomainRangePop] = (NvtxFunctionPointer)Pop;
+  return 1;
+}
+"""
+
+
+def test_each_step_is_an_nvtx_range(shards):
+    """A profiler attaches to NVTX by injecting a library; so does this test."""
+    import importlib.metadata
+
+    processes.require(shutil.which("c++"), "A C++ compiler")
+    files = importlib.metadata.files("tensorflow")
+    header = next(file for file in files if file.match("nvtx3/nvToolsExt.h")).locate()
+    (shards / "tool.cc").write_text(NVTX_TOOL)
+    run(["c++", "-shared", "-fPIC", f"-I{header.parents[1]}", "tool.cc", "-o", "tool.so"])
+    done = run_runner(
+        "run_sok_mirrored", 1, *TINY, "--steps=3", NVTX_INJECTION64_PATH=f"{shards}/tool.so"
+    )
+    events = re.findall(r"^NVTX (.*)$", done.stdout, re.M)
+    assert events == [event for i in range(3) for event in (f"push Iteration_{i}", "pop")]
+
+
+@pytest.mark.parametrize(
+    ("runner", "flags", "phrase"),
+    [
+        ("run_tf", ["--optimizer=plugin_adam"], "stock Keras optimizers"),
+        ("run_tf", ["--max_vocabulary_size_per_gpu=9"], "no growing table"),
+        ("run_tf", ["--kernels=native"], "stock TensorFlow ops only"),
+        ("run_sok_mpi", ["--eval_fraction=0.1", "--eval_filename=a"], "exclude each other"),
+        ("run_sok_mpi", ["--eval_fraction=1"], "below 1"),
+        ("run_sok_mpi", ["--learning_rate=nan"], "above 0"),
+        ("run_sok_mpi", ["--no_such_flag"], "--no_such_flag"),
+    ],
+)
+def test_flags_that_cannot_work(runner, flags, phrase):
+    with pytest.raises(DenseDemoError, match=phrase):
+        parse(RUNNERS[runner], flags)

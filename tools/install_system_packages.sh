@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Installs what MPI and the Horovod build need from Debian's packages, or prints the command.
+set -euo pipefail
+
+packages=()
+need() { command -v "$1" >/dev/null || packages+=("${@:2}"); }
+need mpiexec openmpi-bin
+need mpicxx libopenmpi-dev
+need c++ g++
+need cmake cmake
+[ ${#packages[@]} -gt 0 ] || exit 0
+
+sudo=()
+[ "$(id -u)" = 0 ] || sudo=(sudo -n)
+if command -v apt-get >/dev/null && "${sudo[@]}" true 2>/dev/null &&
+    "${sudo[@]}" apt-get update -qq &&
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${packages[@]}"; then
+    exit 0
+fi
+echo "Some system packages are missing. On Debian or Ubuntu, run this and try again:" >&2
+echo "    sudo apt-get update && sudo apt-get install ${packages[*]}" >&2
+exit 1

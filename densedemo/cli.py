@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from densedemo import __version__, console
 from densedemo.data import convert, describe, generate, split
 from densedemo.install import horovod
+from densedemo.training import plan
 
 # Each module has `add_arguments(parser)` and `run(args)`, and its docstring's first line is its help.
 COMMANDS = {
@@ -13,6 +14,7 @@ COMMANDS = {
     "split-data": split,
     "convert": convert,
     "inspect": describe,
+    "plan": plan,
     "install-horovod": horovod,
 }
 

@@ -41,6 +41,22 @@ def memory_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def memory_limit_bytes() -> int:
+    """The most that this host's workers could ever have: its memory, or their container's limit."""
+    limits = [memory_bytes()]
+    folders = [Path("/sys/fs/cgroup/memory")]
+    own = Path("/proc/self/cgroup")
+    for line in own.read_text().splitlines() if own.exists() else []:
+        if line.startswith("0::"):
+            group = Path("/sys/fs/cgroup" + line.removeprefix("0::"))
+            folders += [group, *group.parents]
+    for folder in folders:
+        for file in (folder / "memory.max", folder / "memory.limit_in_bytes"):
+            if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdecimal():
+                limits.append(int(text))
+    return min(limits)
+
+
 def peak_rss_mb() -> float:
     """The most resident memory that this process has held."""
     status = Path("/proc/self/status")

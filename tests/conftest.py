@@ -37,3 +37,21 @@ def refused(capsys):
         return message
 
     return run
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """This process as a cluster of one worker."""
+    from densedemo.cluster import startup
+
+    return startup.join("mirrored", "cpu")
+
+
+@pytest.fixture(params=["native", "portable"])
+def engine(request, cluster):
+    from densedemo.embedding.engine import activate
+    from densedemo.embedding.exchange import ShardedEngine
+
+    engine = ShardedEngine(cluster, 0, request.param)
+    activate(engine)
+    return engine

@@ -159,3 +159,54 @@ def test_data_that_does_not_fit_is_refused(here):
     for options, phrase in cases:
         with pytest.raises(DenseDemoError, match=phrase):
             readers(2, **options)[0].check_trainable()
+
+
+@pytest.fixture
+def seen_items(here):
+    """Writes `ratings.file`, and gives each user's items in the order of time."""
+    random = np.random.default_rng(0)
+    seen = [random.permutation(30)[: random.integers(2, 12)].tolist() for _ in range(20)]
+    rows = [f"{u},{i},5,{1000 + t}" for u, items in enumerate(seen) for t, i in enumerate(items)]
+    assert {item for items in seen for item in items} == set(
+        range(30)
+    )  # so ids are kept as they are
+    (here / "ratings.csv").write_text("\n".join(random.permutation(rows)))
+    tool("convert", "movielens", "ratings.csv", "--output=ratings.file")
+    return seen
+
+
+def triples(batches):
+    return [
+        (*k[:, 0].tolist(), int(y))
+        for b in batches
+        for k, y in zip(b["keys"], b["labels"], strict=True)
+    ]
+
+
+def test_each_epoch_has_every_positive_and_four_fresh_negatives(seen_items):
+    one, five = (readers(workers, ["ratings.file"], batch_size=5) for workers in (1, 5))
+
+    def epoch(processes, number):
+        return triples(
+            p.train_batch(number, s) for s in range(one[0].steps_per_epoch) for p in processes
+        )
+
+    first, second = epoch(one, 0), epoch(one, 1)
+    assert first == epoch(five, 0)
+    assert sorted(first) != sorted(second)
+    assert [t for t in first if t[2]] != [t for t in second if t[2]]
+    for user, (*trained, _) in enumerate(seen_items):
+        assert sorted(i for u, i, label in first if u == user and label) == sorted(trained)
+        negatives = [i for u, i, label in first if u == user and not label]
+        assert len(negatives) == 4 * len(trained)
+        assert not set(negatives) & set(trained)
+    assert {i for _, i, label in first if not label} == set(range(30))
+
+
+def test_the_held_out_item_is_ranked_against_distinct_unseen_ones(seen_items):
+    one, three = (readers(n, ["ratings.file"], batch_size=6, eval_negatives=19) for n in (1, 3))
+    groups = np.reshape(triples(one[0].eval_batches(50)), (20, 20, 3))
+    assert triples(b for p in three for b in p.eval_batches(7)) == triples(one[0].eval_batches(50))
+    for user, group in enumerate(groups):
+        assert group[0].tolist() == [user, seen_items[user][-1], 1]
+        assert len(set(group[1:, 1]) - set(seen_items[user])) == 19

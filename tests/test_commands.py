@@ -1,5 +1,6 @@
 """The runners as a user starts them."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -127,9 +128,7 @@ def test_an_unusable_gpu_and_a_missing_compiler_are_announced(shards):
 
 NVTX_TOOL = r"""
 #include <cstdio>
-#define NVTX_NO_IMPL
 #include "nvtx3/nvToolsExt.h"
-#include "nvtx3/nvtxDetail/nvtxTypes.h"
 #include <cstring>
 static nvtxStringHandle_t Register(nvtxDomainHandle_t, const char* text) {
   return (nvtxStringHandle_t)strdup(text);
@@ -154,8 +153,6 @@ extern "C" int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t get) {
 
 def test_each_step_is_an_nvtx_range(shards):
     """A profiler attaches to NVTX by injecting a library; so does this test."""
-    import importlib.metadata
-
     processes.require(shutil.which("c++"), "A C++ compiler")
     files = importlib.metadata.files("tensorflow")
     header = next(file for file in files if file.match("nvtx3/nvToolsExt.h")).locate()

@@ -75,9 +75,32 @@ def rate_of(rule):
     return 0.01 if "adam" in rule else 0.3
 
 
+def model_jobs():
+    common = [
+        "--global_batch_size=12",
+        "--steps=5",
+        "--optimizer=sgd",
+        "--learning_rate=0.5",
+        "--shuffle",
+    ]
+    lists = ["--data_filename=lists.file", "--eval_fraction=0.3"]
+    return {
+        "dlrm": [
+            *common,
+            *lists,
+            "--model=dlrm",
+            "--bottom_mlp=6,4",
+            "--top_mlp=8,1",
+            "--combiner=mean",
+        ],
+        "ncf": [*common, "--data_filename=ratings.file", "--model=ncf", "--eval_negatives=15"],
+        "own_model": [*common, *lists, "--model=tests.support.user_models:subclassed"],
+    }
+
+
 def other_jobs(runner, workers):
     if workers != 2:
-        return {}
+        return model_jobs() if (runner, workers) == ("run_sok_mirrored", 1) else {}
     seeded = [
         *MODEL,
         "--data_filename_prefix=shard_",
@@ -103,6 +126,7 @@ def other_jobs(runner, workers):
         ],
         "corrupt": [*MODEL, "--data_filename_prefix=corrupt_"],
     }
+    jobs |= model_jobs()
     if runner != "run_tf":
         capped = [*MODEL, "--data_filename=odd_keys.file", "--max_vocabulary_size_per_gpu=10"]
         jobs["graph_growing"] = [*MODEL, "--data_filename=growing.file", "--kernels=portable"]
@@ -116,6 +140,7 @@ def make_other_files(folder, dataset):
             "split-data", "--filename", folder / "fixed.file", "--save_prefix", folder / prefix
         )
     data.flip_bit(folder / "corrupt_1.file", 4100)
+    data.write_table_and_ratings(folder)
     keys = dataset.keys.copy()
     data.write(folder / "odd_keys.file", 2 * keys + 1, dataset.labels)
     keys[2 * BATCH - 1, 0, 0] = 77  # in the last worker's slice of the second batch
@@ -168,7 +193,9 @@ def test_training_matches_the_reference(launched, runner, workers, kernels, rule
     dataset, job = launch.datasets[name], f"{kernels}-{rule}-{name}"
     model = reference.DemoModel(dataset.weights)
     cuts = [slice(step * BATCH, (step + 1) * BATCH) for step in range(STEPS)]
-    losses = model.train([(dataset.keys[c], dataset.labels[c]) for c in cuts], rule, rate_of(rule))
+    losses = model.train(
+        [(dataset.keys[c], dataset.labels[c]) for c in cuts], rule, lambda *_: rate_of(rule)
+    )
 
     for outcomes in launch.outcomes:
         assert (outcomes[job]["workers"], outcomes[job]["kernels"]) == (workers, kernels)
@@ -196,6 +223,16 @@ def test_a_seed_and_shards_give_the_baselines_losses(launched, runner):
     ours, baseline = (launched(r, 2).outcomes[0]["seeded"]["losses"] for r in (runner, "run_tf"))
     assert len(ours) == STEPS
     np.testing.assert_allclose(ours, baseline, rtol=1e-5)
+
+
+@pytest.mark.parametrize("model", model_jobs())
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_every_model_gives_one_workers_answer_on_every_runner(launched, runner, model):
+    alone = launched("run_sok_mirrored", 1).outcomes[0][model]
+    assert len(set(alone["losses"])) == 5
+    for outcomes in launched(runner, 2).outcomes:
+        np.testing.assert_allclose(outcomes[model]["losses"], alone["losses"], rtol=1e-5)
+        assert outcomes[model]["metrics"] == pytest.approx(alone["metrics"], rel=1e-4)
 
 
 @pytest.mark.parametrize("runner", RUNNERS)

@@ -17,6 +17,7 @@ class Devices:
     gpus: tuple[int, ...]  # among those that TensorFlow lists; none on the CPU
     count: int
     threads: int
+    processes_on_host: int = 1
     warning: str | None = None
 
     @property
@@ -81,7 +82,7 @@ def configure(launch: Launch, device: str, num_devices: int | None, mirrored: bo
             "This host has an NVIDIA GPU that TensorFlow cannot use, so training runs on the CPU. "
             "Install tensorflow[and-cuda] (--verbose shows what is missing), or pass --device cpu."
         )
-    return Devices(gpus, count, threads, warning)
+    return Devices(gpus, count, threads, launch.local_size, warning)
 
 
 def started_too_early() -> DenseDemoError:

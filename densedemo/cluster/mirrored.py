@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from densedemo.cluster import int64_ops
 from densedemo.cluster.base import Cluster
 from densedemo.cluster.devices import Devices
 from densedemo.cluster.launch import Launch
@@ -61,7 +62,7 @@ class MirroredCluster(Cluster):
         return tf.distribute.get_replica_context().all_reduce("SUM", value)
 
     def _all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-        runs = tf.split(values, splits[self.rank()], num=self.size)
+        runs = int64_ops.split(values, splits[self.rank()], num=self.size)
         return tf.concat(self._from_all(runs, pick=self.rank()), axis=0)
 
     def _from_all(self, offered: list[tf.Tensor], pick: int = 0) -> list[tf.Tensor]:

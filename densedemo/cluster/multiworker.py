@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from densedemo.cluster import int64_ops
 from densedemo.cluster.base import Cluster
 from densedemo.cluster.devices import Devices, started_too_early
 from densedemo.cluster.launch import Launch
@@ -111,14 +112,16 @@ class MultiWorkerCluster(Cluster):
         lengths = tf.constant(_PADDED_LENGTHS, tf.int64)
         choice = tf.reduce_sum(tf.cast(lengths < tf.reduce_max(splits), tf.int64))
         length, sent = tf.gather(lengths, choice), splits[self.rank()]
-        runs = tf.split(values, sent, num=self.size)
+        runs = int64_ops.split(values, sent, num=self.size)
         gaps = [tf.zeros([gap], values.dtype) for gap in tf.unstack(length - sent)]
         padded = tf.concat([piece for pair in zip(runs, gaps, strict=True) for piece in pair], 0)
         padded = tf.reshape(padded, [self.size, -1])
         padded = self._collective(tf.raw_ops.CollectiveAllToAllV2, padded, None, choice)
         received = splits[:, self.rank()]
         sizes = tf.reshape(tf.stack([received, length - received], axis=1), [-1])
-        return tf.concat(tf.split(tf.reshape(padded, [-1]), sizes, num=2 * self.size)[::2], 0)
+        return tf.concat(
+            int64_ops.split(tf.reshape(padded, [-1]), sizes, num=2 * self.size)[::2], 0
+        )
 
     def _collective(
         self, op: Any, value: tf.Tensor, shape: object, variant: Any = 0, **options: str

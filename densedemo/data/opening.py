@@ -3,8 +3,17 @@
 from collections.abc import Sequence
 
 from densedemo.data.fileset import Peers, open_files, open_shards
+from densedemo.data.interactions import InteractionBatches, holds_interactions
 from densedemo.data.reader import DEFAULT_BATCH_SIZE, Batches, FileBatches
 from densedemo.errors import DenseDemoError
+
+
+def check_divides(batch_size: int, workers: int) -> None:
+    if batch_size < 1 or batch_size % workers:
+        raise DenseDemoError(
+            f"a batch of {batch_size} does not divide among {workers} workers. Make "
+            f"--global_batch_size a multiple of {workers}."
+        )
 
 
 def open_batches(
@@ -27,13 +36,20 @@ def open_batches(
     opened: list[Batches] = []
 
     def finish() -> None:
-        if batch_size < 1 or batch_size % workers:
-            raise DenseDemoError(
-                f"a batch of {batch_size} does not divide among {workers} workers. Make "
-                f"--global_batch_size a multiple of {workers}."
-            )
+        check_divides(batch_size, workers)
         if not 0 <= eval_fraction < 1 or (eval_fraction and evaluation):
             raise DenseDemoError("eval_fraction must lie in [0, 1), and excludes evaluation files.")
+        if holds_interactions(train.schema):
+            if len(train.sizes) > 1 or evaluation or eval_fraction:
+                raise DenseDemoError(
+                    f"{train.name} holds interactions, which are one file with its own held-out "
+                    "part. Convert all logs together, and leave out --eval_filename and "
+                    "--eval_fraction."
+                )
+            opened.append(
+                InteractionBatches(train.files[0], batch_size, peers, seed, eval_negatives)
+            )
+            return
         shuffle_seed = seed if shuffle else None
         opened.append(
             FileBatches(train, batch_size, peers, evaluation, eval_fraction, shuffle_seed)

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from densedemo import console
 from densedemo.data.datafile import open_data_file
 from densedemo.data.header import ShardInfo
+from densedemo.data.interactions import holds_interactions
 from densedemo.data.paths import shard_path
 from densedemo.data.samples import Samples
 from densedemo.data.writer import write_samples
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     source, count = open_data_file(args.filename), args.split_num
-    if source.schema.source.get("kind") == "movielens":
+    if holds_interactions(source.schema):
         raise DenseDemoError(
             f"{source.path} holds interactions, and every worker needs all of them to draw "
             "negatives. Give the runners the file itself."

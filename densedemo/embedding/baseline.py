@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from densedemo.cluster import int64_ops
 from densedemo.cluster.base import Cluster, outside_scopes
 from densedemo.embedding import checks
 from densedemo.embedding.engine import Delivery, Engine, Lookup, Request
@@ -36,7 +37,8 @@ class BaselineEngine(Engine):
 
     def lookup(self, requests: Sequence[Request], training: bool) -> Lookup:
         tables = list(dict.fromkeys(request.table for request in requests))
-        self._check_keys(requests)
+        bounds = tf.stack([[int64_ops.reduce_min(r.keys), tf.reduce_max(r.keys)] for r in requests])
+        checks.report_keys_outside([r.table for r in requests], self.cluster.all_gather(bounds))
         widths = list(dict.fromkeys(table.width for table in tables))
         groups = [[i for i, r in enumerate(requests) if r.table.width == w] for w in widths]
         trips = [_RoundTrip(self, [requests[i] for i in group]) for group in groups]
@@ -83,63 +85,65 @@ class BaselineEngine(Engine):
             variable, optimizer = self.variable(table), self._optimizers[table]
             # Keras optimizers do not merge repeated indices, and only SGD is sparse throughout.
             if rule.name == "sgd":
-                gradient = tf.IndexedSlices(values, rows, tf.constant(variable.shape, tf.int64))
+                gradient = tf.IndexedSlices(values, rows, tf.shape(variable, tf.int64))
             else:
                 gradient = tf.math.unsorted_segment_sum(values, rows, variable.shape[0])
             optimizer.learning_rate = rate
             optimizer.apply([gradient], [variable])
 
     def row_counts(self, table: Table) -> list[int]:
-        return [table.fixed_rows_of(self.cluster.process_index, self.cluster.size)]
+        return [len(self._own(table))]
 
     def read(self, table: Table) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for keys in self._own_keys(table):
-            yield keys, tf.gather(self.variable(table), keys // self.cluster.size).numpy()
+            yield keys, tf.gather(self.variable(table), self._rows(table, keys)).numpy()
 
     def write(self, table: Table, keys: np.ndarray, values: np.ndarray) -> None:
         mine = keys % self.cluster.size == self.cluster.process_index
-        rows = tf.constant(keys[mine] // self.cluster.size)
+        rows = tf.constant(self._rows(table, keys[mine]))
         self.variable(table).scatter_update(tf.IndexedSlices(tf.constant(values[mine]), rows))
 
-    def variable(self, table: Table) -> tf.Variable:
-        def allocate() -> None:
-            rows = max(self.row_counts(table)[0], 1)
-            self._variables[table] = tf.Variable(tf.zeros([rows, table.width]), trainable=False)
-            for keys in self._own_keys(table):
-                values = first_values(keys, table.width, self.stream_of(table), table.init_scale)
-                self.write(table, keys, values)
-
+    @staticmethod
+    def check_fixed(table: Table) -> None:
         if not table.rows:
             raise DenseDemoError(
                 f"run_tf needs fixed tables, but table {table.name!r} grows. Give it `rows`, or "
                 "use a run_sok_* runner."
             )
+
+    def variable(self, table: Table) -> tf.Variable:
+        def allocate() -> None:
+            rows = max(len(self._own(table)), 1)
+            self._variables[table] = tf.Variable(tf.zeros([rows, table.width]), trainable=False)
+            for keys in self._own_keys(table):
+                values = first_values(keys, table.width, self.stream_of(table), table.init_scale)
+                self.write(table, keys, values)
+
         if table not in self._variables:
             outside_scopes(allocate)
         return self._variables[table]
 
     def _own_keys(self, table: Table) -> Iterator[np.ndarray]:
-        step, end = _PIECE_ROWS * self.cluster.size, table.rows or 0
-        for start in range(self.cluster.process_index, end, step):
-            yield np.arange(start, min(start + step, end), self.cluster.size)
+        own = self._own(table)
+        for start in range(0, len(own), _PIECE_ROWS):
+            piece = own[start : start + _PIECE_ROWS]
+            yield np.arange(piece.start, piece.stop, piece.step)
 
-    def _check_keys(self, requests: Sequence[Request]) -> None:
-        bounds = tf.stack([[tf.reduce_min(r.keys), tf.reduce_max(r.keys)] for r in requests])
-        bounds = self.cluster.all_gather(bounds)
-        low, high = tf.reduce_min(bounds[:, :, 0], 0), tf.reduce_max(bounds[:, :, 1], 0)
-        outside = (low < 0) | (high >= tf.constant([r.table.rows or 0 for r in requests], tf.int64))
-        messages = [checks.key_outside(request.table) for request in requests]
-        checks.report(outside, messages, tf.where(low < 0, low, high))
+    def _own(self, table: Table) -> range:
+        return table.fixed_keys_of(self.cluster.process_index, self.cluster.size)
+
+    def _rows(self, table: Table, keys: np.ndarray) -> np.ndarray:
+        return (keys - table.first_key) // self.cluster.size
 
 
 class _RoundTrip:
-    """The lookup of requests of one width. Key k of the t-th of T tables travels as k × T + t."""
+    """The lookup of requests of one width. The k-th key of table t of T travels as k × T + t."""
 
     def __init__(self, engine: BaselineEngine, requests: list[Request]) -> None:
         self._cluster = cluster = engine.cluster
         tables = list(dict.fromkeys(request.table for request in requests))
         variables = [engine.variable(table) for table in tables]
-        ids = [r.keys * len(tables) + tables.index(r.table) for r in requests]
+        ids = [(r.keys - r.table.first_key) * len(tables) + tables.index(r.table) for r in requests]
         distinct, self._positions = tf.unique(tf.concat(ids, axis=0), out_idx=tf.int64)
         # A key that nobody owns, because TensorFlow's all-gather crashes on empty tensors.
         distinct = tf.concat([distinct, [-1]], axis=0)
@@ -148,10 +152,11 @@ class _RoundTrip:
 
         wanted = self._all_gather(distinct)
         keys, table_numbers = wanted // len(tables), wanted % len(tables)
-        owned = tf.equal(keys % cluster.size, cluster.rank()) & (keys >= 0)
         self._owned: dict[Table, tuple[tf.Tensor, tf.Tensor]] = {}  # places in `wanted`, and rows
         for number, table in enumerate(tables):
-            places = tf.where(owned & tf.equal(table_numbers, number) & (keys < table.rows))[:, 0]
+            inside = tf.equal(table_numbers, number) & (keys >= 0) & (keys < table.rows)
+            owned = tf.equal((keys + table.first_key) % cluster.size, cluster.rank())
+            places = tf.where(inside & owned)[:, 0]
             self._owned[table] = places, tf.gather(keys, places) // cluster.size
         places, rows = zip(*self._owned.values(), strict=True)
         vectors = tf.math.unsorted_segment_sum(

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from densedemo.cluster import int64_ops
 from densedemo.embedding.table import Table
 from densedemo.errors import SharedError
 
@@ -39,7 +40,10 @@ def collected() -> Iterator[list[Check]]:
         _worker.checks = None
 
 
-def report(failed: tf.Tensor, messages: Sequence[str], values: tf.Tensor | None = None) -> None:
+def report(
+    failed: tf.Tensor, messages: Sequence[str], values: tf.Tensor | None = None
+) -> list[Any]:
+    """Collects the check, or else raises. In a graph, returns the op that will raise."""
     check = Check(failed, tf.zeros_like(failed, tf.int64) if values is None else values, messages)
     if getattr(_worker, "checks", None) is not None:
         _worker.checks.append(check)
@@ -49,13 +53,28 @@ def report(failed: tf.Tensor, messages: Sequence[str], values: tf.Tensor | None 
         first = tf.argmax(tf.cast(failed, tf.float32))
         value = tf.strings.as_string(tf.gather(check.values, first))
         message = tf.strings.regex_replace(tf.gather(list(messages), first), VALUE, value)
-        tf.debugging.Assert(~tf.reduce_any(failed), [message])
+        return [tf.debugging.Assert(~tf.reduce_any(failed), [message])]
+    return []
+
+
+def report_keys_outside(tables: Sequence[Table], bounds: tf.Tensor) -> list[Any]:
+    """`bounds` is [workers, tables, 2]: the smallest and largest key that each worker has."""
+    if not any(table.rows for table in tables):
+        return []
+    low, high = (
+        int64_ops.reduce_min(bounds[:, :, 0], axis=0),
+        tf.reduce_max(bounds[:, :, 1], axis=0),
+    )
+    firsts = tf.constant([t.first_key if t.rows else -(2**63) for t in tables], tf.int64)
+    lasts = tf.constant([t.fixed_keys[-1] if t.rows else 2**63 - 1 for t in tables], tf.int64)
+    messages = [key_outside(table) for table in tables]
+    return report((low < firsts) | (high > lasts), messages, tf.where(low < firsts, low, high))
 
 
 def key_outside(table: Table) -> str:
     return (
-        f"key {VALUE} is outside table {table.name!r}, which holds keys 0 to "
-        f"{(table.rows or 0) - 1}. Give the table more rows (--vocabulary_size), let it grow "
+        f"key {VALUE} is outside table {table.name!r}, which holds keys {table.first_key} to "
+        f"{table.fixed_keys.stop - 1}. Give the table more rows (--vocabulary_size), let it grow "
         "(rows=None, --max_vocabulary_size_per_gpu), or fold the keys (convert --buckets_per_slot)."
     )
 

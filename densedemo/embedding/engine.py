@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from densedemo import machine
 from densedemo.cluster.base import Cluster
 from densedemo.embedding import checks
 from densedemo.embedding.rules import Rule
@@ -60,6 +61,25 @@ class Engine(ABC):
     def stream_of(self, table: Table) -> int:
         """What `hashing.first_values` needs to give this table's rows."""
         return salt(self.seed, "table", table.name)
+
+    def check_fits(self, tables: Sequence[Table], rule: Rule | None = None) -> None:
+        """Refuses fixed tables that, with their optimizer state, exceed this host's memory.
+
+        Linux would grant the memory, and then kill a process that touched it.
+        """
+        devices = self.cluster.devices
+        share = devices.count * devices.processes_on_host / self.cluster.size
+        floats = [
+            (t.rows or 0) * (t.width + sum(rule.state_widths(t.width) if rule else []))
+            for t in tables
+        ]
+        needed, limit = 4 * sum(floats) * share, machine.memory_limit_bytes()
+        if needed > limit and not devices.gpus:
+            raise DenseDemoError(
+                f"the tables do not fit: this host's part of {', '.join(t.name for t in tables)} "
+                f"needs {needed / 2**30:,.1f} GB, and it has {limit / 2**30:,.1f} GB. Use more "
+                "hosts, fewer rows, narrower vectors, or an optimizer with less state."
+            )
 
     @abstractmethod
     def lookup(self, requests: Sequence[Request], training: bool) -> Lookup:
@@ -119,7 +139,8 @@ class Engine(ABC):
         keys = keys.astype(np.int64)
         if len(np.unique(keys)) < len(keys):
             raise DenseDemoError(f"the rows given for table {table.name!r} repeat a key.")
-        for key in keys[(keys < 0) | (keys >= table.rows)] if table.rows else []:
+        outside = (keys < table.first_key) | (keys >= table.fixed_keys.stop)
+        for key in keys[outside] if table.rows else []:
             raise DenseDemoError(checks.key_outside(table).replace(checks.VALUE, str(key)))
         self.write(table, keys, values.astype(np.float32, copy=False))
 

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import tensorflow as tf
 
+from densedemo.cluster import int64_ops
 from densedemo.cluster.base import Cluster, outside_scopes
 from densedemo.embedding import checks
 from densedemo.embedding.engine import Delivery, Engine, Lookup, Request
@@ -43,6 +44,8 @@ class ShardedEngine(Engine):
     def lookup(self, requests: Sequence[Request], training: bool) -> Lookup:
         cluster, kernels = self.cluster, self._kernels
         tables = list(dict.fromkeys(request.table for request in requests))
+        if not all(table in self._shards for table in tables):
+            self.check_fits(tables)
         shards = [self._shards_of(table)[cluster.local_index()] for table in tables]
 
         # Send
@@ -69,18 +72,17 @@ class ShardedEngine(Engine):
         """Tells all workers everyone's counts, and with them whether anyone has a bad key."""
         workers, width = self.cluster.size, len(tables)
         words = [tf.reshape(route.counts, [-1]), tf.reshape(route.bounds, [-1]), [int(training)]]
-        counts, bounds, modes = tf.split(
-            self.cluster.all_gather(tf.concat(words, axis=0)), [workers * width, 2 * width, 1], 1
+        everyone = self.cluster.all_gather(tf.concat(words, axis=0))
+        counts, bounds, modes = int64_ops.split(
+            everyone, [workers * width, 2 * width, 1], 3, axis=1
         )
-        if any(table.rows for table in tables):
-            low, high = tf.reduce_min(bounds[:, 0::2], 0), tf.reduce_max(bounds[:, 1::2], 0)
-            limits = tf.constant([table.rows or 0 for table in tables], tf.int64)
-            outside = (limits > 0) & ((low < 0) | (high >= limits))
-            messages = [checks.key_outside(table) for table in tables]
-            checks.report(outside, messages, tf.where(low < 0, low, high))
+        guards = checks.report_keys_outside(tables, tf.reshape(bounds, [workers, width, 2]))
         if self.cluster.process_count > 1:
-            checks.report(tf.reduce_min(modes, 0) < tf.reduce_max(modes, 0), [_OUT_OF_STEP])
-        return tf.reshape(counts, [workers, workers, width])
+            guards += checks.report(
+                int64_ops.reduce_min(modes, 0) < tf.reduce_max(modes, 0), [_OUT_OF_STEP]
+            )
+        with tf.control_dependencies(guards):
+            return tf.identity(tf.reshape(counts, [workers, workers, width]))
 
     def attach(self, table: Table, rule: Rule) -> None:
         for shard in self._shards_of(table):
@@ -132,6 +134,7 @@ class ShardedEngine(Engine):
                 ) from error
 
         if table not in self._shards:
+            self.check_fits([table])
             places = self.cluster.local_ranks, self.cluster.devices.names
             self._shards[table] = outside_scopes(lambda: list(map(allocate, *places)))
         return self._shards[table]

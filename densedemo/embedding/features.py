@@ -9,6 +9,7 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 
 COMBINERS = ("sum", "mean", "sqrtn")
+OUTPUT_NAME = "looked_up"  # of the op that gives a feature's vectors
 
 
 def output_shape(keys: Any, table: Table, combiner: str | None) -> tuple[int | None, ...]:
@@ -16,8 +17,8 @@ def output_shape(keys: Any, table: Table, combiner: str | None) -> tuple[int | N
     dtype, shape = tf.as_dtype(keys.dtype), tuple(keys.shape)
     if not dtype.is_integer:
         raise DenseDemoError(
-            f"keys for table {table.name!r} must be integers, not {dtype.name}. In a functional "
-            "model, give keras.Input dtype='int64'."
+            f"keys for table {table.name!r} must be integers, not {dtype.name}. Start a "
+            "functional or Sequential model with keras.Input(shape, dtype='int64')."
         )
     in_bags = isinstance(keys, tf.RaggedTensor | tf.SparseTensor) or any(
         getattr(keys, kind, False) for kind in ("ragged", "sparse")
@@ -62,7 +63,8 @@ class Feature:
             totals = tf.where(empty, 1.0, totals)
             divisors = totals if self._combiner == "mean" else tf.sqrt(totals)
             rows *= tf.where(empty, 0.0, 1 / divisors)[:, tf.newaxis]
-        output = tf.reshape(rows, tf.concat([self._shape, [self.request.table.width]], axis=0))
+        shape = tf.concat([self._shape, [self.request.table.width]], axis=0)
+        output = tf.reshape(rows, shape, name=OUTPUT_NAME)
         output.set_shape(self._static_shape)
         return output
 

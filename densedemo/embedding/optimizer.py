@@ -1,5 +1,6 @@
 """The optimizer that trains sharded tables and dense weights together."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -92,9 +93,11 @@ class Optimizer(keras.optimizers.Optimizer):
         dense = [variable for variable in variables if not recording.mark_of(variable)]
 
         def allocate() -> None:
+            tables = distinct_tables([table for mark in marks for table in mark.tables])
+            engine.check_fits(tables, self.rule)
             build(variables)
             self._dense.build([self._first_copy(variable) for variable in dense])
-            for table in distinct_tables([table for mark in marks for table in mark.tables]):
+            for table in tables:
                 engine.attach(table, self.rule)
 
         def start() -> None:
@@ -190,6 +193,13 @@ class Optimizer(keras.optimizers.Optimizer):
             self.iterations.assign_add(1)
 
         tf.cond(go & (first.samples > 0), step, lambda: None)
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        warnings.warn(
+            "Keras files do not hold the optimizer state of sharded tables; it starts afresh.",
+            stacklevel=2,
+        )
 
     def get_config(self) -> dict[str, Any]:
         rate, rule = self.embedding_learning_rate, self.rule

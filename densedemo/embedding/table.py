@@ -14,8 +14,8 @@ class Table:
     Attributes:
         name: unique within a model. With the seed and the key, it decides a row's first value.
         width: the length of a vector.
-        rows: makes a fixed table of keys 0 to `rows - 1`. Without it the table grows: any int64
-            is a key, and gets a row when it is first trained on.
+        rows: makes a fixed table of that many consecutive keys, from `first_key`. Without it the
+            table grows: any int64 is a key, and gets a row when it is first trained on.
         max_rows_per_worker: caps a growing table; a key that finds no room is an error.
         init_scale: first values are uniform in ±init_scale.
     """
@@ -24,6 +24,7 @@ class Table:
     width: int
     _: KW_ONLY
     rows: int | None = None
+    first_key: int = 0
     max_rows_per_worker: int | None = None
     init_scale: float = 0.05
 
@@ -45,6 +46,22 @@ class Table:
                 "growing one. Give only one."
             )
 
-    def fixed_rows_of(self, rank: int, workers: int) -> int:
-        """How many rows a worker holds from the start."""
-        return len(range(rank, self.rows or 0, workers))
+        first = self.first_key
+        if (
+            not hasattr(first, "__index__")
+            or abs(first) + (self.rows or 0) > 2**62
+            or (first and not self.rows)
+        ):
+            raise DenseDemoError(
+                f"table {self.name!r}: first_key needs rows, and the keys must lie within ±2^62."
+            )
+        object.__setattr__(self, "first_key", int(first))
+
+    @property
+    def fixed_keys(self) -> range:
+        """Empty if the table grows."""
+        return range(self.first_key, self.first_key + (self.rows or 0))
+
+    def fixed_keys_of(self, rank: int, workers: int) -> range:
+        """Those that a worker owns, in the order of its rows."""
+        return self.fixed_keys[(rank - self.first_key) % workers :: workers]

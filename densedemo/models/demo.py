@@ -12,7 +12,7 @@ def build(spec: densedemo.ModelSpec) -> keras.Model:
             "Use --model=dlrm, which pools lists."
         )
     keys = spec.input("keys")
-    table, _ = spec.table("embedding", spec.flags.embedding_vec_size or 4)
+    table = spec.table("embedding", spec.flags.embedding_vec_size or 4)
     hidden = keras.layers.Flatten()(densedemo.Embedding(table, name="embedding")(keys))
     for i in range(spec.flags.num_dense_layers):
         hidden = keras.layers.Dense(spec.flags.dense_units, "relu", name=f"dense_{i}")(hidden)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from densedemo.console import natural, positive_int
+from densedemo.console import natural, positive_int, positive_ints
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.flags import flag
@@ -14,9 +14,21 @@ from densedemo.flags import flag
 class ModelConfig:
     """Model."""
 
-    embedding_vec_size: int | None = flag(None, "the width of a vector (default: 4)", positive_int)
-    num_dense_layers: int = flag(6, "ReLU layers", natural)
-    dense_units: int = flag(1024, "units in each", positive_int)
+    model: str = flag("densedemo", "densedemo, dlrm, ncf, or your own package.module:function")
+    embedding_vec_size: int | None = flag(
+        None, "the width of a vector (default: 4, or 16 for dlrm)", positive_int
+    )
+    num_dense_layers: int = flag(6, "densedemo: ReLU layers", natural)
+    dense_units: int = flag(1024, "densedemo: units in each", positive_int)
+    bottom_mlp: tuple[int, ...] | None = flag(
+        None, "dlrm: layers on the floats (default: 512,256,64 and the width)", positive_ints
+    )
+    top_mlp: tuple[int, ...] = flag((512, 256, 1), "dlrm: layers on the products", positive_ints)
+    combiner: str = flag("sum", "dlrm: pools a slot's keys", choices=["sum", "mean", "sqrtn"])
+    num_factors: int = flag(8, "ncf: the width of the factorisation", positive_int)
+    layers: tuple[int, ...] = flag(
+        (64, 32, 16, 8), "ncf: the MLP's input and layers", positive_ints
+    )
     vocabulary_size: int | None = flag(
         None, "use a fixed table of this many rows, which keys index", positive_int
     )
@@ -56,23 +68,20 @@ class ModelSpec:
 
     def table(
         self, name: str, width: int, slots: Iterable[int] | None = None, init_scale: float = 0.05
-    ) -> tuple[Table, int]:
-        """A table for the keys of these slots (default: all), fixed or growing as the flags say.
-
-        Also returns what to subtract from the keys, so that a slot's own table starts at 0. It
-        is the same for both kinds, so they give the same answer.
-        """
-        ranges = self.key_ranges
-        if ranges and slots is not None:
-            ranges = tuple(ranges[slot] for slot in slots)
-        first = min(low for low, _ in ranges) if ranges and slots is not None else 0
-        needed = max(high for _, high in ranges) - first if ranges else None
+    ) -> Table:
+        """A table for the keys of these slots (default: all), fixed or growing as the flags say."""
         rows, cap = self.flags.vocabulary_size, self.flags.max_vocabulary_size_per_gpu
-        if rows and needed and rows < needed:
-            raise DenseDemoError(
-                f"the data has keys up to {needed - 1}, outside a table of --vocabulary_size={rows} "
-                f"rows. Raise it to {needed}, or leave it out."
-            )
-        if rows or not cap:
-            return Table(name, width, rows=rows or needed, init_scale=init_scale), first
-        return Table(name, width, max_rows_per_worker=cap, init_scale=init_scale), first
+        if not rows and (cap or not self.key_ranges):
+            return Table(name, width, max_rows_per_worker=cap, init_scale=init_scale)
+        first = 0
+        if self.key_ranges:
+            ranges = self.key_ranges if slots is None else [self.key_ranges[i] for i in slots]
+            first = 0 if slots is None else min(low for low, _ in ranges)
+            end = max(high for _, high in ranges)
+            if rows and first + rows < end:
+                raise DenseDemoError(
+                    f"the data has keys up to {end - 1}, outside table {name!r} with "
+                    f"--vocabulary_size={rows}. Raise it to {end - first}, or leave it out."
+                )
+            rows = rows or end - first
+        return Table(name, width, rows=rows, first_key=first, init_scale=init_scale)

@@ -39,6 +39,11 @@ RUNNERS = {
 }
 
 
+def _target(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    return name.strip(), console.number(float, lambda _: True, "NAME=VALUE, such as auc=0.8")(value)
+
+
 @dataclass(frozen=True)
 class DataConfig:
     """Data."""
@@ -57,6 +62,8 @@ class DataConfig:
         None, "files or globs to evaluate on", nargs="+", metavar="FILE"
     )
     eval_fraction: float = flag(0.0, "evaluate on this last part of each file", fraction)
+    eval_negatives: int = flag(99, "the items that a held-out one is ranked against", positive_int)
+    shuffle: bool = flag(False, "give each file a new order every epoch")
     eval_batch_size: int | None = flag(None, "default: --global_batch_size", positive_int)
 
     @property
@@ -73,10 +80,26 @@ class TrainConfig:
     optimizer: str = flag(
         None, "default: adam for run_tf, else plugin_adam", choices=[*RULES, *ALIASES]
     )
-    learning_rate: float = flag(0.001, "of all weights", positive_float)
+    learning_rate: float = flag(0.001, "the highest rate of the schedule", positive_float)
+    embedding_learning_rate: float | None = flag(None, "for the tables alone", positive_float)
+    lr_schedule: str = flag(
+        "constant", "how rates fall to 0", choices=["constant", "linear", "quadratic", "cosine"]
+    )
+    warmup_steps: int = flag(0, "steps over which rates first rise", natural)
+    decay_steps: int | None = flag(None, "steps of the fall (default: all the rest)", positive_int)
+    beta1: float = flag(0.9, "Adam's decay of the mean", fraction)
+    beta2: float = flag(0.999, "Adam's decay of the variance", fraction)
+    epsilon: float = flag(1e-7, "of Adam and Adagrad", positive_float)
     epochs: int | None = flag(None, "passes over the data (default: 1)", positive_int)
     steps: int | None = flag(None, "train this many steps, cycling the data", natural)
     stop_at_iter: int = flag(-1, "stop after this many steps, if above 0", int)
+    eval_every: int | None = flag(None, "also evaluate every N steps", positive_int, metavar="N")
+    target_metric: tuple[str, float] | None = flag(
+        None,
+        "stop at the first evaluation (by default, one an epoch) that reaches this",
+        _target,
+        metavar="NAME=VALUE",
+    )
     seed: int = flag(
         0, "of all randomness", console.number(int, lambda n: 0 <= n < 2**32, "from 0 to 2^32 - 1")
     )
@@ -96,6 +119,9 @@ class SystemConfig:
         "auto",
         "auto is native on the CPU, portable on GPUs",
         choices=["auto", "native", "portable"],
+    )
+    memory_limit_gb: float | None = flag(
+        None, "refuse a job that needs more on a host (default: its memory)", positive_float
     )
     verbose: bool = flag(False, "show TensorFlow's own messages")
 
@@ -174,6 +200,8 @@ def _check(config: RunConfig) -> None:
         raise DenseDemoError(
             "with --data_splited=1, --data_filename is one prefix, such as ./data_."
         )
+    if config.train.decay_steps and config.train.lr_schedule == "constant":
+        raise DenseDemoError("--decay_steps needs a --lr_schedule that decays. Choose one.")
     if config.train.optimizer not in runner.optimizers:
         raise DenseDemoError(
             f"run_tf uses stock Keras optimizers, which have no {config.train.optimizer}. Choose "

@@ -1,20 +1,24 @@
 """Builds what a run needs from its flags, and refuses flags that contradict the data."""
 
 from collections.abc import Callable
+from typing import Any
 
 import keras
 
 from densedemo.cluster.base import Cluster
 from densedemo.data.schema import Schema
 from densedemo.embedding.baseline import BaselineEngine
-from densedemo.embedding.engine import Engine
+from densedemo.embedding.engine import Engine, active_engine
 from densedemo.embedding.exchange import ShardedEngine
+from densedemo.embedding.layer import tables_of
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.errors import DenseDemoError
-from densedemo.models import demo
+from densedemo.models.catalog import find_model
 from densedemo.models.spec import ModelSpec
+from densedemo.training import feeding
 from densedemo.training.config import RunConfig
-from densedemo.training.reader import Reader
+from densedemo.training.reader import Reader, as_batch
+from densedemo.training.schedule import WarmUpAndDecay
 
 
 def make_engine(config: RunConfig, cluster: Cluster, announce: Callable[[str], None]) -> Engine:
@@ -31,6 +35,8 @@ def open_data(config: RunConfig) -> Reader:
         shard_prefix=data.shard_prefix,
         eval_files=data.eval_filename,
         eval_fraction=data.eval_fraction,
+        shuffle=data.shuffle,
+        eval_negatives=data.eval_negatives,
     )
 
 
@@ -58,15 +64,49 @@ def build_model(config: RunConfig, schema: Schema) -> keras.Model:
     spec = ModelSpec(
         schema.slots, schema.nnz, schema.lists, schema.floats, schema.key_ranges, config.model
     )
+    name = config.model.model
+    function = find_model(name)
     keras.utils.set_random_seed(config.train.seed)
-    return demo.build(spec)
+    with active_engine().cluster.scope():
+        model = function(spec)
+    if not isinstance(model, keras.Model):
+        raise DenseDemoError(f"{name} must return a keras.Model, not {type(model).__name__}.")
+    output = feeding.build(model, as_batch(schema.no_samples())[0])
+    if tuple(getattr(output, "shape", (0, 0)))[1:] not in ((), (1,)):
+        raise DenseDemoError(
+            f"the model of {name} must give one logit a sample, but gives {output}."
+        )
+    if config.runner.baseline:
+        for table in tables_of(model):
+            BaselineEngine.check_fixed(table)
+    return model
 
 
-def make_optimizer(config: RunConfig) -> Optimizer:
-    return Optimizer(config.train.optimizer, config.train.learning_rate)
+def make_optimizer(config: RunConfig, steps_per_epoch: int) -> Optimizer:
+    train = config.train
+    # --stop_at_iter interrupts the schedule and does not shorten it.
+    decay_steps = train.decay_steps or _planned_steps(config, steps_per_epoch) - train.warmup_steps
+
+    def scheduled(rate: float | None) -> Any:
+        if rate is None or (train.lr_schedule == "constant" and not train.warmup_steps):
+            return rate
+        return WarmUpAndDecay(rate, train.lr_schedule, train.warmup_steps, decay_steps)
+
+    return Optimizer(
+        train.optimizer,
+        scheduled(train.learning_rate),
+        embedding_learning_rate=scheduled(train.embedding_learning_rate),
+        beta_1=train.beta1,
+        beta_2=train.beta2,
+        epsilon=train.epsilon,
+    )
 
 
 def total_steps(config: RunConfig, steps_per_epoch: int) -> int:
+    steps, stop = _planned_steps(config, steps_per_epoch), config.train.stop_at_iter
+    return min(steps, stop) if stop > 0 else steps
+
+
+def _planned_steps(config: RunConfig, steps_per_epoch: int) -> int:
     train = config.train
-    steps = (train.epochs or 1) * steps_per_epoch if train.steps is None else train.steps
-    return min(steps, train.stop_at_iter) if train.stop_at_iter > 0 else steps
+    return (train.epochs or 1) * steps_per_epoch if train.steps is None else train.steps

@@ -1,25 +1,24 @@
 """The one training loop of all four runners."""
 
 import time
+from dataclasses import asdict
 from typing import Any
 
 import keras
-import numpy as np
 
 from densedemo.cluster.base import Cluster
 from densedemo.embedding.engine import activate
 from densedemo.embedding.layer import tables_of
 from densedemo.errors import SharedError
 from densedemo.files import check_writable
-from densedemo.training import job, record
+from densedemo.training import job, record, sizing
 from densedemo.training.config import RunConfig
-from densedemo.training.metrics import ClickMetrics
+from densedemo.training.evaluation import Target, evaluate
 from densedemo.training.reporter import Reporter
 from densedemo.training.tracing import nvtx_range
 from densedemo.training.trainer import Trainer
 from densedemo.training.weights import load_weights, save_weights
 
-_ADAM_ROWS_WORTH_A_WARNING = 1_000_000
 _STEPS_BETWEEN_TABLE_CHECKS = 1000
 
 
@@ -43,38 +42,42 @@ class Run:
         cluster.together(lambda: job.check_data(config, reader.schema, reader.batches.name))
         reader.batches.check_trainable()
         self.steps = job.total_steps(config, reader.steps_per_epoch)
-        self.model = cluster.together(self._build_model)
+        self.target = Target(*config.train.target_metric) if config.train.target_metric else None
+        self.eval_every = config.train.eval_every or (self.target and reader.steps_per_epoch)
+        if self.eval_every and not reader.eval_samples:
+            raise SharedError(
+                "--eval_every and --target_metric need samples to evaluate on. Give "
+                "--eval_filename or --eval_fraction."
+            )
+        if self.target:
+            self.target.check(reader)
+        self.model = cluster.together(lambda: job.build_model(config, reader.schema))
         self.tables = tables_of(self.model)
+        cluster.together(lambda: sizing.check_fits(config, self.model, reader, cluster))
 
         reporter.engine(config.runner.name, self.engine)
         reporter.data(reader)
         reporter.tables(self.tables)
         loss = keras.losses.BinaryCrossentropy(from_logits=True)
-        self.trainer = Trainer(self.model, job.make_optimizer(config), loss)
+        self.trainer = Trainer(self.model, job.make_optimizer(config, reader.steps_per_epoch), loss)
         if config.files.initial_weights:
             load_weights(self.model, config.files.initial_weights)
+        self.losses: list[float] = []
+        self.step_seconds: list[float] = []
+        self.evaluations: list[dict[str, Any]] = []
+        self.started = time.perf_counter()
 
     def train(self) -> dict[str, Any]:
-        losses, seconds = [], []
         self._check_tables()
-        with self.reporter.steps(self.steps) as report:
-            stepper = self.trainer.train(self.reader.train(steps=self.steps))
-            for step in range(self.steps):
-                started = time.perf_counter()
-                with nvtx_range(f"Iteration_{step}"):
-                    losses.append(next(stepper))
-                seconds.append(time.perf_counter() - started)
-                report(step, losses[-1])
-                if (step + 1) % _STEPS_BETWEEN_TABLE_CHECKS == 0:
-                    self._check_tables()
-        table_rows = self._check_tables()
-        files = self.config.files
+        self._take_steps()
+        table_rows, files = self._check_tables(), self.config.files
         if files.final_weights:  # before evaluation, which may yet meet bad data
             save_weights(self.model, files.final_weights)
-        metrics = self._evaluate() if self.reader.eval_samples else {}
+        evaluated = self.evaluations and self.evaluations[-1]["step"] == len(self.losses)
+        if self.reader.eval_samples and not evaluated:
+            self._evaluate()
 
-        result = self._describe() | record.timing(seconds, self.reader.global_batch_size)
-        result |= {"metrics": metrics, "table_rows": table_rows, "losses": losses}
+        result = self._describe() | {"table_rows": table_rows, "losses": self.losses}
         for line in record.summary(result):
             self.reporter.info(line)
         if folder := files.output_dir:
@@ -82,15 +85,36 @@ class Run:
             self.cluster.together(lambda: record.write(result, folder) if first else None)
         return result
 
+    def _take_steps(self) -> None:
+        stepper = self.trainer.train(self.reader.train(steps=self.steps))
+        with self.reporter.steps(self.steps) as report:
+            for step in range(self.steps):
+                started = time.perf_counter()
+                with nvtx_range(f"Iteration_{step}"):
+                    self.losses.append(next(stepper))
+                self.step_seconds.append(time.perf_counter() - started)
+                report(step, self.losses[-1])
+                if step == 0 or (step + 1) % _STEPS_BETWEEN_TABLE_CHECKS == 0:
+                    self._check_tables()
+                if self.eval_every and (step + 1) % self.eval_every == 0:
+                    metrics = self._evaluate()
+                    self.reporter.info(
+                        f"After {step + 1:,} steps: {record.format_metrics(metrics)}"
+                    )
+                    if self.target and self.target.met_by(metrics):
+                        return
+
+    def _evaluate(self) -> dict[str, float]:
+        metrics = evaluate(self.trainer, self.reader, self.config.data.eval_batch_size)
+        seconds = time.perf_counter() - self.started
+        self.evaluations.append({"step": len(self.losses), "seconds": seconds, "metrics": metrics})
+        return metrics
+
     def _check_outputs(self) -> None:
         files = self.config.files
         for path in (files.final_weights, files.output_dir and record.path_in(files.output_dir)):
             if path and self.cluster.is_first:
                 check_writable(path)
-
-    def _build_model(self) -> keras.Model:
-        with self.cluster.scope():
-            return job.build_model(self.config, self.reader.schema)
 
     def _check_tables(self) -> dict[str, list[int]]:
         """Warns of what is slow, and returns each table's rows by worker."""
@@ -99,32 +123,21 @@ class Run:
             table.name: [count for counts in by_process for count in counts[i]]
             for i, table in enumerate(self.tables)
         }
-        total = sum(map(sum, rows.values()))
-        if self.config.train.optimizer == "adam" and total > _ADAM_ROWS_WORTH_A_WARNING:
-            self.reporter.warn(
-                f"adam steps all {total:,} rows at every step. --optimizer=lazy_adam on a "
-                "run_sok_* runner steps only the rows of the batch.",
-                topic="adam",
-            )
+        self.reporter.rows(rows, self.config.train.optimizer)
         return rows
 
-    def _evaluate(self) -> dict[str, float]:
-        metrics, finite = ClickMetrics(), True
-        batches = self.reader.evaluation(self.config.data.eval_batch_size)
-        for logits, labels, weights in self.trainer.predict(batches):
-            metrics.update(labels, logits, weights)
-            finite &= bool(np.isfinite(logits).all())
-        if not all(self.cluster.gather(lambda: finite)):
-            raise SharedError("the evaluation loss is not finite. Lower --learning_rate.")
-        return metrics.result()
-
     def _describe(self) -> dict[str, Any]:
-        reader = self.reader
+        reader, last = self.reader, self.evaluations[-1] if self.evaluations else {"metrics": {}}
         shapes = {
             "global_batch_size": reader.global_batch_size,
             "slot_num": reader.schema.slots,
             "nnz_per_slot": reader.schema.nnz,
         }
+        target = None
+        if self.target:
+            reached = self.target.met_by(last["metrics"])
+            when = {name: last[name] if reached else None for name in ("step", "seconds")}
+            target = asdict(self.target) | {"reached": reached} | when
         return {
             "runner": self.config.runner.name,
             "workers": self.cluster.size,
@@ -138,4 +151,8 @@ class Run:
                 "dropped_samples": reader.dropped,
                 "eval_samples": reader.eval_samples,
             },
+            **record.timing(self.step_seconds, reader.global_batch_size),
+            "metrics": last["metrics"],
+            "evaluations": self.evaluations,
+            "target": target,
         }

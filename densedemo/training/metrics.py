@@ -76,3 +76,22 @@ class ClickMetrics:
         total, *sums = _cluster_sum(self._sums)
         means = [float(value / total) if total else float("nan") for value in sums]
         return dict(zip(self.names, [self._auc.result(), *means], strict=True))
+
+
+class RankingMetrics:
+    """Hit rate and NDCG at 10, for groups of a positive and then its negatives. Ties are lost."""
+
+    names = ("hr_at_10", "ndcg_at_10")
+
+    def __init__(self, group: int) -> None:
+        self._group, self._sums = group, np.zeros(3)
+
+    def update(self, labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None) -> None:
+        scores = logits.reshape(-1, self._group)
+        ranks = (scores[:, 1:] >= scores[:, :1]).sum(axis=1)
+        hits = ranks[ranks < 10]
+        self._sums += [len(ranks), len(hits), (1 / np.log2(hits + 2)).sum()]
+
+    def result(self) -> dict[str, float]:
+        users, *sums = _cluster_sum(self._sums)
+        return {name: float(total / users) for name, total in zip(self.names, sums, strict=True)}

@@ -86,7 +86,7 @@ def _names(paths: Paths | None) -> list[str]:
 
 
 def _read_ahead(source: Iterable[Samples]) -> Iterator[Any]:
-    batches = map(_as_batch, source)
+    batches = map(as_batch, source)
     with ThreadPoolExecutor(1, "densedemo-reader") as thread:
         coming = thread.submit(next, batches, None)
         while (batch := coming.result()) is not None:
@@ -94,7 +94,7 @@ def _read_ahead(source: Iterable[Samples]) -> Iterator[Any]:
             yield batch
 
 
-def _as_batch(samples: Samples) -> Any:
+def as_batch(samples: Samples) -> Any:
     def tensor(name: str, column: Any) -> Any:
         if isinstance(column, Bags):
             keys, lengths = tensor("keys", column.keys), column.lengths

@@ -78,6 +78,14 @@ def summary(record: dict[str, Any]) -> list[str]:
             f"{record['samples_per_second']:,.0f} samples/s",
         ]
     lines.append(f"Peak memory: {max(record['peak_rss_mb']):,.0f} MB in the largest process")
+    if target := record["target"]:
+        goal = f"{target['metric']}={target['value']:g}"
+        if target["reached"]:
+            lines.append(
+                f"Reached {goal} after {target['step']:,} steps, in {target['seconds']:,.1f} s"
+            )
+        else:
+            lines.append(f"Did not reach {goal}")
     if record["metrics"]:
         samples = record["data"]["eval_samples"]
         lines.append(f"Evaluation on {samples:,} samples: {format_metrics(record['metrics'])}")

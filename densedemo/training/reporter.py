@@ -11,6 +11,9 @@ from densedemo.embedding.engine import Engine
 from densedemo.embedding.table import Table
 from densedemo.training.reader import Reader
 
+_ADAM_ROWS_WORTH_A_WARNING = 1_000_000
+_FEWEST_ROWS_OF_A_SKEW = 16
+
 
 class Reporter:
     def __init__(self, speaks: bool) -> None:
@@ -59,6 +62,24 @@ class Reporter:
             fixed = [table.rows for table in tables if table.rows]
             growing = len(tables) - len(fixed)
             self.info(f"Tables: {len(fixed)} fixed ({sum(fixed):,} rows in all), {growing} growing")
+
+    def rows(self, rows: dict[str, list[int]], optimizer: str) -> None:
+        """Takes each table's rows by worker."""
+        by_worker = [sum(counts) for counts in zip(*rows.values(), strict=True)]
+        total, most = sum(by_worker), max(by_worker, default=0)
+        if optimizer == "adam" and total > _ADAM_ROWS_WORTH_A_WARNING:
+            self.warn(
+                f"adam steps all {total:,} rows at every step. --optimizer=lazy_adam on a "
+                "run_sok_* runner steps only the rows of the batch.",
+                topic="adam",
+            )
+        if most >= _FEWEST_ROWS_OF_A_SKEW and most * len(by_worker) >= 2 * total:
+            self.warn(
+                f"Worker {by_worker.index(most)} holds {most:,} rows, and the mean is "
+                f"{total / len(by_worker):,.0f}. A key's owner is key mod workers, so hash keys "
+                "that share a factor with the worker count, or use another count.",
+                topic="skew",
+            )
 
     @contextmanager
     def steps(self, total: int) -> Iterator[Callable[[int, float], None]]:

@@ -1,6 +1,6 @@
 """The training step, the same on every back end."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from densedemo.embedding.engine import active_engine
 from densedemo.embedding.layer import tables_of
 from densedemo.embedding.optimizer import Agreed, Optimizer
 from densedemo.errors import DenseDemoError, SharedError
-from densedemo.training import batches
+from densedemo.training import batches, feeding
 
 _END = object()
 
@@ -123,24 +123,12 @@ class Trainer:
         if training and (self.optimizer is None or self._loss is None or batch[1] is None):
             raise DenseDemoError("training needs an optimizer, a loss, and batches with labels.")
         if not self._model_is_ready:
-            with self._cluster.scope():  # a symbolic call builds what is not built yet
-                self.model(tf.nest.map_structure(_symbolic, self._inputs(batch[0])))
+            feeding.build(self.model, batch[0])
             tables_of(self.model)  # checks their names
             self._model_is_ready = True
             self._cluster.broadcast([w for w in self.model.weights if "float" in w.dtype])
         if training and self.optimizer:
             self.optimizer.prepare(self.model.trainable_weights)
-
-    def _inputs(self, x: Any) -> Any:
-        """Of a dict of columns, those that a functional model has inputs for."""
-        inputs = getattr(self.model, "inputs", None) and self.model.input
-        if not isinstance(x, Mapping) or inputs is None:
-            return x
-        if isinstance(inputs, Mapping):
-            return {name: x[name] for name in inputs} if set(inputs) <= set(x) else x
-        if all(tensor.name in x for tensor in self.model.inputs):
-            return keras.tree.map_structure(lambda tensor: x[tensor.name], inputs)
-        return x
 
     def _as_workers(self, batch: Any, function: Callable[..., Any]) -> tuple[list[Any], list[Any]]:
         """Calls `function(x, y, weights)` as each worker. Also returns the first one's checks."""
@@ -153,7 +141,7 @@ class Trainer:
         def work() -> tuple[Any, list[checks.Check]]:
             x, y, weights = parts[cluster.local_index()]
             with checks.collected() as found:
-                return function(self._inputs(x), y, weights), found
+                return function(feeding.inputs_for(self.model, x), y, weights), found
 
         results = cluster.run(work)
         return [result for result, _ in results], results[0][1]
@@ -253,10 +241,3 @@ def _empty_batch(batch: Any, data: Any) -> Any:
             "tf.data.Dataset, or one batch of no samples."
         )
     return batches.as_tensors(batches.empty(data.element_spec))
-
-
-def _symbolic(tensor: Any) -> keras.KerasTensor:
-    kind = {tf.RaggedTensor: {"ragged": True}, tf.SparseTensor: {"sparse": True}}.get(
-        type(tensor), {}
-    )
-    return keras.KerasTensor(tuple(batches.spec_of(tensor).shape), tensor.dtype.name, **kind)

@@ -46,3 +46,25 @@ def flip_bit(path, offset, bit=0):
     data = bytearray(Path(path).read_bytes())
     data[offset] ^= 1 << bit
     Path(path).write_bytes(data)
+
+
+def write_table_and_ratings(folder):
+    """`lists.file`, with every kind of column and a key range, and the interactions `ratings.file`."""
+    random = np.random.default_rng(0)
+    rows = ["y,a,b,x,tags,w"]
+    for _ in range(60):
+        label, a, b, x, w = random.integers(0, [2, 9, 4, 50, 3])
+        tags = "|".join(map(str, random.integers(0, 12, random.integers(0, 4))))
+        rows.append(f"{label},{a},{b},{x},{tags},{w + 0.5}")
+    (folder / "lists.csv").write_text("\n".join(rows))
+    columns = ["--label=y", "--categorical=a,b", "--numeric=x", "--multi_valued=tags", "--weight=w"]
+    output = ["--output", folder / "lists.file", "--buckets_per_slot=7"]
+    assert tool("convert", "table", folder / "lists.csv", *columns, *output) == 0
+    ratings = [
+        f"{u},{i},4,{1000 + random.integers(99)}" for u in range(9) for i in random.choice(40, 6)
+    ]
+    (folder / "ratings.csv").write_text("\n".join(ratings))
+    assert (
+        tool("convert", "movielens", folder / "ratings.csv", "--output", folder / "ratings.file")
+        == 0
+    )

@@ -47,7 +47,7 @@ def collectives(graph):
 
 def sources_of_index_keys(graph):
     """For each use of a host-side key index, the op that its keys are a selection or reordering of."""
-    selections = {"GatherV2", "Identity", "Reshape", "SplitV", "EnsureShape"}
+    selections = {"GatherV2", "Identity", "Reshape", "SplitV", "Bitcast", "EnsureShape"}
     sources = []
     for op in graph.get_operations():
         if op.type.startswith("LookupTable"):

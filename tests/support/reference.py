@@ -30,7 +30,7 @@ class Stepper:
             self.squares += squares if self.rule == "adagrad" else squares.mean(1, keepdims=True)
             weights -= rate * gradient / np.sqrt(self.squares + self.epsilon)
         else:
-            at = used if self.rule == "lazy_adam" else slice(None)
+            at = used if self.rule == "lazy_adam" else ...
             self.m[at] = self.beta_1 * self.m[at] + (1 - self.beta_1) * gradient[at]
             self.v[at] = self.beta_2 * self.v[at] + (1 - self.beta_2) * gradient[at] ** 2
             corrected = rate * np.sqrt(1 - self.beta_2**self.t) / (1 - self.beta_1**self.t)
@@ -68,12 +68,14 @@ class DemoModel:
     def logits(self, keys):
         return self.activations(keys)[-1][:, 0]
 
-    def train(self, batches, rule, rate):
+    def train(self, batches, rule, rate, *adam):
+        """`rate` takes the step and whether it is for the table."""
         steppers = {
-            n: Stepper(rule, w.shape, n == "embedding/values") for n, w in self.weights.items()
+            n: Stepper(rule, w.shape, n == "embedding/values", *adam)
+            for n, w in self.weights.items()
         }
         losses = []
-        for keys, labels in batches:
+        for step, (keys, labels) in enumerate(batches):
             values = self.activations(keys)
             logits = values[-1][:, 0]
             losses.append(np.mean(np.logaddexp(0, logits) - labels * logits))
@@ -90,7 +92,8 @@ class DemoModel:
             gradients["embedding/values"] = np.zeros_like(self.weights["embedding/values"])
             np.add.at(gradients["embedding/values"], rows, delta.reshape(len(rows), -1))
             for name, gradient in gradients.items():
-                steppers[name].step(self.weights[name], gradient, rate, np.unique(rows))
+                now = rate(step, name == "embedding/values")
+                steppers[name].step(self.weights[name], gradient, now, np.unique(rows))
         return losses
 
 

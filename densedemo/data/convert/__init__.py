@@ -3,9 +3,9 @@
 import argparse
 
 from densedemo import console
-from densedemo.data.convert import criteo
+from densedemo.data.convert import criteo, movielens, table
 
-FORMATS = {"criteo": criteo}
+FORMATS = {"criteo": criteo, "movielens": movielens, "table": table}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

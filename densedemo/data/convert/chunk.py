@@ -92,6 +92,33 @@ class Chunk:
         self.reject(bad, column, "a finite number")
         return np.where(bad, 0.0, values) + 0.0  # adding zero turns -0 into 0
 
+    def integers(self, column: int) -> np.ndarray:
+        cells = self.ids(column)
+        try:
+            return pc.cast(cells, pa.int64()).to_numpy()
+        except pa.ArrowInvalid:
+            good = pc.match_substring_regex(cells, r"^-?[0-9]{1,18}$")
+            self.reject(~flags(good), column, "a whole number")
+            return pc.cast(pc.if_else(good, cells, "0"), pa.int64()).to_numpy()
+
+    def times(self, column: int) -> np.ndarray:
+        """Numbers as they are, and ISO 8601 dates as seconds since 1970."""
+        cells = self._columns[column]
+        values, _ = self._parse(cells)
+        if np.isnan(values).any():
+            zoned = pc.replace_substring_regex(cells, r"^([0-9-]{10})$", r"\1 00:00:00")
+            zoned = pc.replace_substring_regex(zoned, r"^(.{10})[T ](.{8})(\.[0-9]+)?", r"\1 \2")
+            zoned = pc.replace_substring_regex(zoned, r"^(.{19})(Z| UTC)?$", r"\1+0000")
+            dates = pc.strptime(zoned, "%Y-%m-%d %H:%M:%S%z", "s", error_is_null=True)
+            seconds = dates.cast(pa.int64()).to_numpy(zero_copy_only=False)
+            values = np.where(np.isnan(values), seconds, values)
+        self.reject(~np.isfinite(values), column, "a time (seconds, or 2018-09-24 14:27:30)")
+        return values
+
+    def expect_no_labels(self, column: int) -> None:
+        blank = pc.is_in(pc.utf8_lower(self._columns[column]), pa.array(MISSING))
+        self.reject(~flags(blank), column, "blank, though the file's first rows have no labels")
+
     def labels(self, column: int) -> np.ndarray:
         cells = self._columns[column]
         values, _ = self._parse(cells)

@@ -21,6 +21,22 @@ from densedemo.files import check_writable, refuse_overwrite, staged
 Source = TextSource | ParquetSource
 
 
+def add_buckets_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--buckets_per_slot",
+        type=console.number(int, lambda n: 0 < n <= 2**32, "between 1 and 2^32"),
+        metavar="N",
+        help="fold each slot's ids into N keys, so that a fixed table can hold them",
+    )
+
+
+def with_buckets(schema: Schema, buckets: int | None) -> Schema:
+    slots = range(schema.slots + schema.lists)
+    return (
+        schema.with_ranges([(s * buckets, (s + 1) * buckets) for s in slots]) if buckets else schema
+    )
+
+
 class Conversion:
     def __init__(self, args: argparse.Namespace, expected: Expectation) -> None:
         paths = expand(args.inputs)

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from densedemo import console
 from densedemo.data.convert.chunk import LABEL_WORDS, MISSING, NUMBER, Chunk, flags
-from densedemo.data.convert.conversion import Conversion, Source
+from densedemo.data.convert.conversion import Conversion, Source, add_buckets_flag, with_buckets
 from densedemo.data.convert.layout import Expectation
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
@@ -35,15 +34,11 @@ class _Columns:
     label: int | None
     floats: list[int]
     ids: list[int]
+    blank_label: int | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--buckets_per_slot",
-        type=console.number(int, lambda n: 0 < n <= 2**32, "between 1 and 2^32"),
-        metavar="N",
-        help="fold each slot's ids into N keys, so that a fixed table can hold them",
-    )
+    add_buckets_flag(parser)
     parser.add_argument(
         "--labels",
         choices=["auto", "yes", "no"],
@@ -69,13 +64,16 @@ def run(args: argparse.Namespace) -> None:
             "keys": f"Criteo ids in {buckets} buckets" if buckets else "raw Criteo ids",
         },
     )
-    if buckets:
-        schema = schema.with_ranges([(s * buckets, (s + 1) * buckets) for s in range(SLOTS)])
-    conversion.write(schema, conversion.rows([partial(_parse, c, buckets) for c in layouts]))
+    conversion.write(
+        with_buckets(schema, buckets),
+        conversion.rows([partial(_parse, c, buckets) for c in layouts]),
+    )
 
 
 def _parse(columns: _Columns, buckets: int | None, chunk: Chunk) -> Samples:
     samples = {} if columns.label is None else {"labels": chunk.labels(columns.label)}
+    if columns.blank_label is not None:
+        chunk.expect_no_labels(columns.blank_label)
     floats = np.stack([chunk.numbers(column, blank=0) for column in columns.floats], axis=1)
     ids = np.stack([_read_ids(chunk, column) for column in columns.ids], axis=1) + 1
     slots = np.arange(SLOTS)
@@ -112,8 +110,9 @@ def _find_columns(source: Source, labels: str) -> _Columns:
         raise DenseDemoError(f"{source.path} has no column for a label. Leave out --labels=yes.")
     if label is not None and labels != "yes":
         cells = [row[label].lower() for row in source.sample]
-        absent = bool(cells) and all(cell in MISSING for cell in cells)
-        if labels == "no" or absent or not (named_labels or _holds_labels(source, label, cells)):
+        if cells and all(cell in MISSING for cell in cells):
+            return _Columns(None, floats, ids, blank_label=label)
+        if labels == "no" or not (named_labels or _holds_labels(source, label, cells)):
             label = None
     return _Columns(label, floats, ids)
 
@@ -138,14 +137,21 @@ def _features_by_position(source: Source, labels: list[int]) -> list[int]:
         ids = [cell for cell in cells if len(cell) == _ID_DIGITS and not re.match(NUMBER, cell)]
         return 2 * len(ids) > len(cells)
 
-    if holds_ids(columns[-SLOTS - 1]):
-        if len(columns) == _FEATURES or any(row[columns[-1]] for row in source.sample):
-            raise DenseDemoError(
-                f"{source.path} has ids in column {columns[-SLOTS - 1] + 1}, where the last of the "
-                f"{FLOATS} counts belongs: a column is missing or added. Mend it, or add a header "
-                "(label, I1 to I13, C1 to C26)."
-            )
+    def holds_counts(column: int) -> bool:
+        cells = [row[column] for row in source.sample if row[column]]
+        return bool(cells) and all(re.fullmatch(r"-?[0-9]{1,6}([.,]0)?", cell) for cell in cells)
+
+    ends_in_delimiter = len(columns) > _FEATURES and not any(
+        row[columns[-1]] for row in source.sample
+    )
+    if ends_in_delimiter and holds_ids(columns[-SLOTS - 1]):
         columns.pop()
+    last_count, first_id, second_id = columns[-SLOTS - 1 : -SLOTS + 2]
+    if holds_ids(last_count) or (holds_counts(first_id) and holds_ids(second_id)):
+        raise DenseDemoError(
+            f"the ids in {source.path} do not start in column {first_id + 1}, {SLOTS} from the end: "
+            "a column is missing or added. Mend it, or add a header (label, I1 to I13, C1 to C26)."
+        )
     return columns[-_FEATURES:]
 
 

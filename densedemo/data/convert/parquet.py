@@ -13,7 +13,7 @@ from densedemo.data.convert.chunk import Chunk
 from densedemo.data.convert.layout import SAMPLE_ROWS
 from densedemo.errors import DenseDemoError
 
-LIST_SEPARATOR = "\x1e"  # joins the items of a list column
+LIST_SEPARATOR = "\x01"  # goes before each item of a list column
 _CHUNK_CELLS = 1 << 19
 
 
@@ -63,7 +63,9 @@ def _as_text(column: pa.Array) -> pa.Array:
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         lists = column.cast(pa.list_(kind.value_type))
         items = pa.ListArray.from_arrays(lists.offsets, _as_text(lists.values))
-        return pc.binary_join(items, LIST_SEPARATOR)
+        joined = pc.binary_join(items, LIST_SEPARATOR)
+        marked = pc.binary_join_element_wise("", joined, LIST_SEPARATOR)
+        return pc.if_else(pc.equal(joined, ""), "", marked)
     if pa.types.is_floating(kind):  # whole numbers in full, not as 1e+10
         column = pc.if_else(pc.is_nan(column), None, column)
         wide = column.cast(pa.float64())

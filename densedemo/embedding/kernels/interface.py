@@ -23,10 +23,9 @@ class ShardSpec:
     """Holds no Table, so that a shard is freed with its table."""
 
     width: int
-    rank: int
     workers: int
-    table_rows: int | None  # of a fixed table, in which a key's row is `key // workers`
-    own_rows: int  # of those
+    grows: bool
+    fixed_keys: range  # by row
     max_rows: int  # of this shard, if it grows
     stream: int
     unit: float  # the step between possible first values
@@ -34,9 +33,9 @@ class ShardSpec:
 
     @classmethod
     def of(cls, table: Table, rank: int, workers: int, stream: int, device: str) -> "ShardSpec":
-        own, most = table.fixed_rows_of(rank, workers), table.max_rows_per_worker or 2**31 - 1
+        own, most = table.fixed_keys_of(rank, workers), table.max_rows_per_worker or 2**31 - 1
         unit = table.init_scale / 2**23
-        return cls(table.width, rank, workers, table.rows, own, most, signed(stream), unit, device)
+        return cls(table.width, workers, not table.rows, own, most, signed(stream), unit, device)
 
 
 class Shard(ABC):

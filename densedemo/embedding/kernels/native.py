@@ -20,7 +20,8 @@ def _shaped(tensor: tf.Tensor, *shape: int | None) -> tf.Tensor:
 class NativeShard(Shard):
     def __init__(self, ops: Any, spec: ShardSpec) -> None:
         self._ops, self.spec = ops, spec
-        fields = [spec.width, spec.rank, spec.workers, spec.table_rows or -1, spec.max_rows]
+        rows = -1 if spec.grows else len(spec.fixed_keys)
+        fields = [spec.width, spec.workers, spec.fixed_keys.start, rows, spec.max_rows]
         with tf.device(spec.device):
             self.handle = ops.dense_demo_shard(np.array([*fields, spec.stream]), spec.unit)
 
@@ -92,7 +93,7 @@ class NativeKernels(Kernels):
 
     def claim(self, asked: Received, found: Any) -> tuple[Any, tf.Tensor]:
         handles = [shard.handle for shard in asked.shards]
-        if all(shard.spec.table_rows for shard in asked.shards):
+        if not any(shard.spec.grows for shard in asked.shards):
             return found, tf.zeros([len(handles)])
         rows, full = self._ops.dense_demo_claim(handles, asked.keys, asked.counts, found)
         return rows, _shaped(full, len(handles))

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from densedemo.cluster import int64_ops
 from densedemo.embedding.engine import Request
 from densedemo.embedding.kernels.interface import Kernels, Received, Route, Shard, ShardSpec
 from densedemo.embedding.kernels.portable_shard import PortableShard
@@ -27,7 +28,9 @@ def _length(tensor: tf.Tensor) -> tf.Tensor:
 def _split_like(joined: tf.Tensor, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     if len(parts) == 1:
         return [joined]
-    return list(tf.split(joined, tf.stack([_length(part) for part in parts]), num=len(parts)))
+    return list(
+        int64_ops.split(joined, tf.stack([_length(part) for part in parts]), num=len(parts))
+    )
 
 
 def _by_table(flat: tf.Tensor, sizes: tf.Tensor) -> list[tf.Tensor]:
@@ -35,7 +38,7 @@ def _by_table(flat: tf.Tensor, sizes: tf.Tensor) -> list[tf.Tensor]:
     workers, tables = sizes.shape
     if tables == 1:
         return [flat]
-    pieces = tf.split(flat, tf.reshape(sizes, [-1]), num=workers * tables)
+    pieces = int64_ops.split(flat, tf.reshape(sizes, [-1]), num=workers * tables)
     return [tf.concat(pieces[table::tables], axis=0) for table in range(tables)]
 
 
@@ -45,7 +48,7 @@ def _by_worker(tensors: list[tf.Tensor], counts: tf.Tensor) -> tf.Tensor:
     if workers == 1 or tables == 1:
         return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
     columns = zip(tensors, tf.unstack(counts, axis=1), strict=True)
-    pieces = [tf.split(tensor, rows, num=workers) for tensor, rows in columns]
+    pieces = [int64_ops.split(tensor, rows, num=workers) for tensor, rows in columns]
     return tf.concat([tf.reshape(p[w], [-1]) for w in range(workers) for p in pieces], axis=0)
 
 
@@ -75,7 +78,7 @@ class PortableRoute(Route):
             counts.append(tf.stack([_length(group) for group in groups]))
         self.counts = tf.stack(counts, axis=1)
         self.keys = _by_worker(self._routed, self.counts)
-        self.bounds = tf.stack([[tf.reduce_min(k), tf.reduce_max(k)] for k in self._routed])
+        self.bounds = tf.stack([[int64_ops.reduce_min(k), tf.reduce_max(k)] for k in self._routed])
         self._bags = {i: _bag_of_key(r) for i, r in enumerate(requests) if r.splits is not None}
 
     def expand(self, vectors: tf.Tensor) -> list[tf.Tensor]:
@@ -123,7 +126,7 @@ def _sum_narrow_rows(values: tf.Tensor, positions: tf.Tensor, count: tf.Tensor) 
 
     def compiled() -> tf.Tensor:
         sizes = tf.constant([4**n for n in range(5, 17)], tf.int64)
-        padded = tf.reduce_min(tf.where(sizes >= count, sizes, sizes[-1]))
+        padded = int64_ops.reduce_min(tf.where(sizes >= count, sizes, sizes[-1]))
         return _compiled_sum(values, positions, padded)[:count]
 
     return tf.cond(

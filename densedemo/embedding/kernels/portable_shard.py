@@ -32,20 +32,20 @@ class PortableShard(Shard):
     """Methods that take keys want them distinct."""
 
     def __init__(self, spec: ShardSpec) -> None:
-        self.spec, self._grows = spec, spec.table_rows is None
+        self.spec, self._grows, own = spec, spec.grows, spec.fixed_keys
         self._state: list[tf.Variable] = []
         self._state_fill = 0.0
         # One spare row at least: a key with no row reads row 0, and the result is thrown away.
-        capacity = _FIRST_CAPACITY if self._grows else max(spec.own_rows, 1)
+        capacity = _FIRST_CAPACITY if self._grows else max(len(own), 1)
         self._values = self._matrix(capacity, spec.width, 0.0)
         with tf.device(spec.device):
             if self._grows:
                 self._count = tf.Variable(tf.constant(0, tf.int64), trainable=False)
                 self._keys = self._matrix(capacity, 1, np.int64(0))
             step = max(1, _PIECE_FLOATS // spec.width)
-            for start in range(0, spec.own_rows, step):
-                rows = tf.range(start, min(start + step, spec.own_rows), dtype=tf.int64)
-                _put(self._values, rows, first_values(rows * spec.workers + spec.rank, spec))
+            for start in range(0, len(own), step):
+                rows = tf.range(start, min(start + step, len(own)), dtype=tf.int64)
+                _put(self._values, rows, first_values(own.start + rows * own.step, spec))
         if self._grows:
             with tf.device(_HOST):
                 self._index = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, -1)
@@ -56,14 +56,14 @@ class PortableShard(Shard):
         self._state_fill = fill
 
     def row_count(self) -> int:
-        return int(self._count) if self._grows else self.spec.own_rows
+        return int(self._count) if self._grows else len(self.spec.fixed_keys)
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        rows, spec = np.arange(start, stop), self.spec
+        rows = np.arange(start, stop)
         values = tf.gather(self._values, rows).numpy()
         if self._grows:
             return tf.gather(self._keys, rows).numpy()[:, 0], values
-        return rows * spec.workers + spec.rank, values
+        return self.spec.fixed_keys.start + rows * self.spec.workers, values
 
     def write(self, keys: np.ndarray, values: np.ndarray) -> bool:
         with tf.device(self.spec.device):
@@ -78,8 +78,11 @@ class PortableShard(Shard):
         if self._grows:
             with tf.device(_HOST):
                 return self._index.lookup(keys)
-        inside = (keys >= 0) & (keys < self.spec.table_rows)  # a GPU's gather checks nothing
-        return tf.where(inside, keys // self.spec.workers, tf.constant(-1, tf.int64))
+        own = self.spec.fixed_keys
+        inside = (keys >= own.start) & (
+            keys < own.start + len(own) * own.step
+        )  # a GPU's gather checks nothing
+        return tf.where(inside, (keys - own.start) // own.step, tf.constant(-1, tf.int64))
 
     def gather(self, keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         vectors = tf.gather(self._values, tf.maximum(rows, 0))

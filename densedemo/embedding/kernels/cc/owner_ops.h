@@ -31,7 +31,7 @@ class ShardOp : public OpKernel {
   using OpKernel::OpKernel;
   void Compute(OpKernelContext* ctx) override {
     const auto spec = ctx->input(0).flat<int64_t>();
-    ShardPtr shard(new Shard({int(spec(0)), int(spec(1)), int(spec(2)), spec(3), spec(4), spec(5),
+    ShardPtr shard(new Shard({int(spec(0)), int(spec(1)), spec(2), spec(3), spec(4), spec(5),
                               ctx->input(1).scalar<float>()()}));
     OP_REQUIRES(ctx, shard->Reserve(shard->rows()), OutOfMemory());
     Threads(ctx).Ranges(shard->rows(), shard->spec.width, [&](int64_t begin, int64_t end) {

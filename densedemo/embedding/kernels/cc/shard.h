@@ -56,9 +56,10 @@ class Matrix {
 };
 
 struct ShardSpec {
-  int width, rank, workers;
-  int64_t table_rows;  // of the whole fixed table; -1 if it grows
-  int64_t max_rows;    // of this shard, if it grows
+  int width, workers;
+  int64_t first_key;   // of a fixed shard, whose keys are `workers` apart
+  int64_t fixed_rows;  // -1 if it grows
+  int64_t max_rows;    // if it grows
   int64_t stream;
   float unit;  // the step between possible first values
 };
@@ -69,19 +70,18 @@ class Shard : public tensorflow::ResourceBase {
   explicit Shard(const ShardSpec& spec) : spec(spec), values(spec.width, 0) {}
   std::string DebugString() const override { return "densedemo shard"; }
 
-  bool grows() const { return spec.table_rows < 0; }
-  int64_t rows() const {
-    return grows() ? index_.size() : (spec.table_rows - spec.rank + spec.workers - 1) / spec.workers;
-  }
+  bool grows() const { return spec.fixed_rows < 0; }
+  int64_t rows() const { return grows() ? index_.size() : spec.fixed_rows; }
   int64_t KeyOf(int64_t row) const {
-    return grows() ? index_.keys()[row] : row * spec.workers + spec.rank;
+    return grows() ? index_.keys()[row] : spec.first_key + row * spec.workers;
   }
 
   // The rows of keys that this worker owns; -1 where there is none.
   void Find(const int64_t* keys, int64_t count, int64_t* rows) const {
     for (int64_t i = 0; i < count; ++i) {
       if (!grows()) {
-        rows[i] = keys[i] >= 0 && keys[i] < spec.table_rows ? keys[i] / spec.workers : -1;
+        const uint64_t row = (uint64_t(keys[i]) - uint64_t(spec.first_key)) / spec.workers;
+        rows[i] = row < uint64_t(spec.fixed_rows) ? int64_t(row) : -1;
         continue;
       }
       if (i + kAhead < count) index_.Prefetch(keys[i + kAhead]);

@@ -1,0 +1,100 @@
+"""Batches of (user, item) interactions: positives with drawn negatives, and ranking for evaluation.
+
+The file holds the training pairs sorted by user and item, then each user's held-out pair.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from densedemo.data.datafile import DataFile
+from densedemo.data.fileset import Peers
+from densedemo.data.reader import Batches
+from densedemo.data.samples import Samples
+from densedemo.data.schema import Schema
+from densedemo.errors import DenseDemoError
+from densedemo.hashing import permute, random_bits, salt
+
+NEGATIVES = 4
+
+
+def holds_interactions(schema: Schema) -> bool:
+    return schema.source.get("kind") == "movielens"
+
+
+class InteractionBatches(Batches):
+    """An epoch's sample 5p is positive p, and the next four are its negatives; then all are shuffled.
+
+    Negatives are items that the user has no training pair with. Every process keeps all pairs in
+    memory, 8 bytes each.
+    """
+
+    def __init__(
+        self, file: DataFile, batch_size: int, peers: Peers, seed: int, eval_negatives: int
+    ) -> None:
+        assert file.schema.key_ranges
+        self.name, self.notes, self.schema = file.path, [], replace(file.schema, labels=True)
+        self.batch_size, self._peers, self._seed = batch_size, peers, seed
+        (_, self._users), (_, self._items) = file.schema.key_ranges
+        pairs = file.samples - self._users
+        self._samples = pairs * (1 + NEGATIVES)
+        self.steps_per_epoch, self.dropped = divmod(self._samples, batch_size)
+        self.eval_group = 1 + eval_negatives
+        self.eval_samples = self._users * self.eval_group
+        self._held_out = file.read(slice(pairs, file.samples))["keys"][:, 1, 0].astype(np.int64)
+
+        # A pair's mark is user × items + the count of unseen items below its item. Marks ascend.
+        self._marks, self._starts = np.empty(pairs, np.int64), np.zeros(self._users + 1, np.int64)
+        step = file.schema.samples_per_chunk()
+        for start in range(0, pairs, step):
+            stop = min(start + step, pairs)
+            users, items = file.read(slice(start, stop))["keys"][:, :, 0].astype(np.int64).T
+            self._starts[1:] += np.cumsum(np.bincount(users, minlength=self._users))
+            earlier = np.arange(start, stop) - self._starts[users]
+            self._marks[start:stop] = users * self._items + items - earlier
+        self._unseen = self._items - np.diff(self._starts)
+        if self._unseen.min() < 2:
+            raise DenseDemoError(
+                f"a user in {file.path} has every item, so no negative can be drawn. Use more items."
+            )
+
+    def train_batch(self, epoch: int, step: int) -> Samples:
+        share = self.batch_size // self._peers.count
+        first = step * self.batch_size + self._peers.index * share
+        order = salt(self._seed, epoch, "shuffle")
+        samples = permute(np.arange(first, first + share), self._samples, order)
+        pairs, positive = samples // (1 + NEGATIVES), samples % (1 + NEGATIVES) == 0
+        users, unseen_below = np.divmod(self._marks[pairs], self._items)
+        bits = random_bits(samples.astype(np.uint64), salt(self._seed, epoch, "negatives"))
+        drawn = (bits >> np.uint64(1)).astype(np.int64) % self._unseen[users]
+        own_items = unseen_below + pairs - self._starts[users]
+        return _samples(
+            users, np.where(positive, own_items, self._unseen_item(users, drawn)), positive
+        )
+
+    def eval_batches(self, batch_size: int) -> Iterator[Samples]:
+        """Each user's held-out item, then negatives: all different, if the user has that many."""
+        index, count, group = self._peers.index, self._peers.count, self.eval_group
+        first, last = self._users * index // count, self._users * (index + 1) // count
+        step = max(1, batch_size // count // group)
+        for start in range(first, max(last, first + 1), step):
+            users = np.repeat(np.arange(start, min(start + step, last)), group)
+            place, choices = np.arange(len(users)) % group, self._unseen[users] - 1
+            streams = random_bits(users.astype(np.uint64), salt(self._seed, "evaluation"))
+            drawn, held_out = permute(place % choices, choices, streams), self._held_out[users]
+            items = self._unseen_item(users, drawn)
+            items = np.where(items < held_out, items, self._unseen_item(users, drawn + 1))
+            yield _samples(users, np.where(place == 0, held_out, items), place == 0)
+
+    def _unseen_item(self, users: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Each user's n-th item, from 0, among those that it has no training pair with."""
+        seen_below = np.searchsorted(self._marks, users * self._items + numbers, "right")
+        return numbers + seen_below - self._starts[users]
+
+
+def _samples(users: np.ndarray, items: np.ndarray, positive: np.ndarray) -> Samples:
+    return {
+        "keys": np.stack([users, items], axis=1)[:, :, None],
+        "labels": positive.astype(np.uint8),
+    }

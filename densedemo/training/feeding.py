@@ -1,0 +1,41 @@
+"""Fits a batch's inputs to a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from densedemo.embedding.engine import active_engine
+from densedemo.training import batches
+
+
+def inputs_for(model: keras.Model, x: Any) -> Any:
+    """Of a dict of columns, those that a functional model has inputs for."""
+    if isinstance(x, Mapping) and isinstance(model, keras.Sequential) and model.built:
+        return x.get(model.inputs[0].name, x)
+    if not isinstance(x, Mapping) or not _is_functional(model):
+        return x
+    if isinstance(model.input, Mapping):
+        return {name: x[name] for name in model.input} if set(model.input) <= set(x) else x
+    if all(tensor.name in x for tensor in model.inputs):
+        return keras.tree.map_structure(lambda tensor: x[tensor.name], model.input)
+    return x
+
+
+def build(model: keras.Model, x: Any) -> Any:
+    """Creates the weights that the model lacks, without running it. Returns its symbolic output."""
+    if _is_functional(model):
+        return model.output
+    with active_engine().cluster.scope():
+        return model(tf.nest.map_structure(_symbolic, x))
+
+
+def _is_functional(model: keras.Model) -> bool:
+    return isinstance(model, keras.Function)
+
+
+def _symbolic(tensor: Any) -> keras.KerasTensor:
+    kinds = {"ragged": tf.RaggedTensor, "sparse": tf.SparseTensor}
+    kind = {name: True for name, cls in kinds.items() if isinstance(tensor, cls)}
+    return keras.KerasTensor(tuple(batches.spec_of(tensor).shape), tensor.dtype.name, **kind)

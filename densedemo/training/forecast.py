@@ -1,0 +1,75 @@
+"""Sizes a job from a sample of its data, in one process and without training."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from densedemo.cluster.base import Cluster
+from densedemo.data.opening import check_divides
+from densedemo.embedding.engine import activate
+from densedemo.embedding.exchange import ShardedEngine
+from densedemo.training import job, sizing
+from densedemo.training.config import RunConfig
+from densedemo.training.reader import Reader, as_batch
+
+_SAMPLED_KEYS = 1 << 24
+_SAMPLED_STEPS = 512
+
+
+def forecast(config: RunConfig, cluster: Cluster, workers: int) -> dict[str, Any]:
+    activate(ShardedEngine(cluster, config.train.seed, "portable"))  # it never allocates a table
+    reader = job.open_data(config)
+    job.check_data(config, reader.schema, reader.batches.name)
+    reader.batches.check_trainable()
+    batch_size = reader.global_batch_size
+    check_divides(batch_size, workers)
+    probe = sizing.ModelProbe(job.build_model(config, reader.schema), reader)
+    steps = min(job.total_steps(config, reader.steps_per_epoch), reader.steps_per_epoch)
+    usage = _usage(probe, reader, workers, steps)
+    memory = sizing.memory_per_worker(config, probe, batch_size, workers, usage)
+    sent = sizing.bytes_sent_per_step(config, probe, workers, usage)
+    processes = 1 if config.runner.backend == "mirrored" else workers
+    return {
+        "runner": config.runner.name,
+        "workers": workers,
+        "global_batch_size": batch_size,
+        "tables": {
+            table.name: {
+                "width": table.width,
+                "grows": not table.rows,
+                "rows": table.rows or round(usage.grown_rows[table]),
+                "max_rows_per_worker": table.max_rows_per_worker,
+            }
+            for table in probe.tables
+        },
+        "memory_bytes": memory | {"total": sum(memory.values())},
+        "sent_bytes": sent | {"total": sum(sent.values())},
+        "one_host_bytes": sizing.host_bytes(memory, workers, processes),
+        "host_limit_bytes": sizing.host_limit(config),
+    }
+
+
+def _usage(probe: sizing.ModelProbe, reader: Reader, workers: int, steps: int) -> sizing.Usage:
+    """Counts keys in batches spread over the run, and extends their growth by a power law."""
+    size = reader.global_batch_size
+    first = reader.batches.train_batch(0, 0)
+    mine = {name: column[np.arange(size) < size // workers] for name, column in first.items()}
+    own_keys = probe.keys(as_batch(mine)[0])
+    distinct = {table: float(len(np.unique(keys))) for table, keys in own_keys.items()}
+    growing = [table for table in probe.tables if not table.rows]
+    per_step = max(1, workers * sum(len(keys) for keys in own_keys.values()))
+    sampled = min(steps, _SAMPLED_STEPS, max(2, _SAMPLED_KEYS // per_step)) if growing else 0
+    seen = {table: [np.zeros(0, np.int64)] for table in growing}
+    for i in range(sampled):
+        keys = probe.keys(as_batch(reader.batches.train_batch(0, i * steps // sampled))[0])
+        for table in growing:
+            seen[table].append(np.unique(keys[table]))
+    grown = {}
+    for table, parts in seen.items():
+        half, whole = (len(np.unique(np.concatenate(some))) for some in (parts[::2], parts))
+        grown[table] = float(whole)
+        if half and sampled < steps:
+            exponent = math.log(whole / half) / math.log(sampled / (sampled // 2))
+            grown[table] *= (steps / sampled) ** min(exponent, 1.0)
+    return sizing.Usage(grown, distinct)

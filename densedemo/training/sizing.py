@@ -1,0 +1,190 @@
+"""Estimates a worker's memory and traffic from the model's graph, without allocating a table."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from densedemo import machine
+from densedemo.cluster.base import Cluster
+from densedemo.embedding.engine import Engine, Lookup, Request, activate, active_engine
+from densedemo.embedding.features import OUTPUT_NAME
+from densedemo.embedding.layer import tables_of
+from densedemo.embedding.recording import mark_of
+from densedemo.embedding.rules import Rule
+from densedemo.embedding.table import Table
+from densedemo.errors import DenseDemoError
+from densedemo.training import batches, feeding
+from densedemo.training.config import RunConfig
+from densedemo.training.reader import Reader, as_batch
+
+_RUNTIME_BYTES = 780 << 20  # a process that trains a tiny model, on TensorFlow 2.22
+_INDEX_BYTES_PER_ROW = 48  # a key, and slots of 12 bytes in a table that is a quarter to half full
+# Ops that allocate their result. Element-wise ops mostly write over their input.
+_ALLOCATING = (
+    "MatMul",
+    "BatchMatMul",
+    "Einsum",
+    "Conv",
+    "Concat",
+    "Pack",
+    "Gather",
+    "Transpose",
+    "Tile",
+)
+
+
+class _Listener(Engine):
+    """Notes the keys that a model asks for."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(Cluster(engine.cluster.devices), engine.seed)
+        self.requests: list[Request] = []
+
+    def lookup(self, requests: Sequence[Request], training: bool) -> Lookup:
+        self.requests += requests
+        counts = [tf.size(r.keys) if r.splits is None else tf.size(r.splits) - 1 for r in requests]
+        outputs = [tf.zeros([n, r.table.width]) for n, r in zip(counts, requests, strict=True)]
+        return Lookup(outputs, self._never, self._never)
+
+    def _never(self, *_: Any) -> NoReturn:
+        raise AssertionError("sizing stores and trains nothing")
+
+    attach = update = row_counts = read = write = _never  # type: ignore[assignment]
+
+
+class ModelProbe:
+    """The model's forward pass, traced but never run."""
+
+    def __init__(self, model: keras.Model, reader: Reader) -> None:
+        self.model, self.tables, self._schema = model, tables_of(model), reader.schema
+        listener = _Listener(active_engine())
+
+        def keys_asked(x: Any) -> list[tf.Tensor]:
+            model(feeding.inputs_for(model, x), training=False)
+            return [request.keys for request in listener.requests]
+
+        specs = batches.spec_of(as_batch(reader.schema.no_samples())[0])
+        with _using(listener):
+            self._keys_asked = tf.function(keys_asked, autograph=False).get_concrete_function(specs)
+        self._requests = listener.requests
+
+    def keys(self, x: Any) -> dict[Table, np.ndarray]:
+        """Each table's keys in a batch. TensorFlow prunes the dense layers, as nothing needs them."""
+        asked = list(zip(self._requests, self._keys_asked(x), strict=True))
+        parts = {t: [keys.numpy() for r, keys in asked if r.table is t] for t in self.tables}
+        return {table: np.concatenate([np.zeros(0, np.int64), *parts[table]]) for table in parts}
+
+    def activation_bytes(self, samples: int) -> int:
+        """What the backward pass keeps, and room for the largest gradient that it makes."""
+        sizes = [0]
+        for op in self._keys_asked.graph.get_operations():
+            looked_up = op.type == "Reshape" and op.name.split("/")[-1].startswith(OUTPUT_NAME)
+            if (looked_up or op.type.startswith(_ALLOCATING)) and op.outputs[0].dtype.is_floating:
+                shape = op.outputs[0].shape
+                if shape.rank and shape[0] is None and shape[1:].is_fully_defined():
+                    sizes.append(op.outputs[0].dtype.size * samples * math.prod(shape[1:]))
+        schema = self._schema
+        # Three batches of int64 keys (in use, ready, being read), and a position for each key.
+        inputs = samples * (schema.slots * schema.nnz * (3 * 8 + 4) + schema.floats * 3 * 4)
+        return sum(sizes) + max(sizes) + inputs
+
+    def dense_floats(self, trainable: bool) -> int:
+        weights = self.model.trainable_weights if trainable else self.model.weights
+        return sum(math.prod(weight.shape) for weight in weights if not mark_of(weight))
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the data does to the tables. Left empty, only what is certain is counted."""
+
+    grown_rows: dict[Table, float] = field(default_factory=dict)  # on all workers, at the end
+    distinct_keys: dict[Table, float] = field(default_factory=dict)  # in one worker's batch
+
+
+def memory_per_worker(
+    config: RunConfig, probe: ModelProbe, batch_size: int, workers: int, usage: Usage
+) -> dict[str, int]:
+    """Bytes by purpose. The runtime is paid once a process."""
+    rule = Rule(config.train.optimizer)
+    rows = {t: math.ceil((t.rows or usage.grown_rows.get(t, 0)) / workers) for t in probe.tables}
+    rows = {t: min(count, t.max_rows_per_worker or count) for t, count in rows.items()}
+    table_bytes = [4 * count * table.width for table, count in rows.items()]
+    trained = 4 * probe.dense_floats(trainable=True)
+    state = sum(4 * count * sum(rule.state_widths(t.width)) for t, count in rows.items())
+    # Stock Keras optimizers take a dense gradient and make temporaries of the table's size.
+    stock_copies = {"sgd": 0}.get(rule.name, 2) if config.runner.baseline else 0
+    if config.system.kernels == "portable" and rule.name == "adam":
+        stock_copies = max(stock_copies, 1)
+    vectors = sum(4 * count * table.width for table, count in usage.distinct_keys.items())
+    in_flight = vectors * (4 * workers if config.runner.baseline else 2 if workers == 1 else 4)
+    return {
+        "rows": sum(table_bytes),
+        "key_index": sum(_INDEX_BYTES_PER_ROW * count for t, count in rows.items() if not t.rows),
+        "optimizer_state": state + trained * len(rule.state_widths(1)),
+        "dense_weights": 4 * probe.dense_floats(trainable=False),
+        "gradients": trained * (2 if workers == 1 else 4)
+        + stock_copies * max(table_bytes, default=0),
+        "activations": probe.activation_bytes(batch_size // workers) + int(in_flight),
+        "runtime": _RUNTIME_BYTES,
+    }
+
+
+def bytes_sent_per_step(
+    config: RunConfig, probe: ModelProbe, workers: int, usage: Usage
+) -> dict[str, int]:
+    """By one worker, if keys spread evenly over the owners and all-reduces go round a ring."""
+    keys = sum(8 * count for count in usage.distinct_keys.values())
+    vectors = sum(4 * count * table.width for table, count in usage.distinct_keys.items())
+    to_others = (workers - 1) / workers
+    spread = workers - 1 if config.runner.baseline else to_others  # all-gather, or all-to-all
+    sent = {
+        "keys": keys * spread,
+        "vectors": vectors * spread * (2 if config.runner.baseline else 1),
+        "embedding_gradients": vectors * spread,
+        "dense_gradients": 2 * to_others * 4 * probe.dense_floats(trainable=True),
+    }
+    return {name: round(count) for name, count in sent.items()}
+
+
+def host_bytes(memory: dict[str, int], workers: int, processes: int) -> int:
+    return (sum(memory.values()) - memory["runtime"]) * workers + memory["runtime"] * processes
+
+
+def host_limit(config: RunConfig) -> int:
+    stated = config.system.memory_limit_gb
+    return int(stated * 2**30) if stated else machine.memory_limit_bytes()
+
+
+def check_fits(config: RunConfig, model: keras.Model, reader: Reader, cluster: Cluster) -> None:
+    """Refuses a CPU job that needs more than its host has, before growing tables add to it."""
+    devices = cluster.devices
+    if devices.gpus:
+        return
+    probe = ModelProbe(model, reader)
+    memory = memory_per_worker(config, probe, reader.global_batch_size, cluster.size, Usage())
+    workers = devices.count * devices.processes_on_host
+    needed, limit = host_bytes(memory, workers, devices.processes_on_host), host_limit(config)
+    if needed > limit:
+        largest = max(memory, key=memory.__getitem__).replace("_", " ")
+        raise DenseDemoError(
+            f"the job does not fit in memory: this host's {workers} worker{'s' * (workers > 1)} "
+            f"would need about {needed / 2**30:,.1f} GB, most of it for {largest}, and the limit is "
+            f"{limit / 2**30:,.1f} GB. Use more hosts, smaller tables or a smaller batch; "
+            "`densedemo plan` shows the parts, and --memory_limit_gb sets the limit."
+        )
+
+
+@contextmanager
+def _using(engine: Engine) -> Iterator[None]:
+    previous = active_engine()
+    activate(engine)
+    try:
+        yield
+    finally:
+        activate(previous)

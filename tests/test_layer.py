@@ -1,0 +1,250 @@
+"""The layer, optimizer and trainer in this process, as one worker."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import densedemo
+from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer
+from densedemo.embedding.layer import tables_of
+from densedemo.hashing import first_values, salt
+
+
+def rows_of(engine, table, keys):
+    return first_values(np.ravel(keys), table.width, engine.stream_of(table), table.init_scale)
+
+
+def sequence(layers, shape=()):
+    return keras.Sequential([keras.Input(shape, dtype="int64"), *layers])
+
+
+def sgd_step(layer, keys, upstream, **call):
+    with tf.GradientTape() as tape:
+        output = layer(keys, **call)
+    gradients = tape.gradient(output, layer.trainable_weights, tf.constant(upstream))
+    Optimizer("sgd", 1.0).apply(gradients, layer.trainable_weights)
+    return output.numpy()
+
+
+def test_first_values_are_as_documented():
+    def mix(x):
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    golden, stream = 0x9E3779B97F4A7C15, salt(7, "table", "ids")
+    for key in (0, -1, 2**63 - 1):
+        seed = mix((key * golden + stream) % 2**64)
+        tops = [mix((seed + j * golden) % 2**64) >> 40 for j in (1, 2, 3)]
+        expected = [(top - (top >> 23 << 24)) * 0.05 / 2**23 for top in tops]
+        np.testing.assert_allclose(
+            first_values(np.array([key]), 3, stream, 0.05)[0], expected, rtol=1e-6
+        )
+    many = first_values(np.arange(20_000), 8, stream, 0.05)
+    assert (abs(many.mean()), many.std()) == pytest.approx((0, 0.05 / 3**0.5), abs=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("count", "distinct", "spacing", "width", "bag"),
+    [
+        (400_000, 300, 1, 4, None),  # few rows, many keys
+        (200_000, 90_000, 10**9, 3, None),  # hashed, and the table grows many times
+        (40_000, 20_000, 1, 64, None),  # wide rows, summed by several threads
+        (60_000, 5_000, 77, 24, 20),
+    ],
+)
+def test_large_lookups_take_the_threaded_paths(engine, count, distinct, spacing, width, bag):
+    random, table = np.random.default_rng(0), Table("t", width)
+    keys = (random.integers(0, distinct, count) - 7) * spacing
+    upstream = random.integers(-4, 5, (count // (bag or 1), width)).astype(np.float32)
+    layer = Embedding(table, "sum" if bag else None)
+    output = sgd_step(layer, keys.reshape(-1, bag) if bag else keys, upstream)
+
+    expected = rows_of(engine, table, keys).reshape(len(upstream), -1, width).sum(axis=1)
+    np.testing.assert_allclose(output, expected, atol=1e-6)
+    unique, places = np.unique(keys, return_inverse=True)
+    moved = rows_of(engine, table, unique).astype(np.float64)
+    np.add.at(moved, places, -np.repeat(upstream, bag or 1, axis=0))
+    stored_keys, stored = engine.read_whole(table)
+    np.testing.assert_array_equal(stored_keys, unique)
+    np.testing.assert_allclose(stored, moved, atol=1e-4)
+
+
+def test_fixed_and_growing_agree_and_reading_stores_nothing(engine):
+    fixed, growing = Table("t", 3, rows=50), Table("t", 3)
+    keys = np.array([[[4, 49], [4, 0]]], np.uint8)
+    outputs = [Embedding(table)(keys, training=True).numpy() for table in (fixed, growing)]
+    assert outputs[0].shape == (1, 2, 2, 3)
+    np.testing.assert_array_equal(*outputs)
+    assert engine.row_counts(growing) == [0]
+
+
+@pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
+def test_pooling_agrees_with_tensorflows(engine, combiner):
+    table = Table("t", 3, rows=6)
+    indices, shape = (
+        [[2, 1], [0, 0], [0, 3], [2, 0]],
+        [4, 4],
+    )  # out of order; rows 1 and 3 are empty
+    keys = tf.SparseTensor(indices, tf.constant([5, 1, 1, 2], tf.int64), shape)
+    weights = tf.SparseTensor(indices, [0.5, 2.0, 1.0, 3.0], shape)
+    got = Embedding(table, combiner)(keys, weights=weights).numpy()
+    ordered = map(tf.sparse.reorder, (keys, weights))
+    expected = tf.nn.safe_embedding_lookup_sparse(
+        rows_of(engine, table, range(6)), *ordered, combiner
+    )
+    np.testing.assert_allclose(got, expected, atol=1e-7)
+    assert not got[[1, 3]].any()
+
+
+def shared_model():
+    items = Table("items", 4)
+    last = keras.Input((), dtype="int64", name="last")
+    history = keras.Input((None,), dtype="int64", ragged=True, name="history")
+    first = Embedding({"last": items, "other": Table("other", 2, rows=9, first_key=1)})
+    vectors = first({"last": last, "other": last})
+    pooled = Embedding(items, combiner="mean")(history)
+    joined = keras.layers.Concatenate()([vectors["last"], vectors["other"], pooled])
+    return keras.Model({"last": last, "history": history}, keras.layers.Dense(1)(joined))
+
+
+def shared_batch():
+    return {
+        "last": tf.constant([1, 9], tf.int64),
+        "history": tf.ragged.constant([[9, 5], []], tf.int64),
+    }
+
+
+def test_a_config_rebuilds_fresh_tables_and_keeps_their_sharing(engine):
+    model = shared_model()
+    copies = [keras.Model.from_config(model.get_config()), keras.models.clone_model(model)]
+    tables = [table for each in (model, *copies) for table in tables_of(each)]
+    assert len(set(tables)) == len(tables) == 6
+    for copy in copies:
+        copy.set_weights(model.get_weights())
+        np.testing.assert_array_equal(copy(shared_batch()), model(shared_batch()))
+
+
+def test_a_keras_file_holds_the_rows(engine, here):
+    model, schedule = shared_model(), keras.optimizers.schedules.CosineDecay(0.1, 50)
+    model.compile(Optimizer("adagrad", schedule, embedding_learning_rate=0.5), "mse")
+    history = model.fit(
+        tf.data.Dataset.from_tensors((shared_batch(), [1.0, -1.0])), epochs=3, verbose=0
+    )
+    assert history.history["loss"][-1] < history.history["loss"][0]
+    model.save("model.keras")
+    with pytest.warns(UserWarning, match="optimizer state of sharded tables"):
+        loaded = keras.saving.load_model("model.keras")
+    np.testing.assert_array_equal(loaded(shared_batch()), model(shared_batch()))
+    assert loaded.optimizer.get_config() == model.optimizer.get_config()
+
+
+def test_a_frozen_layer_keeps_its_rows_and_a_dense_optimizer_is_obeyed(engine):
+    layer = Embedding(Table("t", 2, rows=4), trainable=False)
+    model = sequence([layer, keras.layers.Dense(1, kernel_initializer="zeros")])
+    optimizer = Optimizer("sgd", 5.0, dense=keras.optimizers.SGD(0.5, clipvalue=0.01))
+    for _ in Trainer(model, optimizer, "mse").train([(np.arange(4), np.ones(4))] * 2):
+        pass
+    np.testing.assert_array_equal(layer(np.arange(4)), rows_of(engine, layer.tables[0], range(4)))
+    assert model.layers[1].bias.numpy() == pytest.approx([2 * 0.5 * 0.01])
+
+
+def test_sample_weights_regularisers_and_changing_lengths(engine):
+    table = Table("t", 1, rows=4, init_scale=1.0)
+    dense = keras.layers.Dense(
+        1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L2(0.25)
+    )
+    trainer = Trainer(
+        sequence([Embedding(table, "sum"), dense], (None,)), Optimizer("sgd", 0.0), "mse"
+    )
+    rows, weights = rows_of(engine, table, range(4))[:, 0], np.array([3.0, 0.5])
+    for keys in ([[0], [1]], [[0, 3], [2, 2]], [[1, 2, 3], [0, 0, 1]]):
+        expected = np.mean(weights * (rows[np.array(keys)].sum(axis=1) - 1) ** 2) + 0.25
+        assert trainer.train_step(np.array(keys), np.ones(2), weights) == pytest.approx(
+            expected, rel=1e-5
+        )
+
+
+def test_a_callback_can_set_the_rate_of_tables_and_dense_weights(engine):
+    layer = Embedding(Table("t", 2))
+    model = sequence([layer, keras.layers.Dense(1)])
+    model.compile(Optimizer("adam", 0.1), "mse")
+    before = model(np.arange(4)).numpy()
+    stop = keras.callbacks.LearningRateScheduler(lambda *_: 0.0)
+    model.fit(np.arange(4), np.ones(4), callbacks=[stop], verbose=0)
+    np.testing.assert_array_equal(model(np.arange(4)), before)
+    assert engine.row_counts(layer.tables[0]) == [4]
+
+
+def test_fit_reports_a_bad_key_and_a_full_table(engine):
+    for table, phrase in [
+        (Table("t", 2, rows=3), "key 3 is outside"),
+        (Table("t", 2, max_rows_per_worker=3), "is full"),
+    ]:
+        model = sequence([Embedding(table), keras.layers.Dense(1)])
+        model.compile(Optimizer("sgd", 0.1), "mse")
+        with pytest.raises(tf.errors.InvalidArgumentError, match=phrase):
+            model.fit(np.arange(4), np.ones(4), verbose=0)
+        assert not model.layers[1].bias.numpy().any()
+
+
+def test_what_would_leave_tables_untrained_is_an_error(engine):
+    model = sequence([Embedding(Table("t", 2)), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    with pytest.raises(DenseDemoError, match=r"Use densedemo\.Optimizer"):
+        model.fit(np.arange(4), np.ones(4), verbose=0)
+    with tf.GradientTape() as tape:
+        output = tf.function(model)(tf.range(4, dtype=tf.int64))
+    with pytest.raises(DenseDemoError, match=r"same tf\.function"):
+        Optimizer().apply(tape.gradient(output, model.trainable_weights), model.trainable_weights)
+
+
+def test_tables_too_large_for_the_machine_are_refused(engine):
+    with pytest.raises(DenseDemoError, match="do not fit"):
+        Embedding(Table("t", 1024, rows=2**36))(np.arange(3))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "phrase"),
+    [
+        (lambda: Table("t", 0), "width must be"),
+        (lambda: Table("t", 2, rows=5, max_rows_per_worker=5), "only one"),
+        (lambda: Optimizer("ftrl"), "unknown optimizer"),
+        (lambda: Embedding(Table("t", 2), "max"), "unknown combiner"),
+        (lambda: Embedding(Table("t", 2))(keras.Input((3,))), "must be integers"),
+        (lambda: Embedding(Table("t", 2))(tf.ragged.constant([[1], []])), "a combiner"),
+        (lambda: Embedding(Table("t", 2))(np.arange(2), weights=np.ones(2)), "need a combiner"),
+        (
+            lambda: Embedding(Table("t", 2), "sum")([[1, 2]], weights=np.ones((1, 3))),
+            "shape of its keys",
+        ),
+        (lambda: Embedding({"a": Table("t", 2)})({"b": np.arange(2)}), r"a dict of \['a'\]"),
+        (lambda: tables_of(Embedding([Table("t", 2), Table("t", 2)])), "two tables are called"),
+        (lambda: Trainer(keras.Sequential(), keras.optimizers.SGD()), "as `dense`"),
+    ],
+)
+def test_mistakes_are_named(engine, mistake, phrase):
+    with pytest.raises(DenseDemoError, match=phrase):
+        mistake()
+
+
+def test_weights_that_do_not_fit_are_refused(engine, here):
+    layers = [Embedding(Table("t", 2, rows=3)), keras.layers.Dense(1, name="out")]
+    model = sequence(layers)
+    densedemo.save_weights(model, "good.npz")
+    good = dict(np.load("good.npz"))
+    assert sorted(good) == ["out/bias", "out/kernel", "t/keys", "t/values"]
+    changes = [
+        ({"out/kernel": np.zeros((3, 1))}, "has shape"),
+        ({"extra": np.zeros(1)}, "also has extra"),
+        ({"t/keys": np.array([0, 1, 3])}, "key 3 is outside"),
+        ({"t/keys": np.array([0, 1, 1])}, "repeat a key"),
+        ({"t/values": np.zeros((3, 5))}, r"shape \(n, 2\)"),
+        ({"out/bias": np.array([np.inf])}, "not finite"),
+        ({"out/bias": np.array([print])}, "plain arrays"),
+    ]
+    for change, phrase in changes:
+        np.savez("bad.npz", **good | change)
+        with pytest.raises(DenseDemoError, match=phrase):
+            densedemo.load_weights(model, "bad.npz")

@@ -1,0 +1,72 @@
+"""`densedemo plan` against the memory that real jobs take."""
+
+import json
+
+import pytest
+
+from tests.support.data import tool
+from tests.support.processes import python, run_runner
+
+CASES = {
+    "fixed tables": (
+        ["--table_sizes=300000", "--slot_num=8", "--global_batch_size=512", "--iter_num=4"],
+        ["--model=dlrm", "--embedding_vec_size=128", "--optimizer=lazy_adam"],
+    ),
+    "a growing table": (
+        [
+            "--vocabulary_size=1000000000",
+            "--slot_num=20",
+            "--global_batch_size=1000",
+            "--iter_num=60",
+        ],
+        [
+            "--max_vocabulary_size_per_gpu=9000000",
+            "--embedding_vec_size=96",
+            "--dense_units=4",
+            "--num_dense_layers=1",
+        ],
+    ),
+    "activations": (
+        ["--slot_num=100", "--nnz_per_slot=10", "--global_batch_size=32768", "--iter_num=3"],
+        ["--embedding_vec_size=8", "--dense_units=32"],
+    ),
+}
+
+
+def planned(*flags):
+    return json.loads(python("-m", "densedemo", "plan", "--json", *flags).stdout)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_plan_is_within_a_quarter_of_measured_memory(here, case):
+    data_flags, flags = CASES[case]
+    tool("gen-data", *data_flags)
+    memory = planned("--workers=2", *flags)["memory_bytes"]
+    run_runner("run_sok_mpi", 2, *flags, "--output_dir=.")
+    assert memory["total"] > 2 * memory["runtime"]  # so that the constant alone cannot pass
+    for peak in json.loads((here / "run.json").read_text())["peak_rss_mb"]:
+        assert memory["total"] / 2**20 == pytest.approx(peak, rel=0.25)
+
+
+def test_a_plan_allocates_nothing_and_counts_traffic(here):
+    tool(
+        "gen-data",
+        "--slot_num=1",
+        "--vocabulary_size=10",
+        "--global_batch_size=4000",
+        "--iter_num=1",
+    )
+    rows, flags = 2**40, ["--workers=4", "--num_dense_layers=0", "--optimizer=rowwise_adagrad"]
+    plan = planned(*flags, f"--vocabulary_size={rows}")
+    dense = 4 * (2 * 4 + 1)
+    assert plan["memory_bytes"]["rows"] == rows // 4 * 16
+    assert plan["memory_bytes"]["optimizer_state"] == rows // 4 * 4 + dense
+    assert plan["one_host_bytes"] > plan["host_limit_bytes"]
+    # Each worker has all 10 keys, and three quarters of them belong to others.
+    expected = {
+        "keys": 60,
+        "vectors": 120,
+        "embedding_gradients": 120,
+        "dense_gradients": 1.5 * dense,
+    }
+    assert plan["sent_bytes"] == expected | {"total": sum(expected.values())}

@@ -22,7 +22,9 @@ class HelpFormatter(argparse.HelpFormatter):
 
     def _get_help_string(self, action: argparse.Action) -> str | None:
         shown = action.default and action.default is not argparse.SUPPRESS
-        return f"{action.help} (default: %(default)s)" if shown else action.help
+        listed = isinstance(action.default, tuple)
+        default = ",".join(map(str, action.default)) if listed else "%(default)s"
+        return f"{action.help} (default: {default})" if shown else action.help
 
 
 def number(kind: type, accepts: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:

@@ -18,7 +18,7 @@ EVERYWHERE = [
     "fit-native",
     "auc",
 ]
-ALL_RULES = [f"features-{kernels}-{rule}" for kernels in KERNELS for rule in RULES]
+ALL_RULES = [f"features-{k}-{rule}" + "-all" * (rule == "sgd") for k in KERNELS for rule in RULES]
 ORDER = [f"collectives-{kernels}" for kernels in KERNELS]
 CLUSTERS = {
     ("run_sok_mirrored", 1): [*ALL_RULES, *EVERYWHERE, "fit-portable"],

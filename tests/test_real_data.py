@@ -1,4 +1,4 @@
-"""Learning on real logs, with the protocols of docs/results.md."""
+"""Learning on real logs, with the protocols of docs/models.md."""
 
 import json
 

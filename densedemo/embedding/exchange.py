@@ -50,12 +50,10 @@ class ShardedEngine(Engine):
 
         # Send
         route = kernels.route(requests, tables, cluster.size)
-        counts = self._exchange_counts(route, tables, training)  # [sender, owner, table]
+        counts, keys = self._exchange_counts(route, tables, training)
         key_splits = tf.reduce_sum(counts, axis=2)
         float_splits = tf.reduce_sum(counts * [table.width for table in tables], axis=2)
-        asked = Received(
-            shards, cluster.all_to_all(route.keys, key_splits), counts[:, cluster.rank()]
-        )
+        asked = Received(shards, cluster.all_to_all(keys, key_splits), counts[:, cluster.rank()])
         # Look up
         vectors, found = kernels.serve(asked)
         # Return
@@ -68,8 +66,13 @@ class ShardedEngine(Engine):
 
         return Lookup(route.expand(vectors), lambda i: route.unpooled(vectors, i), send_back)
 
-    def _exchange_counts(self, route: Route, tables: list[Table], training: bool) -> tf.Tensor:
-        """Tells all workers everyone's counts, and with them whether anyone has a bad key."""
+    def _exchange_counts(
+        self, route: Route, tables: list[Table], training: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Tells all workers everyone's counts, and with them whether anyone has a bad key.
+
+        Returns the counts, as [sender, owner, table], and the keys to send.
+        """
         workers, width = self.cluster.size, len(tables)
         words = [tf.reshape(route.counts, [-1]), tf.reshape(route.bounds, [-1]), [int(training)]]
         everyone = self.cluster.all_gather(tf.concat(words, axis=0))
@@ -81,8 +84,8 @@ class ShardedEngine(Engine):
             guards += checks.report(
                 int64_ops.reduce_min(modes, 0) < tf.reduce_max(modes, 0), [_OUT_OF_STEP]
             )
-        with tf.control_dependencies(guards):
-            return tf.identity(tf.reshape(counts, [workers, workers, width]))
+        with tf.control_dependencies(guards):  # nothing goes on past a failed check
+            return tf.reshape(counts, [workers, workers, width]), tf.identity(route.keys)
 
     def attach(self, table: Table, rule: Rule) -> None:
         for shard in self._shards_of(table):

@@ -20,6 +20,8 @@ FEATURES = {f"f{i:02}": (list(TABLES)[(i + i // 6) % 3], *kind) for i, kind in e
 FEATURES |= {"cube": ("fixed", "cube", None, False), "single": ("wide", "single", None, False)}
 AGAIN = {"again_1": ("wide", "single", None, False), "again_2": ("wide", "single", None, False)}
 SHAPES = {"dense": (3,), "cube": (2, 2), "single": ()}
+# Each kind of input and each combiner once; it traces much faster than all of them crossed.
+FEW = {name: FEATURES[name] for name in ("f01", "f08", "f16", "cube")}
 GAINED = "f01"  # its weights are multiplied by a trained number
 
 
@@ -38,7 +40,7 @@ def draw_samples(random, count):
     ]
 
 
-def as_batch(samples):
+def as_batch(samples, features):
     def column(name, kind, part, dtype):
         values = [sample[name][part] for sample, _ in samples]
         if kind in SHAPES:
@@ -49,48 +51,50 @@ def as_batch(samples):
         )
         return ragged if kind == "ragged" else ragged.to_sparse()
 
-    x = {name: column(name, f[1], 0, np.int64) for name, f in (FEATURES | AGAIN).items()}
-    x |= {f"{name}_w": column(name, f[1], 1, np.float32) for name, f in FEATURES.items() if f[3]}
+    x = {name: column(name, f[1], 0, np.int64) for name, f in (features | AGAIN).items()}
+    x |= {f"{name}_w": column(name, f[1], 1, np.float32) for name, f in features.items() if f[3]}
     return x, np.array([y for _, y in samples], np.float32)
 
 
 class Model(keras.Model):
     """One layer for all features, and a second layer, called twice, on one of the same tables."""
 
-    def __init__(self):
+    def __init__(self, features):
         super().__init__()
+        self.features = lambda: features  # out of sight of Keras's attribute tracking
         tables = {
             "fixed": densedemo.Table("fixed", 5, rows=23, first_key=-3),
             "narrow": densedemo.Table("narrow", 1),
             "wide": densedemo.Table("wide", 17, max_rows_per_worker=25),
         }
         self.many = densedemo.Embedding(
-            {name: tables[f[0]] for name, f in FEATURES.items()},
-            {name: f[2] for name, f in FEATURES.items()},
+            {name: tables[f[0]] for name, f in features.items()},
+            {name: f[2] for name, f in features.items()},
         )
         self.again = densedemo.Embedding(tables["wide"])
         self.gain = self.add_weight(shape=(), initializer="ones", name="gain")
         self.out = keras.layers.Dense(1, use_bias=False, name="out")
 
     def call(self, x):
-        weights = {name: x[f"{name}_w"] for name, f in FEATURES.items() if f[3]}
+        features = self.features()
+        weights = {name: x[f"{name}_w"] for name, f in features.items() if f[3]}
         weights[GAINED] = weights[GAINED] * self.gain.value
-        vectors = self.many({name: x[name] for name in FEATURES}, weights=weights)
+        vectors = self.many({name: x[name] for name in features}, weights=weights)
         vectors |= {name: self.again(x[name]) for name in AGAIN}
-        ordered = [vectors[name] for name in FEATURES | AGAIN]
+        ordered = [vectors[name] for name in features | AGAIN]
         return self.out(tf.concat([tf.reshape(v, [-1, np.prod(v.shape[1:])]) for v in ordered], 1))
 
 
 class Reference:
-    def __init__(self, arrays, gain_name):
-        self.gain_name = gain_name
+    def __init__(self, features, arrays):
+        self.features, self.gain_name = features, next(n for n in arrays if n.endswith("gain"))
         self.start = {n: a.astype(np.float64) for n, a in arrays.items() if not n.endswith("/keys")}
         self.weights = {name: array.copy() for name, array in self.start.items()}
 
     def terms(self, sample):
         """(table, row, coefficient, place in the dense layer's input, is gained) for each key."""
         place = 0
-        for name, (table, _, combiner, weighted) in (FEATURES | AGAIN).items():
+        for name, (table, _, combiner, weighted) in (self.features | AGAIN).items():
             width, all_keys = TABLES[table]
             keys, weights = (np.ravel(part) for part in sample[name])
             weights = weights.astype(np.float64) if weighted else np.ones(len(keys))

@@ -36,7 +36,7 @@ def weights_of(model):
     return cluster.together(lambda: dict(np.load(FOLDER / "weights.npz")))
 
 
-def features(kernels, rule):
+def features(kernels, rule, which="few"):
     """Uneven batches: a worker with no samples in one, and a process whose data ends early."""
     use(kernels)
     random = np.random.default_rng(0)
@@ -45,15 +45,16 @@ def features(kernels, rule):
     whole = [[sample for part in step for sample in part or []] for step in steps]
     mine = whole if cluster.process_count == 1 else [step[cluster.process_index] for step in steps]
 
+    chosen = {"few": bags.FEW, "all": bags.FEATURES}[which]
     with cluster.scope():
-        model = bags.Model()
+        model = bags.Model(chosen)
     rate = keras.optimizers.schedules.ExponentialDecay(0.02, 1, 0.5)
     table_rate = keras.optimizers.schedules.InverseTimeDecay(0.1, 1, 1.0)
     optimizer = densedemo.Optimizer(
         rule, rate, embedding_learning_rate=table_rate, beta_1=0.8, beta_2=0.9, epsilon=1e-3
     )
     trainer = densedemo.Trainer(model, optimizer, "mse")
-    trainer.traced_step(*bags.as_batch([]))  # builds the model
+    trainer.traced_step(*bags.as_batch([], chosen))  # builds the model
     start = weights_of(model)
     for name, (width, keys) in bags.TABLES.items():
         start[f"{name}/keys"] = keys
@@ -61,8 +62,10 @@ def features(kernels, rule):
     cluster.together(lambda: cluster.is_first and np.savez(FOLDER / "start.npz", **start))
     densedemo.load_weights(model, FOLDER / "start.npz")
 
-    losses = list(trainer.train(bags.as_batch(samples) for samples in mine if samples is not None))
-    reference = bags.Reference(start, next(name for name in start if name.endswith("gain")))
+    losses = list(
+        trainer.train(bags.as_batch(samples, chosen) for samples in mine if samples is not None)
+    )
+    reference = bags.Reference(chosen, start)
     expected = reference.train(whole, rule, lambda s: 0.02 * 0.5**s, lambda s: 0.1 / (1 + s))
     np.testing.assert_allclose(losses, expected, rtol=5e-5)
     reference.assert_matches(weights_of(model))
@@ -225,7 +228,7 @@ def fit(kernels):
         model.compile(densedemo.Optimizer("sgd", 0.2), "mse")
     if len(cluster.local_ranks) > 1:
         with pytest.raises(densedemo.DenseDemoError, match=r"Use densedemo\.Trainer"):
-            model.fit(dataset, verbose=0)
+            model.fit(np.arange(6), np.ones(6), verbose=0)
         return
     even = densedemo.same_length(dataset)
     model.fit(even, epochs=2, validation_data=even, verbose=0)

@@ -137,12 +137,13 @@ def _find_columns(source: Source) -> _Columns:
     columns = list(range(source.width))
     if source.sample and not any(row[-1] for row in source.sample):
         columns.pop()  # a delimiter ends each line
-    time = columns.pop() if len(columns) > 2 and not holds_ratings(columns[-1]) else None
-    # What is left is a user and an item, perhaps with a row number before and a rating after.
     firsts = [row[0] for row in source.sample]
-    if len(columns) == 4 and len(set(firsts)) == len(firsts):
-        columns.pop(0)
-    rating = columns.pop() if len(columns) == 3 and holds_ratings(columns[-1]) else None
+    one_too_many = len(columns) == 5 or (len(columns) == 4 and not holds_ratings(columns[2]))
+    if one_too_many and len(set(firsts)) == len(firsts):
+        columns.pop(0)  # row numbers
+    has_time = len(columns) == 4 or (len(columns) == 3 and not holds_ratings(columns[2]))
+    time = columns.pop() if has_time else None
+    rating = columns.pop() if len(columns) == 3 and holds_ratings(columns[2]) else None
     if len(columns) != 2:
         raise DenseDemoError(
             f"{source.path} has {source.width} columns that are not user, item, rating and time. "

@@ -265,6 +265,7 @@ def test_files_converted_apart_agree_with_files_converted_together(here):
         (0, 2, "column 1 (label): '2' is not a label"),
         (0, None, "column 1 (label): '' is not a label"),
         (3, "12x", "column 4 (I3): '12x' is not a finite number"),
+        (3, "3.157", "column 4 (I3): '3.157' is not clear: the point may mark thousands"),
         (3, "inf", "column 4 (I3): 'inf' is not a finite number"),
         (20, "1.23E+45", "column 21 (C7): '1.23E+45' is not an id"),
         (20, "123456789", "column 21 (C7): '123456789' is not an id"),
@@ -298,6 +299,18 @@ def test_inputs_that_cannot_be_converted(here, refused):
         ("table", table, ["--label=click", "--categorical=user"], "Its columns are: Clicked, user"),
         ("table", table, ["--label=clicked", "--categorical=clicked"], "also named as a feature"),
         ("table", table, ["--categorical=user", "--weight=price"], "'' is not a finite number"),
+        (
+            "table",
+            "a;x\nu;1,5\nv;1.200\n",
+            ["--categorical=a", "--numeric=x"],
+            "may mark thousands",
+        ),
+        (
+            "table",
+            "a,x\nu,1\n",
+            ["--label=y", "--categorical=a", "--numeric=x"],
+            "leave out --label",
+        ),
         ("table", table + '1,"2\n', TABLE_FLAGS, "line 7: the row never ends"),
         ("table", b"PK\x03\x04 and so on", TABLE_FLAGS, "save it as CSV"),
     ]

@@ -21,8 +21,8 @@ FEATURES |= {"cube": ("fixed", "cube", None, False), "single": ("wide", "single"
 AGAIN = {"again_1": ("wide", "single", None, False), "again_2": ("wide", "single", None, False)}
 SHAPES = {"dense": (3,), "cube": (2, 2), "single": ()}
 # Each kind of input and each combiner once; it traces much faster than all of them crossed.
-FEW = {name: FEATURES[name] for name in ("f01", "f08", "f16", "cube")}
-GAINED = "f01"  # its weights are multiplied by a trained number
+FEW = {name: FEATURES[name] for name in ("f04", "f09", "f13", "cube")}
+GAINED = "f13"  # its weights are multiplied by a trained number
 
 
 def draw_samples(random, count):

@@ -83,13 +83,23 @@ class Chunk:
             return cells
         return pc.replace_substring_regex(cells, rf"^(-?[0-9]+)[{marks}]0+$", r"\1")
 
-    def numbers(self, column: int, blank: float | None = None) -> np.ndarray:
-        """Float64 values that also fit a float32. Without `blank`, a blank cell is bad."""
+    def numbers(self, column: int, blank: float | None = None, counts: bool = False) -> np.ndarray:
+        """Float64 values that also fit a float32. Without `blank`, a blank cell is bad.
+
+        So is 3.157 among decimal commas, or among `counts` that are otherwise whole.
+        """
         values, missing = self._parse(self._columns[column])
         if blank is not None:
             values[missing] = blank
         bad = ~(np.abs(values) <= np.finfo(np.float32).max)
         self.reject(bad, column, "a finite number")
+        cells = self._columns[column]
+        decimal_commas = self._decimal_comma and pc.any(pc.match_substring(cells, ",")).as_py()
+        fractions = np.where(bad, 0, values) % 1 != 0
+        if decimal_commas or (counts and fractions.any()):
+            grouped = flags(pc.match_substring_regex(cells, r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"))
+            if decimal_commas or grouped[fractions].all():
+                self.reject(grouped, column, "clear: the point may mark thousands or a fraction")
         return np.where(bad, 0.0, values) + 0.0  # adding zero turns -0 into 0
 
     def integers(self, column: int) -> np.ndarray:

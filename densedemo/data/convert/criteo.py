@@ -74,7 +74,7 @@ def _parse(columns: _Columns, buckets: int | None, chunk: Chunk) -> Samples:
     samples = {} if columns.label is None else {"labels": chunk.labels(columns.label)}
     if columns.blank_label is not None:
         chunk.expect_no_labels(columns.blank_label)
-    floats = np.stack([chunk.numbers(column, blank=0) for column in columns.floats], axis=1)
+    floats = np.stack([chunk.numbers(column, 0, counts=True) for column in columns.floats], axis=1)
     ids = np.stack([_read_ids(chunk, column) for column in columns.ids], axis=1) + 1
     slots = np.arange(SLOTS)
     keys = slots * buckets + ids % buckets if buckets else slots << SLOT_SHIFT | ids

@@ -53,8 +53,7 @@ def run(args: argparse.Namespace) -> None:
         raise DenseDemoError("there is nothing to look up. Give --categorical or --multi_valued.")
     names = tuple(n.lower() for names in wanted.values() for n in names if not n.isdecimal())
     header = {"auto": None, "yes": True, "no": False}[args.header]
-    count = len({name.lower() for names in wanted.values() for name in names})
-    conversion, buckets = Conversion(args, Expectation(count, names, header)), args.buckets_per_slot
+    conversion, buckets = Conversion(args, Expectation(1, names, header)), args.buckets_per_slot
     recipes = [_recipe(source, wanted, args) for source in conversion.sources]
     schema = Schema(
         len(wanted["categorical"]),

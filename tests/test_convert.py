@@ -12,7 +12,9 @@ import pytest
 
 from densedemo.data.convert import movielens, text
 from densedemo.data.datafile import open_data_file
+from densedemo.data.fileset import Peers, open_files
 from densedemo.data.samples import Bags
+from densedemo.errors import DenseDemoError
 from tests.support import data, processes
 from tests.support.data import tool
 
@@ -240,6 +242,37 @@ def test_movielens_sorts_in_runs_and_reads_dates(here, monkeypatch):
     assert converted("movielens", as_text([RATING_NAMES, *dated])) == whole
 
 
+def test_movielens_follows_other_names(here):
+    rows = [[item, user, rating, time] for user, item, rating, time in rating_rows()]
+    renamed = converted(
+        "movielens", as_text([["book_id", "user_id", "rating", "unix_timestamp"], *rows])
+    )
+    assert renamed == converted("movielens", as_text(rating_rows()))
+
+
+def test_first_rows_with_gaps_or_a_last_delimiter_are_data(here):
+    flags = ["--categorical=1,2", "--numeric=3"]
+    assert converted("table", "u,c,p\na,b,NA\nc,d,NA\ne,f,1\n", *flags)["floats"] == [[0], [0], [1]]
+    assert converted("table", "y,a\n1,x,\n0,z,\n", "--label=y", "--categorical=a")["labels"] == [
+        1,
+        0,
+    ]
+
+
+def test_files_with_other_columns_are_not_read_together(here):
+    for order in ("p,q", "q,p"):
+        tool(
+            "convert",
+            "table",
+            save("a,p,q\nx,1,2\n"),
+            "--categorical=a",
+            f"--numeric={order}",
+            f"--output={order}",
+        )
+    with pytest.raises(DenseDemoError, match="do not mean the same"):
+        open_files(["p,q", "q,p"], Peers())
+
+
 def test_buckets_fold_keys_into_a_stated_range(here):
     raw = np.array(expected_criteo(criteo_rows())["keys"])[:, :, 0] % 2**40
     got = np.array(converted("criteo", as_text(criteo_rows()), "--buckets_per_slot=10")["keys"])
@@ -312,6 +345,12 @@ def test_inputs_that_cannot_be_converted(here, refused):
             "leave out --label",
         ),
         ("table", table + '1,"2\n', TABLE_FLAGS, "line 7: the row never ends"),
+        (
+            "table",
+            'a\tb\n1\t"Al\n2\tx\n3\t12" single\n',
+            ["--categorical=b"],
+            "line 2: the row never",
+        ),
         ("table", b"PK\x03\x04 and so on", TABLE_FLAGS, "save it as CSV"),
     ]
     for kind, content, flags, phrase in cases:

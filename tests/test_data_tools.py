@@ -15,6 +15,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from densedemo.data import generate
 from densedemo.data.datafile import open_data_file
+from densedemo.data.samples import concatenate
 from densedemo.machine import nvidia_gpu_count
 from tests.support import data, processes
 from tests.support.data import tool
@@ -68,15 +69,10 @@ def test_zipf_keys_follow_the_law_into_the_tail(here):
     [([], 0.85, 0.95), (["--distribution=zipf"], 0.85, 0.95), (["--labels=random"], 0.46, 0.54)],
 )
 def test_labels_can_be_learned_but_not_perfectly(here, flags, low, high):
-    tool(
-        "gen-data",
-        "--iter_num=8",
-        "--slot_num=8",
-        "--nnz_per_slot=1",
-        "--vocabulary_size=160",
-        *flags,
-    )
-    samples = data.read("data.file")
+    shape = ["--slot_num=8", "--nnz_per_slot=1", "--vocabulary_size=160"]
+    for seed in (0, 1):  # what one seed teaches holds for another
+        tool("gen-data", "--iter_num=6", *shape, *flags, f"--seed={seed}", f"--filename={seed}")
+    samples = concatenate([data.read("0"), data.read("1")])
     x, y = OneHotEncoder().fit_transform(samples["keys"][:, :, 0]), samples["labels"]
     scores = LogisticRegression().fit(x[:9000], y[:9000]).decision_function(x[9000:])
     assert low < roc_auc_score(y[9000:], scores) < high

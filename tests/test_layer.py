@@ -166,6 +166,15 @@ def test_sample_weights_regularisers_and_changing_lengths(engine):
         )
 
 
+@pytest.mark.parametrize("loss", ["mse", lambda y, prediction: (y - prediction) ** 2])
+def test_labels_and_predictions_may_differ_in_a_last_axis_of_one(engine, loss):
+    table, keys, y = Table("t", 1, init_scale=1.0), keras.Input((), dtype="int64"), np.arange(4.0)
+    trainer = Trainer(keras.Model(keys, Embedding(table)(keys)[:, 0]), Optimizer("sgd", 0.0), loss)
+    expected = np.mean((rows_of(engine, table, range(4))[:, 0] - y) ** 2)
+    for labels in (y, y[:, None]):
+        assert trainer.train_step(np.arange(4), labels) == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_callback_can_set_the_rate_of_tables_and_dense_weights(engine):
     layer = Embedding(Table("t", 2))
     model = sequence([layer, keras.layers.Dense(1)])

@@ -16,6 +16,7 @@ EVERYWHERE = [
     "datasets-native",
     "failures-portable",
     "fit-native",
+    "batch_statistics-native",
     "auc",
 ]
 ALL_RULES = [f"features-{k}-{rule}" + "-all" * (rule == "sgd") for k in KERNELS for rule in RULES]
@@ -52,6 +53,13 @@ def test_on_every_process(launched, runner, workers, check):
     processes = 1 if runner == "run_sok_mirrored" else workers
     assert len(list(folder.glob(f"passed-?-{check}"))) == processes, done.stdout[-6000:]
     assert done.returncode == 0 or check != CLUSTERS[runner, workers][-1], done.stdout[-6000:]
+
+
+def test_fit_on_unequal_lengths_ends_with_a_message(here):
+    script = ["-m", "tests.support.library_checks", here, "unequal_fit"]
+    done = start("run_sok_mpi", 2, *script, check=False, timeout=120)
+    assert done.returncode != 0
+    assert "densedemo.same_length()" in done.stdout
 
 
 def test_the_example_gives_one_answer_under_every_launcher(here):

@@ -1,5 +1,6 @@
 """The interface that every back end has, and the cluster of one worker."""
 
+import enum
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,17 @@ from densedemo.errors import DenseDemoError, SharedError
 
 T = TypeVar("T")
 _MESSAGE_WORDS = 1 << 20  # host messages travel in pieces of this many int64
+OUT_OF_STEP = (
+    "the workers are out of step: some went on while others did not. All must make the same calls. "
+    "Under model.fit they need the same number of batches: pass datasets through "
+    "densedemo.same_length(), or use densedemo.Trainer."
+)
+
+
+class Activity(enum.Enum):
+    TRAINING = -1
+    EVALUATING = -2
+    LEAVING = -3
 
 
 def outside_scopes(function: Callable[[], T]) -> T:
@@ -110,6 +122,19 @@ class Cluster:
             self._turn.assign(1.0, read_value=False)
         return result
 
+    def out_of_step(self, activity: Activity) -> tf.Tensor:
+        """A collective that tells whether some worker is doing something else.
+
+        It has the same shape as the first collective of a host message, which gathers lengths, so
+        workers that have parted ways meet here instead of waiting for each other for ever.
+        """
+        everyone = self.all_gather(tf.constant(activity.value, tf.int64))
+        return tf.reduce_any(tf.not_equal(everyone, activity.value))
+
+    def all_are_leaving(self) -> bool:
+        word = Activity.LEAVING.value
+        return bool((self._roll_call(tf.constant(word, tf.int64)).numpy() == word).all())
+
     def broadcast(self, variables: Sequence[Any]) -> None:
         """Gives these Keras float variables the first process's values."""
         if self.process_count == 1 or not variables:
@@ -149,7 +174,9 @@ class Cluster:
             return [array]
         data = array.tobytes()
         words = np.frombuffer(data + bytes(-len(data) % 8), np.int64)
-        sizes = self._gather_size(tf.constant(len(data), tf.int64)).numpy()
+        sizes = self._roll_call(tf.constant(len(data), tf.int64)).numpy()
+        if sizes.min() < 0:
+            raise DenseDemoError(OUT_OF_STEP)
         receives = np.arange(self.size) < (1 if first_only else self.size)
         received: list[list[bytes]] = [[] for _ in sizes]
         for start in range(0, -(-sizes.max() // 8), _MESSAGE_WORDS):
@@ -174,7 +201,7 @@ class Cluster:
         return outside_scopes(create)
 
     @cached_property
-    def _gather_size(self) -> Any:
+    def _roll_call(self) -> Any:
         return tf.function(lambda size: self.all_gather(size), autograph=False)
 
     @cached_property

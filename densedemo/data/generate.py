@@ -165,8 +165,8 @@ class Generator:
         return self._lows + bits
 
     def _scores(self, keys: Any) -> Any:
-        """The sum of a hidden weight for each of a sample's keys."""
-        weights = random_bits(keys, salt(self._seed, "weights")) >> np.uint64(52)
+        """The sum of a hidden weight for each of a sample's keys. All seeds share the weights."""
+        weights = random_bits(keys, salt("weights")) >> np.uint64(52)
         return weights.sum(axis=(1, 2)).astype(np.int64)
 
     def _noise_table(self) -> np.ndarray:

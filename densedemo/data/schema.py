@@ -102,12 +102,16 @@ def common_schema(schemas: Mapping[str, Schema]) -> Schema:
                 f"{name} has {schema.describe()}, but {first_name} has {first.describe()}. "
                 "Files that are read together must have the same columns."
             )
-    recipes = {name: s.source["keys"] for name, s in schemas.items() if "keys" in s.source}
+    recipes = {
+        name: ", ".join([s.source["keys"], *(f"float {n}" for n in s.source.get("numeric", []))])
+        for name, s in schemas.items()
+        if "keys" in s.source
+    }
     for name, recipe in recipes.items():
         other = next(iter(recipes))
         if recipe != recipes[other]:
             raise DenseDemoError(
-                f"the keys of {name} ({recipe}) do not mean the same as those of {other} "
+                f"the columns of {name} ({recipe}) do not mean the same as those of {other} "
                 f"({recipes[other]}). Make both files with the same flags."
             )
     key_type = np.result_type(*{schema.key_type for schema in schemas.values()}).name

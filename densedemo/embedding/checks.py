@@ -40,12 +40,16 @@ def collected() -> Iterator[list[Check]]:
         _worker.checks = None
 
 
+def are_collected() -> bool:
+    return getattr(_worker, "checks", None) is not None
+
+
 def report(
     failed: tf.Tensor, messages: Sequence[str], values: tf.Tensor | None = None
 ) -> list[Any]:
     """Collects the check, or else raises. In a graph, returns the op that will raise."""
     check = Check(failed, tf.zeros_like(failed, tf.int64) if values is None else values, messages)
-    if getattr(_worker, "checks", None) is not None:
+    if are_collected():
         _worker.checks.append(check)
     elif tf.executing_eagerly():
         check.raise_if_failed()

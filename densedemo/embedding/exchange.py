@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.cluster import int64_ops
-from densedemo.cluster.base import Cluster, outside_scopes
+from densedemo.cluster.base import OUT_OF_STEP, Activity, Cluster, outside_scopes
 from densedemo.embedding import checks
 from densedemo.embedding.engine import Delivery, Engine, Lookup, Request
 from densedemo.embedding.kernels import choose_kernels
@@ -17,11 +17,6 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 
 _PIECE_FLOATS = 1 << 22
-_OUT_OF_STEP = (
-    "the workers are out of step: one trains while another evaluates. Under model.fit all need "
-    "the same number of batches: pass datasets through densedemo.same_length(), or use "
-    "densedemo.Trainer."
-)
 
 
 class ShardedEngine(Engine):
@@ -74,16 +69,19 @@ class ShardedEngine(Engine):
         Returns the counts, as [sender, owner, table], and the keys to send.
         """
         workers, width = self.cluster.size, len(tables)
-        words = [tf.reshape(route.counts, [-1]), tf.reshape(route.bounds, [-1]), [int(training)]]
-        everyone = self.cluster.all_gather(tf.concat(words, axis=0))
-        counts, bounds, modes = int64_ops.split(
-            everyone, [workers * width, 2 * width, 1], 3, axis=1
-        )
-        guards = checks.report_keys_outside(tables, tf.reshape(bounds, [workers, width, 2]))
-        if self.cluster.process_count > 1:
-            guards += checks.report(
-                int64_ops.reduce_min(modes, 0) < tf.reduce_max(modes, 0), [_OUT_OF_STEP]
+        guards = []
+        if (
+            self.cluster.process_count > 1 and not checks.are_collected()
+        ):  # Trainer keeps step itself
+            strayed = self.cluster.out_of_step(
+                Activity.TRAINING if training else Activity.EVALUATING
             )
+            guards = checks.report(strayed[tf.newaxis], [OUT_OF_STEP])
+        with tf.control_dependencies(guards):
+            words = tf.concat([tf.reshape(route.counts, [-1]), tf.reshape(route.bounds, [-1])], 0)
+        everyone = self.cluster.all_gather(words)
+        counts, bounds = int64_ops.split(everyone, [workers * width, 2 * width], 2, axis=1)
+        guards = checks.report_keys_outside(tables, tf.reshape(bounds, [workers, width, 2]))
         with tf.control_dependencies(guards):  # nothing goes on past a failed check
             return tf.reshape(counts, [workers, workers, width]), tf.identity(route.keys)
 

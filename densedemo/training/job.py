@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from densedemo.cluster.base import Cluster
+from densedemo.data.interactions import holds_interactions
 from densedemo.data.schema import Schema
 from densedemo.embedding.baseline import BaselineEngine
 from densedemo.embedding.engine import Engine, active_engine
@@ -51,6 +52,11 @@ def check_data(config: RunConfig, schema: Schema, name: str) -> None:
                 f"--{flag}={given} contradicts {name}, which has {schema.describe()}. Leave the "
                 f"flag out, or give --{flag}={actual}."
             )
+    if holds_interactions(schema) and config.model.model == "densedemo":
+        raise DenseDemoError(
+            f"{name} numbers both users and items from 0, and the default model would give them one "
+            "table. Pass --model=ncf."
+        )
     if not schema.labels:
         raise DenseDemoError(f"{name} has no labels to train on. Convert a file that has them.")
     if config.runner.baseline and not (schema.key_ranges or config.model.vocabulary_size):

@@ -1,5 +1,6 @@
 """`densedemo.init`: how a user's own program joins the cluster."""
 
+import atexit
 import importlib
 import os
 import sys
@@ -46,7 +47,7 @@ def init(
         return engine.active_engine().cluster
     cluster = startup.join(backend, device, num_devices or _devices_from_environment())
     if cluster.process_count > 1:
-        _end_job_on_exception(cluster)
+        _end_job_on_failure(cluster)
     if cluster.devices.warning:
         console.warn(cluster.devices.warning)
     announce = console.info if cluster.is_first else lambda _: None
@@ -63,7 +64,9 @@ def _devices_from_environment() -> int | None:
     return int(text) if text else None
 
 
-def _end_job_on_exception(cluster: "Cluster") -> None:
+def _end_job_on_failure(cluster: "Cluster") -> None:
+    from densedemo.cluster.base import OUT_OF_STEP
+
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -72,4 +75,10 @@ def _end_job_on_exception(cluster: "Cluster") -> None:
         previous(kind, error, trace)
         exits.leave(1)
 
+    def on_exit() -> None:
+        if not cluster.all_are_leaving():
+            console.report_error(OUT_OF_STEP)
+            exits.leave(1)
+
     sys.excepthook = hook
+    atexit.register(on_exit)

@@ -22,6 +22,10 @@ def main(runner: Runner, argv: Sequence[str] | None = None) -> None:
         train(config, cluster)
     except DenseDemoError as error:
         exits.fail(error, cluster)
+    except SystemExit as request:  # from a user's model function, once there is a cluster
+        if cluster is None or not request.code:
+            raise
+        exits.fail(DenseDemoError(f"the model's code called sys.exit({request.code!r})."), cluster)
     except KeyboardInterrupt:
         exits.leave(128 + signal.SIGINT)
     except BrokenPipeError:

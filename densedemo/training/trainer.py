@@ -155,12 +155,22 @@ class Trainer:
             with tf.GradientTape() as tape:
                 loss = self._summed_loss(y, self.model(x, training=True), weights, samples)
             gradients = tape.gradient(loss, variables)
+            if self._cluster.size > 1:
+                gradients = _zero_unless(samples > 0, gradients)
             return optimizer.agree(gradients, variables, samples, [loss, active, failed])
 
+        # Moving statistics change in the forward pass, and become NaN on an empty batch.
+        statistics = [
+            w for w in self.model.non_trainable_weights if "float" in w.dtype and w.ndim < 2
+        ]
+        before = [(copy, copy.read_value()) for w in statistics for copy in self._cluster.copies(w)]
         workers, found = self._as_workers(batch, work)
         loss, active, failed = tf.unstack(workers[0].totals, 3)
         problems = tf.concat([[failed > 0], *(check.failed for check in found)], axis=0)
-        optimizer.commit(workers, ~tf.reduce_any(problems))
+        go = ~tf.reduce_any(problems)
+        optimizer.commit(workers, go)
+        for copy, old in before:
+            copy.assign(tf.where(go & tf.math.is_finite(copy), copy, old))
         mean = tf.math.divide_no_nan(loss, workers[0].samples)
         return {"loss": mean, "active": active, "failed": failed}, found
 
@@ -177,8 +187,9 @@ class Trainer:
     def _summed_loss(self, y: Any, prediction: Any, weights: Any, samples: tf.Tensor) -> tf.Tensor:
         """The sum, not the mean: the count of all workers' samples arrives with the all-reduce."""
         y, prediction = tf.nest.map_structure(lambda t: tf.cast(t, tf.float32), (y, prediction))
-        if tf.is_tensor(y) and tf.is_tensor(prediction) and prediction.shape[y.shape.rank :] == [1]:
-            y = y[..., tf.newaxis]
+        if tf.is_tensor(y) and tf.is_tensor(prediction):  # [n] against [n, 1] would broadcast
+            prediction = prediction[:, tf.newaxis] if prediction.shape.rank == 1 else prediction
+            y = y[..., tf.newaxis] if prediction.shape[y.shape.rank :] == [1] else y
         losses = tf.convert_to_tensor(self._loss(y, prediction))
         if not losses.shape.rank:
             raise DenseDemoError(
@@ -220,6 +231,13 @@ class _Step:
     def _graph(self, *args: Any) -> Any:
         result, self._checks = self._build(*args)
         return result, [(check.failed, check.values) for check in self._checks]
+
+
+def _zero_unless(condition: tf.Tensor, gradients: list[Any]) -> list[Any]:
+    """Layers that average over the batch have NaN gradients on an empty one."""
+    dense = {i: gradient for i, gradient in enumerate(gradients) if isinstance(gradient, tf.Tensor)}
+    kept = tf.cond(condition, lambda: dense, lambda: tf.nest.map_structure(tf.zeros_like, dense))
+    return [kept.get(i, gradient) for i, gradient in enumerate(gradients)]
 
 
 def _covering(new: Any, old: Any) -> Any:

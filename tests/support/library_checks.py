@@ -263,6 +263,27 @@ def failures(kernels):
         list(trainer.train(breaking()))
 
 
+def batch_statistics(kernels):
+    """Empty batches, and the step that finds all data ended, must not bring in NaN."""
+    use(kernels)
+    with cluster.scope():
+        keys, norm = keras.Input((), dtype="int64"), keras.layers.BatchNormalization()
+        vectors = densedemo.Embedding(densedemo.Table("t", 2))(keys)
+        model = keras.Model(keys, keras.ops.sum(norm(vectors), axis=1))
+    trainer = densedemo.Trainer(model, densedemo.Optimizer("sgd", 0.1), "mse")
+    assert len(list(trainer.train(uneven_dataset()[0]))) == 3
+    assert np.isfinite([weight.numpy() for weight in norm.weights]).all()
+    assert (norm.gamma.numpy() != 1).all()
+
+
+def unequal_fit():
+    """Not a check: the test expects it to end the job with a message."""
+    model = tiny_model(layer_of("a", 1))
+    model.compile(densedemo.Optimizer(), "mse")
+    keys = np.arange(4 + 4 * cluster.process_index)
+    model.fit(keys, np.sin(keys), batch_size=4, verbose=0)
+
+
 def auc():
     random = np.random.default_rng(0)
     labels, weights = (random.random(300) < 0.7).astype(int), random.random(300)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from densedemo.data.convert.chunk import LABEL_WORDS, NUMBER
+from densedemo.data.convert.chunk import LABEL_WORDS, MISSING, NUMBER
 
 SAMPLE_ROWS = 200
 DOUBLE_COLON = "\x1f"  # stands in for "::", as parsers take one character
@@ -47,7 +47,7 @@ def records(text: str, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
 
 
 def is_value(cell: str) -> bool:
-    return bool(_VALUE.match(cell.replace(",", ".")))
+    return bool(_VALUE.match(cell.replace(",", "."))) or cell.lower() in MISSING[1:]
 
 
 def find_layout(text: str, expected: Expectation) -> Layout:
@@ -74,7 +74,9 @@ def _layout(text: str, delimiter: str, expected: Expectation) -> tuple[tuple[int
         titles = [not any(map(is_value, c)) and not _fills(c, width) for c in table]
         start = titles.index(False) if False in titles else len(table)
         skipped = rows[start - 1][1] if start else 0
-    sample = [cells for cells in table[start:] if len(cells) == width]
+    sample = [
+        cells[:width] for cells in table[start:] if len(cells) >= width and not any(cells[width:])
+    ]
     score = (bool(named), width >= max(expected.min_columns, 2), len(sample), at is not None)
     return score, Layout(delimiter, width, None if at is None else table[at], skipped, sample)
 

@@ -11,6 +11,7 @@ from typing import IO
 
 import numpy as np
 
+from densedemo import console
 from densedemo.data.convert.chunk import NUMBER, Chunk
 from densedemo.data.convert.conversion import Conversion, Source
 from densedemo.data.convert.layout import Expectation
@@ -24,7 +25,7 @@ _NAMES = {
     "user": r"(user|customer|u)(id)?",
     "item": r"(movie|item|film|product|i)(id)?",
     "rating": r"ratings?|score|stars",
-    "time": r"timestamp|time|date(time)?|ts",
+    "time": r".*(time|date|stamp).*|ts|(rated|created|updated)(at|on)",
 }
 _LARGEST_RATING = 10
 
@@ -124,7 +125,20 @@ def _find_columns(source: Source) -> _Columns:
         role: next((i for i, name in enumerate(names) if re.fullmatch(pattern, name)), None)
         for role, pattern in _NAMES.items()
     }
+    for known, other in (("user", "item"), ("item", "user")):
+        if (column := named[known]) is not None and named[other] is None:  # book_id beside user_id
+            beside = [
+                i
+                for i in (column + 1, column - 1)
+                if 0 <= i < len(names) and i not in named.values()
+            ]
+            ids = [i for i in beside if names[i].endswith("id") and names[i] != "id"]
+            named[other] = next(iter(ids or beside), None)
     if named["user"] is not None and named["item"] is not None:
+        if named["time"] is None:
+            console.warn(
+                f"{source.path} has no column named as a time, so a user's last row is held out."
+            )
         return _Columns(named["user"], named["item"], named["rating"], named["time"])
 
     def holds_ratings(column: int) -> bool:

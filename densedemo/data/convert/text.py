@@ -60,7 +60,9 @@ class TextSource:
         self.delimiter = layout.delimiter
         # A quote opens a field only at the field's start; elsewhere it is a character.
         edge = re.escape(":" if layout.delimiter == DOUBLE_COLON else layout.delimiter)
-        quoted, stray = rf'(?<![^\n{edge}])"(?:[^"]++|"")*+"', rf'(?<=[^\n{edge}])"'
+        # One that spans lines must also close at the field's end, or it would swallow rows.
+        quoted = rf'(?<![^\n{edge}])"(?:(?:[^"\n]++|"")*+"|(?:[^"]++|"")*+"(?=[\n{edge}]))'
+        stray = rf'(?<=[^\n{edge}])"'
         self._whole_records = re.compile(rf'(?:(?:[^"\n]++|{quoted}|{stray})*+\n)*+')
 
     def chunks(self) -> Iterator[tuple[Chunk, int]]:

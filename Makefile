@@ -9,7 +9,7 @@ DEMO_DEVICE := $(shell test "$$(nvidia-smi -L 2>/dev/null | grep -c '^GPU ')" = 
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo setup lint test
+.PHONY: demo setup lint test nsys peers
 
 demo: $(VENV)/.installed
 	$(BIN)/densedemo gen-data --filename=runs/demo/data.file
@@ -27,8 +27,22 @@ lint: $(VENV)/.developer
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-test: setup lint
+test: setup lint nsys
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# conda-forge's nsight-compute holds a real nsys. Without one, its test is skipped.
+nsys: $(VENV)/.installed
+	@if ! command -v nsys >/dev/null && command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --no-deps -c conda-forge -p $(abspath $(VENV))/nsight nsight-compute && \
+		ln -sf $(abspath $(VENV))/nsight/nsight-compute*/host/target-linux-*/nsys $(BIN)/nsys; \
+	fi
+
+# The benchmark's peers, in an environment of their own.
+peers:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy
+	.venv-peers/bin/pip install --quiet torchmetrics==1.0.3 tensordict pyre-extensions iopath tqdm
+	.venv-peers/bin/pip install --quiet --no-deps torchrec==1.8.0
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

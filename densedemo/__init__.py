@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from densedemo.embedding.interaction import PairwiseDots
     from densedemo.embedding.layer import Embedding
     from densedemo.embedding.optimizer import Optimizer
     from densedemo.embedding.table import Table
@@ -27,6 +28,7 @@ __all__ = [
     "Embedding",
     "ModelSpec",
     "Optimizer",
+    "PairwiseDots",
     "Reader",
     "Table",
     "Trainer",
@@ -42,6 +44,7 @@ _MODULES = {
     "Embedding": "embedding.layer",
     "ModelSpec": "models.spec",
     "Optimizer": "embedding.optimizer",
+    "PairwiseDots": "embedding.interaction",
     "Reader": "training.reader",
     "Table": "embedding.table",
     "Trainer": "training.trainer",

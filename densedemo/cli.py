@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from densedemo import __version__, console
+from densedemo.bench import command as bench
 from densedemo.data import convert, describe, generate, split
 from densedemo.install import horovod
 from densedemo.training import plan
@@ -15,6 +16,7 @@ COMMANDS = {
     "convert": convert,
     "inspect": describe,
     "plan": plan,
+    "bench": bench,
     "install-horovod": horovod,
 }
 

@@ -8,7 +8,9 @@ T = TypeVar("T")
 
 
 def flag(default: Any, help: str, kind: Any = str, **options: Any) -> Any:
-    """A field that is also `--<its name>`. `options` go to argparse; False makes a switch."""
+    """A field that is also `--<its name>`. False makes a switch. `options` go to argparse,
+    but for `also`, which lists other spellings.
+    """
     how = {"action": "store_true"} if default is False else {"type": kind}
     return field(default=default, metadata={"help": help, **how, **options})
 
@@ -16,7 +18,9 @@ def flag(default: Any, help: str, kind: Any = str, **options: Any) -> Any:
 def add_flags(parser: argparse.ArgumentParser, config: Any) -> None:
     group = parser.add_argument_group(config.__doc__.splitlines()[0].rstrip("."))
     for item in fields(config):
-        group.add_argument(f"--{item.name}", default=item.default, **item.metadata)
+        options = dict(item.metadata)
+        names = [f"--{name}" for name in (item.name, *options.pop("also", ()))]
+        group.add_argument(*names, default=item.default, **options)
 
 
 def read_flags(args: argparse.Namespace, config: type[T]) -> T:

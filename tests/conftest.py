@@ -49,9 +49,12 @@ def cluster():
 
 @pytest.fixture(params=["native", "portable"])
 def engine(request, cluster):
+    import keras
+
     from densedemo.embedding.engine import activate
     from densedemo.embedding.exchange import ShardedEngine
 
+    keras.config.set_dtype_policy("float32")  # an earlier run may have left another
     engine = ShardedEngine(cluster, 0, request.param)
     activate(engine)
     return engine

@@ -1,10 +1,8 @@
 """The runners as a user starts them."""
 
-import importlib.metadata
 import json
 import os
 import re
-import shutil
 import sys
 
 import numpy as np
@@ -124,45 +122,6 @@ def test_an_unusable_gpu_and_a_missing_compiler_are_announced(shards):
     assert output.count("GPU that TensorFlow cannot use") == 1
     assert output.count("no C++ compiler") == 1
     assert "with portable kernels" in output
-
-
-NVTX_TOOL = r"""
-#include <cstdio>
-#include "nvtx3/nvToolsExt.h"
-#include <cstring>
-static nvtxStringHandle_t Register(nvtxDomainHandle_t, const char* text) {
-  return (nvtxStringHandle_t)strdup(text);
-}
-static int Push(nvtxDomainHandle_t, const nvtxEventAttributes_t* event) {
-  fprintf(stderr, "NVTX push %s\n", event->message.ascii);
-  return 0;
-}
-static int Pop(nvtxDomainHandle_t) { return fprintf(stderr, "NVTX pop\n"); }
-extern "C" int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t get) {
-  NvtxFunctionTable table;
-  unsigned size;
-  ((const NvtxExportTableCallbacks*)get(NVTX_ETID_CALLBACKS))
-      ->GetModuleFunctionTable(NVTX_CB_MODULE_CORE2, &table, &size);
-  *table[NVTX_CBID_CORE2_DomainRegisterStringA] = (NvtxFunctionPointer)Register;
-  *table[NVTX_CBID_CORE2_DomainRangePushEx] = (NvtxFunctionPointer)Push;
-  *table[NVTX_CBID_CORE2_DomainRangePop] = (NvtxFunctionPointer)Pop;
-  return 1;
-}
-"""
-
-
-def test_each_step_is_an_nvtx_range(shards):
-    """A profiler attaches to NVTX by injecting a library; so does this test."""
-    processes.require(shutil.which("c++"), "A C++ compiler")
-    files = importlib.metadata.files("tensorflow")
-    header = next(file for file in files if file.match("nvtx3/nvToolsExt.h")).locate()
-    (shards / "tool.cc").write_text(NVTX_TOOL)
-    run(["c++", "-shared", "-fPIC", f"-I{header.parents[1]}", "tool.cc", "-o", "tool.so"])
-    done = run_runner(
-        "run_sok_mirrored", 1, *TINY, "--steps=3", NVTX_INJECTION64_PATH=f"{shards}/tool.so"
-    )
-    events = re.findall(r"^NVTX (.*)$", done.stdout, re.M)
-    assert events == [event for i in range(3) for event in (f"push Iteration_{i}", "pop")]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ import tensorflow as tf
 import densedemo
 from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer
 from densedemo.embedding.layer import tables_of
+from densedemo.embedding.rules import RULES
 from densedemo.hashing import first_values, salt
+from tests.support import reference
 
 
 def rows_of(engine, table, keys):
@@ -71,6 +73,42 @@ def test_large_lookups_take_the_threaded_paths(engine, count, distinct, spacing,
     np.testing.assert_allclose(stored, moved, atol=1e-4)
 
 
+@pytest.mark.parametrize("rule", RULES)
+def test_a_lone_workers_wide_tables_match_the_reference(engine, rule):
+    """Native kernels then skip the exchange's buffers. Two features share a table; a bag is empty."""
+    wide, narrow = Table("wide", 20), Table("narrow", 3, rows=9)
+    layer, optimizer = Embedding([narrow, wide, wide], [None, None, "sum"]), Optimizer(rule, 0.1)
+    start = {table: rows_of(engine, table, range(9)) for table in (wide, narrow)}
+    rows = {table: values.astype(np.float64) for table, values in start.items()}
+    steppers = {
+        table: reference.Stepper(rule, values.shape, True) for table, values in rows.items()
+    }
+    random = np.random.default_rng(0)
+    for _ in range(3):
+        first, second, pooled = random.integers(0, 9, (3, 5))
+        slopes = [
+            random.normal(size=shape).astype(np.float32) for shape in [(5, 3), (5, 20), (3, 20)]
+        ]
+        with tf.GradientTape() as tape:
+            outputs = layer([first, second, tf.RaggedTensor.from_row_lengths(pooled, [2, 0, 3])])
+        sums = [rows[wide][part].sum(axis=0) for part in np.split(pooled, [2, 2])]
+        for output, expected in zip(
+            outputs, (rows[narrow][first], rows[wide][second], sums), strict=True
+        ):
+            np.testing.assert_allclose(output, expected, atol=1e-5)
+        weights = layer.trainable_weights
+        optimizer.apply(tape.gradient(outputs, weights, list(map(tf.constant, slopes))), weights)
+        by_key = np.concatenate([slopes[1], slopes[2][[0, 0, 2, 2, 2]]])
+        for table, keys, values in ((narrow, first, slopes[0]), (wide, [*second, *pooled], by_key)):
+            gradient = np.zeros_like(rows[table])
+            np.add.at(gradient, keys, values)
+            steppers[table].step(rows[table], gradient, 0.1, np.unique(keys))
+    for table, expected in rows.items():
+        reference.assert_same_change(
+            table.name, start[table], Embedding(table)(np.arange(9)).numpy(), expected
+        )
+
+
 def test_fixed_and_growing_agree_and_reading_stores_nothing(engine):
     fixed, growing = Table("t", 3, rows=50), Table("t", 3)
     keys = np.array([[[4, 49], [4, 0]]], np.uint8)
@@ -96,6 +134,41 @@ def test_pooling_agrees_with_tensorflows(engine, combiner):
     )
     np.testing.assert_allclose(got, expected, atol=1e-7)
     assert not got[[1, 3]].any()
+
+
+@pytest.mark.parametrize(("count", "width"), [(2, 1), (5, 16), (27, 64), (4, 83)])
+def test_pairwise_dots_and_their_gradient(engine, count, width):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(count, 300, width)).astype(np.float32)
+    pairs = [(i, j) for i in range(count) for j in range(i)]
+    slopes, vectors = (
+        random.normal(size=(300, len(pairs))).astype(np.float32),
+        list(map(tf.constant, x)),
+    )
+    with tf.GradientTape() as tape:
+        tape.watch(vectors)
+        dots = densedemo.PairwiseDots()(vectors)
+    expected = np.zeros(x.shape)
+    for column, (i, j) in enumerate(pairs):
+        np.testing.assert_allclose(dots.numpy()[:, column], (x[i] * x[j]).sum(axis=1), atol=1e-4)
+        expected[[i, j]] += slopes[:, column, None] * x[[j, i]]
+    np.testing.assert_allclose(
+        tape.gradient(dots, vectors, tf.constant(slopes)), expected, atol=1e-4
+    )
+
+
+def test_loss_scaling_skips_steps_that_overflow_and_then_trains(engine):
+    layer = Embedding(Table("t", 2, rows=4), dtype="mixed_float16")
+    model = sequence([layer, keras.layers.Dense(1, dtype="mixed_float16")])
+    optimizer, before = Optimizer("sgd", 1e-6), model(np.arange(4)).numpy()
+    trainer = Trainer(model, optimizer, "mse")
+    # The bias's gradient is 4 × 2 × 3000 times the scale, which float16 holds once that is 2.
+    trainer.train_step(np.arange(4), np.full(4, 3000.0))
+    assert optimizer.skipped_steps == 1
+    np.testing.assert_array_equal(model(np.arange(4)), before)
+    trainer.train_step(np.arange(4), np.full(4, 3000.0))
+    assert (optimizer.skipped_steps, int(optimizer.iterations)) == (1, 1)
+    assert model.layers[1].bias.numpy() == pytest.approx([1e-6 * 2 * 3000], rel=1e-2)
 
 
 def shared_model():

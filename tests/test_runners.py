@@ -18,6 +18,15 @@ MODEL = [
     f"--num_dense_layers={LAYERS}",
 ]
 ENGINE_RULES = ["sgd", "adagrad", "rowwise_adagrad", "adam", "plugin_adam"]
+SWITCHED = [*MODEL, "--data_filename=fixed.file", "--initial_weights=fixed.npz", "--optimizer=sgd"]
+SWITCHED += ["--learning_rate=0.1", "--eval_filename=fixed_eval.file"]
+SWITCHES = {
+    "profile": ["--profile"],
+    "xla": ["--xla"],
+    "eager": ["--run_eagerly"],
+    "bf16": ["--precision=bf16", "--profile"],
+    "fp16": ["--precision=fp16", "--final_weights=fp16.npz"],
+}
 LAUNCHES = [(runner, workers) for runner in RUNNERS for workers in (1, 2, 3)]
 
 # What may lack a GPU kernel in a portable step, and why.
@@ -37,6 +46,10 @@ class Dataset:
     keys: np.ndarray
     labels: np.ndarray
     weights: dict
+
+    def batches(self):
+        cuts = [slice(step * BATCH, (step + 1) * BATCH) for step in range(STEPS)]
+        return [(self.keys[cut], self.labels[cut]) for cut in cuts]
 
 
 def make_dataset(folder, name, table_keys, fixed):
@@ -126,7 +139,7 @@ def other_jobs(runner, workers):
         ],
         "corrupt": [*MODEL, "--data_filename_prefix=corrupt_"],
     }
-    jobs |= model_jobs()
+    jobs |= model_jobs() | {name: [*SWITCHED, *flags] for name, flags in SWITCHES.items()}
     if runner != "run_tf":
         capped = [*MODEL, "--data_filename=odd_keys.file", "--max_vocabulary_size_per_gpu=10"]
         jobs["graph_growing"] = [*MODEL, "--data_filename=growing.file", "--kernels=portable"]
@@ -192,10 +205,7 @@ def test_training_matches_the_reference(launched, runner, workers, kernels, rule
     launch = launched(runner, workers)
     dataset, job = launch.datasets[name], f"{kernels}-{rule}-{name}"
     model = reference.DemoModel(dataset.weights)
-    cuts = [slice(step * BATCH, (step + 1) * BATCH) for step in range(STEPS)]
-    losses = model.train(
-        [(dataset.keys[c], dataset.labels[c]) for c in cuts], rule, lambda *_: rate_of(rule)
-    )
+    losses = model.train(dataset.batches(), rule, lambda *_: rate_of(rule))
 
     for outcomes in launch.outcomes:
         assert (outcomes[job]["workers"], outcomes[job]["kernels"]) == (workers, kernels)
@@ -223,6 +233,54 @@ def test_a_seed_and_shards_give_the_baselines_losses(launched, runner):
     ours, baseline = (launched(r, 2).outcomes[0]["seeded"]["losses"] for r in (runner, "run_tf"))
     assert len(ours) == STEPS
     np.testing.assert_allclose(ours, baseline, rtol=1e-5)
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_switches_keep_the_answer(launched, runner, switch):
+    launch = launched(runner, 2)
+    dataset, record = launch.datasets["fixed"], launch.outcomes[0][switch]
+    model = reference.DemoModel(dataset.weights)
+    losses = model.train(dataset.batches(), "sgd", lambda *_: 0.1)
+    np.testing.assert_allclose(
+        record["losses"], losses, rtol={"bf16": 1e-2, "fp16": 2e-3}.get(switch, 2e-5)
+    )
+    if switch in ("bf16", "fp16"):
+        assert not np.allclose(record["losses"], losses, rtol=2e-6)  # it did round
+    if switch == "fp16":  # the loss scale must be taken out again, of tables too
+        for name, expected in model.weights.items():
+            before, after = dataset.weights[name], np.load(launch.folder / "fp16.npz")[name]
+            assert np.linalg.norm(after - expected) < 0.05 * np.linalg.norm(expected - before)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_the_profile_has_every_phase_and_counts_the_traffic(launched, runner):
+    launch = launched(runner, 2)
+    record, halved = (launch.outcomes[0][job] for job in ("profile", "bf16"))
+    assert len(record["phases_ms"]) == 9
+    assert all(len(times) == 2 and min(times) > 0 for times in record["phases_ms"].values())
+    profile = record["profile"]
+    assert (
+        profile["slowest_worker"] == np.argmax(profile["own_work_ms"])
+        and profile["overhead_ms"] > 0
+    )
+    # Steps after the warm-up, then workers.
+    distinct = [
+        [np.unique(half) for half in np.split(keys, 2)]
+        for keys, _ in launch.datasets["fixed"].batches()[2:]
+    ]
+    sizes = np.mean([[len(keys) for keys in step] for step in distinct], axis=0)
+    np.testing.assert_allclose(profile["distinct_key_share"], sizes / (BATCH / 2 * SLOTS * NNZ))
+    sent = profile["bytes_sent"]
+    np.testing.assert_allclose(
+        halved["profile"]["bytes_sent"]["vector"], np.divide(sent["vector"], 2)
+    )
+    if runner != "run_tf":
+        away = np.mean(
+            [[np.sum(keys % 2 != rank) for rank, keys in enumerate(step)] for step in distinct], 0
+        )
+        np.testing.assert_allclose(sent["key"], 8 * away)
+        np.testing.assert_allclose(sent["vector"], [4 * WIDTH * away.sum()] * 2)
 
 
 @pytest.mark.parametrize("model", model_jobs())

@@ -92,6 +92,17 @@ def test_ncf_is_the_published_model(trained):
     assert loss == pytest.approx(loss_of(weights, hidden, labels), rel=1e-5)
 
 
+@pytest.mark.parametrize("model", ["dlrm", "ncf"])
+def test_synthetic_data_xla_and_half_precision_on_the_other_models(trained, model):
+    flags = [f"--model={model}", "--use_synthetic_data", "--global_batch_size=16", "--steps=3"]
+    flags += ["--bottom_mlp=4", "--top_mlp=4,1", "--optimizer=sgd", "--learning_rate=0.5"]
+    flags += ["--slot_num=3"] * (model == "dlrm")
+    plain = trained(*flags)["losses"]
+    assert len(set(plain)) == 3
+    assert trained(*flags, "--precision=bf16")["losses"] == pytest.approx(plain, rel=0.05)
+    assert trained(*flags, "--xla")["losses"] == pytest.approx(plain, rel=1e-5)
+
+
 def test_ranking_loses_ties(engine):
     metrics = RankingMetrics(group=13)
     scores = np.array(

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what MPI and the Horovod build need from Debian's packages, or prints the command.
+# Installs what MPI, the Horovod build and the tests need from Debian's packages, or prints the command.
 set -euo pipefail
 
 packages=()
@@ -8,6 +8,11 @@ need mpiexec openmpi-bin
 need mpicxx libopenmpi-dev
 need c++ g++
 need cmake cmake
+if command -v dpkg >/dev/null; then # for the tests of --allocator
+    for package in libjemalloc2 libtcmalloc-minimal4; do
+        dpkg -s "$package" >/dev/null 2>&1 || packages+=("$package")
+    done
+fi
 [ ${#packages[@]} -gt 0 ] || exit 0
 
 sudo=()

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from densedemo import machine
+from densedemo.cluster import affinity
 from densedemo.cluster.launch import Launch
+from densedemo.cluster.startup import Tuning
 from densedemo.errors import DenseDemoError
 
 
@@ -46,21 +48,19 @@ def choose_gpus(
     return tuple(range(wanted)) if mirrored else (launch.local_rank,)
 
 
-def share_of_cores(launch: Launch) -> int:
-    """The launcher's cores, divided among its ranks on this host, within this rank's binding."""
-    mine = total = machine.usable_cores()
-    if launch.local_size > 1 and hasattr(os, "sched_getaffinity"):
-        total = max(mine, len(os.sched_getaffinity(os.getppid())))
-    return max(1, min(mine, total // launch.local_size))
-
-
-def configure(launch: Launch, device: str, num_devices: int | None, mirrored: bool) -> Devices:
+def configure(
+    launch: Launch, device: str, num_devices: int | None, mirrored: bool, tuning: Tuning
+) -> Devices:
     physical = tf.config.list_physical_devices("GPU")
     gpus = choose_gpus(launch, device, len(physical), num_devices, mirrored)
     count = len(gpus) or num_devices or 1
     threading = tf.config.threading
+    warning = None if gpus else affinity.idle_cores_warning(launch)
+    share = max(1, len(affinity.launchers_cores(launch)) // launch.local_size)
+    if tuning.pin:
+        affinity.pin(launch, bool(gpus), mirrored)
     chosen = threading.get_intra_op_parallelism_threads() or os.getenv("TF_NUM_INTRAOP_THREADS")
-    threads = int(chosen or 0) or share_of_cores(launch)
+    threads = tuning.intra or int(chosen or 0) or min(share, machine.usable_cores())
     try:
         if physical:
             tf.config.set_visible_devices([physical[i] for i in gpus], "GPU")
@@ -71,11 +71,12 @@ def configure(launch: Launch, device: str, num_devices: int | None, mirrored: bo
                 tf.config.list_physical_devices("CPU")[0],
                 [tf.config.LogicalDeviceConfiguration() for _ in range(count)],
             )
-        if launch.local_size > 1:  # a process on its own has all cores anyway
+        if threads != machine.usable_cores() or tuning.intra:
             threading.set_intra_op_parallelism_threads(threads)
+        if tuning.inter:
+            threading.set_inter_op_parallelism_threads(tuning.inter)
     except RuntimeError as error:
         raise started_too_early() from error
-    warning = None
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if device == "auto" and not physical and not hidden and machine.nvidia_gpu_count():
         warning = (

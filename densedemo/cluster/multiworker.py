@@ -1,8 +1,6 @@
-"""MultiWorkerMirroredStrategy, with hosts and ports agreed through MPI."""
+"""MultiWorkerMirroredStrategy with TensorFlow's own collectives."""
 
-import os
 import signal
-import socket
 import threading
 import zlib
 from collections.abc import Callable
@@ -13,50 +11,11 @@ import tensorflow as tf
 from densedemo.cluster import int64_ops
 from densedemo.cluster.base import Cluster
 from densedemo.cluster.devices import Devices, started_too_early
-from densedemo.cluster.launch import Launch
-from densedemo.errors import DenseDemoError
 
 T = TypeVar("T")
 _GROUP_KEY = 0x44444D  # far from those that the strategy counts up from 1
 # An all-to-all pads each run to one of these lengths, which wastes at most a quarter.
 _PADDED_LENGTHS = [quarters << shift for shift in range(4, 36) for quarters in (4, 5, 6, 7)]
-
-
-def join(launch: Launch, devices: Devices) -> Cluster:
-    addresses = _agree_on_addresses(launch) if launch.launcher else []
-    return MultiWorkerCluster(devices, launch.rank, addresses if launch.size > 1 else [])
-
-
-def _agree_on_addresses(launch: Launch) -> list[str]:
-    if launch.launcher == "gloo":
-        raise DenseDemoError(
-            "this runner finds its peers through MPI, but was started by horovodrun --gloo. "
-            "Start it with mpiexec, or use run_sok_horovod."
-        )
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError, OSError) as error:
-        raise DenseDemoError(
-            f"MPI cannot be used from Python ({str(error).splitlines()[0]}). Run `make setup`, or "
-            "install an MPI (Debian: openmpi-bin libopenmpi-dev) and `pip install mpi4py`."
-        ) from error
-    world = MPI.COMM_WORLD
-    if world.size != launch.size:
-        raise DenseDemoError(
-            f"mpiexec started {launch.size} processes, but mpi4py sees {world.size}: they belong "
-            "to different MPI installations. Use the mpiexec of the MPI that mpi4py loads."
-        )
-    # Each holds its port until all have one, so that no two on a host get the same.
-    with socket.socket() as holder:
-        holder.bind(("", 0))
-        everyone = world.allgather((socket.gethostname(), holder.getsockname()[1]))
-    hosts = {host for host, _ in everyone}
-    if len(hosts) == 1:
-        everyone, hosts = [("localhost", port) for _, port in everyone], {"localhost"}
-    # gRPC would send even these connections to an HTTP proxy.
-    unproxied = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
-    os.environ["no_grpc_proxy"] = ",".join(filter(None, [unproxied, *sorted(hosts)]))  # noqa: SIM112
-    return [f"{host}:{port}" for host, port in everyone]
 
 
 class MultiWorkerCluster(Cluster):

@@ -1,6 +1,5 @@
 """Loads TensorFlow with the right settings and joins the cluster."""
 
-import ctypes
 import importlib
 import importlib.util
 import logging
@@ -11,6 +10,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from densedemo.cluster.launch import Launch
@@ -20,7 +20,14 @@ if TYPE_CHECKING:
     from densedemo.cluster.base import Cluster
 
 BACKENDS = ("mirrored", "mpi", "horovod")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+@dataclass(frozen=True)
+class Tuning:
+    inter: int | None = None  # TensorFlow's threads between ops, and within one
+    intra: int | None = None
+    pin: bool = False
+    transport: str = "auto"  # of the mpi backend: "mpi" or "tensorflow"
 
 
 def join(
@@ -28,9 +35,10 @@ def join(
     device: str = "auto",
     num_devices: int | None = None,
     verbose: bool = True,
+    tuning: Tuning | None = None,
 ) -> "Cluster":
     """Every process of a job calls this once, before TensorFlow runs any op."""
-    launch = Launch.detect()
+    launch, tuning = Launch.detect(), tuning or Tuning()
     if backend == "auto":
         horovod = launch.by_horovodrun and importlib.util.find_spec("horovod")
         backend = "horovod" if horovod else "mpi" if launch.launcher else "mirrored"
@@ -50,9 +58,12 @@ def join(
     from densedemo.cluster import devices
 
     with nullcontext() if verbose else _held_stderr():
-        chosen = devices.configure(launch, device, num_devices, backend == "mirrored")
-    module = {"mpi": "multiworker"}.get(backend, backend)
-    cluster: Cluster = importlib.import_module(f"densedemo.cluster.{module}").join(launch, chosen)
+        chosen = devices.configure(launch, device, num_devices, backend == "mirrored", tuning)
+    if backend == "mpi":
+        from densedemo.cluster import mpi
+
+        return mpi.join(launch, chosen, tuning.transport)
+    cluster: Cluster = importlib.import_module(f"densedemo.cluster.{backend}").join(launch, chosen)
     return cluster
 
 
@@ -74,16 +85,6 @@ def load_tensorflow(verbose: bool) -> None:
         raise DenseDemoError(
             f"Keras runs on {keras.backend.backend()} here. Set KERAS_BACKEND=tensorflow."
         )
-
-
-def keep_freed_memory() -> None:
-    """Has glibc reuse large buffers; otherwise every step faults its tensors' pages in afresh."""
-    tuned_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)  # the other arenas cannot hold a buffer over 64 MB
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @contextmanager

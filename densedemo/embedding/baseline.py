@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from densedemo.cluster import int64_ops
 from densedemo.cluster.base import Cluster, outside_scopes
-from densedemo.embedding import checks
+from densedemo.embedding import checks, phases
 from densedemo.embedding.engine import Delivery, Engine, Lookup, Request
 from densedemo.embedding.rules import ADAGRAD_START, Rule
 from densedemo.embedding.table import Table
@@ -35,13 +35,13 @@ class BaselineEngine(Engine):
         self._variables: WeakKeyDictionary[Table, tf.Variable] = WeakKeyDictionary()
         self._optimizers: WeakKeyDictionary[Table, Any] = WeakKeyDictionary()
 
-    def lookup(self, requests: Sequence[Request], training: bool) -> Lookup:
+    def lookup(self, requests: Sequence[Request], training: bool, wire: Any = tf.float32) -> Lookup:
         tables = list(dict.fromkeys(request.table for request in requests))
         bounds = tf.stack([[int64_ops.reduce_min(r.keys), tf.reduce_max(r.keys)] for r in requests])
         checks.report_keys_outside([r.table for r in requests], self.cluster.all_gather(bounds))
         widths = list(dict.fromkeys(table.width for table in tables))
         groups = [[i for i, r in enumerate(requests) if r.table.width == w] for w in widths]
-        trips = [_RoundTrip(self, [requests[i] for i in group]) for group in groups]
+        trips = [_RoundTrip(self, [requests[i] for i in group], wire) for group in groups]
         rows: dict[int, tf.Tensor] = {}
         for group, trip in zip(groups, trips, strict=True):
             rows.update(zip(group, trip.rows, strict=True))
@@ -139,8 +139,8 @@ class BaselineEngine(Engine):
 class _RoundTrip:
     """The lookup of requests of one width. The k-th key of table t of T travels as k × T + t."""
 
-    def __init__(self, engine: BaselineEngine, requests: list[Request]) -> None:
-        self._cluster = cluster = engine.cluster
+    def __init__(self, engine: BaselineEngine, requests: list[Request], wire: Any) -> None:
+        self._cluster, self._wire = (cluster := engine.cluster), wire
         tables = list(dict.fromkeys(request.table for request in requests))
         variables = [engine.variable(table) for table in tables]
         ids = [(r.keys - r.table.first_key) * len(tables) + tables.index(r.table) for r in requests]
@@ -150,7 +150,13 @@ class _RoundTrip:
         self._count = tf.size(distinct, tf.int64)
         start = tf.reduce_sum(cluster.all_gather(self._count)[: cluster.rank()])
 
-        wanted = self._all_gather(distinct)
+        others = cluster.size - 1
+        counts = {"key_bytes": 8 * others * self._count, "distinct_keys": self._count - 1}
+        wanted = phases.mark(
+            "lookup",
+            self._all_gather(distinct),
+            lambda: counts | {"keys": tf.size(self._positions)},
+        )
         keys, table_numbers = wanted // len(tables), wanted % len(tables)
         self._owned: dict[Table, tuple[tf.Tensor, tf.Tensor]] = {}  # places in `wanted`, and rows
         for number, table in enumerate(tables):
@@ -164,15 +170,21 @@ class _RoundTrip:
             tf.concat(places, axis=0),
             tf.size(wanted, tf.int64),
         )
-        vectors = self._all_reduce(vectors)[start : start + self._count]
+        # Round a ring for all vectors, and later this worker's gradients to each of the others.
+        rows_sent = 2 * others * tf.size(wanted, tf.int64) // cluster.size + others * self._count
+        row_bytes = tables[0].width * wire.size
+        vectors = phases.mark(
+            "vector_exchange", vectors, lambda: {"vector_bytes": rows_sent * row_bytes}
+        )
+        vectors = self._all_reduce(tf.cast(vectors, wire))[start : start + self._count]
+        vectors = tf.cast(vectors, tf.float32)
         sizes = tf.stack([tf.size(request.keys, tf.int64) for request in requests])
         self.rows = tf.split(tf.gather(vectors, self._positions), sizes, num=len(requests))
 
     def send_back(self, gradients: list[tf.Tensor]) -> dict[Table, tf.IndexedSlices]:
         joined = tf.concat(gradients, axis=0)
-        everyone = self._all_gather(
-            tf.math.unsorted_segment_sum(joined, self._positions, self._count)
-        )
+        sums = tf.math.unsorted_segment_sum(joined, self._positions, self._count)
+        everyone = tf.cast(self._all_gather(tf.cast(sums, self._wire)), tf.float32)
         return {
             table: tf.IndexedSlices(tf.gather(everyone, places), rows)
             for table, (places, rows) in self._owned.items()

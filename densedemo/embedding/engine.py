@@ -54,6 +54,7 @@ class Engine(ABC):
 
     name: str
     kernels: str
+    native_ops: Any = None  # the loaded C++ ops, if this engine runs on them
 
     def __init__(self, cluster: Cluster, seed: int) -> None:
         self.cluster, self.seed = cluster, seed
@@ -82,8 +83,11 @@ class Engine(ABC):
             )
 
     @abstractmethod
-    def lookup(self, requests: Sequence[Request], training: bool) -> Lookup:
-        """A collective. It changes no table: new rows are created on the way back."""
+    def lookup(self, requests: Sequence[Request], training: bool, wire: Any = tf.float32) -> Lookup:
+        """A collective. It changes no table: new rows are created on the way back.
+
+        Vectors and their gradients cross between workers as `wire`, and are float32 otherwise.
+        """
 
     @abstractmethod
     def attach(self, table: Table, rule: Rule) -> None:

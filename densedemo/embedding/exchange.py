@@ -1,6 +1,8 @@
 """The sharded engine: send keys to their owners, look up, return the vectors; and the way back."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -8,7 +10,7 @@ import tensorflow as tf
 
 from densedemo.cluster import int64_ops
 from densedemo.cluster.base import OUT_OF_STEP, Activity, Cluster, outside_scopes
-from densedemo.embedding import checks
+from densedemo.embedding import checks, phases
 from densedemo.embedding.engine import Delivery, Engine, Lookup, Request
 from densedemo.embedding.kernels import choose_kernels
 from densedemo.embedding.kernels.interface import Received, Route, Shard, ShardSpec
@@ -33,10 +35,10 @@ class ShardedEngine(Engine):
     ) -> None:
         super().__init__(cluster, seed)
         self._kernels = choose_kernels(kernels, cluster, announce)
-        self.kernels = self._kernels.name
+        self.kernels, self.native_ops = self._kernels.name, self._kernels.native_ops
         self._shards: WeakKeyDictionary[Table, list[Shard]] = WeakKeyDictionary()
 
-    def lookup(self, requests: Sequence[Request], training: bool) -> Lookup:
+    def lookup(self, requests: Sequence[Request], training: bool, wire: Any = tf.float32) -> Lookup:
         cluster, kernels = self.cluster, self._kernels
         tables = list(dict.fromkeys(request.table for request in requests))
         if not all(table in self._shards for table in tables):
@@ -48,18 +50,63 @@ class ShardedEngine(Engine):
         counts, keys = self._exchange_counts(route, tables, training)
         key_splits = tf.reduce_sum(counts, axis=2)
         float_splits = tf.reduce_sum(counts * [table.width for table in tables], axis=2)
-        asked = Received(shards, cluster.all_to_all(keys, key_splits), counts[:, cluster.rank()])
+        keys = phases.mark(
+            "lookup",
+            cluster.all_to_all(keys, key_splits),
+            lambda: {
+                "key_bytes": 8 * self._sent(key_splits),
+                "keys": tf.add_n([tf.size(request.keys) for request in requests]),
+                "distinct_keys": tf.size(route.keys),
+            },
+        )
+        asked = Received(shards, keys, counts[:, cluster.rank()])
+        if cluster.size == 1 and (served := kernels.serve_directly(asked, route)):
+            return self._direct_lookup(tables, asked, route, *served)
         # Look up
         vectors, found = kernels.serve(asked)
         # Return
-        vectors = cluster.all_to_all(vectors, tf.transpose(float_splits))
+        vectors = phases.mark("vector_exchange", vectors)
+        vectors = self._send_floats(vectors, tf.transpose(float_splits), wire)
+
+        def both_ways() -> dict[str, tf.Tensor]:
+            floats = self._sent(float_splits) + self._sent(tf.transpose(float_splits))
+            return {"vector_bytes": wire.size * floats}
 
         def send_back(gradients: list[tf.Tensor]) -> Delivery:
-            sums = cluster.all_to_all(route.collapse(gradients), float_splits)
-            rows, full = kernels.claim(asked, found)
+            sums = self._send_floats(route.collapse(gradients), float_splits, wire)
+            sums, arrived = phases.mark("embedding_update", (sums, keys), both_ways)
+            rows, full = kernels.claim(replace(asked, keys=arrived), found)
             return Delivery(tables, full, tf.reduce_sum(sums), (asked, rows, sums))
 
         return Lookup(route.expand(vectors), lambda i: route.unpooled(vectors, i), send_back)
+
+    def _direct_lookup(
+        self,
+        tables: list[Table],
+        asked: Received,
+        route: Route,
+        outputs: list[tf.Tensor],
+        found: Any,
+    ) -> Lookup:
+        def send_back(gradients: list[tf.Tensor]) -> Delivery:
+            gradients, keys = phases.mark("embedding_update", (gradients, asked.keys))
+            rows, full = self._kernels.claim(replace(asked, keys=keys), found)
+            total = tf.add_n([tf.reduce_sum(gradient) for gradient in gradients])
+            return Delivery(tables, full, total, (asked, rows, (route, gradients)))
+
+        return Lookup(
+            outputs, lambda i: route.unpooled(self._kernels.serve(asked)[0], i), send_back
+        )
+
+    def _send_floats(self, values: tf.Tensor, splits: tf.Tensor, wire: Any) -> tf.Tensor:
+        if wire.size >= 4 or self.cluster.size == 1:
+            return self.cluster.all_to_all(values, splits)
+        bits = tf.bitcast(tf.cast(values, wire), tf.float16)  # Horovod refuses bfloat16
+        return tf.cast(tf.bitcast(self.cluster.all_to_all(bits, splits), wire), tf.float32)
+
+    def _sent(self, splits: tf.Tensor) -> tf.Tensor:
+        rank = self.cluster.rank()
+        return tf.reduce_sum(splits[rank]) - splits[rank, rank]
 
     def _exchange_counts(
         self, route: Route, tables: list[Table], training: bool

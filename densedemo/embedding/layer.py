@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from densedemo.embedding import recording
+from densedemo.embedding import phases, recording
 from densedemo.embedding.engine import Engine, Lookup, Request, active_engine
 from densedemo.embedding.features import COMBINERS, Feature, output_shape
 from densedemo.embedding.table import Table
@@ -122,7 +122,12 @@ class Embedding(keras.layers.Layer):
         if _inferring_shapes():
             rows = [tf.compat.v1.placeholder(tf.float32, [None, r.table.width]) for r in requests]
         elif active_engine().cluster.in_worker():
-            lookup = active_engine().lookup(requests, bool(training))
+            sent = phases.mark("key_exchange", [request.keys for request in requests])
+            requests = [replace(r, keys=keys) for r, keys in zip(requests, sent, strict=True)]
+            lookup = active_engine().lookup(
+                requests, bool(training), tf.as_dtype(self.compute_dtype)
+            )
+            lookup = replace(lookup, outputs=phases.mark("dense_forward_backward", lookup.outputs))
             learnable = {i: f.weights for i, f in enumerate(features) if f.weights is not None}
             rows = recording.watch(self._anchor, lookup, requests, learnable, features[0].samples)
         else:

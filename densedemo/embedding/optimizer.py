@@ -10,9 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.cluster.base import outside_scopes
-from densedemo.embedding import checks, recording
+from densedemo.embedding import checks, phases, recording
 from densedemo.embedding.engine import Delivery, active_engine
 from densedemo.embedding.layer import distinct_tables
+from densedemo.embedding.loss_scale import LossScale
 from densedemo.embedding.rules import ADAGRAD_START, Rule
 from densedemo.errors import DenseDemoError
 
@@ -31,6 +32,7 @@ class Agreed:
     samples: tf.Tensor  # in the global batch
     totals: tf.Tensor  # of the numbers that the caller sent along
     sound: tf.Tensor  # false if a table is full or a number is not finite
+    overflowed: tf.Tensor  # with loss scaling, this skips the step and is no error
 
 
 def _dense(gradient: Any, variable: Any) -> tf.Tensor:
@@ -73,6 +75,7 @@ class Optimizer(keras.optimizers.Optimizer):
         outside_scopes(lambda: initialise(learning_rate=rate, name=name))
         self.rule = Rule(rule, beta_1, beta_2, epsilon)
         self.embedding_learning_rate = embedding_learning_rate
+        self._loss_scale: LossScale | None = None
         self._dense_config = None if dense is None else keras.optimizers.serialize(dense)
         self._dense = outside_scopes(
             lambda: (
@@ -120,6 +123,18 @@ class Optimizer(keras.optimizers.Optimizer):
         for check in found:
             checks.report(check.failed, check.messages, check.values)
 
+    def use_loss_scaling(self) -> None:
+        """For `Trainer`, which passes its summed loss through `scale_sum`."""
+        self._loss_scale = self._loss_scale or outside_scopes(LossScale)
+
+    def scale_sum(self, value: tf.Tensor) -> tf.Tensor:
+        return value * self._loss_scale.factor if self._loss_scale else value
+
+    @property
+    def skipped_steps(self) -> int:
+        """The steps that loss scaling left out because a gradient overflowed."""
+        return int(self._loss_scale.skipped_steps) if self._loss_scale else 0
+
     def agree(
         self,
         gradients: Sequence[Any],
@@ -146,19 +161,25 @@ class Optimizer(keras.optimizers.Optimizer):
                     lambda g: tf.math.multiply_no_nan(g, tf.cast(samples, g.dtype)),
                     (local, upstream),
                 )
+        local, upstream = phases.mark("vector_exchange", (local, upstream))
         deliveries = [r.lookup.send_back(g) for r, g in zip(records, upstream, strict=True)]
 
         tables = [table for delivery in deliveries for table in delivery.tables]
+        # Zero times a sum is NaN if any of its terms is not finite.
         probe = tf.add_n([0.0 * samples, *(0.0 * delivery.total for delivery in deliveries)])
         status = tf.concat([[samples, probe, *numbers], *(d.full for d in deliveries)], axis=0)
-        *summed, status = self._all_reduce([*local, status])
+        ring_bytes = 8 * sum(int(np.prod(g.shape)) for g in local) * (1 - 1 / cluster.size)
+        sent = phases.mark("all_reduce", [*local, status], lambda: {"all_reduce_bytes": ring_bytes})
+        *summed, status = phases.mark("embedding_update", self._all_reduce(sent))
         samples, probe, totals, full = tf.split(status, [1, 1, len(numbers), len(tables)])
-        sums = [tf.cast(tf.reduce_sum(tensor), tf.float32) for tensor in (probe, totals, *summed)]
-        failed = tf.concat([full > 0, [~tf.math.is_finite(tf.add_n(sums))]], axis=0)
+        sums = [tf.cast(tf.reduce_sum(tensor), tf.float32) for tensor in (probe, *summed)]
+        overflowed = ~tf.math.is_finite(tf.add_n(sums))
+        fatal = overflowed & ~self._loss_scale.can_shrink() if self._loss_scale else overflowed
+        failed = tf.concat([full > 0, [fatal | ~tf.math.is_finite(tf.reduce_sum(totals))]], axis=0)
         step = tf.fill([len(tables) + 1], tf.cast(self.iterations, tf.int64))
         checks.report(failed, [*map(checks.table_full, tables), _NOT_FINITE], step)
         pairs = list(zip(summed, dense, strict=True))
-        return Agreed(pairs, deliveries, samples[0], totals, ~tf.reduce_any(failed))
+        return Agreed(pairs, deliveries, samples[0], totals, ~tf.reduce_any(failed), overflowed)
 
     def commit(self, workers: Sequence[Agreed], go: tf.Tensor) -> None:
         """The local half of a step, for this process's workers, outside `cluster.run`.
@@ -170,16 +191,18 @@ class Optimizer(keras.optimizers.Optimizer):
         cluster = engine.cluster
 
         def step() -> None:
-            scale, count = 1 / first.samples, self.iterations + 1
+            scale, count = 1 / self.scale_sum(first.samples), self.iterations + 1
             rate = self.embedding_learning_rate
             rate = self.learning_rate if rate is None else rate
             rate = tf.cast(rate(self.iterations) if callable(rate) else rate, tf.float32)
-            for index, (worker, device) in enumerate(
-                zip(workers, cluster.devices.names, strict=True)
-            ):
-                if worker.deliveries:
-                    with tf.device(device):
-                        engine.update(index, worker.deliveries, self.rule, rate, count, scale)
+
+            def update_tables() -> None:
+                for index, worker in enumerate(workers):
+                    if worker.deliveries:
+                        with tf.device(cluster.devices.names[index]):
+                            engine.update(index, worker.deliveries, self.rule, rate, count, scale)
+
+            scale = phases.mark_after("dense_update", scale, update_tables)
             self._dense.apply(
                 [gradient * tf.cast(scale, gradient.dtype) for gradient, _ in first.dense],
                 [self._first_copy(variable) for _, variable in first.dense],
@@ -192,7 +215,10 @@ class Optimizer(keras.optimizers.Optimizer):
                     follower.assign(leader)
             self.iterations.assign_add(1)
 
-        tf.cond(go & (first.samples > 0), step, lambda: None)
+        go &= first.samples > 0
+        tf.cond(go & ~first.overflowed, step, lambda: None)
+        if loss_scale := self._loss_scale:
+            tf.cond(go, lambda: loss_scale.adapt(first.overflowed), lambda: None)
 
     def load_own_variables(self, store: Any) -> None:
         super().load_own_variables(store)

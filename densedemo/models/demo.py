@@ -16,5 +16,5 @@ def build(spec: densedemo.ModelSpec) -> keras.Model:
     hidden = keras.layers.Flatten()(densedemo.Embedding(table, name="embedding")(keys))
     for i in range(spec.flags.num_dense_layers):
         hidden = keras.layers.Dense(spec.flags.dense_units, "relu", name=f"dense_{i}")(hidden)
-    logit = keras.layers.Dense(1, name="logit")(hidden)
+    logit = keras.layers.Dense(1, dtype="float32", name="logit")(hidden)
     return keras.Model({"keys": keys}, logit, name="densedemo")

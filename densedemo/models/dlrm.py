@@ -3,7 +3,6 @@
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 import densedemo
@@ -28,12 +27,11 @@ def build(spec: densedemo.ModelSpec) -> keras.Model:
     else:
         dense = ops.mean(ops.stack(vectors, axis=1), axis=1)
 
-    count = len(vectors) + 1
-    stacked = ops.reshape(ops.concatenate([dense, *vectors], axis=1), (-1, count, width))
-    products = keras.layers.Flatten()(keras.layers.Dot(axes=2)([stacked, stacked]))
-    pairs = ops.take(products, np.flatnonzero(np.tri(count, k=-1)), axis=1)
+    pairs = densedemo.PairwiseDots()([dense, *vectors])
     hidden = _mlp(ops.concatenate([dense, pairs], axis=1), flags.top_mlp[:-1], "top")
-    return keras.Model(inputs, keras.layers.Dense(1, name="logit")(hidden), name="dlrm")
+    return keras.Model(
+        inputs, keras.layers.Dense(1, dtype="float32", name="logit")(hidden), name="dlrm"
+    )
 
 
 def _look_up(spec: densedemo.ModelSpec, inputs: dict[str, Any], width: int) -> list[Any]:

@@ -32,4 +32,6 @@ def build(spec: densedemo.ModelSpec) -> keras.Model:
     for i, units in enumerate(layers):
         hidden = keras.layers.Dense(units, "relu", name=f"mlp_{i}")(hidden)
     both = ops.concatenate([vectors["user_mf"] * vectors["item_mf"], hidden], axis=1)
-    return keras.Model({"keys": keys}, keras.layers.Dense(1, name="logit")(both), name="ncf")
+    return keras.Model(
+        {"keys": keys}, keras.layers.Dense(1, dtype="float32", name="logit")(both), name="ncf"
+    )

@@ -53,6 +53,7 @@ class DataConfig:
     )
     data_splited: int = flag(0, "1: --data_filename is the prefix of shards", int, choices=[0, 1])
     data_filename_prefix: str | None = flag(None, "read the shards <prefix><i>.file")
+    use_synthetic_data: bool = flag(False, "generate batches in memory and read no file")
     global_batch_size: int | None = flag(
         None, "samples a step on all workers (default: the generator's, or 1536)", positive_int
     )
@@ -120,6 +121,27 @@ class SystemConfig:
         "auto is native on the CPU, portable on GPUs",
         choices=["auto", "native", "portable"],
     )
+    precision: str = flag(
+        "fp32", "of computing; weights stay float32", choices=["fp32", "bf16", "fp16"]
+    )
+    xla: bool = flag(False, "compile the dense part with XLA")
+    run_eagerly: bool = flag(False, "run steps op by op, for debugging")
+    inter: int | None = flag(None, "threads that run ops side by side", positive_int)
+    intra: int | None = flag(
+        None, "threads within an op (default: a share of the cores)", positive_int
+    )
+    allocator: str = flag(
+        "auto",
+        "auto has glibc keep freed memory",
+        choices=["auto", "system", "jemalloc", "tcmalloc"],
+    )
+    affinity: bool = flag(False, "pin each worker to cores of one NUMA node", also=["dgx_a100"])
+    transport: str = flag(
+        "auto",
+        "how run_sok_mpi moves data; auto is mpi on the CPU",
+        choices=["auto", "mpi", "tensorflow"],
+    )
+    profile: bool = flag(False, "time the phases of the step")
     memory_limit_gb: float | None = flag(
         None, "refuse a job that needs more on a host (default: its memory)", positive_float
     )
@@ -130,7 +152,7 @@ class SystemConfig:
 class FilesConfig:
     """Results."""
 
-    output_dir: str | None = flag(None, "write run.json here", metavar="DIR")
+    output_dir: str | None = flag(None, "write run.json and results.yaml here", metavar="DIR")
     initial_weights: str | None = flag(None, "start from these arrays", metavar="F.npz")
     final_weights: str | None = flag(None, "write the trained arrays", metavar="F.npz")
 
@@ -192,6 +214,12 @@ def _check(config: RunConfig) -> None:
         ("data_filename", "data_filename_prefix"),
         ("eval_filename", "eval_fraction"),
         ("epochs", "steps"),
+        ("xla", "run_eagerly"),
+        *(
+            ("use_synthetic_data", name)
+            for name in ("data_filename", "data_filename_prefix", "data_splited")
+        ),
+        *(("use_synthetic_data", name) for name in ("eval_filename", "eval_fraction", "shuffle")),
     ]
     for first, second in rivals:
         if flags[first] and flags[second]:
@@ -207,6 +235,8 @@ def _check(config: RunConfig) -> None:
             f"run_tf uses stock Keras optimizers, which have no {config.train.optimizer}. Choose "
             f"from {', '.join(runner.optimizers)}, or use a run_sok_* runner."
         )
+    if config.system.transport == "mpi" and runner.name != "run_sok_mpi":
+        raise DenseDemoError("--transport is for run_sok_mpi. Leave it out.")
     if runner.baseline and config.system.kernels == "native":
         raise DenseDemoError("run_tf uses stock TensorFlow ops only. Leave out --kernels=native.")
     if runner.baseline and flags["max_vocabulary_size_per_gpu"] and not flags["vocabulary_size"]:

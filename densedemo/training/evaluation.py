@@ -7,16 +7,16 @@ import numpy as np
 from densedemo.embedding.engine import active_engine
 from densedemo.errors import SharedError
 from densedemo.training.metrics import ClickMetrics, RankingMetrics
-from densedemo.training.reader import Reader
+from densedemo.training.reader import BatchSource
 from densedemo.training.trainer import Trainer
 
 
-def new_metrics(reader: Reader) -> ClickMetrics | RankingMetrics:
+def new_metrics(reader: BatchSource) -> ClickMetrics | RankingMetrics:
     group = reader.batches.eval_group
     return RankingMetrics(group) if group > 1 else ClickMetrics()
 
 
-def evaluate(trainer: Trainer, reader: Reader, batch_size: int | None) -> dict[str, float]:
+def evaluate(trainer: Trainer, reader: BatchSource, batch_size: int | None) -> dict[str, float]:
     metrics, finite = new_metrics(reader), True
     for logits, labels, weights in trainer.predict(reader.evaluation(batch_size)):
         metrics.update(labels, logits, weights)
@@ -31,7 +31,7 @@ class Target:
     metric: str
     value: float
 
-    def check(self, reader: Reader) -> None:
+    def check(self, reader: BatchSource) -> None:
         names = new_metrics(reader).names
         if self.metric not in names:
             raise SharedError(

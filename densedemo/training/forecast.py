@@ -11,7 +11,7 @@ from densedemo.embedding.engine import activate
 from densedemo.embedding.exchange import ShardedEngine
 from densedemo.training import job, sizing
 from densedemo.training.config import RunConfig
-from densedemo.training.reader import Reader, as_batch
+from densedemo.training.reader import BatchSource, as_batch
 
 _SAMPLED_KEYS = 1 << 24
 _SAMPLED_STEPS = 512
@@ -50,7 +50,7 @@ def forecast(config: RunConfig, cluster: Cluster, workers: int) -> dict[str, Any
     }
 
 
-def _usage(probe: sizing.ModelProbe, reader: Reader, workers: int, steps: int) -> sizing.Usage:
+def _usage(probe: sizing.ModelProbe, reader: BatchSource, workers: int, steps: int) -> sizing.Usage:
     """Counts keys in batches spread over the run, and extends their growth by a power law."""
     size = reader.global_batch_size
     first = reader.batches.train_batch(0, 0)

@@ -6,8 +6,12 @@ from typing import Any
 import keras
 
 from densedemo.cluster.base import Cluster
+from densedemo.data.fileset import Peers
 from densedemo.data.interactions import holds_interactions
+from densedemo.data.opening import check_divides
+from densedemo.data.reader import DEFAULT_BATCH_SIZE
 from densedemo.data.schema import Schema
+from densedemo.data.synthetic import SyntheticBatches
 from densedemo.embedding.baseline import BaselineEngine
 from densedemo.embedding.engine import Engine, active_engine
 from densedemo.embedding.exchange import ShardedEngine
@@ -18,8 +22,10 @@ from densedemo.models.catalog import find_model
 from densedemo.models.spec import ModelSpec
 from densedemo.training import feeding
 from densedemo.training.config import RunConfig
-from densedemo.training.reader import Reader, as_batch
+from densedemo.training.reader import BatchSource, Reader, as_batch
 from densedemo.training.schedule import WarmUpAndDecay
+
+_POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 
 
 def make_engine(config: RunConfig, cluster: Cluster, announce: Callable[[str], None]) -> Engine:
@@ -28,8 +34,10 @@ def make_engine(config: RunConfig, cluster: Cluster, announce: Callable[[str], N
     return ShardedEngine(cluster, config.train.seed, config.system.kernels, announce)
 
 
-def open_data(config: RunConfig) -> Reader:
+def open_data(config: RunConfig) -> BatchSource:
     data = config.data
+    if data.use_synthetic_data:
+        return _synthetic_data(config)
     return Reader(
         (data.data_filename or "./data.file") if data.shard_prefix is None else None,
         data.global_batch_size,
@@ -39,6 +47,20 @@ def open_data(config: RunConfig) -> Reader:
         shuffle=data.shuffle,
         eval_negatives=data.eval_negatives,
     )
+
+
+def _synthetic_data(config: RunConfig) -> BatchSource:
+    """Uniform keys in the model's usual shape. --vocabulary_size is the size of each table."""
+    data, name, cluster = config.data, config.model.model, active_engine().cluster
+    slots, nnz, floats = {"dlrm": (26, 1, 13), "ncf": (2, 1, 0)}.get(name, (10, 2, 0))
+    slots, vocabulary = data.slot_num or slots, config.model.vocabulary_size or 8192
+    size = vocabulary if name in ("dlrm", "ncf") else max(1, vocabulary // slots)
+    schema = Schema(slots, data.nnz_per_slot or nnz, floats=floats)
+    schema = schema.with_ranges([(slot * size, (slot + 1) * size) for slot in range(slots)])
+    batch_size = data.global_batch_size or DEFAULT_BATCH_SIZE
+    cluster.together(lambda: check_divides(batch_size, cluster.size))
+    peers = Peers(cluster.process_index, cluster.process_count)
+    return BatchSource(SyntheticBatches(schema, batch_size, peers, config.train.seed))
 
 
 def check_data(config: RunConfig, schema: Schema, name: str) -> None:
@@ -72,6 +94,7 @@ def build_model(config: RunConfig, schema: Schema) -> keras.Model:
     )
     name = config.model.model
     function = find_model(name)
+    keras.config.set_dtype_policy(_POLICIES[config.system.precision])
     keras.utils.set_random_seed(config.train.seed)
     with active_engine().cluster.scope():
         model = function(spec)

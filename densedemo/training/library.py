@@ -53,7 +53,8 @@ def init(
     announce = console.info if cluster.is_first else lambda _: None
     engine.activate(ShardedEngine(cluster, seed, kernels, announce))
     keras.utils.set_random_seed(seed)
-    importlib.import_module("densedemo.embedding.optimizer")  # registers the classes with Keras
+    for module in ("optimizer", "interaction"):  # registers their classes with Keras
+        importlib.import_module(f"densedemo.embedding.{module}")
     return cluster
 
 

@@ -1,7 +1,10 @@
 """The one training loop of all four runners."""
 
 import time
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 import keras
@@ -9,13 +12,15 @@ import keras
 from densedemo.cluster.base import Cluster
 from densedemo.embedding.engine import activate
 from densedemo.embedding.layer import tables_of
+from densedemo.embedding.phases import Profiler
 from densedemo.errors import SharedError
 from densedemo.files import check_writable
-from densedemo.training import job, record, sizing
+from densedemo.timing import timing, warm_up_steps
+from densedemo.tracing import nvtx_range, profiler_is_attached
+from densedemo.training import job, profile, record, sizing
 from densedemo.training.config import RunConfig
 from densedemo.training.evaluation import Target, evaluate
 from densedemo.training.reporter import Reporter
-from densedemo.training.tracing import nvtx_range
 from densedemo.training.trainer import Trainer
 from densedemo.training.weights import load_weights, save_weights
 
@@ -59,11 +64,18 @@ class Run:
         reporter.data(reader)
         reporter.tables(self.tables)
         loss = keras.losses.BinaryCrossentropy(from_logits=True)
-        self.trainer = Trainer(self.model, job.make_optimizer(config, reader.steps_per_epoch), loss)
+        self.optimizer, system = job.make_optimizer(config, reader.steps_per_epoch), config.system
+        self.trainer = cluster.together(
+            lambda: Trainer(
+                self.model, self.optimizer, loss, xla=system.xla, run_eagerly=system.run_eagerly
+            )
+        )
+        self.profiler = Profiler(cluster) if system.profile or profiler_is_attached() else None
         if config.files.initial_weights:
             load_weights(self.model, config.files.initial_weights)
         self.losses: list[float] = []
         self.step_seconds: list[float] = []
+        self.wait_seconds: list[float] = []
         self.evaluations: list[dict[str, Any]] = []
         self.started = time.perf_counter()
 
@@ -86,11 +98,12 @@ class Run:
         return result
 
     def _take_steps(self) -> None:
-        stepper = self.trainer.train(self.reader.train(steps=self.steps))
+        stepper = self.trainer.train(self._timed_batches())
         with self.reporter.steps(self.steps) as report:
             for step in range(self.steps):
                 started = time.perf_counter()
-                with nvtx_range(f"Iteration_{step}"):
+                phases = self.profiler.step() if self.profiler else nullcontext()
+                with nvtx_range(f"Iteration_{step}"), phases:
                     self.losses.append(next(stepper))
                 self.step_seconds.append(time.perf_counter() - started)
                 report(step, self.losses[-1])
@@ -103,6 +116,13 @@ class Run:
                     )
                     if self.target and self.target.met_by(metrics):
                         return
+
+    def _timed_batches(self) -> Iterator[Any]:
+        started = time.perf_counter()
+        for batch in self.reader.train(steps=self.steps):
+            self.wait_seconds.append(time.perf_counter() - started)
+            yield batch
+            started = time.perf_counter()
 
     def _evaluate(self) -> dict[str, float]:
         metrics = evaluate(self.trainer, self.reader, self.config.data.eval_batch_size)
@@ -133,6 +153,8 @@ class Run:
             "slot_num": reader.schema.slots,
             "nnz_per_slot": reader.schema.nnz,
         }
+        waits = self.wait_seconds[warm_up_steps(len(self.wait_seconds)) :]
+        profiled = self.config.system.profile and self.losses
         target = None
         if self.target:
             reached = self.target.met_by(last["metrics"])
@@ -151,7 +173,14 @@ class Run:
                 "dropped_samples": reader.dropped,
                 "eval_samples": reader.eval_samples,
             },
-            **record.timing(self.step_seconds, reader.global_batch_size),
+            **timing(self.step_seconds, reader.global_batch_size),
+            "input_wait_ms": 1000 * max(self.cluster.gather(lambda: fmean(waits or [0.0]))),
+            "skipped_steps": self.optimizer.skipped_steps,
+            **(
+                profile.describe(self.profiler)
+                if profiled and self.profiler
+                else {"phases_ms": None}
+            ),
             "metrics": last["metrics"],
             "evaluations": self.evaluations,
             "target": target,

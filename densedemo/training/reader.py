@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from densedemo.data.fileset import Peers
 from densedemo.data.opening import open_batches
+from densedemo.data.reader import Batches
 from densedemo.data.samples import Bags, Samples
 from densedemo.embedding.engine import active_engine
 from densedemo.errors import DenseDemoError
@@ -16,7 +17,31 @@ from densedemo.errors import DenseDemoError
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-class Reader:
+class BatchSource:
+    """Batches as tensors. `Reader` is the one for files."""
+
+    def __init__(self, batches: Batches) -> None:
+        self.batches, self.schema, self.global_batch_size = (
+            batches,
+            batches.schema,
+            batches.batch_size,
+        )
+        self.steps_per_epoch, self.dropped = batches.steps_per_epoch, batches.dropped
+        self.eval_samples = batches.eval_samples
+
+    def train(self, epochs: int = 1, *, steps: int | None = None, start: int = 0) -> Iterator[Any]:
+        """The batches from step `start` to the end of `epochs`, or up to step `steps` if given."""
+        self.batches.check_trainable()
+        end = epochs * self.steps_per_epoch if steps is None else steps
+        positions = (divmod(step, self.steps_per_epoch) for step in range(start, end))
+        return _read_ahead(self.batches.train_batch(*position) for position in positions)
+
+    def evaluation(self, batch_size: int | None = None) -> Iterator[Any]:
+        """Between them the processes get every evaluation sample once. Give it to `Trainer`."""
+        return _read_ahead(self.batches.eval_batches(batch_size or self.global_batch_size))
+
+
+class Reader(BatchSource):
     """Every process makes one with the same arguments, and gets its slice of each global batch.
 
     A batch is `(x, y)`, or `(x, y, weights)` if the file has sample weights. `x` is a dict:
@@ -52,7 +77,7 @@ class Reader:
         cluster = engine.cluster
         if (files is None) == (shard_prefix is None):
             raise DenseDemoError("give Reader either files or shard_prefix.")
-        self.batches = open_batches(
+        batches = open_batches(
             _names(files),
             shard_prefix,
             Peers(cluster.process_index, cluster.process_count, cluster.gather),
@@ -64,20 +89,7 @@ class Reader:
             engine.seed,
             eval_negatives,
         )
-        self.schema, self.global_batch_size = self.batches.schema, self.batches.batch_size
-        self.steps_per_epoch, self.dropped = self.batches.steps_per_epoch, self.batches.dropped
-        self.eval_samples = self.batches.eval_samples
-
-    def train(self, epochs: int = 1, *, steps: int | None = None, start: int = 0) -> Iterator[Any]:
-        """The batches from step `start` to the end of `epochs`, or up to step `steps` if given."""
-        self.batches.check_trainable()
-        end = epochs * self.steps_per_epoch if steps is None else steps
-        positions = (divmod(step, self.steps_per_epoch) for step in range(start, end))
-        return _read_ahead(self.batches.train_batch(*position) for position in positions)
-
-    def evaluation(self, batch_size: int | None = None) -> Iterator[Any]:
-        """Between them the processes get every evaluation sample once. Give it to `Trainer`."""
-        return _read_ahead(self.batches.eval_batches(batch_size or self.global_batch_size))
+        super().__init__(batches)
 
 
 def _names(paths: Paths | None) -> list[str]:

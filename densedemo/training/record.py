@@ -6,37 +6,24 @@ import platform
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from densedemo import __version__, machine
 from densedemo.cluster.base import Cluster
 from densedemo.files import staged
+from densedemo.training import profile
 
-_WARM_UP_STEPS = 5
 _PACKAGES = ("keras", "numpy", "horovod", "mpi4py")
-
-
-def timing(seconds: list[float], batch_size: int) -> dict[str, Any]:
-    """Leaves out the warm-up: the first five steps, or the first half of a short run."""
-    warm_up = min(_WARM_UP_STEPS, len(seconds) // 2)
-    steady = np.array(seconds[warm_up:])
-    if not len(steady):
-        return {"warm_up_steps": 0, "step_ms": None, "samples_per_second": None}
-    p10, median, p90 = np.percentile(1000 * steady, [10, 50, 90]).tolist()
-    return {
-        "warm_up_steps": warm_up,
-        "step_ms": {"median": median, "p10": p10, "p90": p90},
-        "samples_per_second": batch_size / float(steady.mean()),
-    }
 
 
 def environment(cluster: Cluster) -> dict[str, Any]:
     """A collective. Workers in one process all report that process's peak memory."""
     gpus = tf.config.get_visible_devices("GPU")
-    processes = cluster.gather(lambda: [machine.peak_rss_mb(), platform.node()])
+    processes = cluster.gather(
+        lambda: [machine.peak_rss_mb(), platform.node(), sorted(machine.allowed_cores())]
+    )
     return {
-        "peak_rss_mb": [peak for peak, _ in processes for _ in cluster.local_ranks],
+        "peak_rss_mb": [peak for peak, _, _ in processes for _ in cluster.local_ranks],
         "versions": {
             "densedemo": __version__,
             "python": platform.python_version(),
@@ -44,10 +31,11 @@ def environment(cluster: Cluster) -> dict[str, Any]:
             **{name: machine.package_version(name) for name in _PACKAGES},
         },
         "hardware": {
-            "hosts": len({host for _, host in processes}),
+            "hosts": len({host for _, host, _ in processes}),
             "platform": platform.platform(),
             "cpu": machine.cpu_name(),
             "cores": machine.usable_cores(),
+            "cores_by_process": [cores for _, _, cores in processes],
             "threads_per_process": cluster.devices.threads,
             "memory_gb": round(machine.memory_bytes() / 2**30, 1),
             "gpus": [tf.config.experimental.get_device_details(g).get("device_name") for g in gpus],
@@ -62,6 +50,22 @@ def path_in(folder: str) -> Path:
 def write(record: dict[str, Any], folder: str) -> None:
     with staged(path_in(folder)) as temporary:
         temporary.write_text(json.dumps(_without_nan(record), indent=2) + "\n")
+    results = [
+        ("throughput", record["samples_per_second"], "samples/s"),
+        ("latency", record["step_ms"] and record["step_ms"]["median"], "ms"),
+        (
+            "accuracy",
+            record["metrics"].get("accuracy", record["metrics"].get("hr_at_10")),
+            "fraction",
+        ),
+        *((name, value, "") for name, value in record["metrics"].items() if name != "accuracy"),
+    ]
+    lines = ["results:"]
+    for key, value, unit in results:
+        number = "null" if _without_nan(value) is None else f"{value:.6f}"
+        lines += [f"  - key: {key}", f"    value: {number}", f"    unit: {json.dumps(unit)}"]
+    with staged(Path(folder) / "results.yaml") as temporary:
+        temporary.write_text("\n".join(lines) + "\n")
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
@@ -77,6 +81,12 @@ def summary(record: dict[str, Any]) -> list[str]:
             f"Step time: median {ms['median']:,.1f} ms (p10 {ms['p10']:,.1f}, p90 {ms['p90']:,.1f}), "
             f"{record['samples_per_second']:,.0f} samples/s",
         ]
+    if record["skipped_steps"]:
+        lines.append(
+            f"Loss scaling skipped {record['skipped_steps']:,} steps whose gradients overflowed"
+        )
+    if record["phases_ms"]:
+        lines += profile.summary(record)
     lines.append(f"Peak memory: {max(record['peak_rss_mb']):,.0f} MB in the largest process")
     if target := record["target"]:
         goal = f"{target['metric']}={target['value']:g}"

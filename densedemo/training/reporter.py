@@ -9,7 +9,7 @@ from densedemo import console
 from densedemo.cluster.launch import Launch
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.table import Table
-from densedemo.training.reader import Reader
+from densedemo.training.reader import BatchSource
 
 _ADAM_ROWS_WORTH_A_WARNING = 1_000_000
 _FEWEST_ROWS_OF_A_SKEW = 16
@@ -40,7 +40,7 @@ class Reporter:
         workers = _count(cluster.size, f"{where} worker")
         self.info(f"{runner}: {what} on {workers} ({cluster.name}{threads})")
 
-    def data(self, reader: Reader) -> None:
+    def data(self, reader: BatchSource) -> None:
         for note in reader.batches.notes:
             self.warn(note)
         self.info(

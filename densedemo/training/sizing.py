@@ -21,7 +21,7 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.training import batches, feeding
 from densedemo.training.config import RunConfig
-from densedemo.training.reader import Reader, as_batch
+from densedemo.training.reader import BatchSource, as_batch
 
 _RUNTIME_BYTES = 780 << 20  # a process that trains a tiny model, on TensorFlow 2.22
 _INDEX_BYTES_PER_ROW = 48  # a key, and slots of 12 bytes in a table that is a quarter to half full
@@ -46,7 +46,7 @@ class _Listener(Engine):
         super().__init__(Cluster(engine.cluster.devices), engine.seed)
         self.requests: list[Request] = []
 
-    def lookup(self, requests: Sequence[Request], training: bool) -> Lookup:
+    def lookup(self, requests: Sequence[Request], training: bool, wire: Any = tf.float32) -> Lookup:
         self.requests += requests
         counts = [tf.size(r.keys) if r.splits is None else tf.size(r.splits) - 1 for r in requests]
         outputs = [tf.zeros([n, r.table.width]) for n, r in zip(counts, requests, strict=True)]
@@ -61,7 +61,7 @@ class _Listener(Engine):
 class ModelProbe:
     """The model's forward pass, traced but never run."""
 
-    def __init__(self, model: keras.Model, reader: Reader) -> None:
+    def __init__(self, model: keras.Model, reader: BatchSource) -> None:
         self.model, self.tables, self._schema = model, tables_of(model), reader.schema
         listener = _Listener(active_engine())
 
@@ -161,7 +161,9 @@ def host_limit(config: RunConfig) -> int:
     return int(stated * 2**30) if stated else machine.memory_limit_bytes()
 
 
-def check_fits(config: RunConfig, model: keras.Model, reader: Reader, cluster: Cluster) -> None:
+def check_fits(
+    config: RunConfig, model: keras.Model, reader: BatchSource, cluster: Cluster
+) -> None:
     """Refuses a CPU job that needs more than its host has, before growing tables add to it."""
     devices = cluster.devices
     if devices.gpus:

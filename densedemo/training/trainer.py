@@ -1,18 +1,19 @@
 """The training step, the same on every back end."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from densedemo.embedding import checks
+from densedemo.embedding import checks, phases
 from densedemo.embedding.engine import active_engine
 from densedemo.embedding.layer import tables_of
 from densedemo.embedding.optimizer import Agreed, Optimizer
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.training import batches, feeding
+from densedemo.training.step import Step
+from densedemo.training.xla import with_compiled_tower
 
 _END = object()
 
@@ -26,10 +27,18 @@ class Trainer:
     Args:
         loss: a Keras loss, its name, or a function of `(y, prediction)` with a value for each
             sample. The step minimises its mean over the global batch, plus `model.losses`.
+        xla: compile the dense tower of a functional model with XLA.
+        run_eagerly: run steps op by op, for debugging.
     """
 
     def __init__(
-        self, model: keras.Model, optimizer: Optimizer | None = None, loss: Any = None
+        self,
+        model: keras.Model,
+        optimizer: Optimizer | None = None,
+        loss: Any = None,
+        *,
+        xla: bool = False,
+        run_eagerly: bool = False,
     ) -> None:
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise DenseDemoError(
@@ -39,7 +48,9 @@ class Trainer:
         loss = None if loss is None else keras.losses.get(loss)
         self._loss = loss.call if isinstance(loss, keras.losses.Loss) else loss
         self._cluster = active_engine().cluster
-        self._train, self._predict = _Step(self._train_graph), _Step(self._predict_graph)
+        self._forward = with_compiled_tower(model) if xla else model
+        self._train = Step(self._train_graph, run_eagerly)
+        self._predict = Step(self._predict_graph, run_eagerly)
         self._model_is_ready = False
 
     def train_step(self, x: Any, y: Any, sample_weights: Any = None) -> float:
@@ -110,6 +121,7 @@ class Trainer:
             if batch is None and self._cluster.process_count == 1:
                 return share_failure()
             flags = float(batch is not None), float(failure is not None)
+            phases.input_has_arrived()
             result = step(nothing if batch is None else batch, *flags)
             if result["failed"]:
                 share_failure()
@@ -129,6 +141,8 @@ class Trainer:
             self._cluster.broadcast([w for w in self.model.weights if "float" in w.dtype])
         if training and self.optimizer:
             self.optimizer.prepare(self.model.trainable_weights)
+            if any(layer.compute_dtype == "float16" for layer in self.model.layers):
+                self.optimizer.use_loss_scaling()
 
     def _as_workers(self, batch: Any, function: Callable[..., Any]) -> tuple[list[Any], list[Any]]:
         """Calls `function(x, y, weights)` as each worker. Also returns the first one's checks."""
@@ -153,8 +167,9 @@ class Trainer:
         def work(x: Any, y: Any, weights: Any) -> Agreed:
             samples = tf.cast(batches.size_of(x), tf.float32)
             with tf.GradientTape() as tape:
-                loss = self._summed_loss(y, self.model(x, training=True), weights, samples)
-            gradients = tape.gradient(loss, variables)
+                loss = self._summed_loss(y, self._forward(x, training=True), weights, samples)
+                scaled = optimizer.scale_sum(loss)
+            gradients = tape.gradient(scaled, variables)
             if self._cluster.size > 1:
                 gradients = _zero_unless(samples > 0, gradients)
             return optimizer.agree(gradients, variables, samples, [loss, active, failed])
@@ -176,7 +191,7 @@ class Trainer:
 
     def _predict_graph(self, batch: Any, active: tf.Tensor, failed: tf.Tensor) -> Any:
         def work(x: Any, *_: Any) -> Any:
-            predictions = self.model(x, training=False)
+            predictions = self._forward(x, training=False)
             return predictions, self._cluster.all_reduce(tf.stack([active, failed]))
 
         workers, found = self._as_workers(batch, work)
@@ -202,52 +217,11 @@ class Trainer:
         return tf.add_n([tf.reduce_sum(losses), *extras])
 
 
-class _Step:
-    """A graph for batches of any size, which raises what its checks find."""
-
-    def __init__(self, build: Callable[..., Any]) -> None:
-        self._build = build
-        self._specs: Any = None
-        self._function: Any = None
-        self._checks: list[checks.Check] = []
-
-    def traced(self, batch: Any) -> Any:
-        specs = batches.spec_of(batch)
-        if self._specs is not None and specs != self._specs:
-            specs = _covering(specs, self._specs)
-        if specs != self._specs:
-            flag = tf.TensorSpec([])
-            function = tf.function(lambda *args: self._graph(*args), autograph=False)
-            self._function, self._specs = function.get_concrete_function(specs, flag, flag), specs
-        return self._function
-
-    def __call__(self, batch: Any, active: float, failed: float) -> dict[str, Any]:
-        function = self.traced(batch)
-        result, verdicts = function(batch, tf.constant(active), tf.constant(failed))
-        for check, (verdict, values) in zip(self._checks, verdicts, strict=True):
-            replace(check, failed=verdict, values=values).raise_if_failed()
-        return dict(result)
-
-    def _graph(self, *args: Any) -> Any:
-        result, self._checks = self._build(*args)
-        return result, [(check.failed, check.values) for check in self._checks]
-
-
 def _zero_unless(condition: tf.Tensor, gradients: list[Any]) -> list[Any]:
     """Layers that average over the batch have NaN gradients on an empty one."""
     dense = {i: gradient for i, gradient in enumerate(gradients) if isinstance(gradient, tf.Tensor)}
     kept = tf.cond(condition, lambda: dense, lambda: tf.nest.map_structure(tf.zeros_like, dense))
     return [kept.get(i, gradient) for i, gradient in enumerate(gradients)]
-
-
-def _covering(new: Any, old: Any) -> Any:
-    """Specs for both, where only sizes differ, so that padded sequences retrace only once."""
-    try:
-        return tf.nest.map_structure(
-            lambda a, b: (a and b and a.most_specific_common_supertype([b])) or a, new, old
-        )
-    except (ValueError, TypeError):
-        return new
 
 
 def _empty_batch(batch: Any, data: Any) -> Any:

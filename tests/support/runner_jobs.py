@@ -27,7 +27,9 @@ def describe_graph(config, cluster):
 
 def main(runner, workers, folder):
     devices = workers if runner.backend == "mirrored" else None
-    cluster = startup.join(runner.backend, "cpu", devices, verbose=False)
+    # A GPU runs TensorFlow's own collectives, so the launches of two workers check those.
+    tuning = startup.Tuning(transport="tensorflow" if runner.baseline or workers == 2 else "auto")
+    cluster = startup.join(runner.backend, "cpu", devices, False, tuning)
     from densedemo.training.loop import train
 
     outcomes = {}

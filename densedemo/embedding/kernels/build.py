@@ -21,7 +21,11 @@ from densedemo.machine import cpu_field, cpu_name
 
 _SOURCES = Path(__file__).parent / "cc"
 _FLAGS = ["-O3", "-DNDEBUG", "-fPIC", "-shared", "-fno-math-errno", "-fopenmp-simd", "-w"]
-_FLAGS += ["-march=native"] if platform.machine() == "x86_64" else ["-mcpu=native"]
+_FLAGS += (
+    ["-march=native", "-mprefer-vector-width=512"]
+    if platform.machine() == "x86_64"
+    else ["-mcpu=native"]
+)
 
 
 def load(announce: Callable[[str], None]) -> Any:

@@ -88,6 +88,7 @@ class Received:
 
 class Kernels(ABC):
     name: str
+    native_ops: Any = None
 
     @abstractmethod
     def new_shard(self, spec: ShardSpec) -> Shard: ...
@@ -99,6 +100,13 @@ class Kernels(ABC):
     def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
         """The vectors, and the rows found. A key with no row reads its first value."""
 
+    def serve_directly(self, asked: Received, route: Route) -> tuple[list[tf.Tensor], Any] | None:
+        """For a lone worker: `serve` and `expand` in one, or None if that would not pay.
+
+        `update` then takes the route and the outputs' gradients in place of collapsed ones.
+        """
+        return None
+
     @abstractmethod
     def claim(self, asked: Received, found: Any) -> tuple[Any, tf.Tensor]:
         """Creates the missing rows. Returns all rows, and 1.0 for each table that had no room."""
@@ -106,7 +114,7 @@ class Kernels(ABC):
     @abstractmethod
     def update(
         self,
-        lookups: Sequence[tuple[Received, Any, tf.Tensor]],
+        lookups: Sequence[tuple[Received, Any, Any]],
         rule: Rule,
         rate: tf.Tensor,
         scale: tf.Tensor,

@@ -1,5 +1,6 @@
 """The Python face of the C++ ops in `cc/`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,6 +46,8 @@ class NativeRoute(Route):
     ) -> None:
         self._ops = ops
         self._widths = [request.table.width for request in requests]
+        # Narrow rows are better gathered into a compact buffer first, and weights need that buffer.
+        self.suits_direct = max(self._widths) >= 16 and all(r.weights is None for r in requests)
         self._layout = {
             "tables": [tables.index(request.table) for request in requests],
             "widths": [table.width for table in tables],
@@ -58,11 +61,23 @@ class NativeRoute(Route):
         self._splits = [no_splits if r.splits is None else r.splits for r in requests]
         self._weights = [no_weights if r.weights is None else r.weights for r in requests]
 
+    def direct_inputs(self, asked: Received) -> dict[str, Any]:
+        return {
+            "shards": [shard.handle for shard in asked.shards],
+            "positions": self._positions,
+            "splits": self._splits,
+            "counts": asked.counts,
+            "table_of": self._layout["tables"],
+        }
+
+    def with_shapes(self, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        return [_shaped(out, None, width) for out, width in zip(outputs, self._widths, strict=True)]
+
     def expand(self, vectors: tf.Tensor) -> list[tf.Tensor]:
         outputs = self._ops.dense_demo_expand(
             self._positions, self._splits, self._weights, vectors, widths=self._widths
         )
-        return [_shaped(out, None, width) for out, width in zip(outputs, self._widths, strict=True)]
+        return self.with_shapes(outputs)
 
     def unpooled(self, vectors: tf.Tensor, request: int) -> tf.Tensor:
         inputs = [[self._positions[request]], [self._none[0]], [self._none[1]], vectors]
@@ -78,7 +93,7 @@ class NativeKernels(Kernels):
     name = "native"
 
     def __init__(self, ops: Any) -> None:
-        self._ops = ops
+        self._ops = self.native_ops = ops
 
     def new_shard(self, spec: ShardSpec) -> Shard:
         return NativeShard(self._ops, spec)
@@ -91,6 +106,15 @@ class NativeKernels(Kernels):
         vectors, rows = self._ops.dense_demo_serve(handles, asked.keys, asked.counts)
         return _shaped(vectors, None), rows
 
+    def serve_directly(self, asked: Received, route: Route) -> tuple[list[tf.Tensor], Any] | None:
+        assert isinstance(route, NativeRoute)
+        if not route.suits_direct:
+            return None
+        outputs, rows = self._ops.dense_demo_local_lookup(
+            keys=asked.keys, **route.direct_inputs(asked)
+        )
+        return route.with_shapes(outputs), rows
+
     def claim(self, asked: Received, found: Any) -> tuple[Any, tf.Tensor]:
         handles = [shard.handle for shard in asked.shards]
         if not any(shard.spec.grows for shard in asked.shards):
@@ -100,19 +124,37 @@ class NativeKernels(Kernels):
 
     def update(
         self,
-        lookups: Sequence[tuple[Received, Any, tf.Tensor]],
+        lookups: Sequence[tuple[Received, Any, Any]],
         rule: Rule,
         rate: tf.Tensor,
         scale: tf.Tensor,
     ) -> None:
-        members = [shard for asked, _, _ in lookups for shard in asked.shards]
-        shards = list(dict.fromkeys(members))
-        self._ops.dense_demo_update(
-            [shard.handle for shard in shards],
-            [rows for _, rows, _ in lookups],
-            [asked.counts for asked, _, _ in lookups],
-            [gradients for _, _, gradients in lookups],
-            tf.stack([rate, scale, 1 - rule.beta_1, 1 - rule.beta_2, rule.epsilon]),
-            members=[shards.index(shard) for shard in members],
-            rule=rule.name,
-        )
+        step = tf.stack([rate, scale, 1 - rule.beta_1, 1 - rule.beta_2, rule.epsilon])
+        uses = Counter(shard for asked, _, _ in lookups for shard in asked.shards)
+        collapsed = []
+        for asked, rows, gradients in lookups:
+            if tf.is_tensor(gradients):
+                collapsed.append((asked, rows, gradients))
+                continue
+            route, of_outputs = gradients
+            if any(uses[shard] > 1 for shard in asked.shards):
+                collapsed.append((asked, rows, route.collapse(of_outputs)))
+            else:
+                self._ops.dense_demo_local_update(
+                    rows=rows,
+                    step=step,
+                    gradients=of_outputs,
+                    rule=rule.name,
+                    **route.direct_inputs(asked),
+                )
+        members = [shard for asked, _, _ in collapsed for shard in asked.shards]
+        if shards := list(dict.fromkeys(members)):
+            self._ops.dense_demo_update(
+                [shard.handle for shard in shards],
+                [rows for _, rows, _ in collapsed],
+                [asked.counts for asked, _, _ in collapsed],
+                [gradients for _, _, gradients in collapsed],
+                step,
+                members=[shards.index(shard) for shard in members],
+                rule=rule.name,
+            )

@@ -1,4 +1,6 @@
 // The one translation unit: TensorFlow's headers take most of the time to compile.
+#include "interaction_ops.h"
+#include "local_ops.h"
 #include "owner_ops.h"
 #include "sender_ops.h"
 #include "update_op.h"
@@ -18,5 +20,9 @@ DENSEDEMO_KERNEL(Expand);
 DENSEDEMO_KERNEL(Collapse);
 DENSEDEMO_KERNEL(Claim);
 DENSEDEMO_KERNEL(Update);
+DENSEDEMO_KERNEL(LocalLookup);
+DENSEDEMO_KERNEL(LocalUpdate);
+DENSEDEMO_KERNEL(PairDots);
+DENSEDEMO_KERNEL(PairDotsGrad);
 
 }  // namespace densedemo

@@ -28,7 +28,7 @@ class DistinctKeys {
     // Keys that lie close together index an array, which beats hashing and runs on all threads.
     direct_ = uint64_t(high) - uint64_t(low) < uint64_t(4 * total);
     if (!direct_) {
-      KeyIndex index(std::min<int64_t>(total, 1 << 16));
+      KeyIndex index(std::min<int64_t>(total, 1 << 17));
       for (const Feature& f : features_) index.InsertAll(f.keys, f.count, f.positions);
       keys = index.keys();
       offsets_.resize(keys.size());
@@ -168,13 +168,14 @@ class RouteOp : public OpKernel {
 // A feature's inputs to Expand and Collapse. Empty `splits`: no pooling. Empty `weights`: all 1.
 struct Bags {
   Bags(OpKernelContext* ctx, int features, int f)
-      : keys(ctx->input(f).NumElements()), positions(ctx->input(f).flat<int32_t>().data()) {
-    const auto all_splits = ctx->input(features + f).flat<int64_t>();
-    const auto all_weights = ctx->input(2 * features + f).flat<float>();
+      : Bags(ctx->input(f), ctx->input(features + f), &ctx->input(2 * features + f)) {}
+  Bags(const Tensor& places, const Tensor& bounds, const Tensor* factors)
+      : keys(places.NumElements()), positions(places.flat<int32_t>().data()) {
+    const auto all_splits = bounds.flat<int64_t>();
     splits = all_splits.size() ? all_splits.data() : nullptr;
-    weights = all_weights.size() ? all_weights.data() : nullptr;
+    weights = factors && factors->NumElements() ? factors->flat<float>().data() : nullptr;
     rows = splits ? all_splits.size() - 1 : keys;
-    valid = (!weights || all_weights.size() == keys) &&
+    valid = (!weights || factors->NumElements() == keys) &&
             (!splits || (!splits[0] && splits[rows] == keys && std::is_sorted(splits, splits + rows + 1)));
   }
 
@@ -184,6 +185,30 @@ struct Bags {
   const float* weights;
   bool valid;
 };
+
+// Writes a feature's output. locate(position, width) is where a key's vector lies.
+template <typename Locate>
+inline void Fill(const Threads& threads, const Bags in, int row_width, float* out, Locate locate) {
+  if (!in.rows) return;
+  threads.Ranges(in.rows, std::max(in.keys, in.rows) * row_width / in.rows, [&](int64_t begin, int64_t end) {
+    WithWidth(row_width, [=](auto width) {
+      const auto vector = [&](int64_t i) {
+        if (i + kAhead < in.keys) PrefetchRow(locate(in.positions[i + kAhead], width), width);
+        return locate(in.positions[i], width);
+      };
+      if (!in.splits) {
+        for (int64_t i = begin; i < end; ++i) CopyRow(out + i * width, vector(i), width);
+        return;
+      }
+      for (int64_t bag = begin; bag < end; ++bag) {
+        std::fill_n(out + bag * width, int(width), 0.0f);
+        for (int64_t i = in.splits[bag]; i < in.splits[bag + 1]; ++i) {
+          AddRow(out + bag * width, vector(i), in.weights ? in.weights[i] : 1, width);
+        }
+      }
+    });
+  });
+}
 
 DENSEDEMO_OP(Expand)
     .Input("positions: features * int32")
@@ -213,35 +238,12 @@ class ExpandOp : public OpKernel {
       work.push_back(std::max(bags[f].keys, bags[f].rows) * widths_[f]);
     }
     Threads(ctx).Tasks(work, [&](int f, const Threads& threads) {
-      if (!bags[f].rows) return;
-      threads.Ranges(bags[f].rows, work[f] / bags[f].rows, [&](int64_t begin, int64_t end) {
-        WithWidth(widths_[f], [&](auto width) {
-          Fill(bags[f], vectors, begin, end, width, outputs[f]->flat<float>().data());
-        });
-      });
+      Fill(threads, bags[f], widths_[f], outputs[f]->flat<float>().data(),
+           [vectors](int32_t position, auto) { return vectors + position; });
     });
   }
 
  private:
-  template <typename Width>
-  static void Fill(const Bags in, const float* vectors, int64_t begin, int64_t end, Width width,
-                   float* out) {
-    const auto vector = [&](int64_t i) {
-      if (i + kAhead < in.keys) PrefetchRow(vectors + in.positions[i + kAhead], width);
-      return vectors + in.positions[i];
-    };
-    if (!in.splits) {
-      for (int64_t i = begin; i < end; ++i) CopyRow(out + i * width, vector(i), width);
-      return;
-    }
-    for (int64_t bag = begin; bag < end; ++bag) {
-      std::fill_n(out + bag * width, int(width), 0.0f);
-      for (int64_t i = in.splits[bag]; i < in.splits[bag + 1]; ++i) {
-        AddRow(out + bag * width, vector(i), in.weights ? in.weights[i] : 1, width);
-      }
-    }
-  }
-
   std::vector<int> widths_;
 };
 

@@ -71,21 +71,53 @@ struct RowGradients {
 template <typename Rule>
 class TableUpdate {
  public:
-  TableUpdate(Shard& shard, const Step& step, const Threads& threads)
-      : shard_(shard), step_(step), threads_(threads), width_(shard.spec.width) {}
+  TableUpdate(Shard& shard, const Step& step, const Threads& threads, bool every_row)
+      : shard_(shard), step_(step), threads_(threads), width_(shard.spec.width), every_row_(every_row) {}
 
-  absl::Status Run(const std::vector<RowGradients>& parts, bool every_row) {
-    mutex_lock lock(shard_.mutex);
+  bool StateFits() const {
     std::vector<int> widths;
     for (const Matrix& matrix : shard_.state) widths.push_back(matrix.width);
-    if (widths != Rule::StateWidths(width_)) {
-      return absl::FailedPreconditionError("another optimizer has taken over this table");
-    }
+    return widths == Rule::StateWidths(width_);
+  }
+
+  absl::Status Run(const std::vector<RowGradients>& parts) {
     RowGradients merged{nullptr, nullptr, 0};
     if (parts.size() == 1) merged = parts[0];
     if (parts.size() > 1) TF_RETURN_IF_ERROR(Merge(parts, &merged));
     StepTouched(merged);
-    if (every_row) StepUntouched(merged);
+    if (every_row_) StepUntouched(merged);
+    return absl::OkStatus();
+  }
+
+  // The gradient of rows[i] is the sum of sources[starts[i]] to sources[starts[i + 1] - 1].
+  absl::Status RunGrouped(const int64_t* rows, int64_t count, const int32_t* starts,
+                          const float* const* sources) {
+    const int64_t total = starts[count];
+    // Rows differ in their number of gradients, so threads take small runs as they get free.
+    constexpr int64_t kRun = 512;
+    std::atomic<int64_t> next{0};
+    threads_.Each(threads_.For((total + 2 * count) * width_), [&](int) {
+      std::vector<float> sum(width_);
+      WithRule([&](auto apply, auto prefetch, auto width) {
+        const auto source = [&](int64_t k) {
+          if (k + kAhead / 2 < total) PrefetchRow(sources[k + kAhead / 2], width);
+          return sources[k];
+        };
+        for (int64_t begin; (begin = next.fetch_add(kRun)) < count;) {
+          for (int64_t i = begin; i < std::min(begin + kRun, count); ++i) {
+            if (i + kAhead / 2 < count && rows[i + kAhead / 2] >= 0) prefetch(rows[i + kAhead / 2]);
+            const float* gradient = source(starts[i]);
+            if (starts[i + 1] > starts[i] + 1) {
+              CopyRow(sum.data(), gradient, width);
+              for (int64_t k = starts[i] + 1; k < starts[i + 1]; ++k) AddRow(sum.data(), source(k), 1, width);
+              gradient = sum.data();
+            }
+            if (rows[i] >= 0) apply(rows[i], gradient);
+          }
+        }
+      });
+    });
+    if (every_row_) StepUntouched({rows, nullptr, count});
     return absl::OkStatus();
   }
 
@@ -115,7 +147,7 @@ class TableUpdate {
     return absl::OkStatus();
   }
 
-  // Calls body(apply, prefetch), which both take a row.
+  // Calls body(apply, prefetch, width). The first two take a row.
   template <typename Body>
   void WithRule(Body body) const {
     const size_t states = shard_.state.size();
@@ -131,13 +163,14 @@ class TableUpdate {
             PrefetchRow(shard_.values.Row(row), width);
             if (first) PrefetchRow(first->Row(row), first->width);
             if (second) PrefetchRow(second->Row(row), width);
-          });
+          },
+          width);
     });
   }
 
   void StepTouched(const RowGradients& in) const {
     threads_.Ranges(in.count, 2 * width_ + 8, [&](int64_t begin, int64_t end) {
-      WithRule([&](auto apply, auto prefetch) {
+      WithRule([&](auto apply, auto prefetch, auto) {
         for (int64_t i = begin; i < end; ++i) {
           if (i + kAhead / 2 < end && in.rows[i + kAhead / 2] >= 0) prefetch(in.rows[i + kAhead / 2]);
           if (in.rows[i] >= 0) apply(in.rows[i], in.gradients + i * width_);
@@ -153,7 +186,7 @@ class TableUpdate {
     }
     const std::vector<float> zeros(width_);
     threads_.Ranges(shard_.rows(), 2 * width_, [&](int64_t begin, int64_t end) {
-      WithRule([&](auto apply, auto) {
+      WithRule([&](auto apply, auto, auto) {
         for (int64_t row = begin; row < end; ++row) {
           if (!touched[row]) apply(row, zeros.data());
         }
@@ -165,12 +198,35 @@ class TableUpdate {
   const Step step_;
   const Threads threads_;
   const int width_;
+  const bool every_row_;
   KeyIndex index_;
   std::unique_ptr<float[]> sums_;
 };
 
+// Calls body(table, its TableUpdate) for each table. `step` holds the fields of Step, in order.
+template <typename Body>
+inline void UpdateTables(OpKernelContext* ctx, const std::vector<ShardPtr>& shards, std::vector<int64_t> work,
+                         const std::string& rule, const Tensor& step, Body body) {
+  const bool every_row = rule == "adam";
+  for (size_t t = 0; every_row && t < work.size(); ++t) work[t] += 2 * shards[t]->rows() * shards[t]->spec.width;
+  const auto k = step.flat<float>();
+  std::vector<absl::Status> results(shards.size());
+  Threads(ctx).Tasks(work, [&](int t, const Threads& threads) {
+    const auto run = [&](auto kind) {
+      mutex_lock lock(shards[t]->mutex);
+      TableUpdate<decltype(kind)> update(*shards[t], {k(0), k(1), k(2), k(3), k(4)}, threads, every_row);
+      return update.StateFits() ? body(t, update)
+                                : absl::FailedPreconditionError("another optimizer has taken over this table");
+    };
+    results[t] = rule == "sgd"               ? run(Sgd())
+                 : rule == "adagrad"         ? run(Adagrad())
+                 : rule == "rowwise_adagrad" ? run(RowwiseAdagrad())
+                                             : run(Adam());
+  });
+  for (const absl::Status& result : results) OP_REQUIRES_OK(ctx, result);
+}
+
 // `members` lists, lookup after lookup, which of `shards` each column of its `counts` is for.
-// `step` holds the fields of Step, in order.
 DENSEDEMO_OP(Update)
     .Input("shards: tables * resource")
     .Input("rows: lookups * int64")
@@ -212,22 +268,8 @@ class UpdateOp : public OpKernel {
         }
       }
     }
-    const bool every_row = rule_ == "adam";
-    for (int t = 0; every_row && t < tables_; ++t) work[t] += 2 * shards[t]->rows() * shards[t]->spec.width;
-
-    const auto fields = ctx->input(tables_ + 3 * lookups_).flat<float>();
-    const Step step{fields(0), fields(1), fields(2), fields(3), fields(4)};
-    std::vector<absl::Status> results(tables_);
-    Threads(ctx).Tasks(work, [&](int t, const Threads& threads) {
-      const auto run = [&](auto rule) {
-        return TableUpdate<decltype(rule)>(*shards[t], step, threads).Run(parts[t], every_row);
-      };
-      results[t] = rule_ == "sgd"               ? run(Sgd())
-                   : rule_ == "adagrad"         ? run(Adagrad())
-                   : rule_ == "rowwise_adagrad" ? run(RowwiseAdagrad())
-                                                : run(Adam());
-    });
-    for (const absl::Status& result : results) OP_REQUIRES_OK(ctx, result);
+    UpdateTables(ctx, shards, work, rule_, ctx->input(tables_ + 3 * lookups_),
+                 [&](int t, auto& update) { return update.Run(parts[t]); });
   }
 
  private:

@@ -1,0 +1,44 @@
+"""The matrix products of the demo model's step and nothing else: a floor for its time."""
+
+from itertools import pairwise
+from typing import Any
+
+from densedemo.bench.programs import common
+from densedemo.cluster import startup
+
+
+def main() -> None:
+    parser = common.parser_for(__doc__)
+    sizes = {"global_batch_size": 8192, "inputs": 4000, "dense_units": 1024, "num_dense_layers": 6}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--xla", action="store_true")
+    args = parser.parse_args()
+    startup.load_tensorflow(verbose=False)
+    import tensorflow as tf
+
+    widths, samples = (
+        [args.inputs, *[args.dense_units] * args.num_dense_layers, 1],
+        args.global_batch_size,
+    )
+    layers = [
+        [tf.random.normal(shape) for shape in ([samples, a], [a, b], [samples, b])]
+        for a, b in pairwise(widths)
+    ]
+
+    @tf.function(autograph=False, jit_compile=args.xla)
+    def products(x: Any, kernel: Any, slope: Any) -> Any:
+        return (
+            x @ kernel,
+            tf.matmul(x, slope, transpose_a=True),
+            tf.matmul(slope, kernel, transpose_b=True),
+        )
+
+    seconds, _ = common.time_steps(
+        lambda _: [len(products(*layer)) for layer in layers], args.steps
+    )
+    common.write_record(args.output_dir, seconds, samples, ["tensorflow"])
+
+
+if __name__ == "__main__":
+    main()

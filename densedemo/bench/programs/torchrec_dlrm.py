@@ -1,0 +1,93 @@
+"""TorchRec's DLRM on one of our data files, with fused tables sharded by its own planner."""
+
+import argparse
+import os
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torchrec
+from torchrec.distributed.model_parallel import DistributedModelParallel
+from torchrec.models.dlrm import DLRM
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
+
+from densedemo import machine
+from densedemo.bench.programs import common
+from densedemo.cluster.allocator import use_allocator
+from densedemo.data.datafile import DataFile, open_data_file
+
+
+def batches_of(file: DataFile, args: argparse.Namespace, rank: int, names: list[str]) -> list[Any]:
+    """Made beforehand, so that TorchRec never waits for input."""
+    share, batches = args.global_batch_size // args.workers, []
+    lows = np.array(file.schema.key_ranges)[:, 0]
+    for step in range(min(args.steps, file.samples // args.global_batch_size)):
+        first = step * args.global_batch_size + rank * share
+        samples = file.read(slice(first, first + share))
+        keys = torch.from_numpy((samples["keys"][:, :, 0].astype(np.int64) - lows).T.ravel())
+        sparse = torchrec.KeyedJaggedTensor.from_lengths_sync(
+            names, keys, torch.ones(len(keys), dtype=torch.int32)
+        )
+        labels = torch.from_numpy(samples["labels"]).float()
+        batches.append((torch.from_numpy(samples["floats"]), sparse, labels))
+    return batches
+
+
+def work(rank: int, args: argparse.Namespace) -> None:
+    use_allocator()
+    torch.set_num_threads(max(1, machine.usable_cores() // args.workers))
+    meeting = (args.output_dir / "rendezvous").resolve().as_uri()
+    dist.init_process_group("gloo", meeting, rank=rank, world_size=args.workers)
+    file, width = open_data_file(args.data_filename), args.embedding_vec_size
+    sizes = [high - low for low, high in file.schema.key_ranges or ()]
+    names = [f"slot_{i}" for i in range(len(sizes))]
+    tables = [
+        torchrec.EmbeddingBagConfig(size, width, name, feature_names=[name])
+        for name, size in zip(names, sizes, strict=True)
+    ]
+    bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
+    model = DLRM(bags, file.schema.floats, [512, 256, 64, width], [512, 256, 1])
+    apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": common.RATE})
+    model = DistributedModelParallel(model, device=torch.device("cpu"))
+    dense = [parameter for _, parameter in in_backward_optimizer_filter(model.named_parameters())]
+    optimizer = torch.optim.Adagrad(
+        dense, lr=common.RATE, initial_accumulator_value=0.1, fused=True
+    )
+    batches = batches_of(file, args, rank, names)
+
+    def step(number: int) -> float:
+        floats, sparse, labels = batches[number % len(batches)]
+        optimizer.zero_grad()
+        logits = model(torch.log1p(floats.clamp(min=0)), sparse)[:, 0]
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)
+        loss.backward()
+        optimizer.step()
+        return float(loss.detach())
+
+    seconds, losses = common.time_steps(step, args.steps)
+    if rank == 0:
+        packages = ["torch", "torchrec", "fbgemm-gpu-cpu"]
+        common.write_record(
+            args.output_dir, seconds, args.global_batch_size, packages, losses=losses
+        )
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = common.parser_for(__doc__)
+    add = parser.add_argument
+    add("--data_filename", required=True)
+    add("--model", choices=["dlrm"])
+    add("--optimizer", choices=["rowwise_adagrad"], required=True)
+    for name, default in (("workers", 1), ("global_batch_size", 2048), ("embedding_vec_size", 16)):
+        add(f"--{name}", type=int, default=default)
+    args = parser.parse_args()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(work, (args,), args.workers)
+
+
+if __name__ == "__main__":
+    main()

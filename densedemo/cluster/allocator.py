@@ -1,0 +1,42 @@
+"""Chooses the process's memory allocator. A step frees and allocates the same large buffers."""
+
+import ctypes
+import ctypes.util
+import os
+import platform
+import sys
+
+from densedemo.errors import DenseDemoError
+
+_LIBRARIES = {
+    "jemalloc": ("jemalloc", "libjemalloc2"),
+    "tcmalloc": ("tcmalloc_minimal", "libtcmalloc-minimal4"),
+}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def use_allocator(name: str = "auto") -> str:
+    """Returns the allocator in use. To load another one, it starts the process again."""
+    preloaded = os.environ.get("LD_PRELOAD", "")
+    if "malloc" in preloaded:
+        return next((known for known in _LIBRARIES if known in preloaded), preloaded)
+    if name in _LIBRARIES:
+        library, package = _LIBRARIES[name]
+        if not (file := ctypes.util.find_library(library)):
+            raise DenseDemoError(
+                f"{name} is not installed. Install it (Debian: {package}), or leave out --allocator."
+            )
+        os.environ["LD_PRELOAD"] = f"{file} {preloaded}".strip()
+        os.environ.setdefault("MALLOC_CONF", "dirty_decay_ms:-1,oversize_threshold:0")  # jemalloc's
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    tuned_by_user = any(
+        variable.startswith(("MALLOC_", "GLIBC_TUNABLES")) for variable in os.environ
+    )
+    if name == "system" or tuned_by_user or platform.libc_ver()[0] != "glibc":
+        return "system"
+    # By default glibc hands large buffers back, and every step faults their pages in afresh.
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_ARENA_MAX, 1)  # the other arenas cannot hold a buffer over 64 MB
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    return "glibc, keeping freed memory"

@@ -1,0 +1,51 @@
+"""Runs a step as one graph."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from densedemo.embedding import checks
+from densedemo.training import batches
+
+
+class Step:
+    """A graph for batches of any size, which raises what its checks find."""
+
+    def __init__(self, build: Callable[..., Any], eager: bool) -> None:
+        self._build, self._eager = build, eager
+        self._specs: Any = None
+        self._function: Any = None
+        self._checks: list[checks.Check] = []
+
+    def traced(self, batch: Any) -> Any:
+        specs = batches.spec_of(batch)
+        if self._specs is not None and specs != self._specs:
+            specs = _covering(specs, self._specs)
+        if specs != self._specs:
+            flag = tf.TensorSpec([])
+            function = tf.function(lambda *args: self._graph(*args), autograph=False)
+            self._function, self._specs = function.get_concrete_function(specs, flag, flag), specs
+        return self._function
+
+    def __call__(self, batch: Any, active: float, failed: float) -> dict[str, Any]:
+        function = self._graph if self._eager else self.traced(batch)
+        result, verdicts = function(batch, tf.constant(active), tf.constant(failed))
+        for check, (verdict, values) in zip(self._checks, verdicts, strict=True):
+            replace(check, failed=verdict, values=values).raise_if_failed()
+        return dict(result)
+
+    def _graph(self, *args: Any) -> Any:
+        result, self._checks = self._build(*args)
+        return result, [(check.failed, check.values) for check in self._checks]
+
+
+def _covering(new: Any, old: Any) -> Any:
+    """Specs for both, where only sizes differ, so that padded sequences retrace only once."""
+    try:
+        return tf.nest.map_structure(
+            lambda a, b: (a and b and a.most_specific_common_supertype([b])) or a, new, old
+        )
+    except (ValueError, TypeError):
+        return new

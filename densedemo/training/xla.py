@@ -1,0 +1,43 @@
+"""Compiles a model's dense tower with XLA. Lookups stay outside: their shapes change every step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from densedemo.embedding.interaction import stock_ops_only
+from densedemo.embedding.layer import Embedding
+from densedemo.errors import DenseDemoError
+
+
+def with_compiled_tower(model: keras.Model) -> Callable[..., Any]:
+    """A function that computes what the model does, as a lookup model and then a compiled one."""
+    lookups = [layer for layer in model.layers if isinstance(layer, Embedding)]
+    refusal = DenseDemoError(
+        "XLA needs a functional model that calls each Embedding layer once, at its top level, so "
+        "that the dense tower can be cut off. Build it so, or leave out --xla."
+    )
+    if not isinstance(model, keras.Function) or not lookups:
+        raise refusal
+    vectors = [vector for layer in lookups for vector in keras.tree.flatten(layer.output)]
+    floats = [tensor for tensor in model.inputs if "float" in tensor.dtype and not tensor.ragged]
+    try:
+        front = keras.Model(model.input, vectors)
+        tower = keras.Model([*vectors, *floats], model.output)
+    except ValueError as error:
+        raise refusal from error
+    if any(isinstance(layer, Embedding) for layer in tower.layers):
+        raise refusal
+    places = [i for i, tensor in enumerate(model.inputs) if any(tensor is f for f in floats)]
+    compiled = tf.function(
+        lambda inputs, training: tower(inputs, training=training), jit_compile=True, autograph=False
+    )
+
+    def forward(x: Any, training: bool) -> Any:
+        given = keras.tree.flatten(x)
+        looked_up = keras.tree.flatten(front(x, training=training))
+        with stock_ops_only():
+            return compiled([*looked_up, *(given[i] for i in places)], training)
+
+    return forward

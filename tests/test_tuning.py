@@ -1,0 +1,169 @@
+"""Cores, allocators and profiling."""
+
+import csv
+import ctypes.util
+import json
+import os
+import shutil
+import sqlite3
+import sys
+
+import pytest
+import yaml
+
+from densedemo.cluster import affinity
+from densedemo.cluster.launch import Launch
+from tests.support import processes
+from tests.support.processes import ROOT, run
+
+TINY = [
+    "--dense_units=8",
+    "--num_dense_layers=1",
+    "--use_synthetic_data",
+    "--steps=3",
+    "--output_dir=.",
+]
+PHASES = {
+    "input_wait",
+    "key_exchange",
+    "lookup",
+    "vector_exchange",
+    "dense_forward_backward",
+    "all_reduce",
+    "embedding_update",
+    "dense_update",
+}
+
+
+@pytest.fixture
+def two_nodes(here):
+    """Node 0 has cores 0 and 1, node 1 has 2 and 3; core n's second thread is n + 4."""
+    files = {
+        f"devices/system/node/node{n}/cpulist": f"{2 * n}-{2 * n + 1},{2 * n + 4}-{2 * n + 5}"
+        for n in (0, 1)
+    }
+    files |= {
+        f"devices/system/cpu/cpu{c}/topology/thread_siblings_list": f"{c % 4},{c % 4 + 4}"
+        for c in range(8)
+    }
+    files |= {
+        "bus/pci/devices/0000:0a:00.0/numa_node": "1",
+        "bus/pci/devices/0000:bd:00.0/numa_node": "0",
+    }
+    for name, text in files.items():
+        (here / name).parent.mkdir(parents=True, exist_ok=True)
+        (here / name).write_text(f"{text}\n")
+    return affinity.read_nodes(here)
+
+
+def shares(nodes, ranks, bound=lambda rank: range(8), gpu_nodes=()):
+    launches = [Launch("openmpi", r, ranks, r, ranks) for r in range(ranks)]
+    everything = frozenset(range(8))
+    return [
+        affinity.choose_cores(x, frozenset(bound(x.rank)), everything, nodes, gpu_nodes)
+        for x in launches
+    ]
+
+
+def test_workers_get_whole_cores_on_one_node(two_nodes):
+    assert shares(two_nodes, 1) == [[0, 4, 1, 5]]
+    assert shares(two_nodes, 3) == [[0, 4], [1, 5], [2, 6, 3, 7]]
+    assert shares(two_nodes, 4) == [[0, 4], [1, 5], [2, 6], [3, 7]]
+    assert all(len(cores) == 1 for cores in shares(two_nodes, 20))
+
+
+def test_the_launchers_binding_is_respected(two_nodes):
+    assert shares(two_nodes, 4, lambda rank: two_nodes[rank % 2]) == [
+        [0, 4],
+        [2, 6],
+        [1, 5],
+        [3, 7],
+    ]
+    assert shares(two_nodes, 2, lambda rank: [rank, rank + 4]) == [[0, 4], [1, 5]]
+
+
+def test_a_worker_goes_to_its_gpus_node(two_nodes, here, monkeypatch):
+    (here / "nvidia-smi").write_text(
+        "#!/bin/sh\necho '0, GPU-a, 00000000:0A:00.0'\necho '1, GPU-b, 00000000:BD:00.0'"
+    )
+    (here / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(here))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-b,0")
+    assert affinity.read_gpu_nodes(here) == [0, 1]
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert shares(two_nodes, 2, gpu_nodes=affinity.read_gpu_nodes(here)) == [
+        [2, 6, 3, 7],
+        [0, 4, 1, 5],
+    ]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_a_binding_that_idles_cores_is_reported_and_flags_take_effect(here):
+    processes.launcher("run_sok_mpi", 1)
+    allocator = "jemalloc" if ctypes.util.find_library("jemalloc") else "system"
+    command = [
+        "mpiexec",
+        "-n",
+        1,
+        "--bind-to",
+        "hwthread",
+        sys.executable,
+        "-m",
+        "densedemo.run_sok_mpi",
+    ]
+    assert (
+        "--bind-to none"
+        in run([*command, *TINY, "--intra=3", "--inter=2", f"--allocator={allocator}"]).stdout
+    )
+    record = json.loads((here / "run.json").read_text())
+    assert (record["hardware"]["threads_per_process"], record["config"]["allocator"]) == (
+        3,
+        allocator,
+    )
+    results = {r["key"]: r for r in yaml.safe_load((here / "results.yaml").read_text())["results"]}
+    assert results["throughput"]["value"] == pytest.approx(record["samples_per_second"])
+    assert (results["latency"]["unit"], results["accuracy"]["value"]) == ("ms", None)
+
+
+@pytest.mark.parametrize("name", ["jemalloc", "tcmalloc"])
+def test_an_allocator_is_really_loaded(name):
+    processes.require(
+        ctypes.util.find_library({"tcmalloc": "tcmalloc_minimal"}.get(name, name)), name
+    )
+    code = (
+        f"from densedemo.cluster.allocator import use_allocator as use; print(use({name!r}));"
+        f"print({name!r} in open('/proc/self/maps').read())"
+    )
+    assert processes.python("-c", code).stdout.split() == [name, "True"]
+    assert processes.python(
+        "-c", code.replace(f"use({name!r})", "use()"), MALLOC_ARENA_MAX="2"
+    ).stdout.split() == ["system", "False"]
+
+
+def test_nsys_reads_the_phases_of_two_pinned_ranks(here):
+    nsys = os.environ.get("NSYS") or shutil.which("nsys")
+    if not nsys:
+        pytest.skip("nsys was not found; `make nsys` fetches it")
+    command = [*processes.launcher("run_sok_mpi", 2), sys.executable, "-m", "densedemo.run_sok_mpi"]
+    run([ROOT / "launch/profile.sh", *command, *TINY, "--dgx_a100"], NSYS=nsys)
+    stats = run(
+        [nsys, "stats", "--report=nvtx_sum", "--format=csv", "-q", "profile.nsys-rep"]
+    ).stdout
+    counts = {
+        row["Range"].lstrip(":"): int(row["Instances"])
+        for row in csv.DictReader(stats.strip().splitlines())
+    }
+    assert [counts[f"Iteration_{i}"] for i in range(3)] == [2, 2, 2]
+
+    ranges = (
+        sqlite3.connect("profile.sqlite")
+        .execute(
+            "select globalTid >> 24, coalesce(text, value), start, end from NVTX_EVENTS "
+            "left join StringIds on textId = id where end is not null"
+        )
+        .fetchall()
+    )
+    for process, _, start, end in (r for r in ranges if r[1].startswith("Iteration")):
+        assert {r[1] for r in ranges if r[0] == process and start < r[2] and r[3] < end} >= PHASES
+    first, second = json.loads((here / "run.json").read_text())["hardware"]["cores_by_process"]
+    assert not set(first) & set(second) or len(os.sched_getaffinity(0)) == 1

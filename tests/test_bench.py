@@ -121,7 +121,7 @@ def test_repeats_give_a_median_and_a_range():
 
 
 def test_the_built_in_suites_load():
-    assert built_in_names() == ["dlrm", "embedding", "ncf", "quick", "scaling"]
+    assert built_in_names() == ["dlrm", "embedding", "ncf", "quick", "scaling", "switches"]
     assert all(load_suite(name).cases for name in built_in_names())
 
 

@@ -119,7 +119,7 @@ class Cluster:
         with tf.control_dependencies([self._turn.assign(0.0, read_value=False)]):
             result = collective()
         with tf.control_dependencies([result]):
-            self._turn.assign(1.0, read_value=False)
+            self._turn.assign(0.0, read_value=False)
         return result
 
     def out_of_step(self, activity: Activity) -> tf.Tensor:

@@ -44,6 +44,8 @@ class HorovodCluster(Cluster):
         self._hvd = hvd
 
     def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+        # Adds zero. Given a constant, TensorFlow would run this stateless op while optimising.
+        value += tf.cast(self._turn, value.dtype)
         with tf.name_scope("horovod"):
             return self._hvd.allgather(value, name="all_gather", ignore_name_scope=True)
 

@@ -191,6 +191,8 @@ class _RoundTrip:
         }
 
     def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+        if value.dtype == tf.bfloat16:  # which the all-gather refuses, though it only moves bits
+            return tf.bitcast(self._all_gather(tf.bitcast(value, tf.float16)), tf.bfloat16)
         context = tf.distribute.get_replica_context()
         return self._cluster.in_order(lambda: context.all_gather(value, axis=0))
 

@@ -43,9 +43,12 @@ class Step:
 
 def _covering(new: Any, old: Any) -> Any:
     """Specs for both, where only sizes differ, so that padded sequences retrace only once."""
+
+    def cover(a: Any, b: Any) -> Any:
+        same_rank = a and b and a.shape.rank == b.shape.rank
+        return (same_rank and a.most_specific_common_supertype([b])) or a
+
     try:
-        return tf.nest.map_structure(
-            lambda a, b: (a and b and a.most_specific_common_supertype([b])) or a, new, old
-        )
+        return tf.nest.map_structure(cover, new, old)
     except (ValueError, TypeError):
         return new

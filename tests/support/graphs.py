@@ -2,7 +2,7 @@
 
 from tensorflow.python.framework import kernels
 
-COLLECTIVES = ("Horovod", "Collective")
+COLLECTIVES = ("Horovod", "Collective", "PyFunc")  # MPI is called from Python
 # The runtime resolves these itself; the ops inside them are checked.
 CALLS = {"If", "StatelessIf", "PartitionedCall", "StatefulPartitionedCall"}
 

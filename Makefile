@@ -28,7 +28,7 @@ lint: $(VENV)/.developer
 	$(BIN)/mypy
 
 test: setup lint nsys
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(PYTEST_ARGS)
 
 # conda-forge's nsight-compute holds a real nsys. Without one, its test is skipped.
 nsys: $(VENV)/.installed

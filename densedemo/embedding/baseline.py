@@ -191,8 +191,9 @@ class _RoundTrip:
         }
 
     def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
-        if value.dtype == tf.bfloat16:  # which the all-gather refuses, though it only moves bits
-            return tf.bitcast(self._all_gather(tf.bitcast(value, tf.float16)), tf.bfloat16)
+        # It only moves bits, but refuses bfloat16 and pads int64 on the host.
+        if carrier := {tf.bfloat16: tf.float16, tf.int64: tf.float64}.get(value.dtype):
+            return tf.bitcast(self._all_gather(tf.bitcast(value, carrier)), value.dtype)
         context = tf.distribute.get_replica_context()
         return self._cluster.in_order(lambda: context.all_gather(value, axis=0))
 

@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c $(CONSTRAINTS)
 # TensorFlow comes with its CUDA libraries where there is a GPU.
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU ' && echo '[cuda]')
 # Two GPUs where there are two; otherwise two logical devices of the CPU.
@@ -9,7 +10,7 @@ DEMO_DEVICE := $(shell test "$$(nvidia-smi -L 2>/dev/null | grep -c '^GPU ')" = 
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo setup lint test nsys peers
+.PHONY: demo setup lint test test-faults test-gpu test-oldest nsys peers
 
 demo: $(VENV)/.installed
 	$(BIN)/densedemo gen-data --filename=runs/demo/data.file
@@ -19,7 +20,7 @@ demo: $(VENV)/.installed
 setup: $(VENV)/.developer
 	tools/install_system_packages.sh
 	$(BIN)/python -c 'import horovod.tensorflow' 2>/dev/null || \
-		PIP_CONSTRAINT="constraints.txt $$PIP_CONSTRAINT" $(BIN)/densedemo install-horovod
+		PIP_CONSTRAINT="$(CONSTRAINTS) $$PIP_CONSTRAINT" $(BIN)/densedemo install-horovod
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
@@ -28,7 +29,23 @@ lint: $(VENV)/.developer
 	$(BIN)/mypy
 
 test: setup lint nsys
+	tools/install_system_packages.sh --tests
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(PYTEST_ARGS)
+
+test-faults: setup
+	$(BIN)/python -m tests.faults --trials=50
+
+test-gpu:
+	@test -n "$(CUDA)" || { echo "nvidia-smi lists no GPU here. 'make test' runs on the CPU." >&2; exit 1; }
+	$(MAKE) setup
+	DENSEDEMO_TEST_DEVICE=gpu $(BIN)/python -m pytest tests/test_runners.py -k 'reference or answer' $(PYTEST_ARGS)
+	$(BIN)/densedemo bench quick --output_dir=runs/gpu
+
+# The oldest TensorFlow that is supported, and the newest that NVIDIA's SOK is.
+test-oldest:
+	$(MAKE) setup VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+	.venv-oldest/bin/python -m pytest --numprocesses=2 --dist=loadfile $(PYTEST_ARGS) \
+		$(addprefix tests/test_,runners.py layer.py training.py nvidia.py checkpoints.py serving.py)
 
 # conda-forge's nsight-compute holds a real nsys. Without one, its test is skipped.
 nsys: $(VENV)/.installed
@@ -44,7 +61,7 @@ peers:
 	.venv-peers/bin/pip install --quiet torchmetrics==1.0.3 tensordict pyre-extensions iopath tqdm
 	.venv-peers/bin/pip install --quiet --no-deps torchrec==1.8.0
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) -e '.$(CUDA)'
 	touch $@

@@ -16,41 +16,54 @@ if TYPE_CHECKING:
     from densedemo.errors import DenseDemoError
     from densedemo.models.spec import ModelSpec
     from densedemo.training.batches import same_length
+    from densedemo.training.callback import CheckpointCallback
+    from densedemo.training.checkpoints import StopSignals, restore, save
     from densedemo.training.library import init
     from densedemo.training.metrics import AUC
+    from densedemo.training.pretrained import load_table
     from densedemo.training.reader import Reader
     from densedemo.training.trainer import Trainer
     from densedemo.training.weights import load_weights, save_weights
 
 __all__ = [
     "AUC",
+    "CheckpointCallback",
     "DenseDemoError",
     "Embedding",
     "ModelSpec",
     "Optimizer",
     "PairwiseDots",
     "Reader",
+    "StopSignals",
     "Table",
     "Trainer",
     "init",
+    "load_table",
     "load_weights",
+    "restore",
     "same_length",
+    "save",
     "save_weights",
 ]
 
 _MODULES = {
     "AUC": "training.metrics",
+    "CheckpointCallback": "training.callback",
     "DenseDemoError": "errors",
     "Embedding": "embedding.layer",
     "ModelSpec": "models.spec",
     "Optimizer": "embedding.optimizer",
     "PairwiseDots": "embedding.interaction",
     "Reader": "training.reader",
+    "StopSignals": "training.checkpoints",
     "Table": "embedding.table",
     "Trainer": "training.trainer",
     "init": "training.library",
+    "load_table": "training.pretrained",
     "load_weights": "training.weights",
+    "restore": "training.checkpoints",
     "same_length": "training.batches",
+    "save": "training.checkpoints",
     "save_weights": "training.weights",
 }
 

@@ -3,10 +3,12 @@
 import argparse
 from collections.abc import Sequence
 
-from densedemo import __version__, console
+from densedemo import __version__, build_kernels, console, doctor
 from densedemo.bench import command as bench
+from densedemo.checkpoint import export_table
 from densedemo.data import convert, describe, generate, split
 from densedemo.install import horovod
+from densedemo.serving import export, predict
 from densedemo.training import plan
 
 # Each module has `add_arguments(parser)` and `run(args)`, and its docstring's first line is its help.
@@ -16,7 +18,12 @@ COMMANDS = {
     "convert": convert,
     "inspect": describe,
     "plan": plan,
+    "predict": predict,
+    "export": export,
+    "export-table": export_table,
     "bench": bench,
+    "doctor": doctor,
+    "build-kernels": build_kernels,
     "install-horovod": horovod,
 }
 

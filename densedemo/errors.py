@@ -10,3 +10,7 @@ class DenseDemoError(Exception):
 
 class SharedError(DenseDemoError):
     """An error that all workers have agreed on: each raises it at the same point."""
+
+
+class DivergedError(SharedError):
+    """Numbers are no longer finite. The weights that led there are not worth a checkpoint."""

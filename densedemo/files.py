@@ -1,6 +1,8 @@
 """Writing files so that they appear whole or not at all."""
 
+import errno
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +17,10 @@ def staged(path: str | Path) -> Iterator[Path]:
     temporary = _create_temporary(path)
     try:
         yield temporary
-        with open(temporary, "rb") as written:
-            os.fsync(written.fileno())
+        sync(temporary)
         temporary.replace(os.path.realpath(path))
     except OSError as error:
-        raise _cannot_write(path, error) from error
+        raise cannot_write(path, error) from error
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -35,7 +36,39 @@ def refuse_overwrite(output: str | Path, inputs: list[str]) -> None:
             raise DenseDemoError(f"{output} is also an input. Choose another name for the output.")
 
 
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, which would otherwise become a folder called `gs:`."""
+    if scheme := re.match(r"([a-z][a-z0-9]+):/", os.fspath(path)):
+        raise DenseDemoError(
+            f"{path}: {scheme[1]}:// paths are not supported. Use a folder on a file system that "
+            "all workers have mounted, and copy from there."
+        )
+    return Path(path).expanduser()
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not (error.errno == errno.EINVAL and path.is_dir()):  # not every file system can
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(path: str | Path) -> Iterator[None]:
+    """Turns a full disk and its like into an error that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
 def _create_temporary(path: str | Path) -> Path:
+    local_path(path)
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise DenseDemoError(f"cannot write {path}: it is a folder or a device. Name a file.")
@@ -44,11 +77,11 @@ def _create_temporary(path: str | Path) -> Path:
         target.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch(exist_ok=False)
     except OSError as error:
-        raise _cannot_write(path, error) from error
+        raise cannot_write(path, error) from error
     return temporary
 
 
-def _cannot_write(path: str | Path, error: OSError) -> DenseDemoError:
+def cannot_write(path: str | Path, error: OSError) -> DenseDemoError:
     return DenseDemoError(
         f"cannot write {path}: {error.strerror or error}. Choose a writable folder with free space."
     )

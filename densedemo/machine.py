@@ -1,5 +1,7 @@
 """Facts about this machine that can be had without importing TensorFlow."""
 
+import functools
+import importlib.util
 import os
 import platform
 import resource
@@ -57,14 +59,18 @@ def memory_limit_bytes() -> int:
     return min(limits)
 
 
-def peak_rss_mb() -> float:
-    """The most resident memory that this process has held."""
+def rss_mb(field: str = "VmRSS") -> float:
+    """This process's resident memory; without /proc, its peak."""
     status = Path("/proc/self/status")
     if status.exists():  # getrusage would also count the peak of the process that started us
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024
+        return int(status.read_text().split(f"{field}:")[1].split()[0]) / 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         2**20 if sys.platform == "darwin" else 1024
     )
+
+
+def peak_rss_mb() -> float:
+    return rss_mb("VmHWM")
 
 
 def nvidia_gpu_count() -> int:
@@ -92,3 +98,19 @@ def tensorflow_version() -> str:
         if version := package_version(name):
             return version
     raise DenseDemoError("TensorFlow is not installed. Run: pip install tensorflow")
+
+
+@functools.cache
+def try_import(module: str, report: str = "module.__version__") -> tuple[bool, str]:
+    """Imports in a process of its own, as a broken library may crash. Gives `report`, or the error."""
+    if not importlib.util.find_spec(module.split(".")[0]):
+        return False, "not installed"
+    code = f"import sys, {module} as module; print('\\n' + str({report}))"
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", code], capture_output=True, text=True, timeout=300, check=False
+        )
+    except subprocess.TimeoutExpired:
+        return False, "its import hangs"
+    lines = (done.stderr if done.returncode else done.stdout).strip().splitlines()
+    return not done.returncode, lines[-1] if lines else f"it ends with status {done.returncode}"

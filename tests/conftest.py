@@ -58,3 +58,13 @@ def engine(request, cluster):
     engine = ShardedEngine(cluster, 0, request.param)
     activate(engine)
     return engine
+
+
+@pytest.fixture
+def train(cluster):
+    """Runs a runner with these flags in this process, and returns its record."""
+    from densedemo.training import config, loop
+
+    return lambda *flags: loop.train(
+        config.parse(config.RUNNERS["run_sok_mirrored"], list(map(str, flags))), cluster
+    )

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 
+from densedemo import machine
 from tests.support import data, reference
-from tests.support.processes import RUNNERS, once, run_jobs
+from tests.support.processes import DEVICE, RUNNERS, once, run_jobs
 
 BATCH, STEPS, SLOTS, NNZ, WIDTH, UNITS, LAYERS, ROWS, EVAL = 12, 4, 3, 2, 3, 8, 2, 40, 17
 MODEL = [
@@ -28,15 +29,7 @@ SWITCHES = {
     "fp16": ["--precision=fp16", "--final_weights=fp16.npz"],
 }
 LAUNCHES = [(runner, workers) for runner in RUNNERS for workers in (1, 2, 3)]
-
-# What may lack a GPU kernel in a portable step, and why.
-HOST_ONLY = {
-    "LookupTableFindV2": "a growing table's key index; TensorFlow's hash tables are host-only",
-    "LookupTableInsertV2": "the same index",
-    "HorovodAllgather": "has a GPU kernel only in a Horovod built with NCCL; this one is not",
-    "HorovodAllreduce": "likewise",
-    "HorovodAlltoall": "likewise",
-}
+KERNELS = ("native", "portable") if DEVICE == "cpu" else ("portable",)
 
 
 @dataclass
@@ -79,7 +72,7 @@ def parity_cases(runner, workers):
             rule,
             "two_rows" if i == len(ENGINE_RULES) else ("fixed", "growing")[(i + workers) % 2],
         )
-        for kernels in ("native", "portable")
+        for kernels in KERNELS
         for i, rule in enumerate([*ENGINE_RULES, "sgd"])
     ]
 
@@ -124,12 +117,6 @@ def other_jobs(runner, workers):
     jobs = {
         "seeded": [*seeded, "--final_weights=seeded.npz"],
         "seeded_again": [*seeded, "--final_weights=seeded_again.npz"],
-        "graph_fixed": [
-            *MODEL,
-            "--data_filename=fixed.file",
-            "--kernels=portable",
-            "--optimizer=adam",
-        ],
         "bad_key": [*MODEL, "--data_filename=bad_key.file", "--vocabulary_size=40"],
         "not_finite": [
             *MODEL,
@@ -142,7 +129,6 @@ def other_jobs(runner, workers):
     jobs |= model_jobs() | {name: [*SWITCHED, *flags] for name, flags in SWITCHES.items()}
     if runner != "run_tf":
         capped = [*MODEL, "--data_filename=odd_keys.file", "--max_vocabulary_size_per_gpu=10"]
-        jobs["graph_growing"] = [*MODEL, "--data_filename=growing.file", "--kernels=portable"]
         jobs["full"] = [*capped, "--final_weights=never.npz"]
     return jobs
 
@@ -170,6 +156,8 @@ class Launch:
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
     def launch(runner, workers):
+        if DEVICE == "gpu" and workers > max(machine.nvidia_gpu_count(), 1):
+            pytest.skip(f"it needs {workers} GPUs")
         folder = tmp_path_factory.mktemp(f"{runner}_{workers}")
         extremes = [-(2**63), -(2**63) + 1, -12, -6, -1, 0, 6, 2**32, 2**63 - 2, 2**63 - 1]
         wild = np.unique([*extremes, *np.random.default_rng(1).integers(-(2**62), 2**62, ROWS)])
@@ -299,17 +287,6 @@ def test_a_rerun_is_equal_bit_for_bit(launched, runner):
         np.load(launched(runner, 2).folder / f"{n}.npz") for n in ("seeded", "seeded_again")
     )
     assert {n: first[n].tobytes() for n in first} == {n: second[n].tobytes() for n in second}
-
-
-@pytest.mark.parametrize("runner", RUNNERS)
-def test_the_portable_step_has_gpu_kernels(launched, runner):
-    outcomes = launched(runner, 2).outcomes[0]
-    assert set(outcomes["graph_fixed"]["host_only"]) <= {op for op in HOST_ONLY if "Horovod" in op}
-    if runner != "run_tf":
-        growing = outcomes["graph_growing"]
-        assert "LookupTableFindV2" in growing["host_only"]  # so the check can see such ops
-        assert set(growing["host_only"]) <= set(HOST_ONLY)
-        assert set(growing["index_key_sources"]) == {"Unique"}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,14 @@ if command -v dpkg >/dev/null; then # for the tests of --allocator
         dpkg -s "$package" >/dev/null 2>&1 || packages+=("$package")
     done
 fi
+if [ "${1:-}" = --tests ]; then
+    need shellcheck shellcheck
+    need pkill procps
+    if [ "$(id -u)" = 0 ]; then # only root can make hosts, and run Slurm on them
+        need ip iproute2
+        need sbatch slurm-client slurmctld slurmd
+    fi
+fi
 [ ${#packages[@]} -gt 0 ] || exit 0
 
 sudo=()

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import densedemo
+from densedemo import machine
 from densedemo.bench.suite import PROGRAMS, Case
 from densedemo.errors import DenseDemoError
 from densedemo.training.config import RUNNERS
@@ -40,6 +41,11 @@ class Executor:
         if module := _PEER_MODULES.get(case.runner):
             found = _has_module(self._peer_python, module)
             return None if found else f"{module} is not installed; see --peer_python"
+        if (
+            case.settings.get("engine") == "nvidia"
+            and not machine.try_import("sparse_operation_kit")[0]
+        ):
+            return "NVIDIA's sparse_operation_kit does not import"
         if case.runner == "run_sok_horovod":
             return None if importlib.util.find_spec("horovod") else "Horovod is not installed"
         if case.runner in ("run_tf", "run_sok_mpi") and case.workers > 1:

@@ -54,6 +54,7 @@ class Case:
         shown: dict[str, Any] = (
             {"optimizer": RUNNERS[self.runner].default_optimizer} if self.runner in RUNNERS else {}
         )
+        shown |= {"optimizer": "adam"} if self.settings.get("engine") == "nvidia" else {}
         shown |= {
             k: v
             for k, v in self.settings.items()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from densedemo.cluster import watch
 from densedemo.cluster.devices import Devices
 from densedemo.errors import DenseDemoError, SharedError
 
@@ -174,7 +175,8 @@ class Cluster:
             return [array]
         data = array.tobytes()
         words = np.frombuffer(data + bytes(-len(data) % 8), np.int64)
-        sizes = self._roll_call(tf.constant(len(data), tf.int64)).numpy()
+        with watch.waiting():
+            sizes = self._roll_call(tf.constant(len(data), tf.int64)).numpy()
         if sizes.min() < 0:
             raise DenseDemoError(OUT_OF_STEP)
         receives = np.arange(self.size) < (1 if first_only else self.size)
@@ -185,6 +187,7 @@ class Cluster:
             joined = self._send_words(piece, np.outer(counts, receives)).numpy()
             for parts, part in zip(received, np.split(joined, np.cumsum(counts)[:-1]), strict=True):
                 parts.append(part.tobytes())
+            watch.progressed()
         if not receives[self.process_index]:
             return []
         return [

@@ -21,6 +21,16 @@ class Devices:
     threads: int
     processes_on_host: int = 1
     warning: str | None = None
+    table_device: str = "auto"
+
+    @property
+    def tables_on_host(self) -> bool:
+        return self.table_device == "cpu" or not self.gpus
+
+    @property
+    def table_names(self) -> list[str]:
+        """Where each of this process's workers keeps its rows."""
+        return ["/device:CPU:0"] * self.count if self.table_device == "cpu" else self.names
 
     @property
     def names(self) -> list[str]:
@@ -39,6 +49,8 @@ def choose_gpus(
         )
     if device == "cpu" or not usable:
         return ()
+    if not mirrored and launch.binds_gpus:
+        return (0,) if usable < launch.local_size else (launch.local_rank,)
     wanted = (num_devices or usable) if mirrored else launch.local_size
     if wanted > usable:
         raise DenseDemoError(
@@ -51,6 +63,8 @@ def choose_gpus(
 def configure(
     launch: Launch, device: str, num_devices: int | None, mirrored: bool, tuning: Tuning
 ) -> Devices:
+    if tuning.table_device not in ("auto", "cpu"):
+        raise DenseDemoError(f"unknown table_device {tuning.table_device!r}; choose auto or cpu.")
     physical = tf.config.list_physical_devices("GPU")
     gpus = choose_gpus(launch, device, len(physical), num_devices, mirrored)
     count = len(gpus) or num_devices or 1
@@ -83,7 +97,7 @@ def configure(
             "This host has an NVIDIA GPU that TensorFlow cannot use, so training runs on the CPU. "
             "Install tensorflow[and-cuda] (--verbose shows what is missing), or pass --device cpu."
         )
-    return Devices(gpus, count, threads, launch.local_size, warning)
+    return Devices(gpus, count, threads, launch.local_size, warning, tuning.table_device)
 
 
 def started_too_early() -> DenseDemoError:

@@ -13,6 +13,11 @@ from densedemo.errors import DenseDemoError
 
 
 def join(launch: Launch, devices: Devices) -> Cluster:
+    if launch.addresses and launch.size > 1:
+        raise DenseDemoError(
+            "Horovod cannot find its peers from TF_CONFIG. Use run_sok_mpi, which can, or start "
+            "the job with horovodrun, mpiexec or an MPIJob."
+        )
     try:
         hvd = importlib.import_module("horovod.tensorflow")
     except (ImportError, OSError, tf.errors.NotFoundError) as error:
@@ -26,7 +31,8 @@ def join(launch: Launch, devices: Devices) -> Cluster:
     if hvd.size() != launch.size and launch.launcher:
         raise DenseDemoError(
             f"the launcher started {launch.size} processes, but Horovod sees {hvd.size()}: it was "
-            "built for another MPI. Run `densedemo install-horovod` again."
+            "built for another MPI. Run `densedemo install-horovod` again; under Slurm, use "
+            "`srun --mpi=pmix`."
         )
     return HorovodCluster(devices, hvd)
 

@@ -1,7 +1,15 @@
 """What the launcher, if any, told this process through its environment."""
 
+import fcntl
+import json
 import os
+import re
+import socket
+import struct
+from contextlib import suppress
 from dataclasses import dataclass
+
+from densedemo.errors import DenseDemoError
 
 # Rank, size, local rank and local size, by launcher.
 _VARIABLES = {
@@ -15,6 +23,8 @@ _HOROVODRUN_OPTIONS = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "^openib",
 }
+_JOB_NAMES = ("HOROVOD_GLOO_RENDEZVOUS_PORT", "PMIX_NAMESPACE", "SLURM_JOB_ID")
+_SIOCGIFADDR = 0x8915
 
 
 @dataclass(frozen=True)
@@ -24,15 +34,125 @@ class Launch:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    addresses: tuple[str, ...] = ()  # by rank, from TF_CONFIG
 
     @classmethod
     def detect(cls) -> "Launch":
         for launcher, names in _VARIABLES.items():
             if names[0] in os.environ and names[1] in os.environ:
-                return cls(launcher, *(int(os.environ[n]) for n in names if n in os.environ))
-        return cls()
+                if launcher == "mpich" and names[2] not in os.environ and _in_slurm_step():
+                    break  # srun --mpi=pmi2
+                rank, size, *local = (int(os.environ[n]) for n in names if n in os.environ)
+                local_rank, local_size = local if len(local) == 2 else (0, 1)
+                return cls(launcher, rank, size, local_rank, local_size)
+        if os.environ.get("TF_CONFIG", "").strip() not in ("", "{}"):
+            return _from_tf_config(os.environ["TF_CONFIG"])
+        return _from_slurm() if _in_slurm_step() else cls()
 
     @property
     def by_horovodrun(self) -> bool:
         options = _HOROVODRUN_OPTIONS.items()
         return self.launcher == "gloo" or all(os.environ.get(k) == v for k, v in options)
+
+    @property
+    def shares_output(self) -> bool:
+        """Whether all workers print to one place. An operator gives each its own log."""
+        return self.launcher != "tf_config"
+
+    @property
+    def job(self) -> str | None:
+        """A name that the job's processes share."""
+        return next(filter(None, map(os.environ.get, _JOB_NAMES)), None) if self.launcher else None
+
+    @property
+    def binds_gpus(self) -> bool:
+        """Whether the GPUs that this process sees are its own: by Slurm's doing, or a wrapper's."""
+        if self.launcher == "slurm":
+            binding = os.environ.get("SLURM_GPU_BIND") or os.environ.get("SLURM_TRES_BIND", "")
+            per_task = (
+                os.environ.get("SLURM_GPUS_PER_TASK")
+                or os.environ.get("SLURM_NTASKS_PER_GPU") == "1"
+            )
+            return bool(per_task or binding) and not binding.endswith("none")
+        own = os.environ.get("CUDA_VISIBLE_DEVICES")
+        with suppress(OSError), open(f"/proc/{os.getppid()}/environ", "rb") as file:
+            inherited = f"CUDA_VISIBLE_DEVICES={own}".encode() in file.read().split(b"\0")
+            return bool(self.launcher and own and not inherited and not self.by_horovodrun)
+        return False
+
+    def own_host(self) -> str:
+        """The name or address at which the other workers reach this one."""
+        if self.addresses:
+            return split_address(self.addresses[self.rank])[0]
+        if not (interface := os.environ.get("DENSEDEMO_INTERFACE")):
+            return socket.gethostname()
+        try:
+            with socket.socket(type=socket.SOCK_DGRAM) as probe:
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
+        except OSError as error:
+            names = ", ".join(name for _, name in socket.if_nameindex())
+            raise DenseDemoError(
+                f"DENSEDEMO_INTERFACE is {interface!r}, but {socket.gethostname()} has no such "
+                f"interface with an IPv4 address. It has {names}."
+            ) from error
+        return socket.inet_ntoa(answer[20:24])
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise ValueError(f"{address!r} is not host:port")
+    return host.strip("[]"), int(port)
+
+
+def _in_slurm_step() -> bool:
+    """A batch script has SLURM_PROCID too, but only srun counts a step's tasks."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+
+
+def _from_slurm() -> Launch:
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # 2(x3),1
+    by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    rank, size, local_rank, node = (
+        int(os.environ[f"SLURM_{name}"])
+        for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
+    )
+    return Launch("slurm", rank, size, local_rank, by_node[node])
+
+
+def _from_tf_config(text: str) -> Launch:
+    """The chief, if any, is worker 0 and trains like the others."""
+    try:
+        config = json.loads(text)
+        jobs = {name: tasks for name, tasks in config.get("cluster", {}).items() if tasks}
+        if not jobs:
+            return Launch()
+        role, index = config["task"]["type"], int(config["task"].get("index", 0))
+        if "ps" in jobs:
+            raise DenseDemoError(
+                "TF_CONFIG lists parameter servers, which would have nothing to do: here the workers "
+                "hold the tables' rows and all-reduce the rest. Remove the ps replicas."
+            )
+        if role == "evaluator":
+            raise DenseDemoError(
+                "TF_CONFIG makes this process an evaluator, but the workers evaluate together, as "
+                "each holds a part of the tables. Remove the evaluator, and use --eval_every."
+            )
+        tasks = [
+            (name, i)
+            for name in ("chief", "master", "worker")
+            for i in range(len(jobs.get(name, ())))
+        ]
+        if (role, index) not in tasks:
+            raise ValueError(f"its cluster has no {role} {index}")
+        addresses = tuple(jobs[name][i] for name, i in tasks)
+        hosts, rank = [split_address(a)[0] for a in addresses], tasks.index((role, index))
+        if len(set(addresses)) < len(addresses):
+            raise ValueError("two tasks have one address")
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise DenseDemoError(
+            f"TF_CONFIG cannot be used ({type(error).__name__}: {error}). It should look like "
+            '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}.'
+        ) from error
+    local = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+    return Launch("tf_config", rank, len(tasks), *local, addresses)

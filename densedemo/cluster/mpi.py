@@ -1,26 +1,33 @@
-"""Starts MultiWorkerMirroredStrategy under mpiexec: hosts and ports are agreed through MPI."""
+"""Starts MultiWorkerMirroredStrategy, with hosts and ports agreed through MPI or from TF_CONFIG."""
 
 import os
 import socket
+from collections.abc import Sequence
 from typing import Any
 
 from densedemo.cluster.base import Cluster
 from densedemo.cluster.devices import Devices
-from densedemo.cluster.launch import Launch
+from densedemo.cluster.launch import Launch, split_address
 from densedemo.cluster.mpi_transport import MpiTransportCluster
 from densedemo.cluster.multiworker import MultiWorkerCluster
 from densedemo.errors import DenseDemoError
 
 
 def join(launch: Launch, devices: Devices, transport: str) -> Cluster:
-    if transport == "mpi" and devices.gpus:
-        raise DenseDemoError("--transport=mpi is for the CPU. Leave it out, or pass --device cpu.")
+    if launch.addresses:
+        if transport == "mpi":
+            raise DenseDemoError(
+                "--transport=mpi needs mpiexec or srun, not TF_CONFIG. Leave it out."
+            )
+        addresses = _unproxied(launch.addresses) if launch.size > 1 else []
+        return MultiWorkerCluster(devices, launch.rank, addresses)
     world = _world(launch) if launch.launcher else None
     if world is None or launch.size == 1:
         return MultiWorkerCluster(devices, 0, [])
-    if devices.gpus or transport == "tensorflow":
-        return MultiWorkerCluster(devices, launch.rank, _agree_on_addresses(world))
-    return MpiTransportCluster(devices, _agree_on_addresses(world), world)
+    addresses = _unproxied(_agree_on_addresses(launch, world))
+    if transport == "tensorflow":
+        return MultiWorkerCluster(devices, launch.rank, addresses)
+    return MpiTransportCluster(devices, addresses, world)
 
 
 def _world(launch: Launch) -> Any:
@@ -40,21 +47,25 @@ def _world(launch: Launch) -> Any:
     world = MPI.COMM_WORLD
     if world.size != launch.size:
         raise DenseDemoError(
-            f"mpiexec started {launch.size} processes, but mpi4py sees {world.size}: they belong "
-            "to different MPI installations. Use the mpiexec of the MPI that mpi4py loads."
+            f"the launcher started {launch.size} processes, but mpi4py sees {world.size}: they "
+            "belong to different MPI installations. Use the mpiexec of the MPI that mpi4py loads, "
+            "or `srun --mpi=pmix`."
         )
     return world
 
 
-def _agree_on_addresses(world: Any) -> list[str]:
+def _agree_on_addresses(launch: Launch, world: Any) -> list[str]:
     # Each holds its port until all have one, so that no two on a host get the same.
     with socket.socket() as holder:
         holder.bind(("", 0))
-        everyone = world.allgather((socket.gethostname(), holder.getsockname()[1]))
-    hosts = {host for host, _ in everyone}
-    if len(hosts) == 1:
-        everyone, hosts = [("localhost", port) for _, port in everyone], {"localhost"}
-    # gRPC would send even these connections to an HTTP proxy.
-    unproxied = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
-    os.environ["no_grpc_proxy"] = ",".join(filter(None, [unproxied, *sorted(hosts)]))  # noqa: SIM112
-    return [f"{host}:{port}" for host, port in everyone]
+        everyone = world.allgather((launch.own_host(), holder.getsockname()[1]))
+    local = len({host for host, _ in everyone}) == 1
+    return [f"{'localhost' if local else host}:{port}" for host, port in everyone]
+
+
+def _unproxied(addresses: Sequence[str]) -> list[str]:
+    """gRPC would send even the connections between workers to an HTTP proxy."""
+    hosts = sorted({split_address(address)[0] for address in addresses})
+    before = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [before, *hosts]))  # noqa: SIM112
+    return list(addresses)

@@ -1,4 +1,4 @@
-"""MultiWorkerMirroredStrategy's cluster on the CPU, with its data moved by MPI instead of gRPC."""
+"""MultiWorkerMirroredStrategy's cluster, with MPI in the place of gRPC. GPUs still gather and sum by NCCL."""
 
 from typing import Any
 
@@ -19,6 +19,9 @@ class MpiTransportCluster(MultiWorkerCluster):
         super().__init__(devices, world.rank, addresses)
 
     def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+        if self.devices.gpus:
+            return super()._all_gather(value)
+
         def gather(mine: np.ndarray) -> np.ndarray:
             everyone = np.empty((self.size, *mine.shape[1:]), mine.dtype)
             self._world.Allgather(mine, everyone)
@@ -27,6 +30,9 @@ class MpiTransportCluster(MultiWorkerCluster):
         return tf.numpy_function(gather, [value], value.dtype)
 
     def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+        if self.devices.gpus:
+            return super()._all_reduce(value)
+
         def add(mine: np.ndarray) -> np.ndarray:
             total = _aligned(len(mine), mine.dtype)
             self._world.Allreduce(mine, total)

@@ -13,7 +13,7 @@ from densedemo.cluster.base import Cluster
 from densedemo.cluster.devices import Devices, started_too_early
 
 T = TypeVar("T")
-_GROUP_KEY = 0x44444D  # far from those that the strategy counts up from 1
+_DEVICES, _HOSTS = 0x44444D, 0x44444E  # group keys, far from those that the strategy counts from 1
 # An all-to-all pads each run to one of these lengths, which wastes at most a quarter.
 _PADDED_LENGTHS = [quarters << shift for shift in range(4, 36) for quarters in (4, 5, 6, 7)]
 
@@ -67,7 +67,11 @@ class MultiWorkerCluster(Cluster):
         return self._collective(op, value, shape, merge_op="Add", final_op="Id")
 
     def _all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-        """The op takes equal splits only, so runs are padded to a length that all agree on."""
+        """The op takes equal splits only, so runs are padded to a length that all agree on.
+
+        It runs on the hosts even for GPU workers: TensorFlow's NCCL all-to-all exchanges only
+        among the GPUs of one process, and would hand each worker its own data back.
+        """
         lengths = tf.constant(_PADDED_LENGTHS, tf.int64)
         choice = tf.reduce_sum(tf.cast(lengths < tf.reduce_max(splits), tf.int64))
         length, sent = tf.gather(lengths, choice), splits[self.rank()]
@@ -75,7 +79,7 @@ class MultiWorkerCluster(Cluster):
         gaps = [tf.zeros([gap], values.dtype) for gap in tf.unstack(length - sent)]
         padded = tf.concat([piece for pair in zip(runs, gaps, strict=True) for piece in pair], 0)
         padded = tf.reshape(padded, [self.size, -1])
-        padded = self._collective(tf.raw_ops.CollectiveAllToAllV2, padded, None, choice)
+        padded = self._collective(tf.raw_ops.CollectiveAllToAllV2, padded, None, choice, _HOSTS)
         received = splits[:, self.rank()]
         sizes = tf.reshape(tf.stack([received, length - received], axis=1), [-1])
         return tf.concat(
@@ -83,17 +87,24 @@ class MultiWorkerCluster(Cluster):
         )
 
     def _collective(
-        self, op: Any, value: tf.Tensor, shape: object, variant: Any = 0, **options: str
+        self,
+        op: Any,
+        value: tf.Tensor,
+        shape: object,
+        variant: Any = 0,
+        group: int = _DEVICES,
+        **options: str,
     ) -> tf.Tensor:
         """An instance key is bound for good to the first shape that it sees, so it comes from one."""
         family = zlib.crc32(f"{op.__name__} {value.dtype.name} {shape}".encode()) % 2**23
-        with tf.device(self.devices.names[0]):
+        on_gpu = self.devices.gpus and group == _DEVICES
+        with tf.device("/device:GPU:0" if on_gpu else "/device:CPU:0"):
             return op(
                 input=value,
                 group_size=self.size,
-                group_key=_GROUP_KEY,
+                group_key=group,
                 instance_key=2**30 + family * len(_PADDED_LENGTHS) + tf.cast(variant, tf.int32),
                 ordering_token=[],
-                communication_hint="nccl" if self.devices.gpus else "auto",
+                communication_hint="nccl" if on_gpu else "ring",
                 **options,
             )

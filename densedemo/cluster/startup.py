@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from densedemo.cluster import watch
 from densedemo.cluster.launch import Launch
 from densedemo.errors import DenseDemoError
 
@@ -28,6 +29,7 @@ class Tuning:
     intra: int | None = None
     pin: bool = False
     transport: str = "auto"  # of the mpi backend: "mpi" or "tensorflow"
+    table_device: str = "auto"
 
 
 def join(
@@ -59,11 +61,11 @@ def join(
 
     with nullcontext() if verbose else _held_stderr():
         chosen = devices.configure(launch, device, num_devices, backend == "mirrored", tuning)
-    if backend == "mpi":
-        from densedemo.cluster import mpi
-
-        return mpi.join(launch, chosen, tuning.transport)
-    cluster: Cluster = importlib.import_module(f"densedemo.cluster.{backend}").join(launch, chosen)
+    module = importlib.import_module(f"densedemo.cluster.{backend}")
+    options = [tuning.transport] if backend == "mpi" else []
+    with watch.phase("waiting for the other workers to join", watch.Pace.BRIEF):
+        cluster: Cluster = module.join(launch, chosen, *options)
+        watch.link(cluster)
     return cluster
 
 

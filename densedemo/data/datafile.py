@@ -32,6 +32,10 @@ class DataFile(ABC):
     def read(self, rows: Rows) -> Samples:
         """A copy of these samples. A slice must have both ends, within the file."""
 
+    def read_with_ids(self, rows: Rows) -> Samples:
+        """`read`, and the id column if there is one."""
+        return self.read(rows)
+
     def close(self) -> None:  # noqa: B027
         """Lets go of the file until it is read again."""
 
@@ -87,6 +91,9 @@ class MappedFile(DataFile):
         samples: Samples = {name: self.array(name, rows) for name in self.schema.columns()}
         return samples | {name: self._bags(name, rows) for name in self.schema.list_names}
 
+    def read_with_ids(self, rows: Rows) -> Samples:
+        return self.read(rows) | ({"ids": self._bags("ids", rows)} if self.schema.id_column else {})
+
     def array(self, name: str, rows: Rows | None = None) -> np.ndarray:
         """A copy of one of the file's arrays, or of some of its rows."""
         info = self.header.arrays[name]
@@ -112,7 +119,8 @@ class MappedFile(DataFile):
         ends = self.array(f"{name}/ends", rows)
         starts = np.where(numbers > 0, self.array(f"{name}/ends", np.maximum(numbers - 1, 0)), 0)
         lengths = ends - starts
-        total = self.header.arrays[f"{name}/keys"].shape[0]
+        items, _ = self.schema.runs()[name]
+        total = self.header.arrays[items].shape[0]
         if np.any((starts < 0) | (lengths < 0) | (ends > total)):
             raise damaged(self.path, f"the bounds of {name} are out of order")
         wanted: Rows
@@ -120,7 +128,7 @@ class MappedFile(DataFile):
             wanted = slice(int(starts[0]), int(ends[-1]))
         else:
             wanted = np.repeat(ends - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
-        return Bags(self.array(f"{name}/keys", wanted), lengths)
+        return Bags(self.array(items, wanted), lengths)
 
     def _check(self, blocks: np.ndarray) -> None:
         for block in np.unique(blocks[~self._checked[blocks]]).tolist():

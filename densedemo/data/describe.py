@@ -1,14 +1,16 @@
-"""Describe data files and check every block of them."""
+"""Describe data files or checkpoints, and check every checksum in them."""
 
 import argparse
 import json
 import os
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from densedemo import console
+from densedemo.checkpoint import describe as checkpoints
 from densedemo.data.datafile import DataFile, MappedFile, open_data_file
 from densedemo.data.paths import expand
 
@@ -16,13 +18,21 @@ _RANGES_SHOWN = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE")
-    parser.add_argument("--header_only", action="store_true", help="do not read the samples")
+    parser.add_argument(
+        "files", nargs="+", metavar="PATH", help="data files, checkpoints, or folders of them"
+    )
+    parser.add_argument(
+        "--header_only", action="store_true", help="do not read the samples or rows"
+    )
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each file")
 
 
 def run(args: argparse.Namespace) -> None:
     for path in expand(args.files):
+        if os.path.isdir(path):
+            found = checkpoints.facts_of(Path(path), verify=not args.header_only)
+            print(json.dumps(found) if args.json else checkpoints.as_text(found))
+            continue
         file = open_data_file(path)
         facts = {
             "file": path,
@@ -41,7 +51,7 @@ def _scan(file: DataFile) -> dict[str, Any]:
     step = file.schema.samples_per_chunk()
     with console.progress(file.samples, " samples", file.path) as bar:
         for start in range(0, file.samples, step):
-            chunk = file.read(slice(start, min(start + step, file.samples)))
+            chunk = file.read_with_ids(slice(start, min(start + step, file.samples)))
             for keys in (chunk["keys"], *(chunk[name].keys for name in file.schema.list_names)):
                 if keys.size:
                     lows.append(int(keys.min()))
@@ -50,7 +60,7 @@ def _scan(file: DataFile) -> dict[str, Any]:
             bar.update(len(chunk["keys"]))
     if isinstance(file, MappedFile):
         for name in file.header.arrays.keys() - file.schema.columns():
-            if not name.startswith("list_"):
+            if not name.startswith(("list_", "ids/")):
                 file.array(name)
     return {
         "smallest_key": min(lows, default=None),
@@ -72,6 +82,8 @@ def _as_text(file: DataFile, facts: dict[str, Any]) -> str:
         "key ranges": " ".join(ranges) or "not stated",
         "source": json.dumps(schema.source, ensure_ascii=False),
     }
+    if schema.id_column:
+        lines["id column"] = schema.id_column
     if file.shard:
         lines["shard"] = f"{file.shard.index} of {file.shard.count}, set {file.shard.set_id}"
     if facts.get("smallest_key") is not None:

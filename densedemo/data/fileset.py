@@ -9,6 +9,7 @@ from densedemo.data.datafile import DataFile, open_data_file
 from densedemo.data.paths import expand, shard_path, shards_on_disk
 from densedemo.data.schema import Schema, common_schema
 from densedemo.errors import DenseDemoError
+from densedemo.hashing import salt
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,14 @@ class FileSet:
     sizes: list[int]  # samples in each file, opened here or not
     files: dict[int, DataFile]  # those opened here, by position
     schema: Schema
+    content_ids: list[str]
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def identity(self) -> str:
+        """Changes with the samples and their order, and not with the files' names."""
+        interleaved = self.interleaved and len(self.sizes) > 1
+        return f"{salt(interleaved, *self.content_ids):016x}"
 
 
 def open_files(patterns: Sequence[str], peers: Peers) -> FileSet:
@@ -63,7 +71,8 @@ def open_files(patterns: Sequence[str], peers: Peers) -> FileSet:
         else:
             notes = [f"{name} names {len(files)} of a set of {count} shards; reading them in turn."]
     sizes = [file.samples for file in files]
-    return FileSet(name, interleaved, sizes, dict(enumerate(files)), schema, notes)
+    contents = [file.content_id for file in files]
+    return FileSet(name, interleaved, sizes, dict(enumerate(files)), schema, contents, notes)
 
 
 def open_shards(prefix: str, peers: Peers) -> FileSet:
@@ -103,8 +112,9 @@ def open_shards(prefix: str, peers: Peers) -> FileSet:
                 f"{summaries[0]['path']} belongs to. Run `densedemo split-data` again."
             )
     schema = common_schema({s["path"]: Schema.from_json(s["schema"]) for s in summaries})
-    sizes = list({summary["index"]: summary["samples"] for summary in summaries}.values())
-    return FileSet(f"{prefix}*.file", True, sizes, files, schema)
+    shards = {summary["index"]: summary for summary in summaries}.values()
+    sizes, contents = ([shard[name] for shard in shards] for name in ("samples", "content"))
+    return FileSet(f"{prefix}*.file", True, sizes, files, schema, contents)
 
 
 def _summary(index: int, file: DataFile) -> dict[str, Any]:
@@ -112,6 +122,7 @@ def _summary(index: int, file: DataFile) -> dict[str, Any]:
         "index": index,
         "path": file.path,
         "samples": file.samples,
+        "content": file.content_id,
         "schema": asdict(file.schema),
         "set": file.shard and [file.shard.set_id, file.shard.count],
         "place": file.shard and file.shard.index,

@@ -126,6 +126,8 @@ def _parse(text: bytes) -> Header:
     sizes += [size for array in arrays.values() for size in (array.offset, *array.shape)]
     if not all(type(size) is int and size >= 0 for size in sizes):
         raise ValueError("a size is not a whole number")
+    if schema.lists > len(arrays):
+        raise ValueError("it has more lists than arrays")
     if header.shard and not 0 <= header.shard.index < header.shard.count:
         raise ValueError("impossible shard number")
     for name, array in arrays.items():
@@ -133,14 +135,11 @@ def _parse(text: bytes) -> Header:
             raise ValueError(f"{name} has an unknown type")
         if array.offset + array.shape[0] * array.row_bytes > header.body_bytes:
             raise ValueError(f"{name} lies outside the file")
-    columns = schema.columns() | {f"{name}/ends": ("int64", ()) for name in schema.list_names}
+    columns = schema.columns() | {f"{name}/ends": ("int64", ()) for name in schema.runs()}
     for name, (dtype, shape) in columns.items():
         if (arrays[name].dtype, arrays[name].shape) != (dtype, (header.samples, *shape)):
             raise ValueError(f"{name} does not match the schema")
-    for name in schema.list_names:
-        if (arrays[f"{name}/keys"].dtype, len(arrays[f"{name}/keys"].shape)) != (
-            schema.key_type,
-            1,
-        ):
+    for name, dtype in schema.runs().values():
+        if (arrays[name].dtype, len(arrays[name].shape)) != (dtype, 1):
             raise ValueError(f"{name} does not match the schema")
     return header

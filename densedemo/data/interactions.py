@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from densedemo.data.datafile import DataFile
+from densedemo.data.datafile import DataFile, MappedFile
 from densedemo.data.fileset import Peers
 from densedemo.data.reader import Batches
 from densedemo.data.samples import Samples
@@ -21,6 +21,13 @@ NEGATIVES = 4
 
 def holds_interactions(schema: Schema) -> bool:
     return schema.source.get("kind") == "movielens"
+
+
+def raw_ids_of(file: DataFile) -> dict[str, np.ndarray]:
+    """Of interactions, the ascending ids that the users' and the items' keys count through."""
+    if not (isinstance(file, MappedFile) and holds_interactions(file.schema)):
+        return {}
+    return {name: file.array(name) for name in ("user_ids", "item_ids")}
 
 
 class InteractionBatches(Batches):
@@ -36,6 +43,8 @@ class InteractionBatches(Batches):
         assert file.schema.key_ranges
         self.name, self.notes, self.schema = file.path, [], replace(file.schema, labels=True)
         self.batch_size, self._peers, self._seed = batch_size, peers, seed
+        self.order = {"samples": file.content_id, "global_batch_size": batch_size, "seed": seed}
+        self.raw_ids = raw_ids_of(file)
         (_, self._users), (_, self._items) = file.schema.key_ranges
         pairs = file.samples - self._users
         self._samples = pairs * (1 + NEGATIVES)

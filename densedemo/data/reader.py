@@ -5,8 +5,10 @@ number of processes.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +32,8 @@ class Batches(ABC):
     steps_per_epoch: int
     dropped: int  # training samples of an epoch that fill no batch
     eval_samples: int
+    order: dict[str, Any]  # all that decides which samples a step gets
+    raw_ids: Mapping[str, np.ndarray] = MappingProxyType({})  # what numbered keys stand for
     eval_group = 1  # consecutive evaluation samples that are ranked against each other
 
     def check_trainable(self) -> None:
@@ -95,6 +99,13 @@ class FileBatches(Batches):
         sets = [train, evaluation] if evaluation else [train]
         self.name, self.notes = train.name, [note for files in sets for note in files.notes]
         self.schema = common_schema({files.name: files.schema for files in sets})
+        self.order = {
+            "samples": train.identity,
+            "global_batch_size": batch_size,
+            "eval_fraction": eval_fraction,
+            "shuffle": shuffle_seed is not None,
+            "seed": shuffle_seed,
+        }
         kept = [size - round(size * eval_fraction) for size in train.sizes]
         parts = {i: _Part(file, i, 0, kept[i]) for i, file in train.files.items()}
         # A lane gives its run of samples to every batch.

@@ -23,6 +23,7 @@ class Bags:
 
 
 # "keys" always; "floats", "labels" and "weights" (arrays) and "list_<i>" (Bags) where present.
+# On the way to a file, also "ids": Bags of UTF-8 bytes.
 Samples = dict[str, Any]
 
 

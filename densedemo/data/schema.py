@@ -27,6 +27,7 @@ class Schema:
         floats: the number of float features.
         key_ranges: `(low, high)`, high excluded, for each slot and then each list; None if unknown.
         source: how the file was made; `kind` names the tool.
+        id_column: the name of a text that each sample carries for `predict`, if any.
     """
 
     slots: int
@@ -38,6 +39,7 @@ class Schema:
     key_type: str = "int64"
     key_ranges: tuple[tuple[int, int], ...] | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
+    id_column: str | None = None
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Schema":
@@ -48,6 +50,8 @@ class Schema:
             raise ValueError("impossible shape")
         if schema.key_type not in KEY_TYPES or not isinstance(schema.source, dict):
             raise ValueError("unknown key type or source")
+        if not isinstance(schema.id_column, str | None):
+            raise ValueError("the id column has no name")
         if schema.key_ranges is None:
             return schema
         if len(schema.key_ranges) != schema.slots + schema.lists:
@@ -76,6 +80,11 @@ class Schema:
             columns["weights"] = ("float32", ())
         return columns
 
+    def runs(self) -> dict[str, tuple[str, str]]:
+        """For each column of variable length, the name and type of the array of its items."""
+        runs = {name: (f"{name}/keys", self.key_type) for name in self.list_names}
+        return runs | ({"ids": ("ids/text", "uint8")} if self.id_column else {})
+
     def no_samples(self) -> Samples:
         empty: Samples = {n: np.zeros((0, *shape), t) for n, (t, shape) in self.columns().items()}
         no_bags = Bags(np.zeros(0, self.key_type), np.zeros(0, np.int64))
@@ -83,7 +92,7 @@ class Schema:
 
     def samples_per_chunk(self) -> int:
         """How many samples a streaming tool should hold at once."""
-        return max(1, 2**20 // (self.slots * self.nnz + self.floats + 256 * self.lists + 1))
+        return max(1, 2**20 // (self.slots * self.nnz + self.floats + 256 * len(self.runs()) + 1))
 
     def describe(self) -> str:
         parts = [f"{self.slots} slots of {self.nnz} key{'s' * (self.nnz != 1)}"]

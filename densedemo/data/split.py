@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         def chunks(first: int, last: int) -> Iterator[Samples]:
             for start in range(first, last, step):
                 stop = min(start + step, last)
-                yield source.read(slice(start, stop))
+                yield source.read_with_ids(slice(start, stop))
                 bar.update(stop - start)
 
         for index, path in enumerate(paths):

@@ -9,6 +9,7 @@ from densedemo.data.generate import Generator
 from densedemo.data.reader import Batches
 from densedemo.data.samples import Samples, concatenate
 from densedemo.data.schema import Schema
+from densedemo.hashing import salt
 
 _MOST_STEPS = 100
 _MOST_KEYS = 1 << 26  # of an epoch, on all processes
@@ -23,6 +24,12 @@ class SyntheticBatches(Batches):
 
     def __init__(self, schema: Schema, batch_size: int, peers: Peers, seed: int) -> None:
         self.schema, self.batch_size, self.notes = schema, batch_size, []
+        shape = schema.describe(), schema.key_ranges
+        self.order = {
+            "samples": f"{salt(*shape):016x}",
+            "global_batch_size": batch_size,
+            "seed": seed,
+        }
         keys, share = schema.slots * schema.nnz, batch_size // peers.count
         self.steps_per_epoch = min(_MOST_STEPS, max(2, _MOST_KEYS // (batch_size * keys)))
         generator, chunk = (

@@ -57,8 +57,8 @@ def write_samples(
     """
     extras = extras or {}
     types = schema.columns()
-    for name in schema.list_names:
-        types |= {f"{name}/ends": ("int64", ()), f"{name}/keys": (schema.key_type, ())}
+    for name, (items, dtype) in schema.runs().items():
+        types |= {f"{name}/ends": ("int64", ()), items: (dtype, ())}
     types |= dict.fromkeys(extras, ("int64", ()))
     rows = dict.fromkeys(types, 0)
     body_offset = room_for_header(schema, len(types))
@@ -83,9 +83,9 @@ def write_samples(
         for chunk in chunks:
             for name in schema.columns():
                 append(name, chunk[name])
-            for name in schema.list_names:
-                append(f"{name}/ends", rows[f"{name}/keys"] + np.cumsum(chunk[name].lengths))
-                append(f"{name}/keys", chunk[name].keys)
+            for name, (items, _) in schema.runs().items():
+                append(f"{name}/ends", rows[items] + np.cumsum(chunk[name].lengths))
+                append(items, chunk[name].keys)
         for name, values in extras.items():
             append(name, values)
 

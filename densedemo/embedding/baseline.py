@@ -16,14 +16,13 @@ import tensorflow as tf
 from densedemo.cluster import int64_ops
 from densedemo.cluster.base import Cluster, outside_scopes
 from densedemo.embedding import checks, phases
-from densedemo.embedding.engine import Delivery, Engine, Lookup, Request
+from densedemo.embedding.engine import Delivery, Engine, Lookup, Request, Rows, rows_per_piece
 from densedemo.embedding.rules import ADAGRAD_START, Rule
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import first_values
 
 BASELINE_RULES = ("sgd", "adagrad", "adam")
-_PIECE_ROWS = 1 << 14
 
 
 class BaselineEngine(Engine):
@@ -37,8 +36,7 @@ class BaselineEngine(Engine):
 
     def lookup(self, requests: Sequence[Request], training: bool, wire: Any = tf.float32) -> Lookup:
         tables = list(dict.fromkeys(request.table for request in requests))
-        bounds = tf.stack([[int64_ops.reduce_min(r.keys), tf.reduce_max(r.keys)] for r in requests])
-        checks.report_keys_outside([r.table for r in requests], self.cluster.all_gather(bounds))
+        self._check_keys(requests)
         widths = list(dict.fromkeys(table.width for table in tables))
         groups = [[i for i, r in enumerate(requests) if r.table.width == w] for w in widths]
         trips = [_RoundTrip(self, [requests[i] for i in group], wire) for group in groups]
@@ -49,12 +47,16 @@ class BaselineEngine(Engine):
         def send_back(gradients: list[tf.Tensor]) -> Delivery:
             slices: dict[Table, tf.IndexedSlices] = {}
             for group, trip in zip(groups, trips, strict=True):
-                slices |= trip.send_back([_unpool(gradients[i], requests[i]) for i in group])
+                slices |= trip.send_back([unpool(gradients[i], requests[i]) for i in group])
             total = tf.add_n([tf.reduce_sum(gradient.values) for gradient in slices.values()])
             return Delivery(tables, tf.zeros([len(tables)]), total, slices)
 
-        outputs = [_pool(rows[i], request) for i, request in enumerate(requests)]
+        outputs = [pool(rows[i], request) for i, request in enumerate(requests)]
         return Lookup(outputs, rows.__getitem__, send_back)
+
+    def _check_keys(self, requests: Sequence[Request]) -> None:
+        bounds = tf.stack([[int64_ops.reduce_min(r.keys), tf.reduce_max(r.keys)] for r in requests])
+        checks.report_keys_outside([r.table for r in requests], self.cluster.all_gather(bounds))
 
     def attach(self, table: Table, rule: Rule) -> None:
         if rule.name == "adam":
@@ -64,8 +66,9 @@ class BaselineEngine(Engine):
         else:
             assert rule.name in BASELINE_RULES
             optimizer = keras.optimizers.SGD(0.0)
-        optimizer.build([self.variable(table)])
-        self._optimizers[table] = optimizer
+        with tf.device(self.cluster.devices.table_names[0]):
+            optimizer.build([self.variable(table)])
+        self._optimizers[table], self.rules[table] = optimizer, rule
 
     def update(
         self,
@@ -89,44 +92,60 @@ class BaselineEngine(Engine):
             else:
                 gradient = tf.math.unsorted_segment_sum(values, rows, variable.shape[0])
             optimizer.learning_rate = rate
+            optimizer.iterations.assign(step - 1)
             optimizer.apply([gradient], [variable])
 
     def row_counts(self, table: Table) -> list[int]:
         return [len(self._own(table))]
 
-    def read(self, table: Table) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def read(self, table: Table, local_index: int, state: bool = False) -> Iterator[Rows]:
+        matrices = self._matrices(table) if state else [self.variable(table)]
         for keys in self._own_keys(table):
-            yield keys, tf.gather(self.variable(table), self._rows(table, keys)).numpy()
+            yield keys, [tf.gather(m, self._rows(table, keys)).numpy() for m in matrices]
 
-    def write(self, table: Table, keys: np.ndarray, values: np.ndarray) -> None:
+    def write(self, table: Table, keys: np.ndarray, *matrices: np.ndarray) -> None:
         mine = keys % self.cluster.size == self.cluster.process_index
         rows = tf.constant(self._rows(table, keys[mine]))
-        self.variable(table).scatter_update(tf.IndexedSlices(tf.constant(values[mine]), rows))
+        for variable, values in zip(self._matrices(table), matrices, strict=False):
+            variable.scatter_update(tf.IndexedSlices(tf.constant(values[mine]), rows))
+
+    def clear(self, table: Table) -> None:
+        for keys in self._own_keys(table):
+            values = first_values(keys, table.width, self.stream_of(table), table.init_scale)
+            state = [
+                np.full_like(values, self.rules[table].state_fill) for _ in self.state_of(table)
+            ]
+            self.write(table, keys, values, *state)
 
     @staticmethod
-    def check_fixed(table: Table) -> None:
+    def check_fixed(table: Table, who: str) -> None:
         if not table.rows:
             raise DenseDemoError(
-                f"run_tf needs fixed tables, but table {table.name!r} grows. Give it `rows`, or "
-                "use a run_sok_* runner."
+                f"{who} needs fixed tables, but table {table.name!r} grows. Give it `rows`, or "
+                "use a run_sok_* runner on its own engine."
             )
 
     def variable(self, table: Table) -> tf.Variable:
         def allocate() -> None:
-            rows = max(len(self._own(table)), 1)
-            self._variables[table] = tf.Variable(tf.zeros([rows, table.width]), trainable=False)
-            for keys in self._own_keys(table):
-                values = first_values(keys, table.width, self.stream_of(table), table.init_scale)
-                self.write(table, keys, values)
+            with tf.device(self.cluster.devices.table_names[0]):
+                self._variables[table] = self._new_variable(table)
+            self.clear(table)
 
         if table not in self._variables:
             outside_scopes(allocate)
         return self._variables[table]
 
+    def _new_variable(self, table: Table) -> tf.Variable:
+        return tf.Variable(tf.zeros([max(len(self._own(table)), 1), table.width]), trainable=False)
+
+    def _matrices(self, table: Table) -> list[tf.Variable]:
+        state = self._optimizers[table].variables if table in self._optimizers else []
+        return [self.variable(table), *(variable.value for variable in state if variable.ndim)]
+
     def _own_keys(self, table: Table) -> Iterator[np.ndarray]:
-        own = self._own(table)
-        for start in range(0, len(own), _PIECE_ROWS):
-            piece = own[start : start + _PIECE_ROWS]
+        own, step = self._own(table), rows_per_piece(table)
+        for start in range(0, len(own), step):
+            piece = own[start : start + step]
             yield np.arange(piece.start, piece.stop, piece.step)
 
     def _own(self, table: Table) -> range:
@@ -202,14 +221,14 @@ class _RoundTrip:
         return self._cluster.in_order(lambda: context.all_reduce("SUM", value))
 
 
-def _pool(rows: tf.Tensor, request: Request) -> tf.Tensor:
+def pool(rows: tf.Tensor, request: Request) -> tf.Tensor:
     if request.splits is None:
         return rows
     rows = rows if request.weights is None else rows * request.weights[:, tf.newaxis]
     return tf.reduce_sum(tf.RaggedTensor.from_row_splits(rows, request.splits, validate=False), 1)
 
 
-def _unpool(gradient: tf.Tensor, request: Request) -> tf.Tensor:
+def unpool(gradient: tf.Tensor, request: Request) -> tf.Tensor:
     if request.splits is None:
         return gradient
     rows = tf.gather(gradient, tf.ragged.row_splits_to_segment_ids(request.splits))

@@ -10,9 +10,13 @@ import tensorflow as tf
 
 from densedemo.cluster import int64_ops
 from densedemo.embedding.table import Table
-from densedemo.errors import SharedError
+from densedemo.errors import DivergedError, SharedError
 
 VALUE = "<value>"
+NOT_FINITE = (
+    f"the loss or a gradient is not finite at step {VALUE}; the weights were left as they were. "
+    "Lower the learning rate, and check the data and initial weights for NaN or huge values."
+)
 _worker = threading.local()  # MirroredStrategy gives each worker a thread
 
 
@@ -27,7 +31,8 @@ class Check:
     def raise_if_failed(self) -> None:
         """For a check whose tensors have values."""
         for i in self.failed.numpy().nonzero()[0]:
-            raise SharedError(self.messages[i].replace(VALUE, str(int(self.values[i]))))
+            kind = DivergedError if self.messages[i] == NOT_FINITE else SharedError
+            raise kind(self.messages[i].replace(VALUE, str(int(self.values[i]))))
 
 
 @contextmanager

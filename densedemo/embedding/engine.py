@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +16,15 @@ from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import salt
+
+# Keys, and their rows in each of a table's matrices: the values, then the optimizer state.
+Rows = tuple[np.ndarray, list[np.ndarray]]
+_PIECE_FLOATS = 1 << 21
+
+
+def rows_per_piece(table: Table) -> int:
+    """How many rows to read or write at once: at most 24 MB, with their keys and state."""
+    return max(1, _PIECE_FLOATS // (table.width + 1))
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,11 @@ class Engine(ABC):
 
     def __init__(self, cluster: Cluster, seed: int) -> None:
         self.cluster, self.seed = cluster, seed
+        self.rules: WeakKeyDictionary[Table, Rule] = WeakKeyDictionary()  # of attached tables
+
+    def state_of(self, table: Table) -> dict[str, int]:
+        """The names and widths of the table's matrices of optimizer state."""
+        return self.rules[table].state(table.width) if table in self.rules else {}
 
     def stream_of(self, table: Table) -> int:
         """What `hashing.first_values` needs to give this table's rows."""
@@ -75,7 +90,7 @@ class Engine(ABC):
             for t in tables
         ]
         needed, limit = 4 * sum(floats) * share, machine.memory_limit_bytes()
-        if needed > limit and not devices.gpus:
+        if needed > limit and devices.tables_on_host:
             raise DenseDemoError(
                 f"the tables do not fit: this host's part of {', '.join(t.name for t in tables)} "
                 f"needs {needed / 2**30:,.1f} GB, and it has {limit / 2**30:,.1f} GB. Use more "
@@ -91,7 +106,7 @@ class Engine(ABC):
 
     @abstractmethod
     def attach(self, table: Table, rule: Rule) -> None:
-        """Gives the table fresh optimizer state."""
+        """Gives the table fresh optimizer state, and notes the rule in `rules`."""
 
     @abstractmethod
     def update(
@@ -110,21 +125,25 @@ class Engine(ABC):
         """The rows held by each of this process's workers."""
 
     @abstractmethod
-    def read(self, table: Table) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """This process's keys and their values, in pieces and in no particular order."""
+    def read(self, table: Table, local_index: int, state: bool = False) -> Iterator[Rows]:
+        """The rows of one of this process's workers, in pieces and in no particular order."""
 
     @abstractmethod
-    def write(self, table: Table, keys: np.ndarray, values: np.ndarray) -> None:
-        """Stores those of these distinct, valid keys that this process owns."""
+    def write(self, table: Table, keys: np.ndarray, *matrices: np.ndarray) -> None:
+        """Stores values, and state if given, for those of these distinct, valid keys owned here."""
+
+    @abstractmethod
+    def clear(self, table: Table) -> None:
+        """Returns the table and its optimizer state to how they were before any training."""
 
     def read_whole(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """All keys, ascending, and their values, in the first process; none in the others."""
         nothing = np.zeros(0, np.int64), np.zeros((0, table.width), np.float32)
+        workers = range(len(self.cluster.local_ranks))
+        pieces = [(keys, values) for i in workers for keys, (values,) in self.read(table, i)]
         keys, values = (
             np.concatenate([empty, *self.cluster.gather_arrays(np.concatenate(parts), True)])
-            for empty, parts in zip(
-                nothing, zip(nothing, *self.read(table), strict=True), strict=True
-            )
+            for empty, parts in zip(nothing, zip(nothing, *pieces, strict=True), strict=True)
         )
         order = np.argsort(keys)
         return keys[order], values[order]
@@ -143,10 +162,14 @@ class Engine(ABC):
         keys = keys.astype(np.int64)
         if len(np.unique(keys)) < len(keys):
             raise DenseDemoError(f"the rows given for table {table.name!r} repeat a key.")
-        outside = (keys < table.first_key) | (keys >= table.fixed_keys.stop)
-        for key in keys[outside] if table.rows else []:
-            raise DenseDemoError(checks.key_outside(table).replace(checks.VALUE, str(key)))
+        check_keys_fit(table, keys)
         self.write(table, keys, values.astype(np.float32, copy=False))
+
+
+def check_keys_fit(table: Table, keys: np.ndarray) -> None:
+    outside = (keys < table.first_key) | (keys >= table.fixed_keys.stop)
+    for key in keys[outside] if table.rows else []:
+        raise DenseDemoError(checks.key_outside(table).replace(checks.VALUE, str(key)))
 
 
 _active: list[Engine] = []

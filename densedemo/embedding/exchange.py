@@ -1,6 +1,7 @@
 """The sharded engine: send keys to their owners, look up, return the vectors; and the way back."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,14 +12,12 @@ import tensorflow as tf
 from densedemo.cluster import int64_ops
 from densedemo.cluster.base import OUT_OF_STEP, Activity, Cluster, outside_scopes
 from densedemo.embedding import checks, phases
-from densedemo.embedding.engine import Delivery, Engine, Lookup, Request
+from densedemo.embedding.engine import Delivery, Engine, Lookup, Request, Rows, rows_per_piece
 from densedemo.embedding.kernels import choose_kernels
 from densedemo.embedding.kernels.interface import Received, Route, Shard, ShardSpec
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-
-_PIECE_FLOATS = 1 << 22
 
 
 class ShardedEngine(Engine):
@@ -35,7 +34,8 @@ class ShardedEngine(Engine):
     ) -> None:
         super().__init__(cluster, seed)
         self._kernels = choose_kernels(kernels, cluster, announce)
-        self.kernels, self.native_ops = self._kernels.name, self._kernels.native_ops
+        self.kernels = self._kernels.name
+        self.native_ops = None if cluster.devices.gpus else self._kernels.native_ops
         self._shards: WeakKeyDictionary[Table, list[Shard]] = WeakKeyDictionary()
 
     def lookup(self, requests: Sequence[Request], training: bool, wire: Any = tf.float32) -> Lookup:
@@ -60,10 +60,12 @@ class ShardedEngine(Engine):
             },
         )
         asked = Received(shards, keys, counts[:, cluster.rank()])
-        if cluster.size == 1 and (served := kernels.serve_directly(asked, route)):
+        alone = cluster.size == 1 and not cluster.devices.gpus
+        if alone and (served := kernels.serve_directly(asked, route)):
             return self._direct_lookup(tables, asked, route, *served)
         # Look up
-        vectors, found = kernels.serve(asked)
+        with self._beside_rows():
+            vectors, found = kernels.serve(asked)
         # Return
         vectors = phases.mark("vector_exchange", vectors)
         vectors = self._send_floats(vectors, tf.transpose(float_splits), wire)
@@ -75,7 +77,8 @@ class ShardedEngine(Engine):
         def send_back(gradients: list[tf.Tensor]) -> Delivery:
             sums = self._send_floats(route.collapse(gradients), float_splits, wire)
             sums, arrived = phases.mark("embedding_update", (sums, keys), both_ways)
-            rows, full = kernels.claim(replace(asked, keys=arrived), found)
+            with self._beside_rows():
+                rows, full = kernels.claim(replace(asked, keys=arrived), found)
             return Delivery(tables, full, tf.reduce_sum(sums), (asked, rows, sums))
 
         return Lookup(route.expand(vectors), lambda i: route.unpooled(vectors, i), send_back)
@@ -97,6 +100,11 @@ class ShardedEngine(Engine):
         return Lookup(
             outputs, lambda i: route.unpooled(self._kernels.serve(asked)[0], i), send_back
         )
+
+    def _beside_rows(self) -> AbstractContextManager[Any]:
+        """Places the owner's work on the host, if the rows are kept there."""
+        devices = self.cluster.devices
+        return tf.device(devices.table_names[0]) if devices.table_device == "cpu" else nullcontext()
 
     def _send_floats(self, values: tf.Tensor, splits: tf.Tensor, wire: Any) -> tf.Tensor:
         if wire.size >= 4 or self.cluster.size == 1:
@@ -135,6 +143,7 @@ class ShardedEngine(Engine):
     def attach(self, table: Table, rule: Rule) -> None:
         for shard in self._shards_of(table):
             shard.reset_state(rule.state_widths(table.width), rule.state_fill)
+        self.rules[table] = rule
 
     def update(
         self,
@@ -153,20 +162,23 @@ class ShardedEngine(Engine):
     def row_counts(self, table: Table) -> list[int]:
         return [shard.row_count() for shard in self._shards_of(table)]
 
-    def read(self, table: Table) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        step = max(1, _PIECE_FLOATS // table.width)
-        for shard in self._shards_of(table):
-            rows = shard.row_count()
-            for start in range(0, rows, step):
-                yield shard.read(start, min(start + step, rows))
+    def read(self, table: Table, local_index: int, state: bool = False) -> Iterator[Rows]:
+        shard, step = self._shards_of(table)[local_index], rows_per_piece(table)
+        rows, matrices = shard.row_count(), 1 + state * len(self.state_of(table))
+        for start in range(0, rows, step):
+            yield shard.read(start, min(start + step, rows), matrices)
 
-    def write(self, table: Table, keys: np.ndarray, values: np.ndarray) -> None:
-        step = max(1, _PIECE_FLOATS // table.width)
+    def write(self, table: Table, keys: np.ndarray, *matrices: np.ndarray) -> None:
+        step = rows_per_piece(table)
         for rank, shard in zip(self.cluster.local_ranks, self._shards_of(table), strict=True):
             mine = np.flatnonzero(keys % self.cluster.size == rank)
             for piece in np.split(mine, range(step, len(mine), step)):
-                if not shard.write(keys[piece], values[piece]):
+                if not shard.write(keys[piece], [matrix[piece] for matrix in matrices]):
                     raise DenseDemoError(checks.table_full(table))
+
+    def clear(self, table: Table) -> None:
+        for shard in self._shards.get(table, []):
+            shard.clear()
 
     def _shards_of(self, table: Table) -> list[Shard]:
         """This process's shards of a table, allocated at its first use."""
@@ -183,6 +195,6 @@ class ShardedEngine(Engine):
 
         if table not in self._shards:
             self.check_fits([table])
-            places = self.cluster.local_ranks, self.cluster.devices.names
+            places = self.cluster.local_ranks, self.cluster.devices.table_names
             self._shards[table] = outside_scopes(lambda: list(map(allocate, *places)))
         return self._shards[table]

@@ -16,7 +16,7 @@ _stock_only = ContextVar("stock_only", default=False)
 
 @contextmanager
 def stock_ops_only() -> Iterator[None]:
-    """For tracing a graph that XLA will compile."""
+    """For tracing a graph that XLA will compile, or that is exported."""
     token = _stock_only.set(True)
     try:
         yield

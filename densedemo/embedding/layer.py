@@ -1,7 +1,9 @@
 """The Keras layer."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,6 +21,19 @@ from densedemo.errors import DenseDemoError
 # A config names each table by a token, so that layers which shared a table share its copy.
 _tokens: WeakKeyDictionary[Table, str] = WeakKeyDictionary()
 _copies: WeakKeyDictionary[Table, tuple[str, set[str]]] = WeakKeyDictionary()
+
+
+_stand_in: ContextVar[Callable[[Request], tf.Tensor] | None] = ContextVar("stand_in", default=None)
+
+
+@contextmanager
+def answered_by(function: Callable[[Request], tf.Tensor]) -> Iterator[None]:
+    """Within the block, layers ask this function and no engine. An exported model is traced so."""
+    token = _stand_in.set(function)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
 
 
 class _Structure:
@@ -121,6 +136,8 @@ class Embedding(keras.layers.Layer):
         requests = [feature.request for feature in features]
         if _inferring_shapes():
             rows = [tf.compat.v1.placeholder(tf.float32, [None, r.table.width]) for r in requests]
+        elif stand_in := _stand_in.get():
+            rows = list(map(stand_in, requests))
         elif active_engine().cluster.in_worker():
             sent = phases.mark("key_exchange", [request.keys for request in requests])
             requests = [replace(r, keys=keys) for r, keys in zip(requests, sent, strict=True)]
@@ -212,8 +229,8 @@ def _whole_tables_engine() -> Engine:
     engine = active_engine()
     if engine.cluster.process_count > 1:
         raise DenseDemoError(
-            "Keras would save only this process's rows. Call densedemo.save_weights(model, path) "
-            "in every process instead."
+            "Keras would save only this process's rows. Call densedemo.save or "
+            "densedemo.save_weights in every process instead."
         )
     return engine
 

@@ -13,15 +13,15 @@ class LossScale:
     def __init__(self) -> None:
         self.factor = tf.Variable(_FIRST, trainable=False)
         self.skipped_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
-        self._good_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.good_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def can_shrink(self) -> tf.Tensor:
         return self.factor > _LEAST
 
     def adapt(self, overflowed: tf.Tensor) -> None:
-        good = tf.where(overflowed, tf.zeros_like(self._good_steps), self._good_steps + 1)
+        good = tf.where(overflowed, tf.zeros_like(self.good_steps), self.good_steps + 1)
         grows = good >= _STEPS_BEFORE_DOUBLING
         change = tf.where(overflowed, 0.5, tf.where(grows, 2.0, 1.0))
         self.factor.assign(tf.minimum(self.factor * change, _MOST))
-        self._good_steps.assign(tf.where(grows, tf.zeros_like(good), good))
+        self.good_steps.assign(tf.where(grows, tf.zeros_like(good), good))
         self.skipped_steps.assign_add(tf.cast(overflowed, tf.int64))

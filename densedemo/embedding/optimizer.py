@@ -1,6 +1,7 @@
 """The optimizer that trains sharded tables and dense weights together."""
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +17,6 @@ from densedemo.embedding.layer import distinct_tables
 from densedemo.embedding.loss_scale import LossScale
 from densedemo.embedding.rules import ADAGRAD_START, Rule
 from densedemo.errors import DenseDemoError
-
-_NOT_FINITE = (
-    f"the loss or a gradient is not finite at step {checks.VALUE}; the weights were left as they "
-    "were. Lower the learning rate, and check the data and initial weights for NaN or huge values."
-)
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,8 @@ class Optimizer(keras.optimizers.Optimizer):
         outside_scopes(lambda: initialise(learning_rate=rate, name=name))
         self.rule = Rule(rule, beta_1, beta_2, epsilon)
         self.embedding_learning_rate = embedding_learning_rate
-        self._loss_scale: LossScale | None = None
+        self._loss_scale: LossScale | None = None  # once in use
+        self._scale_state = outside_scopes(LossScale)
         self._dense_config = None if dense is None else keras.optimizers.serialize(dense)
         self._dense = outside_scopes(
             lambda: (
@@ -125,7 +122,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def use_loss_scaling(self) -> None:
         """For `Trainer`, which passes its summed loss through `scale_sum`."""
-        self._loss_scale = self._loss_scale or outside_scopes(LossScale)
+        self._loss_scale = self._scale_state
 
     def scale_sum(self, value: tf.Tensor) -> tf.Tensor:
         return value * self._loss_scale.factor if self._loss_scale else value
@@ -177,7 +174,7 @@ class Optimizer(keras.optimizers.Optimizer):
         fatal = overflowed & ~self._loss_scale.can_shrink() if self._loss_scale else overflowed
         failed = tf.concat([full > 0, [fatal | ~tf.math.is_finite(tf.reduce_sum(totals))]], axis=0)
         step = tf.fill([len(tables) + 1], tf.cast(self.iterations, tf.int64))
-        checks.report(failed, [*map(checks.table_full, tables), _NOT_FINITE], step)
+        checks.report(failed, [*map(checks.table_full, tables), checks.NOT_FINITE], step)
         pairs = list(zip(summed, dense, strict=True))
         return Agreed(pairs, deliveries, samples[0], totals, ~tf.reduce_any(failed), overflowed)
 
@@ -199,7 +196,7 @@ class Optimizer(keras.optimizers.Optimizer):
             def update_tables() -> None:
                 for index, worker in enumerate(workers):
                     if worker.deliveries:
-                        with tf.device(cluster.devices.names[index]):
+                        with tf.device(cluster.devices.table_names[index]):
                             engine.update(index, worker.deliveries, self.rule, rate, count, scale)
 
             scale = phases.mark_after("dense_update", scale, update_tables)
@@ -220,10 +217,23 @@ class Optimizer(keras.optimizers.Optimizer):
         if loss_scale := self._loss_scale:
             tf.cond(go, lambda: loss_scale.adapt(first.overflowed), lambda: None)
 
+    def state_variables(self) -> dict[str, Any]:
+        """What a checkpoint holds of a prepared optimizer, beside the tables' state. Rates are not state."""
+        state = {"iterations": self.iterations}
+        state |= {f"loss_scale/{name}": value for name, value in vars(self._scale_state).items()}
+        seen = Counter[str]()
+        for variable in self._dense.variables:
+            if variable.name != "learning_rate":
+                kind = variable.name.rsplit("_", 1)[-1]  # the rest differs under a strategy
+                state[f"{type(self._dense).__name__}/{kind}/{seen[kind]}"] = variable
+                seen[kind] += 1
+        return state
+
     def load_own_variables(self, store: Any) -> None:
         super().load_own_variables(store)
         warnings.warn(
-            "Keras files do not hold the optimizer state of sharded tables; it starts afresh.",
+            "Keras files do not hold the optimizer state of sharded tables; it starts afresh. "
+            "densedemo.save and densedemo.restore keep it.",
             stacklevel=2,
         )
 

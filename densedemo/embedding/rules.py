@@ -39,6 +39,12 @@ class Rule:
     def state_fill(self) -> float:
         return 0.0 if self.is_adam else ADAGRAD_START
 
+    def state(self, width: int) -> dict[str, int]:
+        """The matrices of state that a table of this width needs, and their widths."""
+        if self.is_adam:
+            return {"momentum": width, "velocity": width}
+        kinds = {"adagrad": {"accumulator": width}, "rowwise_adagrad": {"row_accumulator": 1}}
+        return kinds.get(self.name, {})
+
     def state_widths(self, width: int) -> list[int]:
-        """The widths of the matrices of state that a table of this width needs."""
-        return {"sgd": [], "adagrad": [width], "rowwise_adagrad": [1]}.get(self.name, [width] * 2)
+        return list(self.state(width).values())

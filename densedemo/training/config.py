@@ -2,13 +2,15 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NoReturn
 
 from densedemo import console
+from densedemo.cluster.watch import DEFAULT_TIMEOUT
 from densedemo.console import fraction, natural, positive_float, positive_int
 from densedemo.embedding.rules import ALIASES, RULES
 from densedemo.errors import DenseDemoError
+from densedemo.files import local_path
 from densedemo.flags import add_flags, flag, read_flags
 from densedemo.models.spec import ModelConfig
 
@@ -18,10 +20,6 @@ class Runner:
     name: str
     backend: str
     baseline: bool = False
-
-    @property
-    def optimizers(self) -> tuple[str, ...]:
-        return ("sgd", "adagrad", "adam") if self.baseline else (*RULES, *ALIASES)
 
     @property
     def default_optimizer(self) -> str:
@@ -39,9 +37,19 @@ RUNNERS = {
 }
 
 
+STOCK_OPTIMIZERS = ("sgd", "adagrad", "adam")
+
+
 def _target(text: str) -> tuple[str, float]:
     name, _, value = text.partition("=")
     return name.strip(), console.number(float, lambda _: True, "NAME=VALUE, such as auc=0.8")(value)
+
+
+def _table_file(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise argparse.ArgumentTypeError(f"must be a table's name, = and a file, not {text!r}")
+    return name, path
 
 
 @dataclass(frozen=True)
@@ -116,9 +124,15 @@ class SystemConfig:
     num_devices: int | None = flag(
         None, "for run_sok_mirrored (default: all GPUs, or one CPU)", positive_int
     )
+    engine: str = flag(
+        "densedemo", "nvidia: NVIDIA's SOK, on run_sok_horovod", choices=["densedemo", "nvidia"]
+    )
+    table_device: str = flag(
+        "auto", "cpu keeps tables in host memory, beside GPU workers", choices=["auto", "cpu"]
+    )
     kernels: str = flag(
         "auto",
-        "auto is native on the CPU, portable on GPUs",
+        "auto is native for tables in host memory, else portable",
         choices=["auto", "native", "portable"],
     )
     precision: str = flag(
@@ -138,12 +152,18 @@ class SystemConfig:
     affinity: bool = flag(False, "pin each worker to cores of one NUMA node", also=["dgx_a100"])
     transport: str = flag(
         "auto",
-        "how run_sok_mpi moves data; auto is mpi on the CPU",
+        "how run_sok_mpi moves data; auto is mpi where there is one",
         choices=["auto", "mpi", "tensorflow"],
     )
     profile: bool = flag(False, "time the phases of the step")
     memory_limit_gb: float | None = flag(
         None, "refuse a job that needs more on a host (default: its memory)", positive_float
+    )
+    timeout: float = flag(
+        DEFAULT_TIMEOUT,
+        "end the job so long after a worker dies, freezes or hangs",
+        console.number(float, lambda seconds: seconds >= 5, "5 seconds or more"),
+        metavar="SECONDS",
     )
     verbose: bool = flag(False, "show TensorFlow's own messages")
 
@@ -152,9 +172,43 @@ class SystemConfig:
 class FilesConfig:
     """Results."""
 
-    output_dir: str | None = flag(None, "write run.json and results.yaml here", metavar="DIR")
-    initial_weights: str | None = flag(None, "start from these arrays", metavar="F.npz")
+    output_dir: str | None = flag(None, "write run.json and other records here", metavar="DIR")
+    log_every: int = flag(
+        100, "steps between lines of metrics.jsonl and TensorBoard", positive_int, metavar="N"
+    )
+    initial_weights: str | None = flag(
+        None, "start from these arrays, or from a checkpoint's weights", metavar="F.npz"
+    )
+    initial_table: Sequence[tuple[str, str]] | None = flag(
+        None,
+        "start a table from an .npz or Parquet file, or a SOK dump",
+        _table_file,
+        nargs="+",
+        action="extend",
+        metavar="NAME=PATH",
+    )
     final_weights: str | None = flag(None, "write the trained arrays", metavar="F.npz")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """Checkpoints."""
+
+    checkpoint_dir: str | None = flag(
+        None, "save here at the end, and on SIGTERM or Ctrl-C", metavar="DIR"
+    )
+    save_steps: int | None = flag(None, "also save every N steps", positive_int, metavar="N")
+    save_minutes: float | None = flag(
+        None, "also save every M minutes", positive_float, metavar="M"
+    )
+    keep_checkpoints: int = flag(3, "how many of the newest stay", positive_int, metavar="K")
+    keep_best: str | None = flag(
+        None, "also keep the best by this evaluation metric, as DIR/best", metavar="METRIC"
+    )
+    resume: bool = flag(False, "continue from DIR's newest whole checkpoint, if it has one")
+    init_from: str | None = flag(
+        None, "take weights and optimizer state on to other data", metavar="CHECKPOINT"
+    )
 
 
 @dataclass(frozen=True)
@@ -165,9 +219,21 @@ class RunConfig:
     train: TrainConfig
     system: SystemConfig
     files: FilesConfig
+    checkpoints: CheckpointConfig = field(default_factory=CheckpointConfig)
+
+    @property
+    def stock(self) -> str | None:
+        """What makes this a run of fixed tables and Keras optimizers, if anything does."""
+        return (
+            "--engine=nvidia"
+            if self.system.engine == "nvidia"
+            else "run_tf"
+            if self.runner.baseline
+            else None
+        )
 
     def flags(self) -> dict[str, Any]:
-        parts = (self.data, self.model, self.train, self.system, self.files)
+        parts = (self.data, self.model, self.train, self.system, self.files, self.checkpoints)
         return {name: value for part in parts for name, value in asdict(part).items()}
 
 
@@ -178,7 +244,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for part in (DataConfig, ModelConfig, TrainConfig, SystemConfig, FilesConfig):
+    for part in (DataConfig, ModelConfig, TrainConfig, SystemConfig, FilesConfig, CheckpointConfig):
         add_flags(parser, part)
 
 
@@ -196,13 +262,15 @@ def parse(runner: Runner, argv: Sequence[str] | None = None) -> RunConfig:
 
 def from_arguments(runner: Runner, args: argparse.Namespace) -> RunConfig:
     train = read_flags(args, TrainConfig)
+    optimizer = train.optimizer or ("adam" if args.engine == "nvidia" else runner.default_optimizer)
     config = RunConfig(
         runner,
         read_flags(args, DataConfig),
         read_flags(args, ModelConfig),
-        replace(train, optimizer=train.optimizer or runner.default_optimizer),
+        replace(train, optimizer=optimizer),
         read_flags(args, SystemConfig),
         read_flags(args, FilesConfig),
+        read_flags(args, CheckpointConfig),
     )
     _check(config)
     return config
@@ -215,6 +283,7 @@ def _check(config: RunConfig) -> None:
         ("eval_filename", "eval_fraction"),
         ("epochs", "steps"),
         ("xla", "run_eagerly"),
+        ("init_from", "initial_weights"),
         *(
             ("use_synthetic_data", name)
             for name in ("data_filename", "data_filename_prefix", "data_splited")
@@ -224,21 +293,38 @@ def _check(config: RunConfig) -> None:
     for first, second in rivals:
         if flags[first] and flags[second]:
             raise DenseDemoError(f"--{first} and --{second} exclude each other. Give one of them.")
+    for name in ("save_steps", "save_minutes", "keep_best", "resume"):
+        if flags[name] and not flags["checkpoint_dir"]:
+            raise DenseDemoError(f"--{name} needs a folder for checkpoints. Give --checkpoint_dir.")
+    for name in ("checkpoint_dir", "init_from", "initial_weights", "final_weights", "output_dir"):
+        if flags[name]:
+            local_path(flags[name])
     if config.data.data_splited and len(config.data.data_filename or ()) > 1:
         raise DenseDemoError(
             "with --data_splited=1, --data_filename is one prefix, such as ./data_."
         )
     if config.train.decay_steps and config.train.lr_schedule == "constant":
         raise DenseDemoError("--decay_steps needs a --lr_schedule that decays. Choose one.")
-    if config.train.optimizer not in runner.optimizers:
+    if config.system.engine == "nvidia" and runner.backend != "horovod":
         raise DenseDemoError(
-            f"run_tf uses stock Keras optimizers, which have no {config.train.optimizer}. Choose "
-            f"from {', '.join(runner.optimizers)}, or use a run_sok_* runner."
+            "NVIDIA's SOK 2 talks through Horovod alone; it dropped tf.distribute. Use "
+            "`horovodrun ... python -m densedemo.run_sok_horovod --engine nvidia`."
+        )
+    if config.system.engine == "nvidia" and config.system.table_device == "cpu":
+        raise DenseDemoError(
+            "--engine=nvidia keeps its tables on the GPUs. Leave out --table_device."
+        )
+    if config.stock and config.train.optimizer not in STOCK_OPTIMIZERS:
+        raise DenseDemoError(
+            f"{config.stock} uses stock Keras optimizers, which have no {config.train.optimizer}. "
+            f"Choose from {', '.join(STOCK_OPTIMIZERS)}, or use a run_sok_* runner on its own engine."
         )
     if config.system.transport == "mpi" and runner.name != "run_sok_mpi":
         raise DenseDemoError("--transport is for run_sok_mpi. Leave it out.")
-    if runner.baseline and config.system.kernels == "native":
-        raise DenseDemoError("run_tf uses stock TensorFlow ops only. Leave out --kernels=native.")
+    if config.stock and config.system.kernels == "native":
+        raise DenseDemoError(
+            f"{config.stock} steps rows with stock TensorFlow ops only. Leave out --kernels=native."
+        )
     if runner.baseline and flags["max_vocabulary_size_per_gpu"] and not flags["vocabulary_size"]:
         raise DenseDemoError(
             "run_tf has no growing table. Leave out --max_vocabulary_size_per_gpu, or give "

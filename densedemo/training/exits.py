@@ -1,15 +1,20 @@
-"""Ends a failed job: one message, and no worker left waiting.
+"""Ends a failed or interrupted job: one message, and no worker left waiting.
 
 A process that leaves by `sys.exit` while its peers wait in a collective sticks in the shutdown
 of TensorFlow or MPI. `os._exit` lets the launcher see the failure and end the others.
 """
 
 import os
+import signal
 import sys
 import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
 from densedemo import console
+from densedemo.cluster import watch
 from densedemo.cluster.launch import Launch
 from densedemo.errors import DenseDemoError, SharedError
 
@@ -17,10 +22,13 @@ if TYPE_CHECKING:
     from densedemo.cluster.base import Cluster
 
 _PATIENCE_SECONDS = 6
+_SECONDS_FOR_A_VERDICT = 3
 
 
-def leave(status: int) -> NoReturn:
+def leave(status: int, together: bool = False) -> NoReturn:
+    """`together` says that every worker is leaving by itself."""
     try:
+        watch.stop(failed=not together)
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
@@ -28,13 +36,46 @@ def leave(status: int) -> NoReturn:
 
 
 def fail(error: DenseDemoError, cluster: "Cluster | None") -> NoReturn:
-    rank = Launch.detect().rank
+    try:
+        launch = Launch.detect()
+    except DenseDemoError:
+        launch = Launch()
+    speaks = launch.rank == 0 or not launch.shares_output
     if cluster and isinstance(error, SharedError):
-        cluster.gather(lambda: console.report_error(error) if cluster.is_first else None)
-    elif rank == 0:
+        cluster.gather(lambda: console.report_error(error) if speaks else None)
+        leave(1, together=True)
+    if speaks:
         console.report_error(error)
     else:
         # Most mistakes are met by all. Then the first worker reports it and ends the job meanwhile.
-        time.sleep(_PATIENCE_SECONDS)
-        console.report_error(f"on worker {rank}: {error}")
+        time.sleep(min(_PATIENCE_SECONDS, watch.timeout() / 3))
+        console.report_error(f"on worker {launch.rank}: {error}")
     leave(1)
+
+
+def crash(cluster: "Cluster | None", report: Callable[[], object]) -> NoReturn:
+    """For any other exception. If a lost peer caused it, the sentinel names the peer first."""
+    if cluster and cluster.process_count > 1:
+        watch.await_verdict(_SECONDS_FOR_A_VERDICT)
+    report()
+    leave(1)
+
+
+@contextmanager
+def ending_the_job() -> Iterator[list["Cluster"]]:
+    """Around a whole command. Put the cluster into the list once it is joined."""
+    joined: list[Cluster] = []
+    try:
+        yield joined
+    except DenseDemoError as error:
+        fail(error, next(iter(joined), None))
+    except SystemExit as request:  # from a user's model function, once there is a cluster
+        if not joined or not request.code:
+            raise
+        fail(DenseDemoError(f"the model's code called sys.exit({request.code!r})."), joined[0])
+    except KeyboardInterrupt:
+        leave(128 + signal.SIGINT)
+    except BrokenPipeError:
+        leave(128 + signal.SIGPIPE)
+    except Exception:
+        crash(next(iter(joined), None), traceback.print_exc)

@@ -1,6 +1,7 @@
 """Builds what a run needs from its flags, and refuses flags that contradict the data."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -16,10 +17,11 @@ from densedemo.embedding.baseline import BaselineEngine
 from densedemo.embedding.engine import Engine, active_engine
 from densedemo.embedding.exchange import ShardedEngine
 from densedemo.embedding.layer import tables_of
+from densedemo.embedding.nvidia import NvidiaEngine
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.errors import DenseDemoError
 from densedemo.models.catalog import find_model
-from densedemo.models.spec import ModelSpec
+from densedemo.models.spec import ModelConfig, ModelSpec
 from densedemo.training import feeding
 from densedemo.training.config import RunConfig
 from densedemo.training.reader import BatchSource, Reader, as_batch
@@ -31,6 +33,8 @@ _POLICIES = {"fp32": "float32", "bf16": "mixed_bfloat16", "fp16": "mixed_float16
 def make_engine(config: RunConfig, cluster: Cluster, announce: Callable[[str], None]) -> Engine:
     if config.runner.baseline:
         return BaselineEngine(cluster, config.train.seed)
+    if config.system.engine == "nvidia":
+        return NvidiaEngine(cluster, config.train.seed)
     return ShardedEngine(cluster, config.train.seed, config.system.kernels, announce)
 
 
@@ -81,21 +85,32 @@ def check_data(config: RunConfig, schema: Schema, name: str) -> None:
         )
     if not schema.labels:
         raise DenseDemoError(f"{name} has no labels to train on. Convert a file that has them.")
-    if config.runner.baseline and not (schema.key_ranges or config.model.vocabulary_size):
+    if config.stock and not (schema.key_ranges or config.model.vocabulary_size):
         raise DenseDemoError(
-            f"run_tf needs a fixed table, but {name} states no key range. Convert the data with "
-            "--buckets_per_slot N, give --vocabulary_size, or use a run_sok_* runner."
+            f"{config.stock} needs a fixed table, but {name} states no key range. Convert the data with "
+            "--buckets_per_slot N, give --vocabulary_size, or use a run_sok_* runner on its own engine."
         )
 
 
 def build_model(config: RunConfig, schema: Schema) -> keras.Model:
+    flags, cap = config.model, config.model.max_vocabulary_size_per_gpu
+    if config.system.engine == "nvidia" and cap and not flags.vocabulary_size:
+        flags = replace(flags, vocabulary_size=cap * active_engine().cluster.size)
+    model = model_from_flags(flags, schema, config.train.seed, config.system.precision)
+    if config.stock:
+        for table in tables_of(model):
+            BaselineEngine.check_fixed(table, config.stock)
+    return model
+
+
+def model_from_flags(flags: ModelConfig, schema: Schema, seed: int, precision: str) -> keras.Model:
     spec = ModelSpec(
-        schema.slots, schema.nnz, schema.lists, schema.floats, schema.key_ranges, config.model
+        schema.slots, schema.nnz, schema.lists, schema.floats, schema.key_ranges, flags
     )
-    name = config.model.model
+    name = flags.model
     function = find_model(name)
-    keras.config.set_dtype_policy(_POLICIES[config.system.precision])
-    keras.utils.set_random_seed(config.train.seed)
+    keras.config.set_dtype_policy(_POLICIES[precision])
+    keras.utils.set_random_seed(seed)
     with active_engine().cluster.scope():
         model = function(spec)
     if not isinstance(model, keras.Model):
@@ -105,13 +120,10 @@ def build_model(config: RunConfig, schema: Schema) -> keras.Model:
         raise DenseDemoError(
             f"the model of {name} must give one logit a sample, but gives {output}."
         )
-    if config.runner.baseline:
-        for table in tables_of(model):
-            BaselineEngine.check_fixed(table)
     return model
 
 
-def make_optimizer(config: RunConfig, steps_per_epoch: int) -> Optimizer:
+def make_optimizer(config: RunConfig, steps_per_epoch: int, earlier_updates: int = 0) -> Optimizer:
     train = config.train
     # --stop_at_iter interrupts the schedule and does not shorten it.
     decay_steps = train.decay_steps or _planned_steps(config, steps_per_epoch) - train.warmup_steps
@@ -119,7 +131,9 @@ def make_optimizer(config: RunConfig, steps_per_epoch: int) -> Optimizer:
     def scheduled(rate: float | None) -> Any:
         if rate is None or (train.lr_schedule == "constant" and not train.warmup_steps):
             return rate
-        return WarmUpAndDecay(rate, train.lr_schedule, train.warmup_steps, decay_steps)
+        return WarmUpAndDecay(
+            rate, train.lr_schedule, train.warmup_steps, decay_steps, earlier_updates
+        )
 
     return Optimizer(
         train.optimizer,

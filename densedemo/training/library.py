@@ -8,7 +8,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from densedemo import console
-from densedemo.cluster import startup
+from densedemo.cluster import startup, watch
+from densedemo.cluster.launch import Launch
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.training import exits
 
@@ -23,6 +24,8 @@ def init(
     num_devices: int | None = None,
     kernels: str = "auto",
     seed: int = 0,
+    table_device: str = "auto",
+    timeout: float = watch.DEFAULT_TIMEOUT,
 ) -> "Cluster":
     """Joins the cluster. Every process calls it before it creates a tensor, dataset or model.
 
@@ -34,6 +37,8 @@ def init(
             else all GPUs, else one.
         kernels: "native", "portable", or "auto" for native on the CPU.
         seed: of the tables' first values, of shuffling, and of Keras, NumPy and Python.
+        table_device: "cpu" keeps the tables of GPU workers in host memory.
+        timeout: a job of several processes ends so many seconds after one dies, freezes or hangs.
 
     A later call returns the same cluster, and changes nothing.
     """
@@ -45,7 +50,15 @@ def init(
 
     if engine.is_active():
         return engine.active_engine().cluster
-    cluster = startup.join(backend, device, num_devices or _devices_from_environment())
+    if not timeout >= 5:
+        raise DenseDemoError(f"timeout must be 5 seconds or more, not {timeout}.")
+    if Launch.detect().size > 1:
+        watch.start(timeout, "the program's own code", watch.Pace.FREE)
+    count, tuning = (
+        num_devices or _devices_from_environment(),
+        startup.Tuning(table_device=table_device),
+    )
+    cluster = startup.join(backend, device, count, tuning=tuning)
     if cluster.process_count > 1:
         _end_job_on_failure(cluster)
     if cluster.devices.warning:
@@ -73,13 +86,13 @@ def _end_job_on_failure(cluster: "Cluster") -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if isinstance(error, SharedError):
             exits.fail(error, cluster)
-        previous(kind, error, trace)
-        exits.leave(1)
+        exits.crash(cluster, lambda: previous(kind, error, trace))
 
     def on_exit() -> None:
-        if not cluster.all_are_leaving():
-            console.report_error(OUT_OF_STEP)
-            exits.leave(1)
+        with watch.phase("leaving", watch.Pace.LEAVING):
+            if not cluster.all_are_leaving():
+                console.report_error(OUT_OF_STEP)
+                exits.leave(1)
 
     sys.excepthook = hook
     atexit.register(on_exit)

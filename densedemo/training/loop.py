@@ -2,27 +2,32 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
 import keras
 
+from densedemo import machine
+from densedemo.cluster import watch
 from densedemo.cluster.base import Cluster
+from densedemo.cluster.signals import Signals
 from densedemo.embedding.engine import activate
 from densedemo.embedding.layer import tables_of
 from densedemo.embedding.phases import Profiler
-from densedemo.errors import SharedError
-from densedemo.files import check_writable
+from densedemo.errors import DenseDemoError, DivergedError, SharedError
+from densedemo.files import check_writable, local_path
 from densedemo.timing import timing, warm_up_steps
 from densedemo.tracing import nvtx_range, profiler_is_attached
 from densedemo.training import job, profile, record, sizing
 from densedemo.training.config import RunConfig
-from densedemo.training.evaluation import Target, evaluate
+from densedemo.training.evaluation import Target, check_evaluation_flags, evaluate
+from densedemo.training.history import History
+from densedemo.training.keeper import Keeper
 from densedemo.training.reporter import Reporter
 from densedemo.training.trainer import Trainer
-from densedemo.training.weights import load_weights, save_weights
+from densedemo.training.weights import save_weights
 
 _STEPS_BETWEEN_TABLE_CHECKS = 1000
 
@@ -49,13 +54,8 @@ class Run:
         self.steps = job.total_steps(config, reader.steps_per_epoch)
         self.target = Target(*config.train.target_metric) if config.train.target_metric else None
         self.eval_every = config.train.eval_every or (self.target and reader.steps_per_epoch)
-        if self.eval_every and not reader.eval_samples:
-            raise SharedError(
-                "--eval_every and --target_metric need samples to evaluate on. Give "
-                "--eval_filename or --eval_fraction."
-            )
-        if self.target:
-            self.target.check(reader)
+        check_evaluation_flags(config, reader)
+        self.keeper = keeper = Keeper(config, reader, reporter)
         self.model = cluster.together(lambda: job.build_model(config, reader.schema))
         self.tables = tables_of(self.model)
         cluster.together(lambda: sizing.check_fits(config, self.model, reader, cluster))
@@ -64,71 +64,160 @@ class Run:
         reporter.data(reader)
         reporter.tables(self.tables)
         loss = keras.losses.BinaryCrossentropy(from_logits=True)
-        self.optimizer, system = job.make_optimizer(config, reader.steps_per_epoch), config.system
+        self.optimizer = job.make_optimizer(config, reader.steps_per_epoch, keeper.earlier_updates)
+        system = config.system
         self.trainer = cluster.together(
             lambda: Trainer(
                 self.model, self.optimizer, loss, xla=system.xla, run_eagerly=system.run_eagerly
             )
         )
         self.profiler = Profiler(cluster) if system.profile or profiler_is_attached() else None
-        if config.files.initial_weights:
-            load_weights(self.model, config.files.initial_weights)
-        self.losses: list[float] = []
+        keeper.restore(self.model, self.optimizer)
+        self.step = self._logged_step = keeper.first_step
+        self.signals = Signals(cluster)
+        self.losses: list[float] = []  # of this start's steps, like the two lists after it
         self.step_seconds: list[float] = []
         self.wait_seconds: list[float] = []
-        self.evaluations: list[dict[str, Any]] = []
-        self.started = time.perf_counter()
+        self.evaluations = keeper.evaluations
+        self.started = time.perf_counter() - (self.evaluations or [{"seconds": 0}])[-1]["seconds"]
 
     def train(self) -> dict[str, Any]:
+        files, first = self.config.files, self.cluster.is_first
         self._check_tables()
-        self._take_steps()
-        table_rows, files = self._check_tables(), self.config.files
-        if files.final_weights:  # before evaluation, which may yet meet bad data
-            save_weights(self.model, files.final_weights)
-        evaluated = self.evaluations and self.evaluations[-1]["step"] == len(self.losses)
-        if self.reader.eval_samples and not evaluated:
-            self._evaluate()
-
-        result = self._describe() | {"table_rows": table_rows, "losses": self.losses}
+        folder = files.output_dir or self.config.checkpoints.checkpoint_dir
+        self._history = self.cluster.together(
+            lambda: History(local_path(folder), self.step) if folder and first else None
+        )
+        self._logs = bool(folder)
+        with self.signals:
+            self._take_steps()
+            self._finish()
+        result = self._describe() | {"table_rows": self._check_tables(), "losses": self.losses}
         for line in record.summary(result):
             self.reporter.info(line)
-        if folder := files.output_dir:
-            first = self.cluster.is_first
-            self.cluster.together(lambda: record.write(result, folder) if first else None)
+        if output := files.output_dir:
+            self.cluster.together(lambda: record.write(result, output) if first else None)
         return result
 
     def _take_steps(self) -> None:
-        stepper = self.trainer.train(self._timed_batches())
-        with self.reporter.steps(self.steps) as report:
-            for step in range(self.steps):
+        stepper = self.trainer.train(
+            self._timed(self.reader.train(steps=self.steps, start=self.step))
+        )
+        with self.reporter.steps(self.steps, self.step) as report:
+            if self.step and self.eval_every and self.step % self.eval_every == 0:
+                self._evaluate()  # an interruption may have cut it short
+            while self.step < self.steps and not (self.signals.agreed or self._target_is_met()):
+                watch.at_step(self.step)
                 started = time.perf_counter()
                 phases = self.profiler.step() if self.profiler else nullcontext()
-                with nvtx_range(f"Iteration_{step}"), phases:
+                with self._saving_on_error(), nvtx_range(f"Iteration_{self.step}"), phases:
                     self.losses.append(next(stepper))
                 self.step_seconds.append(time.perf_counter() - started)
-                report(step, self.losses[-1])
-                if step == 0 or (step + 1) % _STEPS_BETWEEN_TABLE_CHECKS == 0:
-                    self._check_tables()
-                if self.eval_every and (step + 1) % self.eval_every == 0:
-                    metrics = self._evaluate()
-                    self.reporter.info(
-                        f"After {step + 1:,} steps: {record.format_metrics(metrics)}"
-                    )
-                    if self.target and self.target.met_by(metrics):
-                        return
+                with watch.phase("between steps", watch.Pace.BRIEF):
+                    report(self.step, self.losses[-1])
+                    self.step += 1
+                    if not self.signals.received():
+                        self._after_step()
 
-    def _timed_batches(self) -> Iterator[Any]:
-        started = time.perf_counter()
-        for batch in self.reader.train(steps=self.steps):
+    def _after_step(self) -> None:
+        step, keeper = self.step, self.keeper
+        if len(self.losses) == 1 or step % _STEPS_BETWEEN_TABLE_CHECKS == 0:
+            self._check_tables()
+        if step % self.config.files.log_every == 0:
+            self._log()
+        saves = keeper.timetable.is_due(step, self.signals.seconds)
+        due = self.eval_every and step % self.eval_every == 0
+        if (due or (saves and self.config.checkpoints.keep_best)) and (metrics := self._evaluate()):
+            self.reporter.info(f"After {step:,} steps: {record.format_metrics(metrics)}")
+            saves = saves or keeper.is_best(metrics)
+        if saves:
+            self._save()
+
+    def _finish(self) -> None:
+        """Weights are written before the last evaluation, which may yet meet bad data."""
+        self._log()
+        if not self.config.checkpoints.keep_best:
+            self._save()
+        if self.config.files.final_weights and not self.signals.agreed:
+            save_weights(self.model, self.config.files.final_weights)
+        if self.reader.eval_samples and not self.signals.agreed:
+            self._evaluate()
+        self._save()
+
+    def _save(self) -> None:
+        def agreed_seconds() -> float:
+            self.signals.poll()
+            return self.signals.seconds
+
+        self.keeper.save(self.model, self.optimizer, self.step, agreed_seconds)
+
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """A step that meets bad data changes no weight, so the steps before it are kept."""
+        try:
+            yield
+        except SharedError as error:
+            if self.losses and not isinstance(error, DivergedError):
+                try:
+                    self._save()
+                except SharedError as second:
+                    self.reporter.warn(f"No last checkpoint: {second}")
+            raise
+
+    def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            started = time.perf_counter()
+            with watch.phase("reading input", watch.Pace.BRIEF):
+                batch = next(batches, None)
+            if batch is None:
+                return
             self.wait_seconds.append(time.perf_counter() - started)
             yield batch
-            started = time.perf_counter()
 
-    def _evaluate(self) -> dict[str, float]:
-        metrics = evaluate(self.trainer, self.reader, self.config.data.eval_batch_size)
-        seconds = time.perf_counter() - self.started
-        self.evaluations.append({"step": len(self.losses), "seconds": seconds, "metrics": metrics})
-        return metrics
+    def _evaluate(self) -> dict[str, float] | None:
+        """This step's metrics, computed once; None if a signal cut that short."""
+
+        def batches() -> Iterator[Any]:
+            for batch in self.reader.evaluation(self.config.data.eval_batch_size):
+                if self.signals.own:
+                    raise DenseDemoError("interrupted")  # stops all workers at the same batch
+                yield batch
+
+        if not self._metrics():
+            with self._saving_on_error(), watch.phase("evaluating", watch.Pace.BRIEF):
+                try:
+                    metrics = evaluate(self.trainer, self.reader, batches())
+                except SharedError as error:
+                    if isinstance(error, DivergedError) or not self.signals.poll():
+                        raise
+                    return None
+            seconds = max(self.cluster.gather(lambda: time.perf_counter() - self.started))
+            self.evaluations.append({"step": self.step, "seconds": seconds, "metrics": metrics})
+            self._log({"eval": metrics})
+        return self._metrics()
+
+    def _metrics(self) -> dict[str, float]:
+        """Of the weights as they are, if those were evaluated."""
+        current = self.evaluations and self.evaluations[-1]["step"] == self.step
+        return self.evaluations[-1]["metrics"] if current else {}
+
+    def _target_is_met(self) -> bool:
+        return bool(self.target and self._metrics() and self.target.met_by(self._metrics()))
+
+    def _log(self, more: dict[str, Any] | None = None) -> None:
+        """Adds the steps since the last line to the history."""
+        figures, steps = more or {}, self.step - self._logged_step
+        if self._logs and steps:
+            samples = steps * self.reader.global_batch_size
+            figures = {
+                "loss": fmean(self.losses[-steps:]),
+                "samples_per_second": samples / sum(self.step_seconds[-steps:]),
+                "table_rows": {name: sum(rows) for name, rows in self._check_tables().items()},
+                "rss_mb": max(self.cluster.gather(machine.rss_mb)),
+            } | figures
+        self._logged_step, history = self.step, self._history
+        if self._logs and figures:
+            self.cluster.together(lambda: history.add(self.step, figures) if history else None)
 
     def _check_outputs(self) -> None:
         files = self.config.files
@@ -147,7 +236,7 @@ class Run:
         return rows
 
     def _describe(self) -> dict[str, Any]:
-        reader, last = self.reader, self.evaluations[-1] if self.evaluations else {"metrics": {}}
+        reader = self.reader
         shapes = {
             "global_batch_size": reader.global_batch_size,
             "slot_num": reader.schema.slots,
@@ -157,8 +246,11 @@ class Run:
         profiled = self.config.system.profile and self.losses
         target = None
         if self.target:
-            reached = self.target.met_by(last["metrics"])
-            when = {name: last[name] if reached else None for name in ("step", "seconds")}
+            reached = self._target_is_met()
+            when = {
+                name: self.evaluations[-1][name] if reached else None
+                for name in ("step", "seconds")
+            }
             target = asdict(self.target) | {"reached": reached} | when
         return {
             "runner": self.config.runner.name,
@@ -181,7 +273,9 @@ class Run:
                 if profiled and self.profiler
                 else {"phases_ms": None}
             ),
-            "metrics": last["metrics"],
+            "first_step": self.keeper.first_step,
+            "interrupted": self.signals.agreed and self.signals.agreed.name,
+            "metrics": self._metrics(),
             "evaluations": self.evaluations,
             "target": target,
         }

@@ -49,7 +49,7 @@ def path_in(folder: str) -> Path:
 
 def write(record: dict[str, Any], folder: str) -> None:
     with staged(path_in(folder)) as temporary:
-        temporary.write_text(json.dumps(_without_nan(record), indent=2) + "\n")
+        temporary.write_text(json.dumps(without_nan(record), indent=2) + "\n")
     results = [
         ("throughput", record["samples_per_second"], "samples/s"),
         ("latency", record["step_ms"] and record["step_ms"]["median"], "ms"),
@@ -62,7 +62,7 @@ def write(record: dict[str, Any], folder: str) -> None:
     ]
     lines = ["results:"]
     for key, value, unit in results:
-        number = "null" if _without_nan(value) is None else f"{value:.6f}"
+        number = "null" if without_nan(value) is None else f"{value:.6f}"
         lines += [f"  - key: {key}", f"    value: {number}", f"    unit: {json.dumps(unit)}"]
     with staged(Path(folder) / "results.yaml") as temporary:
         temporary.write_text("\n".join(lines) + "\n")
@@ -81,6 +81,14 @@ def summary(record: dict[str, Any]) -> list[str]:
             f"Step time: median {ms['median']:,.1f} ms (p10 {ms['p10']:,.1f}, p90 {ms['p90']:,.1f}), "
             f"{record['samples_per_second']:,.0f} samples/s",
         ]
+    if record["interrupted"]:
+        cure = (
+            "--resume continues it"
+            if record["config"]["checkpoint_dir"]
+            else "without --checkpoint_dir, nothing was saved"
+        )
+        steps = record["first_step"] + len(losses)
+        lines.append(f"Interrupted by {record['interrupted']} after {steps:,} steps; {cure}")
     if record["skipped_steps"]:
         lines.append(
             f"Loss scaling skipped {record['skipped_steps']:,} steps whose gradients overflowed"
@@ -102,10 +110,10 @@ def summary(record: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _without_nan(value: Any) -> Any:
+def without_nan(value: Any) -> Any:
     """JSON has no NaN; the AUC of samples of one class becomes null."""
     if isinstance(value, dict):
-        return {name: _without_nan(item) for name, item in value.items()}
+        return {name: without_nan(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [_without_nan(item) for item in value]
+        return [without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -35,6 +35,8 @@ class Reporter:
         what = f"densedemo's sharded engine with {engine.kernels} kernels"
         if engine.name == "baseline":
             what = "the baseline engine with stock (portable) TensorFlow kernels"
+        elif engine.name == "nvidia":
+            what = f"NVIDIA's engine, {engine.kernels}, with Keras optimizers"
         where = "GPU" if devices.gpus else "CPU"
         threads = "" if devices.gpus else f", {_count(devices.threads, 'thread')} a process"
         workers = _count(cluster.size, f"{where} worker")
@@ -82,10 +84,10 @@ class Reporter:
             )
 
     @contextmanager
-    def steps(self, total: int) -> Iterator[Callable[[int, float], None]]:
+    def steps(self, total: int, done: int) -> Iterator[Callable[[int, float], None]]:
         """Yields what to call with each step's number and loss."""
         on_terminal = self._speaks and _prints_to_terminal()
-        with console.bar(sys.stdout, on_terminal, total=total, unit="step") as bar:
+        with console.bar(sys.stdout, on_terminal, total=total, initial=done, unit="step") as bar:
 
             def report(step: int, loss: float) -> None:
                 if on_terminal:

@@ -55,7 +55,7 @@ class _Listener(Engine):
     def _never(self, *_: Any) -> NoReturn:
         raise AssertionError("sizing stores and trains nothing")
 
-    attach = update = row_counts = read = write = _never  # type: ignore[assignment]
+    attach = update = row_counts = read = write = clear = _never  # type: ignore[assignment]
 
 
 class ModelProbe:
@@ -118,7 +118,7 @@ def memory_per_worker(
     trained = 4 * probe.dense_floats(trainable=True)
     state = sum(4 * count * sum(rule.state_widths(t.width)) for t, count in rows.items())
     # Stock Keras optimizers take a dense gradient and make temporaries of the table's size.
-    stock_copies = {"sgd": 0}.get(rule.name, 2) if config.runner.baseline else 0
+    stock_copies = {"sgd": 0}.get(rule.name, 2) if config.stock else 0
     if config.system.kernels == "portable" and rule.name == "adam":
         stock_copies = max(stock_copies, 1)
     vectors = sum(4 * count * table.width for table, count in usage.distinct_keys.items())

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from densedemo.cluster import watch
 from densedemo.embedding import checks
 from densedemo.training import batches
 
@@ -13,8 +14,9 @@ from densedemo.training import batches
 class Step:
     """A graph for batches of any size, which raises what its checks find."""
 
-    def __init__(self, build: Callable[..., Any], eager: bool) -> None:
-        self._build, self._eager = build, eager
+    def __init__(self, build: Callable[..., Any], eager: bool, name: str) -> None:
+        self._build, self._eager, self._name = build, eager, name
+        self._pace = watch.Pace.LONG  # a graph's first run optimises and compiles it
         self._specs: Any = None
         self._function: Any = None
         self._checks: list[checks.Check] = []
@@ -26,12 +28,16 @@ class Step:
         if specs != self._specs:
             flag = tf.TensorSpec([])
             function = tf.function(lambda *args: self._graph(*args), autograph=False)
-            self._function, self._specs = function.get_concrete_function(specs, flag, flag), specs
+            with watch.phase(f"tracing the {self._name}"):
+                self._function = function.get_concrete_function(specs, flag, flag)
+            self._specs, self._pace = specs, watch.Pace.LONG
         return self._function
 
     def __call__(self, batch: Any, active: float, failed: float) -> dict[str, Any]:
         function = self._graph if self._eager else self.traced(batch)
-        result, verdicts = function(batch, tf.constant(active), tf.constant(failed))
+        with watch.phase(self._name, self._pace):
+            result, verdicts = function(batch, tf.constant(active), tf.constant(failed))
+        self._pace = watch.Pace.BRIEF
         for check, (verdict, values) in zip(self._checks, verdicts, strict=True):
             replace(check, failed=verdict, values=values).raise_if_failed()
         return dict(result)

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from densedemo.cluster import watch
 from densedemo.embedding import checks, phases
 from densedemo.embedding.engine import active_engine
 from densedemo.embedding.layer import tables_of
@@ -49,8 +50,8 @@ class Trainer:
         self._loss = loss.call if isinstance(loss, keras.losses.Loss) else loss
         self._cluster = active_engine().cluster
         self._forward = with_compiled_tower(model) if xla else model
-        self._train = Step(self._train_graph, run_eagerly)
-        self._predict = Step(self._predict_graph, run_eagerly)
+        self._train = Step(self._train_graph, run_eagerly, "training step")
+        self._predict = Step(self._predict_graph, run_eagerly, "evaluation step")
         self._model_is_ready = False
 
     def train_step(self, x: Any, y: Any, sample_weights: Any = None) -> float:
@@ -130,6 +131,7 @@ class Trainer:
             yield batch, result
             batch = None if batch is None else fetch()
 
+    @watch.phase("building the model")
     def _prepare(self, batch: Any, training: bool) -> None:
         """Creates all variables before any step is traced."""
         if training and (self.optimizer is None or self._loss is None or batch[1] is None):

@@ -19,7 +19,7 @@ from densedemo.files import staged
 def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
     """Every process calls this. The first gathers each table whole, and writes the file."""
     engine = active_engine()
-    arrays = {name: weight.numpy() for name, weight in _dense_weights(model).items()}
+    arrays = {name: weight.numpy() for name, weight in dense_weights(model).items()}
     for table in tables_of(model):
         arrays[f"{table.name}/keys"], arrays[f"{table.name}/values"] = engine.read_whole(table)
 
@@ -33,7 +33,7 @@ def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
 
 def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
     """Every process calls this. Rows that the file lacks stay as they are."""
-    engine, dense, tables = active_engine(), _dense_weights(model), tables_of(model)
+    engine, dense, tables = active_engine(), dense_weights(model), tables_of(model)
     wanted = [*dense, *(f"{table.name}/{part}" for table in tables for part in ("keys", "values"))]
 
     def load() -> None:
@@ -55,7 +55,7 @@ def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
     engine.cluster.together(load)
 
 
-def _dense_weights(model: keras.Model) -> dict[str, Any]:
+def dense_weights(model: keras.Model) -> dict[str, Any]:
     """By `<layer>/<weight>`; where that is not unique, with `#<n>` after it."""
     if not model.built:
         raise DenseDemoError("the model has no weights yet. Call it on a batch first.")

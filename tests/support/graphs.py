@@ -56,3 +56,23 @@ def sources_of_index_keys(graph):
                 source = source.inputs[0].op
             sources.append(source.type)
     return sources
+
+
+def collective_types(graph):
+    """The types that cross between workers."""
+    ops = [op for op in graph.get_operations() if op.type.startswith(COLLECTIVES)]
+    return sorted({op.inputs[0].dtype.name for op in ops})
+
+
+def devices_of_row_ops(graph):
+    """Where the ops that read or step rows were placed, by their type."""
+    kinds = (
+        "ResourceGather",
+        "ResourceScatter",
+        "DenseDemoServe",
+        "DenseDemoClaim",
+        "DenseDemoUpdate",
+    )
+    return sorted(
+        {n.device.rpartition("device:")[2] for n in nodes(graph) if n.op.startswith(kinds)}
+    )

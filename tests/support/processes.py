@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
+DEVICE = os.environ.get("DENSEDEMO_TEST_DEVICE", "cpu")  # `make test-gpu` makes it gpu
 RUNNERS = ["run_tf", "run_sok_mirrored", "run_sok_mpi", "run_sok_horovod"]
 
 
@@ -31,7 +32,8 @@ def environment(**extra):
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
-        "CUDA_VISIBLE_DEVICES": "-1",
+        # TensorFloat-32 would round far beyond the tests' tolerances.
+        **({"NVIDIA_TF32_OVERRIDE": "0"} if DEVICE == "gpu" else {"CUDA_VISIBLE_DEVICES": "-1"}),
         **extra,
     }
 
@@ -73,10 +75,21 @@ def launcher(runner, workers):
     return ["horovodrun", "-np", workers, "-H", f"localhost:{workers}"]
 
 
-def run_runner(runner, workers, *flags, **options):
+def project_launcher(runner, workers):
+    """The same, through the scripts in launch/."""
+    if not launcher(runner, workers):
+        return []
+    script = "horovodrun.sh" if runner == "run_sok_horovod" else "mpiexec.sh"
+    return [ROOT / "launch" / script, "-n", workers]
+
+
+def runner_command(runner, workers, *flags):
     devices = [f"--num_devices={workers}"] if runner == "run_sok_mirrored" else []
-    command = [*launcher(runner, workers), sys.executable, "-m", f"densedemo.{runner}"]
-    return run([*command, *devices, *flags], **options)
+    return [sys.executable, "-m", f"densedemo.{runner}", *devices, *flags]
+
+
+def run_runner(runner, workers, *flags, **options):
+    return run([*launcher(runner, workers), *runner_command(runner, workers, *flags)], **options)
 
 
 def assert_one_clear_error(done, *phrases):
@@ -104,11 +117,13 @@ def peak_private_mb(*arguments, cwd=None, timeout=240):
     return peak / 1024
 
 
-def run_jobs(runner, workers, folder, jobs, timeout=500):
+def run_jobs(runner, workers, folder, jobs, timeout=500, start=None, **env):
     """Runs each set of flags in one launch, and returns each process's outcomes by job name."""
     (folder / "jobs.json").write_text(json.dumps({n: list(map(str, f)) for n, f in jobs.items()}))
     script = [sys.executable, "-m", "tests.support.runner_jobs", runner, workers, folder]
-    run([*launcher(runner, workers), *script], cwd=folder, timeout=timeout)
+    for old in folder.glob("outcomes_*.json"):
+        old.unlink()
+    run([*(start or launcher(runner, workers)), *script], cwd=folder, timeout=timeout, **env)
     outcomes = [json.loads(path.read_text()) for path in sorted(folder.glob("outcomes_*.json"))]
     assert len(outcomes) == (1 if runner == "run_sok_mirrored" else workers)
     return outcomes

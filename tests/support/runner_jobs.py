@@ -4,6 +4,7 @@ FOLDER/jobs.json maps names to flags. Each process writes what it saw to FOLDER/
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -22,14 +23,20 @@ def describe_graph(config, cluster):
         "host_only": graphs.host_only_ops(graph),
         "index_key_sources": graphs.sources_of_index_keys(graph),
         "collectives": graphs.collectives(graph),
+        "collective_types": graphs.collective_types(graph),
+        "row_devices": graphs.devices_of_row_ops(graph),
     }
 
 
 def main(runner, workers, folder):
     devices = workers if runner.backend == "mirrored" else None
-    # A GPU runs TensorFlow's own collectives, so the launches of two workers check those.
-    tuning = startup.Tuning(transport="tensorflow" if runner.baseline or workers == 2 else "auto")
-    cluster = startup.join(runner.backend, "cpu", devices, False, tuning)
+    # Launches of two workers check TensorFlow's own collectives, and the others MPI's.
+    transport = "tensorflow" if runner.baseline or workers == 2 else "auto"
+    tuning = startup.Tuning(
+        transport=transport, table_device=os.environ.get("TABLE_DEVICE", "auto")
+    )
+    device = os.environ.get("DENSEDEMO_TEST_DEVICE", "cpu")
+    cluster = startup.join(runner.backend, device, devices, False, tuning)
     from densedemo.training.loop import train
 
     outcomes = {}

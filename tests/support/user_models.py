@@ -1,6 +1,10 @@
 """Models as a user would give them to `--model`."""
 
+import time
+
 import keras
+import numpy as np
+import tensorflow as tf
 
 import densedemo
 
@@ -25,3 +29,46 @@ def two_outputs(spec):
     keys = spec.input("keys")
     vectors = densedemo.Embedding(spec.table("table", 2))(keys)
     return keras.Model(keys, keras.layers.Dense(2)(keras.layers.Flatten()(vectors)))
+
+
+def sleepy(spec):
+    """Its first step takes 12 seconds, and its fourth never ends."""
+    pauses = iter([12, 0, 0, 1000])
+
+    def nap(logits):
+        done = tf.numpy_function(lambda: time.sleep(next(pauses)) or np.float32(0), [], tf.float32)
+        return logits + tf.reshape(done, [])
+
+    keys = spec.input("keys")
+    vectors = keras.layers.Flatten()(densedemo.Embedding(spec.table("table", 2))(keys))
+    return keras.Model(keys, keras.layers.Lambda(nap, (1,))(keras.layers.Dense(1)(vectors)))
+
+
+class EveryInput(keras.Model):
+    """Dense, pooled, ragged and sparse keys, with fixed and with learned weights."""
+
+    def __init__(self, table):
+        super().__init__()
+        combiners = {"pooled": "sum", "ragged": "mean", "sparse": "sqrtn"}
+        self.lookup = densedemo.Embedding(dict.fromkeys(["dense", *combiners], table), combiners)
+        self.scale, self.logit = self.add_weight((), "ones", autocast=False), keras.layers.Dense(1)
+
+    def call(self, x):
+        keys, bags = x["keys"], x["list_0"]
+        matrix = keys[:, :, 0]
+        places, shape = tf.where(matrix >= 0), tf.shape(matrix, tf.int64)
+        sparse = tf.SparseTensor(places, tf.gather_nd(matrix, places), shape)
+        sparse.set_shape(matrix.shape)
+        weights = {
+            "ragged": bags.with_values(tf.ones_like(bags.values, tf.float32) * self.scale),
+            "sparse": sparse.with_values(tf.ones_like(sparse.values, tf.float32)),
+        }
+        vectors = self.lookup(
+            {"dense": keys, "pooled": keys, "ragged": bags, "sparse": sparse}, weights
+        )
+        flat = [tf.reshape(v, [-1, int(np.prod(v.shape[1:]))]) for v in vectors.values()]
+        return self.logit(tf.concat(flat, axis=1))
+
+
+def every_input(spec):
+    return EveryInput(spec.table("shared", 3))

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from densedemo.data.samples import Bags
+
 NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n")
 LABEL_WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
@@ -72,6 +74,11 @@ class Chunk:
 
     def text(self, column: int) -> pa.Array:
         return self._columns[column]
+
+    def utf8(self, column: int) -> Bags:
+        cells = self._columns[column]
+        data = b"".join(cells.cast(pa.binary()).to_pylist())
+        return Bags(np.frombuffer(data, np.uint8), pc.binary_length(cells).to_numpy())
 
     def ids(self, column: int) -> pa.Array:
         return self.plain_ids(self._columns[column])

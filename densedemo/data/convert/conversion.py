@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,7 +22,12 @@ from densedemo.files import check_writable, refuse_overwrite, staged
 Source = TextSource | ParquetSource
 
 
-def add_buckets_flag(parser: argparse.ArgumentParser) -> None:
+def add_key_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--id_column",
+        metavar="COL",
+        help="a column, by name or number, for `predict` to carry through",
+    )
     parser.add_argument(
         "--buckets_per_slot",
         type=console.number(int, lambda n: 0 < n <= 2**32, "between 1 and 2^32"),
@@ -41,7 +47,12 @@ class Conversion:
     def __init__(self, args: argparse.Namespace, expected: Expectation) -> None:
         paths = expand(args.inputs)
         refuse_overwrite(args.output, paths)
+        self._id_column: str | None = (getattr(args, "id_column", None) or "").strip() or None
         self.sources = [_open_source(path, expected) for path in paths]
+        wanted = self._id_column
+        self._id_places = [
+            find_column(s, "id_column", wanted) if wanted else None for s in self.sources
+        ]
         check_writable(args.output)
         self._output, self._skip_bad_rows = args.output, args.skip_bad_rows
         self._bad_rows, self._first_bad_row = 0, ""
@@ -51,10 +62,13 @@ class Conversion:
         sizes = [os.path.getsize(source.path) for source in self.sources]
         done = good_rows = 0
         with console.progress(sum(sizes), "B", self._output) as bar:
-            for source, size, parse in zip(self.sources, sizes, parsers, strict=True):
+            inputs = zip(self.sources, sizes, parsers, self._id_places, strict=True)
+            for source, size, parse, id_place in inputs:
                 for chunk, position in source.chunks():
                     if len(chunk):
                         samples, good = parse(chunk), chunk.good_rows()
+                        if id_place is not None:
+                            samples["ids"] = chunk.utf8(id_place)
                         good_rows += int(good.sum())
                         yield {name: column[good] for name, column in samples.items()}
                     self._note_bad_rows(source, chunk)
@@ -69,6 +83,9 @@ class Conversion:
         chunks: Iterable[Samples],
         extras: Mapping[str, np.ndarray] | None = None,
     ) -> None:
+        if (place := self._id_places[0]) is not None:
+            header = self.sources[0].header
+            schema = replace(schema, id_column=(header and header[place]) or "id")
         with staged(self._output) as path:
             samples = write_samples(path, schema, chunks, extras=extras)
         if self._bad_rows:
@@ -92,6 +109,25 @@ class Conversion:
             if not self._skip_bad_rows:
                 raise DenseDemoError(f"{self._first_bad_row} Mend it, or pass --skip_bad_rows.")
         self._bad_rows += chunk.bad_count()
+
+
+def find_column(source: Source, role: str, name: str) -> int:
+    header = source.header or []
+    matches = [i for i, cell in enumerate(header) if cell == name]
+    matches = matches or [i for i, cell in enumerate(header) if cell.lower() == name.lower()]
+    if len(matches) > 1:
+        numbers = " and ".join(str(i + 1) for i in matches)
+        raise DenseDemoError(
+            f"columns {numbers} of {source.path} are called {name!r}. Use a number."
+        )
+    if matches or (name.isdecimal() and 1 <= int(name) <= source.width):
+        return matches[0] if matches else int(name) - 1
+    if header:
+        cure = f"Its columns are: {', '.join(header)}."
+    else:
+        cure = f"No header was found, so give numbers from 1 to {source.width}."
+    cure += " For rows without labels, leave out --label." if role == "label" else ""
+    raise DenseDemoError(f"{source.path} has no column {name!r} for --{role}. {cure}")
 
 
 def _open_source(path: str, expected: Expectation) -> Source:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from densedemo.data.convert.chunk import LABEL_WORDS, MISSING, NUMBER, Chunk, flags
-from densedemo.data.convert.conversion import Conversion, Source, add_buckets_flag, with_buckets
+from densedemo.data.convert.conversion import Conversion, Source, add_key_flags, with_buckets
 from densedemo.data.convert.layout import Expectation
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
@@ -19,7 +19,7 @@ from densedemo.errors import DenseDemoError
 FLOATS, SLOTS = 13, 26
 SLOT_SHIFT = 40  # key = slot << 40 | (id + 1); a blank id counts as -1
 _FEATURES = FLOATS + SLOTS
-_ID_DIGITS = 8
+ID_DIGITS = 8
 _NOT_HEX = 255
 _HEX_VALUES = np.full(256, _NOT_HEX, np.uint8)
 _HEX_VALUES[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
@@ -38,7 +38,7 @@ class _Columns:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_buckets_flag(parser)
+    add_key_flags(parser)
     parser.add_argument(
         "--labels",
         choices=["auto", "yes", "no"],
@@ -84,14 +84,14 @@ def _parse(columns: _Columns, buckets: int | None, chunk: Chunk) -> Samples:
 def _read_ids(chunk: Chunk, column: int) -> np.ndarray:
     cells = chunk.ids(column)
     lengths = pc.binary_length(cells).to_numpy()
-    blank, too_long = lengths == 0, lengths > _ID_DIGITS
+    blank, too_long = lengths == 0, lengths > ID_DIGITS
     if too_long.any():
         cells = pc.if_else(pa.array(too_long), "?", cells)
-    padded = pc.ascii_lpad(cells, _ID_DIGITS, "0").buffers()[2]
-    digits = _HEX_VALUES[np.frombuffer(padded, np.uint8, len(chunk) * _ID_DIGITS)]
+    padded = pc.ascii_lpad(cells, ID_DIGITS, "0").buffers()[2]
+    digits = _HEX_VALUES[np.frombuffer(padded, np.uint8, len(chunk) * ID_DIGITS)]
     if digits.max() == _NOT_HEX:
         blank |= flags(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING)))
-        bad = (digits == _NOT_HEX).reshape(-1, _ID_DIGITS).any(axis=1) & ~blank
+        bad = (digits == _NOT_HEX).reshape(-1, ID_DIGITS).any(axis=1) & ~blank
         chunk.reject(bad, column, "an id of up to 8 hexadecimal digits")
     ids = (digits[0::2] << 4 | digits[1::2]).view(">u4").astype(np.int64)
     return np.where(blank, -1, ids)
@@ -134,7 +134,7 @@ def _features_by_position(source: Source, labels: list[int]) -> list[int]:
 
     def holds_ids(column: int) -> bool:
         cells = [row[column] for row in source.sample if row[column].lower() not in MISSING]
-        ids = [cell for cell in cells if len(cell) == _ID_DIGITS and not re.match(NUMBER, cell)]
+        ids = [cell for cell in cells if len(cell) == ID_DIGITS and not re.match(NUMBER, cell)]
         return 2 * len(ids) > len(cells)
 
     def holds_counts(column: int) -> bool:

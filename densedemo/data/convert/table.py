@@ -11,7 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from densedemo.data.convert.chunk import MISSING, Chunk, flags
-from densedemo.data.convert.conversion import Conversion, Source, add_buckets_flag, with_buckets
+from densedemo.data.convert.conversion import (
+    Conversion,
+    Source,
+    add_key_flags,
+    find_column,
+    with_buckets,
+)
 from densedemo.data.convert.layout import Expectation
 from densedemo.data.convert.parquet import LIST_SEPARATOR
 from densedemo.data.samples import Bags, Samples
@@ -19,7 +25,14 @@ from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
 
 _ROLES = ("label", "weight", "categorical", "multi_valued", "numeric")
-_TRUTH = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
+TRUTH = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
+# How a cell of text becomes a list. An exported model uses the same expressions.
+MARKS = ("|", ";", ",")
+PRINTED = r"(?s)^\[(.*)\]$"  # ['a', 'b'] or [1 2]
+STARTS_QUOTED = r"""^\s*['"]"""
+QUOTED_ITEM = r"""\s*(?:'([^']*)'|"([^"]*)")\s*,?"""
+_WORD = rf"[^\s{LIST_SEPARATOR}]*[0-9][^\s{LIST_SEPARATOR}]*"
+SPACED = rf"^\s*{_WORD}(\s+{_WORD})+\s*$"  # every word has a digit: "12 7" but not "New York"
 
 
 @dataclass(frozen=True)
@@ -43,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--header", choices=["auto", "yes", "no"], default="auto", help="where columns go by number"
     )
-    add_buckets_flag(parser)
+    add_key_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -88,7 +101,7 @@ def _column_names(given: str | list[str] | None) -> list[str]:
 
 def _recipe(source: Source, wanted: dict[str, list[str]], args: argparse.Namespace) -> _Recipe:
     columns = {
-        role: [_find(source, role, name) for name in names] for role, names in wanted.items()
+        role: [find_column(source, role, name) for name in names] for role, names in wanted.items()
     }
     labelled = False
     for label in columns["label"]:
@@ -98,25 +111,6 @@ def _recipe(source: Source, wanted: dict[str, list[str]], args: argparse.Namespa
             )
         labelled = any(row[label].lower() not in MISSING for row in source.sample)
     return _Recipe(columns, labelled, args.buckets_per_slot, args.list_separator)
-
-
-def _find(source: Source, role: str, name: str) -> int:
-    header = source.header or []
-    matches = [i for i, cell in enumerate(header) if cell == name]
-    matches = matches or [i for i, cell in enumerate(header) if cell.lower() == name.lower()]
-    if len(matches) > 1:
-        numbers = " and ".join(str(i + 1) for i in matches)
-        raise DenseDemoError(
-            f"columns {numbers} of {source.path} are called {name!r}. Use a number."
-        )
-    if matches or (name.isdecimal() and 1 <= int(name) <= source.width):
-        return matches[0] if matches else int(name) - 1
-    if header:
-        cure = f"Its columns are: {', '.join(header)}."
-    else:
-        cure = f"No header was found, so give numbers from 1 to {source.width}."
-    cure += " For rows without labels, leave out --label." if role == "label" else ""
-    raise DenseDemoError(f"{source.path} has no column {name!r} for --{role}. {cure}")
 
 
 def _parse(recipe: _Recipe, chunk: Chunk) -> Samples:
@@ -151,30 +145,24 @@ def _parse(recipe: _Recipe, chunk: Chunk) -> Samples:
 def _hash(values: pa.Array, slot: int, buckets: int | None) -> np.ndarray:
     """FarmHash's Fingerprint64 of `<slot>:<value>`, which `tf.fingerprint` computes too."""
     encoded = values.dictionary_encode()
-    texts = (f"{slot}:{_TRUTH.get(value, value)}" for value in encoded.dictionary.to_pylist())
+    texts = (f"{slot}:{TRUTH.get(value, value)}" for value in encoded.dictionary.to_pylist())
     keys = np.fromiter(map(farmhash.Fingerprint64, texts), np.uint64).view(np.int64)
     return (slot * buckets + keys % buckets if buckets else keys)[encoded.indices.to_numpy()]
 
 
 def _split(cells: pa.Array, separator: str | None) -> tuple[pa.Array, np.ndarray]:
     """The items of all lists, and how many each has. A cell splits at the first kind of mark it has."""
-    printed = pc.match_substring_regex(cells, r"(?s)^\[.*\]$")  # ['a', 'b'] or [1 2]
+    printed = pc.match_substring_regex(cells, PRINTED)
     if pc.any(printed).as_py():
         inner = pc.utf8_slice_codeunits(cells, 1, -1)
-        quoted = pc.replace_substring_regex(
-            inner, r"""\s*(?:'([^']*)'|"([^"]*)")\s*,?""", LIST_SEPARATOR + r"\1\2"
-        )
-        cells = pc.if_else(
-            printed,
-            pc.if_else(pc.match_substring_regex(inner, r"""^\s*['"]"""), quoted, inner),
-            cells,
-        )
-    for mark in [separator] if separator else ["|", ";", ","]:
+        quoted = pc.replace_substring_regex(inner, QUOTED_ITEM, LIST_SEPARATOR + r"\1\2")
+        items = pc.if_else(pc.match_substring_regex(inner, STARTS_QUOTED), quoted, inner)
+        cells = pc.if_else(printed, items, cells)
+    for mark in [separator] if separator else MARKS:
         marked = pc.replace_substring(cells, mark, LIST_SEPARATOR)
         cells = pc.if_else(pc.match_substring(cells, LIST_SEPARATOR), cells, marked)
-    if not separator:  # spaces too, if every word has a digit: "12 7" but not "New York"
-        word = rf"[^\s{LIST_SEPARATOR}]*[0-9][^\s{LIST_SEPARATOR}]*"
-        spaced = pc.match_substring_regex(cells, rf"^\s*{word}(\s+{word})+\s*$")
+    if not separator:
+        spaced = pc.match_substring_regex(cells, SPACED)
         if pc.any(spaced).as_py():
             cells = pc.if_else(
                 spaced, pc.replace_substring_regex(cells, r"\s+", LIST_SEPARATOR), cells

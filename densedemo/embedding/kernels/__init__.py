@@ -16,8 +16,10 @@ def choose_kernels(choice: str, cluster: Cluster, announce: Callable[[str], None
         raise SharedError(f"unknown kernels {choice!r}; choose auto, native or portable.")
 
     def load() -> NativeKernels:
-        if cluster.devices.gpus:
-            raise DenseDemoError("they are for the CPU, so they need --device cpu")
+        if not cluster.devices.tables_on_host:
+            raise DenseDemoError(
+                "they are for the CPU, so they need --device cpu or --table_device cpu"
+            )
         return NativeKernels(build.load(announce))
 
     if choice == "portable":
@@ -29,6 +31,6 @@ def choose_kernels(choice: str, cluster: Cluster, announce: Callable[[str], None
             raise SharedError(
                 f"the native kernels are not available: {error}. Or pass --kernels portable."
             ) from error
-        if not cluster.devices.gpus:
+        if cluster.devices.tables_on_host:
             announce(f"Running the slower portable kernels, for want of the native ones: {error}.")
         return PortableKernels()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from densedemo.embedding.engine import Request
+from densedemo.embedding.engine import Request, Rows
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 from densedemo.hashing import signed
@@ -47,14 +47,18 @@ class Shard(ABC):
     def reset_state(self, widths: list[int], fill: float) -> None: ...
 
     @abstractmethod
+    def clear(self) -> None:
+        """Returns to the untrained table, in place: traced steps refer to this shard."""
+
+    @abstractmethod
     def row_count(self) -> int: ...
 
     @abstractmethod
-    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The keys and values of these rows."""
+    def read(self, start: int, stop: int, matrices: int) -> Rows:
+        """These rows of the first so many matrices."""
 
     @abstractmethod
-    def write(self, keys: np.ndarray, values: np.ndarray) -> bool:
+    def write(self, keys: np.ndarray, matrices: Sequence[np.ndarray]) -> bool:
         """False if there was no room."""
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from densedemo.embedding.engine import Request
+from densedemo.embedding.engine import Request, Rows
 from densedemo.embedding.kernels.interface import Kernels, Received, Route, Shard, ShardSpec
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
@@ -29,15 +29,19 @@ class NativeShard(Shard):
     def reset_state(self, widths: list[int], fill: float) -> None:
         self._ops.dense_demo_reset_state(self.handle, np.array(widths, np.int64), fill)
 
+    def clear(self) -> None:
+        self._ops.dense_demo_clear(self.handle)
+
     def row_count(self) -> int:
-        return int(self._ops.dense_demo_read(self.handle, [0, 0]).rows)
+        return int(self._ops.dense_demo_read(self.handle, [0, 0], 0).rows)
 
-    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        keys, values, _ = self._ops.dense_demo_read(self.handle, [start, stop])
-        return keys.numpy(), values.numpy()
+    def read(self, start: int, stop: int, matrices: int) -> Rows:
+        found = [self._ops.dense_demo_read(self.handle, [start, stop], i) for i in range(matrices)]
+        return found[0].keys.numpy(), [each.values.numpy() for each in found]
 
-    def write(self, keys: np.ndarray, values: np.ndarray) -> bool:
-        return not self._ops.dense_demo_write(self.handle, keys, values)
+    def write(self, keys: np.ndarray, matrices: Sequence[np.ndarray]) -> bool:
+        write = self._ops.dense_demo_write
+        return not any(write(self.handle, keys, values, i) for i, values in enumerate(matrices))
 
 
 class NativeRoute(Route):

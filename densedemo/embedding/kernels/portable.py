@@ -18,6 +18,7 @@ from densedemo.embedding.table import Table
 
 _XLA_WIDEST = 8
 _XLA_FEWEST_KEYS = 1 << 17
+_MOST_MARKED_ROWS = 1 << 16
 _compiled_sum = tf.function(tf.math.unsorted_segment_sum, jit_compile=True, autograph=False)
 
 
@@ -62,10 +63,12 @@ class PortableRoute(Route):
         self._requests, self._tables = requests, tables
         self._members = [[i for i, r in enumerate(requests) if r.table is t] for t in tables]
         self._positions: dict[int, tf.Tensor] = {}  # by request, into its table's routed keys
-        self._routed, counts = [], []
-        for members in self._members:
+        self._routed, counts, bounds = [], [], []
+        for members, table in zip(self._members, tables, strict=True):
             parts = [requests[i].keys for i in members]
-            keys, positions = tf.unique(tf.concat(parts, axis=0), out_idx=tf.int64)
+            dense = all(requests[i].splits is None for i in members)
+            keys, positions, extremes = _distinct(tf.concat(parts, axis=0), table, dense)
+            bounds.append(extremes)
             groups = [keys]
             if workers > 1:
                 numbers = tf.range(_length(keys))
@@ -78,7 +81,7 @@ class PortableRoute(Route):
             counts.append(tf.stack([_length(group) for group in groups]))
         self.counts = tf.stack(counts, axis=1)
         self.keys = _by_worker(self._routed, self.counts)
-        self.bounds = tf.stack([[int64_ops.reduce_min(k), tf.reduce_max(k)] for k in self._routed])
+        self.bounds = tf.stack(bounds)
         self._bags = {i: _bag_of_key(r) for i, r in enumerate(requests) if r.splits is not None}
 
     def expand(self, vectors: tf.Tensor) -> list[tf.Tensor]:
@@ -115,6 +118,41 @@ class PortableRoute(Route):
             tf.gather(matrices[self._tables.index(request.table)], self._positions[i])
             for i, request in enumerate(self._requests)
         ]
+
+
+def _distinct(keys: tf.Tensor, table: Table, dense: bool) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The distinct keys, each key's position among them, and the smallest and largest key.
+
+    Where keys far outnumber a fixed table's rows, marking rows beats hashing keys. That is
+    compiled, and so is for dense keys only, like `_sum_narrow_rows`.
+    """
+
+    def by_hashing() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        distinct, positions = tf.unique(keys, out_idx=tf.int64)
+        return distinct, positions, _extremes(distinct)
+
+    def by_marking() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        used, positions, extremes = _mark_rows(keys, table.first_key, table.rows)
+        return tf.where(used)[:, 0] + table.first_key, positions, extremes
+
+    if not (dense and table.rows and table.rows <= _MOST_MARKED_ROWS):
+        return by_hashing()
+    return tuple(
+        tf.cond(_length(keys) >= max(8 * table.rows, _XLA_FEWEST_KEYS), by_marking, by_hashing)
+    )
+
+
+def _extremes(keys: tf.Tensor) -> tf.Tensor:
+    return tf.stack([int64_ops.reduce_min(keys), tf.reduce_max(keys)])
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _mark_rows(keys: tf.Tensor, first: int, count: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """A key outside the table counts as its nearest row, and shows in the extremes."""
+    rows = tf.clip_by_value(keys, first, first + count - 1) - first
+    used = tf.math.unsorted_segment_sum(tf.ones_like(rows, tf.float32), rows, count) > 0
+    places = tf.cumsum(tf.cast(used, tf.int64), exclusive=True)
+    return used, tf.gather(places, rows), _extremes(keys)
 
 
 def _sum_narrow_rows(values: tf.Tensor, positions: tf.Tensor, count: tf.Tensor) -> tf.Tensor:

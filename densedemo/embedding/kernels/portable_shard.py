@@ -1,8 +1,11 @@
 """A shard in TensorFlow variables. Only a growing table's key index stays on the host."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import tensorflow as tf
 
+from densedemo.embedding.engine import Rows
 from densedemo.embedding.kernels.interface import Shard, ShardSpec
 from densedemo.embedding.rules import Rule
 from densedemo.hashing import GOLDEN, MIX_1, MIX_2, signed
@@ -42,13 +45,27 @@ class PortableShard(Shard):
             if self._grows:
                 self._count = tf.Variable(tf.constant(0, tf.int64), trainable=False)
                 self._keys = self._matrix(capacity, 1, np.int64(0))
-            step = max(1, _PIECE_FLOATS // spec.width)
-            for start in range(0, len(own), step):
-                rows = tf.range(start, min(start + step, len(own)), dtype=tf.int64)
-                _put(self._values, rows, first_values(own.start + rows * own.step, spec))
         if self._grows:
             with tf.device(_HOST):
                 self._index = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, -1)
+        self.clear()
+
+    def clear(self) -> None:
+        spec, count = self.spec, self.row_count()
+        step = max(1, _PIECE_FLOATS // spec.width)
+        with tf.device(spec.device):
+            for start in range(0, count, step):
+                rows = tf.range(start, min(start + step, count), dtype=tf.int64)
+                if self._grows:
+                    with tf.device(_HOST):
+                        self._index.remove(tf.gather(self._keys, rows)[:, 0])
+                else:
+                    keys = spec.fixed_keys.start + rows * spec.workers
+                    _put(self._values, rows, first_values(keys, spec))
+                for matrix in self._state:
+                    _put(matrix, rows, tf.fill([len(rows), matrix.shape[1]], self._state_fill))
+            if self._grows:
+                self._count.assign(0)
 
     def reset_state(self, widths: list[int], fill: float) -> None:
         self._state = []  # freed before the new one is allocated
@@ -58,19 +75,21 @@ class PortableShard(Shard):
     def row_count(self) -> int:
         return int(self._count) if self._grows else len(self.spec.fixed_keys)
 
-    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, start: int, stop: int, matrices: int) -> Rows:
         rows = np.arange(start, stop)
-        values = tf.gather(self._values, rows).numpy()
-        if self._grows:
-            return tf.gather(self._keys, rows).numpy()[:, 0], values
+        with tf.device(self.spec.device):
+            values = [tf.gather(m, rows).numpy() for m in (self._values, *self._state)[:matrices]]
+            if self._grows:
+                return tf.gather(self._keys, rows).numpy()[:, 0], values
         return self.spec.fixed_keys.start + rows * self.spec.workers, values
 
-    def write(self, keys: np.ndarray, values: np.ndarray) -> bool:
+    def write(self, keys: np.ndarray, matrices: Sequence[np.ndarray]) -> bool:
         with tf.device(self.spec.device):
             wanted = tf.constant(keys, tf.int64)
             rows, full = self.claim(wanted, self.find(wanted))
             if not full:
-                _put(self._values, rows, tf.constant(values, tf.float32))
+                for matrix, values in zip((self._values, *self._state), matrices, strict=False):
+                    _put(matrix, rows, tf.constant(values, tf.float32))
         return not full
 
     def find(self, keys: tf.Tensor) -> tf.Tensor:

@@ -34,11 +34,7 @@ class ShardOp : public OpKernel {
     ShardPtr shard(new Shard({int(spec(0)), int(spec(1)), spec(2), spec(3), spec(4), spec(5),
                               ctx->input(1).scalar<float>()()}));
     OP_REQUIRES(ctx, shard->Reserve(shard->rows()), OutOfMemory());
-    Threads(ctx).Ranges(shard->rows(), shard->spec.width, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        shard->FirstValue(shard->KeyOf(row), shard->values.Row(row));
-      }
-    });
+    shard->Clear(Threads(ctx));
     Tensor* out;
     OP_REQUIRES_OK(ctx, ctx->allocate_output(0, {}, &out));
     out->scalar<tensorflow::ResourceHandle>()() =
@@ -73,10 +69,24 @@ class ResetStateOp : public OpKernel {
   }
 };
 
-// Rows `range[0]` to `range[1]`, as far as they exist, and how many rows there are.
+DENSEDEMO_OP(Clear).Input("shard: resource");
+
+class ClearOp : public OpKernel {
+ public:
+  using OpKernel::OpKernel;
+  void Compute(OpKernelContext* ctx) override {
+    std::vector<ShardPtr> shards;
+    OP_REQUIRES_OK(ctx, GetShards(ctx, 1, &shards));
+    mutex_lock lock(shards[0]->mutex);
+    shards[0]->Clear(Threads(ctx));
+  }
+};
+
+// Rows `range[0]` to `range[1]` of a matrix, as far as they exist, and how many rows there are.
 DENSEDEMO_OP(Read)
     .Input("shard: resource")
     .Input("range: int64")
+    .Input("matrix: int64")
     .Output("keys: int64")
     .Output("values: float")
     .Output("rows: int64");
@@ -91,12 +101,14 @@ class ReadOp : public OpKernel {
     mutex_lock lock(shard.mutex);
     const int64_t begin = std::clamp<int64_t>(ctx->input(1).flat<int64_t>()(0), 0, shard.rows());
     const int64_t end = std::clamp<int64_t>(ctx->input(1).flat<int64_t>()(1), begin, shard.rows());
+    const Matrix* matrix = shard.MatrixAt(ctx->input(2).scalar<int64_t>()());
+    OP_REQUIRES(ctx, matrix, Mismatch());
     Tensor *keys, *values, *rows;
     OP_REQUIRES_OK(ctx, ctx->allocate_output(0, {end - begin}, &keys));
-    OP_REQUIRES_OK(ctx, ctx->allocate_output(1, {end - begin, shard.spec.width}, &values));
+    OP_REQUIRES_OK(ctx, ctx->allocate_output(1, {end - begin, matrix->width}, &values));
     OP_REQUIRES_OK(ctx, ctx->allocate_output(2, {}, &rows));
     for (int64_t row = begin; row < end; ++row) keys->flat<int64_t>()(row - begin) = shard.KeyOf(row);
-    std::copy(shard.values.Row(begin), shard.values.Row(end), values->flat<float>().data());
+    std::copy(matrix->Row(begin), matrix->Row(end), values->flat<float>().data());
     rows->scalar<int64_t>()() = shard.rows();
   }
 };
@@ -105,6 +117,7 @@ DENSEDEMO_OP(Write)
     .Input("shard: resource")
     .Input("keys: int64")
     .Input("values: float")
+    .Input("matrix: int64")
     .Output("full: bool");
 
 class WriteOp : public OpKernel {
@@ -116,8 +129,9 @@ class WriteOp : public OpKernel {
     Shard& shard = *shards[0];
     const auto keys = ctx->input(1).flat<int64_t>();
     const auto values = ctx->input(2).flat<float>();
-    const int width = shard.spec.width;
-    OP_REQUIRES(ctx, values.size() == keys.size() * width, Mismatch());
+    const Matrix* matrix = shard.MatrixAt(ctx->input(3).scalar<int64_t>()());
+    OP_REQUIRES(ctx, matrix && values.size() == keys.size() * matrix->width, Mismatch());
+    const int width = matrix->width;
     Tensor* full;
     OP_REQUIRES_OK(ctx, ctx->allocate_output(0, {}, &full));
     std::vector<int64_t> rows(keys.size());
@@ -125,7 +139,7 @@ class WriteOp : public OpKernel {
     shard.Find(keys.data(), keys.size(), rows.data());
     full->scalar<bool>()() = !shard.Claim(keys.data(), keys.size(), rows.data());
     for (int64_t i = 0; i < keys.size(); ++i) {
-      if (rows[i] >= 0) CopyRow(shard.values.Row(rows[i]), values.data() + i * width, width);
+      if (rows[i] >= 0) CopyRow(matrix->Row(rows[i]), values.data() + i * width, width);
     }
   }
 };

@@ -112,6 +112,20 @@ class Shard : public tensorflow::ResourceBase {
     }
   }
 
+  // 0 is the values, and the optimizer state follows. Null if there is no such matrix.
+  const Matrix* MatrixAt(uint64_t number) const {
+    return number == 0 ? &values : number <= state.size() ? &state[number - 1] : nullptr;
+  }
+
+  // A growing shard forgets its keys, and a fixed one returns to its first values.
+  void Clear(const Threads& threads) {
+    index_ = KeyIndex();
+    threads.Ranges(rows(), spec.width, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) FirstValue(KeyOf(row), values.Row(row));
+      for (Matrix& matrix : state) std::fill(matrix.Row(begin), matrix.Row(end), matrix.fill);
+    });
+  }
+
   bool Reserve(int64_t rows) {
     bool ok = values.Reserve(rows);
     for (Matrix& matrix : state) ok = ok && matrix.Reserve(rows);

@@ -1,0 +1,178 @@
+"""`checkpoint.json`: what a checkpoint holds, and the size and checksum of each piece of it."""
+
+import json
+import math
+import re
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from densedemo.errors import DenseDemoError
+
+VERSION = 1
+MANIFEST = "checkpoint.json"
+ARRAYS = "arrays.bin"
+ARRAY_TYPES = (
+    *("bool", "float16", "float32", "float64"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+_HEAD = re.compile(rb'\{"crc32": "([0-9a-f]{8})", ("version": ([0-9]{1,9}),)')
+_MOST_MANIFEST_BYTES = _MOST_PIECE_BYTES = 1 << 28
+
+
+class DamagedError(DenseDemoError):
+    """A checkpoint that is incomplete or corrupt, so that an older one should be tried."""
+
+    def __init__(self, path: Path, what: str) -> None:
+        super().__init__(f"{path} {what}. Copy the checkpoint again, or use an older one.")
+        self.fact = f"{path} {what}"
+
+
+@dataclass(frozen=True)
+class TableInfo:
+    name: str
+    width: int
+    rows: int | None  # of a fixed table
+    first_key: int
+    init_scale: float
+    state: dict[str, int]  # the widths of the matrices of optimizer state
+
+    @property
+    def widths(self) -> list[int]:
+        return [self.width, *self.state.values()]
+
+    @property
+    def row_bytes(self) -> int:
+        return 8 + 4 * sum(self.widths)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows of one table: their keys, then each matrix."""
+
+    table: int
+    rows: int
+    smallest_key: int
+    largest_key: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    name: str
+    dtype: str
+    shape: list[int]
+    crc32: int
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    seed: int
+    optimizer: str | None
+    tables: list[TableInfo]
+    parts: list[list[Piece]]  # by worker
+    arrays: list[ArrayInfo]
+    notes: dict[str, Any]
+
+    def pieces_of(self, table: int) -> list[Piece]:
+        return [piece for part in self.parts for piece in part if piece.table == table]
+
+    def row_count(self, table: int) -> int:
+        return sum(piece.rows for piece in self.pieces_of(table))
+
+    def file_sizes(self) -> dict[str, int]:
+        sizes = {ARRAYS: sum(array.bytes for array in self.arrays)}
+        for rank, part in enumerate(self.parts):
+            sizes[part_name(rank)] = sum(p.rows * self.tables[p.table].row_bytes for p in part)
+        return sizes
+
+    def encode(self) -> bytes:
+        return sealed({"version": VERSION, **asdict(self)})
+
+
+def part_name(rank: int) -> str:
+    return f"rows-{rank:05d}.bin"
+
+
+def sealed(fields: dict[str, Any]) -> bytes:
+    """JSON whose first field is the checksum of all the bytes after it."""
+    rest = json.dumps(fields, allow_nan=False).encode()[1:] + b"\n"
+    return b'{"crc32": "%08x", ' % zlib.crc32(rest) + rest
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError as error:
+        raise DamagedError(path, "is missing") from error
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> DenseDemoError:
+    """Not damage: the checkpoint may be sound, and must not be set aside."""
+    return DenseDemoError(f"cannot read {path}: {error.strerror}. Check its rights and its disk.")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Every size in the result is that of a file in the folder, so it is safe to allocate."""
+    path = folder / MANIFEST
+    if size_of(path) > _MOST_MANIFEST_BYTES:
+        raise DamagedError(path, "is far too large for a manifest")
+    try:
+        text = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    head = _HEAD.match(text)
+    if head and int(head[3]) > VERSION:
+        raise DenseDemoError(
+            f"{path} has format version {int(head[3])}, and this densedemo reads version "
+            f"{VERSION}. Upgrade densedemo."
+        )
+    if not head or zlib.crc32(text[head.start(2) :]) != int(head[1], 16):
+        raise DamagedError(path, "fails its checksum")
+    try:
+        manifest = _parse(json.loads(text))
+    except (ValueError, TypeError, KeyError, AttributeError, IndexError, RecursionError) as error:
+        raise DamagedError(path, f"makes no sense ({error})") from error
+    for name, wanted in manifest.file_sizes().items():
+        if (size := size_of(folder / name)) != wanted:
+            raise DamagedError(folder / name, f"has {size:,} bytes and should have {wanted:,}")
+    return manifest
+
+
+def _parse(fields: dict[str, Any]) -> Manifest:
+    manifest = Manifest(
+        fields["step"],
+        fields["seed"],
+        fields["optimizer"],
+        [TableInfo(**table) for table in fields["tables"]],
+        [[Piece(**piece) for piece in part] for part in fields["parts"]],
+        [ArrayInfo(**array) for array in fields["arrays"]],
+        dict(fields["notes"]),
+    )
+    pieces = [piece for part in manifest.parts for piece in part]
+    sizes = [manifest.step, *(size for array in manifest.arrays for size in array.shape)]
+    sizes += [size for table in manifest.tables for size in (*table.widths, table.rows or 0)]
+    sizes += [size for piece in pieces for size in (piece.table, piece.rows)]
+    if not manifest.parts or not all(type(size) is int and 0 <= size < 2**62 for size in sizes):
+        raise ValueError("impossible size")
+    if any(array.dtype not in ARRAY_TYPES for array in manifest.arrays):
+        raise ValueError("unknown type")
+    if any(max(p.rows, 1) * manifest.tables[p.table].row_bytes > _MOST_PIECE_BYTES for p in pieces):
+        raise ValueError("a piece is too large")
+    for number, table in enumerate(manifest.tables):
+        if table.row_bytes > _MOST_PIECE_BYTES or table.rows not in (
+            None,
+            manifest.row_count(number),
+        ):
+            raise ValueError(f"the size of table {table.name!r} is not that of its pieces")
+    return manifest

@@ -1,0 +1,1 @@
+"""Using a checkpoint after training: scoring files, and exporting a SavedModel."""

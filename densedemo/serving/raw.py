@@ -1,0 +1,159 @@
+"""What each converter does to a row, in stock TensorFlow ops, so that a served model takes raw values."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from densedemo.data.convert import criteo, table
+from densedemo.data.convert.chunk import MISSING
+from densedemo.data.convert.parquet import LIST_SEPARATOR
+from densedemo.data.schema import Schema
+
+_SPACE = r"[\t-\r\x1c-\x1f\x{85}\p{Z}]"  # what Arrow trims
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A signature's inputs, and the way from them to what the model takes."""
+
+    specs: dict[str, tf.TensorSpec]
+    prepare: Callable[[Mapping[str, tf.Tensor]], Any]
+    variables: tuple[tf.Variable, ...] = ()
+    strict: bool = True  # whether a key outside a fixed table is an error
+
+
+def raw_inputs(schema: Schema, raw_ids: Mapping[str, np.ndarray]) -> Inputs | None:
+    """None if no converter made the data."""
+    kind = schema.source.get("kind")
+    if kind == "movielens":
+        return _movielens(raw_ids)
+    return _criteo(schema) if kind == "criteo" else _table(schema) if kind == "table" else None
+
+
+def _vectors(dtype: tf.DType, names: list[str]) -> dict[str, tf.TensorSpec]:
+    return {name: tf.TensorSpec([None], dtype, name) for name in names}
+
+
+def _movielens(raw_ids: Mapping[str, np.ndarray]) -> Inputs:
+    """An unknown id becomes the key -1, which reads a first value."""
+    known = {
+        side: tf.Variable(raw_ids[f"{side}_ids"], trainable=False) for side in ("user", "item")
+    }
+
+    def keys_of(ids: tf.Tensor, ordered: tf.Variable) -> tf.Tensor:
+        places = tf.minimum(tf.searchsorted(ordered, ids, out_type=tf.int64), ordered.shape[0] - 1)
+        return tf.where(
+            tf.equal(tf.gather(ordered, places), ids), places, tf.constant(-1, tf.int64)
+        )
+
+    def prepare(columns: Mapping[str, tf.Tensor]) -> Any:
+        return {
+            "keys": _slots([keys_of(columns[side], ordered) for side, ordered in known.items()])
+        }
+
+    return Inputs(_vectors(tf.int64, list(known)), prepare, tuple(known.values()), strict=False)
+
+
+def _criteo(schema: Schema) -> Inputs:
+    counts = [f"I{i + 1}" for i in range(criteo.FLOATS)]
+    names, buckets = [f"C{i + 1}" for i in range(criteo.SLOTS)], schema.source["buckets_per_slot"]
+
+    def prepare(columns: Mapping[str, tf.Tensor]) -> Any:
+        ids = _hexadecimal(tf.stack([columns[name] for name in names], axis=1)) + 1
+        slots = tf.range(criteo.SLOTS, dtype=tf.int64)
+        keys = slots * buckets + ids % buckets if buckets else slots * 2**criteo.SLOT_SHIFT + ids
+        return {"keys": keys[:, :, tf.newaxis], "floats": _floats([columns[n] for n in counts])}
+
+    return Inputs(_vectors(tf.float32, counts) | _vectors(tf.string, names), prepare)
+
+
+def _hexadecimal(cells: tf.Tensor) -> tf.Tensor:
+    """-1 for a blank."""
+    cells, digits = tf.strings.lower(_plain_ids(cells)), criteo.ID_DIGITS
+    blank = tf.strings.regex_full_match(cells, "|".join(map(re.escape, MISSING)))
+    bad = ~(blank | tf.strings.regex_full_match(cells, f"[0-9a-f]{{1,{digits}}}"))
+    complaint = [f"not an id of up to {digits} hexadecimal digits:", tf.boolean_mask(cells, bad)]
+    with tf.control_dependencies([tf.debugging.Assert(~tf.reduce_any(bad), complaint)]):
+        padded = tf.strings.substr(tf.strings.join(["0" * digits, cells]), -digits, digits)
+    codes = tf.cast(tf.io.decode_raw(padded, tf.uint8, fixed_length=digits), tf.int64)
+    values = tf.where(codes >= ord("a"), codes - ord("a") + 10, codes - ord("0"))
+    ids = tf.reduce_sum(values * [16**place for place in reversed(range(digits))], axis=-1)
+    return tf.where(blank, tf.constant(-1, tf.int64), ids)
+
+
+def _table(schema: Schema) -> Inputs:
+    source, taken = schema.source, set[str]()
+    singles, lists, numbers = (
+        [_input_name(column, taken) for column in source[role]]
+        for role in ("categorical", "multi_valued", "numeric")
+    )
+
+    def prepare(columns: Mapping[str, tf.Tensor]) -> Any:
+        buckets = source["buckets_per_slot"]
+        keys = [_hash(columns[name], slot, buckets) for slot, name in enumerate(singles)]
+        samples = tf.shape(columns[(singles + lists)[0]])[0]
+        x = {"keys": _slots(keys) if keys else tf.zeros([samples, 0, 1], tf.int64)}
+        for i, name in enumerate(lists):
+            items = _split(_trim(columns[name]), source["list_separator"])
+            x[f"list_{i}"] = items.with_values(_hash(items.values, len(singles) + i, buckets))
+        return x | ({"floats": _floats([columns[name] for name in numbers])} if numbers else {})
+
+    return Inputs(_vectors(tf.string, singles + lists) | _vectors(tf.float32, numbers), prepare)
+
+
+def _input_name(column: str, taken: set[str]) -> str:
+    """A signature's inputs are ASCII identifiers."""
+    base = re.sub(r"[^a-z0-9]+", "_", column).strip("_")
+    base = base if base[:1].isalpha() else f"column_{base}".rstrip("_")
+    name = next(
+        n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken
+    )
+    taken.add(name)
+    return name
+
+
+def _slots(keys: list[tf.Tensor]) -> tf.Tensor:
+    return tf.stack(keys, axis=1)[:, :, tf.newaxis]
+
+
+def _floats(columns: list[tf.Tensor]) -> tf.Tensor:
+    """NaN stands for a blank."""
+    floats = tf.stack(columns, axis=1)
+    return tf.where(tf.math.is_nan(floats), 0.0, floats)
+
+
+def _trim(cells: tf.Tensor) -> tf.Tensor:
+    return tf.strings.regex_replace(cells, f"^{_SPACE}+|{_SPACE}+$", "")
+
+
+def _plain_ids(cells: tf.Tensor) -> tf.Tensor:
+    return tf.strings.regex_replace(_trim(cells), r"^(-?[0-9]+)\.0+$", r"\1")
+
+
+def _hash(cells: tf.Tensor, slot: int, buckets: int | None) -> tf.Tensor:
+    values = _plain_ids(cells)
+    for written, meant in table.TRUTH.items():
+        values = tf.where(tf.equal(values, written), meant, values)
+    keys = tf.bitcast(tf.fingerprint(tf.strings.join([f"{slot}:", values])), tf.int64)
+    return slot * buckets + keys % buckets if buckets else keys
+
+
+def _split(cells: tf.Tensor, separator: str | None) -> tf.RaggedTensor:
+    replace, matches = tf.strings.regex_replace, tf.strings.regex_full_match
+    inner = replace(cells, table.PRINTED, r"\1")
+    quoted = replace(inner, table.QUOTED_ITEM, LIST_SEPARATOR + r"\1\2")
+    items = tf.where(matches(inner, f"(?s){table.STARTS_QUOTED}.*"), quoted, inner)
+    cells = tf.where(matches(cells, table.PRINTED), items, cells)
+    for mark in [separator] if separator else table.MARKS:
+        marked = replace(cells, re.escape(mark), LIST_SEPARATOR)
+        cells = tf.where(matches(cells, f"(?s).*{LIST_SEPARATOR}.*"), cells, marked)
+    if not separator:
+        cells = tf.where(
+            matches(cells, table.SPACED), replace(cells, r"\s+", LIST_SEPARATOR), cells
+        )
+    lists = tf.ragged.map_flat_values(_trim, tf.strings.split(cells, LIST_SEPARATOR))
+    return tf.ragged.boolean_mask(lists, tf.not_equal(lists, ""))

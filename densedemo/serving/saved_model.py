@@ -1,0 +1,108 @@
+"""Traces a trained model, with its tables and converter, into a SavedModel of stock ops."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from densedemo.checkpoint.parts import Checkpoint
+from densedemo.data.schema import Schema
+from densedemo.embedding.engine import active_engine
+from densedemo.embedding.interaction import stock_ops_only
+from densedemo.embedding.layer import answered_by, tables_of
+from densedemo.errors import DenseDemoError
+from densedemo.serving import frozen, raw, trained
+from densedemo.serving.raw import Inputs
+from densedemo.training import batches, feeding, saving
+from densedemo.training.reader import as_batch
+
+
+def write(checkpoint: Checkpoint, function: str | None, folder: Path) -> dict[str, Any]:
+    """Returns the signatures, by name."""
+    frozen.check_room(checkpoint)
+    schema = trained.schema_of(checkpoint)
+    rebuilt = trained.rebuild(checkpoint, schema, function)
+    model, stream_of = rebuilt.model, active_engine().stream_of
+    saving.check_fits(checkpoint, model, None, same_rows=False)
+    saving.assign_arrays(checkpoint, model, None)
+    tables = {t: frozen.FrozenTable(checkpoint, t, stream_of(t)) for t in tables_of(model)}
+    keys = _key_inputs(model, schema)
+    main = (schema and raw.raw_inputs(schema, dict(checkpoint.arrays("data/")))) or keys
+
+    def trace(inputs: Inputs) -> Any:
+        def serve(columns: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+            x = feeding.inputs_for(model, inputs.prepare(columns))
+            with stock_ops_only(), answered_by(lambda r: tables[r.table].answer(r, inputs.strict)):
+                return _outputs(model(x, training=False), rebuilt.gives_logits)
+
+        return tf.function(serve, autograph=False).get_concrete_function(inputs.specs)
+
+    signatures = {"serving_default": trace(main), "keys": trace(keys)}
+    root = tf.Module()
+    root.dense = [variable.value for variable in model.variables]
+    root.rows = [variable for table in tables.values() for variable in table.variables]
+    root.ids = list(main.variables)
+    root.vocabularies = [
+        layer.lookup_table for layer in _layers_of(model) if hasattr(layer, "lookup_table")
+    ]
+    tf.saved_model.save(root, str(folder), signatures)
+    return {"serving_default": main.specs, "outputs": signatures["keys"].structured_outputs}
+
+
+def _layers_of(layer: keras.Layer) -> list[keras.Layer]:
+    return [layer, *(inner for own in getattr(layer, "layers", []) for inner in _layers_of(own))]
+
+
+def _outputs(output: Any, gives_logits: bool) -> dict[str, tf.Tensor]:
+    if gives_logits:
+        logit = tf.reshape(tf.cast(output, tf.float32), [-1])
+        return {"logit": logit, "probability": tf.sigmoid(logit)}
+    if tf.is_tensor(output):
+        return {"output": output}
+    if isinstance(output, Mapping) and all(map(tf.is_tensor, output.values())):
+        return dict(output)
+    return {f"output_{i}": tensor for i, tensor in enumerate(tf.nest.flatten(output))}
+
+
+def _key_inputs(model: keras.Model, schema: Schema | None) -> Inputs:
+    """The model's own inputs. Bags come as `<name>`, all their keys, and `<name>_lengths`."""
+    if isinstance(model, keras.Function | keras.Sequential):
+        paths = dict(zip(map(id, model.inputs), (t.name for t in model.inputs), strict=True))
+        given = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+        paths |= {id(t): name for name, t in given.items()} if isinstance(given, Mapping) else {}
+        wanted = {paths[id(t)]: _spec_of(t) for t in model.inputs}
+
+        def arrange(x: dict[str, Any]) -> Any:
+            return keras.tree.map_structure(lambda t: x[paths[id(t)]], given)
+
+    elif schema:
+        wanted, arrange = batches.spec_of(as_batch(schema.no_samples())[0]), dict  # type: ignore[assignment]
+    else:
+        raise DenseDemoError(
+            "the inputs of a subclassed model are not known. Save it with `data=`, or give --model "
+            "a function that wraps it in a functional model."
+        )
+    specs = {}
+    for name, spec in wanted.items():
+        dense = isinstance(spec, tf.TensorSpec)
+        specs[name] = tf.TensorSpec(spec.shape if dense else [None], spec.dtype, name)
+        if not dense:
+            specs[f"{name}_lengths"] = tf.TensorSpec([None], tf.int64, f"{name}_lengths")
+
+    def column(name: str, columns: Mapping[str, tf.Tensor]) -> Any:
+        if isinstance(wanted[name], tf.TensorSpec):
+            return columns[name]
+        bags = tf.RaggedTensor.from_row_lengths(columns[name], columns[f"{name}_lengths"])
+        return bags.to_sparse() if isinstance(wanted[name], tf.SparseTensorSpec) else bags
+
+    return Inputs(specs, lambda columns: arrange({name: column(name, columns) for name in wanted}))
+
+
+def _spec_of(tensor: keras.KerasTensor) -> Any:
+    ragged = getattr(tensor, "ragged", False)
+    kind = (
+        tf.RaggedTensorSpec if ragged else tf.SparseTensorSpec if tensor.sparse else tf.TensorSpec
+    )
+    return kind([None, *tensor.shape[1:]], tensor.dtype)

@@ -1,0 +1,47 @@
+"""Writes predictions as CSV or Parquet."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from densedemo.data.convert.chunk import NUMBER
+from densedemo.errors import DenseDemoError
+from densedemo.files import staged, writing
+
+
+def check_name(path: Path) -> None:
+    if path.suffix.lower() not in (".csv", ".parquet"):
+        raise DenseDemoError(f"{path} must end in .csv or .parquet, which chooses the format.")
+
+
+@contextmanager
+def score_file(path: Path) -> Iterator[Callable[[pa.Table], None]]:
+    """Yields a function that appends rows. The file appears when the block succeeds."""
+    with staged(path) as temporary, ExitStack() as stack:
+        as_csv, writers = path.suffix.lower() == ".csv", list[Any]()
+
+        def append(rows: pa.Table) -> None:
+            if as_csv:
+                names = _inert(pa.array(rows.column_names)).to_pylist()
+                rows = pa.table(
+                    [_inert(c) if c.type == pa.string() else c for c in rows.columns], names
+                )
+            with writing(path):
+                if not writers:
+                    kind = pyarrow.csv.CSVWriter if as_csv else pq.ParquetWriter
+                    writers.append(stack.enter_context(kind(str(temporary), rows.schema)))
+                writers[0].write_table(rows)
+
+        yield append
+
+
+def _inert(texts: Any) -> Any:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    guarded = pc.replace_substring_regex(texts, r"^([=+\-@\t\r])", r"'\1")
+    return pc.if_else(pc.match_substring_regex(texts, NUMBER), texts, guarded)

@@ -1,0 +1,130 @@
+"""Runs a checkpoint's model over data files, on all workers."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from densedemo import console
+from densedemo.cluster.base import Cluster
+from densedemo.data.datafile import DataFile, open_data_file
+from densedemo.data.interactions import raw_ids_of
+from densedemo.data.paths import expand
+from densedemo.embedding.engine import activate
+from densedemo.embedding.exchange import ShardedEngine
+from densedemo.errors import DenseDemoError, SharedError
+from densedemo.files import local_path, refuse_overwrite
+from densedemo.serving import trained
+from densedemo.serving.score_files import score_file
+from densedemo.training import provenance, saving
+from densedemo.training.reader import as_batch
+from densedemo.training.trainer import Trainer
+
+_RESERVED = ("probability", "logit", "output", "label")
+
+
+def score(args: argparse.Namespace, cluster: Cluster) -> tuple[int, Path]:
+    """Returns the count of samples, and the checkpoint that was used."""
+    files = cluster.together(lambda: _open(args))
+    engine = ShardedEngine(
+        cluster, 0, args.kernels, console.info if cluster.is_first else lambda _: None
+    )
+    activate(engine)
+    checkpoint = saving.require(cluster.together(lambda: local_path(args.checkpoint)))
+    engine.seed = checkpoint.manifest.seed
+
+    def build() -> trained.Trained:
+        for file in files:
+            digest = provenance.ids_digest(raw_ids_of(file))
+            provenance.check_same_keys(checkpoint, file.schema, digest, file.path)
+        with cluster.scope():
+            return trained.rebuild(
+                checkpoint, trained.schema_of(checkpoint) or files[0].schema, args.model
+            )
+
+    if len({tuple(view) for view in cluster.gather(lambda: [f.content_id for f in files])}) > 1:
+        raise SharedError("the workers see different data. Give all of them the same files.")
+    rebuilt = cluster.together(build)
+    saving.read(checkpoint, rebuilt.model, None, same_rows=False)
+    runs = [
+        (file, start, min(start + args.batch_size, file.samples))
+        for file in files
+        for start in range(0, max(file.samples, 1), args.batch_size)
+    ]
+
+    def own_slices() -> Iterator[Any]:
+        index, count = cluster.process_index, cluster.process_count
+        for file, start, stop in runs:
+            bounds = (start + (stop - start) * i // count for i in (index, index + 1))
+            yield as_batch(file.read(slice(*bounds)))[0]
+
+    total, done = sum(file.samples for file in files), 0
+    labelled, ids = (
+        all(f.schema.labels for f in files),
+        cluster.together(lambda: raw_ids_of(files[0])),
+    )
+    with ExitStack() as stack:
+        append = cluster.together(
+            lambda: cluster.is_first and stack.enter_context(score_file(local_path(args.output)))
+        )
+        bar = (
+            stack.enter_context(console.progress(total, " samples", args.output))
+            if append
+            else None
+        )
+        for number, (own, _, _) in enumerate(Trainer(rebuilt.model).predict(own_slices())):
+            file, start, stop = runs[number]
+            if not isinstance(own, np.ndarray) or own.shape[1:] not in ((), (1,)):
+                raise SharedError(
+                    "predict needs a model with one number a sample. Use `densedemo export`."
+                )
+            parts = cluster.gather_arrays(own.astype(np.float32).reshape(-1), first_only=True)
+            if append and bar is not None:
+                samples = file.read_with_ids(slice(start, stop))
+                columns = _identities(samples, files[0], ids, done)
+                columns |= _scores(np.concatenate(parts), rebuilt.gives_logits)
+                append(pa.table(columns | ({"label": samples["labels"]} if labelled else {})))
+                bar.update(stop - start)
+            done += stop - start
+            if stop == file.samples:
+                file.close()
+    return total, checkpoint.path
+
+
+def _open(args: argparse.Namespace) -> list[DataFile]:
+    """In the order given, also if they are a set of shards."""
+    files = [open_data_file(path) for path in expand(args.data_filename)]
+    refuse_overwrite(args.output, [file.path for file in files])
+    for file in files:
+        if bool(file.schema.id_column) != bool(files[0].schema.id_column):
+            raise DenseDemoError(
+                f"only one of {files[0].path} and {file.path} has an id column. Score them apart."
+            )
+    return files
+
+
+def _identities(
+    samples: dict[str, Any], first: DataFile, raw_ids: dict[str, np.ndarray], done: int
+) -> dict[str, Any]:
+    keys = samples["keys"]
+    if raw_ids:
+        return {
+            side: raw_ids[f"{side}_ids"][keys[:, i, 0]] for i, side in enumerate(("user", "item"))
+        }
+    if not (name := first.schema.id_column):
+        return {"row": np.arange(done, done + len(keys))}
+    ends = np.concatenate([[0], np.cumsum(samples["ids"].lengths)]).astype(np.int32)
+    texts = pa.StringArray.from_buffers(
+        len(keys), pa.py_buffer(ends), pa.py_buffer(samples["ids"].keys)
+    )
+    return {f"{name}_id" if name in _RESERVED else name: texts}
+
+
+def _scores(outputs: np.ndarray, are_logits: bool) -> dict[str, np.ndarray]:
+    if not are_logits:
+        return {"output": outputs}
+    return {"probability": np.exp(-np.logaddexp(0, -outputs)), "logit": outputs}

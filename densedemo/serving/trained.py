@@ -1,0 +1,59 @@
+"""Builds again the model that a checkpoint was saved from."""
+
+import importlib
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import keras
+
+from densedemo.checkpoint.parts import Checkpoint
+from densedemo.data.schema import Schema
+from densedemo.errors import DenseDemoError
+from densedemo.models.spec import ModelConfig
+from densedemo.training import job
+
+_NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers that trained
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: keras.Model  # with first values; `saving` gives it the checkpoint's
+    gives_logits: bool  # known only of a model function, which promises them
+
+
+def schema_of(checkpoint: Checkpoint) -> Schema | None:
+    data = checkpoint.manifest.notes.get("data")
+    return Schema.from_json(data["schema"]) if data else None
+
+
+def rebuild(checkpoint: Checkpoint, schema: Schema | None, function: str | None) -> Trained:
+    """From `function` if given, else from the runner's flags, else from the Keras config."""
+    notes = checkpoint.manifest.notes
+    if function or "run" in notes:
+        saved = notes["run"]["flags"] if "run" in notes else {}
+        known = {item.name: saved[item.name] for item in fields(ModelConfig) if item.name in saved}
+        known |= {name: tuple(value) for name, value in known.items() if isinstance(value, list)}
+        flags = ModelConfig(**known)
+        cap = flags.max_vocabulary_size_per_gpu and _NO_CAP
+        flags = replace(flags, model=function or flags.model, max_vocabulary_size_per_gpu=cap)
+        seed = checkpoint.manifest.seed
+        return Trained(job.model_from_flags(flags, schema or Schema(0, 0), seed, "fp32"), True)
+    for module in ("layer", "interaction"):  # registers their classes with Keras
+        importlib.import_module(f"densedemo.embedding.{module}")
+    try:
+        model = keras.saving.deserialize_keras_object(_uncapped(notes.get("keras")))
+        if not isinstance(model, keras.Model) or not model.built:
+            raise ValueError("it has no config that says how to build it")
+    except (TypeError, ValueError, KeyError, ImportError) as error:
+        reason = str(error).strip().splitlines()[0][:200]
+        raise DenseDemoError(
+            f"Keras cannot build the model of {checkpoint.path} again ({reason}). Pass "
+            "--model package.module:function, a function of a ModelSpec that builds it."
+        ) from error
+    return Trained(model, False)
+
+
+def _uncapped(config: Any) -> Any:
+    if isinstance(config, dict):
+        return {k: None if k == "max_rows_per_worker" else _uncapped(v) for k, v in config.items()}
+    return list(map(_uncapped, config)) if isinstance(config, list) else config

@@ -1,0 +1,83 @@
+"""The course of a run, in `metrics.jsonl` and as TensorBoard events."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from densedemo.errors import DenseDemoError
+from densedemo.files import staged, writing
+from densedemo.training.record import without_nan
+
+_EVENTS = "events.out.tfevents.{}.densedemo"
+
+
+class History:
+    """A run that resumes keeps the lines up to its checkpoint, and drops those of the lost steps."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._path, self._board = folder / "metrics.jsonl", folder / "tensorboard"
+        with writing(folder):
+            kept = [line for line in self._lines() if 0 < line["step"] <= first_step]
+            with staged(self._path) as temporary:
+                temporary.write_text("".join(map(_text, kept)))
+            self._last = kept[-1] if kept else {"step": None}
+            self._board.mkdir(exist_ok=True)
+            for old in self._board.glob(_EVENTS.format("*")):
+                old.unlink()
+            events = self._board / _EVENTS.format(time.time_ns() // 1000)
+            events.touch()
+        self._writer = tf.io.TFRecordWriter(str(events))
+        # START makes a running TensorBoard forget what it has read.
+        start = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
+        self._emit([{"file_version": "brain.Event:2"}, {"session_log": start}, *map(_event, kept)])
+
+    def add(self, step: int, figures: dict[str, Any]) -> None:
+        """More figures of the last line's step join that line."""
+        line = without_nan({"step": step, "time": time.time(), **figures})
+        earlier = self._last if self._last["step"] == step else {}
+        with writing(self._path), open(self._path, "a") as file:
+            if earlier:
+                file.truncate(max(0, file.tell() - len(_text(earlier))))
+            self._last = earlier | line
+            file.write(_text(self._last))
+        self._emit([_event(line)])
+
+    def _emit(self, events: list[dict[str, Any]]) -> None:
+        try:
+            for fields in events:
+                event = tf.compat.v1.Event(**{"wall_time": time.time(), **fields})
+                self._writer.write(event.SerializeToString())
+            self._writer.flush()
+        except tf.errors.OpError as error:
+            raise DenseDemoError(f"cannot write to {self._board}: {error.message}.") from error
+
+    def _lines(self) -> Iterator[dict[str, Any]]:
+        for text in self._path.read_bytes().splitlines() if self._path.exists() else []:
+            try:
+                line = json.loads(text)
+            except ValueError:  # a job was killed while it wrote this one
+                continue
+            if isinstance(line, dict) and {"step", "time"} <= line.keys():
+                yield line
+
+
+def _text(line: dict[str, Any]) -> str:
+    return json.dumps(line) + "\n"
+
+
+def _event(line: dict[str, Any]) -> dict[str, Any]:
+    summary = tf.compat.v1.Summary()
+    for name, figure in line.items():
+        parts = (
+            {f"{name}/{k}": v for k, v in figure.items()}
+            if isinstance(figure, dict)
+            else {name: figure}
+        )
+        for tag, value in parts.items():
+            if name not in ("step", "time") and value is not None:
+                summary.value.add(tag=tag, simple_value=value)
+    return {"wall_time": line["time"], "step": line["step"], "summary": summary}

@@ -1,0 +1,89 @@
+"""Kills a real job with SIGKILL at seeded moments, resumes it, and compares its end bit for bit.
+
+python -m tests.faults --trials=50
+"""
+
+import argparse
+import random
+import shutil
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.support import checkpoints
+from tests.support.background import Job
+from tests.support.data import tool
+from tests.support.processes import RUNNERS, launcher, run, runner_command
+
+STEPS, SAVE_STEPS = 24, 4
+FLAGS = [
+    *("--data_filename=data.file", "--shuffle", f"--steps={STEPS}", "--optimizer=adam"),
+    *("--embedding_vec_size=16", "--dense_units=16", "--num_dense_layers=1", "--resume"),
+    *(f"--save_steps={SAVE_STEPS}", "--keep_checkpoints=2"),
+]
+MOMENTS = ("in a save", "in a step", "in a save", "near a save's end", "in start-up")
+
+
+def command(runner, folder):
+    return [*launcher(runner, 2), *runner_command(runner, 2, *FLAGS, f"--checkpoint_dir={folder}")]
+
+
+def prepare(folder):
+    shape = ["--global_batch_size=256", "--iter_num=10", "--vocabulary_size=200000"]
+    assert tool("gen-data", *shape, "--filename", folder / "data.file") == 0
+
+
+def trial(folder, number, seed=0):
+    """Returns what was done, and whether the kill left half a checkpoint behind."""
+    draw, runner = random.Random(f"{seed}/{number}"), RUNNERS[number % len(RUNNERS)]
+    moment, straight, killed = MOMENTS[number % len(MOMENTS)], folder / runner, folder / "killed"
+    if not straight.exists():
+        run(command(runner, straight), cwd=folder)
+    shutil.rmtree(killed, ignore_errors=True)
+    with Job(command(runner, killed), cwd=folder) as job:
+        job.until(lambda: len(job.workers()) == (1 if runner == "run_sok_mirrored" else 2))
+        victims = draw.choice([[draw.choice(job.workers())], job.processes()])
+        if moment == "in start-up":
+            job.until("Data: ")
+            time.sleep(draw.uniform(0, 0.3))
+        elif moment == "in a step":
+            job.until(f"Iteration: {draw.randrange(STEPS - SAVE_STEPS)},", pause=0.001)
+            time.sleep(draw.uniform(0, 0.01))
+        else:
+            step = draw.randrange(SAVE_STEPS, STEPS - SAVE_STEPS, SAVE_STEPS)
+            job.until(f"Iteration: {step - 1},", pause=0.001)
+            if moment == "in a save":
+                job.until(lambda: any(killed.glob(".unfinished-*/rows-*")), pause=0.0005)
+                time.sleep(draw.uniform(0, 0.01))
+            else:
+                job.until((killed / f"step-{step:09d}").exists, pause=0.0002)
+        for victim in victims:
+            if victim.is_running():
+                victim.kill()
+        assert job.wait() != 0, job.output
+    torn = any(killed.glob(".unfinished-*/*"))
+    output = run(command(runner, killed), cwd=folder).stdout
+    assert "FALLING BACK" not in output, output
+    checkpoints.assert_identical(checkpoints.newest(killed), checkpoints.newest(straight))
+    assert checkpoints.steps_in(killed) == [STEPS - SAVE_STEPS, STEPS]
+    assert not any(killed.glob(".unfinished-*"))
+    return f"{runner}, {'one worker' if len(victims) == 1 else 'all processes'}, {moment}", torn
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    args, counts = parser.parse_args(), Counter()
+    with tempfile.TemporaryDirectory() as scratch:
+        prepare(Path(scratch))
+        for number in range(args.trials):
+            what, torn = trial(Path(scratch), number, args.seed)
+            counts[torn] += 1
+            print(f"{number}: {what}{', tore a checkpoint' * torn}: identical", flush=True)
+    print(f"All {args.trials} resumed runs are identical; {counts[True]} kills tore a checkpoint.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Separate hosts, made as network namespaces, each with its own name and its own `local` folder."""
+
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import require
+
+NAMES = ("alpha", "beta", "gamma")
+
+
+def require_root():
+    allowed = (
+        os.geteuid() == 0
+        and not subprocess.run(["unshare", "--mount", "--net", "true"], check=False).returncode
+    )
+    if not allowed:
+        pytest.skip("making namespaces needs root")
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True, timeout=30)
+
+
+class Hosts:
+    """`folder` is shared. On host H, `folder/local` shows `folder/H`. All traffic stays on one bridge."""
+
+    def __init__(self, folder):
+        require_root()
+        require(shutil.which("ip"), "iproute2")
+        self.folder, self.prefix, self._made = folder, f"densedemo-{secrets.token_hex(3)}", []
+        for name in ("bin", "local", *NAMES):
+            (folder / name).mkdir()
+        addresses = [f"10.77.0.{i + 1} {name}" for i, name in enumerate(NAMES)]
+        (folder / "etc_hosts").write_text("\n".join(["127.0.0.1 localhost", *addresses, ""]))
+        self._script(
+            "on",
+            f"""host=$1; shift
+exec ip netns exec "{self.prefix}-$host" unshare --uts --mount sh -c '
+    hostname "$0" && mount --bind {folder}/etc_hosts /etc/hosts &&
+    mount --bind "{folder}/$0" {folder}/local && exec "$@"' "$host" "$@"
+""",
+        )
+        # What mpiexec and horovodrun start other hosts' processes with.
+        self._script(
+            "ssh",
+            f"""host=''
+while case $1 in -[opi]) shift 2 ;; -*) shift ;; *) [ -z "$host" ] && host=$1 && shift ;; esac; do :; done
+exec {folder}/bin/on "$host" sh -c "$*"
+""",
+        )
+        self.env = {"PATH": f"{folder}/bin:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+
+    def __enter__(self):
+        try:
+            switch = self._add("switch")
+            ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
+            for i, name in enumerate(NAMES):
+                host = self._add(name)
+                ip("-n", switch, "link", "add", name, "type", "veth", "peer", "eth0", "netns", host)
+                ip("-n", switch, "link", "set", name, "master", "bridge0", "up")
+                ip("-n", host, "address", "add", f"10.77.0.{i + 1}/24", "dev", "eth0")
+                for device in ("lo", "eth0"):
+                    ip("-n", host, "link", "set", device, "up")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        while self._made:
+            ip("netns", "delete", self._made.pop())
+
+    def on(self, host):
+        """What goes before a command to run it there."""
+        return [self.folder / "bin/on", host]
+
+    def cut(self, host):
+        """Its packets vanish, and it is told nothing."""
+        ip("-n", f"{self.prefix}-switch", "link", "set", host, "nomaster")
+
+    def _add(self, name):
+        ip("netns", "add", f"{self.prefix}-{name}")
+        self._made.append(f"{self.prefix}-{name}")
+        return self._made[-1]
+
+    def _script(self, name, text):
+        (self.folder / "bin" / name).write_text(f"#!/bin/sh\n{text}")
+        (self.folder / "bin" / name).chmod(0o755)

@@ -1,0 +1,139 @@
+"""Jobs over separate hosts, and the Kubernetes manifests' own commands on them."""
+
+import json
+import re
+import shutil
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from tests.support import checkpoints
+from tests.support.background import Job
+from tests.support.data import tool
+from tests.support.hosts import Hosts
+from tests.support.processes import ROOT, project_launcher, run, runner_command
+
+MODEL = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=adam", "--learning_rate=0.01"]
+
+
+@pytest.fixture
+def hosts(here):
+    tool("gen-data", "--global_batch_size=48", "--iter_num=6", "--vocabulary_size=300")
+    with Hosts(here) as made:
+        yield made
+
+
+def over_two_hosts(hosts, runner, each, *command):
+    Path("hostfile").write_text(f"alpha slots={each}\nbeta slots={each}\n")
+    return [
+        *hosts.on("alpha"),
+        *project_launcher(runner, 2 * each),
+        "-f",
+        "hostfile",
+        "-i",
+        "eth0",
+        *command,
+    ]
+
+
+@pytest.mark.parametrize("runner", ["run_tf", "run_sok_mpi", "run_sok_horovod"])
+def test_two_hosts_with_only_their_own_shards_match_one_worker(hosts, train, runner):
+    tool("split-data", "--split_num=4")
+    flags = [*MODEL, "--eval_fraction=0.2"]
+    alone = train(*flags, "--data_filename_prefix=data_", "--checkpoint_dir=alone")
+    for shard in range(4):
+        shutil.move(f"data_{shard}.file", ("alpha", "beta")[shard // 2])
+    flags += ["--data_filename_prefix=local/data_", "--checkpoint_dir=ckpt", "--output_dir=out"]
+    run(over_two_hosts(hosts, runner, 2, *runner_command(runner, 4, *flags)), **hosts.env)
+    record = json.loads(Path("out/run.json").read_text())
+    assert (record["workers"], record["hardware"]["hosts"]) == (4, 2)
+    np.testing.assert_allclose(record["losses"], alone["losses"], rtol=1e-5)
+    assert record["metrics"] == pytest.approx(alone["metrics"], rel=1e-4)
+    checkpoints.assert_close(checkpoints.newest("ckpt"), checkpoints.newest("alone"))
+
+
+@pytest.mark.parametrize("runner", ["run_tf", "run_sok_mpi", "run_sok_horovod"])
+def test_a_cut_link_ends_the_job_within_the_timeout(hosts, runner):
+    command = runner_command(runner, 2, *MODEL, "--steps=100000000", "--timeout=15")
+    with Job(over_two_hosts(hosts, runner, 1, *command), **hosts.env) as job:
+        job.until("Iteration: 20,")
+        hosts.cut("beta")
+        assert job.wait(15) != 0
+        assert re.search(r"worker 1 does not answer; it was at step \d+, in phase", job.output)
+
+
+def test_doctor_compares_the_hosts(hosts):
+    doctor = over_two_hosts(hosts, "run_sok_mpi", 1, sys.executable, "-m", "densedemo", "doctor")
+    env = hosts.env | {"PYTHONPATH": f"{ROOT}:{hosts.folder}/local"}
+    assert "All 2 workers reach each other" in (output := run(doctor, **env).stdout)
+    assert "on alpha, beta" in output
+    Path("beta/keras-3.0.dist-info").mkdir()
+    Path("beta/keras-3.0.dist-info/METADATA").write_text("Name: keras\nVersion: 3.0\n")
+    done = run(doctor, check=False, **env)
+    assert done.returncode and "worker 1 on beta has keras 3.0" in done.stdout
+
+
+def container_command(hosts, template, *more):
+    """With the volume and the image's copy of the project where they are here."""
+    (container,) = template["spec"]["containers"]
+    places = {"=/data/": f"={hosts.folder}/", "/opt/densedemo/": f"{ROOT}/"}
+    words = [re.sub("|".join(places), lambda match: places[match[0]], w) for w in container["args"]]
+    return [*words, *MODEL, *more]
+
+
+def replicas(name, field):
+    return yaml.safe_load((ROOT / "launch/kubernetes" / name).read_text())["spec"][field]
+
+
+def test_the_tfjob_trains_from_tf_config_and_resumes_after_losing_a_pod(hosts, train):
+    specs = replicas("tfjob.yaml", "tfReplicaSpecs")
+    assert {role: spec["replicas"] for role, spec in specs.items()} == {"Chief": 1, "Worker": 1}
+    cluster = {"chief": ["beta:2222"], "worker": ["alpha:2222"]}
+    Path("no_mpi").mkdir()
+    Path("no_mpi/mpi4py.py").write_text("raise ImportError('no MPI here')")
+
+    def pods(stack, *more):
+        for role, spec in specs.items():
+            task = {"type": role.lower(), "index": 0}
+            config = json.dumps({"cluster": cluster, "task": task, "environment": "cloud"})
+            host = cluster[role.lower()][0].partition(":")[0]
+            command = [*hosts.on(host), *container_command(hosts, spec["template"], *more)]
+            yield stack.enter_context(Job(command, TF_CONFIG=config, PYTHONPATH=f"{ROOT}:no_mpi"))
+
+    with ExitStack() as stack:
+        chief, worker = pods(stack, "--steps=100000000")
+        chief.until("Iteration: 3,")
+        worker.process.terminate()  # as when its pod is evicted
+        assert (chief.wait(), worker.wait()) == (143, 143), chief.output[-2000:] + worker.output
+    (step,) = checkpoints.steps_in("checkpoints")
+    with ExitStack() as stack:
+        chief, worker = pods(stack, f"--steps={step + 3}")
+        assert (chief.wait(), worker.wait()) == (0, 0), chief.output + worker.output
+        assert f"at step {step}" in chief.output and "Iteration" not in worker.output
+    train(*MODEL, f"--steps={step + 3}", "--checkpoint_dir=alone")
+    checkpoints.assert_close(checkpoints.newest("checkpoints"), checkpoints.newest("alone"))
+
+
+def test_the_mpijob_trains_on_other_hosts_and_saves_when_its_launcher_is_ended(hosts):
+    specs = replicas("mpijob.yaml", "mpiReplicaSpecs")
+    Path("hostfile").write_text(
+        "".join(f"{h} slots=1\n" for h in ("alpha", "beta")[: specs["Worker"]["replicas"]])
+    )
+    operator = {
+        "OMPI_MCA_plm_rsh_agent": str(hosts.folder / "bin/ssh"),
+        "OMPI_MCA_orte_default_hostfile": str(hosts.folder / "hostfile"),
+    }
+    command = container_command(
+        hosts, specs["Launcher"]["template"], "--steps=100000000", "--output_dir=out"
+    )
+    with Job([*hosts.on("gamma"), *command], **operator) as job:
+        job.until("Iteration: 3,")
+        job.process.terminate()
+        assert job.wait() == 143, job.output[-3000:]
+    record = json.loads(Path("out/run.json").read_text())
+    assert (record["backend"], record["hardware"]["hosts"]) == ("Horovod", 2)
+    assert checkpoints.steps_in("checkpoints") == [len(record["losses"])]

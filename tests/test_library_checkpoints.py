@@ -1,0 +1,123 @@
+"""`save`, `restore` and the Keras callback."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import densedemo
+from tests.support.checkpoints import assert_identical, contents, newest, steps_in
+from tests.support.processes import python
+
+KEYS = np.random.default_rng(0).integers(-40, 40, (24, 3))
+LABELS = (KEYS[:, :1] % 2).astype(np.float32)
+
+
+def new_model(seed=0):
+    import keras
+
+    keras.utils.set_random_seed(seed)
+    keys = keras.Input((3,), dtype="int64", name="keys")
+    vectors = densedemo.Embedding(densedemo.Table("ids", 4), "sum", name="lookup")(keys)
+    hidden = keras.layers.Dropout(0.3)(keras.layers.BatchNormalization(name="norm")(vectors))
+    return keras.Model(keys, keras.layers.Dense(1, name="out")(hidden))
+
+
+def take_steps(model, optimizer, steps):
+    trainer = densedemo.Trainer(model, optimizer, "mse")
+    return [trainer.train_step(KEYS[4 * i : 4 * i + 4], LABELS[4 * i : 4 * i + 4]) for i in steps]
+
+
+def test_restore_goes_on_exactly_in_a_new_model_and_in_the_old_one(here, engine):
+    model, optimizer = new_model(), densedemo.Optimizer("lazy_adam", 0.05)
+    assert densedemo.restore("ckpt", model, optimizer, missing_ok=True).step == 0
+    take_steps(model, optimizer, range(3))
+    path = densedemo.save("ckpt", model, optimizer, extra={"day": 3})
+    expected = take_steps(model, optimizer, range(3, 6))
+    densedemo.save("straight", model, optimizer)
+    fresh = new_model(seed=1), densedemo.Optimizer("lazy_adam", 0.05)
+    for number, pair in enumerate([fresh, (model, optimizer)]):
+        restored = densedemo.restore("ckpt", *pair)
+        assert (restored.path, restored.step, restored.extra) == (path, 3, {"day": 3})
+        assert take_steps(*pair, range(3, 6)) == expected
+        assert_identical(densedemo.save(f"again_{number}", *pair), newest("straight"))
+
+
+def test_mistakes_are_refused(here, engine):
+    import keras
+
+    model, optimizer = new_model(), densedemo.Optimizer()
+    densedemo.save("weights", model, None)
+    os.rename("weights", "theirs")
+    for call, message in [
+        (lambda: densedemo.restore("nowhere", model, optimizer), "nowhere does not exist"),
+        (lambda: densedemo.save("theirs", model, optimizer), "already holds checkpoints"),
+        (lambda: densedemo.restore("theirs", model, optimizer), "optimizer is missing there"),
+        (lambda: densedemo.save("new", model, keras.optimizers.SGD()), "densedemo.Optimizer"),
+        (lambda: densedemo.save("new", model, optimizer, extra=object()), "JSON"),
+    ]:
+        with pytest.raises(densedemo.DenseDemoError, match=message):
+            call()
+
+
+def fit(folder, epochs, *others, seed=0):
+    model = new_model(seed)
+    model.compile(densedemo.Optimizer("adam", 0.05), "mse")
+    callback = densedemo.CheckpointCallback(folder, keep=2)
+    options = {"batch_size": 8, "shuffle": False, "verbose": 0, "callbacks": [*others, callback]}
+    model.fit(KEYS, LABELS, epochs=epochs, initial_epoch=callback.resume(model), **options)
+
+
+def test_the_callback_resumes_fit_and_saves_on_a_signal(here, engine):
+    import keras
+
+    fit("straight", 4)
+    assert steps_in("straight") == [9, 12]
+    fit("ckpt", 2)
+    fit("ckpt", 4, seed=1)
+    assert_identical(newest("ckpt"), newest("straight"))
+
+    def on_second(batch, logs):
+        if batch == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        fit("ckpt", 9, keras.callbacks.LambdaCallback(on_train_batch_begin=on_second))
+    assert contents(newest("ckpt"))["optimizer/iterations"] == 14
+    assert signal.getsignal(signal.SIGTERM) is handler
+
+
+MEASURE = """
+import sys, keras, densedemo
+from densedemo import machine
+densedemo.init(kernels=sys.argv[1])
+keys = keras.Input((1,), dtype="int64")
+table = densedemo.Table("big", 64, rows=1_500_000)  # 366 MB, and twice that of state
+model = keras.Model(keys, keras.layers.Dense(1)(densedemo.Embedding(table, "sum")(keys)))
+optimizer = densedemo.Optimizer("adam")
+optimizer.prepare(model.trainable_weights)
+densedemo.save("warm", model, optimizer)
+densedemo.restore("warm", model, optimizer)  # has now touched every page of the state
+for call in (densedemo.save, densedemo.restore):
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")  # forgets the peak
+    before = machine.rss_mb()
+    call("ckpt", model, optimizer)
+    print("added", machine.peak_rss_mb() - before, "to", before)
+"""
+
+
+@pytest.mark.parametrize("kernels", ["native", "portable"])
+def test_saving_and_restoring_a_large_table_adds_little_memory(here, kernels):
+    import shutil
+
+    lines = python("-c", MEASURE, kernels).stdout.splitlines()
+    figures = [[float(word) for word in line.split()[1::2]] for line in lines if "added" in line]
+    for folder in ("warm", "ckpt"):
+        shutil.rmtree(folder)
+    assert len(figures) == 2
+    for added, before in figures:
+        assert added < 300
+        assert 1100 < before < 1100 + 1000  # so no copy was kept from the first round either

@@ -1,0 +1,109 @@
+"""launch/slurm.sbatch under a real Slurm of one node, on a host of its own."""
+
+import re
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import checkpoints
+from tests.support.background import Job
+from tests.support.data import tool
+from tests.support.hosts import Hosts
+from tests.support.processes import ROOT, require, run
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost=alpha
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+ReturnToService=2
+MailProg=/bin/true
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+NodeName=alpha CPUs=2
+PartitionName=normal Nodes=alpha Default=YES PriorityTier=1
+PartitionName=urgent Nodes=alpha PriorityTier=2
+"""
+MODEL = ["--dense_units=8", "--num_dense_layers=1", "--steps=100000000", "--log_every=1"]
+
+
+@pytest.fixture
+def slurm(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(folder := tmp_path_factory.mktemp("slurm"))  # short, for its sockets' names
+    with Hosts(folder) as hosts:
+        require(shutil.which("sbatch"), "Slurm")
+        Path("slurm.conf").write_text(CONFIG.format(folder=folder))
+        Path("cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but looked for
+        Path("spool").mkdir()
+        env = {"SLURM_CONF": str(folder / "slurm.conf")}
+        with Job(
+            [*hosts.on("alpha"), "sh", "-c", "slurmctld -D & slurmd -D; wait"], **env
+        ) as daemons:
+
+            def call(*command):
+                return run(
+                    [*hosts.on("alpha"), *command],
+                    timeout=60,
+                    DENSEDEMO_TEST_JOB=daemons.token,
+                    **env,
+                ).stdout
+
+            daemons.until(lambda: "idle" in call("sinfo"), timeout=40, pause=0.5)
+            yield daemons, call
+
+
+def test_the_job_saves_and_resumes_after_preemption_and_at_its_time_limit(slurm):
+    daemons, call = slurm
+    tool("gen-data", "--global_batch_size=32", "--iter_num=20")
+    job = call(
+        "sbatch", "--parsable", "--ntasks=2", "--output=log", ROOT / "launch/slurm.sbatch", *MODEL
+    ).strip()
+
+    def log():
+        return Path("log").read_text() if Path("log").exists() else ""
+
+    def until(condition):
+        deadline = time.monotonic() + 150
+        while not condition():
+            assert time.monotonic() < deadline, log()[-3000:] + daemons.output[-3000:]
+            time.sleep(0.5)
+
+    def until_it_trains(starts):
+        until(
+            lambda: (
+                len(parts := log().split("on 2 CPU workers")) > starts and "Iteration" in parts[-1]
+            )
+        )
+
+    def start_again():
+        until(lambda: call("squeue", "-h", "-j", job, "-o", "%T").strip() == "PENDING")
+        call("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would wait two minutes
+
+    until_it_trains(1)
+    call("sbatch", "--partition=urgent", "--ntasks=2", "--output=urgent", "--wrap=true")
+    start_again()
+    until_it_trains(2)
+    call("scancel", "--batch", "--signal=USR1", job)  # what --signal sends before the time limit
+    start_again()
+    until_it_trains(3)
+    call("scancel", job)
+    until(lambda: not call("squeue", "-h").strip())
+
+    saved = checkpoints.steps_in("checkpoints")
+    assert len(saved) == 3, log()[-3000:]
+    assert [
+        int(s.replace(",", "")) for s in re.findall(r"Resumed from .* at step (\S+)", log())
+    ] == saved[:2]
+    assert list(map(int, re.findall(r"Iteration: (\d+),", log()))) == list(range(saved[-1]))

@@ -73,6 +73,20 @@ def test_large_lookups_take_the_threaded_paths(engine, count, distinct, spacing,
     np.testing.assert_allclose(stored, moved, atol=1e-4)
 
 
+def test_many_keys_into_a_small_fixed_table_step_their_rows_alone(engine):
+    """Portable kernels then mark rows instead of hashing keys."""
+    table = Table("t", 2, rows=50, first_key=-7)
+    layer, start = Embedding(table), rows_of(engine, table, range(-7, 43))
+    keys = 2 * np.random.default_rng(0).integers(-3, 21, 2**17)
+    output = sgd_step(layer, keys, np.ones((len(keys), 2), np.float32))
+    np.testing.assert_array_equal(output, start[keys + 7])
+    moved = start - np.bincount(keys + 7, minlength=50)[:, None]
+    np.testing.assert_allclose(engine.read_whole(table)[1], moved, rtol=1e-6)
+    for outside in (-8, 43, -(2**63)):
+        with pytest.raises(DenseDemoError, match=f"key {outside} is outside"):
+            layer(np.append(keys[1:], outside))
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_a_lone_workers_wide_tables_match_the_reference(engine, rule):
     """Native kernels then skip the exchange's buffers. Two features share a table; a bag is empty."""

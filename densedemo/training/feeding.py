@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.embedding.engine import active_engine
+from densedemo.embedding.engine import Request, active_engine
+from densedemo.embedding.layer import answered_by
 from densedemo.training import batches
 
 
@@ -24,11 +25,19 @@ def inputs_for(model: keras.Model, x: Any) -> Any:
 
 
 def build(model: keras.Model, x: Any) -> Any:
-    """Creates the weights that the model lacks, without running it. Returns its symbolic output."""
+    """Creates the weights that the model lacks, without touching a table. Returns a sample output."""
     if _is_functional(model):
         return model.output
     with active_engine().cluster.scope():
-        return model(tf.nest.map_structure(_symbolic, x))
+        if not any(isinstance(tensor, tf.RaggedTensor) for tensor in tf.nest.flatten(x)):
+            return model(tf.nest.map_structure(_symbolic, x))
+        with answered_by(zeros_for):  # in a symbolic call, Keras would pass ragged inputs as dense
+            return model(x, training=False)
+
+
+def zeros_for(request: Request) -> tf.Tensor:
+    count = tf.size(request.keys) if request.splits is None else tf.size(request.splits) - 1
+    return tf.zeros([count, request.table.width])
 
 
 def _is_functional(model: keras.Model) -> bool:
@@ -36,6 +45,5 @@ def _is_functional(model: keras.Model) -> bool:
 
 
 def _symbolic(tensor: Any) -> keras.KerasTensor:
-    kinds = {"ragged": tf.RaggedTensor, "sparse": tf.SparseTensor}
-    kind = {name: True for name, cls in kinds.items() if isinstance(tensor, cls)}
-    return keras.KerasTensor(tuple(batches.spec_of(tensor).shape), tensor.dtype.name, **kind)
+    shape, sparse = tuple(batches.spec_of(tensor).shape), isinstance(tensor, tf.SparseTensor)
+    return keras.KerasTensor(shape, tensor.dtype.name, sparse=sparse)

@@ -1,10 +1,8 @@
 """Estimates a worker's memory and traffic from the model's graph, without allocating a table."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,9 +10,10 @@ import tensorflow as tf
 
 from densedemo import machine
 from densedemo.cluster.base import Cluster
-from densedemo.embedding.engine import Engine, Lookup, Request, activate, active_engine
+from densedemo.embedding.engine import Request
 from densedemo.embedding.features import OUTPUT_NAME
-from densedemo.embedding.layer import tables_of
+from densedemo.embedding.interaction import stock_ops_only
+from densedemo.embedding.layer import answered_by, tables_of
 from densedemo.embedding.recording import mark_of
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
@@ -39,40 +38,24 @@ _ALLOCATING = (
 )
 
 
-class _Listener(Engine):
-    """Notes the keys that a model asks for."""
-
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(Cluster(engine.cluster.devices), engine.seed)
-        self.requests: list[Request] = []
-
-    def lookup(self, requests: Sequence[Request], training: bool, wire: Any = tf.float32) -> Lookup:
-        self.requests += requests
-        counts = [tf.size(r.keys) if r.splits is None else tf.size(r.splits) - 1 for r in requests]
-        outputs = [tf.zeros([n, r.table.width]) for n, r in zip(counts, requests, strict=True)]
-        return Lookup(outputs, self._never, self._never)
-
-    def _never(self, *_: Any) -> NoReturn:
-        raise AssertionError("sizing stores and trains nothing")
-
-    attach = update = row_counts = read = write = clear = _never  # type: ignore[assignment]
-
-
 class ModelProbe:
     """The model's forward pass, traced but never run."""
 
     def __init__(self, model: keras.Model, reader: BatchSource) -> None:
         self.model, self.tables, self._schema = model, tables_of(model), reader.schema
-        listener = _Listener(active_engine())
+        self._requests: list[Request] = []
+
+        def listen(request: Request) -> tf.Tensor:
+            self._requests.append(request)
+            return feeding.zeros_for(request)
 
         def keys_asked(x: Any) -> list[tf.Tensor]:
             model(feeding.inputs_for(model, x), training=False)
-            return [request.keys for request in listener.requests]
+            return [request.keys for request in self._requests]
 
         specs = batches.spec_of(as_batch(reader.schema.no_samples())[0])
-        with _using(listener):
+        with answered_by(listen), stock_ops_only():
             self._keys_asked = tf.function(keys_asked, autograph=False).get_concrete_function(specs)
-        self._requests = listener.requests
 
     def keys(self, x: Any) -> dict[Table, np.ndarray]:
         """Each table's keys in a batch. TensorFlow prunes the dense layers, as nothing needs them."""
@@ -180,13 +163,3 @@ def check_fits(
             f"{limit / 2**30:,.1f} GB. Use more hosts, smaller tables or a smaller batch; "
             "`densedemo plan` shows the parts, and --memory_limit_gb sets the limit."
         )
-
-
-@contextmanager
-def _using(engine: Engine) -> Iterator[None]:
-    previous = active_engine()
-    activate(engine)
-    try:
-        yield
-    finally:
-        activate(previous)

@@ -132,7 +132,9 @@ def _distinct(keys: tf.Tensor, table: Table, dense: bool) -> tuple[tf.Tensor, tf
         return distinct, positions, _extremes(distinct)
 
     def by_marking() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        used, positions, extremes = _mark_rows(keys, table.first_key, table.rows)
+        used, positions, extremes = _mark_rows(
+            keys, *(tf.constant(n, tf.int64) for n in (table.first_key, table.rows))
+        )
         return tf.where(used)[:, 0] + table.first_key, positions, extremes
 
     if not (dense and table.rows and table.rows <= _MOST_MARKED_ROWS):
@@ -147,7 +149,9 @@ def _extremes(keys: tf.Tensor) -> tf.Tensor:
 
 
 @tf.function(jit_compile=True, autograph=False)
-def _mark_rows(keys: tf.Tensor, first: int, count: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _mark_rows(
+    keys: tf.Tensor, first: tf.Tensor, count: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """A key outside the table counts as its nearest row, and shows in the extremes."""
     rows = tf.clip_by_value(keys, first, first + count - 1) - first
     used = tf.math.unsorted_segment_sum(tf.ones_like(rows, tf.float32), rows, count) > 0

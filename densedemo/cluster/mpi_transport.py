@@ -18,9 +18,9 @@ class MpiTransportCluster(MultiWorkerCluster):
         self._world = world
         super().__init__(devices, world.rank, addresses)
 
-    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+    def _all_gather(self, value: tf.Tensor, choice: Any = 0) -> tf.Tensor:
         if self.devices.gpus:
-            return super()._all_gather(value)
+            return super()._all_gather(value, choice)
 
         def gather(mine: np.ndarray) -> np.ndarray:
             everyone = np.empty((self.size, *mine.shape[1:]), mine.dtype)
@@ -29,9 +29,9 @@ class MpiTransportCluster(MultiWorkerCluster):
 
         return tf.numpy_function(gather, [value], value.dtype)
 
-    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+    def _all_reduce(self, value: tf.Tensor, choice: Any = 0) -> tf.Tensor:
         if self.devices.gpus:
-            return super()._all_reduce(value)
+            return super()._all_reduce(value, choice)
 
         def add(mine: np.ndarray) -> np.ndarray:
             total = _aligned(len(mine), mine.dtype)

@@ -14,8 +14,14 @@ from densedemo.cluster.devices import Devices, started_too_early
 
 T = TypeVar("T")
 _DEVICES, _HOSTS = 0x44444D, 0x44444E  # group keys, far from those that the strategy counts from 1
-# An all-to-all pads each run to one of these lengths, which wastes at most a quarter.
 _PADDED_LENGTHS = [quarters << shift for shift in range(4, 36) for quarters in (4, 5, 6, 7)]
+
+
+def padded_length(longest: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The first of a bounded set of lengths that is enough, and its number. It wastes at most a quarter."""
+    lengths = tf.constant(_PADDED_LENGTHS, tf.int64)
+    choice = tf.reduce_sum(tf.cast(lengths < longest, tf.int64))
+    return tf.gather(lengths, choice), choice
 
 
 class MultiWorkerCluster(Cluster):
@@ -59,12 +65,20 @@ class MultiWorkerCluster(Cluster):
         )
         return results
 
-    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
-        return self._collective(tf.raw_ops.CollectiveGatherV2, value, value.shape.as_list())
+    def join_padded(self, value: tf.Tensor, choice: tf.Tensor, add: bool = False) -> tf.Tensor:
+        """An all-gather, or with `add` an all-reduce, of tensors whose length follows from `choice`.
 
-    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+        The strategy's own take any length, by a new instance key at each call, and never free those.
+        """
+        join = self._all_reduce if add else self._all_gather
+        return tf.ensure_shape(self.in_order(lambda: join(value, choice)), [None, *value.shape[1:]])
+
+    def _all_gather(self, value: tf.Tensor, choice: Any = 0) -> tf.Tensor:
+        return self._collective(tf.raw_ops.CollectiveGatherV2, value, value.shape.as_list(), choice)
+
+    def _all_reduce(self, value: tf.Tensor, choice: Any = 0) -> tf.Tensor:
         op, shape = tf.raw_ops.CollectiveReduceV2, value.shape.as_list()
-        return self._collective(op, value, shape, merge_op="Add", final_op="Id")
+        return self._collective(op, value, shape, choice, merge_op="Add", final_op="Id")
 
     def _all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
         """The op takes equal splits only, so runs are padded to a length that all agree on.
@@ -72,9 +86,7 @@ class MultiWorkerCluster(Cluster):
         It runs on the hosts even for GPU workers: TensorFlow's NCCL all-to-all exchanges only
         among the GPUs of one process, and would hand each worker its own data back.
         """
-        lengths = tf.constant(_PADDED_LENGTHS, tf.int64)
-        choice = tf.reduce_sum(tf.cast(lengths < tf.reduce_max(splits), tf.int64))
-        length, sent = tf.gather(lengths, choice), splits[self.rank()]
+        (length, choice), sent = padded_length(tf.reduce_max(splits)), splits[self.rank()]
         runs = int64_ops.split(values, sent, num=self.size)
         gaps = [tf.zeros([gap], values.dtype) for gap in tf.unstack(length - sent)]
         padded = tf.concat([piece for pair in zip(runs, gaps, strict=True) for piece in pair], 0)

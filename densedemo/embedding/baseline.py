@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from densedemo.cluster import int64_ops
 from densedemo.cluster.base import Cluster, outside_scopes
+from densedemo.cluster.multiworker import MultiWorkerCluster, padded_length
 from densedemo.embedding import checks, phases
 from densedemo.embedding.engine import Delivery, Engine, Lookup, Request, Rows, rows_per_piece
 from densedemo.embedding.rules import ADAGRAD_START, Rule
@@ -164,16 +165,15 @@ class _RoundTrip:
         variables = [engine.variable(table) for table in tables]
         ids = [(r.keys - r.table.first_key) * len(tables) + tables.index(r.table) for r in requests]
         distinct, self._positions = tf.unique(tf.concat(ids, axis=0), out_idx=tf.int64)
-        # A key that nobody owns, because TensorFlow's all-gather crashes on empty tensors.
-        distinct = tf.concat([distinct, [-1]], axis=0)
-        self._count = tf.size(distinct, tf.int64)
-        start = tf.reduce_sum(cluster.all_gather(self._count)[: cluster.rank()])
+        count = tf.size(distinct, tf.int64)
+        self._length, self._choice = padded_length(tf.reduce_max(cluster.all_gather(count)))
+        nobodys = tf.fill([self._length - count], tf.constant(-1, tf.int64))
 
         others = cluster.size - 1
-        counts = {"key_bytes": 8 * others * self._count, "distinct_keys": self._count - 1}
+        counts = {"key_bytes": 8 * others * count, "distinct_keys": count}
         wanted = phases.mark(
             "lookup",
-            self._all_gather(distinct),
+            self._join(tf.concat([distinct, nobodys], axis=0)),
             lambda: counts | {"keys": tf.size(self._positions)},
         )
         keys, table_numbers = wanted // len(tables), wanted % len(tables)
@@ -190,35 +190,35 @@ class _RoundTrip:
             tf.size(wanted, tf.int64),
         )
         # Round a ring for all vectors, and later this worker's gradients to each of the others.
-        rows_sent = 2 * others * tf.size(wanted, tf.int64) // cluster.size + others * self._count
+        rows_sent = 2 * others * tf.size(wanted, tf.int64) // cluster.size + others * self._length
         row_bytes = tables[0].width * wire.size
         vectors = phases.mark(
             "vector_exchange", vectors, lambda: {"vector_bytes": rows_sent * row_bytes}
         )
-        vectors = self._all_reduce(tf.cast(vectors, wire))[start : start + self._count]
+        start = cluster.rank() * self._length
+        vectors = self._join(tf.cast(vectors, wire), add=True)[start : start + count]
         vectors = tf.cast(vectors, tf.float32)
         sizes = tf.stack([tf.size(request.keys, tf.int64) for request in requests])
         self.rows = tf.split(tf.gather(vectors, self._positions), sizes, num=len(requests))
 
     def send_back(self, gradients: list[tf.Tensor]) -> dict[Table, tf.IndexedSlices]:
         joined = tf.concat(gradients, axis=0)
-        sums = tf.math.unsorted_segment_sum(joined, self._positions, self._count)
-        everyone = tf.cast(self._all_gather(tf.cast(sums, self._wire)), tf.float32)
+        sums = tf.math.unsorted_segment_sum(joined, self._positions, self._length)
+        everyone = tf.cast(self._join(tf.cast(sums, self._wire)), tf.float32)
         return {
             table: tf.IndexedSlices(tf.gather(everyone, places), rows)
             for table, (places, rows) in self._owned.items()
         }
 
-    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
-        # It only moves bits, but refuses bfloat16 and pads int64 on the host.
-        if carrier := {tf.bfloat16: tf.float16, tf.int64: tf.float64}.get(value.dtype):
-            return tf.bitcast(self._all_gather(tf.bitcast(value, carrier)), value.dtype)
-        context = tf.distribute.get_replica_context()
-        return self._cluster.in_order(lambda: context.all_gather(value, axis=0))
-
-    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
-        context = tf.distribute.get_replica_context()
-        return self._cluster.in_order(lambda: context.all_reduce("SUM", value))
+    def _join(self, value: tf.Tensor, add: bool = False) -> tf.Tensor:
+        if self._cluster.size == 1:
+            return value
+        if (
+            value.dtype == tf.bfloat16
+        ):  # NCCL refuses it. A sum here adds only zeros, so bits survive.
+            return tf.bitcast(self._join(tf.bitcast(value, tf.float16), add), tf.bfloat16)
+        assert isinstance(self._cluster, MultiWorkerCluster)
+        return self._cluster.join_padded(value, self._choice, add)
 
 
 def pool(rows: tf.Tensor, request: Request) -> tf.Tensor:

@@ -57,7 +57,7 @@ class EveryInput(keras.Model):
         keys, bags = x["keys"], x["list_0"]
         matrix = keys[:, :, 0]
         places, shape = tf.where(matrix >= 0), tf.shape(matrix, tf.int64)
-        sparse = tf.SparseTensor(places, tf.gather_nd(matrix, places), shape)
+        sparse = tf.SparseTensor(places, tf.reshape(matrix, [-1]), shape)
         sparse.set_shape(matrix.shape)
         weights = {
             "ragged": bags.with_values(tf.ones_like(bags.values, tf.float32) * self.scale),

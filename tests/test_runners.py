@@ -51,6 +51,10 @@ def make_dataset(folder, name, table_keys, fixed):
     keys = random.choice(table_keys, (BATCH * STEPS + 5 + EVAL, SLOTS, NNZ))
     keys[:BATCH, 0, 0] = table_keys[-1]
     keys[BATCH : 2 * BATCH] = random.choice(table_keys[table_keys % 6 == 0], (BATCH, SLOTS, NNZ))
+    if len(table_keys) == 2:  # equal samples tie in the reference, and rounding may part them
+        keys[-EVAL:] = np.reshape(
+            np.arange(EVAL)[:, None] * 3 >> np.arange(6) & 1, (EVAL, SLOTS, NNZ)
+        )
     labels = random.integers(0, 2, len(keys))
     rows = len(table_keys) if fixed else None
     data.write(folder / f"{name}.file", keys[:-EVAL], labels[:-EVAL], rows)

@@ -20,8 +20,13 @@ class History:
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self._path, self._board = folder / "metrics.jsonl", folder / "tensorboard"
-        with writing(folder):
-            kept = [line for line in self._lines() if 0 < line["step"] <= first_step]
+        self._first_step = first_step
+        self._writer: Any = None
+
+    def _open(self) -> None:
+        """At the first new line, so that a run which fails before it changes nothing."""
+        with writing(self._path.parent):
+            kept = [line for line in self._lines() if 0 < line["step"] <= self._first_step]
             with staged(self._path) as temporary:
                 temporary.write_text("".join(map(_text, kept)))
             self._last = kept[-1] if kept else {"step": None}
@@ -37,6 +42,8 @@ class History:
 
     def add(self, step: int, figures: dict[str, Any]) -> None:
         """More figures of the last line's step join that line."""
+        if self._writer is None:
+            self._open()
         line = without_nan({"step": step, "time": time.time(), **figures})
         earlier = self._last if self._last["step"] == step else {}
         with writing(self._path), open(self._path, "a") as file:

@@ -75,6 +75,8 @@ class Run:
         keeper.restore(self.model, self.optimizer)
         self.step = self._logged_step = keeper.first_step
         self.signals = Signals(cluster)
+        folder = config.files.output_dir or config.checkpoints.checkpoint_dir
+        self._history = History(local_path(folder), self.step) if folder else None
         self.losses: list[float] = []  # of this start's steps, like the two lists after it
         self.step_seconds: list[float] = []
         self.wait_seconds: list[float] = []
@@ -84,11 +86,6 @@ class Run:
     def train(self) -> dict[str, Any]:
         files, first = self.config.files, self.cluster.is_first
         self._check_tables()
-        folder = files.output_dir or self.config.checkpoints.checkpoint_dir
-        self._history = self.cluster.together(
-            lambda: History(local_path(folder), self.step) if folder and first else None
-        )
-        self._logs = bool(folder)
         with self.signals:
             self._take_steps()
             self._finish()
@@ -207,7 +204,7 @@ class Run:
     def _log(self, more: dict[str, Any] | None = None) -> None:
         """Adds the steps since the last line to the history."""
         figures, steps = more or {}, self.step - self._logged_step
-        if self._logs and steps:
+        if self._history and steps:
             samples = steps * self.reader.global_batch_size
             figures = {
                 "loss": fmean(self.losses[-steps:]),
@@ -216,8 +213,9 @@ class Run:
                 "rss_mb": max(self.cluster.gather(machine.rss_mb)),
             } | figures
         self._logged_step, history = self.step, self._history
-        if self._logs and figures:
-            self.cluster.together(lambda: history.add(self.step, figures) if history else None)
+        if history and figures:
+            first = self.cluster.is_first
+            self.cluster.together(lambda: history.add(self.step, figures) if first else None)
 
     def _check_outputs(self) -> None:
         files = self.config.files

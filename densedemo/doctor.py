@@ -43,8 +43,6 @@ def run(args: argparse.Namespace) -> None:
         return
     with exits.ending_the_job() as joined:
         watch.start(max(args.timeout, 5), "set-up", watch.Pace.LONG)
-        if launch.rank == 0:  # before the meeting, which a lack may spoil
-            _report()
         # TensorFlow's own transport, so that its ports are tried as well as MPI's.
         tuning = startup.Tuning(transport="tensorflow")
         joined.append(cluster := startup.join("auto", args.device, None, False, tuning))
@@ -53,6 +51,7 @@ def run(args: argparse.Namespace) -> None:
             received = cluster.gather_arrays(message)
             sound = all((part == rank % 256).all() for rank, part in enumerate(received))
             workers = cluster.gather(lambda: [platform.node(), sound, _versions()])
+        cluster.together(lambda: _report() if cluster.is_first else None)
         if bad := [rank for rank, (_, sound, _) in enumerate(workers) if not sound]:
             raise SharedError(f"worker {bad[0]} received damaged messages. Check its network.")
         for rank, (host, _, versions) in enumerate(workers):

@@ -18,7 +18,7 @@ def staged(path: str | Path) -> Iterator[Path]:
     try:
         yield temporary
         sync(temporary)
-        temporary.replace(os.path.realpath(path))
+        temporary.replace(os.path.realpath(local_path(path)))
     except OSError as error:
         raise cannot_write(path, error) from error
     finally:
@@ -31,6 +31,7 @@ def check_writable(path: str | Path) -> None:
 
 
 def refuse_overwrite(output: str | Path, inputs: list[str]) -> None:
+    output = os.path.expanduser(output)
     for source in inputs:
         if os.path.exists(output) and os.path.exists(source) and os.path.samefile(output, source):
             raise DenseDemoError(f"{output} is also an input. Choose another name for the output.")
@@ -68,8 +69,7 @@ def writing(path: str | Path) -> Iterator[None]:
 
 
 def _create_temporary(path: str | Path) -> Path:
-    local_path(path)
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(local_path(path)))
     if target.exists() and not target.is_file():
         raise DenseDemoError(f"cannot write {path}: it is a folder or a device. Name a file.")
     temporary = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.tmp")

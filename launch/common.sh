@@ -33,6 +33,9 @@ ask() {
 
 supervise() {
     asked='' asked_at=0
+    # Ctrl-C also ends a `| tee log`, and Open MPI would abort the save on the broken pipe.
+    if [ -p /dev/stdout ]; then exec > >(exec setsid tee -p /dev/null); fi
+    if [ -p /dev/stderr ]; then exec 2> >(exec setsid tee -p /dev/null >&2); fi
     setsid "$@" & # out of the terminal's reach
     job=$!
     # Ends the job should this script be killed.

@@ -11,7 +11,7 @@ if [ -n "$interface" ]; then
 fi
 for name in $(compgen -e); do # other hosts get these variables
     case $name in
-    PATH | PYTHONPATH | LD_LIBRARY_PATH | DENSEDEMO_* | NCCL_* | HOROVOD_* | TF_* | KERAS_*) flags+=(-x "$name") ;;
+    PATH | PYTHONPATH | LD_LIBRARY_PATH | CUDA_VISIBLE_DEVICES | DENSEDEMO_* | NCCL_* | HOROVOD_* | TF_* | KERAS_*) flags+=(-x "$name") ;;
     esac
 done
 supervise mpiexec "${flags[@]}" "$@"

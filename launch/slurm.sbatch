@@ -9,7 +9,7 @@
 set -uo pipefail
 
 # Since Slurm 22.05, srun does not always take this over from sbatch.
-export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
+if [ -n "${SLURM_CPUS_PER_TASK:-}" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi
 srun --mpi=pmix python -m "densedemo.${RUNNER:-run_sok_mpi}" \
     --checkpoint_dir="${CHECKPOINT_DIR:-checkpoints}" --resume --save_minutes=15 "$@" &
 step=$!

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from densedemo.cache import cache_dir
 from densedemo.errors import DenseDemoError
 from tests.support import checkpoints, data
 from tests.support.checkpoints import assert_identical, contents, newest, steps_in
@@ -179,3 +180,40 @@ def test_inspect_describes_a_checkpoint_and_finds_damage(run, capsys, refused):
     assert "arrays.bin fails its checksum" in refused("inspect", "ckpt")
     Path("empty").mkdir()
     assert "holds no checkpoint" in refused("inspect", "empty")
+
+
+def test_other_evaluation_data_is_evaluated_afresh(run):
+    flags = ["--steps=4", "--eval_every=4", "--resume", "--save_steps=4"]
+    before = run(*flags, "--eval_filename=data.file")["metrics"]
+    assert run(*flags, "--eval_filename", write_data("test.file", seed=1))["metrics"] != before
+    with pytest.raises(DenseDemoError, match="evaluation data has changed"):
+        run(*flags, "--eval_filename=test.file", "--keep_best=auc")
+
+
+def test_an_evaluation_that_a_resumed_run_makes_up_for_can_be_the_best(run):
+    keys = data.read("data.file")["keys"]
+    data.write("opposite.file", keys, 1 - keys[:, 0, 0] % 2, 30)
+    run("--steps=10")
+    run(
+        "--steps=30",
+        "--resume",
+        "--eval_filename=opposite.file",
+        "--eval_every=10",
+        "--keep_best=logloss",
+    )
+    assert checkpoints.manifest_of("ckpt/best")["step"] == 10
+
+
+def test_a_history_that_cannot_be_written_does_not_cost_the_checkpoint(run):
+    Path("out/metrics.jsonl").mkdir(parents=True)
+    with pytest.raises(DenseDemoError, match="cannot write out"):
+        run("--steps=5", "--log_every=3", "--output_dir=out")
+    assert steps_in("ckpt") == [3]
+
+
+def test_a_tilde_is_the_home_folder_everywhere(run, here, monkeypatch):
+    monkeypatch.setenv("DENSEDEMO_CACHE", str(cache_dir("kernels").parent))
+    monkeypatch.setenv("HOME", str(here / "home"))
+    run("--steps=1", "--checkpoint_dir=~/ckpt", "--output_dir=~/out", "--final_weights=~/w.npz")
+    run("--steps=1", "--initial_weights=~/w.npz")
+    assert Path("home/out/run.json").exists() and not Path("~").exists()

@@ -65,6 +65,20 @@ def test_a_signal_stops_all_workers_at_one_step_and_saves_it(runner, whom, numbe
         checkpoints.assert_identical(checkpoints.newest("ckpt"), checkpoints.newest("straight"))
 
 
+@pytest.mark.parametrize("runner", ["run_sok_mirrored", "run_sok_mpi"])
+def test_ctrl_c_saves_though_it_ends_the_tee_behind_the_job(runner):
+    command = [
+        *project_launcher(runner, 2),
+        *runner_command(runner, 2, *ENDLESS, "--checkpoint_dir=ckpt"),
+    ]
+    with Job(["bash", "-c", '"$@" 2>&1 | tee log', "-", *command]) as job:
+        job.until("Iteration: 30,")
+        os.killpg(job.process.pid, signal.SIGINT)
+        job.wait()
+    (step,) = checkpoints.steps_in("ckpt")
+    assert step > 30
+
+
 def test_a_signal_cuts_a_long_evaluation_short():
     tool("gen-data", "--filename=long.file", "--global_batch_size=32", "--iter_num=50000")
     flags = [*SMALL, "--eval_filename=long.file", "--eval_batch_size=2", "--eval_every=5"]

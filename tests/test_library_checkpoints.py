@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import densedemo
-from tests.support.checkpoints import assert_identical, contents, newest, steps_in
+from tests.support.checkpoints import assert_identical, contents, manifest_of, newest, steps_in
 from tests.support.processes import python
 
 KEYS = np.random.default_rng(0).integers(-40, 40, (24, 3))
@@ -61,6 +61,22 @@ def test_mistakes_are_refused(here, engine):
             call()
 
 
+def test_the_best_survives_weights_only_saves_repeats_and_a_moved_checkpoint(here, engine):
+    model = new_model()
+    for mape in (3.0, 1.0, 2.0, 4.0):
+        densedemo.save("ckpt", model, None, keep=1, keep_best="min:mape", metrics={"mape": mape})
+    assert steps_in("ckpt") == [1, 3]
+    os.rename("ckpt/step-000000003", "archived")
+    densedemo.save("ckpt", model, None, keep=1, keep_best="min:mape", metrics={"mape": 0.5})
+    densedemo.save("ckpt", model, None, step=4)
+    assert manifest_of("ckpt/best")["notes"]["metrics"] == {"mape": 0.5}
+    with pytest.raises(densedemo.DenseDemoError, match="min:mape or max:mape"):
+        densedemo.save("ckpt", model, None, keep_best="mape", metrics={"mape": 1.0})
+    os.rename("ckpt", "next_job")
+    assert densedemo.restore("next_job/best", model, None).step == 4
+    assert densedemo.save("next_job", model, None).name == "step-000000005"
+
+
 def fit(folder, epochs, *others, seed=0):
     model = new_model(seed)
     model.compile(densedemo.Optimizer("adam", 0.05), "mse")
@@ -72,10 +88,11 @@ def fit(folder, epochs, *others, seed=0):
 def test_the_callback_resumes_fit_and_saves_on_a_signal(here, engine):
     import keras
 
-    fit("straight", 4)
+    halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+    fit("straight", 4, halve)
     assert steps_in("straight") == [9, 12]
-    fit("ckpt", 2)
-    fit("ckpt", 4, seed=1)
+    fit("ckpt", 2, halve)
+    fit("ckpt", 4, halve, seed=1)
     assert_identical(newest("ckpt"), newest("straight"))
 
     def on_second(batch, logs):

@@ -211,6 +211,29 @@ def test_a_model_saved_through_the_library_is_exported_from_its_config(
     assert "exists already" in refused("export", "own_ckpt", "--output=own_model")
 
 
+def test_a_subclassed_library_model_needs_its_function_and_keeps_its_output(
+    here, engine, in_process, refused
+):
+    from tests.support.user_models import subclassed
+
+    data.write_table_and_ratings(here)
+    reader = densedemo.Reader("lists.file", 60)
+    schema, ((x, _, _),) = reader.schema, reader.train()
+    model = subclassed(densedemo.ModelSpec(schema.slots, 1, 1, 1, schema.key_ranges))
+    expected = model(x)
+    densedemo.save("own_ckpt", model, None, data=reader)
+    assert "Pass --model" in refused("export", "own_ckpt", "--output=never")
+    function = "--model=tests.support.user_models:subclassed"
+    assert (
+        data.tool(
+            "predict", "own_ckpt", function, "--data_filename=lists.file", "--output=s.parquet"
+        )
+        == 0
+    )
+    np.testing.assert_allclose(pq.read_table("s.parquet")["output"], expected, atol=1e-6)
+    assert Path(export("own", function), "saved_model.pb").exists()
+
+
 @settings(max_examples=150)
 @given(
     st.lists(

@@ -14,13 +14,19 @@ from densedemo.files import sync, writing
 BEST = "best"
 _NAME = re.compile(r"step-([0-9]+)(?:\.([0-9]+))?")
 _UNFINISHED = ".unfinished-"
+_FALLING = r"loss|error|entropy|(^|_)(r?mse|mae)$"
+_RISING = r"auc|accuracy|precision|recall|f1|ndcg|hr_at"
+
+
+def has_step_name(path: Path) -> bool:
+    return bool(_NAME.fullmatch(path.name))
 
 
 def step_of(checkpoint: Path) -> int:
-    return _order(checkpoint)[0]
+    return order(checkpoint)[0]
 
 
-def _order(checkpoint: Path) -> tuple[int, int]:
+def order(checkpoint: Path) -> tuple[int, int]:
     match = _NAME.fullmatch(checkpoint.name)
     assert match
     return int(match[1]), int(match[2] or 0)
@@ -34,7 +40,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
         return []
     except OSError as error:
         raise unreadable(folder, error) from error
-    return sorted(found, key=_order, reverse=True)
+    return sorted(found, key=order, reverse=True)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -70,7 +76,7 @@ def commit(unfinished: Path, manifest: Manifest) -> Path:
     folder = unfinished.parent
     # A step that is saved again gets a new name, so that there is never a moment without it.
     same_step = [path for path in checkpoints_in(folder) if step_of(path) == manifest.step]
-    again = f".{_order(same_step[0])[1] + 1}" if same_step else ""
+    again = f".{order(same_step[0])[1] + 1}" if same_step else ""
     final = folder / f"step-{manifest.step:09d}{again}"
     with writing(final):
         (unfinished / MANIFEST).write_bytes(manifest.encode())
@@ -89,9 +95,29 @@ def set_aside(damaged: Path) -> None:
         damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{secrets.token_hex(2)}"))
 
 
-def is_better(metric: str, value: float, than: float | None) -> bool:
-    falls = re.search(r"loss|error|entropy|(^|_)(r?mse|mae)$", metric)
-    return than is None or (value < than if falls else value > than)
+def goal_of(keep_best: str) -> tuple[str, bool]:
+    """A metric's name, and whether it should fall."""
+    if keep_best.startswith(("min:", "max:")):
+        return keep_best[4:], keep_best.startswith("min:")
+    falls, rises = (bool(re.search(names, keep_best.lower())) for names in (_FALLING, _RISING))
+    if falls == rises:
+        raise DenseDemoError(
+            f"it is not known whether {keep_best} should fall or rise. "
+            f"Write min:{keep_best} or max:{keep_best}."
+        )
+    return keep_best, falls
+
+
+def is_better(keep_best: str, value: float, than: float | None) -> bool:
+    return than is None or (value < than if goal_of(keep_best)[1] else value > than)
+
+
+def metrics_at(folder: Path, step: int) -> dict[str, float]:
+    for path in checkpoints_in(folder):
+        with suppress(DenseDemoError):
+            if step_of(path) == step:
+                return read_manifest(path).notes.get("metrics", {})
+    return {}
 
 
 def best_in(folder: Path, metric: str) -> tuple[Path | None, float | None]:
@@ -99,7 +125,7 @@ def best_in(folder: Path, metric: str) -> tuple[Path | None, float | None]:
     best: tuple[Path | None, float | None] = None, None
     for path in reversed(checkpoints_in(folder)):
         with suppress(DenseDemoError):
-            value = read_manifest(path).notes.get("metrics", {}).get(metric)
+            value = read_manifest(path).notes.get("metrics", {}).get(goal_of(metric)[0])
             if value is not None and is_better(metric, value, best[1]):
                 best = path, value
     return best
@@ -108,12 +134,13 @@ def best_in(folder: Path, metric: str) -> tuple[Path | None, float | None]:
 def prune(folder: Path, keep: int | None, keep_best: str | None) -> None:
     """Leaves the newest `keep`, and the one that the link `best` names."""
     link, best = folder / BEST, best_in(folder, keep_best)[0] if keep_best else None
+    if not best and link.is_symlink() and _NAME.fullmatch(os.readlink(link)):
+        step = step_of(Path(os.readlink(link)))  # which may have been saved again, under a new name
+        best = next((path for path in checkpoints_in(folder) if step_of(path) == step), None)
     if best:
         with suppress(OSError):  # some file systems have no links
             (fresh := _hidden_name(folder)).symlink_to(best.name)
             fresh.replace(link)
-    elif link.is_symlink():
-        best = folder / os.readlink(link)
     with writing(folder):
         for path in checkpoints_in(folder)[keep:] if keep else []:
             if path != best:

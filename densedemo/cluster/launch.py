@@ -77,7 +77,7 @@ class Launch:
         own = os.environ.get("CUDA_VISIBLE_DEVICES")
         with suppress(OSError), open(f"/proc/{os.getppid()}/environ", "rb") as file:
             inherited = f"CUDA_VISIBLE_DEVICES={own}".encode() in file.read().split(b"\0")
-            return bool(self.launcher and own and not inherited and not self.by_horovodrun)
+            return bool(self.launcher and own and "," not in own and not inherited)
         return False
 
     def own_host(self) -> str:

@@ -49,7 +49,7 @@ class InteractionBatches(Batches):
         pairs = file.samples - self._users
         self._samples = pairs * (1 + NEGATIVES)
         self.steps_per_epoch, self.dropped = divmod(self._samples, batch_size)
-        self.eval_group = 1 + eval_negatives
+        self.eval_group, self.eval_identity = 1 + eval_negatives, f"{eval_negatives} negatives"
         self.eval_samples = self._users * self.eval_group
         self._held_out = file.read(slice(pairs, file.samples))["keys"][:, 1, 0].astype(np.int64)
 

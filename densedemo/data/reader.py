@@ -34,6 +34,7 @@ class Batches(ABC):
     eval_samples: int
     order: dict[str, Any]  # all that decides which samples a step gets
     raw_ids: Mapping[str, np.ndarray] = MappingProxyType({})  # what numbered keys stand for
+    eval_identity: str | None = None  # what `order` does not say of the evaluation samples
     eval_group = 1  # consecutive evaluation samples that are ranked against each other
 
     def check_trainable(self) -> None:
@@ -123,6 +124,7 @@ class FileBatches(Batches):
         self.dropped = sum(kept) - self.steps_per_epoch * batch_size
 
         self._held_out = evaluation or train
+        self.eval_identity = evaluation.identity if evaluation else None
         self._eval_starts = [0] * len(evaluation.sizes) if evaluation else kept
         self.eval_samples = sum(self._held_out.sizes) - sum(self._eval_starts)
         if (evaluation or eval_fraction) and not self.eval_samples:

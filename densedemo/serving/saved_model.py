@@ -12,7 +12,6 @@ from densedemo.data.schema import Schema
 from densedemo.embedding.engine import active_engine
 from densedemo.embedding.interaction import stock_ops_only
 from densedemo.embedding.layer import answered_by, tables_of
-from densedemo.errors import DenseDemoError
 from densedemo.serving import frozen, raw, trained
 from densedemo.serving.raw import Inputs
 from densedemo.training import batches, feeding, saving
@@ -77,13 +76,9 @@ def _key_inputs(model: keras.Model, schema: Schema | None) -> Inputs:
         def arrange(x: dict[str, Any]) -> Any:
             return keras.tree.map_structure(lambda t: x[paths[id(t)]], given)
 
-    elif schema:
-        wanted, arrange = batches.spec_of(as_batch(schema.no_samples())[0]), dict  # type: ignore[assignment]
     else:
-        raise DenseDemoError(
-            "the inputs of a subclassed model are not known. Save it with `data=`, or give --model "
-            "a function that wraps it in a functional model."
-        )
+        assert schema  # or it could not have been built
+        wanted, arrange = batches.spec_of(as_batch(schema.no_samples())[0]), dict  # type: ignore[assignment]
     specs = {}
     for name, spec in wanted.items():
         dense = isinstance(spec, tf.TensorSpec)

@@ -10,7 +10,8 @@ from densedemo.checkpoint.parts import Checkpoint
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
 from densedemo.models.spec import ModelConfig
-from densedemo.training import job
+from densedemo.training import feeding, job
+from densedemo.training.reader import as_batch
 
 _NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers that trained
 
@@ -18,7 +19,7 @@ _NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers th
 @dataclass(frozen=True)
 class Trained:
     model: keras.Model  # with first values; `saving` gives it the checkpoint's
-    gives_logits: bool  # known only of a model function, which promises them
+    gives_logits: bool  # known only of a runner's model
 
 
 def schema_of(checkpoint: Checkpoint) -> Schema | None:
@@ -37,13 +38,21 @@ def rebuild(checkpoint: Checkpoint, schema: Schema | None, function: str | None)
         cap = flags.max_vocabulary_size_per_gpu and _NO_CAP
         flags = replace(flags, model=function or flags.model, max_vocabulary_size_per_gpu=cap)
         seed = checkpoint.manifest.seed
-        return Trained(job.model_from_flags(flags, schema or Schema(0, 0), seed, "fp32"), True)
+        model = job.model_from_flags(flags, schema or Schema(0, 0), seed, "fp32")
+        if schema:
+            feeding.build(model, as_batch(schema.no_samples())[0])
+        elif not isinstance(model, keras.Function | keras.Sequential):
+            raise DenseDemoError(
+                "the inputs of a subclassed model are not known. Save it with `data=`, or give "
+                "--model a function that wraps it in a functional model."
+            )
+        return Trained(model, "run" in notes)
     for module in ("layer", "interaction"):  # registers their classes with Keras
         importlib.import_module(f"densedemo.embedding.{module}")
     try:
         model = keras.saving.deserialize_keras_object(_uncapped(notes.get("keras")))
-        if not isinstance(model, keras.Model) or not model.built:
-            raise ValueError("it has no config that says how to build it")
+        if not isinstance(model, keras.Function | keras.Sequential) or not model.built:
+            raise ValueError("it is subclassed, or has no config")
     except (TypeError, ValueError, KeyError, ImportError) as error:
         reason = str(error).strip().splitlines()[0][:200]
         raise DenseDemoError(

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from densedemo.checkpoint import folder
 from densedemo.cluster import watch
 from densedemo.embedding.engine import active_engine
 from densedemo.errors import DenseDemoError
@@ -41,6 +42,9 @@ class CheckpointCallback(keras.callbacks.Callback):
         self._every_epoch = bool(keep_best) or not (save_steps or save_minutes)
         self.step = self.epoch = self.batch = 0
         self._saved: tuple[int, int] | None = None
+        self._compiled_rate: float | None = None
+        if keep_best:
+            folder.goal_of(keep_best)
 
     def resume(self, model: keras.Model) -> int:
         """Restores a compiled model if there is a checkpoint. Returns `initial_epoch` for `fit`."""
@@ -55,6 +59,10 @@ class CheckpointCallback(keras.callbacks.Callback):
             place.get("epoch", 0),
             place.get("batch", 0),
         )
+        self._compiled_rate = _plain_rate(model)
+        compiled, reached = place.get("learning_rates", (None, None))
+        if reached is not None and compiled == self._compiled_rate:  # a callback may have moved it
+            model.optimizer.learning_rate = reached
         self._saved = (self.step, self.epoch) if restored.path else None
         return self.epoch
 
@@ -62,6 +70,7 @@ class CheckpointCallback(keras.callbacks.Callback):
         series = checkpoints.series_at(self._directory)
         series.claim()
         series.refuse_others("Pass initial_epoch=callback.resume(model) to fit")
+        self._compiled_rate = self._compiled_rate or _plain_rate(self.model)
         self._signals = checkpoints.StopSignals()
         self._signals.__enter__()
         self._timetable.saved(0.0)
@@ -82,7 +91,7 @@ class CheckpointCallback(keras.callbacks.Callback):
         self.epoch, self.batch = epoch + 1, 0
 
         def figures() -> dict[str, float]:
-            if self._keep_best and self._keep_best not in logs:
+            if self._keep_best and folder.goal_of(self._keep_best)[0] not in logs:
                 raise DenseDemoError(
                     f"keep_best is {self._keep_best!r}; fit logs {', '.join(logs)}."
                 )
@@ -106,8 +115,18 @@ class CheckpointCallback(keras.callbacks.Callback):
             keep=self._keep,
             keep_best=self._keep_best,
             metrics=metrics,
-            extra={"epoch": self.epoch, "batch": self.batch},
+            extra={
+                "epoch": self.epoch,
+                "batch": self.batch,
+                "learning_rates": [self._compiled_rate, _plain_rate(self.model)],
+            },
         )
         self._saved = self.step, self.epoch
         self._signals.poll()
         self._timetable.saved(self._signals.seconds)
+
+
+def _plain_rate(model: keras.Model) -> float | None:
+    """None for a schedule, which follows from the step."""
+    rate = model.optimizer.get_config()["learning_rate"]
+    return rate if isinstance(rate, float) else None

@@ -56,10 +56,12 @@ def save(
 
     Args:
         optimizer: None saves the weights alone.
-        step: the batches taken so far; by default the optimizer's count of steps.
+        step: the batches taken so far; by default the optimizer's count of steps, or without
+            an optimizer the count of saves.
         data: the Reader. With it `restore` can refuse other data, and `export` takes raw values.
         keep: remove all but so many of the newest checkpoints,
-        keep_best: and the one with the best value of this entry of `metrics`.
+        keep_best: and the one with the best value of this entry of `metrics`. Put "min:" or
+            "max:" before a name that is not a usual loss or score.
         extra: JSON of your own, which `restore` returns.
     """
 
@@ -67,6 +69,10 @@ def save(
         _check_optimizer(optimizer)
         if keep is not None and keep < 1:
             raise DenseDemoError(f"keep must be 1 or more, or None for all, not {keep}.")
+        if keep_best and folder.goal_of(keep_best)[0] not in (metrics or {}) and metrics:
+            raise DenseDemoError(
+                f"keep_best is {keep_best!r}, but metrics has {', '.join(metrics)}."
+            )
         notes = {"extra": extra, "metrics": {n: float(v) for n, v in (metrics or {}).items()}}
         try:
             json.dumps(notes, allow_nan=False)
@@ -75,11 +81,14 @@ def save(
         return notes
 
     notes = active_engine().cluster.together(checked_notes)
-    if step is None:
-        step = int(optimizer.iterations) + optimizer.skipped_steps if optimizer else 0
+    series = series_at(directory)
+    if step is None and optimizer:
+        step = int(optimizer.iterations) + optimizer.skipped_steps
+    elif step is None:
+        step = folder.step_of(series.newest) + 1 if series.newest else 0
     notes |= {"keras": saving.keras_config(model), "data": data and provenance.describe(data, step)}
     arrays = data.batches.raw_ids if data else {}
-    return series_at(directory).add(model, optimizer, int(step), notes, arrays, keep, keep_best)
+    return series.add(model, optimizer, int(step), notes, arrays, keep, keep_best)
 
 
 def restore(
@@ -95,11 +104,14 @@ def restore(
     Args:
         optimizer: None restores the weights alone.
         data: refuse the checkpoint if it was saved with a Reader of other batches.
-        missing_ok: a folder with no checkpoint is no error, and changes nothing.
+        missing_ok: for the folder that this job will save to. It is checked and locked now, and
+            having no checkpoint is no error.
     """
     cluster = active_engine().cluster
     cluster.together(lambda: _check_optimizer(optimizer))
     series = series_at(path)
+    if missing_ok and not saving.on_first(cluster, lambda: folder.is_checkpoint(series.directory)):
+        series.claim()
     before, checkpoint = series.newest, series.find()
     if checkpoint is None:
         if missing_ok:
@@ -114,6 +126,9 @@ def restore(
     except DenseDemoError:
         series.newest = before
         raise
+    place = Path(saving.on_first(cluster, lambda: os.path.realpath(checkpoint.path)))
+    if not series.newest and folder.has_step_name(place):  # named itself, and not by its folder
+        series_at(place.parent).newest = place
     manifest = checkpoint.manifest
     return Restored(checkpoint.path, manifest.step, manifest.notes.get("extra"))
 

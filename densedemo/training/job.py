@@ -97,6 +97,11 @@ def build_model(config: RunConfig, schema: Schema) -> keras.Model:
     if config.system.engine == "nvidia" and cap and not flags.vocabulary_size:
         flags = replace(flags, vocabulary_size=cap * active_engine().cluster.size)
     model = model_from_flags(flags, schema, config.train.seed, config.system.precision)
+    output = feeding.build(model, as_batch(schema.no_samples())[0])
+    if tuple(getattr(output, "shape", (0, 0)))[1:] not in ((), (1,)):
+        raise DenseDemoError(
+            f"the model of {flags.model} must give one logit a sample, but gives {output}."
+        )
     if config.stock:
         for table in tables_of(model):
             BaselineEngine.check_fixed(table, config.stock)
@@ -115,11 +120,6 @@ def model_from_flags(flags: ModelConfig, schema: Schema, seed: int, precision: s
         model = function(spec)
     if not isinstance(model, keras.Model):
         raise DenseDemoError(f"{name} must return a keras.Model, not {type(model).__name__}.")
-    output = feeding.build(model, as_batch(schema.no_samples())[0])
-    if tuple(getattr(output, "shape", (0, 0)))[1:] not in ((), (1,)):
-        raise DenseDemoError(
-            f"the model of {name} must give one logit a sample, but gives {output}."
-        )
     return model
 
 

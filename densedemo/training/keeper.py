@@ -126,6 +126,7 @@ class Keeper:
                 "runner": config.runner.name,
                 "flags": config.flags(),
                 "earlier_updates": self.earlier_updates,
+                "evaluated_on": self._reader.batches.eval_identity,
                 "evaluations": without_nan(self.evaluations),
             },
         }
@@ -147,7 +148,13 @@ class Keeper:
         self._cluster.together(lambda: provenance.check_same_batches(source, self._reader, cure))
         run, self.first_step = notes["run"], source.manifest.step
         self.earlier_updates = run["earlier_updates"]
-        for evaluation in run["evaluations"]:
+        same_evaluation = run.get("evaluated_on") == self._reader.batches.eval_identity
+        if run["evaluations"] and self._flags.keep_best and not same_evaluation:
+            raise SharedError(
+                f"the evaluation data has changed since {source.path}, so --keep_best cannot compare. "
+                "Leave it out, or use --init_from and another folder."
+            )
+        for evaluation in run["evaluations"] if same_evaluation else []:
             metrics = {n: math.nan if v is None else v for n, v in evaluation["metrics"].items()}
             self.evaluations.append(evaluation | {"metrics": metrics})
         self._saved = self.first_step, bool(notes["metrics"])

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
@@ -18,9 +17,8 @@ from densedemo.embedding.layer import tables_of
 from densedemo.embedding.phases import Profiler
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
 from densedemo.files import check_writable, local_path
-from densedemo.timing import timing, warm_up_steps
 from densedemo.tracing import nvtx_range, profiler_is_attached
-from densedemo.training import job, profile, record, sizing
+from densedemo.training import job, record, sizing
 from densedemo.training.config import RunConfig
 from densedemo.training.evaluation import Target, check_evaluation_flags, evaluate
 from densedemo.training.history import History
@@ -89,7 +87,7 @@ class Run:
         with self.signals:
             self._take_steps()
             self._finish()
-        result = self._describe() | {"table_rows": self._check_tables(), "losses": self.losses}
+        result = record.describe(self) | {"table_rows": self._check_tables(), "losses": self.losses}
         for line in record.summary(result):
             self.reporter.info(line)
         if output := files.output_dir:
@@ -101,9 +99,11 @@ class Run:
             self._timed(self.reader.train(steps=self.steps, start=self.step))
         )
         with self.reporter.steps(self.steps, self.step) as report:
-            if self.step and self.eval_every and self.step % self.eval_every == 0:
-                self._evaluate()  # an interruption may have cut it short
-            while self.step < self.steps and not (self.signals.agreed or self._target_is_met()):
+            # An interruption may have cut this step's evaluation short.
+            due = self.step and self.eval_every and self.step % self.eval_every == 0
+            if due and self._evaluate():
+                self._save()  # which does nothing, unless this is the best so far
+            while self.step < self.steps and not (self.signals.agreed or self.target_is_met()):
                 watch.at_step(self.step)
                 started = time.perf_counter()
                 phases = self.profiler.step() if self.profiler else nullcontext()
@@ -133,10 +133,10 @@ class Run:
     def _finish(self) -> None:
         """Weights are written before the last evaluation, which may yet meet bad data."""
         self._log()
-        if not self.config.checkpoints.keep_best:
-            self._save()
+        self._save()
         if self.config.files.final_weights and not self.signals.agreed:
-            save_weights(self.model, self.config.files.final_weights)
+            with watch.phase("writing the final weights"):
+                save_weights(self.model, self.config.files.final_weights)
         if self.reader.eval_samples and not self.signals.agreed:
             self._evaluate()
         self._save()
@@ -180,7 +180,7 @@ class Run:
                     raise DenseDemoError("interrupted")  # stops all workers at the same batch
                 yield batch
 
-        if not self._metrics():
+        if not self.metrics():
             with self._saving_on_error(), watch.phase("evaluating", watch.Pace.BRIEF):
                 try:
                     metrics = evaluate(self.trainer, self.reader, batches())
@@ -191,15 +191,15 @@ class Run:
             seconds = max(self.cluster.gather(lambda: time.perf_counter() - self.started))
             self.evaluations.append({"step": self.step, "seconds": seconds, "metrics": metrics})
             self._log({"eval": metrics})
-        return self._metrics()
+        return self.metrics()
 
-    def _metrics(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """Of the weights as they are, if those were evaluated."""
         current = self.evaluations and self.evaluations[-1]["step"] == self.step
         return self.evaluations[-1]["metrics"] if current else {}
 
-    def _target_is_met(self) -> bool:
-        return bool(self.target and self._metrics() and self.target.met_by(self._metrics()))
+    def target_is_met(self) -> bool:
+        return bool(self.target and self.metrics() and self.target.met_by(self.metrics()))
 
     def _log(self, more: dict[str, Any] | None = None) -> None:
         """Adds the steps since the last line to the history."""
@@ -215,7 +215,8 @@ class Run:
         self._logged_step, history = self.step, self._history
         if history and figures:
             first = self.cluster.is_first
-            self.cluster.together(lambda: history.add(self.step, figures) if first else None)
+            with self._saving_on_error():
+                self.cluster.together(lambda: history.add(self.step, figures) if first else None)
 
     def _check_outputs(self) -> None:
         files = self.config.files
@@ -232,48 +233,3 @@ class Run:
         }
         self.reporter.rows(rows, self.config.train.optimizer)
         return rows
-
-    def _describe(self) -> dict[str, Any]:
-        reader = self.reader
-        shapes = {
-            "global_batch_size": reader.global_batch_size,
-            "slot_num": reader.schema.slots,
-            "nnz_per_slot": reader.schema.nnz,
-        }
-        waits = self.wait_seconds[warm_up_steps(len(self.wait_seconds)) :]
-        profiled = self.config.system.profile and self.losses
-        target = None
-        if self.target:
-            reached = self._target_is_met()
-            when = {
-                name: self.evaluations[-1][name] if reached else None
-                for name in ("step", "seconds")
-            }
-            target = asdict(self.target) | {"reached": reached} | when
-        return {
-            "runner": self.config.runner.name,
-            "workers": self.cluster.size,
-            "engine": self.engine.name,
-            "kernels": self.engine.kernels,
-            "backend": self.cluster.name,
-            "config": self.config.flags() | shapes,
-            **record.environment(self.cluster),
-            "data": {
-                "steps_per_epoch": reader.steps_per_epoch,
-                "dropped_samples": reader.dropped,
-                "eval_samples": reader.eval_samples,
-            },
-            **timing(self.step_seconds, reader.global_batch_size),
-            "input_wait_ms": 1000 * max(self.cluster.gather(lambda: fmean(waits or [0.0]))),
-            "skipped_steps": self.optimizer.skipped_steps,
-            **(
-                profile.describe(self.profiler)
-                if profiled and self.profiler
-                else {"phases_ms": None}
-            ),
-            "first_step": self.keeper.first_step,
-            "interrupted": self.signals.agreed and self.signals.agreed.name,
-            "metrics": self._metrics(),
-            "evaluations": self.evaluations,
-            "target": target,
-        }

@@ -3,17 +3,65 @@
 import json
 import math
 import platform
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from densedemo import __version__, machine
 from densedemo.cluster.base import Cluster
 from densedemo.files import staged
+from densedemo.timing import timing, warm_up_steps
 from densedemo.training import profile
 
+if TYPE_CHECKING:
+    from densedemo.training.loop import Run
+
 _PACKAGES = ("keras", "numpy", "horovod", "mpi4py")
+
+
+def describe(run: "Run") -> dict[str, Any]:
+    """A collective."""
+    reader = run.reader
+    shapes = {
+        "global_batch_size": reader.global_batch_size,
+        "slot_num": reader.schema.slots,
+        "nnz_per_slot": reader.schema.nnz,
+    }
+    waits = run.wait_seconds[warm_up_steps(len(run.wait_seconds)) :]
+    profiled = run.config.system.profile and run.losses
+    target = None
+    if run.target:
+        reached = run.target_is_met()
+        when = {
+            name: run.evaluations[-1][name] if reached else None for name in ("step", "seconds")
+        }
+        target = asdict(run.target) | {"reached": reached} | when
+    return {
+        "runner": run.config.runner.name,
+        "workers": run.cluster.size,
+        "engine": run.engine.name,
+        "kernels": run.engine.kernels,
+        "backend": run.cluster.name,
+        "config": run.config.flags() | shapes,
+        **environment(run.cluster),
+        "data": {
+            "steps_per_epoch": reader.steps_per_epoch,
+            "dropped_samples": reader.dropped,
+            "eval_samples": reader.eval_samples,
+        },
+        **timing(run.step_seconds, reader.global_batch_size),
+        "input_wait_ms": 1000 * max(run.cluster.gather(lambda: fmean(waits or [0.0]))),
+        "skipped_steps": run.optimizer.skipped_steps,
+        **(profile.describe(run.profiler) if profiled and run.profiler else {"phases_ms": None}),
+        "first_step": run.keeper.first_step,
+        "interrupted": run.signals.agreed and run.signals.agreed.name,
+        "metrics": run.metrics(),
+        "evaluations": run.evaluations,
+        "target": target,
+    }
 
 
 def environment(cluster: Cluster) -> dict[str, Any]:

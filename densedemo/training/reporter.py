@@ -1,6 +1,7 @@
 """What the first worker prints during a run."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,13 +23,13 @@ class Reporter:
 
     def info(self, message: str) -> None:
         if self._speaks:
-            console.info(message)
+            _say(console.info, message)
 
     def warn(self, message: str, topic: object = None) -> None:
         """Warns once about each topic."""
         if self._speaks and (topic or message) not in self._warned:
             self._warned.add(topic or message)
-            console.warn(message)
+            _say(console.warn, message)
 
     def engine(self, runner: str, engine: Engine) -> None:
         cluster, devices = engine.cluster, engine.cluster.devices
@@ -97,6 +98,16 @@ class Reporter:
                     self.info(f"Iteration: {step}, loss={loss:.6f}")
 
             yield report
+
+
+def _say(how: Callable[[str], None], message: str) -> None:
+    """Ctrl-C on `| tee log` ends `tee` first. A reader that has gone must not cost the checkpoint."""
+    try:
+        how(message)
+    except BrokenPipeError:
+        stream = sys.stdout if how is console.info else sys.stderr
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _prints_to_terminal() -> bool:

@@ -79,11 +79,11 @@ class Series:
         self._claimed = True
 
     def refuse_others(self, cure: str) -> None:
-        """Refuses a folder whose newest checkpoint is not where this job stands."""
+        """Refuses a folder with a checkpoint beyond where this job stands."""
 
         def check() -> None:
             found = [p for p in folder.checkpoints_in(self.directory) if p not in self._damaged]
-            if found and found[0].name != (self.newest and self.newest.name):
+            if found and not (self.newest and folder.order(found[0]) <= folder.order(self.newest)):
                 raise DenseDemoError(
                     f"{self.directory} already holds checkpoints, up to {found[0].name}. {cure}, or "
                     "name another folder."
@@ -95,7 +95,8 @@ class Series:
         """The newest whole checkpoint, which the job then continues."""
         with watch.phase("checking a checkpoint"):
             checkpoint, self._damaged = saving.find(self.directory)
-        self.newest = checkpoint.path if checkpoint else None
+        in_series = checkpoint and checkpoint.path != self.directory
+        self.newest = checkpoint.path if checkpoint and in_series else None
         return checkpoint
 
     def best_value(self, metric: str) -> float | None:
@@ -118,6 +119,11 @@ class Series:
                 raise SharedError(f"step {step} comes before {self.newest}. Name another folder.")
             saving.on_first(self._cluster, lambda: list(map(folder.set_aside, self._damaged)))
             self._damaged = []
+            metrics = saving.on_first(  # a step that is saved again keeps those that it had
+                self._cluster,
+                lambda: notes.get("metrics") or folder.metrics_at(self.directory, step),
+            )
+            notes = {**notes, "metrics": metrics}
             self.newest = saving.write(self.directory, model, optimizer, step, notes, data_arrays)
             saving.on_first(self._cluster, lambda: folder.prune(self.directory, keep, keep_best))
         return self.newest

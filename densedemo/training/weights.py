@@ -13,7 +13,7 @@ from densedemo.embedding.engine import active_engine
 from densedemo.embedding.layer import tables_of
 from densedemo.embedding.recording import mark_of
 from densedemo.errors import DenseDemoError
-from densedemo.files import staged
+from densedemo.files import local_path, staged
 
 
 def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
@@ -70,7 +70,7 @@ def dense_weights(model: keras.Model) -> dict[str, Any]:
 
 def _read(path: str | os.PathLike[str], wanted: list[str]) -> dict[str, np.ndarray]:
     try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        with open(local_path(path), "rb") as file, np.lib.npyio.NpzFile(file) as archive:
             arrays = {name: np.asarray(archive[name]) for name in archive.files}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise DenseDemoError(

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     """Sorts through temporary files, so that memory follows the count of users and items alone."""
     conversion = Conversion(args, Expectation(min_columns=2))
     parsers = [partial(_parse, _find_columns(source)) for source in conversion.sources]
-    folder = Path(args.output).resolve().parent
+    folder = Path(args.output).expanduser().resolve().parent
     with tempfile.TemporaryFile(dir=folder) as raw, tempfile.TemporaryFile(dir=folder) as grouped:
         users = items = counts = np.zeros(0, np.int64)
         for chunk in conversion.rows(parsers):

@@ -150,7 +150,7 @@ def test_pooling_agrees_with_tensorflows(engine, combiner):
     assert not got[[1, 3]].any()
 
 
-@pytest.mark.parametrize(("count", "width"), [(2, 1), (5, 16), (27, 64), (4, 83)])
+@pytest.mark.parametrize(("count", "width"), [(2, 1), (5, 16), (27, 64), (4, 83), (7, 141), (6, 4)])
 def test_pairwise_dots_and_their_gradient(engine, count, width):
     random = np.random.default_rng(0)
     x = random.normal(size=(count, 300, width)).astype(np.float32)

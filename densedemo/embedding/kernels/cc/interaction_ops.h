@@ -43,30 +43,40 @@ struct Vectors {
   bool valid;
 };
 
-// Sixteen floats, in as many registers as this CPU needs for them.
-using Lanes = float __attribute__((vector_size(64), aligned(4), may_alias));
+// One register of floats. GCC would keep a wider vector type on the stack, at several times the cost.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+using Lanes = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 inline Lanes LoadLanes(const float* from) { return *reinterpret_cast<const Lanes*>(from); }
 
-template <typename Width>
-inline float Dot(const float* a, const float* b, Width width) {
-  float sum = 0;
-  int k = 0;
-  if (width >= 16) {
-    Lanes lanes = LoadLanes(a) * LoadLanes(b);
-    for (k = 16; k + 16 <= width; k += 16) lanes += LoadLanes(a + k) * LoadLanes(b + k);
-    using Half = float __attribute__((vector_size(32)));
-    using Quarter = float __attribute__((vector_size(16)));
-    Half halves[2];
-    Quarter quarters[2];
-    std::memcpy(halves, &lanes, sizeof(lanes));
-    const Half half = halves[0] + halves[1];
-    std::memcpy(quarters, &half, sizeof(half));
-    const Quarter quarter = quarters[0] + quarters[1];
-    sum = (quarter[0] + quarter[2]) + (quarter[1] + quarter[3]);
+inline float SumOfLanes(Lanes lanes) {
+  using Quarter = float __attribute__((vector_size(16)));
+  Quarter quarters[kLanes / 4];
+  std::memcpy(quarters, &lanes, sizeof(lanes));
+  Quarter sum = quarters[0];
+  for (int i = 1; i < kLanes / 4; ++i) sum += quarters[i];
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+// The dot products of `a` with kCount vectors that lie side by side from `b` on.
+template <int kCount, typename Width>
+__attribute__((always_inline)) inline void Dots(const float* a, const float* b, Width width, float* out) {
+  Lanes lanes[kCount] = {};
+  int whole = 0;
+  for (; whole + kLanes <= width; whole += kLanes) {
+    for (int j = 0; j < kCount; ++j) lanes[j] += LoadLanes(a + whole) * LoadLanes(b + j * width + whole);
   }
-  for (; k < width; ++k) sum += a[k] * b[k];
-  return sum;
+  for (int j = 0; j < kCount; ++j) {
+    float sum = whole ? SumOfLanes(lanes[j]) : 0;
+    for (int k = whole; k < width; ++k) sum += a[k] * b[j * width + k];
+    out[j] = sum;
+  }
 }
 
 DENSEDEMO_OP(PairDots).Input("vectors: count * float").Output("dots: float").Attr("count: int >= 1");
@@ -82,8 +92,10 @@ class PairDotsOp : public OpKernel {
     float* dots = out->flat<float>().data();
     in.ForSamples(ctx, [&](int64_t sample, const float* __restrict x, auto width) {
       float* __restrict next = dots + sample * in.pairs;
-      for (int i = 1; i < in.count; ++i) {
-        for (int j = 0; j < i; ++j) *next++ = Dot(x + i * width, x + j * width, width);
+      for (int i = 1; i < in.count; next += i++) {
+        int j = 0;
+        for (; j + 4 <= i; j += 4) Dots<4>(x + i * width, x + j * width, width, next + j);
+        for (; j < i; ++j) Dots<1>(x + i * width, x + j * width, width, next + j);
       }
     });
   }
@@ -113,21 +125,8 @@ class PairDotsGradOp : public OpKernel {
       for (int i = 0; i < in.count; ++i) {
         float* out = gradients[i] + sample * width;
         int k = 0;
-        for (; k + 64 <= width; k += 64) {
-          Lanes a = {}, b = {}, c = {}, d = {};
-          ForPartners(slopes, i, in.count, [&](int j, float slope) {
-            const float* from = x + j * width + k;
-            a += slope * LoadLanes(from), b += slope * LoadLanes(from + 16);
-            c += slope * LoadLanes(from + 32), d += slope * LoadLanes(from + 48);
-          });
-          Lanes* to = reinterpret_cast<Lanes*>(out + k);
-          to[0] = a, to[1] = b, to[2] = c, to[3] = d;
-        }
-        for (; k + 16 <= width; k += 16) {
-          Lanes sum = {};
-          ForPartners(slopes, i, in.count, [&](int j, float slope) { sum += slope * LoadLanes(x + j * width + k); });
-          *reinterpret_cast<Lanes*>(out + k) = sum;
-        }
+        for (; k + 64 <= width; k += 64) SumPartners<64>(slopes, i, in.count, x + k, width, out + k);
+        for (; k + 16 <= width; k += 16) SumPartners<16>(slopes, i, in.count, x + k, width, out + k);
         if (k == width) continue;
         std::fill(out + k, out + width, 0.0f);
         ForPartners(slopes, i, in.count, [&](int j, float slope) { AddRow(out + k, x + j * width + k, slope, width - k); });
@@ -141,6 +140,18 @@ class PairDotsGradOp : public OpKernel {
   __attribute__((always_inline)) static inline void ForPartners(const float* slopes, int i, int count, Add add) {
     for (int j = 0; j < i; ++j) add(j, slopes[i * (i - 1) / 2 + j]);
     for (int j = i + 1, at = i * (i + 1) / 2 + i; j < count; at += j++) add(j, slopes[at]);
+  }
+
+  // The first kFloats of vector i's gradient, summed in registers.
+  template <int kFloats, typename Width>
+  __attribute__((always_inline)) static inline void SumPartners(const float* slopes, int i, int count, const float* x,
+                                                                Width width, float* out) {
+    constexpr int kSums = kFloats / kLanes;
+    Lanes sums[kSums] = {};
+    ForPartners(slopes, i, count, [&](int j, float slope) {
+      for (int r = 0; r < kSums; ++r) sums[r] += slope * LoadLanes(x + j * width + r * kLanes);
+    });
+    for (int r = 0; r < kSums; ++r) *reinterpret_cast<Lanes*>(out + r * kLanes) = sums[r];
   }
 };
 

@@ -73,7 +73,8 @@ def work(rank: int, args: argparse.Namespace) -> None:
         common.write_record(
             args.output_dir, seconds, args.global_batch_size, packages, losses=losses
         )
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # PyTorch now and then aborts while it tears down its threads
 
 
 def main() -> None:

@@ -44,13 +44,17 @@ CASES = {
 }
 
 
+def pips_index():
+    configured = python("-m", "pip", "config", "get", "global.index-url", check=False)
+    if index := os.environ.get("PIP_INDEX_URL") or configured.stdout.strip():
+        return index
+    usage = python("-m", "pip", "download", "--help").stdout
+    return re.search(r"--index-url.*?\(default\s+(\S+?)\)", usage, re.DOTALL)[1]
+
+
 def fetch_source():
     """Straight from pip's index, because pip itself would start the CUDA build."""
-    configured = python("-m", "pip", "config", "get", "global.index-url", check=False)
-    index = os.environ.get("PIP_INDEX_URL") or (
-        not configured.returncode and configured.stdout.strip()
-    )
-    page = f"{(index or 'https://pypi.org/simple').rstrip('/')}/merlin-sok/"
+    page = f"{pips_index().rstrip('/')}/merlin-sok/"
     try:
         with urllib.request.urlopen(page, timeout=60) as response:
             link = re.search(rf'href="([^"]*{ARCHIVE})', response.read().decode())[1]

@@ -7,11 +7,12 @@ import os
 import shutil
 import sqlite3
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
-from densedemo.cluster import affinity
+from densedemo.cluster import affinity, onednn
 from densedemo.cluster.launch import Launch
 from tests.support import processes
 from tests.support.processes import ROOT, run
@@ -123,6 +124,36 @@ def test_a_binding_that_idles_cores_is_reported_and_flags_take_effect(here):
     results = {r["key"]: r for r in yaml.safe_load((here / "results.yaml").read_text())["results"]}
     assert results["throughput"]["value"] == pytest.approx(record["samples_per_second"])
     assert (results["latency"]["unit"], results["accuracy"]["value"]) == ("ms", None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "bfloat16", "users", "chosen", "slow"),
+    [
+        ("avx2 avx512f", True, None, "0", False),
+        ("avx2 avx512f", True, "1", "1", True),
+        ("avx2 avx512f", False, None, "1", True),
+        ("avx2 avx512f avx512_bf16", True, None, "1", False),
+        ("avx2", True, None, "1", False),
+    ],
+)
+def test_onednn_is_left_out_where_it_would_emulate_bfloat16(
+    monkeypatch, flags, bfloat16, users, chosen, slow
+):
+    environment = {"TF_ENABLE_ONEDNN_OPTS": users} if users else {}
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr("densedemo.machine.cpu_field", lambda _: flags)
+    onednn.choose(bfloat16)
+    assert (environment["TF_ENABLE_ONEDNN_OPTS"], onednn.emulates_bfloat16()) == (chosen, slow)
+
+
+def test_a_runner_avoids_emulated_bfloat16_or_warns(here, monkeypatch):
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
+    cpu = Path("/proc/cpuinfo").read_text().split()
+    job = ["run_sok_mirrored", 1, *TINY, "--precision=bf16"]
+    assert "no bfloat16 instructions" not in processes.run_runner(*job).stdout
+    forced = processes.run_runner(*job, TF_ENABLE_ONEDNN_OPTS="1").stdout
+    assert ("no bfloat16 instructions" in forced) == ("avx512f" in cpu and "avx512_bf16" not in cpu)
 
 
 @pytest.mark.parametrize("name", ["jemalloc", "tcmalloc"])

@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import logging
 import os
-import platform
 import sys
 import tempfile
 import warnings
@@ -13,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from densedemo.cluster import watch
+from densedemo.cluster import onednn, watch
 from densedemo.cluster.launch import Launch
 from densedemo.errors import DenseDemoError
 
@@ -30,6 +29,7 @@ class Tuning:
     pin: bool = False
     transport: str = "auto"  # of the mpi backend: "mpi" or "tensorflow"
     table_device: str = "auto"
+    bfloat16: bool = False  # whether the model computes in it
 
 
 def join(
@@ -56,7 +56,7 @@ def join(
             f"the {backend} backend has one device a process. Leave out --num_devices and "
             f"launch {num_devices} processes, or use run_sok_mirrored."
         )
-    load_tensorflow(verbose)
+    load_tensorflow(verbose, tuning.bfloat16)
     from densedemo.cluster import devices
 
     with nullcontext() if verbose else _held_stderr():
@@ -69,10 +69,9 @@ def join(
     return cluster
 
 
-def load_tensorflow(verbose: bool) -> None:
+def load_tensorflow(verbose: bool, bfloat16: bool = False) -> None:
     """Imports TensorFlow and Keras. Whatever the user set in the environment wins."""
-    if platform.machine() == "x86_64":  # off by default on AMD, where it is faster too
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    onednn.choose(bfloat16)
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
     if not verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

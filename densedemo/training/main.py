@@ -18,7 +18,12 @@ def main(runner: Runner, argv: Sequence[str] | None = None) -> None:
         watch.start(system.timeout, "set-up", watch.Pace.LONG)
         transport = "tensorflow" if runner.baseline else system.transport
         tuning = startup.Tuning(
-            system.inter, system.intra, system.affinity, transport, system.table_device
+            system.inter,
+            system.intra,
+            system.affinity,
+            transport,
+            system.table_device,
+            bfloat16=system.precision == "bf16",
         )
         cluster = startup.join(
             runner.backend, system.device, system.num_devices, system.verbose, tuning

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.cluster import watch
+from densedemo import console
+from densedemo.cluster import onednn, watch
 from densedemo.embedding import checks, phases
 from densedemo.embedding.engine import active_engine
 from densedemo.embedding.layer import tables_of
@@ -140,11 +141,17 @@ class Trainer:
             feeding.build(self.model, batch[0])
             tables_of(self.model)  # checks their names
             self._model_is_ready = True
+            on_cpu = self._cluster.is_first and not self._cluster.devices.gpus
+            if on_cpu and self._computes_in("bfloat16") and onednn.emulates_bfloat16():
+                console.warn(onednn.SLOW_BFLOAT16)
             self._cluster.broadcast([w for w in self.model.weights if "float" in w.dtype])
         if training and self.optimizer:
             self.optimizer.prepare(self.model.trainable_weights)
-            if any(layer.compute_dtype == "float16" for layer in self.model.layers):
+            if self._computes_in("float16"):
                 self.optimizer.use_loss_scaling()
+
+    def _computes_in(self, dtype: str) -> bool:
+        return any(layer.compute_dtype == dtype for layer in self.model.layers)
 
     def _as_workers(self, batch: Any, function: Callable[..., Any]) -> tuple[list[Any], list[Any]]:
         """Calls `function(x, y, weights)` as each worker. Also returns the first one's checks."""

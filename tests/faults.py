@@ -4,12 +4,15 @@ python -m tests.faults --trials=50
 """
 
 import argparse
+import contextlib
 import random
 import shutil
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+
+import psutil
 
 from tests.support import checkpoints
 from tests.support.background import Job
@@ -59,7 +62,7 @@ def trial(folder, number, seed=0):
             else:
                 job.until((killed / f"step-{step:09d}").exists, pause=0.0002)
         for victim in victims:
-            if victim.is_running():
+            with contextlib.suppress(psutil.NoSuchProcess):
                 victim.kill()
         assert job.wait() != 0, job.output
     torn = any(killed.glob(".unfinished-*/*"))

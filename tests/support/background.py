@@ -52,8 +52,12 @@ class Job:
 
     def workers(self):
         """By rank: the parents of the sentinels."""
-        parents = [p.parent() for p in self.processes() if "sentinel.py" in " ".join(p.cmdline())]
-        return sorted(parents, key=lambda p: [int(p.environ().get(name, 0)) for name in _RANKS])
+        ranks = {}
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):  # launchers start short-lived helpers
+                if "sentinel.py" in " ".join(process.cmdline()) and (parent := process.parent()):
+                    ranks[parent] = [int(parent.environ().get(name, 0)) for name in _RANKS]
+        return sorted(ranks, key=ranks.get)
 
     def until(self, condition, timeout=150, pause=0.02):
         """`condition` is a function, or text that the job is to print."""

@@ -45,9 +45,11 @@ CASES = {
 
 
 def pips_index():
-    configured = python("-m", "pip", "config", "get", "global.index-url", check=False)
-    if index := os.environ.get("PIP_INDEX_URL") or configured.stdout.strip():
+    if index := os.environ.get("PIP_INDEX_URL"):
         return index
+    configured = python("-m", "pip", "config", "get", "global.index-url", check=False)
+    if configured.returncode == 0:
+        return configured.stdout.strip()
     usage = python("-m", "pip", "download", "--help").stdout
     return re.search(r"--index-url.*?\(default\s+(\S+?)\)", usage, re.DOTALL)[1]
 

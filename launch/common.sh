@@ -2,6 +2,11 @@
 # What mpiexec.sh and horovodrun.sh share: their options, and turning a signal into a save.
 set -euo pipefail
 
+# A script's `&` starts its command with SIGINT ignored, and bash cannot trap such a signal.
+if [ -n "$(trap -p INT)" ] && [ "${restarted-}" != $$ ] && env --default-signal=INT true 2>/dev/null; then
+    exec env --default-signal=INT restarted=$$ "$BASH" "$0" "$@"
+fi
+
 usage() {
     echo "usage: $0 -n WORKERS [-f HOSTFILE] [-i INTERFACE] COMMAND..." >&2
     exit 2

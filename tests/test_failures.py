@@ -79,6 +79,20 @@ def test_ctrl_c_saves_though_it_ends_the_tee_behind_the_job(runner):
     assert step > 30
 
 
+@pytest.mark.parametrize("runner", ["run_sok_mirrored", "run_sok_mpi"])
+def test_sigint_saves_a_job_that_a_script_put_in_the_background(runner):
+    command = [
+        *project_launcher(runner, 2),
+        *runner_command(runner, 2, *ENDLESS, "--checkpoint_dir=ckpt"),
+    ]
+    with Job(["bash", "-c", '"$@" & echo $! >pid; wait $!', "-", *command]) as job:
+        job.until("Iteration: 30,")
+        os.kill(int(Path("pid").read_text()), signal.SIGINT)
+        assert job.wait(60) == 130, job.output[-3000:]
+    (step,) = checkpoints.steps_in("ckpt")
+    assert step > 30
+
+
 def test_a_signal_cuts_a_long_evaluation_short():
     tool("gen-data", "--filename=long.file", "--global_batch_size=32", "--iter_num=50000")
     flags = [*SMALL, "--eval_filename=long.file", "--eval_batch_size=2", "--eval_every=5"]

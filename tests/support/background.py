@@ -21,7 +21,8 @@ class Job:
         self.token = env.setdefault("DENSEDEMO_TEST_JOB", secrets.token_hex(8))
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [str(word) for word in command],
+            # As from a terminal, even where the tests themselves run with SIGINT ignored.
+            ["env", "--default-signal=INT", *map(str, command)],
             cwd=cwd,
             env=environment(**env),
             stdin=subprocess.DEVNULL,

@@ -89,6 +89,7 @@ def test_the_job_saves_and_resumes_after_preemption_and_at_its_time_limit(slurm)
 
     def start_again():
         until(lambda: call("squeue", "-h", "-j", job, "-o", "%T").strip() == "PENDING")
+        time.sleep(2)  # a credential issued in the second that the last was revoked is refused
         call("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would wait two minutes
 
     until_it_trains(1)

@@ -37,7 +37,7 @@ test-faults: setup
 	$(BIN)/python -m tests.faults --trials=50
 
 test-sanitizers: $(VENV)/.developer
-	DENSEDEMO_SANITIZE_ALL=1 $(BIN)/python -m pytest --numprocesses=2 tests/kernels/test_sanitizers.py
+	DENSEDEMO_SANITIZE_ALL=1 $(BIN)/python -m pytest --numprocesses=2 tests/embedding/kernels/test_sanitizers.py
 
 # Installs nothing: it takes the machine's own nvcc, CuPy, NumPy and PyTorch, and no TensorFlow.
 gpu-check:
@@ -46,15 +46,15 @@ gpu-check:
 test-gpu:
 	@test -n "$(CUDA)" || { echo "nvidia-smi lists no GPU here. 'make test' runs on the CPU." >&2; exit 1; }
 	$(MAKE) setup
-	DENSEDEMO_TEST_DEVICE=gpu $(BIN)/python -m pytest tests/test_runners.py -k 'reference or answer' $(PYTEST_ARGS)
+	DENSEDEMO_TEST_DEVICE=gpu $(BIN)/python -m pytest tests/training/test_runners.py -k 'reference or answer' $(PYTEST_ARGS)
 	$(BIN)/densedemo bench quick --output_dir=runs/gpu
 
 # The oldest TensorFlow that is supported, and the newest that NVIDIA's SOK is.
 test-oldest:
 	$(MAKE) setup VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 	.venv-oldest/bin/python -m pytest --numprocesses=2 --dist=loadfile $(PYTEST_ARGS) \
-		$(addprefix tests/test_,runners.py layer.py training.py nvidia.py checkpoints.py serving.py) \
-		tests/kernels/test_conformance.py
+		$(addprefix tests/,training/test_runners.py training/test_training.py embedding/test_layer.py embedding/engines checkpoint/test_checkpoints.py serving) \
+		tests/embedding/kernels/test_conformance.py
 
 # conda-forge's nsight-compute holds a real nsys. Without one, its test is skipped.
 nsys: $(VENV)/.installed

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from densedemo.embedding.interaction import PairwiseDots
+    from densedemo.checkpoint.api import StopSignals, restore, save
+    from densedemo.checkpoint.pretrained import load_table
+    from densedemo.checkpoint.weights import load_weights, save_weights
     from densedemo.embedding.layer import Embedding
     from densedemo.embedding.optimizer import Optimizer
     from densedemo.embedding.table import Table
     from densedemo.errors import DenseDemoError
+    from densedemo.layers.interaction import PairwiseDots
     from densedemo.models.spec import ModelSpec
-    from densedemo.training.batches import same_length
     from densedemo.training.callback import CheckpointCallback
-    from densedemo.training.checkpoints import StopSignals, restore, save
+    from densedemo.training.inputs.batches import same_length
+    from densedemo.training.inputs.reader import Reader
     from densedemo.training.library import init
     from densedemo.training.metrics import AUC
-    from densedemo.training.pretrained import load_table
-    from densedemo.training.reader import Reader
     from densedemo.training.trainer import Trainer
-    from densedemo.training.weights import load_weights, save_weights
 
 __all__ = [
     "AUC",
@@ -53,18 +53,18 @@ _MODULES = {
     "Embedding": "embedding.layer",
     "ModelSpec": "models.spec",
     "Optimizer": "embedding.optimizer",
-    "PairwiseDots": "embedding.interaction",
-    "Reader": "training.reader",
-    "StopSignals": "training.checkpoints",
+    "PairwiseDots": "layers.interaction",
+    "Reader": "training.inputs.reader",
+    "StopSignals": "checkpoint.api",
     "Table": "embedding.table",
     "Trainer": "training.trainer",
     "init": "training.library",
-    "load_table": "training.pretrained",
-    "load_weights": "training.weights",
-    "restore": "training.checkpoints",
-    "same_length": "training.batches",
-    "save": "training.checkpoints",
-    "save_weights": "training.weights",
+    "load_table": "checkpoint.pretrained",
+    "load_weights": "checkpoint.weights",
+    "restore": "checkpoint.api",
+    "same_length": "training.inputs.batches",
+    "save": "checkpoint.api",
+    "save_weights": "checkpoint.weights",
 }
 
 if not TYPE_CHECKING:

@@ -3,20 +3,26 @@
 import argparse
 from collections.abc import Sequence
 
-from densedemo import __version__, build_kernels, console, doctor
-from densedemo.bench import command as bench
-from densedemo.checkpoint import export_table
-from densedemo.data import convert, describe, generate, split
-from densedemo.install import horovod
-from densedemo.serving import export, predict
-from densedemo.training import plan
+from densedemo import __version__, console
+from densedemo.commands import bench as bench
+from densedemo.commands import (
+    build_kernels,
+    doctor,
+    export,
+    export_table,
+    inspect,
+    install_horovod,
+    plan,
+    predict,
+)
+from densedemo.data import convert, generate, split
 
 # Each module has `add_arguments(parser)` and `run(args)`, and its docstring's first line is its help.
 COMMANDS = {
     "gen-data": generate,
     "split-data": split,
     "convert": convert,
-    "inspect": describe,
+    "inspect": inspect,
     "plan": plan,
     "predict": predict,
     "export": export,
@@ -24,7 +30,7 @@ COMMANDS = {
     "bench": bench,
     "doctor": doctor,
     "build-kernels": build_kernels,
-    "install-horovod": horovod,
+    "install-horovod": install_horovod,
 }
 
 

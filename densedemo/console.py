@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 from densedemo.errors import DenseDemoError
@@ -72,6 +72,21 @@ def progress(total: int | None, unit: str, label: str) -> "tqdm[Any]":
     """A bar on a terminal, and nothing elsewhere."""
     shown = sys.stderr.isatty()
     return bar(sys.stderr, shown, total=total, unit=unit, desc=label, unit_scale=True, leave=False)
+
+
+def table(rows: Sequence[Sequence[str]], widths: Sequence[int]) -> list[str]:
+    """The lines of a table whose columns are at least so wide. All but the first align right."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    first, *rest = widths
+    columns = [Column(min_width=first), *(Column(min_width=w, justify="right") for w in rest)]
+    grid = Table.grid(*columns)
+    for row in rows:
+        grid.add_row(*map(Text, row))
+    lines = Console(width=10_000).render_lines(grid, pad=False)
+    return ["".join(part.text for part in line).rstrip() for line in lines]
 
 
 def info(message: str) -> None:

@@ -1,4 +1,4 @@
-"""Writing files so that they appear whole or not at all."""
+"""Where files go, and writing them so that they appear whole or not at all."""
 
 import errno
 import os
@@ -45,6 +45,16 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             "all workers have mounted, and copy from there."
         )
     return Path(path).expanduser()
+
+
+def cache_dir(name: str) -> Path:
+    """The folder `name` under `$DENSEDEMO_CACHE`, by default the user's cache; created if missing."""
+    root = os.environ.get("DENSEDEMO_CACHE")
+    if not root:
+        root = os.path.join(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "densedemo")
+    path = Path(root) / name
+    path.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def sync(path: Path) -> None:

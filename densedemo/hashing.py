@@ -41,7 +41,7 @@ def random_bits(counters: Any, stream: int) -> Any:
     return mix(counters * np.uint64(GOLDEN) + np.uint64(stream))
 
 
-def first_values(keys: np.ndarray, width: int, stream: int, scale: float) -> np.ndarray:
+def initial_values(keys: np.ndarray, width: int, stream: int, scale: float) -> np.ndarray:
     """The float32 rows that keys start with, uniform in ±scale. All kernels match it."""
     rows = random_bits(keys.astype(np.int64).view(np.uint64), stream)
     columns = np.arange(1, width + 1, dtype=np.uint64) * np.uint64(GOLDEN)

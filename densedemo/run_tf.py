@@ -1,7 +1,7 @@
 """The baseline: stock TensorFlow ops and Keras optimizers, one process a worker, over MPI."""
 
+from densedemo.commands.train import main
 from densedemo.training.config import RUNNERS
-from densedemo.training.main import main
 
 if __name__ == "__main__":
     main(RUNNERS["run_tf"])

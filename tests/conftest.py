@@ -44,7 +44,7 @@ def refused(capsys):
 @pytest.fixture(scope="session")
 def cluster():
     """This process as a cluster of one worker."""
-    from densedemo.cluster import startup
+    from densedemo.runtime import startup
 
     return startup.join("mirrored", "cpu")
 
@@ -53,8 +53,8 @@ def cluster():
 def engine(request, cluster):
     import keras
 
-    from densedemo.embedding.engine import activate
-    from densedemo.embedding.exchange import ShardedEngine
+    from densedemo.embedding.engines.base import activate
+    from densedemo.embedding.engines.sharded import ShardedEngine
 
     keras.config.set_dtype_policy("float32")  # an earlier run may have left another
     engine = ShardedEngine(cluster, 0, request.param)

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import densedemo
-from densedemo import machine
 from densedemo.bench.suite import PROGRAMS, Case
 from densedemo.errors import DenseDemoError
+from densedemo.runtime.host import machine
 from densedemo.training.config import RUNNERS
 
 _PEER_MODULES = {"pytorch": "torch", "fbgemm": "fbgemm_gpu", "torchrec": "torchrec"}

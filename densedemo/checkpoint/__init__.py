@@ -1,1 +1,1 @@
-"""Checkpoints and table files on disk (docs/checkpoint-format.md). No TensorFlow."""
+"""Saving and restoring a model: the format, and the manager that decides when and what to keep."""

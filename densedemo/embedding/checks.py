@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from densedemo.cluster import int64_ops
+from densedemo.comm import int64_ops
 from densedemo.embedding.request import Refusal
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, DivergedError, SharedError

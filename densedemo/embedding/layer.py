@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding import phases, recording
-from densedemo.embedding.engine import Engine, Lookup, Request, active_engine
+from densedemo.embedding.engines.base import Engine, Lookup, Request, active_engine
 from densedemo.embedding.features import Feature, output_shape
 from densedemo.embedding.request import COMBINERS
 from densedemo.embedding.table import Table

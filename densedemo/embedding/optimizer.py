@@ -10,9 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from densedemo.cluster.base import outside_scopes
+from densedemo.comm.base import outside_scopes
 from densedemo.embedding import checks, phases, recording
-from densedemo.embedding.engine import Delivery, active_engine
+from densedemo.embedding.engines.base import Delivery, active_engine
 from densedemo.embedding.layer import distinct_tables
 from densedemo.embedding.loss_scale import LossScale
 from densedemo.embedding.request import Refusal
@@ -104,7 +104,7 @@ class Optimizer(keras.optimizers.Optimizer):
                     engine.attach(table, self.rule)
 
         def start() -> None:
-            engine.cluster.together(allocate)
+            engine.cluster.collectively(allocate)
             engine.cluster.broadcast(dense)
 
         outside_scopes(start)

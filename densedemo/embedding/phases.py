@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from densedemo.cluster.base import Cluster, outside_scopes
-from densedemo.tracing import open_nvtx_range
+from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.runtime.tracing import open_nvtx_range
 
 PHASES = (
     "input_wait",
@@ -52,7 +52,7 @@ class Timeline:
 
 
 class Profiler:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Communicator) -> None:
         self.cluster, self.timelines = cluster, [Timeline() for _ in cluster.local_ranks]
         self._in_step = False
 

@@ -15,7 +15,7 @@ import keras
 import tensorflow as tf
 
 from densedemo.embedding import pooling
-from densedemo.embedding.engine import Lookup, Request
+from densedemo.embedding.engines.base import Lookup, Request
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 

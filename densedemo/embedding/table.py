@@ -12,12 +12,12 @@ class Table:
     Features and layers share rows by using the same Table object.
 
     Attributes:
-        name: unique within a model. With the seed and the key, it decides a row's first value.
+        name: unique within a model. With the seed and the key, it decides a row's initial value.
         width: the length of a vector.
         rows: makes a fixed table of that many consecutive keys, from `first_key`. Without it the
             table grows: any int64 is a key, and gets a row when it is first trained on.
         max_rows_per_worker: caps a growing table; a key that finds no room is an error.
-        init_scale: first values are uniform in ±init_scale.
+        init_scale: initial values are uniform in ±init_scale.
     """
 
     name: str

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from densedemo import cuda_toolkits
-from densedemo.cuda_toolkits import OLDEST_CUDA, Toolkit
 from densedemo.errors import DenseDemoError
+from densedemo.runtime.host import cuda_toolkits
+from densedemo.runtime.host.cuda_toolkits import OLDEST_CUDA, Toolkit
 
 NCCL_LIBRARY = "libnccl.so.2"
 _EXTRA = "install densedemo's cuda extra (in a checkout: pip install '.[cuda]')"

@@ -19,11 +19,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from densedemo.cache import cache_dir
 from densedemo.errors import DenseDemoError
+from densedemo.files import cache_dir
 from densedemo.install import cuda
 from densedemo.install.horovod_edits import EDITS
-from densedemo.machine import nvidia_gpu_count, tensorflow_version, usable_cores
+from densedemo.runtime.host.machine import nvidia_gpu_count, tensorflow_version, usable_cores
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"

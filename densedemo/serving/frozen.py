@@ -3,14 +3,14 @@
 import numpy as np
 import tensorflow as tf
 
-from densedemo import machine
-from densedemo.checkpoint.parts import Checkpoint
-from densedemo.embedding.baseline import pool
-from densedemo.embedding.engine import Request
+from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.embedding.engines.base import Request
+from densedemo.embedding.engines.baseline import pool
 from densedemo.embedding.kernels.interface import ShardSpec
-from densedemo.embedding.kernels.portable.shard import first_values
+from densedemo.embedding.kernels.portable.shard import initial_values
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
+from densedemo.runtime.host import machine
 
 
 def check_room(checkpoint: Checkpoint) -> None:
@@ -24,7 +24,7 @@ def check_room(checkpoint: Checkpoint) -> None:
 
 
 class FrozenTable:
-    """Rows in the order of their keys. A key without a row reads its first value, as in evaluation."""
+    """Rows in the order of their keys. A key without a row reads its initial value, as in evaluation."""
 
     def __init__(self, checkpoint: Checkpoint, table: Table, stream: int) -> None:
         self._table, self._spec = table, ShardSpec.of(table, 0, 1, stream, "")
@@ -62,6 +62,6 @@ class FrozenTable:
             complaint = f"keys outside the fixed table {table.name}:"
             guards = [tf.debugging.Assert(tf.size(strangers) == 0, [complaint, strangers])]
         with tf.control_dependencies(guards):
-            fresh = first_values(strangers, self._spec)
+            fresh = initial_values(strangers, self._spec)
             vectors = tf.tensor_scatter_nd_update(tf.gather(self._values, rows), unseen, fresh)
         return pool(vectors, request)

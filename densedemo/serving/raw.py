@@ -39,7 +39,7 @@ def _vectors(dtype: tf.DType, names: list[str]) -> dict[str, tf.TensorSpec]:
 
 
 def _movielens(raw_ids: Mapping[str, np.ndarray]) -> Inputs:
-    """An unknown id becomes the key -1, which reads a first value."""
+    """An unknown id becomes the key -1, which reads an initial value."""
     known = {
         side: tf.Variable(raw_ids[f"{side}_ids"], trainable=False) for side in ("user", "item")
     }

@@ -7,15 +7,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.checkpoint.parts import Checkpoint
+from densedemo.checkpoint import state
+from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.schema import Schema
-from densedemo.embedding.engine import active_engine
-from densedemo.embedding.interaction import stock_ops_only
+from densedemo.embedding.engines.base import active_engine
 from densedemo.embedding.layer import answered_by, tables_of
+from densedemo.layers.interaction import stock_ops_only
 from densedemo.serving import frozen, raw, trained
 from densedemo.serving.raw import Inputs
-from densedemo.training import batches, feeding, saving
-from densedemo.training.reader import as_batch
+from densedemo.training.inputs import batches, feeding
+from densedemo.training.inputs.reader import as_batch
 
 
 def write(checkpoint: Checkpoint, function: str | None, folder: Path) -> dict[str, Any]:
@@ -24,8 +25,8 @@ def write(checkpoint: Checkpoint, function: str | None, folder: Path) -> dict[st
     schema = trained.schema_of(checkpoint)
     rebuilt = trained.rebuild(checkpoint, schema, function)
     model, stream_of = rebuilt.model, active_engine().stream_of
-    saving.check_fits(checkpoint, model, None, same_rows=False)
-    saving.assign_arrays(checkpoint, model, None)
+    state.check_fits(checkpoint, model, None, same_rows=False)
+    state.assign_arrays(checkpoint, model, None)
     tables = {t: frozen.FrozenTable(checkpoint, t, stream_of(t)) for t in tables_of(model)}
     keys = _key_inputs(model, schema)
     main = (schema and raw.raw_inputs(schema, dict(checkpoint.arrays("data/")))) or keys

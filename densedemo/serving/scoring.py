@@ -10,31 +10,31 @@ import numpy as np
 import pyarrow as pa
 
 from densedemo import console
-from densedemo.cluster.base import Cluster
+from densedemo.checkpoint import provenance, state
+from densedemo.comm.base import Communicator
 from densedemo.data.datafile import DataFile, open_data_file
 from densedemo.data.interactions import raw_ids_of
 from densedemo.data.paths import expand
-from densedemo.embedding.engine import activate
-from densedemo.embedding.exchange import ShardedEngine
+from densedemo.embedding.engines.base import activate
+from densedemo.embedding.engines.sharded import ShardedEngine
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import local_path, refuse_overwrite
 from densedemo.serving import trained
 from densedemo.serving.score_files import score_file
-from densedemo.training import provenance, saving
-from densedemo.training.reader import as_batch
+from densedemo.training.inputs.reader import as_batch
 from densedemo.training.trainer import Trainer
 
 _RESERVED = ("probability", "logit", "output", "label")
 
 
-def score(args: argparse.Namespace, cluster: Cluster) -> tuple[int, Path]:
+def score(args: argparse.Namespace, cluster: Communicator) -> tuple[int, Path]:
     """Returns the count of samples, and the checkpoint that was used."""
-    files = cluster.together(lambda: _open(args))
+    files = cluster.collectively(lambda: _open(args))
     engine = ShardedEngine(
         cluster, 0, args.kernels, console.info if cluster.is_first else lambda _: None
     )
     activate(engine)
-    checkpoint = saving.require(cluster.together(lambda: local_path(args.checkpoint)))
+    checkpoint = state.require(cluster.collectively(lambda: local_path(args.checkpoint)))
     engine.seed = checkpoint.manifest.seed
 
     def build() -> trained.Trained:
@@ -48,8 +48,8 @@ def score(args: argparse.Namespace, cluster: Cluster) -> tuple[int, Path]:
 
     if len({tuple(view) for view in cluster.gather(lambda: [f.content_id for f in files])}) > 1:
         raise SharedError("the workers see different data. Give all of them the same files.")
-    rebuilt = cluster.together(build)
-    saving.read(checkpoint, rebuilt.model, None, same_rows=False)
+    rebuilt = cluster.collectively(build)
+    state.read(checkpoint, rebuilt.model, None, same_rows=False)
     runs = [
         (file, start, min(start + args.batch_size, file.samples))
         for file in files
@@ -65,10 +65,10 @@ def score(args: argparse.Namespace, cluster: Cluster) -> tuple[int, Path]:
     total, done = sum(file.samples for file in files), 0
     labelled, ids = (
         all(f.schema.labels for f in files),
-        cluster.together(lambda: raw_ids_of(files[0])),
+        cluster.collectively(lambda: raw_ids_of(files[0])),
     )
     with ExitStack() as stack:
-        append = cluster.together(
+        append = cluster.collectively(
             lambda: cluster.is_first and stack.enter_context(score_file(local_path(args.output)))
         )
         bar = (

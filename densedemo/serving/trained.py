@@ -6,19 +6,20 @@ from typing import Any
 
 import keras
 
-from densedemo.checkpoint.parts import Checkpoint
+from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
 from densedemo.models.spec import ModelConfig
-from densedemo.training import feeding, job
-from densedemo.training.reader import as_batch
+from densedemo.training import job
+from densedemo.training.inputs import feeding
+from densedemo.training.inputs.reader import as_batch
 
 _NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers that trained
 
 
 @dataclass(frozen=True)
 class Trained:
-    model: keras.Model  # with first values; `saving` gives it the checkpoint's
+    model: keras.Model  # with initial values; `saving` gives it the checkpoint's
     gives_logits: bool  # known only of a runner's model
 
 
@@ -47,8 +48,8 @@ def rebuild(checkpoint: Checkpoint, schema: Schema | None, function: str | None)
                 "--model a function that wraps it in a functional model."
             )
         return Trained(model, "run" in notes)
-    for module in ("layer", "interaction"):  # registers their classes with Keras
-        importlib.import_module(f"densedemo.embedding.{module}")
+    for module in ("embedding.layer", "layers.interaction"):  # registers their classes with Keras
+        importlib.import_module(f"densedemo.{module}")
     try:
         model = keras.saving.deserialize_keras_object(_uncapped(notes.get("keras")))
         if not isinstance(model, keras.Function | keras.Sequential) or not model.built:

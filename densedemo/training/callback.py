@@ -6,11 +6,11 @@ from typing import Any
 
 import keras
 
-from densedemo.checkpoint import folder
-from densedemo.cluster import watch
-from densedemo.embedding.engine import active_engine
+from densedemo.checkpoint import api, state
+from densedemo.checkpoint.format import folder
+from densedemo.embedding.engines.base import active_engine
 from densedemo.errors import DenseDemoError
-from densedemo.training import checkpoints, saving
+from densedemo.runtime import watchdog
 from densedemo.training.series import Timetable
 
 
@@ -52,7 +52,7 @@ class CheckpointCallback(keras.callbacks.Callback):
             raise DenseDemoError(
                 "compile the model before resuming, or its optimizer state is lost."
             )
-        restored = checkpoints.restore(self._directory, model, model.optimizer, missing_ok=True)
+        restored = api.restore(self._directory, model, model.optimizer, missing_ok=True)
         place = restored.extra if isinstance(restored.extra, dict) else {}
         self.step, self.epoch, self.batch = (
             restored.step,
@@ -67,11 +67,11 @@ class CheckpointCallback(keras.callbacks.Callback):
         return self.epoch
 
     def on_train_begin(self, logs: Any = None) -> None:
-        series = checkpoints.series_at(self._directory)
+        series = api.series_at(self._directory)
         series.claim()
         series.refuse_others("Pass initial_epoch=callback.resume(model) to fit")
         self._compiled_rate = self._compiled_rate or _plain_rate(self.model)
-        self._signals = checkpoints.StopSignals()
+        self._signals = api.StopSignals()
         self._signals.__enter__()
         self._timetable.saved(0.0)
 
@@ -80,8 +80,8 @@ class CheckpointCallback(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self.step, self.batch = self.step + batch + 1 - self.batch, batch + 1
-        watch.at_step(self.step)
-        watch.progressed()
+        watchdog.at_step(self.step)
+        watchdog.progressed()
         if self._signals.received():
             self.on_train_end()
         elif self._timetable.is_due(self.step, self._signals.seconds):
@@ -98,7 +98,7 @@ class CheckpointCallback(keras.callbacks.Callback):
             return {n: v for n, v in logs.items() if isinstance(v, float) and math.isfinite(v)}
 
         if self._every_epoch or self._saved == (self.step, epoch):
-            self._save(saving.on_first(active_engine().cluster, figures))
+            self._save(state.on_first(active_engine().cluster, figures))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._save()
@@ -107,7 +107,7 @@ class CheckpointCallback(keras.callbacks.Callback):
     def _save(self, metrics: dict[str, float] | None = None) -> None:
         if self._saved == (self.step, self.epoch):
             return
-        checkpoints.save(
+        api.save(
             self._directory,
             self.model,
             self.model.optimizer,

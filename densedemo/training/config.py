@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NoReturn
 
 from densedemo import console
-from densedemo.cluster.watch import DEFAULT_TIMEOUT
 from densedemo.console import fraction, natural, positive_float, positive_int
 from densedemo.embedding.kernels import KERNEL_CHOICES
 from densedemo.embedding.rules import ALIASES, RULES
 from densedemo.errors import DenseDemoError
 from densedemo.flags import add_flags, flag, read_flags
 from densedemo.models.spec import ModelConfig
+from densedemo.runtime.watchdog import DEFAULT_TIMEOUT
 from densedemo.training import contradictions
 
 

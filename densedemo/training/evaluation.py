@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from densedemo.embedding.engine import active_engine
+from densedemo.embedding.engines.base import active_engine
 from densedemo.errors import DivergedError, SharedError
 from densedemo.training.config import RunConfig
+from densedemo.training.inputs.reader import BatchSource
 from densedemo.training.metrics import ClickMetrics, RankingMetrics
-from densedemo.training.reader import BatchSource
 from densedemo.training.trainer import Trainer
 
 

@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from densedemo.cluster.base import Cluster
+from densedemo.comm.base import Communicator
 from densedemo.data.opening import check_divides
-from densedemo.embedding.engine import activate
-from densedemo.embedding.exchange import ShardedEngine
+from densedemo.embedding.engines.base import activate
+from densedemo.embedding.engines.sharded import ShardedEngine
 from densedemo.embedding.kernels.choice import check_suit
 from densedemo.errors import DenseDemoError
 from densedemo.training import job, sizing
 from densedemo.training.config import RunConfig
-from densedemo.training.reader import BatchSource, as_batch
+from densedemo.training.inputs.reader import BatchSource, as_batch
 
 _SAMPLED_KEYS = 1 << 24
 _SAMPLED_STEPS = 512
 
 
-def forecast(config: RunConfig, cluster: Cluster, workers: int) -> dict[str, Any]:
+def forecast(config: RunConfig, cluster: Communicator, workers: int) -> dict[str, Any]:
     gpus = sizing.on_gpus(config)
     kernels = sizing.kernels_of(config, gpus)
     try:

@@ -6,30 +6,32 @@ from typing import Any
 
 import keras
 
-from densedemo.cluster.base import Cluster
+from densedemo.comm.base import Communicator
 from densedemo.data.fileset import Peers
 from densedemo.data.interactions import holds_interactions
 from densedemo.data.opening import check_divides
 from densedemo.data.reader import DEFAULT_BATCH_SIZE
 from densedemo.data.schema import Schema
 from densedemo.data.synthetic import SyntheticBatches
-from densedemo.embedding.baseline import BaselineEngine
-from densedemo.embedding.engine import Engine, active_engine
-from densedemo.embedding.exchange import ShardedEngine
+from densedemo.embedding.engines.base import Engine, active_engine
+from densedemo.embedding.engines.baseline import BaselineEngine
+from densedemo.embedding.engines.nvidia import NvidiaEngine
+from densedemo.embedding.engines.sharded import ShardedEngine
 from densedemo.embedding.layer import tables_of
-from densedemo.embedding.nvidia import NvidiaEngine
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.errors import DenseDemoError
 from densedemo.models.catalog import find_model
 from densedemo.models.spec import ModelConfig, ModelSpec
-from densedemo.training import feeding
+from densedemo.runtime.precision import POLICIES
 from densedemo.training.config import RunConfig
-from densedemo.training.precision import POLICIES
-from densedemo.training.reader import BatchSource, Reader, as_batch
+from densedemo.training.inputs import feeding
+from densedemo.training.inputs.reader import BatchSource, Reader, as_batch
 from densedemo.training.schedule import WarmUpAndDecay
 
 
-def make_engine(config: RunConfig, cluster: Cluster, announce: Callable[[str], None]) -> Engine:
+def make_engine(
+    config: RunConfig, cluster: Communicator, announce: Callable[[str], None]
+) -> Engine:
     if config.runner.baseline:
         return BaselineEngine(cluster, config.train.seed)
     if config.system.engine == "nvidia":
@@ -61,7 +63,7 @@ def _synthetic_data(config: RunConfig) -> BatchSource:
     schema = Schema(slots, data.nnz_per_slot or nnz, floats=floats)
     schema = schema.with_ranges([(slot * size, (slot + 1) * size) for slot in range(slots)])
     batch_size = data.global_batch_size or DEFAULT_BATCH_SIZE
-    cluster.together(lambda: check_divides(batch_size, cluster.size))
+    cluster.collectively(lambda: check_divides(batch_size, cluster.size))
     peers = Peers(cluster.process_index, cluster.process_count)
     return BatchSource(SyntheticBatches(schema, batch_size, peers, config.train.seed))
 

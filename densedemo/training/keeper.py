@@ -7,23 +7,23 @@ from typing import Any
 
 import keras
 
-from densedemo.checkpoint import folder
-from densedemo.checkpoint.parts import Checkpoint
-from densedemo.cluster import watch
-from densedemo.embedding.engine import active_engine
+from densedemo.checkpoint import provenance, state
+from densedemo.checkpoint.format import folder
+from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.pretrained import load_table
+from densedemo.checkpoint.weights import load_weights
+from densedemo.embedding.engines.base import active_engine
 from densedemo.embedding.layer import tables_of
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.errors import SharedError
 from densedemo.files import local_path
-from densedemo.training import provenance, saving
+from densedemo.runtime import watchdog
+from densedemo.runtime.precision import Precision
 from densedemo.training.config import RunConfig
-from densedemo.training.precision import Precision
-from densedemo.training.pretrained import load_table
-from densedemo.training.reader import BatchSource
+from densedemo.training.inputs.reader import BatchSource
 from densedemo.training.record import without_nan
 from densedemo.training.reporter import Reporter
 from densedemo.training.series import Series, Timetable
-from densedemo.training.weights import load_weights
 
 _NOT_WORTH_LISTING = ("resume", "init_from", "initial_weights", "initial_table")
 
@@ -52,7 +52,7 @@ class Keeper:
         self._best: float | None = None
         self._saved: tuple[int, bool] | None = None  # the step, and whether with metrics
         if self.series:
-            with watch.phase("checking the checkpoint folder"):
+            with watchdog.phase("checking the checkpoint folder"):
                 self.series.claim()
             self._source = self.series.find() if flags.resume else None
             self.series.refuse_others("Pass --resume to continue them")
@@ -68,11 +68,11 @@ class Keeper:
 
     def open(self, path: str) -> Checkpoint:
         """A checkpoint of another run, whose keys must mean what this run's do."""
-        with watch.phase("checking a checkpoint"):
-            source = saving.require(self._cluster.together(lambda: local_path(path)))
+        with watchdog.phase("checking a checkpoint"):
+            source = state.require(self._cluster.collectively(lambda: local_path(path)))
         batches = self._reader.batches
         ids = provenance.ids_digest(batches.raw_ids)
-        self._cluster.together(
+        self._cluster.collectively(
             lambda: provenance.check_same_keys(source, batches.schema, ids, batches.name)
         )
         return source
@@ -83,8 +83,8 @@ class Keeper:
         if self._source:
             if self.resumed:
                 self._warn_of_changes(self._source)
-            with watch.phase("restoring a checkpoint"):
-                saving.read(self._source, model, optimizer, same_rows=self.resumed)
+            with watchdog.phase("restoring a checkpoint"):
+                state.read(self._source, model, optimizer, same_rows=self.resumed)
             if self.resumed:
                 self._reporter.info(
                     f"Resumed from {self._source.path}, at step {self.first_step:,}"
@@ -92,8 +92,8 @@ class Keeper:
                 return
             self._reporter.info(f"Took the weights and optimizer state of {self._source.path}")
         elif path := files.initial_weights:
-            if saving.on_first(self._cluster, lambda: local_path(path).is_dir()):
-                saving.read(self.open(path), model, None, same_rows=False)
+            if state.on_first(self._cluster, lambda: local_path(path).is_dir()):
+                state.read(self.open(path), model, None, same_rows=False)
             else:
                 load_weights(model, path)
         tables = {table.name: table for table in tables_of(model)}
@@ -152,7 +152,9 @@ class Keeper:
             raise SharedError(
                 f"no runner wrote {source.path}, so it has no position. Use --init_from."
             )
-        self._cluster.together(lambda: provenance.check_same_batches(source, self._reader, cure))
+        self._cluster.collectively(
+            lambda: provenance.check_same_batches(source, self._reader, cure)
+        )
         run, self.first_step = notes["run"], source.manifest.step
         self.earlier_updates = run["earlier_updates"]
         same_evaluation = run.get("evaluated_on") == self._reader.batches.eval_identity

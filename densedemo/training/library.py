@@ -8,13 +8,12 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from densedemo import console
-from densedemo.cluster import startup, watch
-from densedemo.cluster.launch import Launch
 from densedemo.errors import DenseDemoError, SharedError
-from densedemo.training import exits
+from densedemo.runtime import exits, startup, watchdog
+from densedemo.runtime.launch import Launch
 
 if TYPE_CHECKING:
-    from densedemo.cluster.base import Cluster
+    from densedemo.comm.base import Communicator
 
 
 def init(
@@ -25,8 +24,8 @@ def init(
     kernels: str = "auto",
     seed: int = 0,
     table_device: str = "auto",
-    timeout: float = watch.DEFAULT_TIMEOUT,
-) -> "Cluster":
+    timeout: float = watchdog.DEFAULT_TIMEOUT,
+) -> "Communicator":
     """Joins the cluster. Every process calls it before it creates a tensor, dataset or model.
 
     Args:
@@ -37,7 +36,7 @@ def init(
             else all GPUs, else one.
         kernels: "native", "cuda", "portable", or "auto": native for tables in host memory, and
             cuda for tables on a GPU.
-        seed: of the tables' first values, of shuffling, and of Keras, NumPy and Python.
+        seed: of the tables' initial values, of shuffling, and of Keras, NumPy and Python.
         table_device: "cpu" keeps the tables of GPU workers in host memory.
         timeout: a job of several processes ends so many seconds after one dies, freezes or hangs.
 
@@ -46,15 +45,15 @@ def init(
     startup.load_tensorflow(verbose=True)
     import keras
 
-    from densedemo.embedding import engine
-    from densedemo.embedding.exchange import ShardedEngine
+    from densedemo.embedding.engines import base
+    from densedemo.embedding.engines.sharded import ShardedEngine
 
-    if engine.is_active():
-        return engine.active_engine().cluster
+    if base.is_active():
+        return base.active_engine().cluster
     if not timeout >= 5:
         raise DenseDemoError(f"timeout must be 5 seconds or more, not {timeout}.")
     if Launch.detect().size > 1:
-        watch.start(timeout, "the program's own code", watch.Pace.FREE)
+        watchdog.start(timeout, "the program's own code", watchdog.Pace.FREE)
     count, tuning = (
         num_devices or _devices_from_environment(),
         startup.Tuning(table_device=table_device),
@@ -65,10 +64,13 @@ def init(
     if cluster.devices.warning:
         console.warn(cluster.devices.warning)
     announce = console.info if cluster.is_first else lambda _: None
-    engine.activate(ShardedEngine(cluster, seed, kernels, announce))
+    base.activate(ShardedEngine(cluster, seed, kernels, announce))
     keras.utils.set_random_seed(seed)
-    for module in ("optimizer", "interaction"):  # registers their classes with Keras
-        importlib.import_module(f"densedemo.embedding.{module}")
+    for module in (
+        "embedding.optimizer",
+        "layers.interaction",
+    ):  # registers their classes with Keras
+        importlib.import_module(f"densedemo.{module}")
     return cluster
 
 
@@ -79,8 +81,8 @@ def _devices_from_environment() -> int | None:
     return int(text) if text else None
 
 
-def _end_job_on_failure(cluster: "Cluster") -> None:
-    from densedemo.cluster.base import OUT_OF_STEP
+def _end_job_on_failure(cluster: "Communicator") -> None:
+    from densedemo.comm.base import OUT_OF_STEP
 
     previous = sys.excepthook
 
@@ -90,7 +92,7 @@ def _end_job_on_failure(cluster: "Cluster") -> None:
         exits.crash(cluster, lambda: previous(kind, error, trace))
 
     def on_exit() -> None:
-        with watch.phase("leaving", watch.Pace.LEAVING):
+        with watchdog.phase("leaving", watchdog.Pace.LEAVING):
             if not cluster.all_are_leaving():
                 console.report_error(OUT_OF_STEP)
                 exits.leave(1)

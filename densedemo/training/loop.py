@@ -8,29 +8,29 @@ from typing import Any
 
 import keras
 
-from densedemo import machine
-from densedemo.cluster import watch
-from densedemo.cluster.base import Cluster
-from densedemo.cluster.signals import Signals
-from densedemo.embedding.engine import activate
+from densedemo.checkpoint.weights import save_weights
+from densedemo.comm.base import Communicator
+from densedemo.embedding.engines.base import activate
 from densedemo.embedding.layer import tables_of
 from densedemo.embedding.phases import Profiler
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
 from densedemo.files import check_writable, local_path
-from densedemo.tracing import nvtx_range, profiler_is_attached
-from densedemo.training import job, precision, record, sizing
+from densedemo.runtime import precision, watchdog
+from densedemo.runtime.host import machine
+from densedemo.runtime.signals import Signals
+from densedemo.runtime.tracing import nvtx_range, profiler_is_attached
+from densedemo.training import job, record, sizing
 from densedemo.training.config import RunConfig
 from densedemo.training.evaluation import Target, check_evaluation_flags, evaluate
 from densedemo.training.history import History
 from densedemo.training.keeper import Keeper
 from densedemo.training.reporter import Reporter
 from densedemo.training.trainer import Trainer
-from densedemo.training.weights import save_weights
 
 _STEPS_BETWEEN_TABLE_CHECKS = 1000
 
 
-def train(config: RunConfig, cluster: Cluster) -> dict[str, Any]:
+def train(config: RunConfig, cluster: Communicator) -> dict[str, Any]:
     """Trains and evaluates as the flags say, and returns the record of the run."""
     return Run(config, cluster).train()
 
@@ -38,26 +38,26 @@ def train(config: RunConfig, cluster: Cluster) -> dict[str, Any]:
 class Run:
     """Creating it checks the flags against the data and builds the model; every process does."""
 
-    def __init__(self, config: RunConfig, cluster: Cluster) -> None:
+    def __init__(self, config: RunConfig, cluster: Communicator) -> None:
         self.config, self.cluster = config, cluster
         self.reporter = reporter = Reporter(cluster.is_first)
         for warning in filter(None, cluster.gather(lambda: cluster.devices.warning)):
             reporter.warn(warning)
-        cluster.together(self._check_outputs)
+        cluster.collectively(self._check_outputs)
         self.precision = precision.choose(config.system.precision, cluster)
         self.engine = job.make_engine(config, cluster, reporter.info)
         activate(self.engine)
         self.reader = reader = job.open_data(config)
-        cluster.together(lambda: job.check_data(config, reader.schema, reader.batches.name))
+        cluster.collectively(lambda: job.check_data(config, reader.schema, reader.batches.name))
         reader.batches.check_trainable()
         self.steps = job.total_steps(config, reader.steps_per_epoch)
         self.target = Target(*config.train.target_metric) if config.train.target_metric else None
         self.eval_every = config.train.eval_every or (self.target and reader.steps_per_epoch)
         check_evaluation_flags(config, reader)
         self.keeper = keeper = Keeper(config, reader, reporter, self.precision)
-        self.model = cluster.together(lambda: job.build_model(config, reader.schema))
+        self.model = cluster.collectively(lambda: job.build_model(config, reader.schema))
         self.tables = tables_of(self.model)
-        cluster.together(lambda: sizing.check_fits(config, self.model, reader, cluster))
+        cluster.collectively(lambda: sizing.check_fits(config, self.model, reader, cluster))
 
         reporter.engine(config.runner.name, self.engine, self.precision.used)
         reporter.data(reader)
@@ -65,7 +65,7 @@ class Run:
         loss = keras.losses.BinaryCrossentropy(from_logits=True)
         self.optimizer = job.make_optimizer(config, reader.steps_per_epoch, keeper.earlier_updates)
         system = config.system
-        self.trainer = cluster.together(
+        self.trainer = cluster.collectively(
             lambda: Trainer(
                 self.model, self.optimizer, loss, xla=system.xla, run_eagerly=system.run_eagerly
             )
@@ -92,7 +92,7 @@ class Run:
         for line in record.summary(result):
             self.reporter.info(line)
         if output := files.output_dir:
-            self.cluster.together(lambda: record.write(result, output) if first else None)
+            self.cluster.collectively(lambda: record.write(result, output) if first else None)
         return result
 
     def _take_steps(self) -> None:
@@ -105,13 +105,13 @@ class Run:
             if due and self._evaluate():
                 self._save()  # which does nothing, unless this is the best so far
             while self.step < self.steps and not (self.signals.agreed or self.target_is_met()):
-                watch.at_step(self.step)
+                watchdog.at_step(self.step)
                 started = time.perf_counter()
                 phases = self.profiler.step() if self.profiler else nullcontext()
                 with self._saving_on_error(), nvtx_range(f"Iteration_{self.step}"), phases:
                     self.losses.append(next(stepper))
                 self.step_seconds.append(time.perf_counter() - started)
-                with watch.phase("between steps", watch.Pace.BRIEF):
+                with watchdog.phase("between steps", watchdog.Pace.BRIEF):
                     report(self.step, self.losses[-1])
                     self.step += 1
                     if not self.signals.received():
@@ -136,7 +136,7 @@ class Run:
         self._log()
         self._save()
         if self.config.files.final_weights and not self.signals.agreed:
-            with watch.phase("writing the final weights"):
+            with watchdog.phase("writing the final weights"):
                 save_weights(self.model, self.config.files.final_weights)
         if self.reader.eval_samples and not self.signals.agreed:
             self._evaluate()
@@ -165,7 +165,7 @@ class Run:
     def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
         while True:
             started = time.perf_counter()
-            with watch.phase("reading input", watch.Pace.BRIEF):
+            with watchdog.phase("reading input", watchdog.Pace.BRIEF):
                 batch = next(batches, None)
             if batch is None:
                 return
@@ -182,7 +182,7 @@ class Run:
                 yield batch
 
         if not self.metrics():
-            with self._saving_on_error(), watch.phase("evaluating", watch.Pace.BRIEF):
+            with self._saving_on_error(), watchdog.phase("evaluating", watchdog.Pace.BRIEF):
                 try:
                     metrics = evaluate(self.trainer, self.reader, batches())
                 except SharedError as error:
@@ -217,7 +217,9 @@ class Run:
         if history and figures:
             first = self.cluster.is_first
             with self._saving_on_error():
-                self.cluster.together(lambda: history.add(self.step, figures) if first else None)
+                self.cluster.collectively(
+                    lambda: history.add(self.step, figures) if first else None
+                )
 
     def _check_outputs(self) -> None:
         files = self.config.files

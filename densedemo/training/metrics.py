@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from densedemo.embedding.engine import active_engine
+from densedemo.embedding.engines.base import active_engine
 from densedemo.errors import DenseDemoError
 
 

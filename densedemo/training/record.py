@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from densedemo import __version__, machine
-from densedemo.cluster.base import Cluster
+from densedemo import __version__
+from densedemo.comm.base import Communicator
 from densedemo.files import staged
-from densedemo.timing import timing, warm_up_steps
-from densedemo.training import profile
+from densedemo.reporting import profile
+from densedemo.reporting.timing import timing, warm_up_steps
+from densedemo.runtime.host import machine
 
 if TYPE_CHECKING:
     from densedemo.training.loop import Run
@@ -65,7 +66,7 @@ def describe(run: "Run") -> dict[str, Any]:
     }
 
 
-def environment(cluster: Cluster) -> dict[str, Any]:
+def environment(cluster: Communicator) -> dict[str, Any]:
     """A collective. Workers in one process all report that process's peak memory."""
     gpus = tf.config.get_visible_devices("GPU")
     processes = cluster.gather(

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from densedemo import console
-from densedemo.cluster.launch import Launch
-from densedemo.embedding.engine import Engine
+from densedemo.embedding.engines.base import Engine
 from densedemo.embedding.table import Table
-from densedemo.training.reader import BatchSource
+from densedemo.runtime.launch import Launch
+from densedemo.training.inputs.reader import BatchSource
 
 _ADAM_ROWS_WORTH_A_WARNING = 1_000_000
 _FEWEST_ROWS_OF_A_SKEW = 16

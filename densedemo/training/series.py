@@ -12,14 +12,14 @@ import keras
 import numpy as np
 from filelock import FileLock, Timeout
 
-from densedemo.checkpoint import folder
-from densedemo.checkpoint.parts import Checkpoint
-from densedemo.cluster import watch
-from densedemo.embedding.engine import active_engine
+from densedemo.checkpoint import state
+from densedemo.checkpoint.format import folder
+from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.embedding.engines.base import active_engine
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import local_path, writing
-from densedemo.training import saving
+from densedemo.runtime import watchdog
 
 _SECONDS_TO_APPEAR = 5  # a network file system shows a new file late
 _SECONDS_FOR_THE_LOCK = 15  # the workers of a killed job take a moment to go
@@ -35,7 +35,7 @@ class Series:
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self._cluster = active_engine().cluster
-        self.directory = self._cluster.together(lambda: local_path(directory))
+        self.directory = self._cluster.collectively(lambda: local_path(directory))
         self.newest: Path | None = None
         self._damaged: list[Path] = []
         self._claimed = False
@@ -56,7 +56,7 @@ class Series:
                 _lock(directory)
             return folder.begin(directory).name
 
-        probe = directory / saving.on_first(cluster, begin)
+        probe = directory / state.on_first(cluster, begin)
 
         def write_probe() -> None:
             deadline = time.monotonic() + _SECONDS_TO_APPEAR
@@ -75,7 +75,7 @@ class Series:
         except SharedError:
             folder.abandon(probe)
             raise
-        saving.on_first(cluster, lambda: folder.abandon(probe))
+        state.on_first(cluster, lambda: folder.abandon(probe))
         self._claimed = True
 
     def refuse_others(self, cure: str) -> None:
@@ -89,18 +89,18 @@ class Series:
                     "name another folder."
                 )
 
-        saving.on_first(self._cluster, check)
+        state.on_first(self._cluster, check)
 
     def find(self) -> Checkpoint | None:
         """The newest whole checkpoint, which the job then continues."""
-        with watch.phase("checking a checkpoint"):
-            checkpoint, self._damaged = saving.find(self.directory)
+        with watchdog.phase("checking a checkpoint"):
+            checkpoint, self._damaged = state.find(self.directory)
         in_series = checkpoint and checkpoint.path != self.directory
         self.newest = checkpoint.path if checkpoint and in_series else None
         return checkpoint
 
     def best_value(self, metric: str) -> float | None:
-        return saving.on_first(self._cluster, lambda: folder.best_in(self.directory, metric)[1])
+        return state.on_first(self._cluster, lambda: folder.best_in(self.directory, metric)[1])
 
     def add(
         self,
@@ -112,20 +112,20 @@ class Series:
         keep: int | None,
         keep_best: str | None,
     ) -> Path:
-        with watch.phase("saving a checkpoint"):
+        with watchdog.phase("saving a checkpoint"):
             self.claim()
             self.refuse_others("Restore it first")
             if self.newest and step < folder.step_of(self.newest):
                 raise SharedError(f"step {step} comes before {self.newest}. Name another folder.")
-            saving.on_first(self._cluster, lambda: list(map(folder.set_aside, self._damaged)))
+            state.on_first(self._cluster, lambda: list(map(folder.set_aside, self._damaged)))
             self._damaged = []
-            metrics = saving.on_first(  # a step that is saved again keeps those that it had
+            metrics = state.on_first(  # a step that is saved again keeps those that it had
                 self._cluster,
                 lambda: notes.get("metrics") or folder.metrics_at(self.directory, step),
             )
             notes = {**notes, "metrics": metrics}
-            self.newest = saving.write(self.directory, model, optimizer, step, notes, data_arrays)
-            saving.on_first(self._cluster, lambda: folder.prune(self.directory, keep, keep_best))
+            self.newest = state.write(self.directory, model, optimizer, step, notes, data_arrays)
+            state.on_first(self._cluster, lambda: folder.prune(self.directory, keep, keep_best))
         return self.newest
 
 

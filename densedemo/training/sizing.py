@@ -8,20 +8,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from densedemo import machine
-from densedemo.cluster.base import Cluster
-from densedemo.embedding.engine import Request
+from densedemo.comm.base import Communicator
+from densedemo.embedding.engines.base import Request
 from densedemo.embedding.features import OUTPUT_NAME
-from densedemo.embedding.interaction import stock_ops_only
 from densedemo.embedding.kernels import memory as kernel_memory
 from densedemo.embedding.layer import answered_by, tables_of
 from densedemo.embedding.recording import mark_of
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-from densedemo.training import batches, feeding
+from densedemo.layers.interaction import stock_ops_only
+from densedemo.runtime.host import machine
 from densedemo.training.config import RunConfig
-from densedemo.training.reader import BatchSource, as_batch
+from densedemo.training.inputs import batches, feeding
+from densedemo.training.inputs.reader import BatchSource, as_batch
 
 _RUNTIME_BYTES = 780 << 20  # a process that trains a tiny model, on TensorFlow 2.22
 # Ops that allocate their result. Element-wise ops mostly write over their input.
@@ -179,7 +179,7 @@ def host_limit(config: RunConfig) -> int:
 
 
 def check_fits(
-    config: RunConfig, model: keras.Model, reader: BatchSource, cluster: Cluster
+    config: RunConfig, model: keras.Model, reader: BatchSource, cluster: Communicator
 ) -> None:
     """Refuses a CPU job that needs more than its host has, before growing tables add to it."""
     devices = cluster.devices

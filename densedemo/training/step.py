@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from densedemo.cluster import watch
 from densedemo.embedding import checks
-from densedemo.training import batches
+from densedemo.runtime import watchdog
+from densedemo.training.inputs import batches
 
 _CURE = "Use a smaller batch, more workers or smaller tables"
 
@@ -18,7 +18,7 @@ class Step:
 
     def __init__(self, build: Callable[..., Any], eager: bool, name: str) -> None:
         self._build, self._eager, self._name = build, eager, name
-        self._pace = watch.Pace.LONG  # a graph's first run optimises and compiles it
+        self._pace = watchdog.Pace.LONG  # a graph's first run optimises and compiles it
         self._specs: Any = None
         self._function: Any = None
         self._checks: list[checks.Check] = []
@@ -30,16 +30,16 @@ class Step:
         if specs != self._specs:
             flag = tf.TensorSpec([])
             function = tf.function(lambda *args: self._graph(*args), autograph=False)
-            with watch.phase(f"tracing the {self._name}"):
+            with watchdog.phase(f"tracing the {self._name}"):
                 self._function = function.get_concrete_function(specs, flag, flag)
-            self._specs, self._pace = specs, watch.Pace.LONG
+            self._specs, self._pace = specs, watchdog.Pace.LONG
         return self._function
 
     def __call__(self, batch: Any, active: float, failed: float) -> dict[str, Any]:
         function = self._graph if self._eager else self.traced(batch)
-        with watch.phase(self._name, self._pace), checks.memory_for(f"the {self._name}", _CURE):
+        with watchdog.phase(self._name, self._pace), checks.memory_for(f"the {self._name}", _CURE):
             result, verdicts = function(batch, tf.constant(active), tf.constant(failed))
-        self._pace = watch.Pace.BRIEF
+        self._pace = watchdog.Pace.BRIEF
         for check, (verdict, values) in zip(self._checks, verdicts, strict=True):
             replace(check, failed=verdict, values=values).raise_if_failed()
         return dict(result)

@@ -7,13 +7,14 @@ import keras
 import tensorflow as tf
 
 from densedemo import console
-from densedemo.cluster import onednn, watch
 from densedemo.embedding import checks, phases
-from densedemo.embedding.engine import active_engine
+from densedemo.embedding.engines.base import active_engine
 from densedemo.embedding.layer import tables_of
 from densedemo.embedding.optimizer import Agreed, Optimizer
 from densedemo.errors import DenseDemoError, SharedError
-from densedemo.training import batches, feeding
+from densedemo.runtime import watchdog
+from densedemo.runtime.host import onednn
+from densedemo.training.inputs import batches, feeding
 from densedemo.training.step import Step
 from densedemo.training.xla import with_compiled_tower
 
@@ -117,7 +118,7 @@ class Trainer:
         share_failure()
         if not any(self._cluster.gather(lambda: batch is not None)):
             return
-        nothing = self._cluster.together(lambda: _empty_batch(batch, data))
+        nothing = self._cluster.collectively(lambda: _empty_batch(batch, data))
         self._prepare(nothing, training)
         while True:
             if batch is None and self._cluster.process_count == 1:
@@ -132,7 +133,7 @@ class Trainer:
             yield batch, result
             batch = None if batch is None else fetch()
 
-    @watch.phase("building the model")
+    @watchdog.phase("building the model")
     def _prepare(self, batch: Any, training: bool) -> None:
         """Creates all variables before any step is traced."""
         if training and (self.optimizer is None or self._loss is None or batch[1] is None):

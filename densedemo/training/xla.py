@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.embedding.interaction import stock_ops_only
 from densedemo.embedding.layer import Embedding
 from densedemo.errors import DenseDemoError
+from densedemo.layers.interaction import stock_ops_only
 
 
 def with_compiled_tower(model: keras.Model) -> Callable[..., Any]:

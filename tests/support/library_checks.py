@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 import densedemo
-from densedemo.embedding.engine import activate
-from densedemo.embedding.exchange import ShardedEngine
-from densedemo.hashing import first_values
+from densedemo.embedding.engines.base import activate
+from densedemo.embedding.engines.sharded import ShardedEngine
+from densedemo.hashing import initial_values
 from tests.support import bags, graphs
 
 cluster = densedemo.init()
@@ -33,7 +33,7 @@ def use(kernels):
 
 def weights_of(model):
     densedemo.save_weights(model, FOLDER / "weights.npz")
-    return cluster.together(lambda: dict(np.load(FOLDER / "weights.npz")))
+    return cluster.collectively(lambda: dict(np.load(FOLDER / "weights.npz")))
 
 
 def features(kernels, rule, which="few"):
@@ -59,7 +59,7 @@ def features(kernels, rule, which="few"):
     for name, (width, keys) in bags.TABLES.items():
         start[f"{name}/keys"] = keys
         start[f"{name}/values"] = random.normal(0, 0.3, (len(keys), width)).astype(np.float32)
-    cluster.together(lambda: cluster.is_first and np.savez(FOLDER / "start.npz", **start))
+    cluster.collectively(lambda: cluster.is_first and np.savez(FOLDER / "start.npz", **start))
     densedemo.load_weights(model, FOLDER / "start.npz")
 
     losses = list(
@@ -88,7 +88,7 @@ def exchanges(draw):
 
 
 def exchange(kernels):
-    """Any keys read their first values, and one SGD step moves each row by its summed gradient."""
+    """Any keys read their initial values, and one SGD step moves each row by its summed gradient."""
     engine, examples = use(kernels), []
 
     @settings(max_examples=30, derandomize=True, database=None, phases=[Phase.generate])
@@ -113,7 +113,7 @@ def check_exchange(engine, shapes, wanted):
     optimizer.prepare(layer.trainable_weights)
 
     def first(table, keys):
-        return first_values(np.array(keys, np.int64), table.width, engine.stream_of(table), 0.05)
+        return initial_values(np.array(keys, np.int64), table.width, engine.stream_of(table), 0.05)
 
     def upstream(feature, rank):
         t, keys = wanted[feature]
@@ -188,7 +188,7 @@ def uneven_dataset():
 
 def assert_trained_by_sgd(engine, model, start, batches, losses=None):
     (table,) = model.layers[1].tables
-    rows = first_values(np.arange(9), 2, engine.stream_of(table), 0.05).astype(np.float64)
+    rows = initial_values(np.arange(9), 2, engine.stream_of(table), 0.05).astype(np.float64)
     kernel, bias, expected = start["out/kernel"][:, 0].astype(np.float64), 0.0, []
     for keys in batches:
         errors = rows[keys] @ kernel + bias - np.sin(keys)

@@ -90,10 +90,12 @@ def main(folder):
 
     from unittest import mock
 
-    from densedemo.cluster import base, devices, mirrored
-    from densedemo.embedding import exchange
+    from densedemo.comm import base, mirrored
+    from densedemo.embedding.engines import sharded
     from densedemo.embedding.kernels import build, compilers
-    from densedemo.training import batches, config, loop
+    from densedemo.runtime import devices
+    from densedemo.training import config, loop
+    from densedemo.training.inputs import batches
 
     class LogicalGpus(devices.Devices):
         names = property(lambda self: [f"/device:CPU:{i + 1}" for i in range(self.count)])
@@ -109,7 +111,7 @@ def main(folder):
             return super().submit(on_first)
 
     def kernels(choice, *_):
-        return chosen[choice].load() if choice in chosen else exchange.PortableKernels()
+        return chosen[choice].load() if choice in chosen else sharded.PortableKernels()
 
     chosen = {"cuda": build.emulated(), "native": build.native_for_this_cpu()}
     real = build.cuda_for(compilers.COMMON_GPUS, None)
@@ -118,7 +120,7 @@ def main(folder):
     real.load()
     place = _placer()
     with (
-        mock.patch.object(exchange, "choose_kernels", kernels),
+        mock.patch.object(sharded, "choose_kernels", kernels),
         mock.patch.object(base, "ThreadPoolExecutor", Threads),
     ):
         for name, (workers, words) in json.loads((folder / "jobs.json").read_text()).items():

@@ -8,8 +8,8 @@ import os
 import sys
 from pathlib import Path
 
-from densedemo.cluster import startup
 from densedemo.errors import SharedError
+from densedemo.runtime import startup
 from densedemo.training.config import RUNNERS, parse
 
 

@@ -18,12 +18,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from densedemo import cuda_toolkits
 from densedemo.bench.gpu_check import report, workloads
 from densedemo.bench.gpu_check.report import Outcome
 from densedemo.bench.gpu_check.stages import RECORD
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_writable, staged
+from densedemo.runtime.host import cuda_toolkits
 
 STAGES = ("conformance", "sanitizer", "generator", "benchmark")
 _SECONDS = {"machine": 45, "build": 150, "checks": 120}  # the benchmark has what is left

@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from densedemo import machine
 from densedemo.bench.gpu_check import workloads
 from densedemo.data.generate import Generator
 from densedemo.data.schema import Schema
 from densedemo.embedding.kernels import compilers
 from densedemo.embedding.kernels.conformance import array_kernels, cases
 from densedemo.embedding.kernels.ctypes_core import Core
+from densedemo.runtime.host import machine
 
 RECORD = "record: "
 Record = dict[str, Any]

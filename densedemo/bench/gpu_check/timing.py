@@ -14,7 +14,7 @@ from densedemo.bench.gpu_check.workloads import Workload
 from densedemo.bench.programs.common import KEY_BATCHES
 from densedemo.embedding.kernels.ctypes_core import Core
 from densedemo.embedding.rules import Rule
-from densedemo.hashing import first_values
+from densedemo.hashing import initial_values
 
 _ROUNDS, _STEPS_ON_A_GPU = 3, 20
 _COMPARED_KEYS = 1000  # of each table
@@ -76,8 +76,8 @@ def measure(core: Core, work: Workload) -> dict[str, Any]:
 def _compare_first_steps(work: Workload, ours: CoreStep, peer: TorchStep, keys: np.ndarray) -> None:
     """No rule's step depends on the weights, so PyTorch's rows, from zero, must be our change."""
     start = ours.vectors(keys)
-    initial = first_values(keys.ravel(), work.width, 0, 0.05)
-    np.testing.assert_array_equal(start.reshape(initial.shape), initial, "the first values")
+    initial = initial_values(keys.ravel(), work.width, 0, 0.05)
+    np.testing.assert_array_equal(start.reshape(initial.shape), initial, "the initial values")
     ours(0)
     peer(0)
     moved, expected = ours.vectors(keys) - start, peer.vectors(keys)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from densedemo import machine
-from densedemo.cluster.allocator import use_allocator
-from densedemo.timing import timing
+from densedemo.reporting.timing import timing
+from densedemo.runtime.host import machine
+from densedemo.runtime.host.allocator import use_allocator
 
 RATE = 0.001
 KEY_BATCHES = 4  # with the warm-up's five steps, a growing table has seen every key

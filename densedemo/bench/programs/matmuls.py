@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 from densedemo.bench.programs import common
-from densedemo.cluster import startup
+from densedemo.runtime import startup
 
 
 def main() -> None:

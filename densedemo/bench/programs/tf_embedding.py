@@ -4,15 +4,15 @@ import argparse
 from typing import Any
 
 from densedemo.bench.programs import common
-from densedemo.cluster import startup
+from densedemo.runtime import startup
 
 
 def our_step(args: argparse.Namespace, cluster: Any) -> Any:
     import tensorflow as tf
 
     import densedemo
-    from densedemo.embedding.engine import activate
-    from densedemo.embedding.exchange import ShardedEngine
+    from densedemo.embedding.engines.base import activate
+    from densedemo.embedding.engines.sharded import ShardedEngine
 
     activate(ShardedEngine(cluster, kernels=args.engine))
     table = densedemo.Table("table", args.width, rows=None if args.growing else args.rows)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from densedemo import machine
 from densedemo.bench.programs import common
+from densedemo.runtime.host import machine
 
 
 def fbgemm_step(args: argparse.Namespace, offsets: Any) -> Any:

@@ -14,10 +14,10 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
-from densedemo import machine
 from densedemo.bench.programs import common
-from densedemo.cluster.allocator import use_allocator
 from densedemo.data.datafile import DataFile, open_data_file
+from densedemo.runtime.host import machine
+from densedemo.runtime.host.allocator import use_allocator
 
 
 def batches_of(file: DataFile, args: argparse.Namespace, rank: int, names: list[str]) -> list[Any]:

@@ -18,14 +18,13 @@ from typing import Any
 import tensorflow as tf
 from filelock import FileLock
 
-from densedemo.cache import cache_dir
-from densedemo.cuda_toolkits import OLDEST_CUDA, Toolkit
 from densedemo.embedding.kernels import compilers
 from densedemo.embedding.kernels.compiled import CompiledKernels
 from densedemo.embedding.kernels.compilers import COMMON_GPUS, SOURCES
 from densedemo.errors import DenseDemoError
-from densedemo.files import staged
-from densedemo.machine import cpu_field, cpu_name, usable_cores
+from densedemo.files import cache_dir, staged
+from densedemo.runtime.host.cuda_toolkits import OLDEST_CUDA, Toolkit
+from densedemo.runtime.host.machine import cpu_field, cpu_name, usable_cores
 
 _X86 = platform.machine() == "x86_64"
 _FOR_THIS_CPU = ["-march=native", "-mprefer-vector-width=512"] if _X86 else ["-mcpu=native"]

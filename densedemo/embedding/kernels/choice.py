@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from densedemo.cluster.base import Cluster
-from densedemo.cluster.devices import Devices
+from densedemo.comm.base import Communicator
 from densedemo.embedding.kernels import KERNEL_CHOICES, build, self_check
 from densedemo.embedding.kernels.interface import Kernels
 from densedemo.embedding.kernels.portable.lookup import PortableKernels
 from densedemo.errors import DenseDemoError, SharedError
+from densedemo.runtime.devices import Devices
 
 
-def choose_kernels(choice: str, cluster: Cluster, announce: Callable[[str], None]) -> Kernels:
+def choose_kernels(choice: str, cluster: Communicator, announce: Callable[[str], None]) -> Kernels:
     """All processes call this, and all get the same set."""
     if choice not in KERNEL_CHOICES:
         raise SharedError(f"unknown kernels {choice!r}; choose from {', '.join(KERNEL_CHOICES)}.")
@@ -20,7 +20,7 @@ def choose_kernels(choice: str, cluster: Cluster, announce: Callable[[str], None
     wanted = choice if choice != "auto" else "native" if devices.tables_on_host else "cuda"
     prepare = _native if wanted == "native" else _cuda
     try:
-        return cluster.together(lambda: prepare(devices, announce).load())
+        return cluster.collectively(lambda: prepare(devices, announce).load())
     except SharedError as error:
         if choice != "auto":
             raise SharedError(

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from densedemo import cuda_toolkits
-from densedemo.cuda_toolkits import OLDEST_CUDA, Toolkit
 from densedemo.errors import DenseDemoError
+from densedemo.runtime.host import cuda_toolkits
+from densedemo.runtime.host.cuda_toolkits import OLDEST_CUDA, Toolkit
 
 SOURCES = Path(__file__).parent / "csrc"
 LIBRARY_FLAGS = ["-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"]

@@ -31,7 +31,7 @@ class ShardSpec:
     fixed_keys: range  # by row
     max_rows: int  # of this shard, if it grows
     stream: int
-    unit: float  # the step between possible first values
+    unit: float  # the step between possible initial values
     device: str
 
     @classmethod
@@ -131,7 +131,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def serve(self, asked: Received) -> tuple[Tensor, Any]:
-        """The vectors, and the rows found. A key with no row reads its first value."""
+        """The vectors, and the rows found. A key with no row reads its initial value."""
 
     def suits_local(self, tables: list[Table]) -> bool:
         """Whether a lone worker should call `serve_locally` in place of routing."""

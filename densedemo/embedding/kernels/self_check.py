@@ -17,12 +17,12 @@ from typing import Any
 import tensorflow as tf
 from filelock import FileLock
 
-from densedemo import machine
 from densedemo.embedding.kernels import build, compilers
 from densedemo.embedding.kernels.conformance import cases
 from densedemo.embedding.kernels.conformance.job import Subject
 from densedemo.embedding.kernels.interface import Kernels
 from densedemo.errors import DenseDemoError
+from densedemo.runtime.host import machine
 
 _SECONDS = 240
 _FAILED = "self-check failed: "

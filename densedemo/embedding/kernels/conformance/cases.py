@@ -22,7 +22,7 @@ from densedemo.embedding.request import Refusal, Request
 from densedemo.embedding.rules import RULES, Rule
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-from densedemo.hashing import first_values
+from densedemo.hashing import initial_values
 
 Case = Callable[[Subject, Draw], None]
 
@@ -65,7 +65,7 @@ def _train(
 
 @_case(Cost.QUICK)
 def extreme_keys(subject: Subject, draw: Draw) -> None:
-    """Reading gives the first values bit for bit and creates no row; training creates them."""
+    """Reading gives the initial values bit for bit and creates no row; training creates them."""
     growing, far = Table("growing", 17), Table("far", 3, rows=7, first_key=-(2**62) + 7)
     for workers in (0, 3):
         job = Job(subject, [growing, far], workers)
@@ -347,7 +347,7 @@ def more_than_2_31_floats(subject: Subject, draw: Draw) -> None:
     keys, gradient = np.array([0, 2**21 - 1, 2**21, 2**21 + 7]), draw.quarters((4, 1024))
     asked = Local([shard], [table], [subject.request(Request(table, keys))])
     (vectors,), rows, _ = kernels.serve_locally(asked)
-    start = first_values(keys, table.width, 5, table.init_scale)
+    start = initial_values(keys, table.width, 5, table.init_scale)
     assert_array_equal(subject.to_host(vectors), start)
     rate, scale = (subject.to_device(np.array(x, np.float32)) for x in (RATE, SCALE))
     kernels.update([(asked, rows, [subject.to_device(gradient)])], Rule("sgd"), rate, scale)

@@ -5,7 +5,7 @@ import numpy as np
 from densedemo.embedding.request import Request
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
-from densedemo.hashing import first_values
+from densedemo.hashing import initial_values
 
 
 def bag_count(request: Request) -> int:
@@ -102,7 +102,7 @@ class WholeTable:
 
     def _fresh(self, keys: np.ndarray) -> list[np.ndarray]:
         table, fill = self.table, float(np.float32(self.rule.state_fill))
-        values = first_values(keys, table.width, self.stream, table.init_scale).astype(float)
+        values = initial_values(keys, table.width, self.stream, table.init_scale).astype(float)
         return [
             values,
             *(np.full((len(keys), n), fill) for n in self.rule.state_widths(table.width)),

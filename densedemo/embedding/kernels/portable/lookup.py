@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from densedemo.cluster import int64_ops
+from densedemo.comm import int64_ops
 from densedemo.embedding import pooling
 from densedemo.embedding.kernels.interface import Kernels, Received, Route, Shard, ShardSpec
 from densedemo.embedding.kernels.portable.shard import PortableShard

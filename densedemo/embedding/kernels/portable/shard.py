@@ -16,8 +16,8 @@ _FIRST_CAPACITY = 64
 _PIECE_FLOATS = 1 << 20
 
 
-def first_values(keys: tf.Tensor, spec: ShardSpec) -> tf.Tensor:
-    """`hashing.first_values` in stock ops. Int64 arithmetic wraps just as uint64 does."""
+def initial_values(keys: tf.Tensor, spec: ShardSpec) -> tf.Tensor:
+    """`hashing.initial_values` in stock ops. Int64 arithmetic wraps just as uint64 does."""
 
     def mix(x: tf.Tensor) -> tf.Tensor:
         for shift, factor in ((30, MIX_1), (27, MIX_2), (31, None)):
@@ -62,7 +62,7 @@ class PortableShard(Shard):
                         self._index.remove(tf.gather(self._keys, rows)[:, 0])
                 else:
                     keys = spec.fixed_keys.start + rows * spec.workers
-                    _put(self._values, rows, first_values(keys, spec))
+                    _put(self._values, rows, initial_values(keys, spec))
                 for matrix in self._state:
                     _put(matrix, rows, tf.fill([len(rows), matrix.shape[1]], self._state_fill))
             if self._grows:
@@ -112,7 +112,7 @@ class PortableShard(Shard):
         if not self._grows:
             return vectors  # a key outside the table is an error, found by its bounds
         unseen = tf.where(rows < 0)
-        fresh = first_values(tf.gather(keys, unseen[:, 0]), self.spec)
+        fresh = initial_values(tf.gather(keys, unseen[:, 0]), self.spec)
         return tf.tensor_scatter_nd_update(vectors, unseen, fresh)
 
     def claim(self, keys: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -128,7 +128,7 @@ class PortableShard(Shard):
         missing = missing[: end - count]
         new_keys, new_rows = tf.gather(keys, missing[:, 0]), tf.range(count, end)
         tf.cond(end > self._capacity(), lambda: self._grow(end), lambda: None)
-        _put(self._values, new_rows, first_values(new_keys, self.spec))
+        _put(self._values, new_rows, initial_values(new_keys, self.spec))
         _put(self._keys, new_rows, new_keys[:, tf.newaxis])
         with tf.device(_HOST):
             self._index.insert(new_keys, new_rows)

@@ -1,0 +1,1 @@
+"""Checkpoints and table files on disk (docs/checkpoint-format.md). No TensorFlow."""

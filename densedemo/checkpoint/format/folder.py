@@ -1,0 +1,161 @@
+"""A folder of checkpoints: finding them, adding one so that it appears whole, and dropping old ones."""
+
+import os
+import re
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from densedemo.checkpoint.format.manifest import (
+    ARRAYS,
+    MANIFEST,
+    Manifest,
+    read_manifest,
+    unreadable,
+)
+from densedemo.errors import DenseDemoError
+from densedemo.files import sync, writing
+
+BEST = "best"
+_NAME = re.compile(r"step-([0-9]+)(?:\.([0-9]+))?")
+_UNFINISHED = ".unfinished-"
+_FALLING = r"loss|error|entropy|(^|_)(r?mse|mae)$"
+_RISING = r"auc|accuracy|precision|recall|f1|ndcg|hr_at"
+
+
+def has_step_name(path: Path) -> bool:
+    return bool(_NAME.fullmatch(path.name))
+
+
+def step_of(checkpoint: Path) -> int:
+    return order(checkpoint)[0]
+
+
+def order(checkpoint: Path) -> tuple[int, int]:
+    match = _NAME.fullmatch(checkpoint.name)
+    assert match
+    return int(match[1]), int(match[2] or 0)
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Newest first. They may be damaged."""
+    try:
+        found = [path for path in folder.iterdir() if _NAME.fullmatch(path.name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise unreadable(folder, error) from error
+    return sorted(found, key=order, reverse=True)
+
+
+def is_checkpoint(path: Path) -> bool:
+    return os.path.exists(path / MANIFEST) or os.path.exists(path / ARRAYS)
+
+
+def candidates(path: Path) -> list[Path]:
+    """The checkpoint itself, or those of a folder."""
+    return [path] if is_checkpoint(path) else checkpoints_in(path)
+
+
+def none_found(path: Path) -> DenseDemoError:
+    what = "holds no checkpoint" if os.path.exists(path) else "does not exist"
+    return DenseDemoError(f"{path} {what}. Name a --checkpoint_dir, or a step-* folder in one.")
+
+
+def begin(folder: Path) -> Path:
+    """Clears away what a killed job left, and returns a hidden folder to write into."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for leftover in folder.glob(f"{_UNFINISHED}*"):
+            abandon(leftover)
+        (unfinished := _hidden_name(folder)).mkdir()
+    return unfinished
+
+
+def abandon(unfinished: Path) -> None:
+    shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def commit(unfinished: Path, manifest: Manifest) -> Path:
+    """For when all other files are synced. One rename makes the checkpoint exist."""
+    folder = unfinished.parent
+    # A step that is saved again gets a new name, so that there is never a moment without it.
+    same_step = [path for path in checkpoints_in(folder) if step_of(path) == manifest.step]
+    again = f".{order(same_step[0])[1] + 1}" if same_step else ""
+    final = folder / f"step-{manifest.step:09d}{again}"
+    with writing(final):
+        (unfinished / MANIFEST).write_bytes(manifest.encode())
+        sync(unfinished / MANIFEST)
+        sync(unfinished)
+        unfinished.rename(final)
+        sync(folder)
+        for path in same_step:
+            _remove(path)
+    return final
+
+
+def set_aside(damaged: Path) -> None:
+    """Keeps a damaged checkpoint for its owner to look at, where no job finds it."""
+    with writing(damaged), suppress(FileNotFoundError):
+        damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{secrets.token_hex(2)}"))
+
+
+def goal_of(keep_best: str) -> tuple[str, bool]:
+    """A metric's name, and whether it should fall."""
+    if keep_best.startswith(("min:", "max:")):
+        return keep_best[4:], keep_best.startswith("min:")
+    falls, rises = (bool(re.search(names, keep_best.lower())) for names in (_FALLING, _RISING))
+    if falls == rises:
+        raise DenseDemoError(
+            f"it is not known whether {keep_best} should fall or rise. "
+            f"Write min:{keep_best} or max:{keep_best}."
+        )
+    return keep_best, falls
+
+
+def is_better(keep_best: str, value: float, than: float | None) -> bool:
+    return than is None or (value < than if goal_of(keep_best)[1] else value > than)
+
+
+def metrics_at(folder: Path, step: int) -> dict[str, float]:
+    for path in checkpoints_in(folder):
+        with suppress(DenseDemoError):
+            if step_of(path) == step:
+                return read_manifest(path).notes.get("metrics", {})
+    return {}
+
+
+def best_in(folder: Path, metric: str) -> tuple[Path | None, float | None]:
+    """The earliest of the checkpoints with the best value of a metric, and that value."""
+    best: tuple[Path | None, float | None] = None, None
+    for path in reversed(checkpoints_in(folder)):
+        with suppress(DenseDemoError):
+            value = read_manifest(path).notes.get("metrics", {}).get(goal_of(metric)[0])
+            if value is not None and is_better(metric, value, best[1]):
+                best = path, value
+    return best
+
+
+def prune(folder: Path, keep: int | None, keep_best: str | None) -> None:
+    """Leaves the newest `keep`, and the one that the link `best` names."""
+    link, best = folder / BEST, best_in(folder, keep_best)[0] if keep_best else None
+    if not best and link.is_symlink() and _NAME.fullmatch(os.readlink(link)):
+        step = step_of(Path(os.readlink(link)))  # which may have been saved again, under a new name
+        best = next((path for path in checkpoints_in(folder) if step_of(path) == step), None)
+    if best:
+        with suppress(OSError):  # some file systems have no links
+            (fresh := _hidden_name(folder)).symlink_to(best.name)
+            fresh.replace(link)
+    with writing(folder):
+        for path in checkpoints_in(folder)[keep:] if keep else []:
+            if path != best:
+                _remove(path)
+
+
+def _remove(checkpoint: Path) -> None:
+    abandon(checkpoint.rename(_hidden_name(checkpoint.parent)))
+
+
+def _hidden_name(folder: Path) -> Path:
+    return folder / f"{_UNFINISHED}{secrets.token_hex(6)}"

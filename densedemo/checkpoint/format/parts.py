@@ -1,0 +1,129 @@
+"""Writes and reads the binary files of a checkpoint, one piece in memory at a time."""
+
+import math
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from densedemo.checkpoint.format.manifest import (
+    ARRAY_TYPES,
+    ARRAYS,
+    ArrayInfo,
+    DamagedError,
+    Manifest,
+    Piece,
+    part_name,
+    read_manifest,
+    unreadable,
+)
+from densedemo.errors import DenseDemoError
+from densedemo.files import sync, writing
+
+TableRows = tuple[int, np.ndarray, list[np.ndarray]]  # a table's number, keys, and matrices
+
+
+def write_part(
+    folder: Path, rank: int, names: Sequence[str], rows: Iterable[TableRows]
+) -> list[Piece]:
+    path, pieces = folder / part_name(rank), []
+    with writing(path):
+        with open(path, "wb") as file:
+            for table, keys, matrices in rows:
+                crc = 0
+                for array in (keys, *matrices):
+                    data = _finite_bytes(array, f"table {names[table]!r}")
+                    file.write(data)
+                    crc = zlib.crc32(data, crc)
+                pieces.append(Piece(table, len(keys), int(keys.min()), int(keys.max()), crc))
+        sync(path)
+    return pieces
+
+
+def write_arrays(folder: Path, arrays: Iterable[tuple[str, np.ndarray]]) -> list[ArrayInfo]:
+    path, written = folder / ARRAYS, []
+    with writing(path):
+        with open(path, "wb") as file:
+            for name, array in arrays:
+                # bfloat16 is no NumPy type, and float32 holds it exactly.
+                plain = array if array.dtype.name in ARRAY_TYPES else array.astype(np.float32)
+                file.write(data := _finite_bytes(plain, name))
+                written.append(ArrayInfo(name, plain.dtype.name, [*plain.shape], zlib.crc32(data)))
+        sync(path)
+    return written
+
+
+def _finite_bytes(array: np.ndarray, name: str) -> memoryview:
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise DenseDemoError(
+            f"{name} has values that are not finite, so no checkpoint was written; earlier ones "
+            "are whole. Lower the learning rate."
+        )
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).ravel().view(np.uint8).data
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose manifest is sound. Each piece is checked as it is read."""
+
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        return cls(path, read_manifest(path))
+
+    def arrays(self, prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+        """Those whose names start with `prefix`, which is cut off."""
+        offset = 0
+        for info in self.manifest.arrays:
+            if info.name.startswith(prefix):
+                data = self._read(ARRAYS, offset, info.bytes, info.crc32)
+                array = np.frombuffer(data, np.dtype(info.dtype).newbyteorder("<"))
+                yield info.name.removeprefix(prefix), array.reshape(info.shape)
+            offset += info.bytes
+
+    def rows(
+        self, parts: Iterable[int] | None = None, only: int | None = None
+    ) -> Iterator[TableRows]:
+        """The pieces in these workers' files (default: all), of all tables or only one."""
+        for rank in range(len(self.manifest.parts)) if parts is None else parts:
+            offset = 0
+            for piece in self.manifest.parts[rank]:
+                table, count = self.manifest.tables[piece.table], piece.rows
+                if only in (None, piece.table):
+                    data = self._read(part_name(rank), offset, count * table.row_bytes, piece.crc32)
+                    floats = np.frombuffer(data, "<f4", offset=8 * count)
+                    runs = np.split(floats, np.cumsum(table.widths[:-1], dtype=np.int64) * count)
+                    matrices = [
+                        r.reshape(count, w) for r, w in zip(runs, table.widths, strict=True)
+                    ]
+                    yield piece.table, np.frombuffer(data, "<i8", count), matrices
+                offset += count * table.row_bytes
+
+    def parts_for(self, ranks: Collection[int], workers: int) -> list[int]:
+        """The files that can hold keys of these workers: on the same count, only their own."""
+        common = math.gcd(workers, len(self.manifest.parts))
+        wanted = {rank % common for rank in ranks}
+        return [part for part in range(len(self.manifest.parts)) if part % common in wanted]
+
+    def verify(self, index: int = 0, count: int = 1) -> None:
+        """Reads one of `count` equal shares of the files."""
+        for _ in self.arrays() if index == 0 else ():
+            pass
+        for _ in self.rows(range(index, len(self.manifest.parts), count)):
+            pass
+
+    def _read(self, name: str, offset: int, length: int, crc32: int) -> bytes:
+        try:
+            with open(self.path / name, "rb") as file:
+                file.seek(offset)
+                data = file.read(length)
+        except OSError as error:
+            raise unreadable(self.path / name, error) from error
+        if len(data) != length or zlib.crc32(data) != crc32:
+            where = f"bytes {offset:,} to {offset + length:,}"
+            raise DamagedError(self.path / name, f"fails its checksum in {where}")
+        return data

@@ -1,0 +1,136 @@
+"""One table's keys and vectors as a NumPy or Parquet file, read and written in pieces."""
+
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.lib import format as npy
+
+from densedemo.checkpoint.format import sok_dump
+from densedemo.errors import DenseDemoError
+from densedemo.files import staged
+
+Vectors = Iterator[tuple[np.ndarray, np.ndarray]]  # pieces of keys and their values
+_PIECE_FLOATS = 1 << 21
+_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, pa.ArrowException)
+
+
+def write_vectors(path: Path, rows: int, width: int, pieces: Callable[[], Vectors]) -> None:
+    if path.suffix.lower() not in (".npz", ".parquet"):
+        raise DenseDemoError(f"{path} must end in .npz or .parquet, which chooses the format.")
+    with staged(path) as temporary:
+        if path.suffix.lower() == ".parquet":
+            schema = pa.schema({"key": pa.int64(), "vector": pa.list_(pa.float32(), width)})
+            with pq.ParquetWriter(temporary, schema, use_dictionary=False) as writer:
+                for keys, values in pieces():
+                    vectors = pa.FixedSizeListArray.from_arrays(values.ravel(), width)
+                    writer.write_table(pa.table([keys, vectors], schema))
+            return
+        members = [("keys", "<i8", (rows,)), ("values", "<f4", (rows, width))]
+        with zipfile.ZipFile(temporary, "w") as archive:
+            for column, (name, dtype, shape) in enumerate(members):
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    header = {"descr": dtype, "fortran_order": False, "shape": shape}
+                    npy.write_array_header_1_0(file, header)
+                    for piece in pieces():
+                        file.write(piece[column].tobytes())
+
+
+def read_vectors(path: Path, table: str, width: int) -> Vectors:
+    """Int64 keys and finite float32 values of this width, whatever the file's kind and types."""
+    step = max(1, _PIECE_FLOATS // width)
+    try:
+        for keys, values in _open(path, table, step):
+            if keys.ndim != 1 or keys.dtype.kind not in "iu":
+                raise ValueError(f"its keys are {keys.dtype} {keys.shape}, not a list of integers")
+            if values.shape != (len(keys), width) or values.dtype.kind not in "iuf":
+                raise ValueError(
+                    f"it has {values.dtype} values of shape {values.shape} for {len(keys):,} keys, "
+                    f"and the table's width is {width}"
+                )
+            with np.errstate(over="ignore"):
+                floats = values.astype(np.float32)
+            for key in keys[~np.isfinite(floats).all(axis=1)]:
+                raise ValueError(f"the vector of key {key} is not finite")
+            yield keys.astype(np.int64), floats
+    except _UNREADABLE as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DenseDemoError(f"cannot fill table {table!r} from {path}: {reason}.") from error
+
+
+def _open(path: Path, table: str, step: int) -> Vectors:
+    if prefix := sok_dump.prefix_of(path, table):
+        return sok_dump.read(prefix, step)
+    with open(path, "rb") as file:
+        magic = file.read(4)
+    if magic == b"PAR1":
+        return _from_parquet(path, step)
+    if magic.startswith(b"PK"):
+        return _from_npz(path, table, step)
+    if npy.MAGIC_PREFIX.startswith(magic):
+        raise ValueError("an .npy file has no keys. Use numpy.savez(file, keys=..., values=...)")
+    raise ValueError("it is no .npz file, Parquet file or SOK dump")
+
+
+def _from_npz(path: Path, table: str, step: int) -> Vectors:
+    with zipfile.ZipFile(path) as archive, ExitStack() as stack:
+        members = archive.namelist()
+        prefix = f"{table}/" if f"{table}/keys.npy" in members else ""  # of --final_weights
+        names = [f"{prefix}keys.npy", f"{prefix}values.npy"]
+        if not set(names) <= set(members):
+            found = ", ".join(name.removesuffix(".npy") for name in members)
+            raise ValueError(f"it needs the arrays keys and values, and has {found}")
+        (count, keys), (rows, values) = (
+            _runs(stack.enter_context(archive.open(name)), archive.getinfo(name).file_size, step)
+            for name in names
+        )
+        if count != rows:
+            raise ValueError(f"it has {count:,} keys and {rows:,} vectors")
+        yield from zip(keys, values, strict=True)
+
+
+def _runs(file: IO[bytes], size: int, step: int) -> tuple[int, Iterator[np.ndarray]]:
+    """The length of an .npy array, and its rows."""
+    first = npy.read_magic(file) == (1, 0)
+    shape, by_columns, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
+        file
+    )
+    row_bytes = dtype.itemsize * int(np.prod(shape[1:], dtype=object))
+    if dtype.hasobject or not shape or shape[0] * row_bytes > size:
+        raise ValueError(f"it claims an array of {dtype} {shape}, which it cannot hold as numbers")
+    starts = range(0, shape[0], step)
+    if by_columns:
+        whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
+        return shape[0], (whole[start : start + step] for start in starts)
+    runs = (np.frombuffer(file.read(step * row_bytes), dtype) for _ in starts)
+    return shape[0], (run.reshape(-1, *shape[1:]) for run in runs)
+
+
+def _from_parquet(path: Path, step: int) -> Vectors:
+    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        schema = file.schema_arrow
+        lists = [field.name for field in schema if hasattr(field.type, "value_field")]
+        integers = [field.name for field in schema if pa.types.is_integer(field.type)]
+        stored = [name for name in integers if not name.startswith("__index_level_")] or integers
+        key = ["key"] if "key" in integers else stored
+        vector = ["vector"] if "vector" in lists else lists
+        if len(key) != 1 or len(vector) != 1:
+            raise ValueError(
+                "it needs a column `key` of integers and a column `vector` of lists, and has "
+                + ", ".join(f"{field.name} ({field.type})" for field in schema)
+            )
+        for batch in file.iter_batches(step, columns=key + vector):
+            keys, vectors = batch[key[0]], batch[vector[0]]
+            if keys.null_count or vectors.null_count:
+                raise ValueError("a key or a vector is missing")
+            if len(pc.unique(pc.list_value_length(vectors))) > 1:
+                raise ValueError("its vectors differ in length")
+            values = vectors.flatten().to_numpy(zero_copy_only=False)
+            yield keys.to_numpy(), values.reshape(len(keys), -1)

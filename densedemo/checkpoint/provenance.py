@@ -1,0 +1,83 @@
+"""What a checkpoint notes of its data, and which other data may be used with it."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.data.schema import Schema
+from densedemo.errors import DenseDemoError
+from densedemo.training.inputs.reader import BatchSource
+
+
+def describe(reader: BatchSource, step: int) -> dict[str, Any]:
+    batches = reader.batches
+    return {
+        "name": batches.name,
+        "schema": asdict(reader.schema),
+        "order": batches.order,
+        "position": divmod(step, max(reader.steps_per_epoch, 1)),
+        "ids": ids_digest(batches.raw_ids),
+    }
+
+
+def ids_digest(raw_ids: Mapping[str, np.ndarray]) -> str | None:
+    data = [part for ids in raw_ids.values() for part in (b"%d:" % len(ids), ids.tobytes())]
+    return hashlib.sha256(b"".join(data)).hexdigest()[:16] if raw_ids else None
+
+
+def check_same_batches(checkpoint: Checkpoint, reader: BatchSource, cure: str) -> None:
+    """Refuses data in which the checkpoint's position would mean other samples."""
+    saved = checkpoint.manifest.notes.get("data")
+    if not saved:
+        return
+    changes = [
+        f"the samples of {reader.batches.name} are not those of {saved['name']} then"
+        if name == "samples"
+        else f"{name} was {saved['order'].get(name)} and is {value}"
+        for name, value in reader.batches.order.items()
+        if saved["order"].get(name) != value
+    ]
+    if changes:
+        raise DenseDemoError(
+            f"the data has changed since {checkpoint.path}: {'; '.join(changes)}. {cure}"
+        )
+
+
+def check_same_keys(checkpoint: Checkpoint, schema: Schema, ids: str | None, name: str) -> None:
+    """Refuses data whose keys and floats stand for other things than those trained on."""
+    saved = checkpoint.manifest.notes.get("data")
+    if not saved:
+        return
+    trained = Schema.from_json(saved["schema"])
+    by_number = any(column.isdecimal() for s in (trained, schema) for column in _columns(s))
+    meanings = [_meaning(each, with_names=not by_number) for each in (trained, schema)]
+    if meanings[0] != meanings[1]:
+        raise DenseDemoError(
+            f"{name} has {meanings[1]}, but {checkpoint.path} was trained on {meanings[0]}. "
+            "Convert it with the flags of the training data."
+        )
+    if ids != saved["ids"]:
+        raise DenseDemoError(
+            f"{name} numbers other users or items than {saved['name']}, on which {checkpoint.path} "
+            "was trained. `densedemo export` gives a model that takes the raw ids."
+        )
+
+
+def _columns(schema: Schema) -> list[str]:
+    roles = ("categorical", "multi_valued", "numeric")
+    return [column for role in roles for column in schema.source.get(role, [])]
+
+
+def _meaning(schema: Schema, with_names: bool) -> str:
+    source = schema.source
+    parts = [
+        f"{schema.slots} slots of {schema.nnz}, {schema.lists} lists and {schema.floats} floats"
+    ]
+    parts += [f"from `convert {source['kind']}`"] if "keys" in source else []
+    parts += [f"of {', '.join(_columns(schema))}"] if with_names and _columns(schema) else []
+    parts += [f"in {source['buckets_per_slot']} buckets"] if source.get("buckets_per_slot") else []
+    return " ".join(parts)

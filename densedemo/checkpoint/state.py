@@ -1,0 +1,241 @@
+"""Saves a model and its optimizer as a checkpoint, and restores them on any number of workers."""
+
+import datetime
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from densedemo import __version__, console
+from densedemo.checkpoint.format import folder, parts
+from densedemo.checkpoint.format.manifest import ArrayInfo, DamagedError, Manifest, Piece, TableInfo
+from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.weights import dense_weights
+from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.embedding.engines.base import active_engine
+from densedemo.embedding.layer import tables_of
+from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.table import Table
+from densedemo.errors import DenseDemoError, SharedError
+from densedemo.runtime import watchdog
+
+_BUILD_IT_ALIKE = (
+    "Use the model and optimizer that it was trained with; `densedemo inspect` shows them."
+)
+
+
+def write(
+    directory: Path,
+    model: keras.Model,
+    optimizer: Optimizer | None,
+    step: int,
+    notes: Mapping[str, Any],
+    data_arrays: Mapping[str, np.ndarray],
+) -> Path:
+    """A collective. Each worker writes its own rows, and the first process all the rest."""
+    engine, tables = active_engine(), tables_of(model)
+    cluster, names = engine.cluster, [table.name for table in tables]
+    variables = _variables(model, optimizer)
+    unfinished = Path(on_first(cluster, lambda: str(folder.begin(directory))))
+
+    def rows_of(index: int) -> Iterator[parts.TableRows]:
+        for number, table in enumerate(tables):
+            for keys, matrices in engine.read(table, index, state=optimizer is not None):
+                yield number, keys, matrices
+                watchdog.progressed()
+
+    def write_own() -> dict[str, Any]:
+        ranks = enumerate(cluster.local_ranks)
+        pieces = [parts.write_part(unfinished, rank, names, rows_of(i)) for i, rank in ranks]
+        written = []
+        if cluster.is_first:
+            arrays = ((name, np.asarray(variable.numpy())) for name, variable in variables.items())
+            extras = ((f"data/{name}", array) for name, array in data_arrays.items())
+            written = parts.write_arrays(unfinished, (p for run in (arrays, extras) for p in run))
+        return {
+            "parts": [list(map(asdict, part)) for part in pieces],
+            "arrays": list(map(asdict, written)),
+        }
+
+    def commit(written: list[dict[str, Any]]) -> str:
+        created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        manifest = Manifest(
+            step,
+            engine.seed,
+            optimizer.rule.name if optimizer else None,
+            [_info(table, engine.state_of(table) if optimizer else {}) for table in tables],
+            [[Piece(**piece) for piece in part] for own in written for part in own["parts"]],
+            [ArrayInfo(**array) for array in written[0]["arrays"]],
+            {"created": created, "densedemo": __version__, **notes},
+        )
+        return str(folder.commit(unfinished, manifest))
+
+    try:
+        written = cluster.gather(write_own)
+        return Path(on_first(cluster, lambda: commit(written)))
+    except SharedError:
+        on_first(cluster, lambda: folder.abandon(unfinished))
+        raise
+
+
+def find(path: Path, fall_back: bool = True) -> tuple[Checkpoint | None, list[Path]]:
+    """A collective: the newest checkpoint whose every byte is sound, and the newer, damaged ones."""
+    cluster = active_engine().cluster
+    candidates = list(map(Path, on_first(cluster, lambda: list(map(str, folder.candidates(path))))))
+    damage: list[str] = []
+
+    def check(candidate: Path) -> str | None:
+        try:
+            Checkpoint.open(candidate).verify(cluster.process_index, cluster.process_count)
+        except DamagedError as error:
+            return error.fact
+        return None
+
+    for number, candidate in enumerate(candidates if fall_back else candidates[:1]):
+        facts = list(filter(None, cluster.gather(lambda: check(candidate))))  # noqa: B023
+        if not facts:
+            if damage and cluster.is_first:
+                console.warn(
+                    f"FALLING BACK to the older checkpoint {candidate}, so the steps after it are "
+                    f"lost: {'; '.join(damage)}."
+                )
+            return cluster.collectively(lambda: Checkpoint.open(candidate)), candidates[:number]  # noqa: B023
+        damage.append(facts[0])
+    if damage:
+        raise SharedError(f"{'; '.join(damage)}. Copy the checkpoint again, or name a whole one.")
+    return None, []
+
+
+def require(path: Path) -> Checkpoint:
+    """A collective: the checkpoint at `path`, or the newest in it, which must be sound."""
+    checkpoint, _ = find(path, fall_back=False)
+    if not checkpoint:
+        raise SharedError(str(folder.none_found(path)))
+    return checkpoint
+
+
+def read(
+    checkpoint: Checkpoint, model: keras.Model, optimizer: Optimizer | None, same_rows: bool = True
+) -> None:
+    """A collective. Without `same_rows`, a table need only have room for the checkpoint's keys."""
+    engine, manifest = active_engine(), checkpoint.manifest
+    cluster, tables = engine.cluster, {table.name: table for table in tables_of(model)}
+    if optimizer:
+        optimizer.prepare(model.trainable_weights)
+    cluster.collectively(lambda: check_fits(checkpoint, model, optimizer, same_rows))
+
+    def read_own() -> None:
+        for table in tables.values():
+            engine.clear(table)
+        own = checkpoint.parts_for(cluster.local_ranks, cluster.size)
+        for number, keys, matrices in checkpoint.rows(own):
+            table = tables[manifest.tables[number].name]
+            engine.write(table, keys, *(matrices if optimizer else matrices[:1]))
+            watchdog.progressed()
+        assign_arrays(checkpoint, model, optimizer)
+
+    cluster.collectively(lambda: outside_scopes(read_own))
+
+
+def assign_arrays(checkpoint: Checkpoint, model: keras.Model, optimizer: Optimizer | None) -> None:
+    for group, variables in _groups(model, optimizer).items():
+        for place, (name, array) in enumerate(checkpoint.arrays(f"{group}/")):
+            variable = variables[name] if group == "optimizer" else list(variables.values())[place]
+            variable.assign(array)
+
+
+def check_fits(
+    checkpoint: Checkpoint, model: keras.Model, optimizer: Optimizer | None, same_rows: bool
+) -> None:
+    """Names the first difference, before anything is changed."""
+    manifest = checkpoint.manifest
+
+    def differs(what: str, saved: object, own: object) -> DenseDemoError:
+        return DenseDemoError(
+            f"{checkpoint.path} does not fit: {what} is {saved} there, and {own} here. {_BUILD_IT_ALIKE}"
+        )
+
+    tables = {table.name: table for table in tables_of(model)}
+    if (names := sorted(info.name for info in manifest.tables)) != sorted(tables):
+        raise differs("the list of tables", names, sorted(tables))
+    if optimizer and not manifest.optimizer:
+        raise differs("the optimizer", "missing", optimizer.rule.name)
+    for number, info in enumerate(manifest.tables):
+        table = tables[info.name]
+        own = _info(table, active_engine().state_of(table) if optimizer else info.state)
+        keys = [k for p in manifest.pieces_of(number) for k in (p.smallest_key, p.largest_key)]
+        has_room = not table.rows or all(key in table.fixed_keys for key in keys)
+        same = (own.rows, own.first_key) == (info.rows, info.first_key)
+        if own.width != info.width or not (same if same_rows else has_room):
+            raise differs(f"table {info.name!r}", _shape(info), _shape(own))
+        if optimizer and own.state != info.state:
+            states = [
+                f"{rule}'s ({', '.join(i.state) or 'none'})"
+                for rule, i in ((manifest.optimizer, info), (optimizer.rule.name, own))
+            ]
+            raise differs(f"the optimizer state of table {info.name!r}", *states)
+    for group, variables in _groups(model, optimizer).items():
+        saved = [
+            (a.name, tuple(a.shape)) for a in manifest.arrays if a.name.startswith(f"{group}/")
+        ]
+        wanted = [
+            (f"{group}/{name}", tuple(variable.shape)) for name, variable in variables.items()
+        ]
+        if group == "optimizer":
+            saved, wanted = sorted(saved), sorted(wanted)
+        for theirs, ours in zip([*saved, None], [*wanted, None], strict=False):
+            if _unnumbered(theirs) != _unnumbered(ours):
+                shown = [f"{pair[0]} {pair[1]}" if pair else "absent" for pair in (theirs, ours)]
+                raise differs("an array", *shown)
+
+
+def on_first(cluster: Communicator, function: Callable[[], Any]) -> Any:
+    """The first process's JSON result, or error, in every process."""
+    return cluster.gather(lambda: function() if cluster.is_first else None)[0]
+
+
+def keras_config(model: keras.Model) -> Any:
+    """What rebuilds the model for export, if Keras can describe it."""
+    with suppress(TypeError, ValueError, NotImplementedError):
+        config = keras.saving.serialize_keras_object(model)
+        config.pop("compile_config", None)
+        return json.loads(json.dumps(config, allow_nan=False))
+    return None
+
+
+def _groups(model: keras.Model, optimizer: Optimizer | None) -> dict[str, dict[str, Any]]:
+    groups = {"weights": dense_weights(model)}
+    if optimizer:
+        weights = set(map(id, model.weights))
+        seeds = [v for v in model.variables if id(v) not in weights and "seed" in v.name]
+        groups["optimizer"] = optimizer.state_variables()
+        groups["seeds"] = {str(i): seed for i, seed in enumerate(seeds)}  # of dropout and its like
+    return groups
+
+
+def _variables(model: keras.Model, optimizer: Optimizer | None) -> dict[str, Any]:
+    if optimizer:
+        optimizer.prepare(model.trainable_weights)
+    groups = _groups(model, optimizer).items()
+    return {f"{group}/{name}": v for group, variables in groups for name, v in variables.items()}
+
+
+def _unnumbered(array: tuple[str, tuple[int, ...]] | None) -> object:
+    """Keras numbers layers by how many the process has made, so weights are matched by order."""
+    return array and (re.sub(r"_[0-9]+(?=/)|#[0-9]+$", "", array[0]), array[1])
+
+
+def _info(table: Table, state: dict[str, int]) -> TableInfo:
+    scale = float(table.init_scale)
+    return TableInfo(table.name, table.width, table.rows, table.first_key, scale, state)
+
+
+def _shape(info: TableInfo) -> str:
+    kind = f"{info.rows:,} rows from key {info.first_key}" if info.rows else "growing"
+    return f"{kind}, of width {info.width}"

@@ -1,1 +1,0 @@
-"""Who the workers are and how they talk. `launch` and `startup` load without TensorFlow."""

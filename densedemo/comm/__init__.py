@@ -1,0 +1,1 @@
+"""Collectives between the workers, one file a back end."""

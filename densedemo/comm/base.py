@@ -1,0 +1,226 @@
+"""The interface that every back end has, and the cluster of one worker."""
+
+import enum
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from densedemo.errors import DenseDemoError, SharedError
+from densedemo.runtime import watchdog
+from densedemo.runtime.devices import Devices
+
+T = TypeVar("T")
+_MESSAGE_WORDS = 1 << 20  # host messages travel in pieces of this many int64
+OUT_OF_STEP = (
+    "the workers are out of step: some went on while others did not. All must make the same calls. "
+    "Under model.fit they need the same number of batches: pass datasets through "
+    "densedemo.same_length(), or use densedemo.Trainer."
+)
+
+
+class Activity(enum.Enum):
+    TRAINING = -1
+    EVALUATING = -2
+    LEAVING = -3
+
+
+def outside_scopes(function: Callable[[], T]) -> T:
+    """Calls `function` eagerly and under no strategy, so that it creates plain variables.
+
+    Graphs, strategies and variable creators are all per thread, and TensorFlow has no public way
+    to leave a strategy's scope.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+class Communicator:
+    """The workers of a job. A worker is one device; a process has one worker, or all of them.
+
+    Collectives are called by every worker in the same order, inside `run`. Methods that take
+    or give host values are called by every process, outside `run`.
+
+    Attributes:
+        size: the number of workers.
+        process_index, process_count: this process among the job's.
+    """
+
+    name = "one process"
+
+    def __init__(self, devices: Devices, process_index: int = 0, process_count: int = 1) -> None:
+        self.devices = devices
+        self.process_index, self.process_count = process_index, process_count
+        self.size = process_count * devices.count
+        self.local_ranks = range(process_index * devices.count, (process_index + 1) * devices.count)
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the process that should print and write files."""
+        return self.process_index == 0
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """Build models inside this, so that each of this process's devices has their weights."""
+        return nullcontext()
+
+    def on_host(self) -> AbstractContextManager[Any]:
+        """For arithmetic on sizes: a GPU would have to send them back, and be waited for."""
+        return tf.device("/device:CPU:0") if self.devices.gpus else nullcontext()
+
+    def run(self, function: Callable[[], T]) -> list[T]:
+        """Calls `function` as each of this process's workers."""
+        return [function()]
+
+    def in_worker(self) -> bool:
+        """Whether collectives can be called from here."""
+        return True
+
+    def local_index(self) -> int:
+        """The calling worker, among this process's."""
+        return 0
+
+    def rank(self) -> int:
+        return self.local_ranks[self.local_index()]
+
+    def copies(self, variable: Any) -> Sequence[Any]:
+        """The variables that hold a Keras variable on this process's devices."""
+        return [variable.value]
+
+    def all_gather(self, value: tf.Tensor) -> tf.Tensor:
+        """Every worker's `value`, of one static shape, stacked by rank."""
+        if self.size == 1:
+            return value[tf.newaxis]
+        gathered = self.in_order(lambda: self._all_gather(value[tf.newaxis]))
+        return tf.ensure_shape(gathered, [self.size, *value.shape])
+
+    def all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+        """The sum of every worker's `value`, a vector of one static length."""
+        if self.size == 1:
+            return value
+        return tf.ensure_shape(self.in_order(lambda: self._all_reduce(value)), value.shape)
+
+    def all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+        """Sends consecutive runs of a vector to the workers, and joins the runs received.
+
+        `splits[i, j]` (int64, the same on all workers) is how many elements i sends to j.
+        """
+        if self.size == 1:
+            return values
+        return tf.ensure_shape(self.in_order(lambda: self._all_to_all(values, splits)), [None])
+
+    def in_order(self, collective: Callable[[], tf.Tensor]) -> tf.Tensor:
+        """Runs a collective after the one traced before it, whatever the data flow says.
+
+        TensorFlow keeps writes to one variable in program order, even across nested functions,
+        and never prunes them. Each collective sits between two such writes.
+        """
+        if tf.executing_eagerly() or self.process_count == 1:
+            return collective()
+        with tf.control_dependencies([self._turn.assign(0.0, read_value=False)]):
+            result = collective()
+        with tf.control_dependencies([result]):
+            self._turn.assign(0.0, read_value=False)
+        return result
+
+    def out_of_step(self, activity: Activity) -> tf.Tensor:
+        """A collective that tells whether some worker is doing something else.
+
+        It has the same shape as the first collective of a host message, which gathers lengths, so
+        workers that have parted ways meet here instead of waiting for each other for ever.
+        """
+        everyone = self.all_gather(tf.constant(activity.value, tf.int64))
+        return tf.reduce_any(tf.not_equal(everyone, activity.value))
+
+    def all_are_leaving(self) -> bool:
+        word = Activity.LEAVING.value
+        return bool((self._roll_call(tf.constant(word, tf.int64)).numpy() == word).all())
+
+    def broadcast(self, variables: Sequence[Any]) -> None:
+        """Gives these Keras float variables the first process's values."""
+        if self.process_count == 1 or not variables:
+            return
+        flat = tf.concat([tf.cast(tf.reshape(v.value, [-1]), tf.float32) for v in variables], 0)
+        flat = self.all_reduce(flat if self.is_first else tf.zeros_like(flat))
+        pieces = tf.split(flat, [int(np.prod(variable.shape)) for variable in variables])
+        for variable, piece in zip(variables, pieces, strict=True):
+            variable.assign(tf.cast(tf.reshape(piece, variable.shape), variable.value.dtype))
+
+    def gather(self, function: Callable[[], Any]) -> list[Any]:
+        """Calls `function` in every process and returns all their results, which must be JSON.
+
+        If it raises DenseDemoError anywhere, the first such error is raised everywhere.
+        """
+        try:
+            outcome = {"result": function()}
+        except DenseDemoError as error:
+            outcome = {"error": str(error)}
+        messages = self.gather_arrays(np.frombuffer(json.dumps(outcome).encode(), np.uint8))
+        outcomes = [json.loads(message.tobytes()) for message in messages]
+        failed = [i for i, outcome in enumerate(outcomes) if "error" in outcome]
+        if failed:
+            where = "" if len(failed) == len(outcomes) else f"on worker {failed[0]}: "
+            raise SharedError(where + outcomes[failed[0]]["error"])
+        return [outcome["result"] for outcome in outcomes]
+
+    def collectively(self, function: Callable[[], T]) -> T:
+        """This process's result of `function`; but an error anywhere is raised everywhere."""
+        result: list[T] = []
+        self.gather(lambda: result.append(function()))
+        return result[0]
+
+    def gather_arrays(self, array: np.ndarray, first_only: bool = False) -> list[np.ndarray]:
+        """Each process's `array`; they may differ in length. With `first_only`, others get none."""
+        if self.process_count == 1:
+            return [array]
+        data = array.tobytes()
+        words = np.frombuffer(data + bytes(-len(data) % 8), np.int64)
+        with watchdog.waiting():
+            sizes = self._roll_call(tf.constant(len(data), tf.int64)).numpy()
+        if sizes.min() < 0:
+            raise DenseDemoError(OUT_OF_STEP)
+        receives = np.arange(self.size) < (1 if first_only else self.size)
+        received: list[list[bytes]] = [[] for _ in sizes]
+        for start in range(0, -(-sizes.max() // 8), _MESSAGE_WORDS):
+            counts = np.clip(-(-sizes // 8) - start, 0, _MESSAGE_WORDS)
+            piece = np.tile(words[start : start + _MESSAGE_WORDS], receives.sum())
+            joined = self._send_words(piece, np.outer(counts, receives)).numpy()
+            for parts, part in zip(received, np.split(joined, np.cumsum(counts)[:-1]), strict=True):
+                parts.append(part.tobytes())
+            watchdog.progressed()
+        if not receives[self.process_index]:
+            return []
+        return [
+            np.frombuffer(b"".join(parts)[:size], array.dtype).reshape(-1, *array.shape[1:])
+            for parts, size in zip(received, sizes, strict=True)
+        ]
+
+    @cached_property
+    def _turn(self) -> tf.Variable:
+        def create() -> tf.Variable:
+            with tf.device("/device:CPU:0"):
+                return tf.Variable(0.0, trainable=False, name="collective_turn")
+
+        return outside_scopes(create)
+
+    @cached_property
+    def _roll_call(self) -> Any:
+        return tf.function(lambda size: self.all_gather(size), autograph=False)
+
+    @cached_property
+    def _send_words(self) -> Any:
+        specs = [tf.TensorSpec([None], tf.int64), tf.TensorSpec([self.size, self.size], tf.int64)]
+        return tf.function(lambda *args: self.all_to_all(*args), specs, autograph=False)
+
+    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError

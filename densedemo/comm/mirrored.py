@@ -1,0 +1,77 @@
+"""MirroredStrategy: one process, a worker on each device."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from densedemo.comm import int64_ops
+from densedemo.comm.base import Communicator
+from densedemo.runtime.devices import Devices
+from densedemo.runtime.launch import Launch
+
+T = TypeVar("T")
+
+
+def join(launch: Launch, devices: Devices) -> Communicator:
+    return MirroredCommunicator(devices) if devices.count > 1 else Communicator(devices)
+
+
+class MirroredCommunicator(Communicator):
+    """Exchanges are plain copies between devices, made where the replicas meet in `merge_call`.
+
+    TensorFlow's all-to-all op takes equal splits only and does not work between logical CPUs.
+    """
+
+    name = "MirroredStrategy"
+
+    def __init__(self, devices: Devices) -> None:
+        super().__init__(devices)
+        summing = None if devices.gpus else tf.distribute.ReductionToOneDevice()
+        self.strategy = tf.distribute.MirroredStrategy(devices.names, cross_device_ops=summing)
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return self.strategy.scope()
+
+    def run(self, function: Callable[[], T]) -> list[T]:
+        results: dict[int, T] = {}  # around the strategy, which would regroup them
+
+        def as_worker() -> None:
+            results[self.local_index()] = function()
+
+        self.strategy.run(tf.autograph.experimental.do_not_convert(as_worker))
+        return [results[i] for i in range(self.size)]
+
+    def in_worker(self) -> bool:
+        context = tf.distribute.get_replica_context()
+        return context is not None and context.strategy is self.strategy
+
+    def local_index(self) -> int:
+        return int(
+            tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)
+        )
+
+    def copies(self, variable: Any) -> Sequence[Any]:
+        return self.strategy.experimental_local_results(variable.value)
+
+    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+        return tf.concat(self._from_all([value]), axis=0)
+
+    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+        return tf.distribute.get_replica_context().all_reduce("SUM", value)
+
+    def _all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+        with self.on_host():
+            sent = splits[self.rank()]
+        runs = int64_ops.split(values, sent, num=self.size)
+        return tf.concat(self._from_all(runs, pick=self.rank()), axis=0)
+
+    def _from_all(self, offered: list[tf.Tensor], pick: int = 0) -> list[tf.Tensor]:
+        """Item `pick` of what each worker offers."""
+
+        def meet(strategy: Any, items: list[Any]) -> list[Any]:
+            return [list(strategy.experimental_local_results(item)) for item in items]
+
+        met = tf.distribute.get_replica_context().merge_call(meet, args=(offered,))[pick]
+        return list(met) * (self.size // len(met))  # a tensor that all offered comes back once

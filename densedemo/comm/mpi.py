@@ -1,0 +1,71 @@
+"""Starts MultiWorkerMirroredStrategy, with hosts and ports agreed through MPI or from TF_CONFIG."""
+
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from densedemo.comm.base import Communicator
+from densedemo.comm.mpi_transport import MpiTransportCommunicator
+from densedemo.comm.multiworker import MultiWorkerCommunicator
+from densedemo.errors import DenseDemoError
+from densedemo.runtime.devices import Devices
+from densedemo.runtime.launch import Launch, split_address
+
+
+def join(launch: Launch, devices: Devices, transport: str) -> Communicator:
+    if launch.addresses:
+        if transport == "mpi":
+            raise DenseDemoError(
+                "--transport=mpi needs mpiexec or srun, not TF_CONFIG. Leave it out."
+            )
+        addresses = _unproxied(launch.addresses) if launch.size > 1 else []
+        return MultiWorkerCommunicator(devices, launch.rank, addresses)
+    world = _world(launch) if launch.launcher else None
+    if world is None or launch.size == 1:
+        return MultiWorkerCommunicator(devices, 0, [])
+    addresses = _unproxied(_agree_on_addresses(launch, world))
+    if transport == "tensorflow":
+        return MultiWorkerCommunicator(devices, launch.rank, addresses)
+    return MpiTransportCommunicator(devices, addresses, world)
+
+
+def _world(launch: Launch) -> Any:
+    if launch.launcher == "gloo":
+        raise DenseDemoError(
+            "this runner finds its peers through MPI, but was started by horovodrun --gloo. "
+            "Start it with mpiexec, or use run_sok_horovod."
+        )
+    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")  # a waiting rank frees its core
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError, OSError) as error:
+        raise DenseDemoError(
+            f"MPI cannot be used from Python ({str(error).splitlines()[0]}). Run `make setup`, or "
+            "install an MPI (Debian: openmpi-bin libopenmpi-dev) and `pip install mpi4py`."
+        ) from error
+    world = MPI.COMM_WORLD
+    if world.size != launch.size:
+        raise DenseDemoError(
+            f"the launcher started {launch.size} processes, but mpi4py sees {world.size}: they "
+            "belong to different MPI installations. Use the mpiexec of the MPI that mpi4py loads, "
+            "or `srun --mpi=pmix`."
+        )
+    return world
+
+
+def _agree_on_addresses(launch: Launch, world: Any) -> list[str]:
+    # Each holds its port until all have one, so that no two on a host get the same.
+    with socket.socket() as holder:
+        holder.bind(("", 0))
+        everyone = world.allgather((launch.own_host(), holder.getsockname()[1]))
+    local = len({host for host, _ in everyone}) == 1
+    return [f"{'localhost' if local else host}:{port}" for host, port in everyone]
+
+
+def _unproxied(addresses: Sequence[str]) -> list[str]:
+    """gRPC would send even the connections between workers to an HTTP proxy."""
+    hosts = sorted({split_address(address)[0] for address in addresses})
+    before = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [before, *hosts]))  # noqa: SIM112
+    return list(addresses)

@@ -1,0 +1,223 @@
+"""Report what is installed, which runners will work, and how to mend each lack."""
+
+import argparse
+import platform
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+import numpy as np
+
+from densedemo import __version__, console
+from densedemo.embedding.kernels import compilers
+from densedemo.errors import DenseDemoError, SharedError
+from densedemo.install.horovod import MPI_PACKAGES
+from densedemo.runtime import exits, startup, watchdog
+from densedemo.runtime.host import machine
+from densedemo.runtime.launch import Launch
+
+_COMPARED = ("keras", "numpy", "mpi4py", "horovod")
+_TEST_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    works: bool
+    text: str
+    cure: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Under a launcher it also checks that all workers meet and have the same versions."
+    )
+    add = parser.add_argument
+    add("--device", choices=["auto", "cpu", "gpu"], default="auto", help="for the workers' meeting")
+    add("--timeout", type=console.positive_float, default=120.0, help="seconds to wait for workers")
+
+
+def run(args: argparse.Namespace) -> None:
+    launch = Launch.detect()
+    if launch.size == 1:
+        if not _report()["TensorFlow"].works:
+            raise DenseDemoError("nothing can train until TensorFlow imports.")
+        return
+    with exits.ending_the_job() as joined:
+        watchdog.start(max(args.timeout, 5), "set-up", watchdog.Pace.LONG)
+        # TensorFlow's own transport, so that its ports are tried as well as MPI's.
+        tuning = startup.Tuning(transport="tensorflow")
+        joined.append(cluster := startup.join("auto", args.device, None, False, tuning))
+        with watchdog.phase("exchanging test messages", watchdog.Pace.BRIEF):
+            message = np.full(_TEST_BYTES, cluster.process_index % 256, np.uint8)
+            received = cluster.gather_arrays(message)
+            sound = all((part == rank % 256).all() for rank, part in enumerate(received))
+            workers = cluster.gather(lambda: [platform.node(), sound, _versions()])
+        cluster.collectively(lambda: _report() if cluster.is_first else None)
+        if bad := [rank for rank, (_, sound, _) in enumerate(workers) if not sound]:
+            raise SharedError(f"worker {bad[0]} received damaged messages. Check its network.")
+        for rank, (host, _, versions) in enumerate(workers):
+            for name, wanted in workers[0][2].items():
+                if versions.get(name) != wanted:
+                    raise SharedError(
+                        f"worker {rank} on {host} has {name} {versions.get(name)}, and worker 0 has "
+                        f"{wanted}. Install the same on every host."
+                    )
+        if cluster.is_first:
+            hosts = ", ".join(dict.fromkeys(host for host, _, _ in workers))
+            print(
+                f"All {len(workers)} workers reach each other ({cluster.name}; on {hosts}) and have "
+                "the same versions."
+            )
+
+
+def _versions() -> dict[str, str | None]:
+    own = {
+        "densedemo": __version__,
+        "Python": ".".join(platform.python_version_tuple()[:2]),
+        "tensorflow": machine.tensorflow_version(),
+    }
+    return own | {name: machine.package_version(name) for name in _COMPARED}
+
+
+def _report() -> dict[str, Finding]:
+    found = _examine()
+    trains, mpi = found["TensorFlow"].works, found["MPI"].works and found["mpi4py"].works
+    over_mpi = "yes" if mpi else "as one worker or from TF_CONFIG; several under mpiexec need MPI"
+    horovod = found["Horovod"].works
+    runners = {
+        "run_sok_mirrored": "yes",
+        "run_sok_mpi": over_mpi,
+        "run_tf": over_mpi,
+        "run_sok_horovod": "yes" if horovod else "no: it needs Horovod",
+        "  --engine nvidia": "yes"
+        if horovod and found["SOK"].works
+        else "no: it needs Horovod and SOK",
+    }
+    lines = [f"densedemo {__version__}, Python {platform.python_version()}, {machine.cpu_name()}"]
+    for name, finding in found.items():
+        lines.append(f"  {'ok' if finding.works else '--'}  {name:<12}{finding.text}")
+        lines += [f"{'':18}mend: {finding.cure}"] if finding.cure and not finding.works else []
+    lines.append("Runners")
+    lines += [f"  {name:<19}{text if trains else 'no'}" for name, text in runners.items()]
+    print("\n".join(lines), flush=True)
+    return found
+
+
+def _examine() -> dict[str, Finding]:
+    def imported(module: str, cure: str, report: str = "module.__version__") -> Finding:
+        watchdog.progressed()
+        return Finding(*machine.try_import(module, report), cure)
+
+    versions = (
+        "module.__version__, 'with Keras ' + module.keras.__version__, "
+        "len(module.config.list_physical_devices('GPU'))"
+    )
+    tensorflow = imported(
+        "tensorflow", "pip install tensorflow", f"' '.join(map(str, [{versions}]))"
+    )
+    found, gpus = {"TensorFlow": tensorflow}, "0"
+    if tensorflow.works:
+        text, _, gpus = tensorflow.text.rpartition(" ")
+        found = {"TensorFlow": Finding(True, text)} | _gpus(int(gpus)) | _kernels(int(gpus))
+    library = "module.rc(initialize=False) or __import__('mpi4py.MPI').MPI.Get_library_version()"
+    built = "[part for part in ('mpi', 'gloo', 'nccl') if getattr(module, part + '_built')()]"
+    nsys = shutil.which("nsys")
+    return found | {
+        "MPI": _mpiexec(),
+        "mpi4py": imported(
+            "mpi4py",
+            f"sudo apt-get install {MPI_PACKAGES} && pip install mpi4py",
+            f"module.__version__ + ', on ' + ({library}).splitlines()[0].split(',')[0]",
+        ),
+        "Horovod": imported(
+            "horovod.tensorflow",
+            "densedemo install-horovod",
+            f"sys.modules['horovod'].__version__ + ', with ' + ', '.join({built})",
+        ),
+        "CuPy": imported(
+            "cupy",
+            "pip install cupy-cuda12x    # only for gen-data --device gpu",
+            "f'{module.__version__}, {module.cuda.runtime.getDeviceCount()} GPUs'",
+        ),
+        "SOK": imported(
+            "sparse_operation_kit",
+            "pip install --no-build-isolation merlin-sok    # needs CUDA; see docs/from-sok.md",
+        ),
+        "nsys": Finding(
+            bool(nsys), nsys or "not found", "make nsys    # or install NVIDIA's Nsight Systems"
+        ),
+    }
+
+
+def _gpus(usable: int) -> dict[str, Finding]:
+    listed = machine.nvidia_gpu_count()
+    if usable or not listed:
+        return {
+            "GPUs": Finding(
+                bool(usable), f"{usable} usable" if usable else "none: training uses the CPU"
+            )
+        }
+    text = f"the driver lists {listed}, and TensorFlow can use none"
+    return {
+        "GPUs": Finding(
+            False, text, "pip install 'tensorflow[and-cuda]'    # and see CUDA_VISIBLE_DEVICES"
+        )
+    }
+
+
+def _kernels(gpus: int) -> dict[str, Finding]:
+    startup.load_tensorflow(verbose=False)
+    from densedemo.embedding.kernels import build
+
+    try:
+        compiler = Finding(True, str(shutil.which(compilers.cxx()[0])))
+    except DenseDemoError as error:
+        compiler = Finding(False, str(error), "sudo apt-get install g++")
+    later = "they compile on first use" if compiler.works else "the slower portable ones will run"
+    try:
+        native = build.native_for_this_cpu()
+        if built := native.is_built():
+            native.load()
+        text = str(native.core.path) if built else f"not built; {later}"
+        kernels = Finding(built, text, "densedemo build-kernels")
+    except DenseDemoError as error:
+        kernels = Finding(False, str(error), "densedemo build-kernels")
+    return {"compiler": compiler, "kernels": kernels, "nvcc": _nvcc(), "CUDA ops": _cuda(gpus)}
+
+
+def _nvcc() -> Finding:
+    try:
+        return Finding(True, str(compilers.choose_toolkit([], compilers.driver_cuda())))
+    except DenseDemoError as error:
+        return Finding(False, str(error))
+
+
+def _cuda(gpus: int) -> Finding:
+    """On a machine with GPUs, a build that has not had its self-check gets it now."""
+    from densedemo.embedding.kernels import build, self_check
+
+    cure = "densedemo build-kernels --cuda"
+    try:
+        if not gpus:
+            kernels = build.cuda_for(compilers.COMMON_GPUS, compilers.driver_cuda())
+            if not kernels.is_built():
+                return Finding(False, "not built; only GPUs need them", cure)
+            return Finding(True, f"{kernels.core.path}; not checked, for want of a GPU")
+        kernels = build.cuda_for_gpus(range(gpus))
+        if not kernels.is_built():
+            return Finding(False, "not built; they compile on first use", cure)
+        self_check.require(kernels, range(gpus), lambda _: watchdog.progressed())
+    except DenseDemoError as error:
+        return Finding(False, f"GPUs would run the slower portable kernels: {error}")
+    return Finding(True, f"{kernels.core.path}; they pass their self-check")
+
+
+def _mpiexec() -> Finding:
+    cure = f"sudo apt-get install {MPI_PACKAGES}"
+    try:
+        done = subprocess.run(
+            ["mpiexec", "--version"], capture_output=True, text=True, timeout=30, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return Finding(False, "no working mpiexec", cure)
+    return Finding(True, done.stdout.strip().partition("\n")[0])

@@ -1,0 +1,237 @@
+"""The baseline engine of `run_tf`: model parallelism in stock ops and Keras optimizers.
+
+It uses nothing of the sharded engine. Workers all-gather their distinct keys, each fills in the
+rows that it owns, and an all-reduce gives all of them every vector. Gradients are all-gathered,
+and each owner keeps its own. Tables of one width travel together.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from densedemo.comm import int64_ops
+from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.multiworker import MultiWorkerCommunicator, padded_length
+from densedemo.embedding import checks, phases, pooling
+from densedemo.embedding.engines.base import Delivery, Engine, Lookup, Request, Rows, rows_per_piece
+from densedemo.embedding.rules import ADAGRAD_START, Rule
+from densedemo.embedding.table import Table
+from densedemo.errors import DenseDemoError
+from densedemo.hashing import initial_values
+
+BASELINE_RULES = ("sgd", "adagrad", "adam")
+
+
+class BaselineEngine(Engine):
+    name = "baseline"
+    kernels = "portable"
+
+    def __init__(self, cluster: Communicator, seed: int = 0) -> None:
+        super().__init__(cluster, seed)
+        self._variables: WeakKeyDictionary[Table, tf.Variable] = WeakKeyDictionary()
+        self._optimizers: WeakKeyDictionary[Table, Any] = WeakKeyDictionary()
+
+    def lookup(self, requests: Sequence[Request], training: bool, wire: Any = tf.float32) -> Lookup:
+        tables = list(dict.fromkeys(request.table for request in requests))
+        self._check_keys(requests)
+        widths = list(dict.fromkeys(table.width for table in tables))
+        groups = [[i for i, r in enumerate(requests) if r.table.width == w] for w in widths]
+        trips = [_RoundTrip(self, [requests[i] for i in group], wire) for group in groups]
+        rows: dict[int, tf.Tensor] = {}
+        for group, trip in zip(groups, trips, strict=True):
+            rows.update(zip(group, trip.rows, strict=True))
+
+        def send_back(gradients: list[tf.Tensor]) -> Delivery:
+            slices: dict[Table, tf.IndexedSlices] = {}
+            for group, trip in zip(groups, trips, strict=True):
+                slices |= trip.send_back([unpool(gradients[i], requests[i]) for i in group])
+            total = tf.add_n([tf.reduce_sum(gradient.values) for gradient in slices.values()])
+            return Delivery(tables, checks.no_refusals(len(tables)), total, slices)
+
+        outputs = [pool(rows[i], request) for i, request in enumerate(requests)]
+        return Lookup(outputs, rows.__getitem__, send_back)
+
+    def _check_keys(self, requests: Sequence[Request]) -> None:
+        bounds = tf.stack([[int64_ops.reduce_min(r.keys), tf.reduce_max(r.keys)] for r in requests])
+        checks.report_keys_outside([r.table for r in requests], self.cluster.all_gather(bounds))
+
+    def attach(self, table: Table, rule: Rule) -> None:
+        if rule.name == "adam":
+            optimizer = keras.optimizers.Adam(0.0, rule.beta_1, rule.beta_2, rule.epsilon)
+        elif rule.name == "adagrad":
+            optimizer = keras.optimizers.Adagrad(0.0, ADAGRAD_START, rule.epsilon)
+        else:
+            assert rule.name in BASELINE_RULES
+            optimizer = keras.optimizers.SGD(0.0)
+        with tf.device(self.cluster.devices.table_names[0]):
+            optimizer.build([self.variable(table)])
+        self._optimizers[table], self.rules[table] = optimizer, rule
+
+    def update(
+        self,
+        local_index: int,
+        deliveries: Sequence[Delivery],
+        rule: Rule,
+        rate: tf.Tensor,
+        step: tf.Tensor,
+        scale: tf.Tensor,
+    ) -> None:
+        for table in dict.fromkeys(table for delivery in deliveries for table in delivery.tables):
+            parts = [
+                delivery.payload[table] for delivery in deliveries if table in delivery.payload
+            ]
+            rows = tf.concat([part.indices for part in parts], axis=0)
+            values = tf.concat([part.values for part in parts], axis=0) * scale
+            variable, optimizer = self.variable(table), self._optimizers[table]
+            # Keras optimizers do not merge repeated indices, and only SGD is sparse throughout.
+            if rule.name == "sgd":
+                gradient = tf.IndexedSlices(values, rows, tf.shape(variable, tf.int64))
+            else:
+                gradient = tf.math.unsorted_segment_sum(values, rows, variable.shape[0])
+            optimizer.learning_rate = rate
+            optimizer.iterations.assign(step - 1)
+            optimizer.apply([gradient], [variable])
+
+    def row_counts(self, table: Table) -> list[int]:
+        return [len(self._own(table))]
+
+    def read(self, table: Table, local_index: int, state: bool = False) -> Iterator[Rows]:
+        matrices = self._matrices(table) if state else [self.variable(table)]
+        for keys in self._own_keys(table):
+            yield keys, [tf.gather(m, self._rows(table, keys)).numpy() for m in matrices]
+
+    def write(self, table: Table, keys: np.ndarray, *matrices: np.ndarray) -> None:
+        mine = keys % self.cluster.size == self.cluster.process_index
+        rows = tf.constant(self._rows(table, keys[mine]))
+        for variable, values in zip(self._matrices(table), matrices, strict=False):
+            variable.scatter_update(tf.IndexedSlices(tf.constant(values[mine]), rows))
+
+    def clear(self, table: Table) -> None:
+        for keys in self._own_keys(table):
+            values = initial_values(keys, table.width, self.stream_of(table), table.init_scale)
+            state = [
+                np.full_like(values, self.rules[table].state_fill) for _ in self.state_of(table)
+            ]
+            self.write(table, keys, values, *state)
+
+    @staticmethod
+    def check_fixed(table: Table, who: str) -> None:
+        if not table.rows:
+            raise DenseDemoError(
+                f"{who} needs fixed tables, but table {table.name!r} grows. Give it `rows`, or "
+                "use a run_sok_* runner on its own engine."
+            )
+
+    def variable(self, table: Table) -> tf.Variable:
+        def allocate() -> None:
+            with tf.device(self.cluster.devices.table_names[0]):
+                self._variables[table] = self._new_variable(table)
+            self.clear(table)
+
+        if table not in self._variables:
+            outside_scopes(allocate)
+        return self._variables[table]
+
+    def _new_variable(self, table: Table) -> tf.Variable:
+        return tf.Variable(tf.zeros([max(len(self._own(table)), 1), table.width]), trainable=False)
+
+    def _matrices(self, table: Table) -> list[tf.Variable]:
+        state = self._optimizers[table].variables if table in self._optimizers else []
+        return [self.variable(table), *(variable.value for variable in state if variable.ndim)]
+
+    def _own_keys(self, table: Table) -> Iterator[np.ndarray]:
+        own, step = self._own(table), rows_per_piece(table)
+        for start in range(0, len(own), step):
+            piece = own[start : start + step]
+            yield np.arange(piece.start, piece.stop, piece.step)
+
+    def _own(self, table: Table) -> range:
+        return table.fixed_keys_of(self.cluster.process_index, self.cluster.size)
+
+    def _rows(self, table: Table, keys: np.ndarray) -> np.ndarray:
+        return (keys - table.first_key) // self.cluster.size
+
+
+class _RoundTrip:
+    """The lookup of requests of one width. The k-th key of table t of T travels as k × T + t."""
+
+    def __init__(self, engine: BaselineEngine, requests: list[Request], wire: Any) -> None:
+        self._cluster, self._wire = (cluster := engine.cluster), wire
+        tables = list(dict.fromkeys(request.table for request in requests))
+        variables = [engine.variable(table) for table in tables]
+        ids = [(r.keys - r.table.first_key) * len(tables) + tables.index(r.table) for r in requests]
+        distinct, self._positions = tf.unique(tf.concat(ids, axis=0), out_idx=tf.int64)
+        count = tf.size(distinct, tf.int64)
+        self._length, self._choice = padded_length(tf.reduce_max(cluster.all_gather(count)))
+        nobodys = tf.fill([self._length - count], tf.constant(-1, tf.int64))
+
+        others = cluster.size - 1
+        counts = {"key_bytes": 8 * others * count, "distinct_keys": count}
+        wanted = phases.mark(
+            "lookup",
+            self._join(tf.concat([distinct, nobodys], axis=0)),
+            lambda: counts | {"keys": tf.size(self._positions)},
+        )
+        keys, table_numbers = wanted // len(tables), wanted % len(tables)
+        self._owned: dict[Table, tuple[tf.Tensor, tf.Tensor]] = {}  # places in `wanted`, and rows
+        for number, table in enumerate(tables):
+            inside = tf.equal(table_numbers, number) & (keys >= 0) & (keys < table.rows)
+            owned = tf.equal((keys + table.first_key) % cluster.size, cluster.rank())
+            places = tf.where(inside & owned)[:, 0]
+            self._owned[table] = places, tf.gather(keys, places) // cluster.size
+        places, rows = zip(*self._owned.values(), strict=True)
+        vectors = tf.math.unsorted_segment_sum(
+            tf.concat(list(map(tf.gather, variables, rows)), axis=0),
+            tf.concat(places, axis=0),
+            tf.size(wanted, tf.int64),
+        )
+        # Round a ring for all vectors, and later this worker's gradients to each of the others.
+        rows_sent = 2 * others * tf.size(wanted, tf.int64) // cluster.size + others * self._length
+        row_bytes = tables[0].width * wire.size
+        vectors = phases.mark(
+            "vector_exchange", vectors, lambda: {"vector_bytes": rows_sent * row_bytes}
+        )
+        start = cluster.rank() * self._length
+        vectors = self._join(tf.cast(vectors, wire), add=True)[start : start + count]
+        vectors = tf.cast(vectors, tf.float32)
+        sizes = tf.stack([tf.size(request.keys, tf.int64) for request in requests])
+        self.rows = tf.split(tf.gather(vectors, self._positions), sizes, num=len(requests))
+
+    def send_back(self, gradients: list[tf.Tensor]) -> dict[Table, tf.IndexedSlices]:
+        joined = tf.concat(gradients, axis=0)
+        sums = tf.math.unsorted_segment_sum(joined, self._positions, self._length)
+        everyone = tf.cast(self._join(tf.cast(sums, self._wire)), tf.float32)
+        return {
+            table: tf.IndexedSlices(tf.gather(everyone, places), rows)
+            for table, (places, rows) in self._owned.items()
+        }
+
+    def _join(self, value: tf.Tensor, add: bool = False) -> tf.Tensor:
+        if self._cluster.size == 1:
+            return value
+        if (
+            value.dtype == tf.bfloat16
+        ):  # NCCL refuses it. A sum here adds only zeros, so bits survive.
+            return tf.bitcast(self._join(tf.bitcast(value, tf.float16), add), tf.bfloat16)
+        assert isinstance(self._cluster, MultiWorkerCommunicator)
+        return self._cluster.join_padded(value, self._choice, add)
+
+
+def pool(rows: tf.Tensor, request: Request) -> tf.Tensor:
+    if request.splits is None:
+        return rows
+    rows = rows if request.weights is None else rows * request.weights[:, tf.newaxis]
+    bags = tf.RaggedTensor.from_row_splits(rows, request.splits, validate=False)
+    return pooling.combine(tf.reduce_sum(bags, 1), request)
+
+
+def unpool(gradient: tf.Tensor, request: Request) -> tf.Tensor:
+    if request.splits is None:
+        return gradient
+    gradient = pooling.combine(gradient, request)
+    rows = tf.gather(gradient, tf.ragged.row_splits_to_segment_ids(request.splits))
+    return rows if request.weights is None else rows * request.weights[:, tf.newaxis]

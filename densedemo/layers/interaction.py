@@ -1,0 +1,56 @@
+"""DLRM's feature interaction. In stock ops it costs more than all of the model's lookups."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from densedemo.embedding.engines.base import active_engine, is_active
+from densedemo.embedding.kernels.portable.lookup import PortableKernels
+from densedemo.errors import DenseDemoError
+
+_stock_only = ContextVar("stock_only", default=False)
+
+
+@contextmanager
+def stock_ops_only() -> Iterator[None]:
+    """For tracing a graph that XLA will compile, or that is exported."""
+    token = _stock_only.set(True)
+    try:
+        yield
+    finally:
+        _stock_only.reset(token)
+
+
+@keras.saving.register_keras_serializable(package="densedemo")
+class PairwiseDots(keras.layers.Layer):
+    """From a list of n tensors `[samples, width]` to `[samples, n (n - 1) / 2]`.
+
+    The columns are the dot products of the pairs (1, 0), (2, 0), (2, 1), (3, 0) and so on.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_jit = False
+
+    def compute_output_shape(self, shapes: Sequence[Any]) -> tuple[int | None, int]:
+        return shapes[0][0], len(shapes) * (len(shapes) - 1) // 2
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, vectors: Sequence[tf.Tensor]) -> tf.Tensor:
+        if len({vector.shape[-1] for vector in vectors} - {None}) > 1:
+            shapes = ", ".join(str(vector.shape) for vector in vectors)
+            raise DenseDemoError(f"PairwiseDots takes vectors of one width, not {shapes}.")
+        fused = is_active() and not _stock_only.get() and vectors[0].dtype == tf.float32
+        kernels = (fused and active_engine().dense_kernels) or PortableKernels()
+
+        @tf.custom_gradient
+        def dots(*inputs: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            return kernels.pairwise_dots(inputs)
+
+        output = dots(*vectors)
+        output.set_shape(self.compute_output_shape([vector.shape for vector in vectors]))
+        return output

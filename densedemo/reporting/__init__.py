@@ -1,0 +1,1 @@
+"""What a run prints and records. These listen to the training loop."""

@@ -1,0 +1,61 @@
+"""Turns the workers' timelines into the profile of a run."""
+
+from typing import Any
+
+import numpy as np
+
+from densedemo.embedding.phases import PHASES, Profiler
+from densedemo.reporting.timing import warm_up_steps
+
+# In the other phases a worker may be waiting for the rest.
+_OWN_WORK = ("input_wait", "lookup", "dense_forward_backward", "embedding_update", "dense_update")
+_COUNTS = ("key_bytes", "vector_bytes", "all_reduce_bytes", "keys", "distinct_keys", "marks")
+
+
+def describe(profiler: Profiler) -> dict[str, Any]:
+    """A collective. Figures are means over the steps after warm-up, so that phases add up."""
+
+    def means() -> list[dict[str, float]]:
+        steady = [t.steps[warm_up_steps(len(t.steps)) :] for t in profiler.timelines]
+        return [
+            {n: float(np.mean([s[n] for s in steps])) for n in PHASES + _COUNTS} for steps in steady
+        ]
+
+    workers = [worker for process in profiler.cluster.gather(means) for worker in process]
+    own_work = [sum(worker[phase] for phase in _OWN_WORK) for worker in workers]
+    marks = workers[0]["marks"] * len(profiler.timelines)
+    return {
+        "phases_ms": {phase: [worker[phase] for worker in workers] for phase in PHASES},
+        "profile": {
+            "bytes_sent": {
+                kind: [worker[f"{kind}_bytes"] for worker in workers]
+                for kind in ("key", "vector", "all_reduce")
+            },
+            "distinct_key_share": [w["distinct_keys"] / max(w["keys"], 1) for w in workers],
+            "slowest_worker": int(np.argmax(own_work)),
+            "own_work_ms": own_work,
+            "overhead_ms": marks * profiler.cost_of_a_mark_ms(),
+        },
+    }
+
+
+def summary(record: dict[str, Any]) -> list[str]:
+    phases, profile = record["phases_ms"], record["profile"]
+    step = float(np.sum([np.mean(times) for times in phases.values()]))
+    lines = [f"{'Phase (ms a step)':<26}{'mean':>10}{'share':>8}{'least':>10}{'most':>10}"]
+    for phase, times in phases.items():
+        mean = np.mean(times)
+        lines.append(
+            f"  {phase:<24}{mean:>10.2f}{mean / step:>8.1%}{min(times):>10.2f}{max(times):>10.2f}"
+        )
+    sent = ", ".join(f"{k} {np.mean(v) / 2**20:,.2f} MB" for k, v in profile["bytes_sent"].items())
+    slowest, own_work = profile["slowest_worker"], profile["own_work_ms"]
+    return [
+        *lines,
+        f"Sent by a worker in a step: {sent}",
+        f"Distinct keys: {np.mean(profile['distinct_key_share']):.1%} of a worker's keys",
+        f"Slowest worker: {slowest}, with {own_work[slowest]:,.2f} ms of its own work "
+        f"(mean {np.mean(own_work):,.2f})",
+        f"Profiling overhead: about {profile['overhead_ms']:.2f} ms a step "
+        f"({profile['overhead_ms'] / step:.1%}), and phases no longer overlap",
+    ]

@@ -1,0 +1,1 @@
+"""A process and its job: launch, devices, signals and the watchdog."""

@@ -1,0 +1,1 @@
+"""From data files to the tensors that a model takes."""

@@ -1,0 +1,105 @@
+"""Batches as nests of dense, ragged and sparse tensors whose first axis counts samples."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from densedemo.embedding.engines.base import active_engine
+from densedemo.errors import DenseDemoError
+
+
+def as_tensors(batch: Any) -> Any:
+    """`x`, `(x, y)` or `(x, y, weights)`, as a triple of tensors."""
+    parts = batch if isinstance(batch, tuple) else (batch,)
+    if not 1 <= len(parts) <= 3:
+        raise DenseDemoError(f"a batch is x, (x, y) or (x, y, weights), not {len(parts)} items.")
+
+    def convert(value: Any) -> Any:
+        ready = value is None or isinstance(value, tf.Tensor | tf.RaggedTensor | tf.SparseTensor)
+        return value if ready else tf.convert_to_tensor(value)
+
+    triple = tf.nest.map_structure(convert, (*parts, None, None)[:3])
+    sizes = {int(size_of(t)) if t.shape.rank else None for t in _tensors(triple)}
+    if len(sizes) != 1 or None in sizes:
+        raise DenseDemoError(
+            f"a batch's tensors must agree in their first dimension, but have {sizes}. Was the "
+            "dataset batched?"
+        )
+    return triple
+
+
+def size_of(batch: Any) -> Any:
+    first = _tensors(batch)[0]
+    if isinstance(first, tf.RaggedTensor):
+        return first.nrows(tf.int64)
+    if isinstance(first, tf.SparseTensor):
+        return first.dense_shape[0]
+    return first.shape[0] if tf.executing_eagerly() else tf.shape(first, tf.int64)[0]
+
+
+def rows(batch: Any, start: Any, stop: Any) -> Any:
+    def cut(tensor: Any) -> Any:
+        if not isinstance(tensor, tf.SparseTensor):
+            return None if tensor is None else tensor[start:stop]
+        corner = tf.one_hot(0, tensor.shape.rank, dtype=tf.int64)
+        size = tf.concat([[tf.cast(stop - start, tf.int64)], tensor.dense_shape[1:]], axis=0)
+        return tf.sparse.slice(tensor, corner * start, size)
+
+    return tf.nest.map_structure(cut, batch)
+
+
+def spec_of(batch: Any) -> Any:
+    """The batch's types, for any number of samples."""
+
+    def relax(tensor: Any) -> Any:
+        if tensor is None:
+            return None
+        if isinstance(tensor, tf.SparseTensor):
+            return tf.SparseTensorSpec([None] * tensor.shape.rank, tensor.dtype)
+        shape = [None, *tensor.shape[1:]]
+        if isinstance(tensor, tf.RaggedTensor):
+            return tf.RaggedTensorSpec(
+                shape, tensor.dtype, tensor.ragged_rank, tensor.row_splits.dtype
+            )
+        return tf.TensorSpec(shape, tensor.dtype)
+
+    return tf.nest.map_structure(relax, batch)
+
+
+def empty(specs: Any) -> Any:
+    """A batch of no samples."""
+
+    def make(spec: Any) -> Any:
+        if spec is None:
+            return None
+        zeros = tf.zeros([0, *(size or 1 for size in spec.shape[1:])], spec.dtype)
+        if isinstance(spec, tf.RaggedTensorSpec):
+            no_rows = tf.zeros([1], spec.row_splits_dtype)
+            flat = tf.zeros([0, *spec.shape[spec.ragged_rank + 1 :]], spec.dtype)
+            return tf.RaggedTensor.from_nested_row_splits(flat, [no_rows] * spec.ragged_rank)
+        return tf.sparse.from_dense(zeros) if isinstance(spec, tf.SparseTensorSpec) else zeros
+
+    return tf.nest.map_structure(make, specs)
+
+
+def same_length(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Pads this process's batched dataset with empty batches to the length of the longest.
+
+    `model.fit` and `model.evaluate` need that when there are several processes; `Trainer` does
+    not. Every process calls it. A dataset that does not know its length is read once to count it.
+    """
+
+    def count() -> int:
+        length = int(dataset.cardinality())
+        if length == tf.data.INFINITE_CARDINALITY:
+            raise DenseDemoError("same_length needs a dataset that ends. Call it before repeat().")
+        return length if length >= 0 else int(dataset.reduce(0, lambda total, _: total + 1))
+
+    longest = max(active_engine().cluster.gather(count))
+    # Endless padding also covers a random filter that lets fewer batches through next time.
+    padded = dataset.concatenate(tf.data.Dataset.from_tensors(empty(dataset.element_spec)).repeat())
+    return padded.take(longest).apply(tf.data.experimental.assert_cardinality(longest))
+
+
+def _tensors(batch: Any) -> list[Any]:
+    return [tensor for tensor in tf.nest.flatten(batch) if tensor is not None]

@@ -1,0 +1,49 @@
+"""Fits a batch's inputs to a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from densedemo.embedding.engines.base import Request, active_engine
+from densedemo.embedding.layer import answered_by
+from densedemo.training.inputs import batches
+
+
+def inputs_for(model: keras.Model, x: Any) -> Any:
+    """Of a dict of columns, those that a functional model has inputs for."""
+    if isinstance(x, Mapping) and isinstance(model, keras.Sequential) and model.built:
+        return x.get(model.inputs[0].name, x)
+    if not isinstance(x, Mapping) or not _is_functional(model):
+        return x
+    if isinstance(model.input, Mapping):
+        return {name: x[name] for name in model.input} if set(model.input) <= set(x) else x
+    if all(tensor.name in x for tensor in model.inputs):
+        return keras.tree.map_structure(lambda tensor: x[tensor.name], model.input)
+    return x
+
+
+def build(model: keras.Model, x: Any) -> Any:
+    """Creates the weights that the model lacks, without touching a table. Returns a sample output."""
+    if _is_functional(model):
+        return model.output
+    with active_engine().cluster.scope():
+        if not any(isinstance(tensor, tf.RaggedTensor) for tensor in tf.nest.flatten(x)):
+            return model(tf.nest.map_structure(_symbolic, x))
+        with answered_by(zeros_for):  # in a symbolic call, Keras would pass ragged inputs as dense
+            return model(x, training=False)
+
+
+def zeros_for(request: Request) -> tf.Tensor:
+    count = tf.size(request.keys) if request.splits is None else tf.size(request.splits) - 1
+    return tf.zeros([count, request.table.width])
+
+
+def _is_functional(model: keras.Model) -> bool:
+    return isinstance(model, keras.Function)
+
+
+def _symbolic(tensor: Any) -> keras.KerasTensor:
+    shape, sparse = tuple(batches.spec_of(tensor).shape), isinstance(tensor, tf.SparseTensor)
+    return keras.KerasTensor(shape, tensor.dtype.name, sparse=sparse)

@@ -1,0 +1,120 @@
+"""The public reader: this process's batches of data files, as tensors, read ahead of the step."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import tensorflow as tf
+
+from densedemo.data.fileset import Peers
+from densedemo.data.opening import open_batches
+from densedemo.data.reader import Batches
+from densedemo.data.samples import Bags, Samples
+from densedemo.embedding.engines.base import active_engine
+from densedemo.errors import DenseDemoError
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+class BatchSource:
+    """Batches as tensors. `Reader` is the one for files."""
+
+    def __init__(self, batches: Batches) -> None:
+        self.batches, self.schema, self.global_batch_size = (
+            batches,
+            batches.schema,
+            batches.batch_size,
+        )
+        self.steps_per_epoch, self.dropped = batches.steps_per_epoch, batches.dropped
+        self.eval_samples = batches.eval_samples
+
+    def train(self, epochs: int = 1, *, steps: int | None = None, start: int = 0) -> Iterator[Any]:
+        """The batches from step `start` to the end of `epochs`, or up to step `steps` if given."""
+        self.batches.check_trainable()
+        end = epochs * self.steps_per_epoch if steps is None else steps
+        positions = (divmod(step, self.steps_per_epoch) for step in range(start, end))
+        return _read_ahead(self.batches.train_batch(*position) for position in positions)
+
+    def evaluation(self, batch_size: int | None = None) -> Iterator[Any]:
+        """Between them the processes get every evaluation sample once. Give it to `Trainer`."""
+        return _read_ahead(self.batches.eval_batches(batch_size or self.global_batch_size))
+
+
+class Reader(BatchSource):
+    """Every process makes one with the same arguments, and gets its slice of each global batch.
+
+    A batch is `(x, y)`, or `(x, y, weights)` if the file has sample weights. `x` is a dict:
+    "keys" (int64, [samples, slots, nnz]) and, where the file has them, "floats" and the ragged
+    "list_0", "list_1" and so on. `y` is float32, [samples, 1], or None without labels.
+
+    Args:
+        files: names or globs, read one after another.
+        global_batch_size: by default the one the file was generated for, or 1536.
+        shard_prefix: read the shards `<prefix><i>.file` instead of `files`.
+        eval_files, eval_fraction: evaluate on these files, or on the last part of each file.
+        shuffle: give each file a new order every epoch.
+        eval_negatives: for interactions, the items that each held-out one is ranked against.
+
+    Attributes:
+        schema: the columns (`slots`, `nnz`, `lists`, `floats`, `key_ranges`).
+        global_batch_size, steps_per_epoch, eval_samples
+        dropped: the samples of an epoch that fill no batch.
+    """
+
+    def __init__(
+        self,
+        files: Paths | None = None,
+        global_batch_size: int | None = None,
+        *,
+        shard_prefix: str | None = None,
+        eval_files: Paths | None = None,
+        eval_fraction: float = 0.0,
+        shuffle: bool = False,
+        eval_negatives: int = 99,
+    ) -> None:
+        engine = active_engine()
+        cluster = engine.cluster
+        if (files is None) == (shard_prefix is None):
+            raise DenseDemoError("give Reader either files or shard_prefix.")
+        batches = open_batches(
+            _names(files),
+            shard_prefix,
+            Peers(cluster.process_index, cluster.process_count, cluster.gather),
+            cluster.size,
+            global_batch_size,
+            _names(eval_files),
+            eval_fraction,
+            shuffle,
+            engine.seed,
+            eval_negatives,
+        )
+        super().__init__(batches)
+
+
+def _names(paths: Paths | None) -> list[str]:
+    many = [paths] if isinstance(paths, str | os.PathLike) else paths or []
+    return [os.fspath(path) for path in many]
+
+
+def _read_ahead(source: Iterable[Samples]) -> Iterator[Any]:
+    batches = map(as_batch, source)
+    with ThreadPoolExecutor(1, "densedemo-reader") as thread:
+        coming = thread.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = thread.submit(next, batches, None)
+            yield batch
+
+
+def as_batch(samples: Samples) -> Any:
+    def tensor(name: str, column: Any) -> Any:
+        if isinstance(column, Bags):
+            keys, lengths = tensor("keys", column.keys), column.lengths
+            return tf.RaggedTensor.from_row_lengths(keys, lengths, validate=False)
+        return tf.cast(tf.constant(column), tf.int64 if name == "keys" else tf.float32)
+
+    with tf.device("/device:CPU:0"):
+        x = {name: tensor(name, column) for name, column in samples.items()}
+        y = x.pop("labels")[:, tf.newaxis] if "labels" in x else None
+    weights = x.pop("weights", None)
+    return (x, y) if weights is None else (x, y, weights)

@@ -1,0 +1,141 @@
+"""Cut, flipped and lying files are refused clearly or read rightly; released files open for good."""
+
+import json
+import shutil
+import struct
+import tracemalloc
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from densedemo.checkpoint.format.manifest import sealed
+from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.data.datafile import open_data_file
+from densedemo.errors import DenseDemoError
+from tests.support import checkpoints, data
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "v1"
+DATA, CHECKPOINT = GOLDEN / "data.file", GOLDEN / "step-000000003"
+FLAGS = ["--model=dlrm", "--bottom_mlp=2", "--top_mlp=3,1", "--global_batch_size=4", "--steps=6"]
+FLAGS += ["--learning_rate=0.05", f"--data_filename={DATA}"]
+
+
+def read_data(path):
+    file = open_data_file(str(path))
+    columns = file.read_with_ids(slice(0, file.samples)).items()
+    return {
+        n: c.tolist() if hasattr(c, "tolist") else [c.keys.tolist(), c.lengths.tolist()]
+        for n, c in columns
+    }
+
+
+def read_checkpoint(path):
+    checkpoint = Checkpoint.open(path)
+    rows = [(n, keys.tolist(), [m.tolist() for m in ms]) for n, keys, ms in checkpoint.rows()]
+    return checkpoint.manifest, rows, [(name, a.tolist()) for name, a in checkpoint.arrays()]
+
+
+@st.composite
+def spoiled(draw, original):
+    """Half of the places lie among the first bytes, where the headers are."""
+    place = st.integers(0, len(original) - 1) | st.integers(0, min(len(original) - 1, 60))
+    if draw(st.booleans()):
+        return original[: draw(place)]
+    result = bytearray(original)
+    for offset, bit in draw(st.sets(st.tuples(place, st.integers(0, 7)), min_size=1, max_size=3)):
+        result[offset] ^= 1 << bit
+    return bytes(result)
+
+
+@settings(max_examples=600)
+@given(spoiled(DATA.read_bytes()) if DATA.exists() else st.nothing())
+def test_a_spoiled_data_file_is_refused_by_name(tmp_path_factory, content):
+    path = tmp_path_factory.getbasetemp() / "spoiled.file"
+    path.write_bytes(content)
+    with pytest.raises(DenseDemoError, match=r"spoiled\.file"):
+        read_data(path)
+
+
+@settings(max_examples=600)
+@given(st.data())
+def test_a_spoiled_checkpoint_is_refused_with_the_name_of_the_part(tmp_path_factory, draws):
+    folder = tmp_path_factory.getbasetemp() / "spoiled"
+    shutil.copytree(CHECKPOINT, folder, dirs_exist_ok=True)
+    part = draws.draw(st.sampled_from(sorted(folder.iterdir())))
+    part.write_bytes(draws.draw(spoiled(part.read_bytes())))
+    with pytest.raises(DenseDemoError, match=part.name):
+        read_checkpoint(folder)
+
+
+def assert_refused_cheaply(read, path, message):
+    tracemalloc.start()
+    try:
+        with pytest.raises(DenseDemoError, match=message):
+            read(path)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def with_value(tree, place, value):
+    *parents, last = place
+    for step in parents:
+        tree = tree[step]
+    tree[last] = value
+
+
+@pytest.mark.parametrize("size", [2**23, 2**31, 10**15, 10**30, -1])
+def test_absurd_sizes_under_a_right_checksum_are_refused_before_any_allocation(here, size):
+    original = DATA.read_bytes()
+    (length,) = struct.unpack_from("<I", original, 12)
+    for place in [
+        ("samples",),
+        ("body_bytes",),
+        ("body_offset",),
+        ("schema", "slots"),
+        ("schema", "lists"),
+        ("arrays", "ids/text", "shape", 0),
+    ]:
+        header = json.loads(original[20 : 20 + length])
+        with_value(header, place, size)
+        text = json.dumps(header).encode().ljust(length)
+        Path("lying.file").write_bytes(
+            original[:16] + struct.pack("<I", zlib.crc32(text)) + text + original[20 + length :]
+        )
+        assert_refused_cheaply(read_data, "lying.file", "lying.file")
+    shutil.copytree(CHECKPOINT, "lying")
+    for place in [
+        ("tables", 0, "width"),
+        ("tables", 0, "rows"),
+        ("parts", 0, 0, "rows"),
+        ("parts", 0, 0, "table"),
+        ("arrays", 0, "shape", 0),
+    ]:
+        manifest = checkpoints.manifest_of(CHECKPOINT)
+        del manifest["crc32"]
+        with_value(manifest, place, size)
+        Path("lying/checkpoint.json").write_bytes(sealed(manifest))
+        assert_refused_cheaply(read_checkpoint, Path("lying"), "lying/")
+
+
+def test_a_newer_version_is_named_and_never_passed_over(here, train):
+    for step in (3, 4):
+        shutil.copytree(CHECKPOINT, f"ckpt/step-{step:09d}")
+    Path("ckpt/step-000000004/checkpoint.json").write_bytes(sealed({"version": 2, "new": 1}))
+    with pytest.raises(DenseDemoError, match=r"format version 2.*Upgrade"):
+        train(*FLAGS, "--checkpoint_dir=ckpt", "--resume")
+
+
+def test_the_files_of_version_1_open_whole(here, train):
+    expected = json.loads((GOLDEN / "expected.json").read_text())
+    assert read_data(DATA) == expected["samples"]
+    shutil.copytree(CHECKPOINT, "ckpt" / Path(CHECKPOINT.name))
+    record = train(*FLAGS, "--checkpoint_dir=ckpt", "--resume")
+    np.testing.assert_allclose(record["losses"], expected["losses"][3:], rtol=1e-5)
+    train(*FLAGS, "--steps=0", "--init_from", CHECKPOINT, "--checkpoint_dir=copy")
+    checkpoints.assert_identical(checkpoints.newest("copy"), CHECKPOINT)
+    assert data.tool("inspect", DATA, CHECKPOINT) == 0

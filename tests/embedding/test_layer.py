@@ -1,0 +1,371 @@
+"""The layer, optimizer and trainer in this process, as one worker."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import densedemo
+from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer
+from densedemo.embedding.layer import tables_of
+from densedemo.embedding.rules import RULES
+from densedemo.hashing import initial_values, salt
+from tests.support import reference
+
+
+def rows_of(engine, table, keys):
+    return initial_values(np.ravel(keys), table.width, engine.stream_of(table), table.init_scale)
+
+
+def sequence(layers, shape=()):
+    return keras.Sequential([keras.Input(shape, dtype="int64"), *layers])
+
+
+def sgd_step(layer, keys, upstream, **call):
+    with tf.GradientTape() as tape:
+        output = layer(keys, **call)
+    gradients = tape.gradient(output, layer.trainable_weights, tf.constant(upstream))
+    Optimizer("sgd", 1.0).apply(gradients, layer.trainable_weights)
+    return output.numpy()
+
+
+def test_initial_values_are_as_documented():
+    def mix(x):
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    golden, stream = 0x9E3779B97F4A7C15, salt(7, "table", "ids")
+    for key in (0, -1, 2**63 - 1):
+        seed = mix((key * golden + stream) % 2**64)
+        tops = [mix((seed + j * golden) % 2**64) >> 40 for j in (1, 2, 3)]
+        expected = [(top - (top >> 23 << 24)) * 0.05 / 2**23 for top in tops]
+        np.testing.assert_allclose(
+            initial_values(np.array([key]), 3, stream, 0.05)[0], expected, rtol=1e-6
+        )
+    many = initial_values(np.arange(20_000), 8, stream, 0.05)
+    assert (abs(many.mean()), many.std()) == pytest.approx((0, 0.05 / 3**0.5), abs=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("count", "distinct", "spacing", "width", "bag"),
+    [
+        (400_000, 300, 1, 4, None),  # few rows, many keys
+        (200_000, 90_000, 10**9, 3, None),  # hashed, and the table grows many times
+        (40_000, 20_000, 1, 64, None),  # wide rows, summed by several threads
+        (60_000, 5_000, 77, 24, 20),
+    ],
+)
+def test_large_lookups_take_the_threaded_paths(engine, count, distinct, spacing, width, bag):
+    random, table = np.random.default_rng(0), Table("t", width)
+    keys = (random.integers(0, distinct, count) - 7) * spacing
+    upstream = random.integers(-4, 5, (count // (bag or 1), width)).astype(np.float32)
+    layer = Embedding(table, "sum" if bag else None)
+    output = sgd_step(layer, keys.reshape(-1, bag) if bag else keys, upstream)
+
+    expected = rows_of(engine, table, keys).reshape(len(upstream), -1, width).sum(axis=1)
+    np.testing.assert_allclose(output, expected, atol=1e-6)
+    unique, places = np.unique(keys, return_inverse=True)
+    moved = rows_of(engine, table, unique).astype(np.float64)
+    np.add.at(moved, places, -np.repeat(upstream, bag or 1, axis=0))
+    stored_keys, stored = engine.read_whole(table)
+    np.testing.assert_array_equal(stored_keys, unique)
+    np.testing.assert_allclose(stored, moved, atol=1e-4)
+
+
+def test_many_keys_into_a_small_fixed_table_step_their_rows_alone(engine):
+    """Portable kernels then mark rows instead of hashing keys."""
+    table = Table("t", 2, rows=50, first_key=-7)
+    layer, start = Embedding(table), rows_of(engine, table, range(-7, 43))
+    keys = 2 * np.random.default_rng(0).integers(-3, 21, 2**17)
+    output = sgd_step(layer, keys, np.ones((len(keys), 2), np.float32))
+    np.testing.assert_array_equal(output, start[keys + 7])
+    moved = start - np.bincount(keys + 7, minlength=50)[:, None]
+    np.testing.assert_allclose(engine.read_whole(table)[1], moved, rtol=1e-6)
+    for outside in (-8, 43, -(2**63)):
+        with pytest.raises(DenseDemoError, match=f"key {outside} is outside"):
+            layer(np.append(keys[1:], outside))
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_lone_workers_wide_tables_match_the_reference(engine, rule):
+    """Native kernels then skip the exchange's buffers. Two features share a table; a bag is empty."""
+    wide, narrow = Table("wide", 20), Table("narrow", 3, rows=9)
+    layer, optimizer = Embedding([narrow, wide, wide], [None, None, "sum"]), Optimizer(rule, 0.1)
+    start = {table: rows_of(engine, table, range(9)) for table in (wide, narrow)}
+    rows = {table: values.astype(np.float64) for table, values in start.items()}
+    steppers = {
+        table: reference.Stepper(rule, values.shape, True) for table, values in rows.items()
+    }
+    random = np.random.default_rng(0)
+    for _ in range(3):
+        first, second, pooled = random.integers(0, 9, (3, 5))
+        slopes = [
+            random.normal(size=shape).astype(np.float32) for shape in [(5, 3), (5, 20), (3, 20)]
+        ]
+        with tf.GradientTape() as tape:
+            outputs = layer([first, second, tf.RaggedTensor.from_row_lengths(pooled, [2, 0, 3])])
+        sums = [rows[wide][part].sum(axis=0) for part in np.split(pooled, [2, 2])]
+        for output, expected in zip(
+            outputs, (rows[narrow][first], rows[wide][second], sums), strict=True
+        ):
+            np.testing.assert_allclose(output, expected, atol=1e-5)
+        weights = layer.trainable_weights
+        optimizer.apply(tape.gradient(outputs, weights, list(map(tf.constant, slopes))), weights)
+        by_key = np.concatenate([slopes[1], slopes[2][[0, 0, 2, 2, 2]]])
+        for table, keys, values in ((narrow, first, slopes[0]), (wide, [*second, *pooled], by_key)):
+            gradient = np.zeros_like(rows[table])
+            np.add.at(gradient, keys, values)
+            steppers[table].step(rows[table], gradient, 0.1, np.unique(keys))
+    for table, expected in rows.items():
+        reference.assert_same_change(
+            table.name, start[table], Embedding(table)(np.arange(9)).numpy(), expected
+        )
+
+
+def test_fixed_and_growing_agree_and_reading_stores_nothing(engine):
+    fixed, growing = Table("t", 3, rows=50), Table("t", 3)
+    keys = np.array([[[4, 49], [4, 0]]], np.uint8)
+    outputs = [Embedding(table)(keys, training=True).numpy() for table in (fixed, growing)]
+    assert outputs[0].shape == (1, 2, 2, 3)
+    np.testing.assert_array_equal(*outputs)
+    assert engine.row_counts(growing) == [0]
+
+
+@pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
+def test_pooling_agrees_with_tensorflows(engine, combiner):
+    table = Table("t", 3, rows=6)
+    indices, shape = (
+        [[2, 1], [0, 0], [0, 3], [2, 0]],
+        [4, 4],
+    )  # out of order; rows 1 and 3 are empty
+    keys = tf.SparseTensor(indices, tf.constant([5, 1, 1, 2], tf.int64), shape)
+    weights = tf.SparseTensor(indices, [0.5, 2.0, 1.0, 3.0], shape)
+    got = Embedding(table, combiner)(keys, weights=weights).numpy()
+    ordered = map(tf.sparse.reorder, (keys, weights))
+    expected = tf.nn.safe_embedding_lookup_sparse(
+        rows_of(engine, table, range(6)), *ordered, combiner
+    )
+    np.testing.assert_allclose(got, expected, atol=1e-7)
+    assert not got[[1, 3]].any()
+
+
+@pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
+@pytest.mark.parametrize("width", [3, 16])  # with and without the exchange's buffers, on a CPU
+def test_learned_weights_get_tensorflows_gradient(engine, combiner, width):
+    table, random = Table("t", width, rows=6, init_scale=1.0), np.random.default_rng(0)
+    keys = tf.RaggedTensor.from_row_lengths(tf.constant([5, 1, 1, 2, 0, 4], tf.int64), [3, 0, 1, 2])
+    values = tf.constant(random.uniform(0.5, 2, 6), tf.float32)
+    upstream, layer = (
+        tf.constant(random.normal(size=(4, width)), tf.float32),
+        Embedding(table, combiner),
+    )
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(values)
+        weights = keys.with_values(values)
+        ours = layer(keys, weights=weights)
+        rows = rows_of(engine, table, range(6))
+        theirs = tf.nn.embedding_lookup_sparse(
+            rows, keys.to_sparse(), weights.to_sparse(), combiner
+        )
+    got, expected = (tape.gradient(output, values, upstream) for output in (ours, theirs))
+    assert np.abs(expected).max() > 0.1
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("count", "width"), [(2, 1), (5, 16), (27, 64), (4, 83), (7, 141), (6, 4)])
+def test_pairwise_dots_and_their_gradient(engine, count, width):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(count, 300, width)).astype(np.float32)
+    pairs = [(i, j) for i in range(count) for j in range(i)]
+    slopes, vectors = (
+        random.normal(size=(300, len(pairs))).astype(np.float32),
+        list(map(tf.constant, x)),
+    )
+    with tf.GradientTape() as tape:
+        tape.watch(vectors)
+        dots = densedemo.PairwiseDots()(vectors)
+    expected = np.zeros(x.shape)
+    for column, (i, j) in enumerate(pairs):
+        np.testing.assert_allclose(dots.numpy()[:, column], (x[i] * x[j]).sum(axis=1), atol=1e-4)
+        expected[[i, j]] += slopes[:, column, None] * x[[j, i]]
+    np.testing.assert_allclose(
+        tape.gradient(dots, vectors, tf.constant(slopes)), expected, atol=1e-4
+    )
+
+
+def test_loss_scaling_skips_steps_that_overflow_and_then_trains(engine):
+    layer = Embedding(Table("t", 2, rows=4), dtype="mixed_float16")
+    model = sequence([layer, keras.layers.Dense(1, dtype="mixed_float16")])
+    optimizer, before = Optimizer("sgd", 1e-6), model(np.arange(4)).numpy()
+    trainer = Trainer(model, optimizer, "mse")
+    # The bias's gradient is 4 × 2 × 3000 times the scale, which float16 holds once that is 2.
+    trainer.train_step(np.arange(4), np.full(4, 3000.0))
+    assert optimizer.skipped_steps == 1
+    np.testing.assert_array_equal(model(np.arange(4)), before)
+    trainer.train_step(np.arange(4), np.full(4, 3000.0))
+    assert (optimizer.skipped_steps, int(optimizer.iterations)) == (1, 1)
+    assert model.layers[1].bias.numpy() == pytest.approx([1e-6 * 2 * 3000], rel=1e-2)
+
+
+def shared_model():
+    items = Table("items", 4)
+    last = keras.Input((), dtype="int64", name="last")
+    history = keras.Input((None,), dtype="int64", ragged=True, name="history")
+    first = Embedding({"last": items, "other": Table("other", 2, rows=9, first_key=1)})
+    vectors = first({"last": last, "other": last})
+    pooled = Embedding(items, combiner="mean")(history)
+    joined = keras.layers.Concatenate()([vectors["last"], vectors["other"], pooled])
+    return keras.Model({"last": last, "history": history}, keras.layers.Dense(1)(joined))
+
+
+def shared_batch():
+    return {
+        "last": tf.constant([1, 9], tf.int64),
+        "history": tf.ragged.constant([[9, 5], []], tf.int64),
+    }
+
+
+def test_a_config_rebuilds_fresh_tables_and_keeps_their_sharing(engine):
+    model = shared_model()
+    copies = [keras.Model.from_config(model.get_config()), keras.models.clone_model(model)]
+    tables = [table for each in (model, *copies) for table in tables_of(each)]
+    assert len(set(tables)) == len(tables) == 6
+    for copy in copies:
+        copy.set_weights(model.get_weights())
+        np.testing.assert_array_equal(copy(shared_batch()), model(shared_batch()))
+
+
+def test_a_keras_file_holds_the_rows(engine, here):
+    model, schedule = shared_model(), keras.optimizers.schedules.CosineDecay(0.1, 50)
+    model.compile(Optimizer("adagrad", schedule, embedding_learning_rate=0.5), "mse")
+    history = model.fit(
+        tf.data.Dataset.from_tensors((shared_batch(), [1.0, -1.0])), epochs=3, verbose=0
+    )
+    assert history.history["loss"][-1] < history.history["loss"][0]
+    model.save("model.keras")
+    with pytest.warns(UserWarning, match="optimizer state of sharded tables"):
+        loaded = keras.saving.load_model("model.keras")
+    np.testing.assert_array_equal(loaded(shared_batch()), model(shared_batch()))
+    assert loaded.optimizer.get_config() == model.optimizer.get_config()
+
+
+def test_a_frozen_layer_keeps_its_rows_and_a_dense_optimizer_is_obeyed(engine):
+    layer = Embedding(Table("t", 2, rows=4), trainable=False)
+    model = sequence([layer, keras.layers.Dense(1, kernel_initializer="zeros")])
+    optimizer = Optimizer("sgd", 5.0, dense=keras.optimizers.SGD(0.5, clipvalue=0.01))
+    for _ in Trainer(model, optimizer, "mse").train([(np.arange(4), np.ones(4))] * 2):
+        pass
+    np.testing.assert_array_equal(layer(np.arange(4)), rows_of(engine, layer.tables[0], range(4)))
+    assert model.layers[1].bias.numpy() == pytest.approx([2 * 0.5 * 0.01])
+
+
+def test_sample_weights_regularisers_and_changing_lengths(engine):
+    table = Table("t", 1, rows=4, init_scale=1.0)
+    dense = keras.layers.Dense(
+        1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L2(0.25)
+    )
+    trainer = Trainer(
+        sequence([Embedding(table, "sum"), dense], (None,)), Optimizer("sgd", 0.0), "mse"
+    )
+    rows, weights = rows_of(engine, table, range(4))[:, 0], np.array([3.0, 0.5])
+    for keys in ([[0], [1]], [[0, 3], [2, 2]], [[1, 2, 3], [0, 0, 1]]):
+        expected = np.mean(weights * (rows[np.array(keys)].sum(axis=1) - 1) ** 2) + 0.25
+        assert trainer.train_step(np.array(keys), np.ones(2), weights) == pytest.approx(
+            expected, rel=1e-5
+        )
+
+
+@pytest.mark.parametrize("loss", ["mse", lambda y, prediction: (y - prediction) ** 2])
+def test_labels_and_predictions_may_differ_in_a_last_axis_of_one(engine, loss):
+    table, keys, y = Table("t", 1, init_scale=1.0), keras.Input((), dtype="int64"), np.arange(4.0)
+    trainer = Trainer(keras.Model(keys, Embedding(table)(keys)[:, 0]), Optimizer("sgd", 0.0), loss)
+    expected = np.mean((rows_of(engine, table, range(4))[:, 0] - y) ** 2)
+    for labels in (y, y[:, None]):
+        assert trainer.train_step(np.arange(4), labels) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_callback_can_set_the_rate_of_tables_and_dense_weights(engine):
+    layer = Embedding(Table("t", 2))
+    model = sequence([layer, keras.layers.Dense(1)])
+    model.compile(Optimizer("adam", 0.1), "mse")
+    before = model(np.arange(4)).numpy()
+    stop = keras.callbacks.LearningRateScheduler(lambda *_: 0.0)
+    model.fit(np.arange(4), np.ones(4), callbacks=[stop], verbose=0)
+    np.testing.assert_array_equal(model(np.arange(4)), before)
+    assert engine.row_counts(layer.tables[0]) == [4]
+
+
+def test_fit_reports_a_bad_key_and_a_full_table(engine):
+    for table, phrase in [
+        (Table("t", 2, rows=3), "key 3 is outside"),
+        (Table("t", 16, rows=3), "key 3 is outside"),
+        (Table("t", 2, max_rows_per_worker=3), "is full"),
+    ]:
+        model = sequence([Embedding(table), keras.layers.Dense(1)])
+        model.compile(Optimizer("sgd", 0.1), "mse")
+        with pytest.raises(tf.errors.InvalidArgumentError, match=phrase):
+            model.fit(np.arange(4), np.ones(4), verbose=0)
+        assert not model.layers[1].bias.numpy().any()
+
+
+def test_what_would_leave_tables_untrained_is_an_error(engine):
+    model = sequence([Embedding(Table("t", 2)), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    with pytest.raises(DenseDemoError, match=r"Use densedemo\.Optimizer"):
+        model.fit(np.arange(4), np.ones(4), verbose=0)
+    with tf.GradientTape() as tape:
+        output = tf.function(model)(tf.range(4, dtype=tf.int64))
+    with pytest.raises(DenseDemoError, match=r"same tf\.function"):
+        Optimizer().apply(tape.gradient(output, model.trainable_weights), model.trainable_weights)
+
+
+def test_tables_too_large_for_the_machine_are_refused(engine):
+    with pytest.raises(DenseDemoError, match="do not fit"):
+        Embedding(Table("t", 1024, rows=2**36))(np.arange(3))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "phrase"),
+    [
+        (lambda: Table("t", 0), "width must be"),
+        (lambda: Table("t", 2, rows=5, max_rows_per_worker=5), "only one"),
+        (lambda: densedemo.PairwiseDots()([tf.ones((2, 3)), tf.ones((2, 4))]), "of one width"),
+        (lambda: Optimizer("ftrl"), "unknown optimizer"),
+        (lambda: Embedding(Table("t", 2), "max"), "unknown combiner"),
+        (lambda: Embedding(Table("t", 2))(keras.Input((3,))), "must be integers"),
+        (lambda: Embedding(Table("t", 2))(tf.ragged.constant([[1], []])), "a combiner"),
+        (lambda: Embedding(Table("t", 2))(np.arange(2), weights=np.ones(2)), "need a combiner"),
+        (
+            lambda: Embedding(Table("t", 2), "sum")([[1, 2]], weights=np.ones((1, 3))),
+            "shape of its keys",
+        ),
+        (lambda: Embedding({"a": Table("t", 2)})({"b": np.arange(2)}), r"a dict of \['a'\]"),
+        (lambda: tables_of(Embedding([Table("t", 2), Table("t", 2)])), "two tables are called"),
+        (lambda: Trainer(keras.Sequential(), keras.optimizers.SGD()), "as `dense`"),
+    ],
+)
+def test_mistakes_are_named(engine, mistake, phrase):
+    with pytest.raises(DenseDemoError, match=phrase):
+        mistake()
+
+
+def test_weights_that_do_not_fit_are_refused(engine, here):
+    layers = [Embedding(Table("t", 2, rows=3)), keras.layers.Dense(1, name="out")]
+    model = sequence(layers)
+    densedemo.save_weights(model, "good.npz")
+    good = dict(np.load("good.npz"))
+    assert sorted(good) == ["out/bias", "out/kernel", "t/keys", "t/values"]
+    changes = [
+        ({"out/kernel": np.zeros((3, 1))}, "has shape"),
+        ({"extra": np.zeros(1)}, "also has extra"),
+        ({"t/keys": np.array([0, 1, 3])}, "key 3 is outside"),
+        ({"t/keys": np.array([0, 1, 1])}, "repeat a key"),
+        ({"t/values": np.zeros((3, 5))}, r"shape \(n, 2\)"),
+        ({"out/bias": np.array([np.inf])}, "not finite"),
+        ({"out/bias": np.array([print])}, "plain arrays"),
+    ]
+    for change, phrase in changes:
+        np.savez("bad.npz", **good | change)
+        with pytest.raises(DenseDemoError, match=phrase):
+            densedemo.load_weights(model, "bad.npz")

@@ -1,0 +1,142 @@
+"""The files in launch/ against their checkers, and what is read from a launcher's environment."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from densedemo.errors import DenseDemoError
+from densedemo.runtime.launch import Launch
+from tests.support.background import Job
+from tests.support.processes import ROOT, assert_one_clear_error, python, require, run
+
+MANIFESTS = ROOT / "launch/kubernetes"
+
+
+def test_the_scripts_are_shellcheck_clean():
+    require(shutil.which("shellcheck"), "shellcheck")
+    scripts = [*ROOT.glob("launch/*.s[hb]*"), *ROOT.glob("tools/*.sh"), ROOT / ".ci/run"]
+    scripts += MANIFESTS.glob("*.sh")
+    assert len(scripts) == 9
+    assert run(["shellcheck", "--external-sources", *scripts], cwd=ROOT).stdout == ""
+
+
+def check(value, kind):
+    """Against the models of Kubeflow's own SDK, and Kubernetes' strict schema for the pods in them."""
+    import kubernetes_validate
+    from kubeflow.training import models
+
+    if kind in ("V1PodTemplateSpec", "V1ObjectMeta"):
+        pod = {
+            "apiVersion": "v1",
+            "kind": "PodTemplate",
+            "template" if "Pod" in kind else "metadata": value,
+        }
+        kubernetes_validate.validate(pod, "1.33", strict=True)
+    elif match := re.fullmatch(r"dict\(str, (\w+)\)", kind):
+        for item in value.values():
+            check(item, match[1])
+    elif kind.startswith("Kubeflow"):
+        model = getattr(models, kind)
+        fields = {key: model.openapi_types[name] for name, key in model.attribute_map.items()}
+        for key, item in value.items():
+            check(item, fields[key])
+    else:
+        assert type(value).__name__ == kind
+
+
+@pytest.mark.parametrize("name", ["mpijob.yaml", "tfjob.yaml"])
+def test_the_manifests_fit_the_schemas(name):
+    import kubernetes_validate
+
+    text = (MANIFESTS / name).read_text()
+    job, volume = yaml.safe_load(text), yaml.safe_load((MANIFESTS / "volume.yaml").read_text())
+    assert (
+        job["apiVersion"] == "kubeflow.org/v1"
+        and f"claimName: {volume['metadata']['name']}}}" in text
+    )
+    check(job, f"KubeflowOrgV1{job['kind']}")
+    kubernetes_validate.validate(volume, "1.33", strict=True)
+    for misspelt in ("backoffLimit", "topologyKey"):
+        with pytest.raises((KeyError, kubernetes_validate.ValidationError)):
+            check(
+                yaml.safe_load(text.replace(misspelt, misspelt.lower())),
+                f"KubeflowOrgV1{job['kind']}",
+            )
+
+
+@pytest.mark.parametrize(("name", "field"), [("mpijob", "mpi"), ("tfjob", "tf")])
+def test_pods_that_train_have_shared_memory_and_time_to_save(name, field):
+    specs = yaml.safe_load((MANIFESTS / f"{name}.yaml").read_text())["spec"][f"{field}ReplicaSpecs"]
+    for role, spec in specs.items():
+        pod = spec["template"]["spec"]
+        (container,) = pod["containers"]
+        assert (spec["restartPolicy"], pod["terminationGracePeriodSeconds"]) == ("OnFailure", 300)
+        assert {"cpu", "memory"} <= container["resources"]["limits"].keys()
+        if role != "Launcher":
+            mounts = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
+            volumes = {volume["name"]: volume for volume in pod["volumes"]}
+            assert volumes[mounts["/dev/shm"]]["emptyDir"]["medium"] == "Memory"
+
+
+def test_retry_ends_on_success_on_a_missing_command_and_when_told_to(here):
+    retry = MANIFESTS / "retry.sh"
+    run([retry, "sh", "-c", "echo >>starts; [ $(wc -l <starts) = 2 ]"], timeout=30)
+    assert Path("starts").read_text() == "\n\n"
+    assert run([retry, "no-such-command"], check=False, timeout=30).returncode == 127
+    with Job([retry, "sh", "-c", "exit 3"]) as job:
+        job.until("starts again", timeout=30)
+        job.process.terminate()
+        assert job.wait(3) == 3
+
+
+def tf_config(role, index=0, **cluster):
+    return json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})
+
+
+def test_tf_config_puts_the_chief_first(monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", tf_config("worker", 1, worker=["b:1", "a:2"], chief=["a:1"]))
+    assert Launch.detect() == Launch("tf_config", 2, 3, 1, 2, ("a:1", "b:1", "a:2"))
+    for text in ("{", tf_config("worker", 1, worker=["a:1"]), tf_config("worker", worker=["a"])):
+        monkeypatch.setenv("TF_CONFIG", text)
+        with pytest.raises(DenseDemoError, match="TF_CONFIG cannot be used"):
+            Launch.detect()
+
+
+@pytest.mark.parametrize("role", ["worker", "ps"])
+def test_parameter_servers_are_refused_with_the_reason(role):
+    config = tf_config(role, worker=["localhost:1"], ps=["localhost:2"])
+    done = python("-m", "densedemo.run_tf", check=False, TF_CONFIG=config)
+    assert_one_clear_error(done, "parameter servers", "workers hold the tables' rows")
+
+
+def test_slurms_binding_decides_a_tasks_gpu(monkeypatch):
+    from densedemo.runtime.devices import choose_gpus
+
+    step = {
+        "PROCID": 6,
+        "STEP_NUM_TASKS": 10,
+        "LOCALID": 2,
+        "NODEID": 1,
+        "STEP_TASKS_PER_NODE": "4(x2),2",
+    }
+    for name, value in step.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    launch = Launch.detect()
+    assert launch == Launch("slurm", 6, 10, 2, 4)
+    assert choose_gpus(launch, "auto", 4, None, mirrored=False) == (2,)  # --gpus-per-node=4
+    with pytest.raises(DenseDemoError, match="1 GPU for 4 workers"):
+        choose_gpus(launch, "auto", 1, None, mirrored=False)
+    monkeypatch.setenv("SLURM_GPUS_PER_TASK", "1")
+    assert choose_gpus(launch, "auto", 1, None, mirrored=False) == (0,)
+
+
+def test_a_gpu_that_a_wrapper_chose_is_the_workers_own_and_an_inherited_one_is_not():
+    require(shutil.which("mpiexec"), "MPI")
+    code = "from densedemo.runtime.launch import Launch; print('own:', Launch.detect().binds_gpus)"
+    for wrapper, own in [([], False), (["env", "CUDA_VISIBLE_DEVICES=1"], True)]:
+        done = run(["mpiexec", "-n", "2", *wrapper, "python", "-c", code], CUDA_VISIBLE_DEVICES="0")
+        assert done.stdout.count(str(own)) == 2

@@ -3,6 +3,7 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c $(CONSTRAINTS)
+PYTEST := pytest --numprocesses=2
 # TensorFlow comes with its CUDA libraries where there is a GPU.
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU ' && echo '[cuda]')
 # Two GPUs where there are two; otherwise two logical devices of the CPU.
@@ -10,7 +11,7 @@ DEMO_DEVICE := $(shell test "$$(nvidia-smi -L 2>/dev/null | grep -c '^GPU ')" = 
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo setup lint test test-faults test-sanitizers test-gpu gpu-check test-oldest nsys peers
+.PHONY: demo setup lint test-quick test test-release test-faults test-sanitizers test-gpu gpu-check test-oldest nsys peers
 
 demo: $(VENV)/.installed
 	$(BIN)/densedemo gen-data --filename=runs/demo/data.file
@@ -29,19 +30,30 @@ lint: $(VENV)/.developer
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
+# What needs no launcher and no compiler beyond the kernels' first build.
+test-quick: $(VENV)/.developer
+	$(BIN)/python -m $(PYTEST) -m 'not slow and not release' $(PYTEST_ARGS)
+
 test: setup lint nsys
 	tools/install_system_packages.sh --tests
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(PYTEST_ARGS)
+	$(BIN)/python -m $(PYTEST) -m 'not release' $(PYTEST_ARGS)
+
+# Everything that `make test` leaves out.
+test-release: setup
+	tools/install_system_packages.sh --tests
+	$(BIN)/python -m $(PYTEST) -m release $(PYTEST_ARGS)
+	$(MAKE) test-faults
+	$(MAKE) test-oldest PYTEST_ARGS=
 
 test-faults: setup
 	$(BIN)/python -m tests.faults --trials=50
 
 test-sanitizers: $(VENV)/.developer
-	DENSEDEMO_SANITIZE_ALL=1 $(BIN)/python -m pytest --numprocesses=2 tests/embedding/kernels/test_sanitizers.py
+	$(BIN)/python -m $(PYTEST) --dist=load tests/embedding/kernels/test_sanitizers.py
 
 # Installs nothing: it takes the machine's own nvcc, CuPy, NumPy and PyTorch, and no TensorFlow.
 gpu-check:
-	$(PYTHON) -m densedemo.bench.gpu_check $(GPU_CHECK_ARGS)
+	$(PYTHON) -m tools.gpu_check $(GPU_CHECK_ARGS)
 
 test-gpu:
 	@test -n "$(CUDA)" || { echo "nvidia-smi lists no GPU here. 'make test' runs on the CPU." >&2; exit 1; }
@@ -49,12 +61,14 @@ test-gpu:
 	DENSEDEMO_TEST_DEVICE=gpu $(BIN)/python -m pytest tests/training/test_runners.py -k 'reference or answer' $(PYTEST_ARGS)
 	$(BIN)/densedemo bench quick --output_dir=runs/gpu
 
+OLDEST_TESTS := training/test_runners.py training/test_loop.py training/test_trainer.py training/test_metrics.py \
+	models/test_models.py layers embedding/test_layer.py embedding/engines embedding/kernels/test_conformance.py \
+	checkpoint/test_checkpoints.py checkpoint/test_weights.py reporting serving
+
 # The oldest TensorFlow that is supported, and the newest that NVIDIA's SOK is.
 test-oldest:
 	$(MAKE) setup VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
-	.venv-oldest/bin/python -m pytest --numprocesses=2 --dist=loadfile $(PYTEST_ARGS) \
-		$(addprefix tests/,training/test_runners.py training/test_training.py embedding/test_layer.py embedding/engines checkpoint/test_checkpoints.py serving) \
-		tests/embedding/kernels/test_conformance.py
+	.venv-oldest/bin/python -m $(PYTEST) $(PYTEST_ARGS) $(addprefix tests/,$(OLDEST_TESTS))
 
 # conda-forge's nsight-compute holds a real nsys. Without one, its test is skipped.
 nsys: $(VENV)/.installed
@@ -66,7 +80,7 @@ nsys: $(VENV)/.installed
 # The benchmark's peers, in an environment of their own.
 peers:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy
+	.venv-peers/bin/pip install --quiet torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy msgspec
 	.venv-peers/bin/pip install --quiet torchmetrics==1.0.3 tensordict pyre-extensions iopath tqdm
 	.venv-peers/bin/pip install --quiet --no-deps torchrec==1.8.0
 

@@ -1,37 +1,20 @@
 """The `densedemo` command."""
 
 import argparse
+import importlib
+import sys
 from collections.abc import Sequence
 
 from densedemo import __version__, console
-from densedemo.commands import bench as bench
-from densedemo.commands import (
-    build_kernels,
-    doctor,
-    export,
-    export_table,
-    inspect,
-    install_horovod,
-    plan,
-    predict,
-)
-from densedemo.data import convert, generate, split
+from densedemo.commands import abbreviations
 
-# Each module has `add_arguments(parser)` and `run(args)`, and its docstring's first line is its help.
-COMMANDS = {
-    "gen-data": generate,
-    "split-data": split,
-    "convert": convert,
-    "inspect": inspect,
-    "plan": plan,
-    "predict": predict,
-    "export": export,
-    "export-table": export_table,
-    "bench": bench,
-    "doctor": doctor,
-    "build-kernels": build_kernels,
-    "install-horovod": install_horovod,
-}
+# Each is a module of `commands` with `add_arguments(parser)` and `run(args)`. The first line of its
+# docstring is its help.
+COMMANDS = (
+    *("gen-data", "split-data", "convert", "inspect"),
+    *("plan", "predict", "export", "export-table"),
+    *("bench", "doctor", "build-kernels", "install-horovod"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,12 +26,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"densedemo {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
+    for name in COMMANDS:
+        module = importlib.import_module(f"densedemo.commands.{name.replace('-', '_')}")
         summary = (module.__doc__ or name).splitlines()[0]
-        module.add_arguments(
-            commands.add_parser(
-                name, help=summary, description=summary, formatter_class=console.HelpFormatter
-            )
+        command = commands.add_parser(
+            name, help=summary, description=summary, formatter_class=console.HelpFormatter
         )
-    args = parser.parse_args(argv)
-    return console.run_tool(lambda: COMMANDS[args.command].run(args))
+        module.add_arguments(command)
+        command.set_defaults(run_command=module.run)
+    args = parser.parse_args(abbreviations.expand(sys.argv[1:] if argv is None else argv))
+    return console.run_tool(lambda: args.run_command(args))

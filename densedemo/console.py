@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import logging
 import math
 import os
 import signal
@@ -89,12 +90,20 @@ def table(rows: Sequence[Sequence[str]], widths: Sequence[int]) -> list[str]:
     return ["".join(part.text for part in line).rstrip() for line in lines]
 
 
-def info(message: str) -> None:
-    _write_line(sys.stdout, f"[INFO]: {message}")
+class _ConsoleHandler(logging.Handler):
+    """Unlike a StreamHandler it lets BrokenPipeError through, and makes room for progress bars."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno > logging.INFO else sys.stdout
+        _write_line(stream, f"[{record.levelname}]: {record.getMessage()}")
 
 
-def warn(message: str) -> None:
-    _write_line(sys.stderr, f"[WARNING]: {message}")
+_logger = logging.getLogger("densedemo")
+_logger.addHandler(_ConsoleHandler())
+_logger.setLevel(logging.INFO)
+_logger.propagate = False  # or a program that logs too would show each line twice
+info: Callable[[str], None] = _logger.info
+warn: Callable[[str], None] = _logger.warning
 
 
 def report_error(error: object) -> None:

@@ -9,7 +9,7 @@ class DenseDemoError(Exception):
 
 
 class SharedError(DenseDemoError):
-    """An error that all workers have agreed on: each raises it at the same point."""
+    """An error that every process raises at the same point, so that none is left waiting."""
 
 
 class DivergedError(SharedError):

@@ -16,11 +16,10 @@ def staged(path: str | Path) -> Iterator[Path]:
     """Yields a temporary name beside `path`, which replaces `path` if the block succeeds."""
     temporary = _create_temporary(path)
     try:
-        yield temporary
-        sync(temporary)
-        temporary.replace(os.path.realpath(local_path(path)))
-    except OSError as error:
-        raise cannot_write(path, error) from error
+        with writing(path):
+            yield temporary
+            sync(temporary)
+            temporary.replace(os.path.realpath(local_path(path)))
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -75,7 +74,9 @@ def writing(path: str | Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise cannot_write(path, error) from error
+        raise DenseDemoError(
+            f"cannot write {path}: {error.strerror or error}. Choose a writable folder with free space."
+        ) from error
 
 
 def _create_temporary(path: str | Path) -> Path:
@@ -83,15 +84,7 @@ def _create_temporary(path: str | Path) -> Path:
     if target.exists() and not target.is_file():
         raise DenseDemoError(f"cannot write {path}: it is a folder or a device. Name a file.")
     temporary = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.tmp")
-    try:
+    with writing(path):
         target.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch(exist_ok=False)
-    except OSError as error:
-        raise cannot_write(path, error) from error
     return temporary
-
-
-def cannot_write(path: str | Path, error: OSError) -> DenseDemoError:
-    return DenseDemoError(
-        f"cannot write {path}: {error.strerror or error}. Choose a writable folder with free space."
-    )

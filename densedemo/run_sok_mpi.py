@@ -1,7 +1,6 @@
 """The sharded engine under MultiWorkerMirroredStrategy: one process a worker, over MPI."""
 
 from densedemo.commands.train import main
-from densedemo.training.config import RUNNERS
 
 if __name__ == "__main__":
-    main(RUNNERS["run_sok_mpi"])
+    main("run_sok_mpi")

@@ -1,102 +1,96 @@
-"""Small SVG charts that need no script and no other file."""
+"""Charts as SVG that needs no script and no other file. The same figures give the same bytes."""
 
-from collections.abc import Sequence
-from html import escape
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 
-_COLOURS = [
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#56b4e9",
-    "#d55e00",
-    "#7f7f00",
-    "#6a3d9a",
-    "#999999",
-]
-_WIDTH, _LABELS, _ROW = 900, 400, 24
-_PLOT = _WIDTH - _LABELS - 110
+import numpy as np
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+from matplotlib.ticker import MaxNLocator
 
-
-def _svg(title: str, height: int, parts: list[str]) -> str:
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" role="img" '
-        f'font-family="sans-serif" font-size="13"><title>{escape(title)}</title>'
-        f'<rect width="{_WIDTH}" height="{height}" fill="#fff"/>'
-        f'<text x="8" y="20" font-weight="bold" font-size="15">{escape(title)}</text>{"".join(parts)}</svg>'
-    )
-
-
-def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
-
-
-def _box(x: float, y: float, width: float, height: float, colour: int) -> str:
-    fill = _COLOURS[colour % len(_COLOURS)]
-    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height}" fill="{fill}"/>'
-
-
-def _line(points: Sequence[tuple[float, float]], stroke: str, dashed: bool = False) -> str:
-    path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-    dashes = ' stroke-dasharray="5 4"' if dashed else ""
-    return f'<polyline points="{path}" fill="none" stroke="{stroke}" stroke-width="1.6"{dashes}/>'
+_COLOURS = "#0072b2 #e69f00 #009e73 #cc79a7 #56b4e9 #d55e00 #7f7f00 #6a3d9a #999999"
+_STYLE = {
+    "text.parse_math": False,  # a `$` in a user's label starts no formula
+    "svg.fonttype": "none",  # text stays text, which the viewer draws in its own fonts
+    "svg.hashsalt": "densedemo",  # ids are random without one
+    "font.sans-serif": ["DejaVu Sans"],
+    "axes.prop_cycle": cycler(color=_COLOURS.split()),
+    "axes.formatter.useoffset": False,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "legend.frameon": False,
+}
+_INCHES_PER_BAR = 0.28
 
 
 def bars(title: str, rows: Sequence[tuple[str, int, float, float, float]]) -> str:
-    """Rows are (label, colour, value, least, most)."""
-    scale, parts = _PLOT / max(row[4] for row in rows), []
-    for i, (label, colour, value, least, most) in enumerate(rows):
-        y = 36 + i * _ROW
-        parts += [
-            _text(_LABELS - 8, y + 13, label, "end"),
-            _box(_LABELS, y, value * scale, 17, colour),
-            _line([(_LABELS + least * scale, y + 8.5), (_LABELS + most * scale, y + 8.5)], "#222"),
-            _text(_LABELS + most * scale + 6, y + 13, f"{value:,.0f}"),
-        ]
-    return _svg(title, 44 + len(rows) * _ROW, parts)
+    """Each row is a label, the number of a colour, a value, and the two ends of its range."""
+    labels, colours, values, least, most = zip(*rows, strict=True)
+
+    def draw(axes: Axes) -> None:
+        ranges = np.subtract(values, least), np.subtract(most, values)
+        drawn = axes.barh(range(len(rows)), values, xerr=ranges, color=[f"C{n}" for n in colours])
+        axes.bar_label(drawn, fmt="{:,.0f}", padding=6)
+        _label_rows(axes, labels)
+
+    return _svg(title, _INCHES_PER_BAR * len(rows), draw)
 
 
-def stacks(title: str, rows: Sequence[tuple[str, dict[str, float]]]) -> str:
-    scale, parts = _PLOT / max(sum(values.values()) for _, values in rows), []
-    for i, (label, values) in enumerate(rows):
-        x, y = float(_LABELS), 36 + i * _ROW
-        parts.append(_text(x - 8, y + 13, label, "end"))
-        for colour, value in enumerate(values.values()):
-            parts.append(_box(x, y, value * scale, 17, colour))
-            x += value * scale
-        parts.append(_text(x + 6, y + 13, f"{sum(values.values()):,.1f} ms"))
-    top = 48 + len(rows) * _ROW
-    for i, name in enumerate(rows[0][1]):
-        x, y = 8 + i % 5 * 180, top + i // 5 * 20
-        parts += [_box(x, y, 12, 12, i), _text(x + 17, y + 11, name)]
-    return _svg(title, top + 46, parts)
+def stacked_bars(title: str, rows: Mapping[str, Mapping[str, float]]) -> str:
+    """Each row has milliseconds, by the name of a part."""
+
+    def draw(axes: Axes) -> None:
+        ends = np.zeros(len(rows))
+        for part in dict.fromkeys(part for row in rows.values() for part in row):
+            widths = [row.get(part, 0) for row in rows.values()]
+            last = axes.barh(range(len(rows)), widths, left=ends, label=part)
+            ends = ends + widths
+        axes.bar_label(last, [f"{end:,.1f} ms" for end in ends], padding=6)
+        _label_rows(axes, list(rows))
+        axes.legend(loc="upper center", bbox_to_anchor=(0.3, 0), ncols=3)
+
+    return _svg(title, _INCHES_PER_BAR * len(rows), draw)
 
 
 def lines(
-    title: str, x_name: str, series: dict[str, list[tuple[float, float]]], dashed: str | None = None
+    title: str, x_name: str, series: Mapping[str, Mapping[int, float]], dashed: str | None = None
 ) -> str:
-    xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
-    left, right, top, bottom = 60, 480, 40, 250
+    """Each series has y by x. `dashed` names one of them."""
 
-    def place(x: float, y: float) -> tuple[float, float]:
-        across, up = (
-            (x - min(xs)) / (max(xs) - min(xs) or 1),
-            (y - min(ys)) / (max(ys) - min(ys) or 1),
-        )
-        return left + across * (right - left), bottom - up * (bottom - top)
+    def draw(axes: Axes) -> None:
+        for name, points in series.items():
+            axes.plot(
+                list(points), list(points.values()), "--" if name == dashed else "-", label=name
+            )
+        axes.set_xlabel(x_name)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
-    parts = [_line([(left, top), (left, bottom), (right, bottom)], "#888")]
-    for i in range(5):
-        y = min(ys) + (max(ys) - min(ys)) * i / 4
-        parts.append(_text(left - 6, place(xs[0], y)[1] + 4, f"{y:.3f}", "end"))
-    for x in sorted({round(min(xs) + (max(xs) - min(xs)) * i / 4) for i in range(5)}):
-        parts.append(_text(place(x, ys[0])[0], bottom + 17, f"{x:,}", "middle"))
-    parts.append(_text((left + right) / 2, bottom + 36, x_name, "middle"))
-    for i, (name, points) in enumerate(series.items()):
-        colour, y = _COLOURS[i % len(_COLOURS)], top + 6 + i * 19
-        parts.append(_line([place(*point) for point in points], colour, name == dashed))
-        parts += [
-            _line([(right + 16, y), (right + 36, y)], colour, name == dashed),
-            _text(right + 42, y + 4, name),
-        ]
-    return _svg(title, max(bottom + 46, top + 19 * len(series) + 10), parts)
+    return _svg(title, 2.6, draw)
+
+
+def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(ylim=(len(labels) - 0.5, -0.5), xticks=[], frame_on=False)
+
+
+def _svg(title: str, inches_high: float, draw: Callable[[Axes], None]) -> str:
+    """The plot has a fixed size, and the picture grows around it to hold the labels."""
+    text = io.StringIO()
+    with style.context(_STYLE, after_reset=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # missing from a font that only measures
+        figure = Figure(figsize=(5.5, inches_high))
+        axes = figure.add_axes((0, 0, 1, 1), title=title)
+        draw(axes)
+        for artist in axes.get_children():
+            artist.set_clip_on(False)  # clip paths go by id, and a page's charts share their ids
+        metadata = {"Title": title} | dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(text, format="svg", bbox_inches="tight", metadata=metadata)
+    return '<svg role="img"' + text.getvalue().partition("<svg")[2]  # HTML takes no XML prologue

@@ -1,104 +1,130 @@
-"""The benchmark's report: one HTML file that needs no other."""
+"""Presents results: as text for the terminal, and as one HTML file that needs no other."""
 
-from html import escape
-from typing import Any
+from pathlib import Path
 
-from densedemo.bench import charts, results
-from densedemo.bench.results import Result
-from densedemo.bench.suite import PROGRAMS
-from densedemo.training.config import RUNNERS
+import jinja2
 
-_STYLE = """
-body { font: 15px/1.45 sans-serif; color: #1a1a1a; max-width: 1050px; margin: 2em auto; padding: 0 1em }
-table { border-collapse: collapse; font-size: 13px } svg { display: block; max-width: 900px; margin: 1em 0 }
-th, td { padding: 3px 10px; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
-th:first-child, td:first-child { text-align: left } li { color: #a33 } div { overflow-x: auto }
-"""
-_MOST_POINTS = 300
+from densedemo import console
+from densedemo.bench import charts
+from densedemo.bench.cases import PROGRAMS, RUNNERS
+from densedemo.bench.results import CaseResult, Figure, RatioResult, Results
+
+_DECIMALS = {"samples_per_second": 0, "steps_per_second": 2, "latency_ms": 1, "peak_rss_mb": 0}
+_MOST_POINTS = 300  # of a loss curve
 
 
-def _groups(bench: Result) -> dict[str, list[Result]]:
-    groups: dict[str, list[Result]] = {}
-    for case in bench["cases"]:
-        if case["status"] == "ok":
-            groups.setdefault(case["name"], []).append(case)
-    return groups
+def as_text(results: Results) -> str:
+    lines = []
+    for rows in (_case_rows(results.cases), _ratio_rows(results.ratios)):
+        if len(rows) > 1:
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            lines += ["", *console.table(rows, [widths[0], *(2 + w for w in widths[1:])])]
+    return "\n".join([*lines, "", *_notes(results.cases)])
 
 
-def _short(case: Result) -> str:
-    return str(case["label"]).removeprefix(f"{case['name']}: ")
+def as_files(results: Results) -> dict[str, str]:
+    """The text of report.html and, if any case ran, of throughput.svg."""
+    groups: dict[str, list[CaseResult]] = {}
+    for result in results.cases:
+        if result.status == "ok":
+            groups.setdefault(result.case.name, []).append(result)
+    svgs = {
+        heading: [svg for name, group in groups.items() if (svg := draw(name, group))]
+        for heading, draw in _CHARTS.items()
+    }
+    source = Path(__file__).with_suffix(".html").read_text("utf-8")
+    html = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
+        results=results,
+        notes=_notes(results.cases),
+        ratio_rows=_ratio_rows(results.ratios),
+        case_rows=_case_rows(results.cases),
+        charts=svgs,
+    )
+    return {"report.html": html} | ({"throughput.svg": svgs["Throughput"][0]} if groups else {})
 
 
-def throughput_charts(bench: Result) -> list[str]:
-    def row(case: Result) -> tuple[str, int, float, float, float]:
-        speed = case["figures"]["samples_per_second"]
-        colour = [*RUNNERS, *PROGRAMS].index(case["settings"]["runner"])
-        return _short(case), colour, speed["median"], speed["min"], speed["max"]
-
-    title = "{}: samples a second (median and range of the repeats)"
-    return [
-        charts.bars(title.format(name), list(map(row, cases)))
-        for name, cases in _groups(bench).items()
-    ]
+def _notes(results: list[CaseResult]) -> list[str]:
+    lines = [f"{r.case.label} is absent: {r.reason}" for r in results if r.status == "absent"]
+    lines += [f"{r.case.label} failed: {r.reason}" for r in results if r.status == "failed"]
+    return lines + [f"{r.case.label}: {problem}" for r in results for problem in r.problems]
 
 
-def _scaling_chart(name: str, cases: list[Result]) -> str:
-    families: dict[str, dict[int, float]] = {}
-    for case in cases:
-        workers = case["settings"].get("workers", 1)
-        family = _short(case).replace(f" workers={workers}", "")
-        families.setdefault(family, {})[workers] = case["figures"]["samples_per_second"]["median"]
+def _case_rows(results: list[CaseResult]) -> list[list[str]]:
+    rows = [["case", "samples/s", "steps/s", "latency ms", "peak MB", "input wait", "quality"]]
+    for result in results:
+        if not (figures := result.figures):
+            rows.append([result.case.label, result.status, *[""] * 5])
+            continue
+        row = [result.case.label, *(_with_spread(figures[n], d) for n, d in _DECIMALS.items())]
+        wait = figures.get("input_wait_share")
+        quality = next((name for name in ("auc", "hr_at_10", "loss") if name in figures), None)
+        row.append(f"{wait.median:.1%}" if wait else "")
+        row.append(f"{quality} {_with_spread(figures[quality], 4)}" if quality else "")
+        rows.append(row)
+    return rows
+
+
+def _with_spread(figure: Figure, decimals: int) -> str:
+    """The spread is half the range of the repeats."""
+    spread = (figure.max - figure.min) / 2 / figure.median if figure.median else 0
+    return f"{figure.median:,.{decimals}f} ±{spread:.0%}"
+
+
+def _ratio_rows(ratios: list[RatioResult]) -> list[list[str]]:
+    rows = [["speed ratio", "measured", "target", ""]]
+    for ratio in ratios:
+        value = "not run" if ratio.value is None else f"{ratio.value:.2f}×"
+        target = "" if ratio.target is None else f"{ratio.target:g}×"
+        rows.append(
+            [ratio.name, value, target, {True: "met", False: "missed", None: ""}[ratio.met]]
+        )
+    return rows
+
+
+def _throughput_chart(name: str, results: list[CaseResult]) -> str:
+    rows = []
+    for result in results:
+        speed = result.figures["samples_per_second"]
+        colour = [*RUNNERS, *PROGRAMS].index(result.case.runner)
+        rows.append((result.case.variant(), colour, speed.median, speed.min, speed.max))
+    return charts.bars(f"{name}: samples a second (median and range of the repeats)", rows)
+
+
+def _phases_chart(name: str, results: list[CaseResult]) -> str | None:
+    rows = {result.case.variant(): result.phases_ms for result in results if result.phases_ms}
+    return charts.stacked_bars(f"{name}: a step by phase", rows) if rows else None
+
+
+def _scaling_chart(name: str, results: list[CaseResult]) -> str | None:
+    speeds: dict[str, dict[int, float]] = {}
+    for result in results:
+        by_workers = speeds.setdefault(result.case.variant(omit=["workers"]), {})
+        by_workers[result.case.workers] = result.figures["samples_per_second"].median
     series = {
-        family: [(float(workers), speed / speeds[1]) for workers, speed in sorted(speeds.items())]
-        for family, speeds in families.items()
-        if len(speeds) > 1 and 1 in speeds
+        variant: {workers: by_workers[workers] / by_workers[1] for workers in sorted(by_workers)}
+        for variant, by_workers in speeds.items()
+        if len(by_workers) > 1 and 1 in by_workers
     }
     if not series:
-        return ""
-    most = max(points[-1][0] for points in series.values())
-    ideal = "ideal, if each worker brings its own cores"
-    series[ideal] = [(1.0, 1.0), (most, most)]
-    return charts.lines(f"{name}: throughput over one worker's", "workers", series, ideal)
+        return None
+    ideal, most = "ideal, if each worker brings its own cores", max(map(max, series.values()))
+    series[ideal] = {1: 1, most: most}
+    return charts.lines(f"{name}: throughput over one worker's", "workers", series, dashed=ideal)
 
 
-def _loss_chart(name: str, cases: list[Result]) -> str:
+def _loss_chart(name: str, results: list[CaseResult]) -> str | None:
     series = {
-        _short(case): list(enumerate(case["losses"]))[:: len(case["losses"]) // _MOST_POINTS + 1]
-        for case in cases
-        if case["losses"]
+        r.case.variant(): dict(list(enumerate(r.losses))[:: len(r.losses) // _MOST_POINTS + 1])
+        for r in results
+        if r.losses
     }
-    return charts.lines(f"{name}: training loss", "step", series) if series else ""  # type: ignore[arg-type]
+    return charts.lines(f"{name}: training loss", "step", series) if series else None
 
 
-def _table(rows: list[list[Any]]) -> str:
-    def line(tag: str, cells: list[Any]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
-
-    return f"<div><table>{line('th', rows[0])}{''.join(line('td', row) for row in rows[1:])}</table></div>"
-
-
-def as_html(bench: Result) -> str:
-    groups, notes = _groups(bench), results.notes(bench["cases"])
-    profiled = {
-        n: [(_short(c), c["phases_ms"]) for c in cs if c["phases_ms"]] for n, cs in groups.items()
-    }
-    facts = [*bench["hardware"].items(), *bench["versions"].items()]
-    sections = {
-        "Not run, failed or past a limit": "".join(f"<li>{escape(note)}</li>" for note in notes),
-        "Targets": _table(results.ratio_rows(bench["ratios"])) if bench["ratios"] else "",
-        "Cases": _table(results.case_rows(bench["cases"])),
-        "Throughput": "".join(throughput_charts(bench)),
-        "Phases": "".join(
-            charts.stacks(f"{n}: a step by phase", r) for n, r in profiled.items() if r
-        ),
-        "Scaling": "".join(_scaling_chart(*group) for group in groups.items()),
-        "Loss": "".join(_loss_chart(*group) for group in groups.items()),
-        "Hardware and versions": _table([["", ""], *([k, v] for k, v in facts if v is not None)]),
-    }
-    title = escape(f"densedemo benchmark: {bench['suite']}")
-    body = "".join(f"<h2>{name}</h2>{content}\n" for name, content in sections.items() if content)
-    return (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
-        f"<style>{_STYLE}</style><h1>{title}</h1><p>{escape(bench['description'])} "
-        f"Each case ran {bench['repeats']}× in fresh processes; ± is half the range.</p>\n{body}</html>\n"
-    )
+# Each draws the cases of one name, or gives None if they have nothing of its kind to show.
+_CHARTS = {
+    "Throughput": _throughput_chart,
+    "Phases": _phases_chart,
+    "Scaling": _scaling_chart,
+    "Loss": _loss_chart,
+}

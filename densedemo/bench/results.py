@@ -1,47 +1,147 @@
 """From the runs of a suite to its figures and verdicts."""
 
 import json
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import Any, Literal
 
-from densedemo.bench.suite import FIGURES, Case, Suite
+import msgspec
+
+from densedemo.bench.cases import Case
+from densedemo.bench.suite import FIGURES, Ratio
 from densedemo.errors import DenseDemoError
 
-Result = dict[str, Any]
-_WATCHED = {
-    "samples_per_second": 1,
-    "peak_rss_mb": -1,
-    "auc": 1,
-    "hr_at_10": 1,
-}  # 1: more is better
+# The figures that can regress: 1 where more is better, and -1 where less is.
+_DIRECTIONS = {"auc": 1, "hr_at_10": 1, "peak_rss_mb": -1, "samples_per_second": 1}
 
 
-def summarise(case: Case, records: list[Result], status: str, reason: str | None) -> Result:
-    runs = [_figures(record) for record in records] if status == "ok" else []
-    values = {name: [run[name] for run in runs if run.get(name) is not None] for name in FIGURES}
-    figures = {
-        n: {"median": median(v), "min": min(v), "max": max(v)} for n, v in values.items() if v
-    }
-    profiles = [record["phases_ms"] for record in records if record.get("phases_ms")]
-    return {
-        "label": case.label,
-        "name": case.name,
-        "settings": case.settings,
-        "data": case.data,
-        "status": status,
-        "reason": reason,
-        "runs": len(runs),
-        "figures": figures,
-        "phases_ms": {p: median(fmean(run[p]) for run in profiles) for p in profiles[0]}
-        if profiles
-        else None,
-        "losses": records[0].get("losses", []) if records else [],
-        "problems": _broken_limits(case, figures) if runs else [],
-    }
+class Figure(msgspec.Struct):
+    """One quantity over the repeats of a case."""
+
+    median: float
+    min: float
+    max: float
 
 
-def _figures(record: Result) -> dict[str, Any]:
+@dataclass
+class CaseResult:
+    case: Case
+    status: Literal["ok", "absent", "failed"] = "ok"
+    reason: str | None = None  # why it is absent, or failed
+    records: list[dict[str, Any]] = field(default_factory=list)  # each repeat's run.json
+    problems: list[str] = field(default_factory=list)  # broken limits and regressions
+
+    @property
+    def figures(self) -> dict[str, Figure]:
+        runs = list(map(_figures_of_run, self.records)) if self.status == "ok" else []
+        values = {n: [run[n] for run in runs if run.get(n) is not None] for n in FIGURES}
+        return {name: Figure(median(v), min(v), max(v)) for name, v in values.items() if v}
+
+    @property
+    def phases_ms(self) -> dict[str, float] | None:
+        runs = [record["phases_ms"] for record in self.records if record.get("phases_ms")]
+        return {p: median(fmean(run[p]) for run in runs) for p in runs[0]} if runs else None
+
+    @property
+    def losses(self) -> list[float]:
+        return self.records[0].get("losses", []) if self.records else []
+
+    def broken_limits(self) -> list[str]:
+        problems, figures = [], self.figures
+        for side, sign, limits in (("min", 1, self.case.min), ("max", -1, self.case.max)):
+            for name, limit in limits.items():
+                if name not in figures:
+                    problems.append(f"it has a {side} on {name}, but gave no such figure")
+                elif sign * (value := figures[name].median) < sign * limit:
+                    problems.append(f"{name} is {value:.6g}, past its {side} of {limit:g}")
+        return problems
+
+    def regressions(self, baseline: dict[str, Figure], tolerance: float) -> list[str]:
+        """Figures whose median is worse than the baseline's worst run by more than the tolerance."""
+        problems, figures = [], self.figures
+        for name, sign in _DIRECTIONS.items():
+            if name in figures and name in baseline:
+                before, now = baseline[name], figures[name].median
+                worst = before.min if sign > 0 else before.max
+                if sign * (worst - now) > tolerance * worst:
+                    problems.append(f"{name} regressed from {before.median:.6g} to {now:.6g}")
+        return problems
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self.case, name) for name in ("label", "name", "settings", "data")},
+            "status": self.status,
+            "reason": self.reason,
+            "runs": len(self.records) if self.status == "ok" else 0,
+            "figures": self.figures,
+            "phases_ms": self.phases_ms,
+            "losses": self.losses,
+            "problems": self.problems,
+        }
+
+
+class RatioResult(msgspec.Struct):
+    name: str
+    value: float | None  # None if either side did not run
+    target: float | None
+    met: bool | None
+
+
+class Results(msgspec.Struct):
+    """What bench.json holds."""
+
+    suite: str
+    description: str
+    repeats: int
+    cases: list[CaseResult]
+    ratios: list[RatioResult]
+    hardware: dict[str, Any]
+    versions: dict[str, str]
+
+    def to_json(self) -> str:
+        fields = msgspec.structs.asdict(self) | {"cases": [c.as_json() for c in self.cases]}
+        return json.dumps(msgspec.to_builtins(fields), indent=1)
+
+
+class _BaselineCase(msgspec.Struct):
+    label: str
+    figures: dict[str, Figure]
+
+
+class _Baseline(msgspec.Struct):
+    cases: list[_BaselineCase]
+
+
+def read_baseline(folder: Path) -> dict[str, dict[str, Figure]]:
+    """The figures of an earlier run, by the label of each case."""
+    try:
+        # msgspec's own parser would refuse the NaN that a diverged loss leaves in the file.
+        baseline = msgspec.convert(json.loads((folder / "bench.json").read_text()), _Baseline)
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise DenseDemoError(
+            f"{folder} holds no readable bench.json ({error}). Give the output folder of an earlier run."
+        ) from error
+    return {case.label: case.figures for case in baseline.cases}
+
+
+def measure_ratio(ratio: Ratio, results: list[CaseResult]) -> RatioResult:
+    """By samples a step over the median step time, so that one slow step does not decide."""
+
+    def speeds(selector: dict[str, Any]) -> list[float]:
+        return [
+            r.figures["steps_per_second"].median * r.case.settings.get("global_batch_size", 1)
+            for r in results
+            if r.status == "ok" and r.case.matches(selector)
+        ]
+
+    of, over = speeds(ratio.of), speeds(ratio.over)
+    value = of[0] / max(over) if of and over else None
+    met = None if value is None or ratio.target is None else value >= ratio.target
+    return RatioResult(ratio.name, value, ratio.target, met)
+
+
+def _figures_of_run(record: dict[str, Any]) -> dict[str, Any]:
     latency, wait = record["step_ms"]["median"], record.get("input_wait_ms")
     return {
         "samples_per_second": record["samples_per_second"],
@@ -52,112 +152,3 @@ def _figures(record: Result) -> dict[str, Any]:
         "loss": (record.get("losses") or [None])[-1],
         **record.get("metrics", {}),
     }
-
-
-def _broken_limits(case: Case, figures: Result) -> list[str]:
-    problems = []
-    for side, sign in (("min", 1), ("max", -1)):
-        for name, limit in case.limits[side].items():
-            if name not in figures:
-                problems.append(f"it has a {side} on {name}, but gave no such figure")
-            elif sign * figures[name]["median"] < sign * limit:
-                problems.append(
-                    f"{name} is {figures[name]['median']:.6g}, past its {side} of {limit:g}"
-                )
-    return problems
-
-
-def ratios(suite: Suite, results: list[Result]) -> list[Result]:
-    """By samples a step over the median step time, so that one slow step does not decide."""
-    speeds = [
-        (
-            case,
-            result["figures"]["steps_per_second"]["median"]
-            * case.settings.get("global_batch_size", 1),
-        )
-        for case, result in zip(suite.cases, results, strict=True)
-        if result["status"] == "ok"
-    ]
-    found = []
-    for ratio in suite.ratios:
-        of, over = (
-            [s for case, s in speeds if case.matches(side)] for side in (ratio.of, ratio.over)
-        )
-        value = of[0] / max(over) if of and over else None
-        met = None if value is None or ratio.target is None else value >= ratio.target
-        found.append({"name": ratio.name, "value": value, "target": ratio.target, "met": met})
-    return found
-
-
-def read_baseline(folder: Path) -> dict[str, Result]:
-    try:
-        return {
-            c["label"]: c["figures"]
-            for c in json.loads((folder / "bench.json").read_text())["cases"]
-        }
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DenseDemoError(
-            f"{folder} holds no readable bench.json ({error}). Give the output folder of an earlier run."
-        ) from error
-
-
-def regressions(result: Result, before: Result, tolerance: float) -> list[str]:
-    """Figures whose median is worse than the baseline's worst run by more than the tolerance."""
-    problems = []
-    for name in _WATCHED.keys() & result["figures"].keys() & before.keys():
-        sign, now = _WATCHED[name], result["figures"][name]["median"]
-        worst = before[name]["min" if sign > 0 else "max"]
-        if sign * (worst - now) > tolerance * worst:
-            problems.append(f"{name} regressed from {before[name]['median']:.6g} to {now:.6g}")
-    return sorted(problems)
-
-
-def case_rows(results: list[Result]) -> list[list[str]]:
-    """The table of cases, heading first. The spread is half the range of the repeats."""
-
-    def cell(figures: Result, name: str, digits: int) -> str:
-        value = figures[name]
-        spread = (value["max"] - value["min"]) / 2 / value["median"] if value["median"] else 0
-        return f"{value['median']:,.{digits}f} ±{spread:.0%}"
-
-    rows = [["case", "samples/s", "steps/s", "latency ms", "peak MB", "input wait", "quality"]]
-    for result in results:
-        figures = result["figures"]
-        if not figures:
-            rows.append([result["label"], result["status"], *[""] * 5])
-            continue
-        shown = (
-            ("samples_per_second", 0),
-            ("steps_per_second", 2),
-            ("latency_ms", 1),
-            ("peak_rss_mb", 0),
-        )
-        wait = (
-            f"{figures['input_wait_share']['median']:.1%}" if "input_wait_share" in figures else ""
-        )
-        quality = next(
-            (f"{n} {cell(figures, n, 4)}" for n in ("auc", "hr_at_10", "loss") if n in figures), ""
-        )
-        rows.append([result["label"], *(cell(figures, *how) for how in shown), wait, quality])
-    return rows
-
-
-def ratio_rows(found: list[Result]) -> list[list[str]]:
-    verdicts = {True: "met", False: "missed", None: ""}
-    return [["speed ratio", "measured", "target", ""]] + [
-        [
-            ratio["name"],
-            "not run" if ratio["value"] is None else f"{ratio['value']:.2f}×",
-            "" if ratio["target"] is None else f"{ratio['target']:g}×",
-            verdicts[ratio["met"]],
-        ]
-        for ratio in found
-    ]
-
-
-def notes(results: list[Result]) -> list[str]:
-    lines = [
-        f"{r['label']} is {r['status']}: {r['reason']}" for r in results if r["status"] == "absent"
-    ]
-    lines += [f"{r['label']} failed: {r['reason']}" for r in results if r["status"] == "failed"]
-    return lines + [f"{r['label']}: {problem}" for r in results for problem in r["problems"]]

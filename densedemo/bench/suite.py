@@ -1,88 +1,31 @@
-"""Reads a suite: a TOML file of cases, in which every list is an axis of a matrix."""
+"""Reads a suite, a TOML file of cases and of ratios between them, and checks it."""
 
-import itertools
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from densedemo.errors import DenseDemoError
-from densedemo.training.config import RUNNERS
+import msgspec
 
-BUILT_IN = Path(__file__).parent / "suites"
-# The program of each `runner` that is not one of the four.
-PROGRAMS = {
-    **dict.fromkeys(("native", "portable", "keras", "keras_xla"), "tf_embedding"),
-    **dict.fromkeys(("pytorch", "fbgemm"), "torch_embedding"),
-    "torchrec": "torchrec_dlrm",
-    "matmuls": "matmuls",
-}
+from densedemo.bench.cases import BUILT_IN_SUITES, PROGRAMS, RUNNERS, Case, combinations, expand
+from densedemo.errors import DenseDemoError
+
 FIGURES = (
-    "samples_per_second",
-    "steps_per_second",
-    "latency_ms",
-    "peak_rss_mb",
-    "input_wait_share",
-    "loss",
-    "auc",
-    "accuracy",
-    "logloss",
-    "hr_at_10",
-    "ndcg_at_10",
+    *("samples_per_second", "steps_per_second", "latency_ms", "peak_rss_mb", "input_wait_share"),
+    *("loss", "auc", "accuracy", "logloss", "hr_at_10", "ndcg_at_10"),
 )
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    settings: dict[str, Any]  # `runner`, `workers` and flags
-    axes: tuple[str, ...]  # the settings that tell it from the other cases of its name
-    data: dict[str, Any] | None  # flags of gen-data
-    limits: dict[str, dict[str, float]]  # "min" and "max", by figure
-
-    @property
-    def runner(self) -> str:
-        return str(self.settings["runner"])
-
-    @property
-    def workers(self) -> int:
-        return int(self.settings.get("workers", 1))
-
-    @property
-    def label(self) -> str:
-        """It always shows the optimizer, as lazy and exact Adam are different work."""
-        shown: dict[str, Any] = (
-            {"optimizer": RUNNERS[self.runner].default_optimizer} if self.runner in RUNNERS else {}
-        )
-        shown |= {"optimizer": "adam"} if self.settings.get("engine") == "nvidia" else {}
-        shown |= {
-            k: v
-            for k, v in self.settings.items()
-            if k in (*self.axes, "optimizer") and v is not False
-        }
-        shown.pop("runner", None)
-        details = [
-            v if k == "optimizer" else k if v is True else f"{k}={v}" for k, v in shown.items()
-        ]
-        return " ".join([f"{self.name}:", self.runner, *map(str, details)])
-
-    def matches(self, selector: dict[str, Any]) -> bool:
-        known = {"name": self.name, "workers": self.workers} | self.settings
-        return all(known.get(key, False) == value for key, value in selector.items())
-
-
-@dataclass(frozen=True)
-class Ratio:
+class Ratio(msgspec.Struct, forbid_unknown_fields=True):
     """The speed of one case over that of the fastest of some others."""
 
     name: str
     of: dict[str, Any]
     over: dict[str, Any]
-    target: float | None = None
+    target: int | float | None = None
+    each: dict[str, Any] = {}  # a matrix of settings that both sides share
 
 
-@dataclass(frozen=True)
-class Suite:
+class Suite(msgspec.Struct):
     name: str
     description: str
     repeats: int
@@ -90,85 +33,74 @@ class Suite:
     ratios: list[Ratio]
 
 
+class _SuiteFile(msgspec.Struct, forbid_unknown_fields=True):
+    description: Any = ""
+    repeats: int = 3
+    defaults: dict[str, Any] = {}
+    case: list[dict[str, Any]] = []
+    ratio: list[Ratio] = []
+
+
+class _CaseTable(msgspec.Struct):
+    """Its other keys are flags, which the case's runner checks."""
+
+    data: dict[str, Any] | list[tuple[str, Any]] = {}
+    min: dict[str, Any] = {}
+    max: dict[str, Any] = {}
+
+
 def built_in_names() -> list[str]:
-    return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+    return sorted(path.stem for path in BUILT_IN_SUITES.glob("*.toml"))
 
 
-def load_suite(name: str) -> Suite:
-    path = BUILT_IN / f"{name}.toml" if name in built_in_names() else Path(name)
+def load_suite(name: str, only: str = "", repeats: int | None = None) -> Suite:
+    """A built-in suite or a file, with just the cases that have `only` in their labels."""
+    names = built_in_names()
+    path = BUILT_IN_SUITES / f"{name}.toml" if name in names else Path(name)
     if not path.is_file():
-        raise DenseDemoError(
-            f"{name} is no file and no suite. Choose {', '.join(built_in_names())}."
-        )
+        raise DenseDemoError(f"{name} is no file and no suite. Choose {', '.join(names)}.")
     try:
-        return _parse(path.stem, tomllib.loads(path.read_text("utf-8-sig")))
-    except (ValueError, TypeError, AttributeError) as error:
+        fields = tomllib.loads(path.read_text("utf-8-sig"))
+        fields = {key: value for key, value in fields.items() if value != {}}  # a bare heading
+        suite = _build(path.stem, msgspec.convert(fields, _SuiteFile))
+    except (ValueError, TypeError, OverflowError, msgspec.ValidationError) as error:
         raise DenseDemoError(
             f"{path} is not a valid suite: {error}. See docs/benchmarks.md."
         ) from error
+    if not (cases := [case for case in suite.cases if only in case.label]):
+        raise DenseDemoError(f"no case of {suite.name} has {only!r} in its label. Check --only.")
+    return msgspec.structs.replace(suite, cases=cases, repeats=repeats or suite.repeats)
 
 
-def _parse(name: str, fields: dict[str, Any]) -> Suite:
-    if unknown := fields.keys() - {"description", "repeats", "defaults", "case", "ratio"}:
-        raise ValueError(f"it has the unknown key {min(unknown)!r}")
-    defaults, repeats = fields.get("defaults", {}), fields.get("repeats", 3)
-    cases = [
-        case
-        for table in fields.get("case", [])
-        for case in _expand({"name": name} | defaults | table)
-    ]
-    if not cases or type(repeats) is not int or repeats < 1:
+def _build(name: str, file: _SuiteFile) -> Suite:
+    tables = [{"name": name} | file.defaults | table for table in file.case]
+    cases = [case for table in tables for case in _cases_of(table)]
+    if not cases or file.repeats < 1:
         raise ValueError("it needs a [[case]], and repeats of 1 or more")
     labels = [case.label for case in cases]
     if twice := [label for label in labels if labels.count(label) > 1]:
         raise ValueError(f"two cases are both {twice[0]!r}; give them different names")
-    ratios = [
-        Ratio(
-            " ".join([table["name"], *map(str, shared.values())]),
-            shared | table["of"],
-            shared | table["over"],
-            table.get("target"),
-        )
-        for table in fields.get("ratio", [])
-        if _has_ratio_keys(table)
-        for shared in _combinations(table.get("each", {}))
-    ]
-    for ratio in ratios:
-        if [case.matches(ratio.of) for case in cases].count(True) != 1:
-            raise ValueError(f"`of` must pick one case in the ratio {ratio.name!r}")
-        if not any(case.matches(ratio.over) for case in cases):
-            raise ValueError(f"`over` picks no case in the ratio {ratio.name!r}")
-    return Suite(name, str(fields.get("description", "")), repeats, cases, ratios)
+    ratios = []
+    for table in file.ratio:
+        for shared in combinations(table.each):
+            title = " ".join([table.name, *map(str, shared.values())])
+            ratio = Ratio(title, shared | table.of, shared | table.over, table.target)
+            if sum(case.matches(ratio.of) for case in cases) != 1:
+                raise ValueError(f"`of` must pick one case in the ratio {title!r}")
+            if not any(case.matches(ratio.over) for case in cases):
+                raise ValueError(f"`over` picks no case in the ratio {title!r}")
+            ratios.append(ratio)
+    return Suite(name, str(file.description), file.repeats, cases, ratios)
 
 
-def _has_ratio_keys(table: dict[str, Any]) -> bool:
-    if not {"name", "of", "over"} <= table.keys() <= {"name", "of", "over", "each", "target"}:
-        raise ValueError("a ratio has name, of and over, and may have each and target")
-    float(table.get("target", 0))
-    return True
-
-
-def _combinations(table: dict[str, Any]) -> list[dict[str, Any]]:
-    axes = [value if isinstance(value, list) else [value] for value in table.values()]
-    return [dict(zip(table, values, strict=True)) for values in itertools.product(*axes)]
-
-
-def _expand(table: dict[str, Any]) -> list[Case]:
-    name, data = str(table.pop("name")), table.pop("data", None)
-    limits = {
-        side: {k: float(v) for k, v in table.pop(side, {}).items()} for side in ("min", "max")
-    }
-    if unknown := (limits["min"] | limits["max"]).keys() - set(FIGURES):
+def _cases_of(table: dict[str, Any]) -> list[Case]:
+    fields = msgspec.convert(table | {"data": table.get("data") or {}}, _CaseTable)
+    if unknown := (fields.min | fields.max).keys() - FIGURES:
         raise ValueError(f"{min(unknown)!r} is not one of the figures {', '.join(FIGURES)}")
-    axes = tuple(key for key, value in table.items() if isinstance(value, list))
-    cases = [
-        Case(name, settings, axes, data and dict(data), limits) for settings in _combinations(table)
-    ]
+    cases = expand(table)
     for case in cases:
-        if case.settings.get("runner") not in (*RUNNERS, *PROGRAMS):
-            raise ValueError(
-                f"the runner of {name!r} must be one of {', '.join((*RUNNERS, *PROGRAMS))}"
-            )
+        if case.runner not in (known := RUNNERS | PROGRAMS):
+            raise ValueError(f"the runner of {case.name!r} must be one of {', '.join(known)}")
         if case.workers < 1 or (case.workers > 1 and case.runner not in (*RUNNERS, "torchrec")):
             raise ValueError(f"{case.runner} cannot have {case.workers} workers")
     return cases

@@ -5,39 +5,46 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 
 from densedemo.checkpoint import provenance, state
+from densedemo.checkpoint.directory import CheckpointDirectory
 from densedemo.checkpoint.format import folder
-from densedemo.embedding.engines.base import active_engine
+from densedemo.checkpoint.manager import CheckpointManager, Policy
+from densedemo.data.reader import Batches
+from densedemo.embedding.context import Context, current
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import local_path
 from densedemo.runtime import watchdog
 from densedemo.runtime.signals import Signals
-from densedemo.training.inputs.reader import BatchSource
-from densedemo.training.series import Series
 
-_series: dict[str, Series] = {}
+_directories: dict[str, CheckpointDirectory] = {}
+
+
+class DataSource(Protocol):
+    """A `Reader`."""
+
+    batches: Batches
 
 
 @dataclass(frozen=True)
 class Restored:
-    """`path` is None, and `step` 0, if there was nothing to restore."""
+    """The checkpoint's `path`, `step` and `extra`: None, 0 and None if there was nothing to restore."""
 
     path: Path | None = None
     step: int = 0
     extra: Any = None
 
 
-def series_at(directory: str | os.PathLike[str]) -> Series:
+def directory_at(context: Context, path: str | os.PathLike[str]) -> CheckpointDirectory:
     """The same one for every call of this process, so that it knows which checkpoints are its own."""
-    place = active_engine().cluster.collectively(lambda: os.path.realpath(local_path(directory)))
-    if place not in _series:
-        _series[place] = Series(directory)
-    return _series[place]
+    place = context.comm.collectively(lambda: os.path.realpath(local_path(path)))
+    if place not in _directories:
+        _directories[place] = CheckpointDirectory(context.comm, path)
+    return _directories[place]
 
 
 def save(
@@ -46,13 +53,15 @@ def save(
     optimizer: Optimizer | None,
     *,
     step: int | None = None,
-    data: BatchSource | None = None,
+    data: DataSource | None = None,
     keep: int | None = None,
     keep_best: str | None = None,
     metrics: dict[str, float] | None = None,
     extra: Any = None,
 ) -> Path:
     """Adds a checkpoint to a folder, and returns its path. Every process calls this.
+
+    A folder with checkpoints that this program has not restored is refused.
 
     Args:
         optimizer: None saves the weights alone.
@@ -63,32 +72,43 @@ def save(
         keep_best: and the one with the best value of this entry of `metrics`. Put "min:" or
             "max:" before a name that is not a usual loss or score.
         extra: JSON of your own, which `restore` returns.
+
+    Example:
+        densedemo.save("ckpt", model, optimizer, step=step, data=data, keep=3)
     """
-
-    def checked_notes() -> dict[str, Any]:
-        _check_optimizer(optimizer)
-        if keep is not None and keep < 1:
-            raise DenseDemoError(f"keep must be 1 or more, or None for all, not {keep}.")
-        if keep_best and folder.goal_of(keep_best)[0] not in (metrics or {}) and metrics:
-            raise DenseDemoError(
-                f"keep_best is {keep_best!r}, but metrics has {', '.join(metrics)}."
-            )
-        notes = {"extra": extra, "metrics": {n: float(v) for n, v in (metrics or {}).items()}}
-        try:
-            json.dumps(notes, allow_nan=False)
-        except (TypeError, ValueError) as error:
-            raise DenseDemoError(f"extra and metrics must be finite and JSON ({error}).") from error
-        return notes
-
-    notes = active_engine().cluster.collectively(checked_notes)
-    series = series_at(directory)
+    context = current()
+    policy = context.comm.collectively(lambda: Policy(keep=keep, keep_best=keep_best))
+    notes = context.comm.collectively(lambda: notes_for(model, optimizer, policy, metrics, extra))
+    place = directory_at(context, directory)
     if step is None and optimizer:
         step = int(optimizer.iterations) + optimizer.skipped_steps
     elif step is None:
-        step = folder.step_of(series.newest) + 1 if series.newest else 0
-    notes |= {"keras": state.keras_config(model), "data": data and provenance.describe(data, step)}
-    arrays = data.batches.raw_ids if data else {}
-    return series.add(model, optimizer, int(step), notes, arrays, keep, keep_best)
+        step = folder.step_of(place.newest) + 1 if place.newest else 0
+    notes["data"] = data and provenance.describe(data.batches, step)
+    manager = CheckpointManager(context.engine, place, policy)
+    ids = data.batches.raw_ids if data else {}
+    return manager.save(model, optimizer, (int(step), 0), notes, ids)
+
+
+def notes_for(
+    model: keras.Model,
+    optimizer: object,
+    policy: Policy,
+    metrics: dict[str, float] | None,
+    extra: Any,
+) -> dict[str, Any]:
+    """Checks what a program asks to save, and returns the notes of its checkpoint."""
+    _check_optimizer(optimizer)
+    if metrics and policy.metric and policy.metric not in metrics:
+        raise DenseDemoError(
+            f"keep_best is {policy.keep_best!r}, but metrics has {', '.join(metrics)}."
+        )
+    notes = {"extra": extra, "metrics": {n: float(v) for n, v in (metrics or {}).items()}}
+    try:
+        json.dumps(notes, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise DenseDemoError(f"extra and metrics must be finite and JSON ({error}).") from error
+    return notes | {"keras": state.keras_config(model), "data": None}
 
 
 def restore(
@@ -96,39 +116,44 @@ def restore(
     model: keras.Model,
     optimizer: Optimizer | None,
     *,
-    data: BatchSource | None = None,
+    data: DataSource | None = None,
     missing_ok: bool = False,
 ) -> Restored:
     """Restores a checkpoint, or the newest whole one in a folder. Every process calls this.
 
     Args:
+        model: its dense weights are matched by order, name and shape.
         optimizer: None restores the weights alone.
         data: refuse the checkpoint if it was saved with a Reader of other batches.
         missing_ok: for the folder that this job will save to. It is checked and locked now, and
             having no checkpoint is no error.
+
+    Example:
+        step = densedemo.restore("ckpt", model, optimizer, data=data, missing_ok=True).step
     """
-    cluster = active_engine().cluster
-    cluster.collectively(lambda: _check_optimizer(optimizer))
-    series = series_at(path)
-    if missing_ok and not state.on_first(cluster, lambda: folder.is_checkpoint(series.directory)):
-        series.claim()
-    before, checkpoint = series.newest, series.find()
+    context = current()
+    comm = context.comm
+    comm.collectively(lambda: _check_optimizer(optimizer))
+    directory = directory_at(context, path)
+    if missing_ok and not comm.on_first(lambda: folder.is_checkpoint(directory.path)):
+        directory.lock()
+    before, checkpoint = directory.newest, directory.find()
     if checkpoint is None:
         if missing_ok:
             return Restored()
-        raise SharedError(str(folder.none_found(series.directory)))
+        raise SharedError(str(folder.none_found(directory.path)))
     try:
         if data:
             cure = "To go on with other data, leave out `data`."
-            cluster.collectively(lambda: provenance.check_same_batches(checkpoint, data, cure))
+            comm.collectively(lambda: provenance.check_same_batches(checkpoint, data.batches, cure))
         with watchdog.phase("restoring a checkpoint"):
-            state.read(checkpoint, model, optimizer)
+            state.read(context.engine, checkpoint, model, optimizer)
     except DenseDemoError:
-        series.newest = before
+        directory.newest = before
         raise
-    place = Path(state.on_first(cluster, lambda: os.path.realpath(checkpoint.path)))
-    if not series.newest and folder.has_step_name(place):  # named itself, and not by its folder
-        series_at(place.parent).newest = place
+    place = Path(comm.on_first(lambda: os.path.realpath(checkpoint.path)))
+    if not directory.newest and folder.has_step_name(place):  # named itself, and not by its folder
+        directory_at(context, place.parent).newest = place
     manifest = checkpoint.manifest
     return Restored(checkpoint.path, manifest.step, manifest.notes.get("extra"))
 
@@ -137,17 +162,24 @@ class StopSignals(Signals):
     """A block in which SIGTERM and Ctrl-C, to any process, make `received()` true in all.
 
     After a signal, leaving the block ends the program with status 143 or 130.
+
+    Example:
+        with densedemo.StopSignals() as stop:
+            for loss in trainer.train(batches):
+                if stop.received():
+                    break
+            densedemo.save("ckpt", model, optimizer)
     """
 
     def __init__(self) -> None:
-        super().__init__(active_engine().cluster)
+        super().__init__(current().comm)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
         try:
-            if kind is None and self.poll() and self.agreed:
-                raise SystemExit(128 + self.agreed)
+            if kind is None and self.poll() and self.stop_signal:
+                raise SystemExit(128 + self.stop_signal)
         finally:
             super().__exit__(kind, error, trace)
 

@@ -7,7 +7,8 @@ import numpy as np
 from densedemo import console
 from densedemo.checkpoint.format import sok_dump
 from densedemo.checkpoint.format.table_files import read_vectors
-from densedemo.embedding.engines.base import active_engine, check_keys_fit
+from densedemo.embedding.context import current
+from densedemo.embedding.engines.base import check_keys_fit
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path
@@ -20,8 +21,8 @@ def load_table(table: Table, path: str | os.PathLike[str]) -> int:
     The file is an .npz with `keys` and `values`, a Parquet file with `key` and `vector`, or a SOK 2
     dump. It is read in pieces, and checked whole before any row is changed.
     """
-    engine = active_engine()
-    cluster = engine.cluster
+    engine = current().engine
+    comm = engine.comm
 
     def check() -> int:
         own = [np.zeros(0, np.int64)]
@@ -30,7 +31,7 @@ def load_table(table: Table, path: str | os.PathLike[str]) -> int:
                 check_keys_fit(table, keys)
             except DenseDemoError as error:
                 raise DenseDemoError(f"{path}: {error}") from error
-            own.append(keys[np.isin(keys % cluster.size, cluster.local_ranks)])
+            own.append(keys[np.isin(engine.placement.owner_of(keys), engine.local_owners)])
             watchdog.progressed()
         ordered = np.sort(np.concatenate(own))
         for key in ordered[1:][ordered[1:] == ordered[:-1]]:
@@ -43,9 +44,9 @@ def load_table(table: Table, path: str | os.PathLike[str]) -> int:
             watchdog.progressed()
 
     with watchdog.phase("loading a table"):
-        rows = sum(cluster.gather(check))
-        cluster.collectively(fill)
+        rows = sum(comm.gather(check))
+        comm.collectively(fill)
     dump = sok_dump.prefix_of(local_path(path), table.name)
-    if dump and cluster.is_first and (state := sok_dump.state_files(dump)):
+    if dump and comm.is_first and (state := sok_dump.state_files(dump)):
         console.warn(f"Took the vectors alone, not SOK's optimizer state in {', '.join(state)}.")
     return rows

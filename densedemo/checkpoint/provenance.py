@@ -3,23 +3,22 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.data.reader import Batches
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
-from densedemo.training.inputs.reader import BatchSource
 
 
-def describe(reader: BatchSource, step: int) -> dict[str, Any]:
-    batches = reader.batches
+def describe(batches: Batches, step: int) -> dict[str, Any]:
     return {
         "name": batches.name,
-        "schema": asdict(reader.schema),
+        "schema": asdict(batches.schema),
         "order": batches.order,
-        "position": divmod(step, max(reader.steps_per_epoch, 1)),
+        "position": divmod(step, max(batches.steps_per_epoch, 1)),
         "ids": ids_digest(batches.raw_ids),
     }
 
@@ -29,16 +28,16 @@ def ids_digest(raw_ids: Mapping[str, np.ndarray]) -> str | None:
     return hashlib.sha256(b"".join(data)).hexdigest()[:16] if raw_ids else None
 
 
-def check_same_batches(checkpoint: Checkpoint, reader: BatchSource, cure: str) -> None:
+def check_same_batches(checkpoint: Checkpoint, batches: Batches, cure: str) -> None:
     """Refuses data in which the checkpoint's position would mean other samples."""
     saved = checkpoint.manifest.notes.get("data")
     if not saved:
         return
     changes = [
-        f"the samples of {reader.batches.name} are not those of {saved['name']} then"
+        f"the samples of {batches.name} are not those of {saved['name']} then"
         if name == "samples"
         else f"{name} was {saved['order'].get(name)} and is {value}"
-        for name, value in reader.batches.order.items()
+        for name, value in batches.order.items()
         if saved["order"].get(name) != value
     ]
     if changes:
@@ -54,7 +53,7 @@ def check_same_keys(checkpoint: Checkpoint, schema: Schema, ids: str | None, nam
         return
     trained = Schema.from_json(saved["schema"])
     by_number = any(column.isdecimal() for s in (trained, schema) for column in _columns(s))
-    meanings = [_meaning(each, with_names=not by_number) for each in (trained, schema)]
+    meanings = [_Meaning.of(each, with_names=not by_number) for each in (trained, schema)]
     if meanings[0] != meanings[1]:
         raise DenseDemoError(
             f"{name} has {meanings[1]}, but {checkpoint.path} was trained on {meanings[0]}. "
@@ -72,12 +71,24 @@ def _columns(schema: Schema) -> list[str]:
     return [column for role in roles for column in schema.source.get(role, [])]
 
 
-def _meaning(schema: Schema, with_names: bool) -> str:
-    source = schema.source
-    parts = [
-        f"{schema.slots} slots of {schema.nnz}, {schema.lists} lists and {schema.floats} floats"
-    ]
-    parts += [f"from `convert {source['kind']}`"] if "keys" in source else []
-    parts += [f"of {', '.join(_columns(schema))}"] if with_names and _columns(schema) else []
-    parts += [f"in {source['buckets_per_slot']} buckets"] if source.get("buckets_per_slot") else []
-    return " ".join(parts)
+class _Meaning(NamedTuple):
+    """All that decides what a key or a float stands for."""
+
+    shape: tuple[int, int, int, int]
+    converter: str | None
+    columns: list[str]
+    buckets: int | None
+
+    @classmethod
+    def of(cls, schema: Schema, with_names: bool) -> "_Meaning":
+        source, shape = schema.source, (schema.slots, schema.nnz, schema.lists, schema.floats)
+        converter = source["kind"] if "keys" in source else None
+        buckets = source.get("buckets_per_slot")
+        return cls(shape, converter, _columns(schema) if with_names else [], buckets or None)
+
+    def __str__(self) -> str:
+        parts = ["{} slots of {}, {} lists and {} floats".format(*self.shape)]
+        parts += [f"from `convert {self.converter}`"] if self.converter else []
+        parts += [f"of {', '.join(self.columns)}"] if self.columns else []
+        parts += [f"in {self.buckets} buckets"] if self.buckets else []
+        return " ".join(parts)

@@ -3,7 +3,7 @@
 import datetime
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -12,14 +12,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from densedemo import __version__, console
+from densedemo import __version__
 from densedemo.checkpoint.format import folder, parts
-from densedemo.checkpoint.format.manifest import ArrayInfo, DamagedError, Manifest, Piece, TableInfo
+from densedemo.checkpoint.format.manifest import ArrayInfo, Manifest, Piece, TableInfo
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.weights import dense_weights
-from densedemo.comm.base import Communicator, outside_scopes
-from densedemo.embedding.engines.base import active_engine
-from densedemo.embedding.layer import tables_of
+from densedemo.comm.base import outside_scopes
+from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.engines.base import Engine
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, SharedError
@@ -31,6 +31,7 @@ _BUILD_IT_ALIKE = (
 
 
 def write(
+    engine: Engine,
     directory: Path,
     model: keras.Model,
     optimizer: Optimizer | None,
@@ -39,10 +40,13 @@ def write(
     data_arrays: Mapping[str, np.ndarray],
 ) -> Path:
     """A collective. Each worker writes its own rows, and the first process all the rest."""
-    engine, tables = active_engine(), tables_of(model)
-    cluster, names = engine.cluster, [table.name for table in tables]
-    variables = _variables(model, optimizer)
-    unfinished = Path(on_first(cluster, lambda: str(folder.begin(directory))))
+    tables = tables_of(model.weights)
+    comm, names = engine.comm, [table.name for table in tables]
+    if optimizer:
+        optimizer.prepare(engine, model.trainable_weights)
+    groups = _groups(model, optimizer).items()
+    variables = {f"{group}/{name}": v for group, named in groups for name, v in named.items()}
+    unfinished = Path(comm.on_first(lambda: str(folder.begin(directory))))
 
     def rows_of(index: int) -> Iterator[parts.TableRows]:
         for number, table in enumerate(tables):
@@ -51,10 +55,10 @@ def write(
                 watchdog.progressed()
 
     def write_own() -> dict[str, Any]:
-        ranks = enumerate(cluster.local_ranks)
-        pieces = [parts.write_part(unfinished, rank, names, rows_of(i)) for i, rank in ranks]
+        owners = enumerate(engine.local_owners)
+        pieces = [parts.write_part(unfinished, owner, names, rows_of(i)) for i, owner in owners]
         written = []
-        if cluster.is_first:
+        if comm.is_first:
             arrays = ((name, np.asarray(variable.numpy())) for name, variable in variables.items())
             extras = ((f"data/{name}", array) for name, array in data_arrays.items())
             written = parts.write_arrays(unfinished, (p for run in (arrays, extras) for p in run))
@@ -77,70 +81,38 @@ def write(
         return str(folder.commit(unfinished, manifest))
 
     try:
-        written = cluster.gather(write_own)
-        return Path(on_first(cluster, lambda: commit(written)))
+        written = comm.gather(write_own)
+        return Path(comm.on_first(lambda: commit(written)))
     except SharedError:
-        on_first(cluster, lambda: folder.abandon(unfinished))
+        comm.on_first(lambda: folder.abandon(unfinished))
         raise
 
 
-def find(path: Path, fall_back: bool = True) -> tuple[Checkpoint | None, list[Path]]:
-    """A collective: the newest checkpoint whose every byte is sound, and the newer, damaged ones."""
-    cluster = active_engine().cluster
-    candidates = list(map(Path, on_first(cluster, lambda: list(map(str, folder.candidates(path))))))
-    damage: list[str] = []
-
-    def check(candidate: Path) -> str | None:
-        try:
-            Checkpoint.open(candidate).verify(cluster.process_index, cluster.process_count)
-        except DamagedError as error:
-            return error.fact
-        return None
-
-    for number, candidate in enumerate(candidates if fall_back else candidates[:1]):
-        facts = list(filter(None, cluster.gather(lambda: check(candidate))))  # noqa: B023
-        if not facts:
-            if damage and cluster.is_first:
-                console.warn(
-                    f"FALLING BACK to the older checkpoint {candidate}, so the steps after it are "
-                    f"lost: {'; '.join(damage)}."
-                )
-            return cluster.collectively(lambda: Checkpoint.open(candidate)), candidates[:number]  # noqa: B023
-        damage.append(facts[0])
-    if damage:
-        raise SharedError(f"{'; '.join(damage)}. Copy the checkpoint again, or name a whole one.")
-    return None, []
-
-
-def require(path: Path) -> Checkpoint:
-    """A collective: the checkpoint at `path`, or the newest in it, which must be sound."""
-    checkpoint, _ = find(path, fall_back=False)
-    if not checkpoint:
-        raise SharedError(str(folder.none_found(path)))
-    return checkpoint
-
-
 def read(
-    checkpoint: Checkpoint, model: keras.Model, optimizer: Optimizer | None, same_rows: bool = True
+    engine: Engine,
+    checkpoint: Checkpoint,
+    model: keras.Model,
+    optimizer: Optimizer | None,
+    same_rows: bool = True,
 ) -> None:
     """A collective. Without `same_rows`, a table need only have room for the checkpoint's keys."""
-    engine, manifest = active_engine(), checkpoint.manifest
-    cluster, tables = engine.cluster, {table.name: table for table in tables_of(model)}
+    manifest = checkpoint.manifest
+    comm, tables = engine.comm, {table.name: table for table in tables_of(model.weights)}
     if optimizer:
-        optimizer.prepare(model.trainable_weights)
-    cluster.collectively(lambda: check_fits(checkpoint, model, optimizer, same_rows))
+        optimizer.prepare(engine, model.trainable_weights)
+    comm.collectively(lambda: check_fits(engine, checkpoint, model, optimizer, same_rows))
 
     def read_own() -> None:
         for table in tables.values():
             engine.clear(table)
-        own = checkpoint.parts_for(cluster.local_ranks, cluster.size)
+        own = engine.placement.overlapping(engine.local_owners, len(manifest.parts))
         for number, keys, matrices in checkpoint.rows(own):
             table = tables[manifest.tables[number].name]
             engine.write(table, keys, *(matrices if optimizer else matrices[:1]))
             watchdog.progressed()
         assign_arrays(checkpoint, model, optimizer)
 
-    cluster.collectively(lambda: outside_scopes(read_own))
+    comm.collectively(lambda: outside_scopes(read_own))
 
 
 def assign_arrays(checkpoint: Checkpoint, model: keras.Model, optimizer: Optimizer | None) -> None:
@@ -151,7 +123,11 @@ def assign_arrays(checkpoint: Checkpoint, model: keras.Model, optimizer: Optimiz
 
 
 def check_fits(
-    checkpoint: Checkpoint, model: keras.Model, optimizer: Optimizer | None, same_rows: bool
+    engine: Engine,
+    checkpoint: Checkpoint,
+    model: keras.Model,
+    optimizer: Optimizer | None,
+    same_rows: bool,
 ) -> None:
     """Names the first difference, before anything is changed."""
     manifest = checkpoint.manifest
@@ -161,14 +137,14 @@ def check_fits(
             f"{checkpoint.path} does not fit: {what} is {saved} there, and {own} here. {_BUILD_IT_ALIKE}"
         )
 
-    tables = {table.name: table for table in tables_of(model)}
+    tables = {table.name: table for table in tables_of(model.weights)}
     if (names := sorted(info.name for info in manifest.tables)) != sorted(tables):
         raise differs("the list of tables", names, sorted(tables))
     if optimizer and not manifest.optimizer:
         raise differs("the optimizer", "missing", optimizer.rule.name)
     for number, info in enumerate(manifest.tables):
         table = tables[info.name]
-        own = _info(table, active_engine().state_of(table) if optimizer else info.state)
+        own = _info(table, engine.state_of(table) if optimizer else info.state)
         keys = [k for p in manifest.pieces_of(number) for k in (p.smallest_key, p.largest_key)]
         has_room = not table.rows or all(key in table.fixed_keys for key in keys)
         same = (own.rows, own.first_key) == (info.rows, info.first_key)
@@ -195,11 +171,6 @@ def check_fits(
                 raise differs("an array", *shown)
 
 
-def on_first(cluster: Communicator, function: Callable[[], Any]) -> Any:
-    """The first process's JSON result, or error, in every process."""
-    return cluster.gather(lambda: function() if cluster.is_first else None)[0]
-
-
 def keras_config(model: keras.Model) -> Any:
     """What rebuilds the model for export, if Keras can describe it."""
     with suppress(TypeError, ValueError, NotImplementedError):
@@ -217,13 +188,6 @@ def _groups(model: keras.Model, optimizer: Optimizer | None) -> dict[str, dict[s
         groups["optimizer"] = optimizer.state_variables()
         groups["seeds"] = {str(i): seed for i, seed in enumerate(seeds)}  # of dropout and its like
     return groups
-
-
-def _variables(model: keras.Model, optimizer: Optimizer | None) -> dict[str, Any]:
-    if optimizer:
-        optimizer.prepare(model.trainable_weights)
-    groups = _groups(model, optimizer).items()
-    return {f"{group}/{name}": v for group, variables in groups for name, v in variables.items()}
 
 
 def _unnumbered(array: tuple[str, tuple[int, ...]] | None) -> object:

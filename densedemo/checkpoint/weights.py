@@ -9,31 +9,29 @@ from typing import Any
 import keras
 import numpy as np
 
-from densedemo.embedding.engines.base import active_engine
-from densedemo.embedding.layer import tables_of
-from densedemo.embedding.recording import mark_of
+from densedemo.embedding.anchor import tables_of, without_anchors
+from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path, staged
 
 
 def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
     """Every process calls this. The first gathers each table whole, and writes the file."""
-    engine = active_engine()
+    engine = current().engine
     arrays = {name: weight.numpy() for name, weight in dense_weights(model).items()}
-    for table in tables_of(model):
+    for table in tables_of(model.weights):
         arrays[f"{table.name}/keys"], arrays[f"{table.name}/values"] = engine.read_whole(table)
 
     def write() -> None:
-        if engine.cluster.is_first:
-            with staged(os.fspath(path)) as temporary, open(temporary, "wb") as file:
-                np.savez(file, **arrays)
+        with staged(os.fspath(path)) as temporary, open(temporary, "wb") as file:
+            np.savez(file, **arrays)
 
-    engine.cluster.collectively(write)
+    engine.comm.on_first(write)
 
 
 def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
     """Every process calls this. Rows that the file lacks stay as they are."""
-    engine, dense, tables = active_engine(), dense_weights(model), tables_of(model)
+    engine, dense, tables = current().engine, dense_weights(model), tables_of(model.weights)
     wanted = [*dense, *(f"{table.name}/{part}" for table in tables for part in ("keys", "values"))]
 
     def load() -> None:
@@ -52,7 +50,7 @@ def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
         for name, weight in dense.items():
             weight.assign(arrays[name])
 
-    engine.cluster.collectively(load)
+    engine.comm.collectively(load)
 
 
 def dense_weights(model: keras.Model) -> dict[str, Any]:
@@ -60,11 +58,10 @@ def dense_weights(model: keras.Model) -> dict[str, Any]:
     if not model.built:
         raise DenseDemoError("the model has no weights yet. Call it on a batch first.")
     weights, seen = {}, Counter[str]()
-    for weight in model.weights:
-        if not mark_of(weight):
-            name = "/".join(weight.path.split("/")[-2:])
-            weights[f"{name}#{seen[name]}" if seen[name] else name] = weight
-            seen[name] += 1
+    for weight in without_anchors(model.weights):
+        name = "/".join(weight.path.split("/")[-2:])
+        weights[f"{name}#{seen[name]}" if seen[name] else name] = weight
+        seen[name] += 1
     return weights
 
 

@@ -1,7 +1,6 @@
-"""The interface that every back end has, and the cluster of one worker."""
+"""The interface that every back end has, which by itself serves a job of one worker."""
 
 import enum
-import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -11,9 +10,10 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from densedemo.errors import DenseDemoError, SharedError
+from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
 from densedemo.runtime.devices import Devices
+from densedemo.runtime.group import ProcessGroup
 
 T = TypeVar("T")
 _MESSAGE_WORDS = 1 << 20  # host messages travel in pieces of this many int64
@@ -25,6 +25,8 @@ OUT_OF_STEP = (
 
 
 class Activity(enum.Enum):
+    """What a worker is doing. Negative, so that none can be taken for the length of a message."""
+
     TRAINING = -1
     EVALUATING = -2
     LEAVING = -3
@@ -40,15 +42,15 @@ def outside_scopes(function: Callable[[], T]) -> T:
         return thread.submit(function).result()
 
 
-class Communicator:
+class Communicator(ProcessGroup):
     """The workers of a job. A worker is one device; a process has one worker, or all of them.
 
-    Collectives are called by every worker in the same order, inside `run`. Methods that take
-    or give host values are called by every process, outside `run`.
+    Every worker calls the collectives on tensors in the same order, inside `run`. Every process
+    calls those of `ProcessGroup`, outside `run`. Who holds which rows is not decided here.
 
     Attributes:
         size: the number of workers.
-        process_index, process_count: this process among the job's.
+        local_ranks: those of this process's workers.
     """
 
     name = "one process"
@@ -58,11 +60,6 @@ class Communicator:
         self.process_index, self.process_count = process_index, process_count
         self.size = process_count * devices.count
         self.local_ranks = range(process_index * devices.count, (process_index + 1) * devices.count)
-
-    @property
-    def is_first(self) -> bool:
-        """Whether this is the process that should print and write files."""
-        return self.process_index == 0
 
     def scope(self) -> AbstractContextManager[Any]:
         """Build models inside this, so that each of this process's devices has their weights."""
@@ -121,10 +118,10 @@ class Communicator:
         """
         if tf.executing_eagerly() or self.process_count == 1:
             return collective()
-        with tf.control_dependencies([self._turn.assign(0.0, read_value=False)]):
+        with tf.control_dependencies([self._order_token.assign(0.0, read_value=False)]):
             result = collective()
         with tf.control_dependencies([result]):
-            self._turn.assign(0.0, read_value=False)
+            self._order_token.assign(0.0, read_value=False)
         return result
 
     def out_of_step(self, activity: Activity) -> tf.Tensor:
@@ -138,7 +135,7 @@ class Communicator:
 
     def all_are_leaving(self) -> bool:
         word = Activity.LEAVING.value
-        return bool((self._roll_call(tf.constant(word, tf.int64)).numpy() == word).all())
+        return bool((self._gather_word(tf.constant(word, tf.int64)).numpy() == word).all())
 
     def broadcast(self, variables: Sequence[Any]) -> None:
         """Gives these Keras float variables the first process's values."""
@@ -150,37 +147,13 @@ class Communicator:
         for variable, piece in zip(variables, pieces, strict=True):
             variable.assign(tf.cast(tf.reshape(piece, variable.shape), variable.value.dtype))
 
-    def gather(self, function: Callable[[], Any]) -> list[Any]:
-        """Calls `function` in every process and returns all their results, which must be JSON.
-
-        If it raises DenseDemoError anywhere, the first such error is raised everywhere.
-        """
-        try:
-            outcome = {"result": function()}
-        except DenseDemoError as error:
-            outcome = {"error": str(error)}
-        messages = self.gather_arrays(np.frombuffer(json.dumps(outcome).encode(), np.uint8))
-        outcomes = [json.loads(message.tobytes()) for message in messages]
-        failed = [i for i, outcome in enumerate(outcomes) if "error" in outcome]
-        if failed:
-            where = "" if len(failed) == len(outcomes) else f"on worker {failed[0]}: "
-            raise SharedError(where + outcomes[failed[0]]["error"])
-        return [outcome["result"] for outcome in outcomes]
-
-    def collectively(self, function: Callable[[], T]) -> T:
-        """This process's result of `function`; but an error anywhere is raised everywhere."""
-        result: list[T] = []
-        self.gather(lambda: result.append(function()))
-        return result[0]
-
     def gather_arrays(self, array: np.ndarray, first_only: bool = False) -> list[np.ndarray]:
-        """Each process's `array`; they may differ in length. With `first_only`, others get none."""
         if self.process_count == 1:
             return [array]
         data = array.tobytes()
         words = np.frombuffer(data + bytes(-len(data) % 8), np.int64)
         with watchdog.waiting():
-            sizes = self._roll_call(tf.constant(len(data), tf.int64)).numpy()
+            sizes = self._gather_word(tf.constant(len(data), tf.int64)).numpy()
         if sizes.min() < 0:
             raise DenseDemoError(OUT_OF_STEP)
         receives = np.arange(self.size) < (1 if first_only else self.size)
@@ -200,15 +173,15 @@ class Communicator:
         ]
 
     @cached_property
-    def _turn(self) -> tf.Variable:
+    def _order_token(self) -> tf.Variable:
         def create() -> tf.Variable:
             with tf.device("/device:CPU:0"):
-                return tf.Variable(0.0, trainable=False, name="collective_turn")
+                return tf.Variable(0.0, trainable=False, name="collective_order")
 
         return outside_scopes(create)
 
     @cached_property
-    def _roll_call(self) -> Any:
+    def _gather_word(self) -> Any:
         return tf.function(lambda size: self.all_gather(size), autograph=False)
 
     @cached_property

@@ -10,9 +10,10 @@ from densedemo.comm.base import Communicator
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.devices import Devices
 from densedemo.runtime.launch import Launch
+from densedemo.runtime.settings import Settings
 
 
-def join(launch: Launch, devices: Devices) -> Communicator:
+def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
     if launch.addresses and launch.size > 1:
         raise DenseDemoError(
             "Horovod cannot find its peers from TF_CONFIG. Use run_sok_mpi, which can, or start "
@@ -51,7 +52,7 @@ class HorovodCommunicator(Communicator):
 
     def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
         # Adds zero. Given a constant, TensorFlow would run this stateless op while optimising.
-        value += tf.cast(self._turn, value.dtype)
+        value += tf.cast(self._order_token, value.dtype)
         with tf.name_scope("horovod"):
             return self._hvd.allgather(value, name="all_gather", ignore_name_scope=True)
 

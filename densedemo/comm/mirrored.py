@@ -10,11 +10,12 @@ from densedemo.comm import int64_ops
 from densedemo.comm.base import Communicator
 from densedemo.runtime.devices import Devices
 from densedemo.runtime.launch import Launch
+from densedemo.runtime.settings import Settings
 
 T = TypeVar("T")
 
 
-def join(launch: Launch, devices: Devices) -> Communicator:
+def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
     return MirroredCommunicator(devices) if devices.count > 1 else Communicator(devices)
 
 
@@ -48,9 +49,8 @@ class MirroredCommunicator(Communicator):
         return context is not None and context.strategy is self.strategy
 
     def local_index(self) -> int:
-        return int(
-            tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)
-        )
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        return int(tf.get_static_value(replica))
 
     def copies(self, variable: Any) -> Sequence[Any]:
         return self.strategy.experimental_local_results(variable.value)

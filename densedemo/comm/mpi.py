@@ -11,11 +11,12 @@ from densedemo.comm.multiworker import MultiWorkerCommunicator
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.devices import Devices
 from densedemo.runtime.launch import Launch, split_address
+from densedemo.runtime.settings import Settings
 
 
-def join(launch: Launch, devices: Devices, transport: str) -> Communicator:
+def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
     if launch.addresses:
-        if transport == "mpi":
+        if settings.transport == "mpi":
             raise DenseDemoError(
                 "--transport=mpi needs mpiexec or srun, not TF_CONFIG. Leave it out."
             )
@@ -24,8 +25,8 @@ def join(launch: Launch, devices: Devices, transport: str) -> Communicator:
     world = _world(launch) if launch.launcher else None
     if world is None or launch.size == 1:
         return MultiWorkerCommunicator(devices, 0, [])
-    addresses = _unproxied(_agree_on_addresses(launch, world))
-    if transport == "tensorflow":
+    addresses = _unproxied(_gather_addresses(launch, world))
+    if settings.transport == "tensorflow":
         return MultiWorkerCommunicator(devices, launch.rank, addresses)
     return MpiTransportCommunicator(devices, addresses, world)
 
@@ -54,7 +55,7 @@ def _world(launch: Launch) -> Any:
     return world
 
 
-def _agree_on_addresses(launch: Launch, world: Any) -> list[str]:
+def _gather_addresses(launch: Launch, world: Any) -> list[str]:
     # Each holds its port until all have one, so that no two on a host get the same.
     with socket.socket() as holder:
         holder.bind(("", 0))

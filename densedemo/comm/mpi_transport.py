@@ -1,4 +1,4 @@
-"""MultiWorkerMirroredStrategy's cluster, with MPI in the place of gRPC. GPUs still gather and sum by NCCL."""
+"""MultiWorkerMirroredStrategy with MPI in the place of gRPC. GPUs still gather and sum by NCCL."""
 
 from typing import Any
 

@@ -94,9 +94,8 @@ class MultiWorkerCommunicator(Communicator):
         padded = self._collective(tf.raw_ops.CollectiveAllToAllV2, padded, None, choice, _HOSTS)
         received = splits[:, self.rank()]
         sizes = tf.reshape(tf.stack([received, length - received], axis=1), [-1])
-        return tf.concat(
-            int64_ops.split(tf.reshape(padded, [-1]), sizes, num=2 * self.size)[::2], 0
-        )
+        runs_and_gaps = int64_ops.split(tf.reshape(padded, [-1]), sizes, num=2 * self.size)
+        return tf.concat(runs_and_gaps[::2], 0)
 
     def _collective(
         self,

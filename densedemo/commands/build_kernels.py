@@ -5,7 +5,7 @@ import argparse
 from densedemo import console
 from densedemo.embedding.kernels import compilers
 from densedemo.errors import DenseDemoError
-from densedemo.runtime import startup
+from densedemo.runtime import loading
 from densedemo.runtime.host.cuda_toolkits import Toolkit
 
 
@@ -24,10 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    startup.load_tensorflow(verbose=False)
+    loading.load_tensorflow(verbose=False)
     from densedemo.embedding.kernels import build
 
-    name = "cuda"
+    name = "cuda"  # of the kernels that an error is about
     try:
         toolkits = _toolkit_of_each_cuda() if args.cuda else {}
         cuda = [build.cuda(compilers.COMMON_GPUS, *each) for each in toolkits.items()]
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _toolkit_of_each_cuda() -> dict[int, Toolkit]:
-    """By major version: the hosts that run the build may have a driver too old for the newest."""
+    """One for each major version, as the hosts that load the kernels may have an older driver."""
     best = compilers.choose_toolkit(compilers.COMMON_GPUS, driver=None)
     able = [t for t in compilers.toolkits() if set(t.capabilities) >= set(compilers.COMMON_GPUS)]
     return {toolkit.version[0]: toolkit for toolkit in reversed([best, *able])}

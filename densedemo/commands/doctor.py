@@ -1,23 +1,35 @@
 """Report what is installed, which runners will work, and how to mend each lack."""
 
 import argparse
+import json
 import platform
 import shutil
-import subprocess
 from dataclasses import dataclass
 
 import numpy as np
 
 from densedemo import __version__, console
+from densedemo.comm import backends
 from densedemo.embedding.kernels import compilers
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.install.horovod import MPI_PACKAGES
-from densedemo.runtime import exits, startup, watchdog
-from densedemo.runtime.host import machine
+from densedemo.runtime import exits, loading, watchdog
+from densedemo.runtime.host import machine, nvml
+from densedemo.runtime.host.cuda_toolkits import output_of
 from densedemo.runtime.launch import Launch
+from densedemo.runtime.settings import Settings
 
 _COMPARED = ("keras", "numpy", "mpi4py", "horovod")
 _TEST_BYTES = 1 << 20
+_INSTALL_MPI = f"sudo apt-get install {MPI_PACKAGES}"
+# Expressions that `machine.try_import` evaluates once it has imported a library as `module`.
+_TENSORFLOW_FACTS = """__import__('json').dumps(
+    [module.__version__, module.keras.__version__, len(module.config.list_physical_devices('GPU'))])"""
+_MPI4PY_VERSION = """module.rc(initialize=False) or module.__version__ + ', on '
+    + __import__('mpi4py.MPI').MPI.Get_library_version().splitlines()[0].split(',')[0]"""
+_HOROVOD_VERSION = """sys.modules['horovod'].__version__ + ', with '
+    + ', '.join(part for part in ('mpi', 'gloo', 'nccl') if getattr(module, part + '_built')())"""
+_CUPY_VERSION = "f'{module.__version__}, {module.cuda.runtime.getDeviceCount()} GPUs'"
 
 
 @dataclass(frozen=True)
@@ -42,18 +54,17 @@ def run(args: argparse.Namespace) -> None:
         if not _report()["TensorFlow"].works:
             raise DenseDemoError("nothing can train until TensorFlow imports.")
         return
-    with exits.ending_the_job() as joined:
+    with exits.ending_the_job():
         watchdog.start(max(args.timeout, 5), "set-up", watchdog.Pace.LONG)
         # TensorFlow's own transport, so that its ports are tried as well as MPI's.
-        tuning = startup.Tuning(transport="tensorflow")
-        joined.append(cluster := startup.join("auto", args.device, None, False, tuning))
+        comm = backends.join(Settings(device=args.device, transport="tensorflow"))
         with watchdog.phase("exchanging test messages", watchdog.Pace.BRIEF):
-            message = np.full(_TEST_BYTES, cluster.process_index % 256, np.uint8)
-            received = cluster.gather_arrays(message)
-            sound = all((part == rank % 256).all() for rank, part in enumerate(received))
-            workers = cluster.gather(lambda: [platform.node(), sound, _versions()])
-        cluster.collectively(lambda: _report() if cluster.is_first else None)
-        if bad := [rank for rank, (_, sound, _) in enumerate(workers) if not sound]:
+            message = np.full(_TEST_BYTES, comm.process_index % 256, np.uint8)
+            received = comm.gather_arrays(message)
+            intact = all((part == rank % 256).all() for rank, part in enumerate(received))
+            workers = comm.gather(lambda: [platform.node(), intact, _versions()])
+        comm.collectively(lambda: _report() if comm.is_first else None)
+        if bad := [rank for rank, (_, intact, _) in enumerate(workers) if not intact]:
             raise SharedError(f"worker {bad[0]} received damaged messages. Check its network.")
         for rank, (host, _, versions) in enumerate(workers):
             for name, wanted in workers[0][2].items():
@@ -62,10 +73,10 @@ def run(args: argparse.Namespace) -> None:
                         f"worker {rank} on {host} has {name} {versions.get(name)}, and worker 0 has "
                         f"{wanted}. Install the same on every host."
                     )
-        if cluster.is_first:
+        if comm.is_first:
             hosts = ", ".join(dict.fromkeys(host for host, _, _ in workers))
             print(
-                f"All {len(workers)} workers reach each other ({cluster.name}; on {hosts}) and have "
+                f"All {len(workers)} workers reach each other ({comm.name}; on {hosts}) and have "
                 "the same versions."
             )
 
@@ -83,15 +94,13 @@ def _report() -> dict[str, Finding]:
     found = _examine()
     trains, mpi = found["TensorFlow"].works, found["MPI"].works and found["mpi4py"].works
     over_mpi = "yes" if mpi else "as one worker or from TF_CONFIG; several under mpiexec need MPI"
-    horovod = found["Horovod"].works
+    horovod, sok = found["Horovod"].works, found["SOK"].works
     runners = {
         "run_sok_mirrored": "yes",
         "run_sok_mpi": over_mpi,
         "run_tf": over_mpi,
         "run_sok_horovod": "yes" if horovod else "no: it needs Horovod",
-        "  --engine nvidia": "yes"
-        if horovod and found["SOK"].works
-        else "no: it needs Horovod and SOK",
+        "  --engine nvidia": "yes" if horovod and sok else "no: it needs Horovod and SOK",
     }
     lines = [f"densedemo {__version__}, Python {platform.python_version()}, {machine.cpu_name()}"]
     for name, finding in found.items():
@@ -104,69 +113,42 @@ def _report() -> dict[str, Finding]:
 
 
 def _examine() -> dict[str, Finding]:
-    def imported(module: str, cure: str, report: str = "module.__version__") -> Finding:
-        watchdog.progressed()
-        return Finding(*machine.try_import(module, report), cure)
-
-    versions = (
-        "module.__version__, 'with Keras ' + module.keras.__version__, "
-        "len(module.config.list_physical_devices('GPU'))"
-    )
-    tensorflow = imported(
-        "tensorflow", "pip install tensorflow", f"' '.join(map(str, [{versions}]))"
-    )
-    found, gpus = {"TensorFlow": tensorflow}, "0"
-    if tensorflow.works:
-        text, _, gpus = tensorflow.text.rpartition(" ")
-        found = {"TensorFlow": Finding(True, text)} | _gpus(int(gpus)) | _kernels(int(gpus))
-    library = "module.rc(initialize=False) or __import__('mpi4py.MPI').MPI.Get_library_version()"
-    built = "[part for part in ('mpi', 'gloo', 'nccl') if getattr(module, part + '_built')()]"
+    found = {"TensorFlow": _import("tensorflow", "pip install tensorflow", _TENSORFLOW_FACTS)}
+    if found["TensorFlow"].works:
+        version, keras, gpus = json.loads(found["TensorFlow"].text)
+        found["TensorFlow"] = Finding(True, f"{version} with Keras {keras}")
+        found |= {"GPUs": _gpus(gpus), **_kernels(gpus)}
+    mpiexec = output_of("mpiexec", "--version").strip().partition("\n")[0]
     nsys = shutil.which("nsys")
+    get_cupy = "pip install cupy-cuda12x    # only for gen-data --device gpu"
+    get_sok = "pip install --no-build-isolation merlin-sok    # needs CUDA; see docs/from-sok.md"
+    get_nsys = "make nsys    # or install NVIDIA's Nsight Systems"
     return found | {
-        "MPI": _mpiexec(),
-        "mpi4py": imported(
-            "mpi4py",
-            f"sudo apt-get install {MPI_PACKAGES} && pip install mpi4py",
-            f"module.__version__ + ', on ' + ({library}).splitlines()[0].split(',')[0]",
-        ),
-        "Horovod": imported(
-            "horovod.tensorflow",
-            "densedemo install-horovod",
-            f"sys.modules['horovod'].__version__ + ', with ' + ', '.join({built})",
-        ),
-        "CuPy": imported(
-            "cupy",
-            "pip install cupy-cuda12x    # only for gen-data --device gpu",
-            "f'{module.__version__}, {module.cuda.runtime.getDeviceCount()} GPUs'",
-        ),
-        "SOK": imported(
-            "sparse_operation_kit",
-            "pip install --no-build-isolation merlin-sok    # needs CUDA; see docs/from-sok.md",
-        ),
-        "nsys": Finding(
-            bool(nsys), nsys or "not found", "make nsys    # or install NVIDIA's Nsight Systems"
-        ),
+        "MPI": Finding(bool(mpiexec), mpiexec or "no working mpiexec", _INSTALL_MPI),
+        "mpi4py": _import("mpi4py", f"{_INSTALL_MPI} && pip install mpi4py", _MPI4PY_VERSION),
+        "Horovod": _import("horovod.tensorflow", "densedemo install-horovod", _HOROVOD_VERSION),
+        "CuPy": _import("cupy", get_cupy, _CUPY_VERSION),
+        "SOK": _import("sparse_operation_kit", get_sok),
+        "nsys": Finding(bool(nsys), nsys or "not found", get_nsys),
     }
 
 
-def _gpus(usable: int) -> dict[str, Finding]:
-    listed = machine.nvidia_gpu_count()
-    if usable or not listed:
-        return {
-            "GPUs": Finding(
-                bool(usable), f"{usable} usable" if usable else "none: training uses the CPU"
-            )
-        }
-    text = f"the driver lists {listed}, and TensorFlow can use none"
-    return {
-        "GPUs": Finding(
-            False, text, "pip install 'tensorflow[and-cuda]'    # and see CUDA_VISIBLE_DEVICES"
-        )
-    }
+def _import(module: str, cure: str, report: str = "module.__version__") -> Finding:
+    watchdog.progressed()
+    return Finding(*machine.try_import(module, report), cure)
+
+
+def _gpus(usable: int) -> Finding:
+    if usable:
+        return Finding(True, f"{usable} usable")
+    if listed := len(nvml.gpus()):
+        cure = "pip install 'tensorflow[and-cuda]'    # and see CUDA_VISIBLE_DEVICES"
+        return Finding(False, f"the driver lists {listed}, and TensorFlow can use none", cure)
+    return Finding(False, "none: training uses the CPU")
 
 
 def _kernels(gpus: int) -> dict[str, Finding]:
-    startup.load_tensorflow(verbose=False)
+    loading.load_tensorflow(verbose=False)
     from densedemo.embedding.kernels import build
 
     try:
@@ -210,14 +192,3 @@ def _cuda(gpus: int) -> Finding:
     except DenseDemoError as error:
         return Finding(False, f"GPUs would run the slower portable kernels: {error}")
     return Finding(True, f"{kernels.core.path}; they pass their self-check")
-
-
-def _mpiexec() -> Finding:
-    cure = f"sudo apt-get install {MPI_PACKAGES}"
-    try:
-        done = subprocess.run(
-            ["mpiexec", "--version"], capture_output=True, text=True, timeout=30, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return Finding(False, "no working mpiexec", cure)
-    return Finding(True, done.stdout.strip().partition("\n")[0])

@@ -5,7 +5,7 @@ import argparse
 from densedemo import console
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.checkpoint.format.table_files import write_vectors
+from densedemo.checkpoint.format.table_files import export_table
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path
 
@@ -18,20 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    path = local_path(args.checkpoint)
-    if not (found := folder.candidates(path)):
-        raise folder.none_found(path)
-    checkpoint = Checkpoint.open(found[0])
+    path = folder.newest(local_path(args.checkpoint))
+    checkpoint = Checkpoint.open(path)
     names = [table.name for table in checkpoint.manifest.tables]
     name = args.table or (names[0] if len(names) == 1 else None)
     if name not in names:
-        raise DenseDemoError(f"give --table one of the tables of {found[0]}: {', '.join(names)}.")
-    number = names.index(name)
-    rows, width = checkpoint.manifest.row_count(number), checkpoint.manifest.tables[number].width
-    write_vectors(
-        local_path(args.output),
-        rows,
-        width,
-        lambda: ((keys, matrices[0]) for _, keys, matrices in checkpoint.rows(only=number)),
-    )
-    console.info(f"Wrote the {rows:,} rows of table {name} in {found[0]} to {args.output}")
+        raise DenseDemoError(f"give --table one of the tables of {path}: {', '.join(names)}.")
+    rows = export_table(checkpoint, names.index(name), local_path(args.output))
+    console.info(f"Wrote the {rows:,} rows of table {name} in {path} to {args.output}")

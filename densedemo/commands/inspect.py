@@ -2,94 +2,126 @@
 
 import argparse
 import json
+import math
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import msgspec
 
 from densedemo import console
-from densedemo.checkpoint.format import describe as checkpoints
+from densedemo.checkpoint.format import folder
+from densedemo.checkpoint.format.manifest import VERSION
+from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.datafile import DataFile, MappedFile, open_data_file
 from densedemo.data.paths import expand
 
 _RANGES_SHOWN = 4
+_Lines = Iterator[tuple[str, str | None]]  # titles and texts; a title without text is left out
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files", nargs="+", metavar="PATH", help="data files, checkpoints, or folders of them"
-    )
-    parser.add_argument(
-        "--header_only", action="store_true", help="do not read the samples or rows"
-    )
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each file")
+    add = parser.add_argument
+    add("files", nargs="+", metavar="PATH", help="data files, checkpoints, or folders of them")
+    add("--header_only", action="store_true", help="do not read the samples or rows")
+    add("--json", action="store_true", help="print a line of JSON for each file")
 
 
 def run(args: argparse.Namespace) -> None:
     for path in expand(args.files):
         if os.path.isdir(path):
-            found = checkpoints.facts_of(Path(path), verify=not args.header_only)
-            print(json.dumps(found) if args.json else checkpoints.as_text(found))
-            continue
-        file = open_data_file(path)
-        facts = {
-            "file": path,
-            "format": file.format,
-            "bytes": os.path.getsize(path),
-            "samples": file.samples,
-            **asdict(file.schema),
-            "shard": file.shard and asdict(file.shard),
-            **({} if args.header_only else _scan(file)),
-        }
-        print(json.dumps(facts) if args.json else _as_text(file, facts))
+            facts = _checkpoint_facts(Path(path), verify=not args.header_only)
+            heading, lines = facts["checkpoint"], _checkpoint_lines(facts)
+        else:
+            file = open_data_file(path)
+            facts = _file_facts(file, scan=not args.header_only)
+            heading, lines = path, _file_lines(file, facts)
+        if args.json:
+            print(json.dumps(facts))
+        else:
+            print("\n".join([heading, *(f"  {title:<11}{text}" for title, text in lines if text)]))
 
 
-def _scan(file: DataFile) -> dict[str, Any]:
-    lows, highs, positives = [], [], 0
-    step = file.schema.samples_per_chunk()
-    with console.progress(file.samples, " samples", file.path) as bar:
-        for start in range(0, file.samples, step):
-            chunk = file.read_with_ids(slice(start, min(start + step, file.samples)))
-            for keys in (chunk["keys"], *(chunk[name].keys for name in file.schema.list_names)):
-                if keys.size:
-                    lows.append(int(keys.min()))
-                    highs.append(int(keys.max()))
-            positives += int(np.count_nonzero(chunk.get("labels", 0)))
-            bar.update(len(chunk["keys"]))
-    if isinstance(file, MappedFile):
-        for name in file.header.arrays.keys() - file.schema.columns():
-            if not name.startswith(("list_", "ids/")):
-                file.array(name)
-    return {
-        "smallest_key": min(lows, default=None),
-        "largest_key": max(highs, default=None),
-        "positives": positives if file.schema.labels else None,
+def _file_facts(file: DataFile, scan: bool) -> dict[str, Any]:
+    facts = {
+        "file": file.path,
+        "format": file.format,
+        "bytes": os.path.getsize(file.path),
+        "samples": file.samples,
+        **asdict(file.schema),
+        "shard": msgspec.to_builtins(file.shard),
     }
+    if scan:
+        with console.progress(file.samples, " samples", file.path) as bar:
+            facts |= file.scan(bar.update)
+    return facts
 
 
-def _as_text(file: DataFile, facts: dict[str, Any]) -> str:
+def _file_lines(file: DataFile, facts: dict[str, Any]) -> _Lines:
     schema = file.schema
     ranges = [f"[{low}, {high})" for low, high in schema.key_ranges or ()]
     if len(ranges) > _RANGES_SHOWN:
         ranges[_RANGES_SHOWN - 1 : -1] = ["..."]
-    lines = {
-        "format": f"{file.format}, {facts['bytes']:,} bytes",
-        "samples": f"{file.samples:,}",
-        "columns": schema.describe(),
-        "key type": schema.key_type,
-        "key ranges": " ".join(ranges) or "not stated",
-        "source": json.dumps(schema.source, ensure_ascii=False),
-    }
-    if schema.id_column:
-        lines["id column"] = schema.id_column
+    yield "format", f"{file.format}, {facts['bytes']:,} bytes"
+    yield "samples", f"{file.samples:,}"
+    yield "columns", schema.describe()
+    yield "key type", schema.key_type
+    yield "key ranges", " ".join(ranges) or "not stated"
+    yield "source", json.dumps(schema.source, ensure_ascii=False)
+    yield "id column", schema.id_column
     if file.shard:
-        lines["shard"] = f"{file.shard.index} of {file.shard.count}, set {file.shard.set_id}"
+        yield "shard", f"{file.shard.index} of {file.shard.count}, set {file.shard.set_id}"
     if facts.get("smallest_key") is not None:
-        lines["keys seen"] = f"{facts['smallest_key']} to {facts['largest_key']}"
+        yield "keys seen", f"{facts['smallest_key']} to {facts['largest_key']}"
     if facts.get("positives") is not None and file.samples:
-        lines["positives"] = f"{facts['positives']:,} ({facts['positives'] / file.samples:.2%})"
-    if "positives" in facts and isinstance(file, MappedFile):
-        lines["checksums"] = f"all {file.header.blocks:,} blocks are sound"
-    return "\n".join([file.path, *(f"  {name:<11}{text}" for name, text in lines.items())])
+        yield "positives", f"{facts['positives']:,} ({facts['positives'] / file.samples:.2%})"
+    if "positives" in facts and isinstance(file, MappedFile):  # it was scanned
+        yield "checksums", f"all {file.header.blocks:,} blocks are sound"
+
+
+def _checkpoint_facts(path: Path, verify: bool) -> dict[str, Any]:
+    """Of a checkpoint, or of the newest in a folder."""
+    checkpoint = Checkpoint.open(folder.newest(path))
+    if verify:
+        checkpoint.verify()
+    manifest, best = checkpoint.manifest, path / folder.BEST
+    weights = [array for array in manifest.arrays if array.name.startswith("weights/")]
+    return {
+        "checkpoint": str(checkpoint.path),
+        "format": f"densedemo checkpoint version {VERSION}",
+        "bytes": sum(manifest.file_sizes().values()),
+        "step": manifest.step,
+        "workers": len(manifest.parts),
+        "optimizer": manifest.optimizer,
+        "tables": [
+            asdict(table) | {"stored_rows": manifest.row_count(number)}
+            for number, table in enumerate(manifest.tables)
+        ],
+        "dense_weights": {a.name.removeprefix("weights/"): a.shape for a in weights},
+        **{key: manifest.notes.get(key) for key in ("created", "metrics", "data", "run", "extra")},
+        "older": [other.name for other in folder.candidates(path)[1:]],
+        "best": best.resolve().name if best.is_symlink() else None,
+        "verified": verify,
+    }
+
+
+def _checkpoint_lines(facts: dict[str, Any]) -> _Lines:
+    run, data, shapes = facts["run"], facts["data"], facts["dense_weights"].values()
+    position = " (epoch {:,}, step {:,} of it)".format(*data["position"]) if data else ""
+    yield "format", f"{facts['format']}, {facts['bytes']:,} bytes"
+    yield "step", f"{facts['step']:,}{position}"
+    yield "written", f"{facts['created']}; workers: {facts['workers']}"
+    yield "model", run and f"{run['flags']['model']}, trained by {run['runner']}"
+    yield "data", data and data["name"]
+    yield "optimizer", facts["optimizer"] or "none saved"
+    yield "dense", f"{sum(map(math.prod, shapes)):,} weights in {len(shapes)} arrays"
+    for table in facts["tables"]:
+        kind, state = "fixed" if table["rows"] else "growing", " and ".join(table["state"])
+        size = f"{table['stored_rows']:,} rows of width {table['width']}"
+        yield "table", f"{table['name']}: {kind}, {size}" + (f", with {state}" if state else "")
+    yield "metrics", ", ".join(f"{n}={v:.4f}" for n, v in (facts["metrics"] or {}).items())
+    yield "older", ", ".join(facts["older"])
+    yield "best", facts["best"]
+    yield "checksums", facts["verified"] and "all are sound"

@@ -2,11 +2,13 @@
 
 import argparse
 import json
+from dataclasses import replace
 from typing import Any
 
-from densedemo import console
-from densedemo.runtime import startup
-from densedemo.training import config
+from densedemo import console, startup
+from densedemo.runtime.settings import Settings
+from densedemo.training import parser as training_flags
+from densedemo.training.config import RUNNERS
 
 _SENT = "Sent by each worker in a step"
 
@@ -14,17 +16,18 @@ _SENT = "Sent by each worker in a step"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--workers", type=console.positive_int, metavar="N", help="default: --num_devices, or 1")
-    add("--runner", choices=config.RUNNERS, default="run_sok_mpi", help="the runner to size")
+    add("--runner", choices=RUNNERS, default="run_sok_mpi", help="the runner to size")
     add("--json", action="store_true", help="print the figures as JSON, in bytes")
-    config.add_arguments(parser)
+    training_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    flags = config.from_arguments(config.RUNNERS[args.runner], args)
-    cluster = startup.join("mirrored", "cpu", verbose=flags.system.verbose)
-    from densedemo.training.forecast import forecast  # imports TensorFlow, which `join` has set up
+    flags = training_flags.from_arguments(RUNNERS[args.runner], args)
+    settings = Settings("mirrored", "cpu", kernels="portable", seed=flags.train.seed)
+    context = startup.start(replace(settings, verbose=flags.system.verbose))
+    from densedemo.training.sizing.forecast import forecast  # imports TensorFlow, set up by now
 
-    figures = forecast(flags, cluster, args.workers or flags.system.num_devices or 1)
+    figures = forecast(flags, context.comm, args.workers or flags.system.num_devices or 1)
     print(json.dumps(figures) if args.json else _as_text(figures))
     for name, table in figures["tables"].items():
         if table["rows"] > (table["max_rows_per_worker"] or table["rows"]) * figures["workers"]:
@@ -44,9 +47,10 @@ def _as_text(figures: dict[str, Any]) -> str:
         if rows := [table["rows"] for table in tables if table["grows"] == grows]:
             lines.append(kind.format(len(rows), sum(rows)))
     for title, part in (("Memory per worker", "memory_bytes"), (_SENT, "sent_bytes")):
-        lines += ["", title]
-        for name, count in figures[part].items():
-            lines.append(f"  {name.replace('_', ' '):<22}{count / 2**20:>14,.2f} MB")
+        rows = [
+            [f"  {n.replace('_', ' ')}", f"{b / 2**20:,.2f} MB"] for n, b in figures[part].items()
+        ]
+        lines += ["", title, *console.table(rows, [24, 17])]
     needed, limit = figures["one_host_bytes"] / 2**30, figures["host_limit_bytes"] / 2**30
     verdict = "fits" if needed <= limit else "does not fit"
     lines.append("")

@@ -1,14 +1,15 @@
 """Score data files with a checkpoint, into CSV or Parquet, in input order."""
 
 import argparse
-from contextlib import ExitStack
+from contextlib import nullcontext
 
-from densedemo import console
+from densedemo import console, startup
 from densedemo.commands.export import add_checkpoint_arguments
 from densedemo.embedding.kernels import KERNEL_CHOICES
 from densedemo.files import local_path
-from densedemo.runtime import exits, startup, watchdog
+from densedemo.runtime import exits, watchdog
 from densedemo.runtime.launch import Launch
+from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
 from densedemo.serving.score_files import check_name
 
 
@@ -28,15 +29,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     several = Launch.detect().size > 1
-    with ExitStack() as stack:
-        joined = stack.enter_context(exits.ending_the_job()) if several else []
+    with exits.ending_the_job() if several else nullcontext():
         check_name(local_path(args.output))
         if several:
-            watchdog.start(watchdog.DEFAULT_TIMEOUT, "predicting", watchdog.Pace.LONG)
-        tuning = startup.Tuning(table_device=args.table_device)
-        joined.append(cluster := startup.join("auto", args.device, None, False, tuning))
-        from densedemo.serving.scoring import score
+            watchdog.start(DEFAULT_TIMEOUT, "predicting", watchdog.Pace.LONG)
+        settings = Settings(
+            device=args.device, table_device=args.table_device, kernels=args.kernels
+        )
+        context = startup.start(settings)
+        from densedemo.serving.scoring import score  # imports TensorFlow, set up by now
 
-        samples, path = score(args, cluster)
-        if cluster.is_first:
+        samples, path = score(
+            context.engine,
+            args.checkpoint,
+            args.model,
+            args.data_filename,
+            args.output,
+            args.batch_size,
+        )
+        if context.is_first:
             console.info(f"Wrote {samples:,} predictions of {path} to {args.output}")

@@ -1,37 +1,26 @@
-"""The entry point of every runner."""
+"""The entry point of every runner: parse, start, train."""
 
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
-from densedemo.runtime import exits, startup, watchdog
+from densedemo import startup
+from densedemo.runtime import exits, watchdog
 from densedemo.runtime.host.allocator import use_allocator
-from densedemo.training.config import Runner, parse
+from densedemo.training.config import RUNNERS
+from densedemo.training.parser import parse
 
 
-def main(runner: Runner, argv: Sequence[str] | None = None) -> None:
-    with exits.ending_the_job() as joined:
-        config = parse(runner, argv)
-        system = config.system
-        allocator = use_allocator(system.allocator)
+def main(runner: str, argv: Sequence[str] | None = None) -> None:
+    with exits.ending_the_job():
+        config = parse(RUNNERS[runner], argv)
+        system = replace(config.system, allocator=use_allocator(config.system.allocator))
         watchdog.start(system.timeout, "set-up", watchdog.Pace.LONG)
-        transport = "tensorflow" if runner.baseline else system.transport
-        tuning = startup.Tuning(
-            system.inter,
-            system.intra,
-            system.affinity,
-            transport,
-            system.table_device,
-            bfloat16=system.precision == "bf16",
-        )
-        cluster = startup.join(
-            runner.backend, system.device, system.num_devices, system.verbose, tuning
-        )
-        joined.append(cluster)
-        from densedemo.training.loop import train  # imports TensorFlow, which `join` has set up
+        context = startup.start(config.settings())
+        from densedemo.training import job, loop  # these import TensorFlow, set up by now
 
-        result = train(replace(config, system=replace(system, allocator=allocator)), cluster)
+        record = loop.train(job.prepare(replace(config, system=system), context))
         with watchdog.phase("leaving", watchdog.Pace.BRIEF):
-            cluster.gather(lambda: None)  # the first has printed and written everything
-        if result["interrupted"]:
-            exits.leave(128 + signal.Signals[result["interrupted"]], together=True)
+            context.comm.barrier()  # the first has printed and written everything
+        if record["interrupted"]:
+            exits.leave(128 + signal.Signals[record["interrupted"]], all_workers=True)

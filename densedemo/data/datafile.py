@@ -4,20 +4,19 @@ import mmap
 import pickle
 import zlib
 from abc import ABC, abstractmethod
-from typing import BinaryIO
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from densedemo.data import pickled
 from densedemo.data.header import BLOCK_BYTES, MAGIC, VERSION, ShardInfo, damaged, read_header
-from densedemo.data.samples import Bags, Samples
+from densedemo.data.samples import Bags, Samples, slices
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
 
 _RESIDENT_BYTES = 1 << 25
-
-# A run of rows, or the numbers of single rows.
-Rows = slice | np.ndarray
+Rows = slice | np.ndarray  # consecutive rows, or the numbers of single rows
 
 
 class DataFile(ABC):
@@ -35,6 +34,24 @@ class DataFile(ABC):
     def read_with_ids(self, rows: Rows) -> Samples:
         """`read`, and the id column if there is one."""
         return self.read(rows)
+
+    def chunks(self, start: int, stop: int) -> Iterator[Samples]:
+        """These samples with their ids, a few megabytes at a time."""
+        return map(self.read_with_ids, slices(start, stop, self.schema.samples_per_chunk()))
+
+    def scan(self, progress: Callable[[int], object]) -> dict[str, Any]:
+        """Reads the whole file, which checks it, and returns statistics of its keys and labels."""
+        extremes, positives = [], 0
+        for chunk in self.chunks(0, self.samples):
+            for keys in (chunk["keys"], *(chunk[name].keys for name in self.schema.list_names)):
+                extremes += [int(keys.min()), int(keys.max())] if keys.size else []
+            positives += int(np.count_nonzero(chunk.get("labels", 0)))
+            progress(len(chunk["keys"]))
+        return {
+            "smallest_key": min(extremes, default=None),
+            "largest_key": max(extremes, default=None),
+            "positives": positives if self.schema.labels else None,
+        }
 
     def close(self) -> None:  # noqa: B027
         """Lets go of the file until it is read again."""
@@ -101,15 +118,20 @@ class MappedFile(DataFile):
         if isinstance(rows, slice):
             starts = np.array([info.offset + rows.start * info.row_bytes])
             length = (rows.stop - rows.start) * info.row_bytes
-            self._touched(length)
+            self._release_pages(length)
         else:
             starts, length = info.offset + rows * info.row_bytes, info.row_bytes
-        if length:
+        if length:  # one byte of each block that a row reaches into
             for skip in (*range(0, length, BLOCK_BYTES), length - 1):
                 self._check((starts + skip) // BLOCK_BYTES)
         offset = self.header.body_offset + info.offset
         selected = np.ndarray(info.shape, info.numpy_type, self._mapped(), offset)[rows]
         return selected.copy() if isinstance(rows, slice) else selected
+
+    def scan(self, progress: Callable[[int], object]) -> dict[str, Any]:
+        statistics = super().scan(progress)
+        self._check(np.arange(self.header.blocks))  # also those of arrays that are no column
+        return statistics
 
     def close(self) -> None:
         self._map = None  # unmapped once no array refers to it
@@ -119,7 +141,7 @@ class MappedFile(DataFile):
         ends = self.array(f"{name}/ends", rows)
         starts = np.where(numbers > 0, self.array(f"{name}/ends", np.maximum(numbers - 1, 0)), 0)
         lengths = ends - starts
-        items, _ = self.schema.runs()[name]
+        items, _ = self.schema.ragged_columns()[name]
         total = self.header.arrays[items].shape[0]
         if np.any((starts < 0) | (lengths < 0) | (ends > total)):
             raise damaged(self.path, f"the bounds of {name} are out of order")
@@ -149,7 +171,7 @@ class MappedFile(DataFile):
                 raise _unreadable(self.path, error) from error
         return self._map
 
-    def _touched(self, length: int) -> None:
+    def _release_pages(self, length: int) -> None:
         """Hands pages already read back to the page cache, so that resident memory stays flat."""
         if self._resident > _RESIDENT_BYTES:
             self._mapped().madvise(mmap.MADV_DONTNEED)

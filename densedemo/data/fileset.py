@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from densedemo.data.datafile import DataFile, open_data_file
@@ -23,9 +25,9 @@ class Peers:
     count: int = 1
     gather: Callable[[Callable[[], Any]], list[Any]] = lambda function: [function()]
 
-    def share_of(self, lanes: int) -> range:
+    def shards_to_read(self, shards: int) -> range:
         """The shards that overlap this process's slice of a batch."""
-        return range(self.index * lanes // self.count, -(-(self.index + 1) * lanes // self.count))
+        return range(self.index * shards // self.count, -(-(self.index + 1) * shards // self.count))
 
 
 @dataclass
@@ -42,7 +44,7 @@ class FileSet:
 
     @property
     def identity(self) -> str:
-        """Changes with the samples and their order, and not with the files' names."""
+        """Changes with the samples and their order, not with the files' names. Checkpoints store it."""
         interleaved = self.interleaved and len(self.sizes) > 1
         return f"{salt(interleaved, *self.content_ids):016x}"
 
@@ -56,8 +58,8 @@ def open_files(patterns: Sequence[str], peers: Peers) -> FileSet:
         return [file.content_id for file in files]
 
     name = ", ".join(patterns)
-    views = peers.gather(open_all)
-    if any(view != views[0] for view in views):
+    seen = peers.gather(open_all)
+    if any(content_ids != seen[0] for content_ids in seen):
         raise DenseDemoError(f"the workers see different data in {name}. Give all the same files.")
     schema = common_schema({file.path: file.schema for file in files})
     shards = {file.shard.index: file for file in files if file.shard}
@@ -90,34 +92,32 @@ def open_shards(prefix: str, peers: Peers) -> FileSet:
 
     count = max(peers.gather(count_shards))
 
-    def open_share() -> list[dict[str, Any]]:
-        share = peers.share_of(count)
-        for index in files.keys() - share:
+    def open_own() -> list[dict[str, Any]]:
+        own = peers.shards_to_read(count)
+        for index in files.keys() - own:
             del files[index]
-        for index in share:
+        for index in own:
             if not os.path.exists(shard_path(prefix, index)):
                 raise _missing(prefix, index)
             files[index] = files.get(index) or open_data_file(shard_path(prefix, index))
         return [_summary(index, file) for index, file in files.items()]
 
-    summaries = [summary for share in peers.gather(open_share) for summary in share]
-    summaries.sort(key=lambda summary: summary["index"])
-    for summary in summaries:
-        if summary["set"] != summaries[0]["set"] or summary["place"] not in (
-            None,
-            summary["index"],
-        ):
+    # Two processes may have opened the same shard, each its own copy.
+    opened = sorted(chain(*peers.gather(open_own)), key=itemgetter("index"))
+    for shard in opened:
+        if shard["set"] != opened[0]["set"] or shard["misplaced"]:
             raise DenseDemoError(
-                f"{summary['path']} is not shard {summary['index']} of the set that "
-                f"{summaries[0]['path']} belongs to. Run `densedemo split-data` again."
+                f"{shard['path']} is not shard {shard['index']} of the set that "
+                f"{opened[0]['path']} belongs to. Run `densedemo split-data` again."
             )
-    schema = common_schema({s["path"]: Schema.from_json(s["schema"]) for s in summaries})
-    shards = {summary["index"]: summary for summary in summaries}.values()
+    schema = common_schema({shard["path"]: Schema.from_json(shard["schema"]) for shard in opened})
+    shards = {shard["index"]: shard for shard in opened}.values()
     sizes, contents = ([shard[name] for shard in shards] for name in ("samples", "content"))
     return FileSet(f"{prefix}*.file", True, sizes, files, schema, contents)
 
 
 def _summary(index: int, file: DataFile) -> dict[str, Any]:
+    """What the other processes need to know of a shard, as JSON."""
     return {
         "index": index,
         "path": file.path,
@@ -125,12 +125,12 @@ def _summary(index: int, file: DataFile) -> dict[str, Any]:
         "content": file.content_id,
         "schema": asdict(file.schema),
         "set": file.shard and [file.shard.set_id, file.shard.count],
-        "place": file.shard and file.shard.index,
+        "misplaced": file.shard and file.shard.index != index,
     }
 
 
 def _missing(prefix: str, index: int) -> DenseDemoError:
-    cure = "Copy it here, check the prefix, or run `densedemo split-data` again."
+    advice = "Copy it here, check the prefix, or run `densedemo split-data` again."
     if os.path.isfile(prefix):
-        cure = f"{prefix} is a whole file: give it as --data_filename, without --data_splited=1."
-    return DenseDemoError(f"the shard {shard_path(prefix, index)} is missing. {cure}")
+        advice = f"{prefix} is a whole file: give it as --data_filename, without --data_splited=1."
+    return DenseDemoError(f"the shard {shard_path(prefix, index)} is missing. {advice}")

@@ -1,103 +1,27 @@
-"""Generate a synthetic data file whose labels a model can learn."""
+"""Generates synthetic samples whose labels a model can learn.
 
-import argparse
+`make gpu-check` imports this module where only NumPy is installed.
+"""
+
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
-from densedemo import console
-from densedemo.data.reader import DEFAULT_BATCH_SIZE
-from densedemo.data.samples import Samples
+from densedemo.data.samples import Samples, slices
 from densedemo.data.schema import Schema
-from densedemo.data.writer import write_samples
 from densedemo.errors import DenseDemoError
-from densedemo.files import staged
 from densedemo.hashing import random_bits, salt
 
 _ZIPF_EXPONENT = 1.1
 _ZIPF_EXACT_RANKS = 4096  # beyond these, ranks within 1% of each other are equally likely
 _LOGIT_SPREAD = 3.0  # standard deviation of the true logits: the best possible AUC is about 0.92
-_PILOT_SAMPLES = 2048
+_CALIBRATION_SAMPLES = 2048
 _NOISE_BITS = 12
-_CHUNK_KEYS = {"cpu": 1 << 13, "gpu": 1 << 23}  # what stays in a CPU's cache; what fills a GPU
+_CHUNK_KEYS = {"cpu": 1 << 15, "gpu": 1 << 23}  # what stays in a CPU's cache; what fills a GPU
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, positive = parser.add_argument, console.positive_int
-    add("--filename", default="./data.file", help="the file to write")
-    add("--global_batch_size", type=positive, default=DEFAULT_BATCH_SIZE, help="samples a batch")
-    add("--iter_num", type=positive, default=60, help="batches to write")
-    add("--slot_num", type=positive, help="slots a sample (default: 10)")
-    add("--nnz_per_slot", type=positive, help="keys a slot (default: 2)")
-    add("--vocabulary_size", type=positive, help="keys in all, shared by the slots (default: 8192)")
-    add(
-        "--table_sizes",
-        type=console.positive_ints,
-        metavar="N,N,...",
-        help="write Criteo-shaped samples: 13 floats, and a slot of one key for each size; "
-        "with --slot_num, one size serves every slot",
-    )
-    add("--num_floats", type=console.natural, help="float features (default: 0, or Criteo's 13)")
-    add("--distribution", choices=["uniform", "zipf"], default="uniform", help="of a slot's keys")
-    add(
-        "--labels",
-        choices=["learnable", "random"],
-        default="learnable",
-        help="a noisy function of the keys, or coin flips",
-    )
-    add("--seed", type=console.natural, default=0, help="the same seed gives the same bytes")
-    add("--device", choices=["cpu", "gpu"], default="cpu", help="gpu needs CuPy")
-
-
-def run(args: argparse.Namespace) -> None:
-    schema = _schema(args)
-    samples = args.global_batch_size * args.iter_num
-    generator = Generator(schema, args.seed, args.distribution, args.labels, _arrays(args.device))
-    step = max(1, _CHUNK_KEYS[args.device] // (schema.slots * schema.nnz + schema.floats))
-
-    def chunks() -> Iterator[Samples]:
-        with console.progress(samples, " samples", args.filename) as bar:
-            for start in range(0, samples, step):
-                stop = min(start + step, samples)
-                yield generator.samples(start, stop)
-                bar.update(stop - start)
-
-    with staged(args.filename) as path:
-        write_samples(path, schema, chunks())
-    console.info(f"Wrote {samples:,} samples ({schema.describe()}) to {args.filename}")
-
-
-def _schema(args: argparse.Namespace) -> Schema:
-    if args.table_sizes:
-        sizes = args.table_sizes * ((args.slot_num or 1) if len(args.table_sizes) == 1 else 1)
-        if args.vocabulary_size or args.slot_num not in (None, len(sizes)):
-            raise DenseDemoError(
-                f"--table_sizes gives {len(sizes)} slots and their sizes. Leave out "
-                "--vocabulary_size and --slot_num."
-            )
-        nnz, floats = 1, 13
-    else:
-        slots, vocabulary = args.slot_num or 10, args.vocabulary_size or 8192
-        if vocabulary < slots:
-            raise DenseDemoError(
-                f"--vocabulary_size={vocabulary} leaves no key for some of the {slots} slots. "
-                "Make it at least --slot_num."
-            )
-        sizes, nnz, floats = (vocabulary // slots,) * slots, 2, 0
-    if sum(sizes) >= 2**63:
-        raise DenseDemoError("--table_sizes add up to more keys than an int64 holds. Lower them.")
-    source = {"kind": "synthetic"} | {
-        name: getattr(args, name)
-        for name in ("seed", "distribution", "labels", "global_batch_size")
-    }
-    floats = floats if args.num_floats is None else args.num_floats
-    schema = Schema(len(sizes), args.nnz_per_slot or nnz, floats=floats, source=source)
-    return schema.with_ranges(list(pairwise(accumulate(sizes, initial=0))))
-
-
-def _arrays(device: str) -> Any:
+def array_module(device: str) -> Any:
     """NumPy, or CuPy with a GPU that works."""
     if device == "cpu":
         return np
@@ -146,6 +70,12 @@ class Generator:
             columns["floats"] = counts.astype(np.float32)
         return {name: self._to_host(column) for name, column in columns.items()}
 
+    def chunks(self, start: int, stop: int) -> Iterator[Samples]:
+        """The same samples, in chunks of the size that suits the device."""
+        values = self._schema.slots * self._schema.nnz + self._schema.floats
+        size = max(1, _CHUNK_KEYS["cpu" if self._xp is np else "gpu"] // values)
+        return (self.samples(rows.start, rows.stop) for rows in slices(start, stop, size))
+
     def _to_host(self, array: Any) -> np.ndarray:
         return array if self._xp is np else self._xp.asnumpy(array)
 
@@ -171,8 +101,8 @@ class Generator:
 
     def _noise_table(self) -> np.ndarray:
         """Quantiles of logistic noise, centred and scaled to the scores of the first samples."""
-        pilot = [self._scores(self._keys(i, i + 16)) for i in range(0, _PILOT_SAMPLES, 16)]
-        scores = self._to_host(self._xp.concatenate(pilot))
+        first = [self._scores(self._keys(i, i + 16)) for i in range(0, _CALIBRATION_SAMPLES, 16)]
+        scores = self._to_host(self._xp.concatenate(first))
         quantiles = (np.arange(2**_NOISE_BITS) + 0.5) / 2**_NOISE_BITS
         logistic = np.log(quantiles / (1 - quantiles))
         spread = max(scores.std(), _LOGIT_SPREAD)

@@ -5,37 +5,36 @@ import math
 import os
 import struct
 import zlib
-from dataclasses import asdict, dataclass
-from typing import BinaryIO
+from typing import Annotated, BinaryIO
 
+import msgspec
 import numpy as np
 
-from densedemo.data.schema import KEY_TYPES, Schema
+from densedemo.data.schema import ArrayType, Schema
 from densedemo.errors import DenseDemoError
 
 MAGIC = b"\x89DDEMO\r\n"
 VERSION = 1
 BLOCK_BYTES = 1 << 20
-ARRAY_ALIGNMENT = 64
 _PREAMBLE = struct.Struct("<8sIII")  # magic, version, length and CRC-32 of the JSON
 _MAX_JSON_BYTES = 1 << 26
 _PAGE = 4096
 
+Size = Annotated[int, msgspec.Meta(ge=0)]
 
-@dataclass(frozen=True)
-class ShardInfo:
+
+class ShardInfo(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A file's place in a set of shards."""
 
     set_id: str
-    index: int
-    count: int
+    index: Size
+    count: Size
 
 
-@dataclass(frozen=True)
-class ArrayInfo:
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int  # from the start of the body
+class ArrayInfo(msgspec.Struct, frozen=True):
+    dtype: ArrayType
+    shape: Annotated[tuple[Size, ...], msgspec.Meta(min_length=1)]
+    offset: Size  # from the start of the body
 
     @property
     def numpy_type(self) -> np.dtype:
@@ -46,14 +45,13 @@ class ArrayInfo:
         return math.prod(self.shape[1:]) * self.numpy_type.itemsize
 
 
-@dataclass(frozen=True)
-class Header:
-    samples: int
+class Header(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    samples: Size
     schema: Schema
     shard: ShardInfo | None
     arrays: dict[str, ArrayInfo]
-    body_offset: int
-    body_bytes: int
+    body_offset: Size
+    body_bytes: Size
     checksums_crc32: int
 
     @property
@@ -62,15 +60,15 @@ class Header:
 
     def encode(self) -> bytes:
         room = self.body_offset - _PREAMBLE.size
-        text = json.dumps(asdict(self)).encode().ljust(room)
+        text = json.dumps(msgspec.to_builtins(self)).encode().ljust(room)
         assert len(text) == room, "the header outgrew the room left for it"
         return _PREAMBLE.pack(MAGIC, VERSION, room, zlib.crc32(text)) + text
 
 
 def room_for_header(schema: Schema, arrays: int) -> int:
     """A body offset that leaves room for the header, whatever the sizes turn out to be."""
-    most = len(json.dumps(asdict(schema))) + 160 * arrays + 512
-    return -(-most // _PAGE) * _PAGE
+    longest = len(json.dumps(msgspec.to_builtins(schema))) + 160 * arrays + 512
+    return -(-longest // _PAGE) * _PAGE
 
 
 def damaged(path: str, what: str) -> DenseDemoError:
@@ -103,7 +101,7 @@ def read_header(file: BinaryIO, path: str) -> Header:
         raise damaged(path, "its header fails its checksum")
     try:
         header = _parse(text)
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+    except (msgspec.ValidationError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise damaged(path, f"its header makes no sense ({error})") from error
     expected = header.body_offset + header.body_bytes + 4 * header.blocks
     need(expected)
@@ -113,33 +111,21 @@ def read_header(file: BinaryIO, path: str) -> Header:
 
 
 def _parse(text: bytes) -> Header:
-    fields = json.loads(text)
-    fields["schema"] = Schema.from_json(fields["schema"])
-    fields["shard"] = fields["shard"] and ShardInfo(**fields["shard"])
-    fields["arrays"] = {
-        name: ArrayInfo(array["dtype"], tuple(array["shape"]), array["offset"])
-        for name, array in fields["arrays"].items()
-    }
-    header = Header(**fields)
+    fields = json.loads(text)  # msgspec's decoder refuses the lone surrogates that names may have
+    header = msgspec.convert({**fields, "schema": Schema.from_json(fields["schema"])}, Header)
     schema, arrays = header.schema, header.arrays
-    sizes = [header.samples, header.body_offset, header.body_bytes]
-    sizes += [size for array in arrays.values() for size in (array.offset, *array.shape)]
-    if not all(type(size) is int and size >= 0 for size in sizes):
-        raise ValueError("a size is not a whole number")
     if schema.lists > len(arrays):
         raise ValueError("it has more lists than arrays")
-    if header.shard and not 0 <= header.shard.index < header.shard.count:
+    if header.shard and header.shard.index >= header.shard.count:
         raise ValueError("impossible shard number")
     for name, array in arrays.items():
-        if array.dtype not in (*KEY_TYPES, "float32") or not array.shape:
-            raise ValueError(f"{name} has an unknown type")
         if array.offset + array.shape[0] * array.row_bytes > header.body_bytes:
             raise ValueError(f"{name} lies outside the file")
-    columns = schema.columns() | {f"{name}/ends": ("int64", ()) for name in schema.runs()}
+    columns = schema.columns() | {f"{name}/ends": ("int64", ()) for name in schema.ragged_columns()}
     for name, (dtype, shape) in columns.items():
         if (arrays[name].dtype, arrays[name].shape) != (dtype, (header.samples, *shape)):
             raise ValueError(f"{name} does not match the schema")
-    for name, dtype in schema.runs().values():
+    for name, dtype in schema.ragged_columns().values():
         if (arrays[name].dtype, len(arrays[name].shape)) != (dtype, 1):
             raise ValueError(f"{name} does not match the schema")
     return header

@@ -11,7 +11,7 @@ import numpy as np
 from densedemo.data.datafile import DataFile, MappedFile
 from densedemo.data.fileset import Peers
 from densedemo.data.reader import Batches
-from densedemo.data.samples import Samples
+from densedemo.data.samples import Samples, slices
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import permute, random_bits, salt
@@ -24,7 +24,7 @@ def holds_interactions(schema: Schema) -> bool:
 
 
 def raw_ids_of(file: DataFile) -> dict[str, np.ndarray]:
-    """Of interactions, the ascending ids that the users' and the items' keys count through."""
+    """For a file of interactions, the original id of each user's and each item's key."""
     if not (isinstance(file, MappedFile) and holds_interactions(file.schema)):
         return {}
     return {name: file.array(name) for name in ("user_ids", "item_ids")}
@@ -53,15 +53,15 @@ class InteractionBatches(Batches):
         self.eval_samples = self._users * self.eval_group
         self._held_out = file.read(slice(pairs, file.samples))["keys"][:, 1, 0].astype(np.int64)
 
-        # A pair's mark is user × items + the count of unseen items below its item. Marks ascend.
-        self._marks, self._starts = np.empty(pairs, np.int64), np.zeros(self._users + 1, np.int64)
-        step = file.schema.samples_per_chunk()
-        for start in range(0, pairs, step):
-            stop = min(start + step, pairs)
-            users, items = file.read(slice(start, stop))["keys"][:, :, 0].astype(np.int64).T
+        # A pair's code is user × items + the count of the user's unseen items below its item.
+        # Codes ascend, so that a binary search finds any user's n-th unseen item.
+        self._pair_codes = np.empty(pairs, np.int64)
+        self._starts = np.zeros(self._users + 1, np.int64)  # of each user's pairs
+        for rows in slices(0, pairs, file.schema.samples_per_chunk()):
+            users, items = file.read(rows)["keys"][:, :, 0].astype(np.int64).T
             self._starts[1:] += np.cumsum(np.bincount(users, minlength=self._users))
-            earlier = np.arange(start, stop) - self._starts[users]
-            self._marks[start:stop] = users * self._items + items - earlier
+            seen_below = np.arange(rows.start, rows.stop) - self._starts[users]
+            self._pair_codes[rows] = users * self._items + items - seen_below
         self._unseen = self._items - np.diff(self._starts)
         if self._unseen.min() < 2:
             raise DenseDemoError(
@@ -74,13 +74,12 @@ class InteractionBatches(Batches):
         order = salt(self._seed, epoch, "shuffle")
         samples = permute(np.arange(first, first + share), self._samples, order)
         pairs, positive = samples // (1 + NEGATIVES), samples % (1 + NEGATIVES) == 0
-        users, unseen_below = np.divmod(self._marks[pairs], self._items)
+        users, unseen_below = np.divmod(self._pair_codes[pairs], self._items)
         bits = random_bits(samples.astype(np.uint64), salt(self._seed, epoch, "negatives"))
         drawn = (bits >> np.uint64(1)).astype(np.int64) % self._unseen[users]
         own_items = unseen_below + pairs - self._starts[users]
-        return _samples(
-            users, np.where(positive, own_items, self._unseen_item(users, drawn)), positive
-        )
+        items = np.where(positive, own_items, self._unseen_item(users, drawn))
+        return _samples(users, items, positive)
 
     def eval_batches(self, batch_size: int) -> Iterator[Samples]:
         """Each user's held-out item, then negatives: all different, if the user has that many."""
@@ -98,12 +97,9 @@ class InteractionBatches(Batches):
 
     def _unseen_item(self, users: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """Each user's n-th item, from 0, among those that it has no training pair with."""
-        seen_below = np.searchsorted(self._marks, users * self._items + numbers, "right")
+        seen_below = np.searchsorted(self._pair_codes, users * self._items + numbers, "right")
         return numbers + seen_below - self._starts[users]
 
 
 def _samples(users: np.ndarray, items: np.ndarray, positive: np.ndarray) -> Samples:
-    return {
-        "keys": np.stack([users, items], axis=1)[:, :, None],
-        "labels": positive.astype(np.uint8),
-    }
+    return {"keys": np.stack([users, items], 1)[:, :, None], "labels": positive.astype(np.uint8)}

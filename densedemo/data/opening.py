@@ -35,25 +35,21 @@ def open_batches(
         batch_size = train.schema.source.get("global_batch_size", DEFAULT_BATCH_SIZE)
     opened: list[Batches] = []
 
-    def finish() -> None:
+    def open_own() -> None:
         check_divides(batch_size, workers)
         if not 0 <= eval_fraction < 1 or (eval_fraction and evaluation):
             raise DenseDemoError("eval_fraction must lie in [0, 1), and excludes evaluation files.")
-        if holds_interactions(train.schema):
-            if len(train.sizes) > 1 or evaluation or eval_fraction:
-                raise DenseDemoError(
-                    f"{train.name} holds interactions, which are one file with its own held-out "
-                    "part. Convert all logs together, and leave out --eval_filename and "
-                    "--eval_fraction."
-                )
-            opened.append(
-                InteractionBatches(train.files[0], batch_size, peers, seed, eval_negatives)
+        if not holds_interactions(train.schema):
+            order = seed if shuffle else None
+            opened.append(FileBatches(train, batch_size, peers, evaluation, eval_fraction, order))
+        elif len(train.sizes) > 1 or evaluation or eval_fraction:
+            raise DenseDemoError(
+                f"{train.name} holds interactions, which are one file with its own held-out part. "
+                "Convert all logs together, and leave out --eval_filename and --eval_fraction."
             )
-            return
-        shuffle_seed = seed if shuffle else None
-        opened.append(
-            FileBatches(train, batch_size, peers, evaluation, eval_fraction, shuffle_seed)
-        )
+        else:
+            file = train.files[0]
+            opened.append(InteractionBatches(file, batch_size, peers, seed, eval_negatives))
 
-    peers.gather(finish)
+    peers.gather(open_own)  # for its errors: the batches themselves stay in each process
     return opened[0]

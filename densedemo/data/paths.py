@@ -20,7 +20,7 @@ def shards_on_disk(prefix: str) -> list[int]:
 
 
 def expand(patterns: Sequence[str]) -> list[str]:
-    """Opens out comma-separated lists and globs. A file that has the very name always wins."""
+    """Expands comma-separated lists and globs. A file that has the very name always wins."""
     paths = []
     for pattern in patterns:
         if os.path.exists(pattern):

@@ -14,7 +14,7 @@ import numpy as np
 
 from densedemo.data.datafile import DataFile
 from densedemo.data.fileset import FileSet, Peers
-from densedemo.data.samples import Samples, concatenate
+from densedemo.data.samples import Samples, concatenate, slices
 from densedemo.data.schema import Schema, common_schema
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.hashing import permute, salt
@@ -32,9 +32,9 @@ class Batches(ABC):
     steps_per_epoch: int
     dropped: int  # training samples of an epoch that fill no batch
     eval_samples: int
-    order: dict[str, Any]  # all that decides which samples a step gets
-    raw_ids: Mapping[str, np.ndarray] = MappingProxyType({})  # what numbered keys stand for
-    eval_identity: str | None = None  # what `order` does not say of the evaluation samples
+    order: dict[str, Any]  # all that decides which samples a step gets; checkpoints store it
+    raw_ids: Mapping[str, np.ndarray] = MappingProxyType({})  # the ids that keys stand for
+    eval_identity: str | None = None  # names evaluation samples that `order` does not; also stored
     eval_group = 1  # consecutive evaluation samples that are ranked against each other
 
     def check_trainable(self) -> None:
@@ -78,7 +78,7 @@ def _read(
         elif low < high:
             yield part.file.read(slice(part.start + low, part.start + high))
         if start < len(part) <= stop + (stop - start) and len(parts) > 1:
-            part.file.close()  # nearly done: a long list of files must not use up descriptors
+            part.file.close()  # (nearly) read to its end: many files must not use up descriptors
         start, stop = start - len(part), stop - len(part)
         if stop <= 0:
             break
@@ -107,25 +107,25 @@ class FileBatches(Batches):
             "shuffle": shuffle_seed is not None,
             "seed": shuffle_seed,
         }
-        kept = [size - round(size * eval_fraction) for size in train.sizes]
-        parts = {i: _Part(file, i, 0, kept[i]) for i, file in train.files.items()}
-        # A lane gives its run of samples to every batch.
+        train_sizes = [size - round(size * eval_fraction) for size in train.sizes]
+        parts = {i: _Part(file, i, 0, train_sizes[i]) for i, file in train.files.items()}
+        # Each shard fills an equal part of every batch. Files read in turn are like one shard.
         if train.interleaved:
-            self._lanes, lane_sizes = {i: [part] for i, part in parts.items()}, kept
+            self._shards, shard_sizes = {i: [part] for i, part in parts.items()}, train_sizes
         else:
-            self._lanes, lane_sizes = {0: list(parts.values())}, [sum(kept)]
-        self._lane_count = len(lane_sizes)
-        if batch_size % self._lane_count:
+            self._shards, shard_sizes = {0: list(parts.values())}, [sum(train_sizes)]
+        self._shard_count = len(shard_sizes)
+        if batch_size % self._shard_count:
             raise DenseDemoError(
-                f"a batch of {batch_size} does not divide among the {self._lane_count} shards of "
-                f"{train.name}. Make --global_batch_size a multiple of {self._lane_count}."
+                f"a batch of {batch_size} does not divide among the {self._shard_count} shards of "
+                f"{train.name}. Make --global_batch_size a multiple of {self._shard_count}."
             )
-        self.steps_per_epoch = min(lane_sizes) // (batch_size // self._lane_count)
-        self.dropped = sum(kept) - self.steps_per_epoch * batch_size
+        self.steps_per_epoch = min(shard_sizes) // (batch_size // self._shard_count)
+        self.dropped = sum(train_sizes) - self.steps_per_epoch * batch_size
 
         self._held_out = evaluation or train
         self.eval_identity = evaluation.identity if evaluation else None
-        self._eval_starts = [0] * len(evaluation.sizes) if evaluation else kept
+        self._eval_starts = [0] * len(evaluation.sizes) if evaluation else train_sizes
         self.eval_samples = sum(self._held_out.sizes) - sum(self._eval_starts)
         if (evaluation or eval_fraction) and not self.eval_samples:
             raise DenseDemoError(
@@ -134,20 +134,22 @@ class FileBatches(Batches):
             )
 
     def train_batch(self, epoch: int, step: int) -> Samples:
-        run, share = self.batch_size // self._lane_count, self.batch_size // self._peers.count
-        first = self._peers.index * share
+        per_shard = self.batch_size // self._shard_count
+        per_process = self.batch_size // self._peers.count
         shuffle = None if self._seed is None else (self._seed, epoch)
         pieces: list[Samples] = []
-        for lane in self._peers.share_of(self._lane_count):
-            low, high = max(first - lane * run, 0), min(first + share - lane * run, run)
-            pieces += _read(self._lanes[lane], step * run + low, step * run + high, shuffle)
+        for shard in self._peers.shards_to_read(self._shard_count):
+            # Where this process's slice of the batch starts, counted from the shard's part of it.
+            first = self._peers.index * per_process - shard * per_shard
+            low, high = max(first, 0), min(first + per_process, per_shard)
+            start = step * per_shard
+            pieces += _read(self._shards[shard], start + low, start + high, shuffle)
         return concatenate(pieces)
 
     def eval_batches(self, batch_size: int) -> Iterator[Samples]:
         parts, first, last = self._eval_share()
-        step = max(1, batch_size // self._peers.count)
-        for start in range(first, last, step):
-            yield concatenate(list(_read(parts, start, min(start + step, last))))
+        for rows in slices(first, last, max(1, batch_size // self._peers.count)):
+            yield concatenate(list(_read(parts, rows.start, rows.stop)))
         if first == last:
             yield self.schema.no_samples()
 
@@ -160,7 +162,7 @@ class FileBatches(Batches):
             return list(parts.values()), total * index // count, total * (index + 1) // count
         # Shards are shared out as in training, so that no process needs another one.
         shards = len(held.sizes)
-        mine = [parts[i] for i in self._peers.share_of(shards)]
+        mine = [parts[i] for i in self._peers.shards_to_read(shards)]
         skip = len(mine[0]) * (index * shards - mine[0].position * count) // count
         end = len(mine[-1]) * ((index + 1) * shards - mine[-1].position * count) // count
         return mine, skip, sum(map(len, mine[:-1])) + end

@@ -1,6 +1,6 @@
-"""A run of samples in memory: named columns, each with one entry per sample."""
+"""Samples in memory: named columns, each with one entry per sample."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,17 +27,17 @@ class Bags:
 Samples = dict[str, Any]
 
 
+def slices(start: int, stop: int, size: int) -> Iterator[slice]:
+    """Cuts a range of samples into slices of `size`. The last may be shorter."""
+    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+
+
 def concatenate(parts: Sequence[Samples]) -> Samples:
+    def join(columns: list[Any]) -> Any:
+        if isinstance(columns[0], Bags):
+            return Bags(join([c.keys for c in columns]), join([c.lengths for c in columns]))
+        return np.concatenate(columns)
+
     if len(parts) == 1:
         return parts[0]
-    joined: Samples = {}
-    for name, first in parts[0].items():
-        columns = [part[name] for part in parts]
-        if isinstance(first, Bags):
-            joined[name] = Bags(
-                np.concatenate([bags.keys for bags in columns]),
-                np.concatenate([bags.lengths for bags in columns]),
-            )
-        else:
-            joined[name] = np.concatenate(columns)
-    return joined
+    return {name: join([part[name] for part in parts]) for name in parts[0]}

@@ -11,9 +11,16 @@ from densedemo.data.samples import Samples, concatenate
 from densedemo.data.schema import Schema
 from densedemo.hashing import salt
 
-_MOST_STEPS = 100
-_MOST_KEYS = 1 << 26  # of an epoch, on all processes
-_CHUNK_KEYS = 1 << 14
+_MAX_STEPS = 100
+_MAX_KEYS = 1 << 26  # of an epoch, on all processes
+
+
+def samples_digest(schema: Schema) -> str:
+    """Stands for synthetic samples in a checkpoint. The hashed text is a format: never reword it."""
+    columns = f"{schema.slots} slots of {schema.nnz} {'key' if schema.nnz == 1 else 'keys'}"
+    columns += f", {schema.floats} floats" if schema.floats else ""
+    ranges = tuple((int(low), int(high)) for low, high in schema.key_ranges or ())
+    return f"{salt(f'{columns}, labels/{ranges}'):016x}"
 
 
 class SyntheticBatches(Batches):
@@ -24,27 +31,16 @@ class SyntheticBatches(Batches):
 
     def __init__(self, schema: Schema, batch_size: int, peers: Peers, seed: int) -> None:
         self.schema, self.batch_size, self.notes = schema, batch_size, []
-        shape = schema.describe(), schema.key_ranges
         self.order = {
-            "samples": f"{salt(*shape):016x}",
+            "samples": samples_digest(schema),
             "global_batch_size": batch_size,
             "seed": seed,
         }
         keys, share = schema.slots * schema.nnz, batch_size // peers.count
-        self.steps_per_epoch = min(_MOST_STEPS, max(2, _MOST_KEYS // (batch_size * keys)))
-        generator, chunk = (
-            Generator(schema, seed, "uniform", "learnable", np),
-            max(1, _CHUNK_KEYS // keys),
-        )
-
-        def generate(first: int) -> Samples:
-            starts = range(first, first + share, chunk)
-            return concatenate(
-                [generator.samples(s, min(s + chunk, first + share)) for s in starts]
-            )
-
-        firsts = (step * batch_size + peers.index * share for step in range(self.steps_per_epoch))
-        self._batches = list(map(generate, firsts))
+        self.steps_per_epoch = min(_MAX_STEPS, max(2, _MAX_KEYS // (batch_size * keys)))
+        generator = Generator(schema, seed, "uniform", "learnable", np)
+        starts = (step * batch_size + peers.index * share for step in range(self.steps_per_epoch))
+        self._batches = [concatenate([*generator.chunks(start, start + share)]) for start in starts]
 
     def train_batch(self, epoch: int, step: int) -> Samples:
         return self._batches[step]

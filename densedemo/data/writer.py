@@ -2,23 +2,18 @@
 
 import tempfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from densedemo.data.header import (
-    ARRAY_ALIGNMENT,
-    BLOCK_BYTES,
-    ArrayInfo,
-    Header,
-    ShardInfo,
-    room_for_header,
-)
+from densedemo.data.header import BLOCK_BYTES, ArrayInfo, Header, ShardInfo, room_for_header
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
+
+_ARRAY_ALIGNMENT = 64
 
 
 class _Body:
@@ -39,7 +34,7 @@ class _Body:
             self.size += len(piece)
 
     def align(self) -> int:
-        self.write(bytes(-self.size % ARRAY_ALIGNMENT))
+        self.write(bytes(-self.size % _ARRAY_ALIGNMENT))
         return self.size
 
 
@@ -49,15 +44,16 @@ def write_samples(
     chunks: Iterable[Samples],
     shard: ShardInfo | None = None,
     extras: Mapping[str, np.ndarray] | None = None,
-) -> int:
-    """Writes `path` in place (take it from `files.staged`) and returns the count of samples.
+    progress: Callable[[int], object] = lambda samples: None,
+) -> Header:
+    """Writes `path` in place, so take it from `files.staged`. `extras` are further int64 arrays.
 
-    Keys go straight to the file. The other columns wait in nameless files beside it, as their
-    offsets are not known before the last chunk. `extras` are int64 arrays of any length.
+    Keys go straight to the file. The other columns are spooled to temporary files beside it, as
+    their offsets are not known before the last chunk.
     """
     extras = extras or {}
     types = schema.columns()
-    for name, (items, dtype) in schema.runs().items():
+    for name, (items, dtype) in schema.ragged_columns().items():
         types |= {f"{name}/ends": ("int64", ()), items: (dtype, ())}
     types |= dict.fromkeys(extras, ("int64", ()))
     rows = dict.fromkeys(types, 0)
@@ -67,7 +63,7 @@ def write_samples(
         file = stack.enter_context(open(path, "wb"))
         file.seek(body_offset)
         body = _Body(file)
-        waiting = {
+        spooled = {
             name: stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
             for name in types
             if name != "keys"
@@ -77,20 +73,21 @@ def write_samples(
             dtype, shape = types[name]
             assert values.shape[1:] == shape, f"{name} does not match the schema"
             data = values.astype(np.dtype(dtype).newbyteorder("<"), copy=False).tobytes()
-            (waiting.get(name) or body).write(data)
+            (spooled.get(name) or body).write(data)
             rows[name] += len(values)
 
         for chunk in chunks:
             for name in schema.columns():
                 append(name, chunk[name])
-            for name, (items, _) in schema.runs().items():
+            for name, (items, _) in schema.ragged_columns().items():
                 append(f"{name}/ends", rows[items] + np.cumsum(chunk[name].lengths))
                 append(items, chunk[name].keys)
+            progress(len(chunk["keys"]))
         for name, values in extras.items():
             append(name, values)
 
         offsets = {"keys": 0}
-        for name, column in waiting.items():
+        for name, column in spooled.items():
             offsets[name] = body.align()
             column.seek(0)
             while data := column.read(BLOCK_BYTES):
@@ -104,4 +101,4 @@ def write_samples(
         )
         file.seek(0)
         file.write(header.encode())
-    return header.samples
+    return header

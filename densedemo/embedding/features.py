@@ -1,6 +1,7 @@
 """Turns a feature's dense, ragged or sparse keys into a request, and the answer into its output."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,62 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 
 OUTPUT_NAME = "looked_up"  # of the op that gives a feature's vectors
+
+
+class Structure:
+    """A table, a list of tables or a dict of them, and values given in the same form."""
+
+    def __init__(self, tables: Any, combiner: Any) -> None:
+        self.names: list[Any] = [None]
+        self.kind: type | None = None
+        if isinstance(tables, Mapping):
+            self.kind, self.names = dict, list(tables)
+        elif isinstance(tables, list | tuple):
+            self.kind, self.names = list, list(range(len(tables)))
+        self.tables: list[Table] = self.flatten(tables, "tables")
+        if not self.tables or not all(isinstance(table, Table) for table in self.tables):
+            raise DenseDemoError("Embedding takes a densedemo.Table, or a list or dict of them.")
+        same = combiner is None or isinstance(combiner, str)
+        self.combiners = (
+            [combiner] * len(self.names) if same else self.optional(combiner, "combiner")
+        )
+        for name in self.combiners:
+            if name not in (None, *COMBINERS):
+                raise DenseDemoError(f"unknown combiner {name!r}; choose {', '.join(COMBINERS)}.")
+
+    def flatten(self, values: Any, what: str) -> list[Any]:
+        if self.kind is None and not isinstance(values, Mapping):
+            return [values]
+        if self.kind is dict and isinstance(values, Mapping) and set(values) == set(self.names):
+            return [values[name] for name in self.names]
+        if (
+            self.kind is list
+            and isinstance(values, list | tuple)
+            and len(values) == len(self.names)
+        ):
+            return list(values)
+        wanted: dict[type, str] = {
+            dict: f"a dict of {self.names}",
+            list: f"a list of {len(self.names)}",
+        }
+        given = list(values) if isinstance(values, Mapping) else f"a {type(values).__name__}"
+        raise DenseDemoError(
+            f"{what} must be {wanted[self.kind] if self.kind else 'one value'}, like the layer's "
+            f"tables, not {given}."
+        )
+
+    def optional(self, values: Any, what: str) -> list[Any]:
+        """As `flatten`, but all may be None, and a dict may leave features out."""
+        if values is None:
+            return [None] * len(self.names)
+        if self.kind is dict and isinstance(values, Mapping):
+            return self.flatten(dict.fromkeys(self.names) | dict(values), what)
+        return self.flatten(values, what)
+
+    def pack(self, values: list[Any]) -> Any:
+        if self.kind is dict:
+            return dict(zip(self.names, values, strict=True))
+        return values if self.kind else values[0]
 
 
 def output_shape(keys: Any, table: Table, combiner: str | None) -> tuple[int | None, ...]:
@@ -37,6 +94,8 @@ def output_shape(keys: Any, table: Table, combiner: str | None) -> tuple[int | N
 
 
 class Feature:
+    """One input of one call of a layer."""
+
     def __init__(self, table: Table, combiner: str | None, keys: Any, weights: Any) -> None:
         self._static_shape = output_shape(keys, table, combiner)
         if weights is not None and not combiner:

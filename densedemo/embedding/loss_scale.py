@@ -15,6 +15,14 @@ class LossScale:
         self.skipped_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.good_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
 
+    def state_variables(self) -> dict[str, tf.Variable]:
+        """Under their names in a checkpoint."""
+        return {
+            "loss_scale/factor": self.factor,
+            "loss_scale/skipped_steps": self.skipped_steps,
+            "loss_scale/good_steps": self.good_steps,
+        }
+
     def can_shrink(self) -> tf.Tensor:
         return self.factor > _LEAST
 

@@ -52,16 +52,16 @@ class Timeline:
 
 
 class Profiler:
-    def __init__(self, cluster: Communicator) -> None:
-        self.cluster, self.timelines = cluster, [Timeline() for _ in cluster.local_ranks]
+    def __init__(self, comm: Communicator) -> None:
+        self.comm, self.timelines = comm, [Timeline() for _ in comm.local_ranks]
         self._in_step = False
 
         def create() -> tf.Variable:
             with tf.device(_HOST):
                 return tf.Variable(0.0, dtype=tf.float64, trainable=False)
 
-        # A worker's marks read and write its own, which keeps them in order and from being pruned.
-        self._zeros = [outside_scopes(create) for _ in self.timelines]
+        # A worker's marks read and write one variable, which keeps them in order and unpruned.
+        self._order_tokens = [outside_scopes(create) for _ in self.timelines]
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -85,11 +85,9 @@ class Profiler:
     def mark(
         self, phase: str, values: Any, after: Sequence[Any], counts: dict[str, Any], everyone: bool
     ) -> Any:
-        index = 0 if everyone else self.cluster.local_index()
-        timelines, zero = (
-            self.timelines if everyone else [self.timelines[index]],
-            self._zeros[index],
-        )
+        index = 0 if everyone else self.comm.local_index()
+        timelines = self.timelines if everyone else [self.timelines[index]]
+        zero = self._order_tokens[index]
 
         def arrive(numbers: np.ndarray) -> np.ndarray:
             for timeline in timelines if self._in_step else []:

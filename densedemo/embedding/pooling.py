@@ -29,6 +29,24 @@ def combine(sums: tf.Tensor, request: Request) -> tf.Tensor:
     return sums if request.combiner == "sum" else sums * bag_factors(request)[:, tf.newaxis]
 
 
+def pool(rows: tf.Tensor, request: Request) -> tf.Tensor:
+    """From a vector for each key to the request's output."""
+    if request.splits is None:
+        return rows
+    rows = rows if request.weights is None else rows * request.weights[:, tf.newaxis]
+    bags = tf.RaggedTensor.from_row_splits(rows, request.splits, validate=False)
+    return combine(tf.reduce_sum(bags, 1), request)
+
+
+def unpool(gradient: tf.Tensor, request: Request) -> tf.Tensor:
+    """The gradient of `pool`."""
+    if request.splits is None:
+        return gradient
+    gradient = combine(gradient, request)
+    rows = tf.gather(gradient, tf.ragged.row_splits_to_segment_ids(request.splits))
+    return rows if request.weights is None else rows * request.weights[:, tf.newaxis]
+
+
 def weight_gradient(
     request: Request,
     vectors: tf.Tensor,

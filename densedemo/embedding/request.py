@@ -1,5 +1,6 @@
-"""What is asked of an engine or a set of kernels. Nothing here imports TensorFlow."""
+"""What is asked of an engine, and what it answers. Nothing here imports TensorFlow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeAlias
@@ -39,3 +40,24 @@ class Request:
 
     def unpooled(self) -> "Request":
         return Request(self.table, self.keys)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The answer to some requests. Each engine adds what its backward pass needs."""
+
+    requests: Sequence[Request]
+    outputs: list[Tensor]  # for each request, a row for each key or bag
+
+
+@dataclass(frozen=True)
+class RowGradients:
+    """A lookup's gradients, arrived at the owners of the rows. Each engine adds them in its own form."""
+
+    tables: Sequence[Table]
+    refusals: Tensor  # float32 [tables, Refusal]: 1 where this worker could not create rows
+    total: Tensor  # the gradients' sum, to test that they are finite
+
+
+def tables_in(requests: Sequence[Request]) -> list[Table]:
+    return list(dict.fromkeys(request.table for request in requests))

@@ -7,17 +7,21 @@ from densedemo.errors import DenseDemoError
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A table of float32 vectors. Worker `key mod workers` owns a key's row.
+    """A table of float32 vectors, whose rows are divided among the workers.
 
     Features and layers share rows by using the same Table object.
 
     Attributes:
         name: unique within a model. With the seed and the key, it decides a row's initial value.
         width: the length of a vector.
-        rows: makes a fixed table of that many consecutive keys, from `first_key`. Without it the
-            table grows: any int64 is a key, and gets a row when it is first trained on.
+        rows: makes a fixed table of that many consecutive keys, from `first_key`; any other is an
+            error. Without it the table grows: any int64 is a key, and gets a row when first trained on.
         max_rows_per_worker: caps a growing table; a key that finds no room is an error.
         init_scale: initial values are uniform in ±init_scale.
+
+    Example:
+        items = densedemo.Table("items", width=32)  # grows
+        cities = densedemo.Table("cities", width=4, rows=500)  # keys 0 to 499
     """
 
     name: str
@@ -66,7 +70,3 @@ class Table:
     def valid_keys(self) -> tuple[int, int]:
         """The lowest and the highest key that the table takes."""
         return (self.first_key, self.fixed_keys[-1]) if self.rows else (-(2**63), 2**63 - 1)
-
-    def fixed_keys_of(self, rank: int, workers: int) -> range:
-        """Those that a worker owns, in the order of its rows."""
-        return self.fixed_keys[(rank - self.first_key) % workers :: workers]

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from densedemo.errors import DenseDemoError
-from densedemo.runtime.host import cuda_toolkits
+from densedemo.runtime.host import cuda_toolkits, nvml
 from densedemo.runtime.host.cuda_toolkits import OLDEST_CUDA, Toolkit
 
 NCCL_LIBRARY = "libnccl.so.2"
 _EXTRA = "install densedemo's cuda extra (in a checkout: pip install '.[cuda]')"
-_SYSTEM_PREFIXES = (Path("/usr/local"), Path("/usr"))
+_SYSTEM_PREFIXES = (Path(sys.prefix), Path("/usr/local"), Path("/usr"))
 _TRIAL = """#include <cuda_fp16.h>
 __global__ void clear(__half* x) { *x = __float2half(0); }
 int main() { clear<<<1, 1>>>(nullptr); }
@@ -70,12 +70,7 @@ def find_nccl(toolkit: Toolkit) -> Nccl:
     TensorFlow only on first use, so Horovod has to pick the one that TensorFlow would.
     """
     home, include, lib = (os.environ.get(f"HOROVOD_NCCL_{x}") for x in ("HOME", "INCLUDE", "LIB"))
-    prefixes = [
-        *cuda_toolkits.pip_folders("nccl"),
-        toolkit.home,
-        Path(sys.prefix),
-        *_SYSTEM_PREFIXES,
-    ]
+    prefixes = [*cuda_toolkits.pip_folders("nccl"), toolkit.home, *_SYSTEM_PREFIXES]
     if home:
         prefixes = [Path(home)]
     elif lib:
@@ -108,11 +103,8 @@ def _mismatch(toolkit: Toolkit) -> str | None:
     driver = cuda_toolkits.driver_version()
     if driver and driver[0] < toolkit.version[0]:
         return f"needs a newer driver than this one, which goes up to CUDA {driver[0]}.{driver[1]}"
-    listing = cuda_toolkits.output_of(
-        "nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"
-    )
-    for major, minor in re.findall(r"^(\d+)\.(\d)$", listing, re.MULTILINE):
-        if int(major + minor) < toolkit.capabilities[0]:
+    for major, minor in (gpu.capability for gpu in nvml.gpus() if gpu.capability):
+        if 10 * major + minor < toolkit.capabilities[0]:
             return f"no longer compiles for this GPU, of compute capability {major}.{minor}"
     return None
 

@@ -1,10 +1,9 @@
-"""Build and install Horovod against the TensorFlow of this environment.
+"""Builds and installs Horovod against the TensorFlow of this environment.
 
 Horovod 0.28.1 is published as source and does not compile against current TensorFlow without the
 changes in `horovod_edits`.
 """
 
-import argparse
 import hashlib
 import os
 import platform
@@ -23,7 +22,8 @@ from densedemo.errors import DenseDemoError
 from densedemo.files import cache_dir
 from densedemo.install import cuda
 from densedemo.install.horovod_edits import EDITS
-from densedemo.runtime.host.machine import nvidia_gpu_count, tensorflow_version, usable_cores
+from densedemo.runtime.host import nvml
+from densedemo.runtime.host.machine import tensorflow_version, usable_cores
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -33,7 +33,7 @@ _PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 # Of the many variables that steer Horovod's build, a user's are passed on only if they are these.
 _PASSED_ON = ("HOROVOD_BUILD_ARCH_FLAGS", "HOROVOD_CMAKE")
 _PASSED_ON_WITH_NCCL = ("HOROVOD_BUILD_CUDA_CC_LIST", "HOROVOD_NVTX_INCLUDE")
-# These have their say through `cuda`, which finds the toolkit and NCCL.
+# These are not passed on, but `cuda` reads them when it looks for the toolkit and NCCL.
 _LOCATIONS = ("HOROVOD_CUDA_HOME", "HOROVOD_NCCL_HOME", "HOROVOD_NCCL_INCLUDE", "HOROVOD_NCCL_LIB")
 _GPU_OPS = ("HorovodAllgather", "HorovodAllreduce", "HorovodAlltoall")
 # Only TensorFlow's C API lists an op's kernels in public. It gives a TF_Buffer with a serialised
@@ -50,29 +50,20 @@ for op in sys.argv[1:]:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--gpu",
-        choices=["auto", "nccl", "none"],
-        default="auto",
-        help="build NCCL collectives; auto does so where there is an NVIDIA GPU and it can",
-    )
-    parser.add_argument("--source", type=Path, help=f"horovod-{VERSION}.tar.gz, if already fetched")
-
-
-def run(args: argparse.Namespace) -> None:
-    if args.source:
-        check_source(args.source)
+def install(gpu: str, source: Path | None) -> None:
+    """`gpu` is "auto", "nccl" or "none". Without the archive `source`, pip fetches it."""
+    if source:
+        _check_source(source)
     _check_tools()
-    settings = build_settings(args.gpu)
+    settings = build_settings(gpu)
     _note_ignored_variables(settings)
     try:
-        wheel = _cached_wheel(args.source, settings)
+        wheel = _cached_wheel(source, settings)
     except DenseDemoError as error:
         if not _has_nccl(settings):
             raise
-        settings = _without_nccl(args.gpu, f"{error}\n")
-        wheel = _cached_wheel(args.source, settings)
+        settings = _without_nccl(gpu, f"{error}\n")
+        wheel = _cached_wheel(source, settings)
     _call([*_PIP, "install", "--force-reinstall", "--no-deps", str(wheel)], "install Horovod")
     _call([*_PIP, "install", str(wheel)], "install Horovod's dependencies")
     _check_import(settings)
@@ -87,8 +78,8 @@ def build_settings(gpu: str) -> dict[str, str]:
     """
     settings = {f"HOROVOD_WITH_{part}": "1" for part in ("TENSORFLOW", "MPI", "GLOO")}
     settings |= {f"HOROVOD_WITHOUT_{part}": "1" for part in ("PYTORCH", "MXNET")}
-    settings |= _users(_PASSED_ON)
-    if gpu == "none" or (gpu == "auto" and not nvidia_gpu_count()):
+    settings |= _from_environment(_PASSED_ON)
+    if gpu == "none" or (gpu == "auto" and not nvml.gpus()):
         return settings
     try:
         return settings | _nccl_settings()
@@ -97,7 +88,7 @@ def build_settings(gpu: str) -> dict[str, str]:
 
 
 def _without_nccl(gpu: str, cause: str) -> dict[str, str]:
-    """The settings that "auto" falls back on. A stated "nccl" has none."""
+    """Warns and returns the settings that "auto" falls back on. Raises if NCCL was asked for."""
     if gpu == "nccl":
         raise DenseDemoError(
             f"Horovod cannot be built with NCCL: {cause}To do without, and send GPU tensors "
@@ -127,7 +118,7 @@ def _nccl_settings() -> dict[str, str]:
         # Not for Horovod, but for the cache: a toolkit can be upgraded in place.
         "DENSEDEMO_TOOLKIT": str(toolkit),
     }
-    settings |= toolkit.link_environment() | _users(_PASSED_ON_WITH_NCCL)
+    settings |= toolkit.link_environment() | _from_environment(_PASSED_ON_WITH_NCCL)
     wanted = settings["HOROVOD_BUILD_CUDA_CC_LIST"]
     known = list(map(str, toolkit.capabilities))
     if not {capability.strip() for capability in wanted.split(",")} <= set(known):
@@ -138,7 +129,7 @@ def _nccl_settings() -> dict[str, str]:
     return settings
 
 
-def _users(names: tuple[str, ...]) -> dict[str, str]:
+def _from_environment(names: tuple[str, ...]) -> dict[str, str]:
     return {name: os.environ[name] for name in names if os.environ.get(name)}
 
 
@@ -168,7 +159,7 @@ def _environment(settings: dict[str, str]) -> dict[str, str]:
     return defaults | {k: v for k, v in os.environ.items() if not _steers_build(k)} | settings
 
 
-def check_source(archive: Path) -> None:
+def _check_source(archive: Path) -> None:
     digest = hashlib.sha256(archive.read_bytes()).hexdigest()
     if digest != SHA256:
         raise DenseDemoError(

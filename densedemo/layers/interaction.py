@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.embedding.engines.base import active_engine, is_active
+from densedemo.embedding.context import current_or_none
 from densedemo.embedding.kernels.portable.lookup import PortableKernels
 from densedemo.errors import DenseDemoError
 
@@ -29,7 +29,8 @@ def stock_ops_only() -> Iterator[None]:
 class PairwiseDots(keras.layers.Layer):
     """From a list of n tensors `[samples, width]` to `[samples, n (n - 1) / 2]`.
 
-    The columns are the dot products of the pairs (1, 0), (2, 0), (2, 1), (3, 0) and so on.
+    The columns are the dot products of the pairs (1, 0), (2, 0), (2, 1), (3, 0) and so on. On the
+    native and CUDA kernels it is one fused op, in float32.
     """
 
     def __init__(self, **kwargs: Any) -> None:
@@ -44,8 +45,8 @@ class PairwiseDots(keras.layers.Layer):
         if len({vector.shape[-1] for vector in vectors} - {None}) > 1:
             shapes = ", ".join(str(vector.shape) for vector in vectors)
             raise DenseDemoError(f"PairwiseDots takes vectors of one width, not {shapes}.")
-        fused = is_active() and not _stock_only.get() and vectors[0].dtype == tf.float32
-        kernels = (fused and active_engine().dense_kernels) or PortableKernels()
+        context = None if _stock_only.get() or vectors[0].dtype != tf.float32 else current_or_none()
+        kernels = (context and context.engine.dense_kernels) or PortableKernels()
 
         @tf.custom_gradient
         def dots(*inputs: tf.Tensor) -> tuple[tf.Tensor, Any]:

@@ -1,1 +1,4 @@
-"""Keras models that know nothing of parallelism. They use the public API and nothing else."""
+"""Keras models that know nothing of parallelism, one file each. `catalog.py` finds them.
+
+The parser reads their flags before TensorFlow may be loaded, so they import Keras in `build`.
+"""

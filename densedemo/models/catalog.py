@@ -1,32 +1,92 @@
-"""Finds the function that `--model` names."""
+"""Finds the built-in models and their flags, and the function that `--model` names.
 
+A module of this package is a model if it has a function `build(spec)`. It may also have a `Config`
+with flags of its own, a `NAME` other than the file's, and a `SYNTHETIC_DATA`.
+"""
+
+import functools
 import importlib
 import importlib.util
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, fields, make_dataclass
+from types import ModuleType
 from typing import Any
 
+from densedemo import models
+from densedemo.console import positive_int
 from densedemo.errors import DenseDemoError
-from densedemo.models.spec import ModelSpec
+from densedemo.flags import flag
 
-BUILT_IN = {
-    "densedemo": "densedemo.models.demo:build",
-    "dlrm": "densedemo.models.dlrm:build",
-    "ncf": "densedemo.models.ncf:build",
-}
+DEFAULT_MODEL = "densedemo"
 
 
-def find_model(name: str) -> Callable[[ModelSpec], Any]:
-    module_name, _, function_name = BUILT_IN.get(name, name).partition(":")
+@dataclass(frozen=True)
+class ModelConfig:
+    """The flags of every model. A model's `Config` adds its own."""
+
+    model: str = DEFAULT_MODEL
+    embedding_vec_size: int | None = flag(
+        None, "the width of a vector (default: 4, or 16 for dlrm)", positive_int
+    )
+    vocabulary_size: int | None = flag(
+        None, "use a fixed table of this many rows, which keys index", positive_int
+    )
+    max_vocabulary_size_per_gpu: int | None = flag(
+        None, "use a growing table with at most this many rows a worker", positive_int
+    )
+
+
+@dataclass(frozen=True)
+class SyntheticData:
+    """What `--use_synthetic_data` gives a model."""
+
+    slots: int = 10
+    nnz: int = 2
+    floats: int = 0
+    table_per_slot: bool = False  # or else the slots divide --vocabulary_size among them
+
+
+@functools.cache
+def built_in() -> dict[str, ModuleType]:
+    names = [info.name for info in pkgutil.iter_modules(models.__path__)]
+    modules = {name: importlib.import_module(f"{models.__name__}.{name}") for name in names}
+    return {getattr(m, "NAME", name): m for name, m in modules.items() if hasattr(m, "build")}
+
+
+@functools.cache
+def all_flags() -> type[ModelConfig]:
+    """One config with the flags of every built-in model, which is what `ModelSpec.flags` holds."""
+    configs = dict.fromkeys(
+        module.Config for module in built_in().values() if hasattr(module, "Config")
+    )
+    declared: dict[str, object] = {}
+    for item in (item for config in (ModelConfig, *configs) for item in fields(config)):
+        if declared.setdefault(item.name, item) is not item:
+            raise TypeError(f"two models declare --{item.name}. Give their Configs a common base.")
+    model = flag(DEFAULT_MODEL, f"{', '.join(built_in())}, or your own package.module:function")
+    bases, title = tuple(reversed(configs)), {"__doc__": "Model."}
+    return make_dataclass(
+        "Flags", [("model", str, model)], bases=bases, namespace=title, frozen=True
+    )
+
+
+def synthetic_data_for(name: str) -> SyntheticData:
+    return getattr(built_in().get(name), "SYNTHETIC_DATA", SyntheticData())
+
+
+def find_model(name: str) -> Callable[[Any], Any]:
+    if name in built_in():
+        return built_in()[name].build
+    module_name, _, function_name = name.partition(":")
     if not all(part.isidentifier() for part in (*module_name.split("."), function_name)):
         raise DenseDemoError(
-            f"unknown --model {name!r}. Choose {', '.join(BUILT_IN)}, or package.module:function."
+            f"unknown --model {name!r}. Choose {', '.join(built_in())}, or package.module:function."
         )
     if not importlib.util.find_spec(module_name.split(".")[0]):
-        sys.path.append(
-            os.getcwd()
-        )  # `python -m` looks here, but the `densedemo` command would not
+        sys.path.append(os.getcwd())  # `python -m` looks here, the `densedemo` command does not
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:

@@ -1,20 +1,35 @@
 """The tutorial's model: a vector for every key, flattened, through ReLU layers to one logit."""
 
-import keras
+from dataclasses import dataclass
+from typing import Any
 
 import densedemo
+from densedemo.console import natural, positive_int
+from densedemo.flags import flag
+from densedemo.models.catalog import DEFAULT_MODEL, ModelConfig
+
+NAME = DEFAULT_MODEL
 
 
-def build(spec: densedemo.ModelSpec) -> keras.Model:
+@dataclass(frozen=True)
+class Config(ModelConfig):
+    num_dense_layers: int = flag(6, "densedemo: ReLU layers", natural)
+    dense_units: int = flag(1024, "densedemo: units in each", positive_int)
+
+
+def build(spec: densedemo.ModelSpec) -> Any:
+    import keras
+
+    flags: Config = spec.flags
     if spec.lists or not spec.slots:
         raise densedemo.DenseDemoError(
             "the densedemo model needs slots of fixed length, and this data has lists or no keys. "
             "Use --model=dlrm, which pools lists."
         )
     keys = spec.input("keys")
-    table = spec.table("embedding", spec.flags.embedding_vec_size or 4)
+    table = spec.table("embedding", flags.embedding_vec_size or 4)
     hidden = keras.layers.Flatten()(densedemo.Embedding(table, name="embedding")(keys))
-    for i in range(spec.flags.num_dense_layers):
-        hidden = keras.layers.Dense(spec.flags.dense_units, "relu", name=f"dense_{i}")(hidden)
+    for i in range(flags.num_dense_layers):
+        hidden = keras.layers.Dense(flags.dense_units, "relu", name=f"dense_{i}")(hidden)
     logit = keras.layers.Dense(1, dtype="float32", name="logit")(hidden)
     return keras.Model({"keys": keys}, logit, name="densedemo")

@@ -1,21 +1,37 @@
 """NeuMF (He et al., 2017): matrix factorisation beside an MLP, on a user and an item."""
 
-import keras
-from keras import ops
+from dataclasses import dataclass
+from typing import Any
 
 import densedemo
+from densedemo.console import positive_int, positive_ints
+from densedemo.flags import flag
+from densedemo.models.catalog import ModelConfig, SyntheticData
 
+SYNTHETIC_DATA = SyntheticData(slots=2, nnz=1, table_per_slot=True)
 _INIT_SCALE = 0.01 * 3**0.5  # a standard deviation of 0.01, as in the paper
 
 
-def build(spec: densedemo.ModelSpec) -> keras.Model:
-    factors, (first, *layers) = spec.flags.num_factors, spec.flags.layers
+@dataclass(frozen=True)
+class Config(ModelConfig):
+    num_factors: int = flag(8, "ncf: the width of the factorisation", positive_int)
+    layers: tuple[int, ...] = flag(
+        (64, 32, 16, 8), "ncf: the MLP's input and layers", positive_ints
+    )
+
+
+def build(spec: densedemo.ModelSpec) -> Any:
+    import keras
+    from keras import ops
+
+    flags: Config = spec.flags
+    factors, (first, *layers) = flags.num_factors, flags.layers
     if (spec.slots, spec.nnz, spec.lists) != (2, 1, 0):
         raise densedemo.DenseDemoError(
             "ncf needs two slots of one key, a user and an item. Make such a file with "
             "`densedemo convert movielens`."
         )
-    if first % 2 or spec.flags.embedding_vec_size:
+    if first % 2 or flags.embedding_vec_size:
         raise densedemo.DenseDemoError(
             "ncf takes its widths from --num_factors and from the first of --layers, which a user "
             "and an item share and so must be even. Leave out --embedding_vec_size."
@@ -32,6 +48,5 @@ def build(spec: densedemo.ModelSpec) -> keras.Model:
     for i, units in enumerate(layers):
         hidden = keras.layers.Dense(units, "relu", name=f"mlp_{i}")(hidden)
     both = ops.concatenate([vectors["user_mf"] * vectors["item_mf"], hidden], axis=1)
-    return keras.Model(
-        {"keys": keys}, keras.layers.Dense(1, dtype="float32", name="logit")(both), name="ncf"
-    )
+    logit = keras.layers.Dense(1, dtype="float32", name="logit")(both)
+    return keras.Model({"keys": keys}, logit, name="ncf")

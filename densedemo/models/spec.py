@@ -4,37 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from densedemo.console import natural, positive_int, positive_ints
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-from densedemo.flags import flag
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    """Model."""
-
-    model: str = flag("densedemo", "densedemo, dlrm, ncf, or your own package.module:function")
-    embedding_vec_size: int | None = flag(
-        None, "the width of a vector (default: 4, or 16 for dlrm)", positive_int
-    )
-    num_dense_layers: int = flag(6, "densedemo: ReLU layers", natural)
-    dense_units: int = flag(1024, "densedemo: units in each", positive_int)
-    bottom_mlp: tuple[int, ...] | None = flag(
-        None, "dlrm: layers on the floats (default: 512,256,64 and the width)", positive_ints
-    )
-    top_mlp: tuple[int, ...] = flag((512, 256, 1), "dlrm: layers on the products", positive_ints)
-    combiner: str = flag("sum", "dlrm: pools a slot's keys", choices=["sum", "mean", "sqrtn"])
-    num_factors: int = flag(8, "ncf: the width of the factorisation", positive_int)
-    layers: tuple[int, ...] = flag(
-        (64, 32, 16, 8), "ncf: the MLP's input and layers", positive_ints
-    )
-    vocabulary_size: int | None = flag(
-        None, "use a fixed table of this many rows, which keys index", positive_int
-    )
-    max_vocabulary_size_per_gpu: int | None = flag(
-        None, "use a growing table with at most this many rows a worker", positive_int
-    )
+from densedemo.models import catalog
 
 
 @dataclass(frozen=True)
@@ -44,7 +16,7 @@ class ModelSpec:
     Attributes:
         slots, nnz, lists, floats, key_ranges: as in the data file. Lists follow the slots in
             `key_ranges`, which is None if the file states none.
-        flags: the model's command-line flags.
+        flags: the command-line flags of all models, by name.
     """
 
     slots: int
@@ -52,7 +24,7 @@ class ModelSpec:
     lists: int = 0
     floats: int = 0
     key_ranges: tuple[tuple[int, int], ...] | None = None
-    flags: ModelConfig = field(default_factory=ModelConfig)
+    flags: Any = field(default_factory=lambda: catalog.all_flags()())
 
     def input(self, name: str) -> Any:
         """A `keras.Input` for one column: "keys", "floats", or "list_0", "list_1" and so on."""

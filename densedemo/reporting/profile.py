@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from densedemo import console
 from densedemo.embedding.phases import PHASES, Profiler
 from densedemo.reporting.timing import warm_up_steps
 
@@ -21,7 +22,7 @@ def describe(profiler: Profiler) -> dict[str, Any]:
             {n: float(np.mean([s[n] for s in steps])) for n in PHASES + _COUNTS} for steps in steady
         ]
 
-    workers = [worker for process in profiler.cluster.gather(means) for worker in process]
+    workers = [worker for process in profiler.comm.gather(means) for worker in process]
     own_work = [sum(worker[phase] for phase in _OWN_WORK) for worker in workers]
     marks = workers[0]["marks"] * len(profiler.timelines)
     return {
@@ -42,16 +43,14 @@ def describe(profiler: Profiler) -> dict[str, Any]:
 def summary(record: dict[str, Any]) -> list[str]:
     phases, profile = record["phases_ms"], record["profile"]
     step = float(np.sum([np.mean(times) for times in phases.values()]))
-    lines = [f"{'Phase (ms a step)':<26}{'mean':>10}{'share':>8}{'least':>10}{'most':>10}"]
+    rows = [["Phase (ms a step)", "mean", "share", "least", "most"]]
     for phase, times in phases.items():
-        mean = np.mean(times)
-        lines.append(
-            f"  {phase:<24}{mean:>10.2f}{mean / step:>8.1%}{min(times):>10.2f}{max(times):>10.2f}"
-        )
+        mean, least, most = (f"{ms:.2f}" for ms in (np.mean(times), min(times), max(times)))
+        rows.append([f"  {phase}", mean, f"{np.mean(times) / step:.1%}", least, most])
     sent = ", ".join(f"{k} {np.mean(v) / 2**20:,.2f} MB" for k, v in profile["bytes_sent"].items())
     slowest, own_work = profile["slowest_worker"], profile["own_work_ms"]
     return [
-        *lines,
+        *console.table(rows, [26, 10, 8, 10, 10]),
         f"Sent by a worker in a step: {sent}",
         f"Distinct keys: {np.mean(profile['distinct_key_share']):.1%} of a worker's keys",
         f"Slowest worker: {slowest}, with {own_work[slowest]:,.2f} ms of its own work "

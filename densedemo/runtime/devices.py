@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import gpu_choice, watchdog
-from densedemo.runtime.host import affinity, machine
+from densedemo.runtime.host import affinity, machine, nvml
 from densedemo.runtime.launch import Launch
-from densedemo.runtime.startup import Tuning
+from densedemo.runtime.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -71,14 +71,14 @@ def choose_gpus(
     return tuple(range(wanted)) if mirrored else (launch.local_rank,)
 
 
-def configure(
-    launch: Launch, device: str, num_devices: int | None, mirrored: bool, tuning: Tuning
-) -> Devices:
-    if tuning.table_device not in ("auto", "cpu"):
-        raise DenseDemoError(f"unknown table_device {tuning.table_device!r}; choose auto or cpu.")
+def configure(launch: Launch, settings: Settings, mirrored: bool) -> Devices:
+    """Under MirroredStrategy a process takes several devices, and otherwise one."""
+    device, num_devices = settings.device, settings.num_devices
+    if settings.table_device not in ("auto", "cpu"):
+        raise DenseDemoError(f"unknown table_device {settings.table_device!r}; choose auto or cpu.")
     physical = tf.config.list_physical_devices("GPU")
     uuids = None if mirrored or device == "cpu" else gpu_choice.read_uuids(len(physical))
-    nodes = affinity.read_gpu_nodes() if tuning.pin and physical and device != "cpu" else []
+    nodes = affinity.read_gpu_nodes() if settings.affinity and physical and device != "cpu" else []
     seen, nodes_seen = _compare_on_host(launch, uuids, nodes)
     gpus = choose_gpus(launch, device, len(physical), num_devices, mirrored, seen)
     count = len(gpus) or num_devices or 1
@@ -87,7 +87,7 @@ def configure(
     share = launch.cpus_per_task or max(
         1, len(affinity.launchers_cores(launch)) // launch.local_size
     )
-    if tuning.pin:
+    if settings.affinity:
         if any(seen):
             places = zip(nodes_seen, gpu_choice.assign(seen), strict=True)
             nodes = [theirs[i] if i < len(theirs) else -1 for theirs, i in places]
@@ -95,7 +95,7 @@ def configure(
             nodes = [nodes[rank % len(nodes)] for rank in range(launch.local_size)]
         affinity.pin(launch, nodes[:count] if mirrored else nodes, mirrored)
     chosen = threading.get_intra_op_parallelism_threads() or os.getenv("TF_NUM_INTRAOP_THREADS")
-    threads = tuning.intra or int(chosen or 0) or min(share, machine.usable_cores())
+    threads = settings.intra or int(chosen or 0) or min(share, machine.usable_cores())
     try:
         if physical:
             tf.config.set_visible_devices([physical[i] for i in gpus], "GPU")
@@ -106,14 +106,14 @@ def configure(
                 tf.config.list_physical_devices("CPU")[0],
                 [tf.config.LogicalDeviceConfiguration() for _ in range(count)],
             )
-        if threads != machine.usable_cores() or tuning.intra:
+        if threads != machine.usable_cores() or settings.intra:
             threading.set_intra_op_parallelism_threads(threads)
-        if tuning.inter:
-            threading.set_inter_op_parallelism_threads(tuning.inter)
+        if settings.inter:
+            threading.set_inter_op_parallelism_threads(settings.inter)
     except RuntimeError as error:
         raise started_too_early() from error
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if device == "auto" and not physical and not hidden and machine.nvidia_gpu_count():
+    if device == "auto" and not physical and not hidden and nvml.gpus():
         warning = (
             "This host has an NVIDIA GPU that TensorFlow cannot use, so training runs on the CPU. "
             "Install tensorflow[and-cuda] (--verbose shows what is missing), or pass --device cpu."
@@ -129,7 +129,7 @@ def configure(
         threads,
         launch.local_size,
         warning,
-        tuning.table_device,
+        settings.table_device,
         device == "cpu",
         uuids[gpus[0]] if uuids else None,
     )

@@ -11,39 +11,42 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from densedemo import console
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import watchdog
+from densedemo.runtime.group import ProcessGroup
 from densedemo.runtime.launch import Launch
-
-if TYPE_CHECKING:
-    from densedemo.comm.base import Communicator
 
 _PATIENCE_SECONDS = 6
 _SECONDS_FOR_A_VERDICT = 3
+_group: list[ProcessGroup] = []  # once this process has joined the others
 
 
-def leave(status: int, together: bool = False) -> NoReturn:
-    """`together` says that every worker is leaving by itself."""
+def leave_with(group: ProcessGroup) -> None:
+    _group[:] = [group]
+
+
+def leave(status: int, all_workers: bool = False) -> NoReturn:
+    """`all_workers` says that the others are leaving too, so that none has to be ended."""
     try:
-        watchdog.stop(failed=not together)
+        watchdog.stop(failed=not all_workers)
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
         os._exit(status)
 
 
-def fail(error: DenseDemoError, cluster: "Communicator | None") -> NoReturn:
+def fail(error: DenseDemoError) -> NoReturn:
     try:
         launch = Launch.detect()
     except DenseDemoError:
         launch = Launch()
     speaks = launch.rank == 0 or not launch.shares_output
-    if cluster and isinstance(error, SharedError):
-        cluster.gather(lambda: console.report_error(error) if speaks else None)
-        leave(1, together=True)
+    if _group and isinstance(error, SharedError):
+        _group[0].gather(lambda: console.report_error(error) if speaks else None)
+        leave(1, all_workers=True)
     if speaks:
         console.report_error(error)
     else:
@@ -53,29 +56,28 @@ def fail(error: DenseDemoError, cluster: "Communicator | None") -> NoReturn:
     leave(1)
 
 
-def crash(cluster: "Communicator | None", report: Callable[[], object]) -> NoReturn:
+def crash(report: Callable[[], object]) -> NoReturn:
     """For any other exception. If a lost peer caused it, the sentinel names the peer first."""
-    if cluster and cluster.process_count > 1:
+    if _group and _group[0].process_count > 1:
         watchdog.await_verdict(_SECONDS_FOR_A_VERDICT)
     report()
     leave(1)
 
 
 @contextmanager
-def ending_the_job() -> Iterator[list["Communicator"]]:
-    """Around a whole command. Put the cluster into the list once it is joined."""
-    joined: list[Communicator] = []
+def ending_the_job() -> Iterator[None]:
+    """Around a whole command."""
     try:
-        yield joined
+        yield
     except DenseDemoError as error:
-        fail(error, next(iter(joined), None))
-    except SystemExit as request:  # from a user's model function, once there is a cluster
-        if not joined or not request.code:
+        fail(error)
+    except SystemExit as request:  # once the workers have joined, it is a user's model function
+        if not _group or not request.code:
             raise
-        fail(DenseDemoError(f"the model's code called sys.exit({request.code!r})."), joined[0])
+        fail(DenseDemoError(f"the model's code called sys.exit({request.code!r})."))
     except KeyboardInterrupt:
         leave(128 + signal.SIGINT)
     except BrokenPipeError:
         leave(128 + signal.SIGPIPE)
     except Exception:
-        crash(next(iter(joined), None), traceback.print_exc)
+        crash(traceback.print_exc)

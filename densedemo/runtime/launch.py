@@ -1,13 +1,15 @@
 """What the launcher, if any, told this process through its environment."""
 
-import fcntl
 import json
 import os
 import re
 import socket
-import struct
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import psutil
 
 from densedemo.errors import DenseDemoError
 
@@ -24,7 +26,6 @@ _HOROVODRUN_OPTIONS = {
     "OMPI_MCA_btl": "^openib",
 }
 _JOB_NAMES = ("HOROVOD_GLOO_RENDEZVOUS_PORT", "PMIX_NAMESPACE", "SLURM_JOB_ID")
-_SIOCGIFADDR = 0x8915
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,13 @@ class Launch:
         """Whether Slurm or a wrapper chose the GPUs that this process sees. Others may see them too."""
         if self.launcher == "slurm":
             binding = os.environ.get("SLURM_GPU_BIND") or os.environ.get("SLURM_TRES_BIND", "")
-            per_task = (
-                os.environ.get("SLURM_GPUS_PER_TASK")
-                or os.environ.get("SLURM_NTASKS_PER_GPU") == "1"
-            )
+            one_task_a_gpu = os.environ.get("SLURM_NTASKS_PER_GPU") == "1"
+            per_task = os.environ.get("SLURM_GPUS_PER_TASK") or one_task_a_gpu
             return bool(per_task or binding) and not binding.endswith("none")
         own = os.environ.get("CUDA_VISIBLE_DEVICES")
-        with suppress(OSError), open(f"/proc/{os.getppid()}/environ", "rb") as file:
-            inherited = f"CUDA_VISIBLE_DEVICES={own}".encode() in file.read().split(b"\0")
-            return bool(self.launcher and own and "," not in own and not inherited)
+        if self.launcher and own and "," not in own:
+            with suppress(psutil.Error):  # a wrapper set it, unless the parent has the same
+                return psutil.Process(os.getppid()).environ().get("CUDA_VISIBLE_DEVICES") != own
         return False
 
     def own_host(self) -> str:
@@ -92,16 +91,13 @@ class Launch:
             return split_address(self.addresses[self.rank])[0]
         if not (interface := os.environ.get("DENSEDEMO_INTERFACE")):
             return socket.gethostname()
-        try:
-            with socket.socket(type=socket.SOCK_DGRAM) as probe:
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
-        except OSError as error:
-            names = ", ".join(name for _, name in socket.if_nameindex())
-            raise DenseDemoError(
-                f"DENSEDEMO_INTERFACE is {interface!r}, but {socket.gethostname()} has no such "
-                f"interface with an IPv4 address. It has {names}."
-            ) from error
-        return socket.inet_ntoa(answer[20:24])
+        for address in psutil.net_if_addrs().get(interface, []):
+            if address.family == socket.AF_INET:
+                return address.address
+        raise DenseDemoError(
+            f"DENSEDEMO_INTERFACE is {interface!r}, but {socket.gethostname()} has no such interface "
+            f"with an IPv4 address. It has {', '.join(name for _, name in socket.if_nameindex())}."
+        )
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -126,14 +122,37 @@ def _from_slurm() -> Launch:
     return Launch("slurm", rank, size, local_rank, by_node[node])
 
 
+class _AnyJobs(msgspec.Struct):
+    """A TF_CONFIG whose jobs have no tasks means one worker, whatever else it holds."""
+
+    cluster: dict[str, Any] = {}
+
+
+class _Cluster(msgspec.Struct):
+    chief: list[str] = []
+    master: list[str] = []
+    worker: list[str] = []
+
+
+class _Task(msgspec.Struct):
+    type: str
+    index: int | float | str | bool = 0  # a template may have quoted it
+
+
+class _TfConfig(msgspec.Struct):
+    cluster: _Cluster
+    task: _Task
+
+
 def _from_tf_config(text: str) -> Launch:
     """The chief, if any, is worker 0 and trains like the others."""
     try:
-        config = json.loads(text)
-        jobs = {name: tasks for name, tasks in config.get("cluster", {}).items() if tasks}
-        if not jobs:
+        fields = json.loads(text)
+        listed = msgspec.convert(fields, _AnyJobs).cluster
+        if not (jobs := {name: tasks for name, tasks in listed.items() if tasks}):
             return Launch()
-        role, index = config["task"]["type"], int(config["task"].get("index", 0))
+        config = msgspec.convert(fields | {"cluster": jobs}, _TfConfig)
+        role, index = config.task.type, int(config.task.index)
         if "ps" in jobs:
             raise DenseDemoError(
                 "TF_CONFIG lists parameter servers, which would have nothing to do: here the workers "
@@ -144,21 +163,19 @@ def _from_tf_config(text: str) -> Launch:
                 "TF_CONFIG makes this process an evaluator, but the workers evaluate together, as "
                 "each holds a part of the tables. Remove the evaluator, and use --eval_every."
             )
-        tasks = [
-            (name, i)
-            for name in ("chief", "master", "worker")
-            for i in range(len(jobs.get(name, ())))
-        ]
+        training = msgspec.structs.asdict(config.cluster)
+        tasks = {(job, i): a for job in training for i, a in enumerate(training[job])}
         if (role, index) not in tasks:
             raise ValueError(f"its cluster has no {role} {index}")
-        addresses = tuple(jobs[name][i] for name, i in tasks)
-        hosts, rank = [split_address(a)[0] for a in addresses], tasks.index((role, index))
+        addresses = tuple(tasks.values())
+        hosts = [split_address(address)[0] for address in addresses]
         if len(set(addresses)) < len(addresses):
             raise ValueError("two tasks have one address")
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise DenseDemoError(
             f"TF_CONFIG cannot be used ({type(error).__name__}: {error}). It should look like "
             '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}.'
         ) from error
-    local = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
-    return Launch("tf_config", rank, len(tasks), *local, addresses)
+    rank = addresses.index(tasks[role, index])
+    local_rank, local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+    return Launch("tf_config", rank, len(tasks), local_rank, local_size, addresses)

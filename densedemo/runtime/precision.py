@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator
 from densedemo.errors import DenseDemoError
+from densedemo.runtime.group import ProcessGroup
 
 POLICIES = {
     "auto": "float32",
@@ -37,9 +37,9 @@ class Precision:
         return "tf32" if self.has_tf32 and enabled else "fp32"
 
 
-def choose(stated: str, cluster: Communicator) -> Precision:
+def choose(stated: str, comm: ProcessGroup) -> Precision:
     """A collective that sets the switch alike on all workers. Call it before tracing the model."""
-    has_tf32 = all(cluster.gather(lambda: _has_tf32(stated)))
+    has_tf32 = all(comm.gather(lambda: _has_tf32(stated)))
     tf.config.experimental.enable_tensor_float_32_execution(has_tf32 and stated != "fp32")
     return Precision(stated, has_tf32)
 

@@ -2,7 +2,7 @@
 
 A thread could not do this: it stops with its process, and with any call that holds Python's lock.
 The worker keeps its step and phase in shared memory. The first worker's sentinel hears from all the
-others, and judges the whole job. `watch.py` starts this file as a script, with no site packages.
+others, and judges the whole job. `watchdog.py` starts this file as a script, with no site packages.
 """
 
 import enum
@@ -25,6 +25,8 @@ _LONG_FACTOR, _LONG_AT_LEAST = 10, 600.0
 
 
 class Pace(enum.IntEnum):
+    """How long a phase may last before the job counts as hung."""
+
     BRIEF = 0  # must end within the timeout
     LONG = 1  # may take much longer, while all workers are alive
     FREE = 2  # the user's own code: no limit, unless another worker waits for it

@@ -6,7 +6,7 @@ import time
 from types import TracebackType
 from typing import Any
 
-from densedemo.comm.base import Communicator
+from densedemo.runtime.group import ProcessGroup
 
 # mpiexec passes SIGUSR1 on to its ranks and then leaves them alone, so the launchers send that.
 _COUNTS_AS = {
@@ -22,15 +22,16 @@ class Signals:
     """Within the block, SIGTERM, SIGINT and SIGUSR1 are only noted.
 
     Attributes:
-        agreed: the signal that all processes know of, if any.
+        local: the signal that this process has had, if any.
+        stop_signal: the signal that all processes know of, if any.
         seconds: since the block began, as of the last poll; the same in all processes.
     """
 
-    def __init__(self, cluster: Communicator) -> None:
-        self._cluster = cluster
-        self.own: signal.Signals | None = None
-        self.agreed: signal.Signals | None = None
-        self.seconds = self._own_at = 0.0
+    def __init__(self, comm: ProcessGroup) -> None:
+        self._comm = comm
+        self.local: signal.Signals | None = None
+        self.stop_signal: signal.Signals | None = None
+        self.seconds = self._local_at = 0.0
         self._calls, self._interval = 0, 1
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -49,24 +50,24 @@ class Signals:
     def received(self) -> bool:
         """Every process calls this after every step. Between fast steps, most calls send nothing."""
         self._calls += 1
-        return self.poll() if self._calls >= self._interval else bool(self.agreed)
+        return self.poll() if self._calls >= self._interval else bool(self.stop_signal)
 
     def poll(self) -> bool:
         """A collective."""
-        everyone = self._cluster.gather(lambda: (self.own, time.monotonic() - self._started))
+        everyone = self._comm.gather(lambda: (self.local, time.monotonic() - self._started))
         now = everyone[0][1]
-        if self._cluster.process_count > 1 and self._calls:
+        if self._comm.process_count > 1 and self._calls:
             fitting = _SECONDS_BETWEEN_POLLS * self._calls / max(now - self.seconds, 1e-6)
             self._interval = int(max(1, min(fitting, 2 * self._calls, _MOST_CALLS_BETWEEN_POLLS)))
         self._calls, self.seconds = 0, now
-        self.agreed = next((signal.Signals(number) for number, _ in everyone if number), None)
-        return bool(self.agreed)
+        self.stop_signal = next((signal.Signals(number) for number, _ in everyone if number), None)
+        return bool(self.stop_signal)
 
     def _note(self, number: int, frame: object) -> None:
-        if not self.own:
-            self.own, self._own_at = _COUNTS_AS[signal.Signals(number)], time.monotonic()
+        if not self.local:
+            self.local, self._local_at = _COUNTS_AS[signal.Signals(number)], time.monotonic()
         elif (
-            number == signal.SIGINT == self.own
-            and time.monotonic() - self._own_at > _SECONDS_OF_ONE_CTRL_C
+            number == signal.SIGINT == self.local
+            and time.monotonic() - self._local_at > _SECONDS_OF_ONE_CTRL_C
         ):
             raise KeyboardInterrupt

@@ -14,22 +14,19 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from densedemo import console
 from densedemo.runtime import sentinel
+from densedemo.runtime.group import ProcessGroup
 from densedemo.runtime.launch import Launch, split_address
 from densedemo.runtime.sentinel import STATUS
 from densedemo.runtime.sentinel import Pace as Pace
+from densedemo.runtime.settings import DEFAULT_TIMEOUT
 
-if TYPE_CHECKING:
-    from densedemo.comm.base import Communicator
-
-DEFAULT_TIMEOUT = 300.0
 _CONNECT_SECONDS = 10
 
 
-class _Watch:
+class _Watchdog:
     def __init__(self, launch: Launch, timeout: float, phase: str, pace: Pace) -> None:
         self.pid, self.moves, self.step, self.phase, self.pace = os.getpid(), 0, -1, phase, pace
         self.timeout = timeout
@@ -46,31 +43,31 @@ class _Watch:
         with theirs, _nameless_file() as descriptor:
             os.ftruncate(descriptor, STATUS.size)
             self.memory = mmap.mmap(descriptor, STATUS.size)
-            self.move(phase, pace)
+            self.enter(phase, pace)
             shared = descriptor, theirs.fileno()
             script = [sys.executable, "-I", "-S", sentinel.__file__, json.dumps(asdict(settings))]
             self.process = subprocess.Popen(
                 [*script, *map(str, shared)], stdin=subprocess.DEVNULL, pass_fds=shared
             )
-        threading.Thread(target=self._obey, name="densedemo-watch", daemon=True).start()
+        threading.Thread(target=self._exit_when_told, name="densedemo-watch", daemon=True).start()
 
-    def move(self, phase: str, pace: Pace) -> None:
+    def enter(self, phase: str, pace: Pace) -> None:
         self.moves, self.phase, self.pace = self.moves + 1, phase, pace
         self.memory[:] = STATUS.pack(self.moves, self.step, pace, phase.encode())
 
-    def _obey(self) -> None:
+    def _exit_when_told(self) -> None:
         with suppress(OSError):
             if self.control.recv(1):
                 os._exit(1)
 
 
-_watch: list[_Watch] = []
+_watch: list[_Watchdog] = []
 
 
 def start(timeout: float, phase: str, pace: Pace) -> None:
     """Watches this process from now on. Outside any `phase` block it is in the one given here."""
     if not _watch:
-        _watch.append(_Watch(Launch.detect(), timeout, phase, pace))
+        _watch.append(_Watchdog(Launch.detect(), timeout, phase, pace))
         atexit.register(stop)
 
 
@@ -78,7 +75,7 @@ def stop(failed: bool = False) -> None:
     """Tells the sentinel that this process is about to leave on purpose."""
     if _watch and _watch[0].pid == os.getpid():
         watch = _watch.pop()
-        watch.move(watch.phase, Pace.FAILED if failed else Pace.ENDED)
+        watch.enter(watch.phase, Pace.FAILED if failed else Pace.ENDED)
         with suppress(OSError, subprocess.TimeoutExpired):
             watch.control.shutdown(socket.SHUT_WR)
             watch.process.wait(1)
@@ -101,11 +98,11 @@ def phase(name: str, pace: Pace = Pace.LONG) -> Iterator[None]:
         return
     watch = _watch[0]
     outer = watch.phase, watch.pace
-    watch.move(name, pace)
+    watch.enter(name, pace)
     try:
         yield
     finally:
-        watch.move(*outer)
+        watch.enter(*outer)
 
 
 @contextmanager
@@ -123,51 +120,52 @@ def await_verdict(seconds: float) -> None:
 
 
 def progressed() -> None:
+    """A heartbeat from within a long phase."""
     for watch in _watch:
-        watch.move(watch.phase, watch.pace)
+        watch.enter(watch.phase, watch.pace)
 
 
-def link(cluster: "Communicator") -> None:
+def link(comm: ProcessGroup) -> None:
     """A collective: connects every sentinel to the first one's, through a port that is open only now."""
-    if not _watch or cluster.process_count == 1:
+    if not _watch or comm.process_count == 1:
         return
-    hosts = cluster.gather(Launch.detect().own_host)
+    hosts = comm.gather(Launch.detect().own_host)
     local = len(set(hosts)) == 1
     with ExitStack() as stack:
         invitation, peers = None, {}
-        if cluster.is_first:
+        if comm.is_first:
             place = ("127.0.0.1" if local else "", 0)
             server = stack.enter_context(socket.create_server(place, backlog=len(hosts) + 16))
             invitation = server.getsockname()[1], secrets.token_hex(8)
-        port, token = cluster.gather(lambda: invitation)[0]
+        port, token = comm.on_first(lambda: invitation)
 
         def connect() -> str | None:
             try:
-                if not cluster.is_first:
+                if not comm.is_first:
                     address = "127.0.0.1" if local else hosts[0], port
                     peers[0] = stack.enter_context(
                         socket.create_connection(address, _CONNECT_SECONDS)
                     )
-                    peers[0].sendall(f"{token}{cluster.process_index:08d}".encode())
+                    peers[0].sendall(f"{token}{comm.process_index:08d}".encode())
             except OSError as error:
-                return f"worker {cluster.process_index} cannot reach {hosts[0]}:{port} ({error})"
+                return f"worker {comm.process_index} cannot reach {hosts[0]}:{port} ({error})"
             return None
 
-        if failures := list(filter(None, cluster.gather(connect))):
-            if cluster.is_first:
+        if failures := list(filter(None, comm.gather(connect))):
+            if comm.is_first:
                 console.warn(
                     f"Each worker keeps the timeout alone, and cannot tell a slow peer from a lost "
                     f"one: {failures[0]}. Set DENSEDEMO_INTERFACE to the hosts' common network."
                 )
             return
-        while cluster.is_first and len(peers) < len(hosts) - 1:
+        while comm.is_first and len(peers) < len(hosts) - 1:
             connection = stack.enter_context(server.accept()[0])
             connection.settimeout(_CONNECT_SECONDS)
             with suppress(OSError):
                 greeting = connection.recv(len(token) + 8)
                 if greeting.startswith(token.encode()):
                     peers[int(greeting[len(token) :])] = connection
-        cluster.gather(lambda: None)  # no heartbeat may arrive before its greeting is read
+        comm.barrier()  # no heartbeat may arrive before its greeting is read
         for rank, connection in peers.items():
             socket.send_fds(_watch[0].control, [rank.to_bytes(4, "little")], [connection.fileno()])
 

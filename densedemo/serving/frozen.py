@@ -4,10 +4,11 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.embedding.engines.base import Request
-from densedemo.embedding.engines.baseline import pool
 from densedemo.embedding.kernels.interface import ShardSpec
 from densedemo.embedding.kernels.portable.shard import initial_values
+from densedemo.embedding.placement.row_wise import RowWise
+from densedemo.embedding.pooling import pool
+from densedemo.embedding.request import Request
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.host import machine
@@ -26,8 +27,8 @@ def check_room(checkpoint: Checkpoint) -> None:
 class FrozenTable:
     """Rows in the order of their keys. A key without a row reads its initial value, as in evaluation."""
 
-    def __init__(self, checkpoint: Checkpoint, table: Table, stream: int) -> None:
-        self._table, self._spec = table, ShardSpec.of(table, 0, 1, stream, "")
+    def __init__(self, checkpoint: Checkpoint, table: Table, seed: int) -> None:
+        self._table, self._spec = table, ShardSpec.of(table, RowWise(1), 0, seed, "")
         number = [info.name for info in checkpoint.manifest.tables].index(table.name)
         if table.rows:
             self.variables, count = [], table.rows
@@ -57,11 +58,11 @@ class FrozenTable:
             last = max(self._count - 1, 0)
             rows = tf.minimum(tf.searchsorted(self._keys, keys, out_type=tf.int64), last)
             unseen = tf.where(tf.not_equal(tf.gather(self._keys, rows), keys) | (self._count == 0))
-        strangers, guards = tf.gather(keys, unseen[:, 0]), []
+        unseen_keys, guards = tf.gather(keys, unseen[:, 0]), []
         if table.rows and strict:
             complaint = f"keys outside the fixed table {table.name}:"
-            guards = [tf.debugging.Assert(tf.size(strangers) == 0, [complaint, strangers])]
+            guards = [tf.debugging.Assert(tf.size(unseen_keys) == 0, [complaint, unseen_keys])]
         with tf.control_dependencies(guards):
-            fresh = initial_values(strangers, self._spec)
+            fresh = initial_values(unseen_keys, self._spec)
             vectors = tf.tensor_scatter_nd_update(tf.gather(self._values, rows), unseen, fresh)
         return pool(vectors, request)

@@ -10,8 +10,9 @@ import tensorflow as tf
 from densedemo.checkpoint import state
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.schema import Schema
-from densedemo.embedding.engines.base import active_engine
-from densedemo.embedding.layer import answered_by, tables_of
+from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.engines.base import Engine
+from densedemo.embedding.layer import answered_by
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.serving import frozen, raw, trained
 from densedemo.serving.raw import Inputs
@@ -19,15 +20,18 @@ from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.reader import as_batch
 
 
-def write(checkpoint: Checkpoint, function: str | None, folder: Path) -> dict[str, Any]:
-    """Returns the signatures, by name."""
+def write(
+    engine: Engine, checkpoint: Checkpoint, function: str | None, folder: Path
+) -> dict[str, Any]:
+    """Returns the inputs and outputs of the default signature."""
     frozen.check_room(checkpoint)
     schema = trained.schema_of(checkpoint)
-    rebuilt = trained.rebuild(checkpoint, schema, function)
-    model, stream_of = rebuilt.model, active_engine().stream_of
-    state.check_fits(checkpoint, model, None, same_rows=False)
+    rebuilt = trained.rebuild(engine.comm, checkpoint, schema, function)
+    model = rebuilt.model
+    state.check_fits(engine, checkpoint, model, None, same_rows=False)
     state.assign_arrays(checkpoint, model, None)
-    tables = {t: frozen.FrozenTable(checkpoint, t, stream_of(t)) for t in tables_of(model)}
+    found = tables_of(model.weights)
+    tables = {t: frozen.FrozenTable(checkpoint, t, engine.seed_of(t)) for t in found}
     keys = _key_inputs(model, schema)
     main = (schema and raw.raw_inputs(schema, dict(checkpoint.arrays("data/")))) or keys
 
@@ -48,7 +52,7 @@ def write(checkpoint: Checkpoint, function: str | None, folder: Path) -> dict[st
         layer.lookup_table for layer in _layers_of(model) if hasattr(layer, "lookup_table")
     ]
     tf.saved_model.save(root, str(folder), signatures)
-    return {"serving_default": main.specs, "outputs": signatures["keys"].structured_outputs}
+    return {"inputs": main.specs, "outputs": signatures["keys"].structured_outputs}
 
 
 def _layers_of(layer: keras.Layer) -> list[keras.Layer]:

@@ -1,7 +1,6 @@
 """Runs a checkpoint's model over data files, on all workers."""
 
-import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,11 @@ import pyarrow as pa
 
 from densedemo import console
 from densedemo.checkpoint import provenance, state
-from densedemo.comm.base import Communicator
+from densedemo.checkpoint.directory import open_checkpoint
 from densedemo.data.datafile import DataFile, open_data_file
 from densedemo.data.interactions import raw_ids_of
 from densedemo.data.paths import expand
-from densedemo.embedding.engines.base import activate
-from densedemo.embedding.engines.sharded import ShardedEngine
+from densedemo.embedding.engines.base import Engine
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import local_path, refuse_overwrite
 from densedemo.serving import trained
@@ -27,62 +25,58 @@ from densedemo.training.trainer import Trainer
 _RESERVED = ("probability", "logit", "output", "label")
 
 
-def score(args: argparse.Namespace, cluster: Communicator) -> tuple[int, Path]:
+def score(
+    engine: Engine,
+    checkpoint_path: str,
+    model: str | None,
+    data: Sequence[str],
+    output: str,
+    batch_size: int,
+) -> tuple[int, Path]:
     """Returns the count of samples, and the checkpoint that was used."""
-    files = cluster.collectively(lambda: _open(args))
-    engine = ShardedEngine(
-        cluster, 0, args.kernels, console.info if cluster.is_first else lambda _: None
-    )
-    activate(engine)
-    checkpoint = state.require(cluster.collectively(lambda: local_path(args.checkpoint)))
+    comm = engine.comm
+    files = comm.collectively(lambda: _open(data, output))
+    checkpoint = open_checkpoint(comm, checkpoint_path)
     engine.seed = checkpoint.manifest.seed
 
     def build() -> trained.Trained:
         for file in files:
             digest = provenance.ids_digest(raw_ids_of(file))
             provenance.check_same_keys(checkpoint, file.schema, digest, file.path)
-        with cluster.scope():
-            return trained.rebuild(
-                checkpoint, trained.schema_of(checkpoint) or files[0].schema, args.model
-            )
+        schema = trained.schema_of(checkpoint) or files[0].schema
+        return trained.rebuild(comm, checkpoint, schema, model)
 
-    if len({tuple(view) for view in cluster.gather(lambda: [f.content_id for f in files])}) > 1:
+    if len({tuple(view) for view in comm.gather(lambda: [f.content_id for f in files])}) > 1:
         raise SharedError("the workers see different data. Give all of them the same files.")
-    rebuilt = cluster.collectively(build)
-    state.read(checkpoint, rebuilt.model, None, same_rows=False)
+    rebuilt = comm.collectively(build)
+    state.read(engine, checkpoint, rebuilt.model, None, same_rows=False)
     runs = [
-        (file, start, min(start + args.batch_size, file.samples))
+        (file, start, min(start + batch_size, file.samples))
         for file in files
-        for start in range(0, max(file.samples, 1), args.batch_size)
+        for start in range(0, max(file.samples, 1), batch_size)
     ]
 
     def own_slices() -> Iterator[Any]:
-        index, count = cluster.process_index, cluster.process_count
+        index, count = comm.process_index, comm.process_count
         for file, start, stop in runs:
             bounds = (start + (stop - start) * i // count for i in (index, index + 1))
             yield as_batch(file.read(slice(*bounds)))[0]
 
     total, done = sum(file.samples for file in files), 0
-    labelled, ids = (
-        all(f.schema.labels for f in files),
-        cluster.collectively(lambda: raw_ids_of(files[0])),
-    )
+    labelled = all(file.schema.labels for file in files)
+    ids = comm.collectively(lambda: raw_ids_of(files[0]))
     with ExitStack() as stack:
-        append = cluster.collectively(
-            lambda: cluster.is_first and stack.enter_context(score_file(local_path(args.output)))
+        append = comm.collectively(
+            lambda: comm.is_first and stack.enter_context(score_file(local_path(output)))
         )
-        bar = (
-            stack.enter_context(console.progress(total, " samples", args.output))
-            if append
-            else None
-        )
+        bar = stack.enter_context(console.progress(total, " samples", output)) if append else None
         for number, (own, _, _) in enumerate(Trainer(rebuilt.model).predict(own_slices())):
             file, start, stop = runs[number]
             if not isinstance(own, np.ndarray) or own.shape[1:] not in ((), (1,)):
                 raise SharedError(
                     "predict needs a model with one number a sample. Use `densedemo export`."
                 )
-            parts = cluster.gather_arrays(own.astype(np.float32).reshape(-1), first_only=True)
+            parts = comm.gather_arrays(own.astype(np.float32).reshape(-1), first_only=True)
             if append and bar is not None:
                 samples = file.read_with_ids(slice(start, stop))
                 columns = _identities(samples, files[0], ids, done)
@@ -95,10 +89,10 @@ def score(args: argparse.Namespace, cluster: Communicator) -> tuple[int, Path]:
     return total, checkpoint.path
 
 
-def _open(args: argparse.Namespace) -> list[DataFile]:
+def _open(data: Sequence[str], output: str) -> list[DataFile]:
     """In the order given, also if they are a set of shards."""
-    files = [open_data_file(path) for path in expand(args.data_filename)]
-    refuse_overwrite(args.output, [file.path for file in files])
+    files = [open_data_file(path) for path in expand(data)]
+    refuse_overwrite(output, [file.path for file in files])
     for file in files:
         if bool(file.schema.id_column) != bool(files[0].schema.id_column):
             raise DenseDemoError(

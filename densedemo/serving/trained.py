@@ -1,25 +1,25 @@
 """Builds again the model that a checkpoint was saved from."""
 
-import importlib
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import keras
 
 from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.comm.base import Communicator
 from densedemo.data.schema import Schema
+from densedemo.embedding.layer import answered_by
 from densedemo.errors import DenseDemoError
-from densedemo.models.spec import ModelConfig
-from densedemo.training import job
+from densedemo.models import catalog
+from densedemo.training import builders
 from densedemo.training.inputs import feeding
-from densedemo.training.inputs.reader import as_batch
 
 _NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers that trained
 
 
 @dataclass(frozen=True)
 class Trained:
-    model: keras.Model  # with initial values; `saving` gives it the checkpoint's
+    model: keras.Model  # with initial values; `state.read` gives it the checkpoint's
     gives_logits: bool  # known only of a runner's model
 
 
@@ -28,30 +28,31 @@ def schema_of(checkpoint: Checkpoint) -> Schema | None:
     return Schema.from_json(data["schema"]) if data else None
 
 
-def rebuild(checkpoint: Checkpoint, schema: Schema | None, function: str | None) -> Trained:
+def rebuild(
+    comm: Communicator, checkpoint: Checkpoint, schema: Schema | None, function: str | None
+) -> Trained:
     """From `function` if given, else from the runner's flags, else from the Keras config."""
     notes = checkpoint.manifest.notes
     if function or "run" in notes:
-        saved = notes["run"]["flags"] if "run" in notes else {}
-        known = {item.name: saved[item.name] for item in fields(ModelConfig) if item.name in saved}
+        config, saved = catalog.all_flags(), notes["run"]["flags"] if "run" in notes else {}
+        known = {item.name: saved[item.name] for item in fields(config) if item.name in saved}
         known |= {name: tuple(value) for name, value in known.items() if isinstance(value, list)}
-        flags = ModelConfig(**known)
+        flags = config(**known)
         cap = flags.max_vocabulary_size_per_gpu and _NO_CAP
         flags = replace(flags, model=function or flags.model, max_vocabulary_size_per_gpu=cap)
         seed = checkpoint.manifest.seed
-        model = job.model_from_flags(flags, schema or Schema(0, 0), seed, "fp32")
+        model = builders.model_from_flags(comm, flags, schema or Schema(0, 0), seed, "fp32")
         if schema:
-            feeding.build(model, as_batch(schema.no_samples())[0])
+            builders.create_weights(comm, model, schema)
         elif not isinstance(model, keras.Function | keras.Sequential):
             raise DenseDemoError(
                 "the inputs of a subclassed model are not known. Save it with `data=`, or give "
                 "--model a function that wraps it in a functional model."
             )
         return Trained(model, "run" in notes)
-    for module in ("embedding.layer", "layers.interaction"):  # registers their classes with Keras
-        importlib.import_module(f"densedemo.{module}")
     try:
-        model = keras.saving.deserialize_keras_object(_uncapped(notes.get("keras")))
+        with comm.scope(), answered_by(feeding.shape_only):
+            model = keras.saving.deserialize_keras_object(_uncapped(notes.get("keras")))
         if not isinstance(model, keras.Function | keras.Sequential) or not model.built:
             raise ValueError("it is subclassed, or has no config")
     except (TypeError, ValueError, KeyError, ImportError) as error:

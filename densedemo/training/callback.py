@@ -2,16 +2,16 @@
 
 import math
 import os
+from functools import cached_property
 from typing import Any
 
 import keras
 
-from densedemo.checkpoint import api, state
-from densedemo.checkpoint.format import folder
-from densedemo.embedding.engines.base import active_engine
+from densedemo.checkpoint import api
+from densedemo.checkpoint.manager import CheckpointManager, Policy
+from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
-from densedemo.training.series import Timetable
 
 
 class CheckpointCallback(keras.callbacks.Callback):
@@ -25,6 +25,10 @@ class CheckpointCallback(keras.callbacks.Callback):
 
     Attributes:
         step, epoch, batch: the batches taken in all, the epochs finished, and the batches since.
+
+    Example:
+        callback = densedemo.CheckpointCallback("ckpt")
+        model.fit(dataset, epochs=10, initial_epoch=callback.resume(model), callbacks=[callback])
     """
 
     def __init__(
@@ -37,14 +41,16 @@ class CheckpointCallback(keras.callbacks.Callback):
         keep_best: str | None = None,
     ) -> None:
         super().__init__()
-        self._directory, self._keep, self._keep_best = directory, keep, keep_best
-        self._timetable = Timetable(save_steps, save_minutes)
+        self._directory, self._policy = directory, Policy(save_steps, save_minutes, keep, keep_best)
         self._every_epoch = bool(keep_best) or not (save_steps or save_minutes)
         self.step = self.epoch = self.batch = 0
-        self._saved: tuple[int, int] | None = None
         self._compiled_rate: float | None = None
-        if keep_best:
-            folder.goal_of(keep_best)
+
+    @cached_property
+    def _manager(self) -> CheckpointManager:
+        context = current()
+        directory = api.directory_at(context, self._directory)
+        return CheckpointManager(context.engine, directory, self._policy)
 
     def resume(self, model: keras.Model) -> int:
         """Restores a compiled model if there is a checkpoint. Returns `initial_epoch` for `fit`."""
@@ -54,26 +60,23 @@ class CheckpointCallback(keras.callbacks.Callback):
             )
         restored = api.restore(self._directory, model, model.optimizer, missing_ok=True)
         place = restored.extra if isinstance(restored.extra, dict) else {}
-        self.step, self.epoch, self.batch = (
-            restored.step,
-            place.get("epoch", 0),
-            place.get("batch", 0),
-        )
+        self.step = restored.step
+        self.epoch, self.batch = place.get("epoch", 0), place.get("batch", 0)
         self._compiled_rate = _plain_rate(model)
         compiled, reached = place.get("learning_rates", (None, None))
         if reached is not None and compiled == self._compiled_rate:  # a callback may have moved it
             model.optimizer.learning_rate = reached
-        self._saved = (self.step, self.epoch) if restored.path else None
+        if restored.path:
+            self._manager.resume_at((self.step, self.epoch))
         return self.epoch
 
     def on_train_begin(self, logs: Any = None) -> None:
-        series = api.series_at(self._directory)
-        series.claim()
-        series.refuse_others("Pass initial_epoch=callback.resume(model) to fit")
+        self._manager.directory.lock()
+        self._manager.directory.refuse_others("Pass initial_epoch=callback.resume(model) to fit")
         self._compiled_rate = self._compiled_rate or _plain_rate(self.model)
         self._signals = api.StopSignals()
         self._signals.__enter__()
-        self._timetable.saved(0.0)
+        self._manager.start_clock(self._signals)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.epoch, self.batch = epoch, 0
@@ -84,46 +87,36 @@ class CheckpointCallback(keras.callbacks.Callback):
         watchdog.progressed()
         if self._signals.received():
             self.on_train_end()
-        elif self._timetable.is_due(self.step, self._signals.seconds):
+        elif self._manager.is_due(self.step):
             self._save()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.epoch, self.batch = epoch + 1, 0
+        self.epoch, self.batch, policy = epoch + 1, 0, self._policy
 
-        def figures() -> dict[str, float]:
-            if self._keep_best and folder.goal_of(self._keep_best)[0] not in logs:
+        def metrics() -> dict[str, float]:
+            if policy.metric and policy.metric not in logs:
                 raise DenseDemoError(
-                    f"keep_best is {self._keep_best!r}; fit logs {', '.join(logs)}."
+                    f"keep_best is {policy.keep_best!r}; fit logs {', '.join(logs)}."
                 )
             return {n: v for n, v in logs.items() if isinstance(v, float) and math.isfinite(v)}
 
-        if self._every_epoch or self._saved == (self.step, epoch):
-            self._save(state.on_first(active_engine().cluster, figures))
+        # A checkpoint of the epoch's last batch is written again, or a resume would repeat the epoch.
+        if self._every_epoch or self._manager.saved == (self.step, epoch):
+            self._save(current().comm.on_first(metrics))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._save()
         self._signals.__exit__(None, None, None)
 
     def _save(self, metrics: dict[str, float] | None = None) -> None:
-        if self._saved == (self.step, self.epoch):
-            return
-        api.save(
-            self._directory,
-            self.model,
-            self.model.optimizer,
-            step=self.step,
-            keep=self._keep,
-            keep_best=self._keep_best,
-            metrics=metrics,
-            extra={
-                "epoch": self.epoch,
-                "batch": self.batch,
-                "learning_rates": [self._compiled_rate, _plain_rate(self.model)],
-            },
-        )
-        self._saved = self.step, self.epoch
-        self._signals.poll()
-        self._timetable.saved(self._signals.seconds)
+        model, position = self.model, (self.step, self.epoch)
+        if position != self._manager.saved:
+            rates = [self._compiled_rate, _plain_rate(model)]
+            extra = {"epoch": self.epoch, "batch": self.batch, "learning_rates": rates}
+            notes = current().comm.collectively(
+                lambda: api.notes_for(model, model.optimizer, self._policy, metrics, extra)
+            )
+            self._manager.save(model, model.optimizer, position, notes, {})
 
 
 def _plain_rate(model: keras.Model) -> float | None:

@@ -1,19 +1,17 @@
-"""The one parser of all four runners. Nothing here imports TensorFlow."""
+"""The runners' flags, one config for each part of a run. Nothing here imports TensorFlow."""
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NoReturn
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from densedemo import console
 from densedemo.console import fraction, natural, positive_float, positive_int
 from densedemo.embedding.kernels import KERNEL_CHOICES
 from densedemo.embedding.rules import ALIASES, RULES
-from densedemo.errors import DenseDemoError
-from densedemo.flags import add_flags, flag, read_flags
-from densedemo.models.spec import ModelConfig
-from densedemo.runtime.watchdog import DEFAULT_TIMEOUT
-from densedemo.training import contradictions
+from densedemo.flags import flag
+from densedemo.models.catalog import ModelConfig
+from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
 
 
 @dataclass(frozen=True)
@@ -219,58 +217,26 @@ class RunConfig:
     train: TrainConfig
     system: SystemConfig
     files: FilesConfig
-    checkpoints: CheckpointConfig = field(default_factory=CheckpointConfig)
+    checkpoints: CheckpointConfig
 
     @property
     def stock(self) -> str | None:
         """What makes this a run of fixed tables and Keras optimizers, if anything does."""
-        return (
-            "--engine=nvidia"
-            if self.system.engine == "nvidia"
-            else "run_tf"
-            if self.runner.baseline
-            else None
-        )
+        if self.system.engine == "nvidia":
+            return "--engine=nvidia"
+        return "run_tf" if self.runner.baseline else None
+
+    def settings(self) -> Settings:
+        """The flags of these names, but `run_tf` has an engine and a transport of its own."""
+        flags = self.flags()
+        flags |= {
+            "backend": self.runner.backend,
+            "bfloat16": self.system.precision == "bf16",
+        }
+        if self.runner.baseline:
+            flags |= {"engine": "baseline", "transport": "tensorflow"}
+        return Settings(**{item.name: flags[item.name] for item in fields(Settings)})
 
     def flags(self) -> dict[str, Any]:
         parts = (self.data, self.model, self.train, self.system, self.files, self.checkpoints)
         return {name: value for part in parts for name, value in asdict(part).items()}
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """Raises, so that one worker reports the mistake and not all of them."""
-        raise DenseDemoError(f"{message}. --help lists the flags.")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for part in (DataConfig, ModelConfig, TrainConfig, SystemConfig, FilesConfig, CheckpointConfig):
-        add_flags(parser, part)
-
-
-def parse(runner: Runner, argv: Sequence[str] | None = None) -> RunConfig:
-    parser = _Parser(
-        prog=f"python -m densedemo.{runner.name}",
-        description="Train a recommendation model whose embedding tables are sharded over workers.",
-        formatter_class=console.HelpFormatter,
-        usage="%(prog)s [flags]",
-        allow_abbrev=False,
-    )
-    add_arguments(parser)
-    return from_arguments(runner, parser.parse_args(argv))
-
-
-def from_arguments(runner: Runner, args: argparse.Namespace) -> RunConfig:
-    train = read_flags(args, TrainConfig)
-    optimizer = train.optimizer or ("adam" if args.engine == "nvidia" else runner.default_optimizer)
-    config = RunConfig(
-        runner,
-        read_flags(args, DataConfig),
-        read_flags(args, ModelConfig),
-        replace(train, optimizer=optimizer),
-        read_flags(args, SystemConfig),
-        read_flags(args, FilesConfig),
-        read_flags(args, CheckpointConfig),
-    )
-    contradictions.check(config)
-    return config

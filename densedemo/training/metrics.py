@@ -4,25 +4,33 @@ from typing import Any
 
 import numpy as np
 
-from densedemo.embedding.engines.base import active_engine
+from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
+from densedemo.runtime.group import ProcessGroup
 
 
-def _cluster_sum(values: Any) -> np.ndarray:
+def _sum_over(comm: ProcessGroup, values: Any) -> np.ndarray:
     rows = np.asarray(values, np.float64)[np.newaxis]
-    return np.asarray(np.concatenate(active_engine().cluster.gather_arrays(rows)).sum(axis=0))
+    return np.asarray(np.concatenate(comm.gather_arrays(rows)).sum(axis=0))
 
 
 class AUC:
     """The area under the ROC curve; ties count half.
 
     Each process keeps its own scores. Only those of the rarer class are exchanged.
+
+    Example:
+        auc = densedemo.AUC()
+        for logits, labels, _ in trainer.predict(data.evaluation()):
+            auc.update(labels, logits)
+        print(auc.result())
     """
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
+        """Forgets all samples."""
         # By class: rows of (score, weight).
         self._samples = {label: [np.zeros((0, 2), np.float32)] for label in (0, 1)}
 
@@ -38,17 +46,18 @@ class AUC:
 
     def result(self) -> float:
         """Every process calls this, and gets the same. NaN if a class is absent or a score is NaN."""
+        comm = current().comm
         local = [np.concatenate(self._samples[label]) for label in (0, 1)]
-        rare = int(_cluster_sum([len(rows) for rows in local]).argmin())
-        everyone = np.concatenate(active_engine().cluster.gather_arrays(local[rare]))
+        rare = int(_sum_over(comm, [len(rows) for rows in local]).argmin())
+        everyone = np.concatenate(comm.gather_arrays(local[rare]))
         scores, weights = everyone[np.argsort(everyone[:, 0])].T
         below = np.concatenate([[0], np.cumsum(weights, dtype=np.float64)])
         mine, my_weights = local[1 - rare].T
         beaten = (
             below[np.searchsorted(scores, mine)] + below[np.searchsorted(scores, mine, "right")]
         )
-        wins, total, nans = _cluster_sum(
-            [beaten @ my_weights / 2, my_weights.sum(dtype=np.float64), np.isnan(mine).sum()]
+        wins, total, nans = _sum_over(
+            comm, [beaten @ my_weights / 2, my_weights.sum(dtype=np.float64), np.isnan(mine).sum()]
         )
         if nans or np.isnan(scores).any() or not total * below[-1]:
             return float("nan")
@@ -72,8 +81,8 @@ class ClickMetrics:
             losses = np.logaddexp(0, np.where(clicked, -z, z))
         self._sums += [w.sum(), w @ ((z > 0) == clicked), w @ losses]
 
-    def result(self) -> dict[str, float]:
-        total, *sums = _cluster_sum(self._sums)
+    def result(self, comm: ProcessGroup) -> dict[str, float]:
+        total, *sums = _sum_over(comm, self._sums)
         means = [float(value / total) if total else float("nan") for value in sums]
         return dict(zip(self.names, [self._auc.result(), *means], strict=True))
 
@@ -92,6 +101,6 @@ class RankingMetrics:
         hits = ranks[ranks < 10]
         self._sums += [len(ranks), len(hits), (1 / np.log2(hits + 2)).sum()]
 
-    def result(self) -> dict[str, float]:
-        users, *sums = _cluster_sum(self._sums)
+    def result(self, comm: ProcessGroup) -> dict[str, float]:
+        users, *sums = _sum_over(comm, self._sums)
         return {name: float(total / users) for name, total in zip(self.names, sums, strict=True)}

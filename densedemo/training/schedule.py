@@ -25,11 +25,8 @@ class WarmUpAndDecay(keras.optimizers.schedules.LearningRateSchedule):
         done = tf.clip_by_value((step - self.warmup_steps) / max(self.decay_steps, 1), 0.0, 1.0)
         if self.shape == "cosine":
             return self.rate * rise * (1 + tf.cos(math.pi * done)) / 2
-        return (
-            self.rate
-            * rise
-            * (1 - done) ** {"constant": 0, "linear": 1, "quadratic": 2}[self.shape]
-        )
+        power = {"constant": 0, "linear": 1, "quadratic": 2}[self.shape]
+        return self.rate * rise * (1 - done) ** power
 
     def get_config(self) -> dict[str, Any]:
         return {

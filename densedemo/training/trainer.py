@@ -8,9 +8,10 @@ import tensorflow as tf
 
 from densedemo import console
 from densedemo.embedding import checks, phases
-from densedemo.embedding.engines.base import active_engine
-from densedemo.embedding.layer import tables_of
-from densedemo.embedding.optimizer import Agreed, Optimizer
+from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.context import current
+from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.reduction import ReducedGradients, reduce_gradients
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import watchdog
 from densedemo.runtime.host import onednn
@@ -32,6 +33,11 @@ class Trainer:
             sample. The step minimises its mean over the global batch, plus `model.losses`.
         xla: compile the dense tower of a functional model with XLA.
         run_eagerly: run steps op by op, for debugging.
+
+    Example:
+        trainer = densedemo.Trainer(model, densedemo.Optimizer("lazy_adam"), "mse")
+        for loss in trainer.train(data.train(epochs=2)):
+            print(loss)
     """
 
     def __init__(
@@ -50,7 +56,8 @@ class Trainer:
         self.model, self.optimizer = model, optimizer
         loss = None if loss is None else keras.losses.get(loss)
         self._loss = loss.call if isinstance(loss, keras.losses.Loss) else loss
-        self._cluster = active_engine().cluster
+        self._engine = current().engine
+        self._comm = self._engine.comm
         self._forward = with_compiled_tower(model) if xla else model
         self._train = Step(self._train_graph, run_eagerly, "training step")
         self._predict = Step(self._predict_graph, run_eagerly, "evaluation step")
@@ -67,14 +74,14 @@ class Trainer:
 
         A process whose data ends early goes on serving its rows until all have ended.
         """
-        return (float(result["loss"]) for _, result in self._in_step(data, training=True))
+        return (float(result["loss"]) for _, result in self._in_lockstep(data, training=True))
 
     def predict(self, data: Iterable[Any]) -> Iterator[tuple[Any, Any, Any]]:
         """Yields `(predictions, y, sample_weights)` as NumPy arrays for this process's batches.
 
         A batch may also be `x` alone. Every process must iterate to the end.
         """
-        for batch, result in self._in_step(data, training=False):
+        for batch, result in self._in_lockstep(data, training=False):
             if batch is not None:
                 values = (result["predictions"], *batch[1:])
                 yield tf.nest.map_structure(lambda t: None if t is None else t.numpy(), values)
@@ -85,7 +92,7 @@ class Trainer:
         self._prepare(batch, training=True)
         return self._train.traced(batch).graph
 
-    def _in_step(self, data: Iterable[Any], training: bool) -> Iterator[tuple[Any, Any]]:
+    def _in_lockstep(self, data: Iterable[Any], training: bool) -> Iterator[tuple[Any, Any]]:
         """Runs a step while any process has a batch. Each step tells all who has, and who failed."""
         source, step = iter(data), self._train if training else self._predict
         failure: Exception | None = None
@@ -108,7 +115,7 @@ class Trainer:
                     raise DenseDemoError(f"the input failed: {bug!r}") if bug else failure
 
             try:
-                self._cluster.gather(raise_own)
+                self._comm.gather(raise_own)
             except SharedError:
                 if bug:
                     raise bug from None
@@ -116,16 +123,16 @@ class Trainer:
 
         batch = fetch()
         share_failure()
-        if not any(self._cluster.gather(lambda: batch is not None)):
+        if not any(self._comm.gather(lambda: batch is not None)):
             return
-        nothing = self._cluster.collectively(lambda: _empty_batch(batch, data))
-        self._prepare(nothing, training)
+        empty = self._comm.collectively(lambda: _empty_batch(batch, data))
+        self._prepare(empty, training)
         while True:
-            if batch is None and self._cluster.process_count == 1:
+            if batch is None and self._comm.process_count == 1:
                 return share_failure()
             flags = float(batch is not None), float(failure is not None)
             phases.input_has_arrived()
-            result = step(nothing if batch is None else batch, *flags)
+            result = step(empty if batch is None else batch, *flags)
             if result["failed"]:
                 share_failure()
             if not result["active"]:
@@ -139,15 +146,15 @@ class Trainer:
         if training and (self.optimizer is None or self._loss is None or batch[1] is None):
             raise DenseDemoError("training needs an optimizer, a loss, and batches with labels.")
         if not self._model_is_ready:
-            feeding.build(self.model, batch[0])
-            tables_of(self.model)  # checks their names
+            feeding.build(self._comm, self.model, batch[0])
+            tables_of(self.model.weights)  # checks their names
             self._model_is_ready = True
-            on_cpu = self._cluster.is_first and not self._cluster.devices.gpus
+            on_cpu = self._comm.is_first and not self._comm.devices.gpus
             if on_cpu and self._computes_in("bfloat16") and onednn.emulates_bfloat16():
                 console.warn(onednn.SLOW_BFLOAT16)
-            self._cluster.broadcast([w for w in self.model.weights if "float" in w.dtype])
+            self._comm.broadcast([w for w in self.model.weights if "float" in w.dtype])
         if training and self.optimizer:
-            self.optimizer.prepare(self.model.trainable_weights)
+            self.optimizer.prepare(self._engine, self.model.trainable_weights)
             if self._computes_in("float16"):
                 self.optimizer.use_loss_scaling()
 
@@ -156,44 +163,48 @@ class Trainer:
 
     def _as_workers(self, batch: Any, function: Callable[..., Any]) -> tuple[list[Any], list[Any]]:
         """Calls `function(x, y, weights)` as each worker. Also returns the first one's checks."""
-        cluster, parts = self._cluster, [batch]
-        count, size = len(cluster.local_ranks), batches.size_of(batch)
+        comm, parts = self._comm, [batch]
+        count, size = len(comm.local_ranks), batches.size_of(batch)
         if count > 1:
             bounds = [size * i // count for i in range(count + 1)]
             parts = [batches.rows(batch, bounds[i], bounds[i + 1]) for i in range(count)]
 
         def work() -> tuple[Any, list[checks.Check]]:
-            x, y, weights = parts[cluster.local_index()]
+            x, y, weights = parts[comm.local_index()]
             with checks.collected() as found:
                 return function(feeding.inputs_for(self.model, x), y, weights), found
 
-        results = cluster.run(work)
+        results = comm.run(work)
         return [result for result, _ in results], results[0][1]
 
     def _train_graph(self, batch: Any, active: tf.Tensor, failed: tf.Tensor) -> Any:
+        """`active` is 1 if this process had a batch, and `failed` if its input raised. Both are summed."""
         optimizer, variables = self.optimizer, self.model.trainable_weights
         assert optimizer
 
-        def work(x: Any, y: Any, weights: Any) -> Agreed:
+        def work(x: Any, y: Any, weights: Any) -> ReducedGradients:
             samples = tf.cast(batches.size_of(x), tf.float32)
             with tf.GradientTape() as tape:
                 loss = self._summed_loss(y, self._forward(x, training=True), weights, samples)
                 scaled = optimizer.scale_sum(loss)
             gradients = tape.gradient(scaled, variables)
-            if self._cluster.size > 1:
+            if self._comm.size > 1:
                 gradients = _zero_unless(samples > 0, gradients)
-            return optimizer.agree(gradients, variables, samples, [loss, active, failed])
+            numbers = [loss, active, failed]
+            reduced = reduce_gradients(self._engine, gradients, variables, samples, numbers)
+            reduced.check(optimizer.iterations, optimizer.loss_scale)
+            return reduced
 
         # Moving statistics change in the forward pass, and become NaN on an empty batch.
         statistics = [
             w for w in self.model.non_trainable_weights if "float" in w.dtype and w.ndim < 2
         ]
-        before = [(copy, copy.read_value()) for w in statistics for copy in self._cluster.copies(w)]
+        before = [(copy, copy.read_value()) for w in statistics for copy in self._comm.copies(w)]
         workers, found = self._as_workers(batch, work)
         loss, active, failed = tf.unstack(workers[0].totals, 3)
         problems = tf.concat([[failed > 0], *(check.failed for check in found)], axis=0)
         go = ~tf.reduce_any(problems)
-        optimizer.commit(workers, go)
+        optimizer.apply_reduced(self._engine, workers, go)
         for copy, old in before:
             copy.assign(tf.where(go & tf.math.is_finite(copy), copy, old))
         mean = tf.math.divide_no_nan(loss, workers[0].samples)
@@ -202,7 +213,7 @@ class Trainer:
     def _predict_graph(self, batch: Any, active: tf.Tensor, failed: tf.Tensor) -> Any:
         def work(x: Any, *_: Any) -> Any:
             predictions = self._forward(x, training=False)
-            return predictions, self._cluster.all_reduce(tf.stack([active, failed]))
+            return predictions, self._comm.all_reduce(tf.stack([active, failed]))
 
         workers, found = self._as_workers(batch, work)
         joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *(w[0] for w in workers))

@@ -39,17 +39,19 @@ def embedding_arguments(engines: list[str]) -> argparse.Namespace:
     return parser.parse_args()
 
 
-def embedding_inputs(args: argparse.Namespace) -> tuple[list[np.ndarray], np.ndarray]:
+def embedding_inputs(
+    rows: int, width: int, keys: int, distribution: str, bag: int
+) -> tuple[list[np.ndarray], np.ndarray]:
     """Batches of keys, and the gradient of the output; the same in every program."""
     random = np.random.default_rng(0)
     draw = {
-        "uniform": lambda: random.integers(0, args.rows, args.keys),
-        "zipf": lambda: (random.zipf(1.1, args.keys) - 1) % args.rows,
-        "distinct": lambda: random.choice(args.rows, args.keys, replace=False),
-    }[args.distribution]
-    outputs = args.keys // (args.bag or 1)
-    batches = [draw()[: outputs * (args.bag or 1)] for _ in range(KEY_BATCHES)]
-    return batches, (random.random((outputs, args.width), np.float32) - np.float32(0.5)) / 64
+        "uniform": lambda: random.integers(0, rows, keys),
+        "zipf": lambda: (random.zipf(1.1, keys) - 1) % rows,
+        "distinct": lambda: random.choice(rows, keys, replace=False),
+    }[distribution]
+    outputs = keys // (bag or 1)
+    batches = [draw()[: outputs * (bag or 1)] for _ in range(KEY_BATCHES)]
+    return batches, (random.random((outputs, width), np.float32) - np.float32(0.5)) / 64
 
 
 def time_steps(step: Callable[[int], Any], steps: int) -> tuple[list[float], list[Any]]:
@@ -66,8 +68,5 @@ def write_record(
 ) -> None:
     """The part of a runner's run.json that the benchmark reads."""
     versions = {name: machine.package_version(name) for name in packages}
-    record = timing(seconds, samples) | {
-        "peak_rss_mb": [machine.peak_rss_mb()],
-        "versions": versions,
-    }
-    (folder / "run.json").write_text(json.dumps(record | more))
+    record = timing(seconds, samples) | {"peak_rss_mb": [machine.peak_rss_mb()]}
+    (folder / "run.json").write_text(json.dumps(record | {"versions": versions} | more))

@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 from densedemo.bench.programs import common
-from densedemo.runtime import startup
+from densedemo.runtime import loading
 
 
 def main() -> None:
@@ -14,29 +14,27 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--xla", action="store_true")
     args = parser.parse_args()
-    startup.load_tensorflow(verbose=False)
+    loading.load_tensorflow(verbose=False)
     import tensorflow as tf
 
-    widths, samples = (
-        [args.inputs, *[args.dense_units] * args.num_dense_layers, 1],
-        args.global_batch_size,
-    )
+    samples = args.global_batch_size
+    widths = [args.inputs, *[args.dense_units] * args.num_dense_layers, 1]
     layers = [
         [tf.random.normal(shape) for shape in ([samples, a], [a, b], [samples, b])]
         for a, b in pairwise(widths)
     ]
 
     @tf.function(autograph=False, jit_compile=args.xla)
-    def products(x: Any, kernel: Any, slope: Any) -> Any:
-        return (
-            x @ kernel,
-            tf.matmul(x, slope, transpose_a=True),
-            tf.matmul(slope, kernel, transpose_b=True),
-        )
+    def products(inputs: Any, kernel: Any, upstream: Any) -> Any:
+        kernel_gradient = tf.matmul(inputs, upstream, transpose_a=True)
+        input_gradient = tf.matmul(upstream, kernel, transpose_b=True)
+        return inputs @ kernel, kernel_gradient, input_gradient
 
-    seconds, _ = common.time_steps(
-        lambda _: [len(products(*layer)) for layer in layers], args.steps
-    )
+    def step(_: int) -> None:
+        for layer in layers:
+            products(*layer)
+
+    seconds, _ = common.time_steps(step, args.steps)
     common.write_record(args.output_dir, seconds, samples, ["tensorflow"])
 
 

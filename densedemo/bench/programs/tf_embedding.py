@@ -3,18 +3,15 @@
 import argparse
 from typing import Any
 
+import densedemo
+from densedemo import startup
 from densedemo.bench.programs import common
-from densedemo.runtime import startup
+from densedemo.runtime.settings import Settings
 
 
-def our_step(args: argparse.Namespace, cluster: Any) -> Any:
+def our_step(args: argparse.Namespace) -> Any:
     import tensorflow as tf
 
-    import densedemo
-    from densedemo.embedding.engines.base import activate
-    from densedemo.embedding.engines.sharded import ShardedEngine
-
-    activate(ShardedEngine(cluster, kernels=args.engine))
     table = densedemo.Table("table", args.width, rows=None if args.growing else args.rows)
     layer = densedemo.Embedding(table, "sum" if args.bag else None)
     optimizer, weights = densedemo.Optimizer(args.optimizer, common.RATE), layer.trainable_weights
@@ -48,10 +45,8 @@ def keras_step(args: argparse.Namespace) -> Any:
     summed = tf.function(tf.math.unsorted_segment_sum, jit_compile=True)
 
     def step(keys: Any, upstream: Any) -> Any:
-        vectors, gradient = (
-            tf.gather(table, keys),
-            tf.IndexedSlices(upstream, keys, tf.shape(table)),
-        )
+        vectors = tf.gather(table, keys)
+        gradient = tf.IndexedSlices(upstream, keys, tf.shape(table))
         dense = args.engine == "keras_xla"
         optimizer.apply([summed(upstream, keys, args.rows) if dense else gradient], [table])
         return vectors
@@ -61,12 +56,14 @@ def keras_step(args: argparse.Namespace) -> Any:
 
 def main() -> None:
     args = common.embedding_arguments(["native", "portable", "keras", "keras_xla"])
-    cluster = startup.join("mirrored", "cpu", verbose=False)
+    stock = args.engine.startswith("keras")
+    startup.start(Settings("mirrored", "cpu", kernels="portable" if stock else args.engine))
     import tensorflow as tf
 
-    step = keras_step(args) if args.engine.startswith("keras") else our_step(args, cluster)
+    step = keras_step(args) if stock else our_step(args)
     compiled = tf.function(step, autograph=False)
-    batches, upstream = tf.nest.map_structure(tf.constant, common.embedding_inputs(args))
+    inputs = common.embedding_inputs(args.rows, args.width, args.keys, args.distribution, args.bag)
+    batches, upstream = tf.nest.map_structure(tf.constant, inputs)
     seconds, _ = common.time_steps(
         lambda i: compiled(batches[i % len(batches)], upstream).shape, args.steps
     )

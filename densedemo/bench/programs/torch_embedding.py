@@ -55,7 +55,9 @@ def main() -> None:
     if args.growing:
         raise SystemExit("PyTorch and FBGEMM have no growing table")
     torch.set_num_threads(machine.usable_cores())
-    keys, gradient = common.embedding_inputs(args)
+    keys, gradient = common.embedding_inputs(
+        args.rows, args.width, args.keys, args.distribution, args.bag
+    )
     batches, upstream = list(map(torch.from_numpy, keys)), torch.from_numpy(gradient)
     offsets = torch.arange(len(upstream) + 1) * (args.bag or 1)
     step = (fbgemm_step if args.engine == "fbgemm" else sparse_step)(args, offsets)

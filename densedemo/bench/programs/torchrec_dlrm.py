@@ -28,9 +28,8 @@ def batches_of(file: DataFile, args: argparse.Namespace, rank: int, names: list[
         first = step * args.global_batch_size + rank * share
         samples = file.read(slice(first, first + share))
         keys = torch.from_numpy((samples["keys"][:, :, 0].astype(np.int64) - lows).T.ravel())
-        sparse = torchrec.KeyedJaggedTensor.from_lengths_sync(
-            names, keys, torch.ones(len(keys), dtype=torch.int32)
-        )
+        lengths = torch.ones(len(keys), dtype=torch.int32)
+        sparse = torchrec.KeyedJaggedTensor.from_lengths_sync(names, keys, lengths)
         labels = torch.from_numpy(samples["labels"]).float()
         batches.append((torch.from_numpy(samples["floats"]), sparse, labels))
     return batches
@@ -39,8 +38,8 @@ def batches_of(file: DataFile, args: argparse.Namespace, rank: int, names: list[
 def work(rank: int, args: argparse.Namespace) -> None:
     use_allocator()
     torch.set_num_threads(max(1, machine.usable_cores() // args.workers))
-    meeting = (args.output_dir / "rendezvous").resolve().as_uri()
-    dist.init_process_group("gloo", meeting, rank=rank, world_size=args.workers)
+    rendezvous = (args.output_dir / "rendezvous").resolve().as_uri()
+    dist.init_process_group("gloo", rendezvous, rank=rank, world_size=args.workers)
     file, width = open_data_file(args.data_filename), args.embedding_vec_size
     sizes = [high - low for low, high in file.schema.key_ranges or ()]
     names = [f"slot_{i}" for i in range(len(sizes))]

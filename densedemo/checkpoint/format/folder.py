@@ -20,8 +20,8 @@ from densedemo.files import sync, writing
 BEST = "best"
 _NAME = re.compile(r"step-([0-9]+)(?:\.([0-9]+))?")
 _UNFINISHED = ".unfinished-"
-_FALLING = r"loss|error|entropy|(^|_)(r?mse|mae)$"
-_RISING = r"auc|accuracy|precision|recall|f1|ndcg|hr_at"
+_LOWER_IS_BETTER = r"loss|error|entropy|(^|_)(r?mse|mae)$"
+_HIGHER_IS_BETTER = r"auc|accuracy|precision|recall|f1|ndcg|hr_at"
 
 
 def has_step_name(path: Path) -> bool:
@@ -33,6 +33,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def order(checkpoint: Path) -> tuple[int, int]:
+    """Its step, and how often that step was saved before."""
     match = _NAME.fullmatch(checkpoint.name)
     assert match
     return int(match[1]), int(match[2] or 0)
@@ -41,7 +42,7 @@ def order(checkpoint: Path) -> tuple[int, int]:
 def checkpoints_in(folder: Path) -> list[Path]:
     """Newest first. They may be damaged."""
     try:
-        found = [path for path in folder.iterdir() if _NAME.fullmatch(path.name)]
+        found = [path for path in folder.iterdir() if has_step_name(path)]
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
@@ -56,6 +57,12 @@ def is_checkpoint(path: Path) -> bool:
 def candidates(path: Path) -> list[Path]:
     """The checkpoint itself, or those of a folder."""
     return [path] if is_checkpoint(path) else checkpoints_in(path)
+
+
+def newest(path: Path) -> Path:
+    if not (found := candidates(path)):
+        raise none_found(path)
+    return found[0]
 
 
 def none_found(path: Path) -> DenseDemoError:
@@ -78,10 +85,10 @@ def abandon(unfinished: Path) -> None:
 
 
 def commit(unfinished: Path, manifest: Manifest) -> Path:
-    """For when all other files are synced. One rename makes the checkpoint exist."""
+    """Writes the manifest, once all other files are synced. One rename publishes the checkpoint."""
     folder = unfinished.parent
     # A step that is saved again gets a new name, so that there is never a moment without it.
-    same_step = [path for path in checkpoints_in(folder) if step_of(path) == manifest.step]
+    same_step = _saves_of(folder, manifest.step)
     again = f".{order(same_step[0])[1] + 1}" if same_step else ""
     final = folder / f"step-{manifest.step:09d}{again}"
     with writing(final):
@@ -105,8 +112,8 @@ def goal_of(keep_best: str) -> tuple[str, bool]:
     """A metric's name, and whether it should fall."""
     if keep_best.startswith(("min:", "max:")):
         return keep_best[4:], keep_best.startswith("min:")
-    falls, rises = (bool(re.search(names, keep_best.lower())) for names in (_FALLING, _RISING))
-    if falls == rises:
+    falls = bool(re.search(_LOWER_IS_BETTER, keep_best.lower()))
+    if falls == bool(re.search(_HIGHER_IS_BETTER, keep_best.lower())):
         raise DenseDemoError(
             f"it is not known whether {keep_best} should fall or rise. "
             f"Write min:{keep_best} or max:{keep_best}."
@@ -119,10 +126,9 @@ def is_better(keep_best: str, value: float, than: float | None) -> bool:
 
 
 def metrics_at(folder: Path, step: int) -> dict[str, float]:
-    for path in checkpoints_in(folder):
+    for path in _saves_of(folder, step):
         with suppress(DenseDemoError):
-            if step_of(path) == step:
-                return read_manifest(path).notes.get("metrics", {})
+            return read_manifest(path).notes.get("metrics", {})
     return {}
 
 
@@ -142,7 +148,7 @@ def prune(folder: Path, keep: int | None, keep_best: str | None) -> None:
     link, best = folder / BEST, best_in(folder, keep_best)[0] if keep_best else None
     if not best and link.is_symlink() and _NAME.fullmatch(os.readlink(link)):
         step = step_of(Path(os.readlink(link)))  # which may have been saved again, under a new name
-        best = next((path for path in checkpoints_in(folder) if step_of(path) == step), None)
+        best = next(iter(_saves_of(folder, step)), None)
     if best:
         with suppress(OSError):  # some file systems have no links
             (fresh := _hidden_name(folder)).symlink_to(best.name)
@@ -151,6 +157,10 @@ def prune(folder: Path, keep: int | None, keep_best: str | None) -> None:
         for path in checkpoints_in(folder)[keep:] if keep else []:
             if path != best:
                 _remove(path)
+
+
+def _saves_of(folder: Path, step: int) -> list[Path]:
+    return [path for path in checkpoints_in(folder) if step_of(path) == step]
 
 
 def _remove(checkpoint: Path) -> None:

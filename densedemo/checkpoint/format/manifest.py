@@ -6,8 +6,9 @@ import re
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from densedemo.errors import DenseDemoError
@@ -15,12 +16,11 @@ from densedemo.errors import DenseDemoError
 VERSION = 1
 MANIFEST = "checkpoint.json"
 ARRAYS = "arrays.bin"
-ARRAY_TYPES = (
-    *("bool", "float16", "float32", "float64"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-)
+ARRAY_TYPES = r"\A(bool|float(16|32|64)|u?int(8|16|32|64))\Z"
 _HEAD = re.compile(rb'\{"crc32": "([0-9a-f]{8})", ("version": ([0-9]{1,9}),)')
-_MOST_MANIFEST_BYTES = _MOST_PIECE_BYTES = 1 << 28
+_MAX_MANIFEST_BYTES = _MAX_PIECE_BYTES = 1 << 28
+
+Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
 class DamagedError(DenseDemoError):
@@ -28,17 +28,17 @@ class DamagedError(DenseDemoError):
 
     def __init__(self, path: Path, what: str) -> None:
         super().__init__(f"{path} {what}. Copy the checkpoint again, or use an older one.")
-        self.fact = f"{path} {what}"
+        self.fact = f"{path} {what}"  # the message without its advice
 
 
 @dataclass(frozen=True)
 class TableInfo:
     name: str
-    width: int
-    rows: int | None  # of a fixed table
+    width: Size
+    rows: Size | None  # of a fixed table
     first_key: int
-    init_scale: float
-    state: dict[str, int]  # the widths of the matrices of optimizer state
+    init_scale: int | float
+    state: dict[str, Size]  # the widths of the matrices of optimizer state
 
     @property
     def widths(self) -> list[int]:
@@ -53,8 +53,8 @@ class TableInfo:
 class Piece:
     """Some rows of one table: their keys, then each matrix."""
 
-    table: int
-    rows: int
+    table: Size
+    rows: Size
     smallest_key: int
     largest_key: int
     crc32: int
@@ -63,8 +63,8 @@ class Piece:
 @dataclass(frozen=True)
 class ArrayInfo:
     name: str
-    dtype: str
-    shape: list[int]
+    dtype: Annotated[str, msgspec.Meta(pattern=ARRAY_TYPES)]
+    shape: list[Size]
     crc32: int
 
     @property
@@ -74,11 +74,11 @@ class ArrayInfo:
 
 @dataclass(frozen=True)
 class Manifest:
-    step: int
+    step: Size
     seed: int
     optimizer: str | None
     tables: list[TableInfo]
-    parts: list[list[Piece]]  # by worker
+    parts: Annotated[list[list[Piece]], msgspec.Meta(min_length=1)]  # by worker
     arrays: list[ArrayInfo]
     notes: dict[str, Any]
 
@@ -95,14 +95,14 @@ class Manifest:
         return sizes
 
     def encode(self) -> bytes:
-        return sealed({"version": VERSION, **asdict(self)})
+        return with_checksum({"version": VERSION, **asdict(self)})
 
 
 def part_name(rank: int) -> str:
     return f"rows-{rank:05d}.bin"
 
 
-def sealed(fields: dict[str, Any]) -> bytes:
+def with_checksum(fields: dict[str, Any]) -> bytes:
     """JSON whose first field is the checksum of all the bytes after it."""
     rest = json.dumps(fields, allow_nan=False).encode()[1:] + b"\n"
     return b'{"crc32": "%08x", ' % zlib.crc32(rest) + rest
@@ -125,7 +125,7 @@ def unreadable(path: Path, error: OSError) -> DenseDemoError:
 def read_manifest(folder: Path) -> Manifest:
     """Every size in the result is that of a file in the folder, so it is safe to allocate."""
     path = folder / MANIFEST
-    if size_of(path) > _MOST_MANIFEST_BYTES:
+    if size_of(path) > _MAX_MANIFEST_BYTES:
         raise DamagedError(path, "is far too large for a manifest")
     try:
         text = path.read_bytes()
@@ -140,8 +140,8 @@ def read_manifest(folder: Path) -> Manifest:
     if not head or zlib.crc32(text[head.start(2) :]) != int(head[1], 16):
         raise DamagedError(path, "fails its checksum")
     try:
-        manifest = _parse(json.loads(text))
-    except (ValueError, TypeError, KeyError, AttributeError, IndexError, RecursionError) as error:
+        manifest = _parse(text)
+    except (msgspec.ValidationError, ValueError, IndexError, RecursionError) as error:
         raise DamagedError(path, f"makes no sense ({error})") from error
     for name, wanted in manifest.file_sizes().items():
         if (size := size_of(folder / name)) != wanted:
@@ -149,30 +149,17 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def _parse(fields: dict[str, Any]) -> Manifest:
-    manifest = Manifest(
-        fields["step"],
-        fields["seed"],
-        fields["optimizer"],
-        [TableInfo(**table) for table in fields["tables"]],
-        [[Piece(**piece) for piece in part] for part in fields["parts"]],
-        [ArrayInfo(**array) for array in fields["arrays"]],
-        dict(fields["notes"]),
-    )
+def _parse(text: bytes) -> Manifest:
+    fields = json.loads(text)  # msgspec's decoder refuses the lone surrogates that names may have
+    manifest = msgspec.convert(fields, Manifest)
+    for name in ("tables", "parts", "arrays"):  # in a dataclass, msgspec ignores unknown fields
+        if msgspec.to_builtins(getattr(manifest, name)) != fields[name]:
+            raise ValueError(f"its {name} have unknown fields")
     pieces = [piece for part in manifest.parts for piece in part]
-    sizes = [manifest.step, *(size for array in manifest.arrays for size in array.shape)]
-    sizes += [size for table in manifest.tables for size in (*table.widths, table.rows or 0)]
-    sizes += [size for piece in pieces for size in (piece.table, piece.rows)]
-    if not manifest.parts or not all(type(size) is int and 0 <= size < 2**62 for size in sizes):
-        raise ValueError("impossible size")
-    if any(array.dtype not in ARRAY_TYPES for array in manifest.arrays):
-        raise ValueError("unknown type")
-    if any(max(p.rows, 1) * manifest.tables[p.table].row_bytes > _MOST_PIECE_BYTES for p in pieces):
+    if any(max(p.rows, 1) * manifest.tables[p.table].row_bytes > _MAX_PIECE_BYTES for p in pieces):
         raise ValueError("a piece is too large")
     for number, table in enumerate(manifest.tables):
-        if table.row_bytes > _MOST_PIECE_BYTES or table.rows not in (
-            None,
-            manifest.row_count(number),
-        ):
+        stored = manifest.row_count(number)
+        if table.row_bytes > _MAX_PIECE_BYTES or table.rows not in (None, stored):
             raise ValueError(f"the size of table {table.name!r} is not that of its pieces")
     return manifest

@@ -1,10 +1,12 @@
 """Writes and reads the binary files of a checkpoint, one piece in memory at a time."""
 
-import math
+import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -28,31 +30,34 @@ TableRows = tuple[int, np.ndarray, list[np.ndarray]]  # a table's number, keys, 
 def write_part(
     folder: Path, rank: int, names: Sequence[str], rows: Iterable[TableRows]
 ) -> list[Piece]:
-    path, pieces = folder / part_name(rank), []
-    with writing(path):
-        with open(path, "wb") as file:
-            for table, keys, matrices in rows:
-                crc = 0
-                for array in (keys, *matrices):
-                    data = _finite_bytes(array, f"table {names[table]!r}")
-                    file.write(data)
-                    crc = zlib.crc32(data, crc)
-                pieces.append(Piece(table, len(keys), int(keys.min()), int(keys.max()), crc))
-        sync(path)
+    pieces = []
+    with _durable_file(folder / part_name(rank)) as file:
+        for table, keys, matrices in rows:
+            crc = 0
+            for array in (keys, *matrices):
+                file.write(data := _finite_bytes(array, f"table {names[table]!r}"))
+                crc = zlib.crc32(data, crc)
+            pieces.append(Piece(table, len(keys), int(keys.min()), int(keys.max()), crc))
     return pieces
 
 
 def write_arrays(folder: Path, arrays: Iterable[tuple[str, np.ndarray]]) -> list[ArrayInfo]:
-    path, written = folder / ARRAYS, []
+    written = []
+    with _durable_file(folder / ARRAYS) as file:
+        for name, array in arrays:
+            # bfloat16 is no NumPy type, and float32 holds it exactly.
+            plain = array if re.match(ARRAY_TYPES, array.dtype.name) else array.astype(np.float32)
+            file.write(data := _finite_bytes(plain, name))
+            written.append(ArrayInfo(name, plain.dtype.name, [*plain.shape], zlib.crc32(data)))
+    return written
+
+
+@contextmanager
+def _durable_file(path: Path) -> Iterator[BinaryIO]:
     with writing(path):
         with open(path, "wb") as file:
-            for name, array in arrays:
-                # bfloat16 is no NumPy type, and float32 holds it exactly.
-                plain = array if array.dtype.name in ARRAY_TYPES else array.astype(np.float32)
-                file.write(data := _finite_bytes(plain, name))
-                written.append(ArrayInfo(name, plain.dtype.name, [*plain.shape], zlib.crc32(data)))
+            yield file
         sync(path)
-    return written
 
 
 def _finite_bytes(array: np.ndarray, name: str) -> memoryview:
@@ -96,18 +101,12 @@ class Checkpoint:
                 if only in (None, piece.table):
                     data = self._read(part_name(rank), offset, count * table.row_bytes, piece.crc32)
                     floats = np.frombuffer(data, "<f4", offset=8 * count)
-                    runs = np.split(floats, np.cumsum(table.widths[:-1], dtype=np.int64) * count)
+                    flat = np.split(floats, np.cumsum(table.widths[:-1], dtype=np.int64) * count)
                     matrices = [
-                        r.reshape(count, w) for r, w in zip(runs, table.widths, strict=True)
+                        m.reshape(count, w) for m, w in zip(flat, table.widths, strict=True)
                     ]
                     yield piece.table, np.frombuffer(data, "<i8", count), matrices
                 offset += count * table.row_bytes
-
-    def parts_for(self, ranks: Collection[int], workers: int) -> list[int]:
-        """The files that can hold keys of these workers: on the same count, only their own."""
-        common = math.gcd(workers, len(self.manifest.parts))
-        wanted = {rank % common for rank in ranks}
-        return [part for part in range(len(self.manifest.parts)) if part % common in wanted]
 
     def verify(self, index: int = 0, count: int = 1) -> None:
         """Reads one of `count` equal shares of the files."""

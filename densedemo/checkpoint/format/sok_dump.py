@@ -2,13 +2,13 @@
 
 import glob
 import re
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-_HEADER_BYTES = 296
-_KIND, _TYPE = slice(256, 260), slice(292, 296)
+_HEADER = struct.Struct(">256xI32xI")  # the kind of file (0: keys, 1: weights), and its type
 _TYPES = ("<i4", "<i8", "<u4", "<u8", "<f2", "<f4", "<f8")
 
 
@@ -30,37 +30,31 @@ def state_files(prefix: str) -> list[str]:
 
 
 def read(prefix: str, step: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    (keys, key_type, count), (weights, weight_type, floats) = (
-        _header(Path(f"{prefix}-{name}"), kind) for kind, name in enumerate(("key", "weight"))
-    )
+    """The keys and their vectors, in pieces of `step` rows."""
+    key_type, count = _read_header(Path(f"{prefix}-key"), kind=0)
+    weight_type, floats = _read_header(Path(f"{prefix}-weight"), kind=1)
     width, spare = divmod(floats, count) if count else (0, floats)
     if spare:
         raise ValueError(f"{floats:,} weights do not divide among {count:,} keys")
-    for start in range(0, count, step):
-        rows = min(step, count - start)
-        offsets = [
-            _HEADER_BYTES + start * n for n in (key_type.itemsize, width * weight_type.itemsize)
-        ]
-        yield (
-            np.fromfile(keys, key_type, rows, offset=offsets[0]),
-            np.fromfile(weights, weight_type, rows * width, offset=offsets[1]).reshape(rows, width),
-        )
+    with open(f"{prefix}-key", "rb") as key_file, open(f"{prefix}-weight", "rb") as weight_file:
+        key_file.seek(_HEADER.size)
+        weight_file.seek(_HEADER.size)
+        while len(keys := np.fromfile(key_file, key_type, min(step, count))):
+            weights = np.fromfile(weight_file, weight_type, len(keys) * width)
+            yield keys, weights.reshape(len(keys), width)
 
 
-def _header(path: Path, kind: int) -> tuple[Path, np.dtype, int]:
+def _read_header(path: Path, kind: int) -> tuple[np.dtype, int]:
+    """The type of the file's numbers, and their count."""
     if not path.exists():
         raise ValueError(f"{path} is missing")
     with open(path, "rb") as file:
-        header = file.read(_HEADER_BYTES)
-    code = int.from_bytes(header[_TYPE], "big")
-    if (
-        len(header) < _HEADER_BYTES
-        or int.from_bytes(header[_KIND], "big") != kind
-        or code >= len(_TYPES)
-    ):
+        header = file.read(_HEADER.size)
+    found, code = _HEADER.unpack(header) if len(header) == _HEADER.size else (None, 0)
+    if found != kind or code >= len(_TYPES):
         raise ValueError(f"{path} does not start with SOK's header for such a file")
     dtype = np.dtype(_TYPES[code])
-    count, spare = divmod(path.stat().st_size - _HEADER_BYTES, dtype.itemsize)
+    count, spare = divmod(path.stat().st_size - _HEADER.size, dtype.itemsize)
     if spare:
         raise ValueError(f"{path} is cut short")
-    return path, dtype, count
+    return dtype, count

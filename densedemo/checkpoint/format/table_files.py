@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from numpy.lib import format as npy
 
 from densedemo.checkpoint.format import sok_dump
+from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.errors import DenseDemoError
 from densedemo.files import staged
 
@@ -22,25 +23,27 @@ _PIECE_FLOATS = 1 << 21
 _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, pa.ArrowException)
 
 
-def write_vectors(path: Path, rows: int, width: int, pieces: Callable[[], Vectors]) -> None:
+def export_table(checkpoint: Checkpoint, table: int, path: Path) -> int:
+    """Writes the table with this number as NumPy or Parquet, and returns its count of rows."""
     if path.suffix.lower() not in (".npz", ".parquet"):
         raise DenseDemoError(f"{path} must end in .npz or .parquet, which chooses the format.")
+    rows, width = checkpoint.manifest.row_count(table), checkpoint.manifest.tables[table].width
     with staged(path) as temporary:
         if path.suffix.lower() == ".parquet":
             schema = pa.schema({"key": pa.int64(), "vector": pa.list_(pa.float32(), width)})
             with pq.ParquetWriter(temporary, schema, use_dictionary=False) as writer:
-                for keys, values in pieces():
+                for _, keys, (values, *_state) in checkpoint.rows(only=table):
                     vectors = pa.FixedSizeListArray.from_arrays(values.ravel(), width)
                     writer.write_table(pa.table([keys, vectors], schema))
-            return
-        members = [("keys", "<i8", (rows,)), ("values", "<f4", (rows, width))]
+            return rows
         with zipfile.ZipFile(temporary, "w") as archive:
-            for column, (name, dtype, shape) in enumerate(members):
+            for name, dtype, shape in [("keys", "<i8", (rows,)), ("values", "<f4", (rows, width))]:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                     header = {"descr": dtype, "fortran_order": False, "shape": shape}
                     npy.write_array_header_1_0(file, header)
-                    for piece in pieces():
-                        file.write(piece[column].tobytes())
+                    for _, keys, (values, *_state) in checkpoint.rows(only=table):
+                        file.write((keys if name == "keys" else values).tobytes())
+    return rows
 
 
 def read_vectors(path: Path, table: str, width: int) -> Vectors:
@@ -57,8 +60,8 @@ def read_vectors(path: Path, table: str, width: int) -> Vectors:
                 )
             with np.errstate(over="ignore"):
                 floats = values.astype(np.float32)
-            for key in keys[~np.isfinite(floats).all(axis=1)]:
-                raise ValueError(f"the vector of key {key} is not finite")
+            if not (finite := np.isfinite(floats).all(axis=1)).all():
+                raise ValueError(f"the vector of key {keys[~finite][0]} is not finite")
             yield keys.astype(np.int64), floats
     except _UNREADABLE as error:
         reason = getattr(error, "strerror", None) or error
@@ -88,20 +91,19 @@ def _from_npz(path: Path, table: str, step: int) -> Vectors:
             found = ", ".join(name.removesuffix(".npy") for name in members)
             raise ValueError(f"it needs the arrays keys and values, and has {found}")
         (count, keys), (rows, values) = (
-            _runs(stack.enter_context(archive.open(name)), archive.getinfo(name).file_size, step)
-            for name in names
+            _read_npy(stack.enter_context(archive.open(n)), archive.getinfo(n).file_size, step)
+            for n in names
         )
         if count != rows:
             raise ValueError(f"it has {count:,} keys and {rows:,} vectors")
         yield from zip(keys, values, strict=True)
 
 
-def _runs(file: IO[bytes], size: int, step: int) -> tuple[int, Iterator[np.ndarray]]:
-    """The length of an .npy array, and its rows."""
-    first = npy.read_magic(file) == (1, 0)
-    shape, by_columns, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
-        file
-    )
+def _read_npy(file: IO[bytes], size: int, step: int) -> tuple[int, Iterator[np.ndarray]]:
+    """The length of an .npy array of `size` bytes, and its rows in pieces of `step`."""
+    version_1 = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if version_1 else npy.read_array_header_2_0
+    shape, by_columns, dtype = read_header(file)
     row_bytes = dtype.itemsize * int(np.prod(shape[1:], dtype=object))
     if dtype.hasobject or not shape or shape[0] * row_bytes > size:
         raise ValueError(f"it claims an array of {dtype} {shape}, which it cannot hold as numbers")
@@ -109,8 +111,8 @@ def _runs(file: IO[bytes], size: int, step: int) -> tuple[int, Iterator[np.ndarr
     if by_columns:
         whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
         return shape[0], (whole[start : start + step] for start in starts)
-    runs = (np.frombuffer(file.read(step * row_bytes), dtype) for _ in starts)
-    return shape[0], (run.reshape(-1, *shape[1:]) for run in runs)
+    pieces = (np.frombuffer(file.read(step * row_bytes), dtype) for _ in starts)
+    return shape[0], (piece.reshape(-1, *shape[1:]) for piece in pieces)
 
 
 def _from_parquet(path: Path, step: int) -> Vectors:

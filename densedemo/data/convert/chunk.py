@@ -1,6 +1,7 @@
 """Rows of a raw file as columns of text, and their conversion to numbers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,15 +19,22 @@ _SHOWN_CHARACTERS = 40
 @dataclass(frozen=True, order=True)
 class BadRow:
     line: int  # in a Parquet file, the row
-    complaint: str
+    reason: str
 
 
-def flags(mask: pa.Array) -> np.ndarray:
+def as_mask(mask: pa.Array) -> np.ndarray:
     return np.asarray(mask.to_numpy(zero_copy_only=False), bool)
 
 
+def is_missing(cells: pa.Array) -> np.ndarray:
+    return as_mask(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING)))
+
+
 class Chunk:
-    """Each reading method notes the rows that it cannot read, and gives them a harmless value."""
+    """Each reading method notes the rows that it cannot read, and gives them a harmless value.
+
+    `lines` gives each row's line number; it is slow, and called only to report a bad row.
+    """
 
     def __init__(
         self,
@@ -57,8 +65,8 @@ class Chunk:
     def first_bad_row(self) -> BadRow:
         candidates = self._malformed[:1]
         if self._first_bad:
-            row, complaint = self._first_bad
-            candidates.append(BadRow(self._lines()[row], complaint))
+            row, reason = self._first_bad
+            candidates.append(BadRow(self._lines()[row], reason))
         return min(candidates)
 
     def reject(self, rows: np.ndarray, column: int, wanted: str) -> None:
@@ -91,20 +99,20 @@ class Chunk:
         return pc.replace_substring_regex(cells, rf"^(-?[0-9]+)[{marks}]0+$", r"\1")
 
     def numbers(self, column: int, blank: float | None = None, counts: bool = False) -> np.ndarray:
-        """Float64 values that also fit a float32. Without `blank`, a blank cell is bad.
+        """Float64 values that also fit a float32. A blank cell reads as `blank`, or is bad.
 
-        So is 3.157 among decimal commas, or among `counts` that are otherwise whole.
+        3.157 may mean 3157 among decimal commas, or among `counts` that are whole: it is bad too.
         """
-        values, missing = self._parse(self._columns[column])
+        cells = self._columns[column]
+        values, missing = self._parse(cells)
         if blank is not None:
             values[missing] = blank
         bad = ~(np.abs(values) <= np.finfo(np.float32).max)
         self.reject(bad, column, "a finite number")
-        cells = self._columns[column]
         decimal_commas = self._decimal_comma and pc.any(pc.match_substring(cells, ",")).as_py()
         fractions = np.where(bad, 0, values) % 1 != 0
         if decimal_commas or (counts and fractions.any()):
-            grouped = flags(pc.match_substring_regex(cells, r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"))
+            grouped = as_mask(pc.match_substring_regex(cells, r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"))
             if decimal_commas or grouped[fractions].all():
                 self.reject(grouped, column, "clear: the point may mark thousands or a fraction")
         return np.where(bad, 0.0, values) + 0.0  # adding zero turns -0 into 0
@@ -115,7 +123,7 @@ class Chunk:
             return pc.cast(cells, pa.int64()).to_numpy()
         except pa.ArrowInvalid:
             good = pc.match_substring_regex(cells, r"^-?[0-9]{1,18}$")
-            self.reject(~flags(good), column, "a whole number")
+            self.reject(~as_mask(good), column, "a whole number")
             return pc.cast(pc.if_else(good, cells, "0"), pa.int64()).to_numpy()
 
     def times(self, column: int) -> np.ndarray:
@@ -133,8 +141,8 @@ class Chunk:
         return values
 
     def expect_no_labels(self, column: int) -> None:
-        blank = pc.is_in(pc.utf8_lower(self._columns[column]), pa.array(MISSING))
-        self.reject(~flags(blank), column, "blank, though the file's first rows have no labels")
+        present = ~is_missing(self._columns[column])
+        self.reject(present, column, "blank, though the file's first rows have no labels")
 
     def labels(self, column: int) -> np.ndarray:
         cells = self._columns[column]
@@ -142,7 +150,7 @@ class Chunk:
         if np.isnan(values).any():
             lower = pc.utf8_lower(cells)
             for word, digit in LABEL_WORDS.items():
-                values[flags(pc.equal(lower, word))] = int(digit)
+                values[as_mask(pc.equal(lower, word))] = int(digit)
         self.reject((values != 0) & (values != 1), column, "a label (0 or 1)")
         return np.asarray(values == 1, np.uint8)
 
@@ -150,21 +158,18 @@ class Chunk:
         """The numbers, NaN where there is none, and which cells stand for a missing value."""
         if self._decimal_comma:
             cells = pc.replace_substring(cells, ",", ".")
-        missing = pc.equal(cells, "")
-        try:
-            values = pc.cast(pc.if_else(missing, None, cells), pa.float64())
-            plain = not pc.any(pc.is_nan(values)).as_py()
-        except pa.ArrowInvalid:
-            plain = False
-        if not plain:
-            missing = pc.is_in(pc.utf8_lower(cells), pa.array(MISSING))
-            numeric = pc.match_substring_regex(cells, NUMBER)
-            values = pc.cast(pc.if_else(numeric, cells, None), pa.float64())
-        return values.to_numpy(zero_copy_only=False, writable=True), flags(missing)
+        blank = pc.equal(cells, "")
+        with suppress(pa.ArrowInvalid):  # the fast way, if every cell is a number or blank
+            values = pc.cast(pc.if_else(blank, None, cells), pa.float64())
+            if not pc.any(pc.is_nan(values)).as_py():
+                return values.to_numpy(zero_copy_only=False, writable=True), as_mask(blank)
+        numeric = pc.match_substring_regex(cells, NUMBER)
+        values = pc.cast(pc.if_else(numeric, cells, None), pa.float64())
+        return values.to_numpy(zero_copy_only=False, writable=True), is_missing(cells)
 
     def _equal_to(self, cells: list[str]) -> np.ndarray:
         same = np.ones(len(self), bool)
         for column, cell in zip(self._columns, cells, strict=True):
             if same.any():
-                same &= flags(pc.equal(column, cell))
+                same &= as_mask(pc.equal(column, cell))
         return same

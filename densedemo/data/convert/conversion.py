@@ -1,17 +1,17 @@
 """What every converter does: open the inputs, stream their good rows, and write the result."""
 
-import argparse
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from densedemo import console
 from densedemo.data.convert.chunk import Chunk
-from densedemo.data.convert.layout import Expectation
+from densedemo.data.convert.layout import Hints
 from densedemo.data.convert.parquet import ParquetSource
 from densedemo.data.convert.text import TextSource
+from densedemo.data.header import Header
 from densedemo.data.paths import expand
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
@@ -22,53 +22,39 @@ from densedemo.files import check_writable, refuse_overwrite, staged
 Source = TextSource | ParquetSource
 
 
-def add_key_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--id_column",
-        metavar="COL",
-        help="a column, by name or number, for `predict` to carry through",
-    )
-    parser.add_argument(
-        "--buckets_per_slot",
-        type=console.number(int, lambda n: 0 < n <= 2**32, "between 1 and 2^32"),
-        metavar="N",
-        help="fold each slot's ids into N keys, so that a fixed table can hold them",
-    )
+@dataclass(frozen=True)
+class Options:
+    """What all converters take."""
 
-
-def with_buckets(schema: Schema, buckets: int | None) -> Schema:
-    slots = range(schema.slots + schema.lists)
-    return (
-        schema.with_ranges([(s * buckets, (s + 1) * buckets) for s in slots]) if buckets else schema
-    )
+    inputs: Sequence[str]  # files or globs
+    output: str
+    skip_bad_rows: bool = False
+    id_column: str | None = None  # by name or number
+    buckets: int | None = None  # fold each slot's ids into this many keys
 
 
 class Conversion:
-    def __init__(self, args: argparse.Namespace, expected: Expectation) -> None:
-        paths = expand(args.inputs)
-        refuse_overwrite(args.output, paths)
-        self._id_column: str | None = (getattr(args, "id_column", None) or "").strip() or None
-        self.sources = [_open_source(path, expected) for path in paths]
-        wanted = self._id_column
-        self._id_places = [
-            find_column(s, "id_column", wanted) if wanted else None for s in self.sources
-        ]
-        check_writable(args.output)
-        self._output, self._skip_bad_rows = args.output, args.skip_bad_rows
+    def __init__(self, options: Options, hints: Hints) -> None:
+        paths = expand(options.inputs)
+        refuse_overwrite(options.output, paths)
+        self._options, self.sources = options, [_open_source(path, hints) for path in paths]
+        self._id_columns: dict[Source, int] = {}
+        if name := (options.id_column or "").strip():
+            self._id_columns = {s: find_column(s, "id_column", name) for s in self.sources}
+        check_writable(options.output)
         self._bad_rows, self._first_bad_row = 0, ""
 
     def rows(self, parsers: Sequence[Callable[[Chunk], Samples]]) -> Iterator[Samples]:
         """The good rows of all sources, each read by its own parser."""
         sizes = [os.path.getsize(source.path) for source in self.sources]
         done = good_rows = 0
-        with console.progress(sum(sizes), "B", self._output) as bar:
-            inputs = zip(self.sources, sizes, parsers, self._id_places, strict=True)
-            for source, size, parse, id_place in inputs:
+        with console.progress(sum(sizes), "B", self._options.output) as bar:
+            for source, size, parse in zip(self.sources, sizes, parsers, strict=True):
                 for chunk, position in source.chunks():
                     if len(chunk):
                         samples, good = parse(chunk), chunk.good_rows()
-                        if id_place is not None:
-                            samples["ids"] = chunk.utf8(id_place)
+                        if self._id_columns:
+                            samples["ids"] = chunk.utf8(self._id_columns[source])
                         good_rows += int(good.sum())
                         yield {name: column[good] for name, column in samples.items()}
                     self._note_bad_rows(source, chunk)
@@ -77,21 +63,20 @@ class Conversion:
         if not good_rows:
             raise DenseDemoError(f"the input has no good row. {self._first_bad_row}".strip())
 
-    def write(
-        self,
-        schema: Schema,
-        chunks: Iterable[Samples],
-        extras: Mapping[str, np.ndarray] | None = None,
-    ) -> None:
-        if (place := self._id_places[0]) is not None:
-            header = self.sources[0].header
-            schema = replace(schema, id_column=(header and header[place]) or "id")
-        with staged(self._output) as path:
-            samples = write_samples(path, schema, chunks, extras=extras)
+    def write(self, schema: Schema, chunks: Iterable[Samples], **extras: np.ndarray) -> Header:
+        """Completes the schema from the options, and writes the output."""
+        if buckets := self._options.buckets:
+            slots = range(schema.slots + schema.lists)
+            schema = schema.with_ranges([(s * buckets, (s + 1) * buckets) for s in slots])
+        if self._id_columns:
+            header, column = self.sources[0].header, self._id_columns[self.sources[0]]
+            schema = replace(schema, id_column=(header and header[column]) or "id")
+        with staged(self._options.output) as path:
+            written = write_samples(path, schema, chunks, extras=extras)
         if self._bad_rows:
             rows = f"{self._bad_rows:,} bad row{'s' * (self._bad_rows > 1)}"
             console.warn(f"Skipped {rows}. The first: {self._first_bad_row}")
-        console.info(f"Wrote {samples:,} samples ({schema.describe()}) to {self._output}")
+        return written
 
     def all_labelled(self, labelled: Sequence[bool]) -> bool:
         """Whether the sources have labels. They must agree."""
@@ -105,13 +90,14 @@ class Conversion:
     def _note_bad_rows(self, source: Source, chunk: Chunk) -> None:
         if chunk.bad_count() and not self._bad_rows:
             row = chunk.first_bad_row()
-            self._first_bad_row = f"{source.path}, {source.unit} {row.line}, {row.complaint}."
-            if not self._skip_bad_rows:
+            self._first_bad_row = f"{source.path}, {source.unit} {row.line}, {row.reason}."
+            if not self._options.skip_bad_rows:
                 raise DenseDemoError(f"{self._first_bad_row} Mend it, or pass --skip_bad_rows.")
         self._bad_rows += chunk.bad_count()
 
 
-def find_column(source: Source, role: str, name: str) -> int:
+def find_column(source: Source, flag: str, name: str) -> int:
+    """The index of the column with this name, in any letter case, or this number from 1."""
     header = source.header or []
     matches = [i for i, cell in enumerate(header) if cell == name]
     matches = matches or [i for i, cell in enumerate(header) if cell.lower() == name.lower()]
@@ -123,21 +109,21 @@ def find_column(source: Source, role: str, name: str) -> int:
     if matches or (name.isdecimal() and 1 <= int(name) <= source.width):
         return matches[0] if matches else int(name) - 1
     if header:
-        cure = f"Its columns are: {', '.join(header)}."
+        advice = f"Its columns are: {', '.join(header)}."
     else:
-        cure = f"No header was found, so give numbers from 1 to {source.width}."
-    cure += " For rows without labels, leave out --label." if role == "label" else ""
-    raise DenseDemoError(f"{source.path} has no column {name!r} for --{role}. {cure}")
+        advice = f"No header was found, so give numbers from 1 to {source.width}."
+    advice += " For rows without labels, leave out --label." if flag == "label" else ""
+    raise DenseDemoError(f"{source.path} has no column {name!r} for --{flag}. {advice}")
 
 
-def _open_source(path: str, expected: Expectation) -> Source:
+def _open_source(path: str, hints: Hints) -> Source:
     if not os.path.exists(path):
         raise DenseDemoError(f"{path} does not exist. Check the name.")
     if not os.path.isfile(path):
         raise DenseDemoError(f"{path} is a folder or a pipe. Name the files themselves, or a glob.")
     with open(path, "rb") as file:
         is_parquet = file.read(4) == b"PAR1"
-    source = ParquetSource(path) if is_parquet else TextSource(path, expected)
+    source = ParquetSource(path) if is_parquet else TextSource(path, hints)
     if not source.width or not (source.header or source.sample):
         raise DenseDemoError(f"{path} is empty: it has no rows. Check the name, or copy it again.")
     return source

@@ -1,6 +1,5 @@
 """Criteo click logs: a label, 13 counts and 26 hexadecimal ids a row."""
 
-import argparse
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -9,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from densedemo.data.convert.chunk import LABEL_WORDS, MISSING, NUMBER, Chunk, flags
-from densedemo.data.convert.conversion import Conversion, Source, add_key_flags, with_buckets
-from densedemo.data.convert.layout import Expectation
+from densedemo.data.convert.chunk import LABEL_WORDS, MISSING, NUMBER, Chunk, is_missing
+from densedemo.data.convert.conversion import Conversion, Options, Source
+from densedemo.data.convert.layout import Hints
+from densedemo.data.header import Header
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
@@ -34,40 +34,19 @@ class _Columns:
     label: int | None
     floats: list[int]
     ids: list[int]
-    blank_label: int | None = None
+    blank_label: int | None = None  # a column for labels that has none
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_key_flags(parser)
-    parser.add_argument(
-        "--labels",
-        choices=["auto", "yes", "no"],
-        default="auto",
-        help="whether the column before the features is the label, where the file leaves a doubt",
-    )
-
-
-def run(args: argparse.Namespace) -> None:
-    conversion, buckets = (
-        Conversion(args, Expectation(min_columns=_FEATURES)),
-        args.buckets_per_slot,
-    )
-    layouts = [_find_columns(source, args.labels) for source in conversion.sources]
-    schema = Schema(
-        SLOTS,
-        1,
-        floats=FLOATS,
-        labels=conversion.all_labelled([layout.label is not None for layout in layouts]),
-        source={
-            "kind": "criteo",
-            "buckets_per_slot": buckets,
-            "keys": f"Criteo ids in {buckets} buckets" if buckets else "raw Criteo ids",
-        },
-    )
-    conversion.write(
-        with_buckets(schema, buckets),
-        conversion.rows([partial(_parse, c, buckets) for c in layouts]),
-    )
+def convert(options: Options, labels: bool | None = None) -> Header:
+    """`labels` says whether the column before the features is the label; None finds out."""
+    conversion, buckets = Conversion(options, Hints(min_columns=_FEATURES)), options.buckets
+    columns = [_find_columns(source, labels) for source in conversion.sources]
+    labelled = conversion.all_labelled([each.label is not None for each in columns])
+    # Files that are read together must agree in this text, so it is a format: never reword it.
+    keys = f"Criteo ids in {buckets} buckets" if buckets else "raw Criteo ids"
+    source = {"kind": "criteo", "buckets_per_slot": buckets, "keys": keys}
+    schema = Schema(SLOTS, 1, floats=FLOATS, labels=labelled, source=source)
+    return conversion.write(schema, conversion.rows([partial(_parse, c, buckets) for c in columns]))
 
 
 def _parse(columns: _Columns, buckets: int | None, chunk: Chunk) -> Samples:
@@ -82,6 +61,7 @@ def _parse(columns: _Columns, buckets: int | None, chunk: Chunk) -> Samples:
 
 
 def _read_ids(chunk: Chunk, column: int) -> np.ndarray:
+    """The values of hexadecimal ids, and -1 for a blank. It is faster than Arrow's cast."""
     cells = chunk.ids(column)
     lengths = pc.binary_length(cells).to_numpy()
     blank, too_long = lengths == 0, lengths > ID_DIGITS
@@ -90,14 +70,14 @@ def _read_ids(chunk: Chunk, column: int) -> np.ndarray:
     padded = pc.ascii_lpad(cells, ID_DIGITS, "0").buffers()[2]
     digits = _HEX_VALUES[np.frombuffer(padded, np.uint8, len(chunk) * ID_DIGITS)]
     if digits.max() == _NOT_HEX:
-        blank |= flags(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING)))
+        blank |= is_missing(cells)
         bad = (digits == _NOT_HEX).reshape(-1, ID_DIGITS).any(axis=1) & ~blank
         chunk.reject(bad, column, "an id of up to 8 hexadecimal digits")
     ids = (digits[0::2] << 4 | digits[1::2]).view(">u4").astype(np.int64)
     return np.where(blank, -1, ids)
 
 
-def _find_columns(source: Source, labels: str) -> _Columns:
+def _find_columns(source: Source, labels: bool | None) -> _Columns:
     names = [name.lower() for name in source.header or []]
     floats, ids = _numbered(names, _FLOAT_NAME), _numbered(names, _SLOT_NAME)
     named_labels = [i for i, name in enumerate(names) if _LABEL_NAME.fullmatch(name)]
@@ -106,13 +86,13 @@ def _find_columns(source: Source, labels: str) -> _Columns:
         floats, ids = features[:FLOATS], features[FLOATS:]
     before = [i for i in range(min(floats + ids)) if not (names and _ID_NAME.fullmatch(names[i]))]
     label = next(iter(named_labels or before[-1:]), None)
-    if label is None and labels == "yes":
+    if label is None and labels:
         raise DenseDemoError(f"{source.path} has no column for a label. Leave out --labels=yes.")
-    if label is not None and labels != "yes":
+    if label is not None and not labels:
         cells = [row[label].lower() for row in source.sample]
         if cells and all(cell in MISSING for cell in cells):
             return _Columns(None, floats, ids, blank_label=label)
-        if labels == "no" or not (named_labels or _holds_labels(source, label, cells)):
+        if labels is False or not (named_labels or _holds_labels(source, label, cells)):
             label = None
     return _Columns(label, floats, ids)
 
@@ -141,10 +121,8 @@ def _features_by_position(source: Source, labels: list[int]) -> list[int]:
         cells = [row[column] for row in source.sample if row[column]]
         return bool(cells) and all(re.fullmatch(r"-?[0-9]{1,6}([.,]0)?", cell) for cell in cells)
 
-    ends_in_delimiter = len(columns) > _FEATURES and not any(
-        row[columns[-1]] for row in source.sample
-    )
-    if ends_in_delimiter and holds_ids(columns[-SLOTS - 1]):
+    ends_in_delimiter = not any(row[columns[-1]] for row in source.sample)
+    if len(columns) > _FEATURES and ends_in_delimiter and holds_ids(columns[-SLOTS - 1]):
         columns.pop()
     last_count, first_id, second_id = columns[-SLOTS - 1 : -SLOTS + 2]
     if holds_ids(last_count) or (holds_counts(first_id) and holds_ids(second_id)):

@@ -17,7 +17,7 @@ _VALUE = re.compile(rf"{NUMBER}|[0-9a-f]{{8}}$|({'|'.join(LABEL_WORDS)})$", re.I
 
 
 @dataclass(frozen=True)
-class Expectation:
+class Hints:
     """What a converter knows of its files beforehand."""
 
     min_columns: int = 1
@@ -50,48 +50,50 @@ def is_value(cell: str) -> bool:
     return bool(_VALUE.match(cell.replace(",", "."))) or cell.lower() in MISSING[1:]
 
 
-def find_layout(text: str, expected: Expectation) -> Layout:
-    """The most regular reading of the text, among those that meet the converter's expectation."""
-    return max((_layout(text, d, expected) for d in _DELIMITERS), key=lambda found: found[0])[1]
+def find_layout(text: str, hints: Hints) -> Layout:
+    """The most regular reading of the text, among those that agree with the hints."""
+    return max((_layout(text, d, hints) for d in _DELIMITERS), key=lambda found: found[0])[1]
 
 
-def _layout(text: str, delimiter: str, expected: Expectation) -> tuple[tuple[int, ...], Layout]:
+def _layout(text: str, delimiter: str, hints: Hints) -> tuple[tuple[int, ...], Layout]:
+    """How well this delimiter fits the text (greater is better), and the layout that it gives."""
     rows = [
         (first, last, [cell.strip() for cell in cells])
         for first, last, cells in islice(records(text, delimiter), SAMPLE_ROWS)
         if any(cell.strip() for cell in cells)
     ]
     table = [cells for _, _, cells in rows]
-    widths = Counter(len(cells) for cells in table if len(cells) >= max(expected.min_columns, 2))
+    widths = Counter(len(cells) for cells in table if len(cells) >= max(hints.min_columns, 2))
     widths = widths or Counter(map(len, table))
     width = max(widths, key=lambda w: (widths[w], w), default=0)
 
-    named = [i for i, cells in enumerate(table) if _has_names(cells, expected.names)]
-    at = named[0] if named else _find_header(table, width, expected.header)
-    if at is not None:
-        width, start, skipped = len(table[at]), at + 1, rows[at][1]
+    named = [i for i, cells in enumerate(table) if _has_names(cells, hints.names)]
+    header_row = named[0] if named else _find_header(table, width, hints.header)
+    header = None
+    if header_row is not None:
+        header, width, start = table[header_row], len(table[header_row]), header_row + 1
     else:  # a title has neither numbers nor the width of the table
-        titles = [not any(map(is_value, c)) and not _fills(c, width) for c in table]
+        titles = [not any(map(is_value, c)) and not _is_full(c, width) for c in table]
         start = titles.index(False) if False in titles else len(table)
-        skipped = rows[start - 1][1] if start else 0
+    skipped = rows[start - 1][1] if start else 0
     sample = [
         cells[:width] for cells in table[start:] if len(cells) >= width and not any(cells[width:])
     ]
-    score = (bool(named), width >= max(expected.min_columns, 2), len(sample), at is not None)
-    return score, Layout(delimiter, width, None if at is None else table[at], skipped, sample)
+    score = (bool(named), width >= max(hints.min_columns, 2), len(sample), bool(header))
+    return score, Layout(delimiter, width, header, skipped, sample)
 
 
 def _has_names(cells: list[str], names: tuple[str, ...]) -> bool:
     return bool(names) and set(names) <= {cell.lower() for cell in cells}
 
 
-def _fills(cells: list[str], width: int) -> bool:
+def _is_full(cells: list[str], width: int) -> bool:
     return len(cells) == width and 2 * sum(map(bool, cells)) > width
 
 
 def _find_header(table: list[list[str]], width: int, stated: bool | None) -> int | None:
     """The last full row of words above the first row of values."""
-    full = [i for i, cells in enumerate(table) if _fills(cells, width)]
+    full = [i for i, cells in enumerate(table) if _is_full(cells, width)]
     if stated is not None:
         return full[0] if stated and full else None
     header = None

@@ -1,6 +1,5 @@
 """MovieLens ratings, or any log of (user, item, rating, time), for the ncf model."""
 
-import argparse
 import re
 import tempfile
 from collections.abc import Iterator
@@ -13,8 +12,9 @@ import numpy as np
 
 from densedemo import console
 from densedemo.data.convert.chunk import NUMBER, Chunk
-from densedemo.data.convert.conversion import Conversion, Source
-from densedemo.data.convert.layout import Expectation
+from densedemo.data.convert.conversion import Conversion, Options, Source
+from densedemo.data.convert.layout import Hints
+from densedemo.data.header import Header
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
@@ -38,15 +38,11 @@ class _Columns:
     time: int | None = None
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has no flags of its own."""
-
-
-def run(args: argparse.Namespace) -> None:
+def convert(options: Options) -> Header:
     """Sorts through temporary files, so that memory follows the count of users and items alone."""
-    conversion = Conversion(args, Expectation(min_columns=2))
+    conversion = Conversion(options, Hints(min_columns=2))
     parsers = [partial(_parse, _find_columns(source)) for source in conversion.sources]
-    folder = Path(args.output).expanduser().resolve().parent
+    folder = Path(options.output).expanduser().resolve().parent
     with tempfile.TemporaryFile(dir=folder) as raw, tempfile.TemporaryFile(dir=folder) as grouped:
         users = items = counts = np.zeros(0, np.int64)
         for chunk in conversion.rows(parsers):
@@ -57,20 +53,16 @@ def run(args: argparse.Namespace) -> None:
             items = np.union1d(items, ratings["item"])
         sizes = _group_by_users(raw, grouped, users, counts.astype(np.int64))
         schema = Schema(2, 1, labels=False, source={"kind": "movielens"})
-        conversion.write(
-            schema.with_ranges([(0, len(users)), (0, len(items))]),
-            _pairs(grouped, sizes, users, items),
-            extras={"user_ids": users, "item_ids": items},
-        )
+        schema = schema.with_ranges([(0, len(users)), (0, len(items))])
+        pairs = _pairs(grouped, sizes, users, items)
+        return conversion.write(schema, pairs, user_ids=users, item_ids=items)
 
 
 def _parse(columns: _Columns, chunk: Chunk) -> Samples:
     ratings = np.zeros(len(chunk), _RATING)
     ratings["user"], ratings["item"] = chunk.integers(columns.user), chunk.integers(columns.item)
-    if (
-        columns.rating is not None
-    ):  # any rating counts as an interaction, but a bad one is a bad row
-        chunk.numbers(columns.rating, blank=0)
+    if columns.rating is not None:
+        chunk.numbers(columns.rating, blank=0)  # its value is unused, but a bad one is a bad row
     if columns.time is not None:
         ratings["time"] = chunk.times(columns.time)
     return {"ratings": ratings}
@@ -83,15 +75,15 @@ def _read(file: IO[bytes], count: int) -> np.ndarray:
 def _group_by_users(
     raw: IO[bytes], grouped: IO[bytes], users: np.ndarray, counts: np.ndarray
 ) -> list[int]:
-    """Copies the ratings into runs of consecutive users, keeping their order. Returns the runs' sizes."""
-    run_of_user = (np.cumsum(counts) - counts) // _SORTED_AT_ONCE
-    sizes = np.bincount(run_of_user, counts).astype(np.int64)
+    """Copies ratings, in order, into groups of consecutive users. Returns the groups' sizes."""
+    group_of_user = (np.cumsum(counts) - counts) // _SORTED_AT_ONCE
+    sizes = np.bincount(group_of_user, counts).astype(np.int64)
     next_place = np.cumsum(sizes) - sizes
     raw.seek(0)
     while len(ratings := _read(raw, _SORTED_AT_ONCE)):
-        runs = run_of_user[np.searchsorted(users, ratings["user"])]
-        order = np.argsort(runs, kind="stable")
-        numbers, starts = np.unique(runs[order], return_index=True)
+        groups = group_of_user[np.searchsorted(users, ratings["user"])]
+        order = np.argsort(groups, kind="stable")
+        numbers, starts = np.unique(groups[order], return_index=True)
         for number, part in zip(numbers, np.split(ratings[order], starts[1:]), strict=True):
             grouped.seek(next_place[number] * _RATING.itemsize)
             grouped.write(part.tobytes())
@@ -112,7 +104,7 @@ def _pairs(
     for size in sizes:
         ratings = _read(grouped, size)
         user = np.searchsorted(users, ratings["user"])
-        codes = user * len(items) + np.searchsorted(items, ratings["item"])
+        codes = user * len(items) + np.searchsorted(items, ratings["item"])  # one for each pair
         order = np.lexsort((ratings["time"], user))
         held_out.append(codes[order[np.diff(user[order], append=-1) != 0]])
         yield as_samples(np.setdiff1d(codes, held_out[-1]))
@@ -127,11 +119,8 @@ def _find_columns(source: Source) -> _Columns:
     }
     for known, other in (("user", "item"), ("item", "user")):
         if (column := named[known]) is not None and named[other] is None:  # book_id beside user_id
-            beside = [
-                i
-                for i in (column + 1, column - 1)
-                if 0 <= i < len(names) and i not in named.values()
-            ]
+            free = set(range(len(names))) - set(named.values())
+            beside = [i for i in (column + 1, column - 1) if i in free]
             ids = [i for i in beside if names[i].endswith("id") and names[i] != "id"]
             named[other] = next(iter(ids or beside), None)
     if named["user"] is not None and named["item"] is not None:
@@ -140,12 +129,13 @@ def _find_columns(source: Source) -> _Columns:
                 f"{source.path} has no column named as a time, so a user's last row is held out."
             )
         return _Columns(named["user"], named["item"], named["rating"], named["time"])
+    return _columns_by_position(source)
 
+
+def _columns_by_position(source: Source) -> _Columns:
     def holds_ratings(column: int) -> bool:
         cells = [row[column].replace(",", ".") for row in source.sample if row[column]]
-        small = [
-            cell for cell in cells if re.match(NUMBER, cell) and float(cell) <= _LARGEST_RATING
-        ]
+        small = [c for c in cells if re.match(NUMBER, c) and float(c) <= _LARGEST_RATING]
         return len(small) >= 0.9 * len(cells)
 
     columns = list(range(source.width))

@@ -75,6 +75,4 @@ def _as_text(column: pa.Array) -> pa.Array:
     try:
         return column.cast(pa.string()).fill_null("")
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):  # structs, maps and raw bytes
-        return pa.array(
-            ["" if cell is None else str(cell) for cell in column.to_pylist()], "string"
-        )
+        return pa.array(["" if c is None else str(c) for c in column.to_pylist()], "string")

@@ -1,7 +1,6 @@
 """Any CSV or Parquet table, with its columns named by flags."""
 
-import argparse
-import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,21 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from densedemo.data.convert.chunk import MISSING, Chunk, flags
-from densedemo.data.convert.conversion import (
-    Conversion,
-    Source,
-    add_key_flags,
-    find_column,
-    with_buckets,
-)
-from densedemo.data.convert.layout import Expectation
+from densedemo.data.convert.chunk import MISSING, Chunk, as_mask
+from densedemo.data.convert.conversion import Conversion, Options, Source, find_column
+from densedemo.data.convert.layout import Hints
 from densedemo.data.convert.parquet import LIST_SEPARATOR
+from densedemo.data.header import Header
 from densedemo.data.samples import Bags, Samples
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
 
-_ROLES = ("label", "weight", "categorical", "multi_valued", "numeric")
 TRUTH = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 # How a cell of text becomes a list. An exported model uses the same expressions.
 MARKS = ("|", ";", ",")
@@ -43,74 +36,53 @@ class _Recipe:
     list_separator: str | None
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    many = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLS"}
-    parser.epilog = "COLS is names in any letter case, or numbers from 1 such as 2,5-9."
-    add("--label", metavar="COL", help="0 or 1, true or false; leave it out for unlabelled rows")
-    add("--categorical", help="one id or string each", **many)  # type: ignore[arg-type]
-    add("--numeric", help="numbers; a blank counts as 0", **many)  # type: ignore[arg-type]
-    add("--multi_valued", help="lists of ids or strings", **many)  # type: ignore[arg-type]
-    add("--weight", metavar="COL", help="sample weights")
-    add("--list_separator", metavar="TEXT", help="between a list's ids (default: | or ; or ,)")
-    add(
-        "--header", choices=["auto", "yes", "no"], default="auto", help="where columns go by number"
-    )
-    add_key_flags(parser)
-
-
-def run(args: argparse.Namespace) -> None:
-    wanted = {role: _column_names(getattr(args, role)) for role in _ROLES}
-    keyed = [name.lower() for name in wanted["categorical"] + wanted["multi_valued"]]
-    if not keyed:
+def convert(
+    options: Options,
+    columns: Mapping[str, Sequence[str]],
+    header: bool | None = None,
+    list_separator: str | None = None,
+) -> Header:
+    """`columns` has the names or numbers of the columns in each role: "label" and "weight" (one or
+    none), "categorical", "multi_valued" and "numeric". `header` says whether there is one.
+    """
+    lower = {role: [name.lower() for name in names] for role, names in columns.items()}
+    if not (keyed := ", ".join(lower["categorical"] + lower["multi_valued"])):
         raise DenseDemoError("there is nothing to look up. Give --categorical or --multi_valued.")
-    names = tuple(n.lower() for names in wanted.values() for n in names if not n.isdecimal())
-    header = {"auto": None, "yes": True, "no": False}[args.header]
-    conversion, buckets = Conversion(args, Expectation(1, names, header)), args.buckets_per_slot
-    recipes = [_recipe(source, wanted, args) for source in conversion.sources]
+    names = tuple(name for names in lower.values() for name in names if not name.isdecimal())
+    conversion, buckets = Conversion(options, Hints(1, names, header)), options.buckets
+    recipes = [
+        _Recipe(*_find_columns(source, columns), buckets, list_separator)
+        for source in conversion.sources
+    ]
     schema = Schema(
-        len(wanted["categorical"]),
-        1,
-        lists=len(wanted["multi_valued"]),
-        floats=len(wanted["numeric"]),
+        slots=len(columns["categorical"]),
+        nnz=1,
+        lists=len(columns["multi_valued"]),
+        floats=len(columns["numeric"]),
         labels=conversion.all_labelled([recipe.labelled for recipe in recipes]),
-        weights=bool(wanted["weight"]),
+        weights=bool(columns["weight"]),
         source={
             "kind": "table",
-            **{role: [name.lower() for name in wanted[role]] for role in _ROLES[2:]},
-            "list_separator": args.list_separator,
+            **{role: lower[role] for role in ("categorical", "multi_valued", "numeric")},
+            "list_separator": list_separator,
             "buckets_per_slot": buckets,
-            "keys": f"hashes of {', '.join(keyed)}" + (f" in {buckets} buckets" if buckets else ""),
+            # Files that are read together must agree in this text: never reword it.
+            "keys": f"hashes of {keyed}" + (f" in {buckets} buckets" if buckets else ""),
         },
     )
-    conversion.write(
-        with_buckets(schema, buckets),
-        conversion.rows([partial(_parse, recipe) for recipe in recipes]),
-    )
+    return conversion.write(schema, conversion.rows([partial(_parse, each) for each in recipes]))
 
 
-def _column_names(given: str | list[str] | None) -> list[str]:
-    if not isinstance(given, list):
-        return [given.strip()] if given else []
-    names: list[str] = []
-    for name in filter(None, (part.strip() for text in given for part in text.split(","))):
-        span = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", name)
-        names += (span and list(map(str, range(int(span[1]), int(span[2]) + 1)))) or [name]
-    return names
-
-
-def _recipe(source: Source, wanted: dict[str, list[str]], args: argparse.Namespace) -> _Recipe:
-    columns = {
-        role: [find_column(source, role, name) for name in names] for role, names in wanted.items()
-    }
-    labelled = False
-    for label in columns["label"]:
+def _find_columns(
+    source: Source, names: Mapping[str, Sequence[str]]
+) -> tuple[dict[str, list[int]], bool]:
+    """The columns in each role, and whether that of the label holds any."""
+    columns = {role: [find_column(source, role, name) for name in names[role]] for role in names}
+    for label, name in zip(columns["label"], names["label"], strict=True):
         if sum(label in numbers for numbers in columns.values()) > 1:
-            raise DenseDemoError(
-                f"the label {args.label!r} is also named as a feature. Drop it there."
-            )
-        labelled = any(row[label].lower() not in MISSING for row in source.sample)
-    return _Recipe(columns, labelled, args.buckets_per_slot, args.list_separator)
+            raise DenseDemoError(f"the label {name!r} is also named as a feature. Drop it there.")
+    labels = [row[column].lower() for column in columns["label"] for row in source.sample]
+    return columns, any(label not in MISSING for label in labels)
 
 
 def _parse(recipe: _Recipe, chunk: Chunk) -> Samples:
@@ -125,20 +97,17 @@ def _parse(recipe: _Recipe, chunk: Chunk) -> Samples:
         samples["weights"] = chunk.numbers(column)
         chunk.reject(samples["weights"] < 0, column, "a weight (0 or more)")
     if columns["numeric"]:
-        samples["floats"] = np.stack(
-            [chunk.numbers(c, blank=0) for c in columns["numeric"]], axis=1
-        )
+        samples["floats"] = np.stack([chunk.numbers(c, blank=0) for c in columns["numeric"]], 1)
     slots = len(columns["categorical"])
     samples["keys"] = np.empty((len(chunk), slots, 1), np.int64)
     for slot, column in enumerate(columns["categorical"]):
         lists = pc.starts_with(chunk.text(column), LIST_SEPARATOR)
-        chunk.reject(flags(lists), column, "one value; name lists with --multi_valued")
+        chunk.reject(as_mask(lists), column, "one value; name lists with --multi_valued")
         samples["keys"][:, slot, 0] = _hash(chunk.ids(column), slot, recipe.buckets)
     for i, column in enumerate(columns["multi_valued"]):
         items, lengths = _split(chunk.text(column), recipe.list_separator)
-        samples[f"list_{i}"] = Bags(
-            _hash(chunk.plain_ids(items), slots + i, recipe.buckets), lengths
-        )
+        keys = _hash(chunk.plain_ids(items), slots + i, recipe.buckets)
+        samples[f"list_{i}"] = Bags(keys, lengths)
     return samples
 
 
@@ -161,12 +130,8 @@ def _split(cells: pa.Array, separator: str | None) -> tuple[pa.Array, np.ndarray
     for mark in [separator] if separator else MARKS:
         marked = pc.replace_substring(cells, mark, LIST_SEPARATOR)
         cells = pc.if_else(pc.match_substring(cells, LIST_SEPARATOR), cells, marked)
-    if not separator:
-        spaced = pc.match_substring_regex(cells, SPACED)
-        if pc.any(spaced).as_py():
-            cells = pc.if_else(
-                spaced, pc.replace_substring_regex(cells, r"\s+", LIST_SEPARATOR), cells
-            )
+    if not separator and pc.any(spaced := pc.match_substring_regex(cells, SPACED)).as_py():
+        cells = pc.if_else(spaced, pc.replace_substring_regex(cells, r"\s+", LIST_SEPARATOR), cells)
     lists = pc.split_pattern(cells, LIST_SEPARATOR)
     items = pc.utf8_trim_whitespace(lists.flatten())
     present = pc.not_equal(items, "")

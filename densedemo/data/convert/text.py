@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from densedemo.data.convert.chunk import BadRow, Chunk
-from densedemo.data.convert.layout import DOUBLE_COLON, Expectation, find_layout, records
+from densedemo.data.convert.layout import DOUBLE_COLON, Hints, find_layout, records
 from densedemo.data.header import MAGIC
 from densedemo.errors import DenseDemoError
 
@@ -47,7 +47,7 @@ codecs.register_error("densedemo-windows", _as_windows_text)
 class TextSource:
     unit = "line"
 
-    def __init__(self, path: str, expected: Expectation) -> None:
+    def __init__(self, path: str, hints: Hints) -> None:
         self.path = path
         with self._open() as (text, _):
             start = text.read(_SAMPLE_CHARACTERS)
@@ -55,7 +55,7 @@ class TextSource:
             raise DenseDemoError(f"{path} is neither text nor Parquet. Save it as CSV or Parquet.")
         if len(start) == _SAMPLE_CHARACTERS:
             start = start[: start.rfind("\n") + 1] or start
-        self._layout = layout = find_layout(start, expected)
+        self._layout = layout = find_layout(start, hints)
         self.width, self.header, self.sample = layout.width, layout.header, layout.sample
         self.delimiter = layout.delimiter
         # A quote opens a field only at the field's start; elsewhere it is a character.

@@ -1,27 +1,29 @@
-"""What the layer and the optimizer ask of an engine, and which engine this process uses."""
+"""What the layer, the optimizer and checkpoints ask of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import tensorflow as tf
+from typing_extensions import TypeVar
 
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks, pooling
-from densedemo.embedding.request import Request as Request
-from densedemo.embedding.request import Rows as Rows
+from densedemo.embedding.kernels.interface import Kernels
+from densedemo.embedding.placement.base import Placement
+from densedemo.embedding.placement.row_wise import RowWise
+from densedemo.embedding.request import Lookup, Request, RowGradients, Rows
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import salt
 from densedemo.runtime.host import machine
 
-if TYPE_CHECKING:
-    from densedemo.embedding.kernels.interface import Kernels
-
+# An engine's own kinds of these records, which its callers only hand back to it.
+LookupT = TypeVar("LookupT", bound=Lookup, default=Any)
+GradientsT = TypeVar("GradientsT", bound=RowGradients, default=Any)
 _PIECE_FLOATS = 1 << 21
 
 
@@ -30,42 +32,26 @@ def rows_per_piece(table: Table) -> int:
     return max(1, _PIECE_FLOATS // (table.width + 1))
 
 
-@dataclass(frozen=True)
-class Delivery:
-    """A lookup's gradients, arrived at the owners of the rows."""
-
-    tables: Sequence[Table]
-    refusals: tf.Tensor  # float32 [tables, reasons]: 1 where this worker could not create rows
-    total: tf.Tensor  # the gradients' sum, to test that they are finite
-    payload: Any  # for the engine's `update`
-
-
-@dataclass(frozen=True)
-class Lookup:
-    """The answer to some requests."""
-
-    outputs: list[tf.Tensor]  # for each request, a row for each key or bag
-    unpooled: Callable[[int], tf.Tensor]  # a row for each key of one request
-    send_back: Callable[[list[tf.Tensor]], Delivery]  # takes the outputs' gradients; a collective
-    bag_factors: Callable[[Request], tf.Tensor] = pooling.bag_factors  # as in the outputs
-
-
-class Engine(ABC):
-    """Stores tables and moves their rows. `lookup` runs inside `cluster.run`, the rest outside."""
+class Engine(ABC, Generic[LookupT, GradientsT]):
+    """Stores tables and moves their rows. Lookups and their gradients run inside `Communicator.run`."""
 
     name: str
     kernels: str
-    dense_kernels: "Kernels | None" = None  # its kernels, if they run where the dense layers do
+    description: str  # for the user
+    dense_kernels: Kernels | None = None  # its kernels, if they run where the dense layers do
 
-    def __init__(self, cluster: Communicator, seed: int) -> None:
-        self.cluster, self.seed = cluster, seed
+    def __init__(self, comm: Communicator, seed: int) -> None:
+        self.comm, self.seed = comm, seed
+        # The one place that makes every worker an owner of rows.
+        self.placement: Placement = RowWise(comm.size)
+        self.local_owners = comm.local_ranks
         self.rules: WeakKeyDictionary[Table, Rule] = WeakKeyDictionary()  # of attached tables
 
     def state_of(self, table: Table) -> dict[str, int]:
         """The names and widths of the table's matrices of optimizer state."""
         return self.rules[table].state(table.width) if table in self.rules else {}
 
-    def stream_of(self, table: Table) -> int:
+    def seed_of(self, table: Table) -> int:
         """What `hashing.initial_values` needs to give this table's rows."""
         return salt(self.seed, "table", table.name)
 
@@ -74,8 +60,8 @@ class Engine(ABC):
 
         Linux would grant the memory, and then kill a process that touched it.
         """
-        devices = self.cluster.devices
-        share = devices.count * devices.processes_on_host / self.cluster.size
+        devices = self.comm.devices
+        share = devices.count * devices.processes_on_host / self.placement.owners
         floats = [
             (t.rows or 0) * (t.width + sum(rule.state_widths(t.width) if rule else []))
             for t in tables
@@ -89,11 +75,33 @@ class Engine(ABC):
             )
 
     @abstractmethod
-    def lookup(self, requests: Sequence[Request], training: bool, wire: Any = tf.float32) -> Lookup:
+    def lookup(self, requests: Sequence[Request], training: bool, wire: tf.DType) -> LookupT:
         """A collective. It changes no table: new rows are created on the way back.
 
         Vectors and their gradients cross between workers as `wire`, and are float32 otherwise.
         """
+
+    def lookup_for_process(self, requests: Sequence[Request]) -> list[tf.Tensor]:
+        """For a call from outside MirroredStrategy's replicas: the first asks, the others only serve."""
+
+        def ask() -> list[tf.Tensor]:
+            no_keys = [Request(r.table, r.keys[:0]) for r in requests]
+            own = no_keys if self.comm.local_index() else requests
+            return self.lookup(own, False, tf.float32).outputs
+
+        return self.comm.run(ask)[0]
+
+    @abstractmethod
+    def unpooled(self, lookup: LookupT, i: int) -> tf.Tensor:
+        """A vector for each key of request i."""
+
+    def bag_factors(self, request: Request) -> tf.Tensor:
+        """What the combiner multiplied each bag's sum by."""
+        return pooling.bag_factors(request)
+
+    @abstractmethod
+    def return_gradients(self, lookup: LookupT, gradients: list[tf.Tensor]) -> GradientsT:
+        """A collective that takes the gradients of the lookup's outputs to the rows' owners."""
 
     @abstractmethod
     def attach(self, table: Table, rule: Rule) -> None:
@@ -102,8 +110,7 @@ class Engine(ABC):
     @abstractmethod
     def update(
         self,
-        local_index: int,
-        deliveries: Sequence[Delivery],
+        arrived: Sequence[GradientsT],
         rule: Rule,
         rate: tf.Tensor,
         step: tf.Tensor,
@@ -113,11 +120,16 @@ class Engine(ABC):
 
     @abstractmethod
     def row_counts(self, table: Table) -> list[int]:
-        """The rows held by each of this process's workers."""
+        """The rows held by each of `local_owners`."""
+
+    def rows_by_owner(self, tables: Sequence[Table]) -> dict[str, list[int]]:
+        """A collective: the rows that each owner in the job holds, by table."""
+        by_process = self.comm.gather(lambda: [self.row_counts(table) for table in tables])
+        return {t.name: [n for own in by_process for n in own[i]] for i, t in enumerate(tables)}
 
     @abstractmethod
     def read(self, table: Table, local_index: int, state: bool = False) -> Iterator[Rows]:
-        """The rows of one of this process's workers, in pieces and in no particular order."""
+        """The rows of one of `local_owners`, in pieces and in no particular order."""
 
     @abstractmethod
     def write(self, table: Table, keys: np.ndarray, *matrices: np.ndarray) -> None:
@@ -130,10 +142,10 @@ class Engine(ABC):
     def read_whole(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """All keys, ascending, and their values, in the first process; none in the others."""
         nothing = np.zeros(0, np.int64), np.zeros((0, table.width), np.float32)
-        workers = range(len(self.cluster.local_ranks))
+        workers = range(len(self.local_owners))
         pieces = [(keys, values) for i in workers for keys, (values,) in self.read(table, i)]
         keys, values = (
-            np.concatenate([empty, *self.cluster.gather_arrays(np.concatenate(parts), True)])
+            np.concatenate([empty, *self.comm.gather_arrays(np.concatenate(parts), True)])
             for empty, parts in zip(nothing, zip(nothing, *pieces, strict=True), strict=True)
         )
         order = np.argsort(keys)
@@ -160,21 +172,4 @@ class Engine(ABC):
 def check_keys_fit(table: Table, keys: np.ndarray) -> None:
     outside = (keys < table.first_key) | (keys >= table.fixed_keys.stop)
     for key in keys[outside] if table.rows else []:
-        raise DenseDemoError(checks.key_outside(table).replace(checks.VALUE, str(key)))
-
-
-_active: list[Engine] = []
-
-
-def activate(engine: Engine) -> None:
-    _active[:] = [engine]
-
-
-def is_active() -> bool:
-    return bool(_active)
-
-
-def active_engine() -> Engine:
-    if not _active:
-        raise DenseDemoError("call densedemo.init() first, at the start of the program.")
-    return _active[0]
+        raise DenseDemoError(checks.key_outside(table).describe(key))

@@ -5,7 +5,8 @@ rows that it owns, and an all-reduce gives all of them every vector. Gradients a
 and each owner keeps its own. Tables of one width travel together.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,73 +18,76 @@ from densedemo.comm import int64_ops
 from densedemo.comm.base import Communicator, outside_scopes
 from densedemo.comm.multiworker import MultiWorkerCommunicator, padded_length
 from densedemo.embedding import checks, phases, pooling
-from densedemo.embedding.engines.base import Delivery, Engine, Lookup, Request, Rows, rows_per_piece
-from densedemo.embedding.rules import ADAGRAD_START, Rule
+from densedemo.embedding.engines.base import Engine, rows_per_piece
+from densedemo.embedding.request import Lookup, Request, RowGradients, Rows, tables_in
+from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import initial_values
 
-BASELINE_RULES = ("sgd", "adagrad", "adam")
+
+@dataclass(frozen=True)
+class StockLookup(Lookup):
+    vectors: list[tf.Tensor]  # for each request, one for each key
+    # Each takes the gradients of those vectors, and gives those of some of this worker's rows.
+    backward: list[Callable[[list[tf.Tensor]], dict[Table, tf.IndexedSlices]]]
 
 
-class BaselineEngine(Engine):
+@dataclass(frozen=True)
+class StockGradients(RowGradients):
+    slices: list[tuple[Table, tf.IndexedSlices]]
+
+
+class BaselineEngine(Engine[StockLookup, StockGradients]):
     name = "baseline"
     kernels = "portable"
+    description = "the baseline engine with stock (portable) TensorFlow kernels"
 
-    def __init__(self, cluster: Communicator, seed: int = 0) -> None:
-        super().__init__(cluster, seed)
+    def __init__(self, comm: Communicator, seed: int = 0) -> None:
+        super().__init__(comm, seed)
         self._variables: WeakKeyDictionary[Table, tf.Variable] = WeakKeyDictionary()
         self._optimizers: WeakKeyDictionary[Table, Any] = WeakKeyDictionary()
 
-    def lookup(self, requests: Sequence[Request], training: bool, wire: Any = tf.float32) -> Lookup:
-        tables = list(dict.fromkeys(request.table for request in requests))
+    def lookup(self, requests: Sequence[Request], training: bool, wire: tf.DType) -> StockLookup:
         self._check_keys(requests)
-        widths = list(dict.fromkeys(table.width for table in tables))
-        groups = [[i for i, r in enumerate(requests) if r.table.width == w] for w in widths]
-        trips = [_RoundTrip(self, [requests[i] for i in group], wire) for group in groups]
-        rows: dict[int, tf.Tensor] = {}
-        for group, trip in zip(groups, trips, strict=True):
-            rows.update(zip(group, trip.rows, strict=True))
+        widths = dict.fromkeys(request.table.width for request in requests)
+        trips = [_RoundTrip(self, requests, width, wire) for width in widths]
+        by_request = {i: vectors for trip in trips for i, vectors in trip.vectors.items()}
+        vectors = [by_request[i] for i in range(len(requests))]
+        outputs = list(map(pooling.pool, vectors, requests))
+        return StockLookup(requests, outputs, vectors, [trip.return_gradients for trip in trips])
 
-        def send_back(gradients: list[tf.Tensor]) -> Delivery:
-            slices: dict[Table, tf.IndexedSlices] = {}
-            for group, trip in zip(groups, trips, strict=True):
-                slices |= trip.send_back([unpool(gradients[i], requests[i]) for i in group])
-            total = tf.add_n([tf.reduce_sum(gradient.values) for gradient in slices.values()])
-            return Delivery(tables, checks.no_refusals(len(tables)), total, slices)
+    def unpooled(self, lookup: StockLookup, i: int) -> tf.Tensor:
+        return lookup.vectors[i]
 
-        outputs = [pool(rows[i], request) for i, request in enumerate(requests)]
-        return Lookup(outputs, rows.__getitem__, send_back)
+    def return_gradients(self, lookup: StockLookup, gradients: list[tf.Tensor]) -> StockGradients:
+        by_key = list(map(pooling.unpool, gradients, lookup.requests))
+        tables = tables_in(lookup.requests)
+        slices = [pair for backward in lookup.backward for pair in backward(by_key).items()]
+        total = tf.add_n([tf.reduce_sum(gradient.values) for _, gradient in slices])
+        return StockGradients(tables, checks.no_refusals(len(tables)), total, slices)
 
     def _check_keys(self, requests: Sequence[Request]) -> None:
         bounds = tf.stack([[int64_ops.reduce_min(r.keys), tf.reduce_max(r.keys)] for r in requests])
-        checks.report_keys_outside([r.table for r in requests], self.cluster.all_gather(bounds))
+        checks.report_keys_outside([r.table for r in requests], self.comm.all_gather(bounds))
 
     def attach(self, table: Table, rule: Rule) -> None:
-        if rule.name == "adam":
-            optimizer = keras.optimizers.Adam(0.0, rule.beta_1, rule.beta_2, rule.epsilon)
-        elif rule.name == "adagrad":
-            optimizer = keras.optimizers.Adagrad(0.0, ADAGRAD_START, rule.epsilon)
-        else:
-            assert rule.name in BASELINE_RULES
-            optimizer = keras.optimizers.SGD(0.0)
-        with tf.device(self.cluster.devices.table_names[0]):
+        assert rule.in_keras
+        optimizer = rule.keras_optimizer(keras.optimizers, 0.0)
+        with tf.device(self.comm.devices.table_names[0]):
             optimizer.build([self.variable(table)])
         self._optimizers[table], self.rules[table] = optimizer, rule
 
     def update(
         self,
-        local_index: int,
-        deliveries: Sequence[Delivery],
+        arrived: Sequence[StockGradients],
         rule: Rule,
         rate: tf.Tensor,
         step: tf.Tensor,
         scale: tf.Tensor,
     ) -> None:
-        for table in dict.fromkeys(table for delivery in deliveries for table in delivery.tables):
-            parts = [
-                delivery.payload[table] for delivery in deliveries if table in delivery.payload
-            ]
+        for table in dict.fromkeys(table for each in arrived for table in each.tables):
+            parts = [part for each in arrived for t, part in each.slices if t is table]
             rows = tf.concat([part.indices for part in parts], axis=0)
             values = tf.concat([part.values for part in parts], axis=0) * scale
             variable, optimizer = self.variable(table), self._optimizers[table]
@@ -105,14 +109,14 @@ class BaselineEngine(Engine):
             yield keys, [tf.gather(m, self._rows(table, keys)).numpy() for m in matrices]
 
     def write(self, table: Table, keys: np.ndarray, *matrices: np.ndarray) -> None:
-        mine = keys % self.cluster.size == self.cluster.process_index
+        mine = self.placement.owner_of(keys) == self.local_owners[0]
         rows = tf.constant(self._rows(table, keys[mine]))
         for variable, values in zip(self._matrices(table), matrices, strict=False):
             variable.scatter_update(tf.IndexedSlices(tf.constant(values[mine]), rows))
 
     def clear(self, table: Table) -> None:
         for keys in self._own_keys(table):
-            values = initial_values(keys, table.width, self.stream_of(table), table.init_scale)
+            values = initial_values(keys, table.width, self.seed_of(table), table.init_scale)
             state = [
                 np.full_like(values, self.rules[table].state_fill) for _ in self.state_of(table)
             ]
@@ -128,7 +132,7 @@ class BaselineEngine(Engine):
 
     def variable(self, table: Table) -> tf.Variable:
         def allocate() -> None:
-            with tf.device(self.cluster.devices.table_names[0]):
+            with tf.device(self.comm.devices.table_names[0]):
                 self._variables[table] = self._new_variable(table)
             self.clear(table)
 
@@ -150,39 +154,43 @@ class BaselineEngine(Engine):
             yield np.arange(piece.start, piece.stop, piece.step)
 
     def _own(self, table: Table) -> range:
-        return table.fixed_keys_of(self.cluster.process_index, self.cluster.size)
+        return self.placement.fixed_keys(table, self.local_owners[0])
 
     def _rows(self, table: Table, keys: np.ndarray) -> np.ndarray:
-        return (keys - table.first_key) // self.cluster.size
+        return self.placement.fixed_row(keys - table.first_key)
 
 
 class _RoundTrip:
-    """The lookup of requests of one width. The k-th key of table t of T travels as k × T + t."""
+    """The lookup of the requests of one width. The k-th key of table t of T travels as k × T + t."""
 
-    def __init__(self, engine: BaselineEngine, requests: list[Request], wire: Any) -> None:
-        self._cluster, self._wire = (cluster := engine.cluster), wire
-        tables = list(dict.fromkeys(request.table for request in requests))
+    def __init__(
+        self, engine: BaselineEngine, requests: Sequence[Request], width: int, wire: tf.DType
+    ) -> None:
+        self._comm, self._wire = (comm := engine.comm), wire
+        members = [i for i, request in enumerate(requests) if request.table.width == width]
+        requests = [requests[i] for i in members]
+        tables = tables_in(requests)
         variables = [engine.variable(table) for table in tables]
         ids = [(r.keys - r.table.first_key) * len(tables) + tables.index(r.table) for r in requests]
         distinct, self._positions = tf.unique(tf.concat(ids, axis=0), out_idx=tf.int64)
         count = tf.size(distinct, tf.int64)
-        self._length, self._choice = padded_length(tf.reduce_max(cluster.all_gather(count)))
-        nobodys = tf.fill([self._length - count], tf.constant(-1, tf.int64))
+        self._length, self._choice = padded_length(tf.reduce_max(comm.all_gather(count)))
+        padding = tf.fill([self._length - count], tf.constant(-1, tf.int64))
 
-        others = cluster.size - 1
+        others = comm.size - 1
         counts = {"key_bytes": 8 * others * count, "distinct_keys": count}
         wanted = phases.mark(
             "lookup",
-            self._join(tf.concat([distinct, nobodys], axis=0)),
+            self._join(tf.concat([distinct, padding], axis=0)),
             lambda: counts | {"keys": tf.size(self._positions)},
         )
         keys, table_numbers = wanted // len(tables), wanted % len(tables)
         self._owned: dict[Table, tuple[tf.Tensor, tf.Tensor]] = {}  # places in `wanted`, and rows
         for number, table in enumerate(tables):
             inside = tf.equal(table_numbers, number) & (keys >= 0) & (keys < table.rows)
-            owned = tf.equal((keys + table.first_key) % cluster.size, cluster.rank())
+            owned = tf.equal(engine.placement.owner_of(keys + table.first_key), comm.rank())
             places = tf.where(inside & owned)[:, 0]
-            self._owned[table] = places, tf.gather(keys, places) // cluster.size
+            self._owned[table] = places, engine.placement.fixed_row(tf.gather(keys, places))
         places, rows = zip(*self._owned.values(), strict=True)
         vectors = tf.math.unsorted_segment_sum(
             tf.concat(list(map(tf.gather, variables, rows)), axis=0),
@@ -190,19 +198,20 @@ class _RoundTrip:
             tf.size(wanted, tf.int64),
         )
         # Round a ring for all vectors, and later this worker's gradients to each of the others.
-        rows_sent = 2 * others * tf.size(wanted, tf.int64) // cluster.size + others * self._length
-        row_bytes = tables[0].width * wire.size
+        rows_sent = 2 * others * tf.size(wanted, tf.int64) // comm.size + others * self._length
+        row_bytes = width * wire.size
         vectors = phases.mark(
             "vector_exchange", vectors, lambda: {"vector_bytes": rows_sent * row_bytes}
         )
-        start = cluster.rank() * self._length
+        start = comm.rank() * self._length
         vectors = self._join(tf.cast(vectors, wire), add=True)[start : start + count]
         vectors = tf.cast(vectors, tf.float32)
         sizes = tf.stack([tf.size(request.keys, tf.int64) for request in requests])
-        self.rows = tf.split(tf.gather(vectors, self._positions), sizes, num=len(requests))
+        by_request = tf.split(tf.gather(vectors, self._positions), sizes, num=len(requests))
+        self.vectors = dict(zip(members, by_request, strict=True))
 
-    def send_back(self, gradients: list[tf.Tensor]) -> dict[Table, tf.IndexedSlices]:
-        joined = tf.concat(gradients, axis=0)
+    def return_gradients(self, gradients: list[tf.Tensor]) -> dict[Table, tf.IndexedSlices]:
+        joined = tf.concat([gradients[i] for i in self.vectors], axis=0)
         sums = tf.math.unsorted_segment_sum(joined, self._positions, self._length)
         everyone = tf.cast(self._join(tf.cast(sums, self._wire)), tf.float32)
         return {
@@ -211,27 +220,10 @@ class _RoundTrip:
         }
 
     def _join(self, value: tf.Tensor, add: bool = False) -> tf.Tensor:
-        if self._cluster.size == 1:
+        if self._comm.size == 1:
             return value
-        if (
-            value.dtype == tf.bfloat16
-        ):  # NCCL refuses it. A sum here adds only zeros, so bits survive.
+        # NCCL refuses bfloat16. A sum here adds only zeros, so the bits survive as float16.
+        if value.dtype == tf.bfloat16:
             return tf.bitcast(self._join(tf.bitcast(value, tf.float16), add), tf.bfloat16)
-        assert isinstance(self._cluster, MultiWorkerCommunicator)
-        return self._cluster.join_padded(value, self._choice, add)
-
-
-def pool(rows: tf.Tensor, request: Request) -> tf.Tensor:
-    if request.splits is None:
-        return rows
-    rows = rows if request.weights is None else rows * request.weights[:, tf.newaxis]
-    bags = tf.RaggedTensor.from_row_splits(rows, request.splits, validate=False)
-    return pooling.combine(tf.reduce_sum(bags, 1), request)
-
-
-def unpool(gradient: tf.Tensor, request: Request) -> tf.Tensor:
-    if request.splits is None:
-        return gradient
-    gradient = pooling.combine(gradient, request)
-    rows = tf.gather(gradient, tf.ragged.row_splits_to_segment_ids(request.splits))
-    return rows if request.weights is None else rows * request.weights[:, tf.newaxis]
+        assert isinstance(self._comm, MultiWorkerCommunicator)
+        return self._comm.join_padded(value, self._choice, add)

@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.comm.base import Communicator
-from densedemo.embedding import checks, phases
-from densedemo.embedding.engines.base import Delivery, Lookup, Request
-from densedemo.embedding.engines.baseline import BaselineEngine, pool, unpool
+from densedemo.embedding import phases, pooling
+from densedemo.embedding.engines.baseline import BaselineEngine, StockLookup
+from densedemo.embedding.request import Request
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 
@@ -38,35 +38,22 @@ class NvidiaEngine(BaselineEngine):
 
     name = "nvidia"
 
-    def __init__(self, cluster: Communicator, seed: int = 0) -> None:
-        super().__init__(cluster, seed)
-        self._sok = cluster.collectively(_start_sok)
+    def __init__(self, comm: Communicator, seed: int = 0) -> None:
+        super().__init__(comm, seed)
+        self._sok = comm.collectively(_start_sok)
         self.kernels = f"SOK {self._sok.__version__}"
+        self.description = f"NVIDIA's engine, {self.kernels}, with Keras optimizers"
 
-    def lookup(self, requests: Sequence[Request], training: bool, wire: Any = tf.float32) -> Lookup:
+    def lookup(self, requests: Sequence[Request], training: bool, wire: tf.DType) -> StockLookup:
         self._check_keys(requests)
-        tapes = [tf.GradientTape(watch_accessed_variables=False) for _ in requests]
-        found = [self._ask(request, tape) for request, tape in zip(requests, tapes, strict=True)]
-        rows = [tf.stop_gradient(vectors) for vectors, _ in found]
+        found = [self._ask(request, i) for i, request in enumerate(requests)]
+        vectors = [tf.stop_gradient(vectors) for vectors, _ in found]
+        outputs = list(map(pooling.pool, vectors, requests))
+        return StockLookup(requests, outputs, vectors, [backward for _, backward in found])
 
-        def send_back(gradients: list[tf.Tensor]) -> Delivery:
-            parts: dict[Table, list[tf.IndexedSlices]] = {}
-            for request, (_, backward), gradient in zip(requests, found, gradients, strict=True):
-                parts.setdefault(request.table, []).append(backward(unpool(gradient, request)))
-            slices = {
-                table: tf.IndexedSlices(
-                    tf.concat([part.values for part in own], 0),
-                    tf.concat([part.indices for part in own], 0),
-                )
-                for table, own in parts.items()
-            }
-            total = tf.add_n([tf.reduce_sum(each.values) for each in slices.values()])
-            return Delivery(list(slices), checks.no_refusals(len(slices)), total, slices)
-
-        return Lookup(list(map(pool, rows, requests)), rows.__getitem__, send_back)
-
-    def _ask(self, request: Request, tape: tf.GradientTape) -> tuple[tf.Tensor, Any]:
-        """The vectors, and a function from their gradient to that of this worker's rows."""
+    def _ask(self, request: Request, i: int) -> tuple[tf.Tensor, Any]:
+        """The vectors of request i, and its entry of `StockLookup.backward`."""
+        tape = tf.GradientTape(watch_accessed_variables=False)
         table, variable = request.table, self.variable(request.table)
         # A key outside the table fails the step; until then it must not reach a CUDA kernel.
         inside = tf.clip_by_value(request.keys, table.first_key, table.fixed_keys[-1])
@@ -80,27 +67,27 @@ class NvidiaEngine(BaselineEngine):
                 vectors.append(self._sok.all2all_dense_embedding(variable, indices))
             return vectors[0]
 
-        def backward(upstream: tf.Tensor) -> tf.IndexedSlices:
+        def backward(gradients: list[tf.Tensor]) -> dict[Table, tf.IndexedSlices]:
             slices: list[tf.IndexedSlices] = []
 
             def exchange() -> tf.Tensor:
-                slices.append(tape.gradient(vectors[0], variable, upstream))
+                slices.append(tape.gradient(vectors[0], variable, gradients[i]))
                 return slices[0].values
 
-            self.cluster.in_order(exchange)
-            return slices[0]
+            self.comm.in_order(exchange)
+            return {table: slices[0]}
 
-        return tf.ensure_shape(self.cluster.in_order(forward), [None, table.width]), backward
+        return tf.ensure_shape(self.comm.in_order(forward), [None, table.width]), backward
 
     def _origin(self, table: Table) -> int:
-        """The key of SOK's index 0: a multiple of the workers, so that both agree on the owner."""
-        return table.first_key - table.first_key % self.cluster.size
+        """The key of SOK's index 0: one that worker 0 owns, so that both agree on the owner."""
+        return table.first_key - self.placement.owner_of(table.first_key)
 
     def _new_variable(self, table: Table) -> tf.Variable:
-        rows = max(table.fixed_keys.stop - self._origin(table), self.cluster.size)
+        rows = max(table.fixed_keys.stop - self._origin(table), self.placement.owners)
         return self._sok.Variable(
             shape=[rows, table.width], initializer=tf.zeros, dtype=tf.float32, trainable=False
         )
 
     def _rows(self, table: Table, keys: np.ndarray) -> np.ndarray:
-        return (keys - self._origin(table)) // self.cluster.size
+        return self.placement.fixed_row(keys - self._origin(table))

@@ -10,17 +10,17 @@ from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime.devices import Devices
 
 
-def choose_kernels(choice: str, cluster: Communicator, announce: Callable[[str], None]) -> Kernels:
+def choose_kernels(choice: str, comm: Communicator, announce: Callable[[str], None]) -> Kernels:
     """All processes call this, and all get the same set."""
     if choice not in KERNEL_CHOICES:
         raise SharedError(f"unknown kernels {choice!r}; choose from {', '.join(KERNEL_CHOICES)}.")
     if choice == "portable":
         return PortableKernels()
-    devices = cluster.devices
+    devices = comm.devices
     wanted = choice if choice != "auto" else "native" if devices.tables_on_host else "cuda"
     prepare = _native if wanted == "native" else _cuda
     try:
-        return cluster.collectively(lambda: prepare(devices, announce).load())
+        return comm.collectively(lambda: prepare(devices, announce).load())
     except SharedError as error:
         if choice != "auto":
             raise SharedError(

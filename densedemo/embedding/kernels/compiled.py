@@ -8,14 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.kernels.interface import (
-    Kernels,
-    Local,
-    Received,
-    Route,
-    Shard,
-    ShardSpec,
-)
+from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, Shard, ShardSpec
+from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.request import Refusal, Request, Rows
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
@@ -133,14 +127,13 @@ class CompiledKernels(Kernels):
     def new_shard(self, spec: ShardSpec) -> Shard:
         return CompiledShard(self._ops, spec)
 
-    def route(self, requests: Sequence[Request], tables: list[Table], workers: int) -> Route:
-        return CompiledRoute(self._ops, requests, tables, workers)
+    def route(
+        self, requests: Sequence[Request], tables: list[Table], placement: Placement
+    ) -> Route:
+        return CompiledRoute(self._ops, requests, tables, placement.owners)
 
     def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
-        reply, rows = self._ops.serve(
-            keys=asked.keys, host_counts=asked.counts, **_shards(asked.shards)
-        )
-        return reply, rows
+        return self._ops.serve(keys=asked.keys, host_counts=asked.counts, **_shards(asked.shards))
 
     def suits_local(self, tables: list[Table]) -> bool:
         return self.name != "native" or max(t.width for t in tables) >= _NARROWEST_LOCAL_ROW

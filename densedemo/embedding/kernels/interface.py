@@ -10,14 +10,18 @@ be left out, and with no keys the two are the wrong way round.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.request import Refusal, Request, Rows, Tensor
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 from densedemo.hashing import signed
+
+# Where keys lie in their shards, in a form that only the kernels that found them read.
+RowNumbers: TypeAlias = Any
 
 
 @dataclass(frozen=True)
@@ -30,23 +34,25 @@ class ShardSpec:
     grows: bool
     fixed_keys: range  # by row
     max_rows: int  # of this shard, if it grows
-    stream: int
+    seed: int  # of the initial values
     unit: float  # the step between possible initial values
     device: str
 
     @classmethod
-    def of(cls, table: Table, rank: int, workers: int, stream: int, device: str) -> "ShardSpec":
-        own, most = table.fixed_keys_of(rank, workers), table.max_rows_per_worker or 2**31 - 1
+    def of(
+        cls, table: Table, placement: Placement, owner: int, seed: int, device: str
+    ) -> "ShardSpec":
+        own, grows = placement.fixed_keys(table, owner), not table.rows
+        most = min(table.max_rows_per_worker or 2**31, 2**31 - 1)
         keys, unit = table.valid_keys, table.init_scale / 2**23
-        most = min(most, 2**31 - 1)
         return cls(
-            table.width, workers, keys, not table.rows, own, most, signed(stream), unit, device
+            table.width, placement.owners, keys, grows, own, most, signed(seed), unit, device
         )
 
     def integers(self) -> list[int]:
         """The integer fields of `TableSpec` in csrc/common/core.h."""
         shard = self.fixed_keys.start, -1 if self.grows else len(self.fixed_keys), self.max_rows
-        return [self.width, self.workers, *self.valid_keys, *shard, self.stream]
+        return [self.width, self.workers, *self.valid_keys, *shard, self.seed]
 
 
 class Shard(ABC):
@@ -127,22 +133,24 @@ class Kernels(ABC):
     def new_shard(self, spec: ShardSpec) -> Shard: ...
 
     @abstractmethod
-    def route(self, requests: Sequence[Request], tables: list[Table], workers: int) -> Route: ...
+    def route(
+        self, requests: Sequence[Request], tables: list[Table], placement: Placement
+    ) -> Route: ...
 
     @abstractmethod
-    def serve(self, asked: Received) -> tuple[Tensor, Any]:
+    def serve(self, asked: Received) -> tuple[Tensor, RowNumbers]:
         """The vectors, and the rows found. A key with no row reads its initial value."""
 
     def suits_local(self, tables: list[Table]) -> bool:
         """Whether a lone worker should call `serve_locally` in place of routing."""
         return False
 
-    def serve_locally(self, asked: Local) -> tuple[list[Tensor], Any, Tensor]:
+    def serve_locally(self, asked: Local) -> tuple[list[Tensor], RowNumbers, Tensor]:
         """Each request's output, the rows found, and the bounds."""
         raise NotImplementedError
 
     @abstractmethod
-    def claim(self, asked: Any, found: Any) -> tuple[Any, Tensor]:
+    def claim(self, asked: Any, found: RowNumbers) -> tuple[RowNumbers, Tensor]:
         """Creates all of a table's missing rows or none, for `Received` or `Local` keys.
 
         Returns the rows, and a float32 matrix with a 1 for each table and `Refusal` that it met.
@@ -150,9 +158,13 @@ class Kernels(ABC):
 
     @abstractmethod
     def update(
-        self, lookups: Sequence[tuple[Any, Any, Any]], rule: Rule, rate: Tensor, scale: Tensor
+        self,
+        lookups: Sequence[tuple[Any, RowNumbers, Any]],
+        rule: Rule,
+        rate: Tensor,
+        scale: Tensor,
     ) -> None:
-        """Takes the keys, rows and gradients of each lookup. Adam's `rate` is bias-corrected.
+        """Takes the keys, rows and gradients of each lookup. `rate` is from `Rule.rate_at`.
 
         The gradients of `Received` keys are collapsed, and those of `Local` ones are the outputs'.
         """

@@ -22,7 +22,7 @@ from densedemo.embedding.kernels.conformance import cases
 from densedemo.embedding.kernels.conformance.job import Subject
 from densedemo.embedding.kernels.interface import Kernels
 from densedemo.errors import DenseDemoError
-from densedemo.runtime.host import machine
+from densedemo.runtime.host import nvml
 
 _SECONDS = 240
 _FAILED = "self-check failed: "
@@ -38,7 +38,7 @@ def require(kernels: build.KernelSet, gpus: Sequence[int], announce: Callable[[s
         facts = [
             [(path.name, path.stat().st_size) for path in libraries],
             model,
-            machine.nvidia_driver(),
+            nvml.driver_version(),
             compilers.driver_cuda(),
         ]
         name = f"checked-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"

@@ -1,21 +1,23 @@
 """Pins a process to its share of the cores on one NUMA node."""
 
+import math
 import os
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from densedemo.runtime.host import machine
+import psutil
+
+from densedemo.runtime.host import machine, nvml
 from densedemo.runtime.launch import Launch
 
 
 def launchers_cores(launch: Launch) -> frozenset[int]:
     """The cores that the launcher had to give out on this host."""
     mine = machine.allowed_cores()
-    if launch.launcher and hasattr(os, "sched_getaffinity"):
-        with suppress(OSError):
-            return mine | os.sched_getaffinity(os.getppid())
+    if launch.launcher and psutil.LINUX:
+        with suppress(psutil.Error):
+            return mine.union(psutil.Process(os.getppid()).cpu_affinity())
     return mine
 
 
@@ -54,18 +56,16 @@ def read_nodes(system: Path = Path("/sys")) -> dict[int, list[int]]:
 
 def read_gpu_nodes(system: Path = Path("/sys")) -> list[int]:
     """The NUMA node (-1 if unknown) of each visible GPU, taking CUDA's order to be the bus's."""
-    query = ["nvidia-smi", "--query-gpu=index,uuid,pci.bus_id", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(
-            query, capture_output=True, text=True, timeout=20, check=True
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    gpus = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
+    gpus = nvml.gpus()
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = filter(None, map(str.strip, visible.split(",")))
-        gpus = [gpu for name in names for gpu in gpus if gpu[0] == name or gpu[1].startswith(name)]
-    files = [system / "bus/pci/devices" / gpu[2][-12:].lower() / "numa_node" for gpu in gpus]
+        gpus = [
+            gpu
+            for name in filter(None, map(str.strip, visible.split(",")))
+            for index, gpu in enumerate(gpus)
+            if name == str(index) or (gpu.uuid or "").startswith(name)
+        ]
+    # sysfs writes a PCI address in lower case, and its domain with four digits where NVML has eight.
+    files = [system / f"bus/pci/devices/{str(gpu.bus_id)[-12:].lower()}/numa_node" for gpu in gpus]
     return [int(file.read_text()) if file.exists() else -1 for file in files]
 
 
@@ -78,17 +78,18 @@ def choose_cores(
 ) -> list[int]:
     """This rank's cores. They always lie within `bound`, which the launcher chose from `available`."""
     rank, ranks = launch.local_rank, list(range(launch.local_size))
-    groups = len(available) // len(bound)
-    if groups > 1:  # the ranks with the same binding were dealt out in turn, or else in blocks
-        group = sorted(available).index(min(bound)) * groups // len(available)
-        group = next((n for n, cores in nodes.items() if set(cores) == bound), group)
-        in_turn, block = rank % groups == group, -(-len(ranks) // groups)
-        ranks = (
-            ranks[rank % groups :: groups] if in_turn else ranks[rank // block * block :][:block]
-        )
-    usable = {
-        node: [core for core in cores if core in bound] for node, cores in sorted(nodes.items())
-    }
+    bindings = len(available) // len(bound)
+    if bindings > 1:
+        # Only the ranks with this binding compete for its cores. A launcher deals ranks out to its
+        # bindings either in turn or in blocks, and which binding this rank got tells the two apart.
+        own = sorted(available).index(min(bound)) * bindings // len(available)
+        own = next((node for node, cores in nodes.items() if set(cores) == bound), own)
+        if rank % bindings == own:
+            ranks = ranks[own::bindings]
+        else:
+            block = math.ceil(len(ranks) / bindings)
+            ranks = [other for other in ranks if other // block == rank // block]
+    usable = {node: [core for core in nodes[node] if core in bound] for node in sorted(nodes)}
     usable = {node: cores for node, cores in usable.items() if cores} or {0: sorted(bound)}
 
     def node_of(other: int) -> int:
@@ -106,9 +107,8 @@ def pin(launch: Launch, gpu_nodes: Sequence[int], drives_all_gpus: bool) -> None
     """`gpu_nodes` has the NUMA node of the GPU of each of this host's workers."""
     if drives_all_gpus and len(set(gpu_nodes)) > 1:
         return  # no one node is near them all
-    cores = choose_cores(
-        launch, machine.allowed_cores(), launchers_cores(launch), read_nodes(), gpu_nodes
-    )
-    for thread in os.listdir("/proc/self/task"):
+    bound, available = machine.allowed_cores(), launchers_cores(launch)
+    cores = choose_cores(launch, bound, available, read_nodes(), gpu_nodes)
+    for thread in psutil.Process().threads():  # Linux pins threads, not processes
         with suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread), cores)
+            os.sched_setaffinity(thread.id, cores)

@@ -8,11 +8,12 @@ import sys
 
 from densedemo.errors import DenseDemoError
 
+# By the allocator's name, its library and its Debian package.
 _LIBRARIES = {
     "jemalloc": ("jemalloc", "libjemalloc2"),
     "tcmalloc": ("tcmalloc_minimal", "libtcmalloc-minimal4"),
 }
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
 
 def use_allocator(name: str = "auto") -> str:
@@ -29,9 +30,7 @@ def use_allocator(name: str = "auto") -> str:
         os.environ["LD_PRELOAD"] = f"{file} {preloaded}".strip()
         os.environ.setdefault("MALLOC_CONF", "dirty_decay_ms:-1,oversize_threshold:0")  # jemalloc's
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
-    tuned_by_user = any(
-        variable.startswith(("MALLOC_", "GLIBC_TUNABLES")) for variable in os.environ
-    )
+    tuned_by_user = any(key.startswith(("MALLOC_", "GLIBC_TUNABLES")) for key in os.environ)
     if name == "system" or tuned_by_user or platform.libc_ver()[0] != "glibc":
         return "system"
     # By default glibc hands large buffers back, and every step faults their pages in afresh.

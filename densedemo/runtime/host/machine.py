@@ -1,11 +1,14 @@
-"""Facts about this machine that can be had without importing TensorFlow."""
+"""Facts about this machine that can be had without importing TensorFlow.
+
+The GPU check and the benchmark's peers import this module where psutil is not installed, so only
+the functions that need it import it.
+"""
 
 import functools
 import importlib.util
 import os
 import platform
 import resource
-import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -25,14 +28,17 @@ def usable_cores() -> int:
     return len(allowed_cores())
 
 
-def cpu_field(*names: str) -> str:
-    """The first of these fields that /proc/cpuinfo has, or an empty string."""
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else []:
+def _proc_field(file: str, *names: str) -> str:
+    """The first of these fields that a file of `name: value` lines has, or an empty string."""
+    for line in Path(file).read_text().splitlines() if os.path.exists(file) else []:
         name, _, value = line.partition(":")
         if name.strip() in names:
             return value.strip()
     return ""
+
+
+def cpu_field(*names: str) -> str:
+    return _proc_field("/proc/cpuinfo", *names)
 
 
 def cpu_name() -> str:
@@ -40,7 +46,9 @@ def cpu_name() -> str:
 
 
 def memory_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    import psutil
+
+    return psutil.virtual_memory().total
 
 
 def memory_limit_bytes() -> int:
@@ -59,37 +67,18 @@ def memory_limit_bytes() -> int:
     return min(limits)
 
 
-def rss_mb(field: str = "VmRSS") -> float:
-    """This process's resident memory; without /proc, its peak."""
-    status = Path("/proc/self/status")
-    if status.exists():  # getrusage would also count the peak of the process that started us
-        return int(status.read_text().split(f"{field}:")[1].split()[0]) / 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 1024
-    )
+def rss_mb() -> float:
+    import psutil
+
+    return psutil.Process().memory_info().rss / 2**20
 
 
 def peak_rss_mb() -> float:
-    return rss_mb("VmHWM")
-
-
-def nvidia_gpu_count() -> int:
-    """The GPUs that NVIDIA's driver lists, whether or not TensorFlow can use them."""
-    if not shutil.which("nvidia-smi"):
-        return 0
-    try:
-        listing = subprocess.run(
-            ["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20, check=False
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return 0
-    return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
-
-
-def nvidia_driver() -> str:
-    """How NVIDIA's kernel driver describes its version, or an empty string."""
-    file = Path("/proc/driver/nvidia/version")
-    return file.read_text() if os.access(file, os.R_OK) else ""
+    # Linux's getrusage would also count the peak of the process that started this one.
+    if kilobytes := _proc_field("/proc/self/status", "VmHWM"):
+        return int(kilobytes.split()[0]) / 1024
+    units_per_mb = 2**20 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_mb
 
 
 def package_version(name: str) -> str | None:
@@ -108,7 +97,10 @@ def tensorflow_version() -> str:
 
 @functools.cache
 def try_import(module: str, report: str = "module.__version__") -> tuple[bool, str]:
-    """Imports in a process of its own, as a broken library may crash. Gives `report`, or the error."""
+    """Imports a module in a process of its own, as a broken library may crash.
+
+    Returns True and the value of `report`, a Python expression, or else False and the error.
+    """
     if not importlib.util.find_spec(module.split(".")[0]):
         return False, "not installed"
     code = f"import sys, {module} as module; print('\\n' + str({report}))"

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from densedemo.embedding.engines.base import active_engine
+from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
 
 
@@ -95,7 +95,7 @@ def same_length(dataset: tf.data.Dataset) -> tf.data.Dataset:
             raise DenseDemoError("same_length needs a dataset that ends. Call it before repeat().")
         return length if length >= 0 else int(dataset.reduce(0, lambda total, _: total + 1))
 
-    longest = max(active_engine().cluster.gather(count))
+    longest = max(current().comm.gather(count))
     # Endless padding also covers a random filter that lets fewer batches through next time.
     padded = dataset.concatenate(tf.data.Dataset.from_tensors(empty(dataset.element_spec)).repeat())
     return padded.take(longest).apply(tf.data.experimental.assert_cardinality(longest))

@@ -6,8 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.embedding.engines.base import Request, active_engine
+from densedemo.comm.base import Communicator
 from densedemo.embedding.layer import answered_by
+from densedemo.embedding.request import Request
 from densedemo.training.inputs import batches
 
 
@@ -24,11 +25,11 @@ def inputs_for(model: keras.Model, x: Any) -> Any:
     return x
 
 
-def build(model: keras.Model, x: Any) -> Any:
-    """Creates the weights that the model lacks, without touching a table. Returns a sample output."""
+def build(comm: Communicator, model: keras.Model, x: Any) -> Any:
+    """Creates the weights that the model lacks. Returns a sample output."""
     if _is_functional(model):
         return model.output
-    with active_engine().cluster.scope():
+    with comm.scope():
         if not any(isinstance(tensor, tf.RaggedTensor) for tensor in tf.nest.flatten(x)):
             return model(tf.nest.map_structure(_symbolic, x))
         with answered_by(zeros_for):  # in a symbolic call, Keras would pass ragged inputs as dense
@@ -38,6 +39,13 @@ def build(model: keras.Model, x: Any) -> Any:
 def zeros_for(request: Request) -> tf.Tensor:
     count = tf.size(request.keys) if request.splits is None else tf.size(request.splits) - 1
     return tf.zeros([count, request.table.width])
+
+
+def shape_only(request: Request) -> tf.Tensor:
+    """Answers while a model is built. Should the graph be kept and run, it fails and gives no zeros."""
+    if tf.executing_eagerly():
+        return zeros_for(request)
+    return tf.compat.v1.placeholder(tf.float32, [None, request.table.width])
 
 
 def _is_functional(model: keras.Model) -> bool:

@@ -11,7 +11,7 @@ from densedemo.data.fileset import Peers
 from densedemo.data.opening import open_batches
 from densedemo.data.reader import Batches
 from densedemo.data.samples import Bags, Samples
-from densedemo.embedding.engines.base import active_engine
+from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -21,11 +21,8 @@ class BatchSource:
     """Batches as tensors. `Reader` is the one for files."""
 
     def __init__(self, batches: Batches) -> None:
-        self.batches, self.schema, self.global_batch_size = (
-            batches,
-            batches.schema,
-            batches.batch_size,
-        )
+        self.batches, self.schema = batches, batches.schema
+        self.global_batch_size = batches.batch_size
         self.steps_per_epoch, self.dropped = batches.steps_per_epoch, batches.dropped
         self.eval_samples = batches.eval_samples
 
@@ -60,6 +57,9 @@ class Reader(BatchSource):
         schema: the columns (`slots`, `nnz`, `lists`, `floats`, `key_ranges`).
         global_batch_size, steps_per_epoch, eval_samples
         dropped: the samples of an epoch that fill no batch.
+
+    Example:
+        data = densedemo.Reader("day_*.file", 4096, eval_fraction=0.1, shuffle=True)
     """
 
     def __init__(
@@ -73,20 +73,20 @@ class Reader(BatchSource):
         shuffle: bool = False,
         eval_negatives: int = 99,
     ) -> None:
-        engine = active_engine()
-        cluster = engine.cluster
+        context = current()
+        comm = context.comm
         if (files is None) == (shard_prefix is None):
             raise DenseDemoError("give Reader either files or shard_prefix.")
         batches = open_batches(
             _names(files),
             shard_prefix,
-            Peers(cluster.process_index, cluster.process_count, cluster.gather),
-            cluster.size,
+            Peers(comm.process_index, comm.process_count, comm.gather),
+            comm.size,
             global_batch_size,
             _names(eval_files),
             eval_fraction,
             shuffle,
-            engine.seed,
+            context.seed,
             eval_negatives,
         )
         super().__init__(batches)

@@ -18,8 +18,9 @@ from densedemo.embedding.kernels.conformance.inputs import (
 )
 from densedemo.embedding.kernels.conformance.job import RATE, SCALE, Job, Subject, assert_close
 from densedemo.embedding.kernels.interface import Local, ShardSpec
+from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request
-from densedemo.embedding.rules import RULES, Rule
+from densedemo.embedding.rules import RULES, Sgd
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import initial_values
@@ -273,7 +274,7 @@ def random_jobs(subject: Subject, draw: Draw) -> None:
             fixed = Table(f"t{i}", width, rows=rows, first_key=int(pick([-5, 0, 2**40])))
             growing = Table(f"t{i}", width, max_rows_per_worker=150 if pick(3) == 0 else None)
             pools |= {fixed: fixed.fixed_keys} if pick(2) else {growing: draw.any_keys(rows)}
-        job = Job(subject, list(pools), int(pick(5)), str(pick(RULES)))
+        job = Job(subject, list(pools), int(pick(5)), str(pick(list(RULES))))
         for _ in range(3):
             features = [(table, draw.kind()) for table in pools for _ in range(pick([1, 1, 3]))]
             lookup = [
@@ -343,13 +344,13 @@ def a_rerun_is_equal_bit_for_bit(subject: Subject, draw: Draw) -> None:
 @_case(Cost.HUGE)
 def more_than_2_31_floats(subject: Subject, draw: Draw) -> None:
     table, kernels = Table("t", 1024, rows=2**21 + 8), subject.kernels
-    shard = kernels.new_shard(ShardSpec.of(table, 0, 1, 5, subject.device))
+    shard = kernels.new_shard(ShardSpec.of(table, RowWise(1), 0, 5, subject.device))
     keys, gradient = np.array([0, 2**21 - 1, 2**21, 2**21 + 7]), draw.quarters((4, 1024))
     asked = Local([shard], [table], [subject.request(Request(table, keys))])
     (vectors,), rows, _ = kernels.serve_locally(asked)
     start = initial_values(keys, table.width, 5, table.init_scale)
     assert_array_equal(subject.to_host(vectors), start)
     rate, scale = (subject.to_device(np.array(x, np.float32)) for x in (RATE, SCALE))
-    kernels.update([(asked, rows, [subject.to_device(gradient)])], Rule("sgd"), rate, scale)
+    kernels.update([(asked, rows, [subject.to_device(gradient)])], Sgd(), rate, scale)
     stored = np.concatenate([shard.read(key, key + 1, 1)[1][0] for key in keys.tolist()])
     assert_close(stored, start - RATE * SCALE * gradient, "the rows beyond 2^31 floats")

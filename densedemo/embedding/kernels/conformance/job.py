@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from densedemo.embedding.kernels.conformance import reference
 from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, ShardSpec
-from densedemo.embedding.request import Refusal, Request, Tensor
-from densedemo.embedding.rules import Rule
+from densedemo.embedding.placement.row_wise import RowWise
+from densedemo.embedding.request import Refusal, Request, Tensor, tables_in
+from densedemo.embedding.rules import rule_named
 from densedemo.embedding.table import Table
 from densedemo.hashing import salt
 
@@ -48,7 +49,7 @@ def _cut(flat: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
 
 
 def _tables(lookup: Lookup) -> list[Table]:
-    return list(dict.fromkeys(request.table for request in lookup[0]))
+    return tables_in(lookup[0])
 
 
 def _keys(requests: Sequence[Request], table: Table) -> np.ndarray:
@@ -73,9 +74,9 @@ class Job:
         self, subject: Subject, tables: Sequence[Table], workers: int = 0, rule: str = "sgd"
     ) -> None:
         self.subject, self.kernels, self.workers = subject, subject.kernels, workers or 1
-        self._alone = not workers
+        self._alone, self._placement = not workers, RowWise(self.workers)
         # With a tiny epsilon, Adam would turn the rounding of a sum that cancels into a whole step.
-        self.rule = Rule(rule, 0.8, 0.9, 0.05)
+        self.rule = rule_named(rule, 0.8, 0.9, 0.05)
         self.whole = {t: reference.WholeTable(t, salt(t.name), self.rule) for t in tables}
         self.shards = {t: [self._new_shard(t, r) for r in range(self.workers)] for t in tables}
 
@@ -115,7 +116,9 @@ class Job:
         for rank, shard in enumerate(self.shards[table]):
             rows = shard.row_count()
             pieces = shard.read(0, rows // 3, matrices), shard.read(rows // 3, rows, matrices)
-            assert all((keys % self.workers == rank).all() for keys, _ in pieces), "a stray row"
+            assert all((self._placement.owner_of(keys) == rank).all() for keys, _ in pieces), (
+                "a stray row"
+            )
             parts += [(keys, *values) for keys, values in pieces]
         keys, *values = map(np.concatenate, zip(*parts, strict=True))
         return keys, values
@@ -132,7 +135,7 @@ class Job:
             whole.matrices = [matrix[order].astype(float) for matrix in matrices]
 
     def _new_shard(self, table: Table, rank: int) -> Any:
-        spec = ShardSpec.of(table, rank, self.workers, salt(table.name), self.subject.device)
+        spec = ShardSpec.of(table, self._placement, rank, salt(table.name), self.subject.device)
         shard = self.kernels.new_shard(spec)
         shard.reset_state(self.rule.state_widths(table.width), self.rule.state_fill)
         return shard
@@ -181,7 +184,7 @@ class Job:
     def _exchange(self, lookup: Lookup) -> _Exchange:
         subject, tables = self.subject, _tables(lookup)
         routes = [
-            self.kernels.route(list(map(subject.request, requests)), tables, self.workers)
+            self.kernels.route(list(map(subject.request, requests)), tables, self._placement)
             for requests in lookup
         ]
         counts = np.stack([subject.to_host(route.counts) for route in routes])
@@ -190,7 +193,7 @@ class Job:
             self._check_bounds(requests, routes[sender].bounds)
             for i, part in enumerate(_cut(sent[sender], counts[sender])):
                 keys = np.unique(_keys(requests, tables[i % len(tables)]))
-                owned = keys[keys % self.workers == i // len(tables)]
+                owned = keys[self._placement.owner_of(keys) == i // len(tables)]
                 assert_array_equal(np.sort(part), owned, "the keys routed to an owner")
 
         asked = [
@@ -239,9 +242,8 @@ class Job:
         for request, output in zip(requests, map(self.subject.to_host, outputs), strict=True):
             table, keys = request.table, request.keys
             expected, what = self.whole[table].vectors(keys), f"the vectors of {table}"
-            if (
-                request.splits is None
-            ):  # bit for bit; what a key outside its table reads is not used
+            # Bit for bit. What a key outside its table reads is not used.
+            if request.splits is None:
                 valid = (keys >= table.valid_keys[0]) & (keys <= table.valid_keys[1])
                 assert_array_equal(output[valid], expected[valid], what)
             else:
@@ -253,8 +255,8 @@ class Job:
         for i, table in enumerate(tables):
             whole = self.whole[table]
             new = np.setdiff1d(_keys(requests, table), whole.keys)
-            new = new[new % self.workers == owner]
-            rows = (whole.keys % self.workers == owner).sum() + len(new)
+            new = new[self._placement.owner_of(new) == owner]
+            rows = (self._placement.owner_of(whole.keys) == owner).sum() + len(new)
             if rows > (table.max_rows_per_worker or rows):
                 expected[i, Refusal.TABLE_FULL] = 1
             else:

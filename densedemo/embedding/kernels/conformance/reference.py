@@ -88,7 +88,7 @@ class WholeTable:
         used = np.arange(len(self.keys)) if rule.name == "adam" else np.unique(rows)
         gradient = sum_by(rows, gradients, len(self.keys))[used]
         values, *state = self.matrices
-        if rule.is_adam:
+        if rule.name in ("adam", "lazy_adam"):
             state[0][used] = rule.beta_1 * state[0][used] + (1 - rule.beta_1) * gradient
             state[1][used] = rule.beta_2 * state[1][used] + (1 - rule.beta_2) * gradient**2
             values[used] -= rate * state[0][used] / (np.sqrt(state[1][used]) + rule.epsilon)

@@ -14,6 +14,7 @@ from densedemo.comm import int64_ops
 from densedemo.embedding import pooling
 from densedemo.embedding.kernels.interface import Kernels, Received, Route, Shard, ShardSpec
 from densedemo.embedding.kernels.portable.shard import PortableShard
+from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.request import Refusal, Request
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
@@ -61,7 +62,9 @@ def _matrices(flat: tf.Tensor, counts: tf.Tensor, widths: list[int]) -> list[tf.
 
 
 class PortableRoute(Route):
-    def __init__(self, requests: Sequence[Request], tables: list[Table], workers: int) -> None:
+    def __init__(
+        self, requests: Sequence[Request], tables: list[Table], placement: Placement
+    ) -> None:
         self._requests, self._tables = requests, tables
         self._members = [[i for i, r in enumerate(requests) if r.table is t] for t in tables]
         self._positions: dict[int, tf.Tensor] = {}  # by request, into its table's routed keys
@@ -72,9 +75,10 @@ class PortableRoute(Route):
             keys, positions, extremes = _distinct(tf.concat(parts, axis=0), table, dense)
             bounds.append(extremes)
             groups = [keys]
-            if workers > 1:
+            if placement.owners > 1:
                 numbers = tf.range(_length(keys))
-                groups = tf.dynamic_partition(numbers, tf.cast(keys % workers, tf.int32), workers)
+                owners = tf.cast(placement.owner_of(keys), tf.int32)
+                groups = tf.dynamic_partition(numbers, owners, placement.owners)
                 order = tf.concat(groups, axis=0)
                 places = tf.scatter_nd(order[:, tf.newaxis], numbers, tf.shape(keys, tf.int64))
                 keys, positions = tf.gather(keys, order), tf.gather(places, positions)
@@ -204,8 +208,10 @@ class PortableKernels(Kernels):
     def new_shard(self, spec: ShardSpec) -> Shard:
         return PortableShard(spec)
 
-    def route(self, requests: Sequence[Request], tables: list[Table], workers: int) -> Route:
-        return PortableRoute(requests, tables, workers)
+    def route(
+        self, requests: Sequence[Request], tables: list[Table], placement: Placement
+    ) -> Route:
+        return PortableRoute(requests, tables, placement)
 
     def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
         found, vectors = [], []

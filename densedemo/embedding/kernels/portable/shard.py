@@ -26,7 +26,7 @@ def initial_values(keys: tf.Tensor, spec: ShardSpec) -> tf.Tensor:
             x = x * signed(factor) if factor else x
         return x
 
-    seeds = mix(keys * signed(GOLDEN) + spec.stream)
+    seeds = mix(keys * signed(GOLDEN) + spec.seed)
     columns = [signed(GOLDEN * (j + 1) % 2**64) for j in range(spec.width)]
     bits = mix(seeds[:, tf.newaxis] + tf.constant(columns, tf.int64))
     return tf.cast(tf.bitwise.right_shift(bits, 40), tf.float32) * spec.unit
@@ -61,7 +61,7 @@ class PortableShard(Shard):
                     with tf.device(_HOST):
                         self._index.remove(tf.gather(self._keys, rows)[:, 0])
                 else:
-                    keys = spec.fixed_keys.start + rows * spec.workers
+                    keys = spec.fixed_keys.start + rows * spec.fixed_keys.step
                     _put(self._values, rows, initial_values(keys, spec))
                 for matrix in self._state:
                     _put(matrix, rows, tf.fill([len(rows), matrix.shape[1]], self._state_fill))
@@ -82,7 +82,7 @@ class PortableShard(Shard):
             values = [tf.gather(m, rows).numpy() for m in (self._values, *self._state)[:matrices]]
             if self._grows:
                 return tf.gather(self._keys, rows).numpy()[:, 0], values
-        return self.spec.fixed_keys.start + rows * self.spec.workers, values
+        return self.spec.fixed_keys.start + rows * self.spec.fixed_keys.step, values
 
     def write(self, keys: np.ndarray, matrices: Sequence[np.ndarray]) -> Refusal | None:
         with tf.device(self.spec.device):
@@ -102,9 +102,8 @@ class PortableShard(Shard):
             with tf.device(_HOST):
                 return self._index.lookup(keys)
         own = self.spec.fixed_keys
-        inside = (keys >= own.start) & (
-            keys < own.start + len(own) * own.step
-        )  # a GPU's gather checks nothing
+        # A GPU's gather checks nothing.
+        inside = (keys >= own.start) & (keys < own.start + len(own) * own.step)
         return tf.where(inside, (keys - own.start) // own.step, tf.constant(-1, tf.int64))
 
     def gather(self, keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
@@ -139,17 +138,7 @@ class PortableShard(Shard):
         """Steps distinct rows, which all exist."""
         if rule.name == "adam":
             return self._step_every_row(rows, gradients, rule, rate)
-        old = [tf.gather(matrix, rows) for matrix in self._state]
-        squares = tf.square(gradients)
-        if rule.name == "sgd":
-            new, direction = [], gradients
-        elif rule.name == "lazy_adam":
-            new = _moments(old, gradients, rule)
-            direction = new[0] / (tf.sqrt(new[1]) + rule.epsilon)
-        else:
-            rowwise = rule.name == "rowwise_adagrad"
-            new = [old[0] + (tf.reduce_mean(squares, 1, keepdims=True) if rowwise else squares)]
-            direction = gradients / tf.sqrt(new[0] + rule.epsilon)
+        direction, new = rule.step(tf.math, gradients, [tf.gather(m, rows) for m in self._state])
         for matrix, values in zip(self._state, new, strict=True):
             _put(matrix, rows, values)
         tf.raw_ops.ResourceScatterSub(
@@ -190,14 +179,6 @@ class PortableShard(Shard):
         shape = tf.TensorShape([None if self._grows else rows, width])
         with tf.device(self.spec.device):
             return tf.Variable(tf.fill([rows, width], fill), trainable=False, shape=shape)
-
-
-def _moments(old: list[tf.Tensor], gradients: tf.Tensor, rule: Rule) -> list[tf.Tensor]:
-    first, second = old
-    return [
-        first + (gradients - first) * (1 - rule.beta_1),
-        second + (tf.square(gradients) - second) * (1 - rule.beta_2),
-    ]
 
 
 def _put(matrix: tf.Variable, rows: tf.Tensor, values: tf.Tensor) -> None:

@@ -1,0 +1,151 @@
+"""A directory of checkpoints, as all processes of a job see it. Every function is a collective."""
+
+import os
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from densedemo import console
+from densedemo.checkpoint.format import folder
+from densedemo.checkpoint.format.manifest import DamagedError
+from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.errors import DenseDemoError, SharedError
+from densedemo.files import local_path, writing
+from densedemo.runtime import watchdog
+from densedemo.runtime.group import ProcessGroup
+
+_SECONDS_TO_APPEAR = 5  # a network file system shows a new file late
+_SECONDS_FOR_THE_LOCK = 15  # the workers of a killed job take a moment to go
+_locks: dict[tuple[int, int], FileLock] = {}  # by device and inode; held until the process ends
+
+
+class CheckpointDirectory:
+    """The one that a job saves to or resumes from."""
+
+    def __init__(self, comm: ProcessGroup, path: str | os.PathLike[str]) -> None:
+        self._comm, self.path = comm, comm.collectively(lambda: local_path(path))
+        self.newest: Path | None = None  # that this job wrote or resumed from
+        self._damaged: list[Path] = []
+        self._locked = False
+
+    def lock(self) -> None:
+        """Checks that all processes can write one and the same folder, and that no other job does."""
+        if self._locked:
+            return
+        directory, comm = self.path, self._comm
+
+        def begin() -> str:
+            if folder.is_checkpoint(directory):
+                raise DenseDemoError(
+                    f"{directory} is one checkpoint. Name the folder that holds it."
+                )
+            with writing(directory):
+                directory.mkdir(parents=True, exist_ok=True)
+                _acquire_lock(directory)
+            return folder.begin(directory).name
+
+        probe = directory / comm.on_first(begin)
+
+        def write_probe() -> None:
+            deadline = time.monotonic() + _SECONDS_TO_APPEAR
+            with writing(directory):
+                while not (directory.is_dir() and probe.name in os.listdir(directory)):
+                    if time.monotonic() > deadline:
+                        raise DenseDemoError(
+                            f"{directory} is not the folder that worker 0 sees. Put checkpoints on "
+                            "a file system that all hosts share."
+                        )
+                    time.sleep(0.1)
+                (probe / secrets.token_hex(8)).write_text("writable")
+
+        try:
+            comm.gather(write_probe)
+        except SharedError:
+            folder.abandon(probe)
+            raise
+        comm.on_first(lambda: folder.abandon(probe))
+        self._locked = True
+
+    def refuse_others(self, cure: str) -> None:
+        """Refuses a folder with a checkpoint beyond where this job stands."""
+
+        def check() -> None:
+            found = [p for p in folder.checkpoints_in(self.path) if p not in self._damaged]
+            if found and not (self.newest and folder.order(found[0]) <= folder.order(self.newest)):
+                raise DenseDemoError(
+                    f"{self.path} already holds checkpoints, up to {found[0].name}. {cure}, or "
+                    "name another folder."
+                )
+
+        self._comm.on_first(check)
+
+    def find(self) -> Checkpoint | None:
+        """The newest whole checkpoint, which the job then continues."""
+        with watchdog.phase("checking a checkpoint"):
+            checkpoint, self._damaged = _find_whole(self._comm, self.path)
+        inside = checkpoint and checkpoint.path != self.path
+        self.newest = checkpoint.path if checkpoint and inside else None
+        return checkpoint
+
+    def prepare_to_save(self, step: int) -> None:
+        self.lock()
+        self.refuse_others("Restore it first")
+        if self.newest and step < folder.step_of(self.newest):
+            raise SharedError(f"step {step} comes before {self.newest}. Name another folder.")
+        self._comm.on_first(lambda: list(map(folder.set_aside, self._damaged)))
+        self._damaged = []
+
+
+def open_checkpoint(comm: ProcessGroup, path: str) -> Checkpoint:
+    """The checkpoint at `path`, or the newest in it, which must be whole."""
+    with watchdog.phase("checking a checkpoint"):
+        place = comm.collectively(lambda: local_path(path))
+        checkpoint, _ = _find_whole(comm, place, fall_back=False)
+    if not checkpoint:
+        raise SharedError(str(folder.none_found(place)))
+    return checkpoint
+
+
+def _find_whole(
+    comm: ProcessGroup, path: Path, fall_back: bool = True
+) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest checkpoint whose every byte is sound, and the newer, damaged ones."""
+    candidates = list(map(Path, comm.on_first(lambda: list(map(str, folder.candidates(path))))))
+    damage: list[str] = []
+
+    def check(candidate: Path) -> str | None:
+        try:
+            Checkpoint.open(candidate).verify(comm.process_index, comm.process_count)
+        except DamagedError as error:
+            return error.fact
+        return None
+
+    for number, candidate in enumerate(candidates if fall_back else candidates[:1]):
+        facts = list(filter(None, comm.gather(lambda: check(candidate))))  # noqa: B023
+        if not facts:
+            if damage and comm.is_first:
+                console.warn(
+                    f"FALLING BACK to the older checkpoint {candidate}, so the steps after it are "
+                    f"lost: {'; '.join(damage)}."
+                )
+            return comm.collectively(lambda: Checkpoint.open(candidate)), candidates[:number]  # noqa: B023
+        damage.append(facts[0])
+    if damage:
+        raise SharedError(f"{'; '.join(damage)}. Copy the checkpoint again, or name a whole one.")
+    return None, []
+
+
+def _acquire_lock(directory: Path) -> None:
+    (path := (directory / ".lock").resolve()).touch()
+    file = path.stat()
+    lock = _locks.setdefault((file.st_dev, file.st_ino), FileLock(path, thread_local=False))
+    try:
+        with suppress(NotImplementedError):  # a file system without locks
+            lock.acquire(_SECONDS_FOR_THE_LOCK)
+    except Timeout as error:
+        raise DenseDemoError(
+            f"another running job saves to {directory}. End it, or name another folder."
+        ) from error

@@ -1,0 +1,103 @@
+"""The one place that decides when to save and what to keep, for runners, `save` and `fit` alike."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from densedemo.checkpoint import state
+from densedemo.checkpoint.directory import CheckpointDirectory
+from densedemo.checkpoint.format import folder
+from densedemo.embedding.engines.base import Engine
+from densedemo.embedding.optimizer import Optimizer
+from densedemo.errors import DenseDemoError
+from densedemo.runtime import watchdog
+from densedemo.runtime.signals import Signals
+
+Position = tuple[int, int]  # the step, and under `fit` the epoch, which also moves between steps
+
+
+@dataclass(frozen=True)
+class Policy:
+    save_steps: int | None = None
+    save_minutes: float | None = None
+    keep: int | None = None  # so many of the newest; None for all
+    keep_best: str | None = None  # and the best by this metric
+
+    def __post_init__(self) -> None:
+        if self.keep is not None and self.keep < 1:
+            raise DenseDemoError(f"keep must be 1 or more, or None for all, not {self.keep}.")
+        if self.keep_best:
+            folder.goal_of(self.keep_best)  # refuses a metric that may as well fall as rise
+
+    @property
+    def metric(self) -> str | None:
+        return folder.goal_of(self.keep_best)[0] if self.keep_best else None
+
+
+class CheckpointManager:
+    """Every process makes one and calls the same methods."""
+
+    def __init__(self, engine: Engine, directory: CheckpointDirectory, policy: Policy) -> None:
+        self._engine, self.directory, self.policy = engine, directory, policy
+        self.saved: Position | None = None  # where the job stood at its newest checkpoint
+        self._saved_metrics = False
+        self._best: float | None = None
+        self._clock: Signals | None = None
+        self._saved_at = 0.0
+
+    def start_clock(self, signals: Signals) -> None:
+        """`save_minutes` goes by the seconds of `signals`, which are the same in all processes."""
+        self._clock, self._saved_at = signals, 0.0
+
+    def resume_at(self, position: Position, has_metrics: bool = True) -> None:
+        self.saved, self._saved_metrics = position, has_metrics
+        if keep_best := self.policy.keep_best:
+            path = self.directory.path
+            self._best = self._engine.comm.on_first(lambda: folder.best_in(path, keep_best)[1])
+
+    def is_due(self, step: int) -> bool:
+        steps, minutes = self.policy.save_steps, self.policy.save_minutes
+        late = minutes and self._clock and self._clock.seconds - self._saved_at >= 60 * minutes
+        return bool(late or (steps and step % steps == 0))
+
+    def is_best(self, metrics: Mapping[str, float]) -> bool:
+        keep_best, value = self.policy.keep_best, metrics.get(self.policy.metric or "", math.nan)
+        return bool(
+            keep_best and math.isfinite(value) and folder.is_better(keep_best, value, self._best)
+        )
+
+    def has_news(self, position: Position, metrics: Mapping[str, float]) -> bool:
+        """A position is saved again only if it has since been evaluated, and is the best so far."""
+        return position != self.saved or (not self._saved_metrics and self.is_best(metrics))
+
+    def save(
+        self,
+        model: keras.Model,
+        optimizer: Optimizer | None,
+        position: Position,
+        notes: Mapping[str, Any],
+        data_arrays: Mapping[str, np.ndarray],
+    ) -> Path:
+        """Adds a checkpoint, and removes those that the policy does not keep. `notes` has "metrics"."""
+        comm, policy, directory = self._engine.comm, self.policy, self.directory
+        step, metrics = position[0], notes["metrics"]
+        with watchdog.phase("saving a checkpoint"):
+            directory.prepare_to_save(step)
+            # A step that is saved again keeps the metrics that it had.
+            kept = comm.on_first(lambda: metrics or folder.metrics_at(directory.path, step))
+            notes = {**notes, "metrics": kept}
+            directory.newest = path = state.write(
+                self._engine, directory.path, model, optimizer, step, notes, data_arrays
+            )
+            comm.on_first(lambda: folder.prune(directory.path, policy.keep, policy.keep_best))
+        self.saved, self._saved_metrics = position, bool(metrics)
+        self._best = metrics[policy.metric] if self.is_best(metrics) else self._best
+        if self._clock:
+            self._clock.poll()
+            self._saved_at = self._clock.seconds
+        return path

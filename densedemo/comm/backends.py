@@ -1,0 +1,60 @@
+"""Chooses the back end, and connects this process to the others."""
+
+import importlib
+import importlib.util
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+from densedemo.errors import DenseDemoError
+from densedemo.runtime import exits, gpu_choice, loading, watchdog
+from densedemo.runtime.launch import Launch
+from densedemo.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from densedemo.comm.base import Communicator
+
+# Each is a module of this package with a function `join(launch, devices, settings)`.
+BACKENDS = ("mirrored", "mpi", "horovod")
+_joined: list["Communicator"] = []
+
+
+def join(settings: Settings) -> "Communicator":
+    """TensorFlow's devices can be set up only once, so later calls return the first one's result."""
+    if _joined:
+        return _joined[0]
+    launch = Launch.detect()
+    backend = _choose(launch, settings)
+    loading.load_tensorflow(settings.verbose, settings.bfloat16)
+    from densedemo.runtime import devices
+
+    module = importlib.import_module(f"densedemo.comm.{backend}")
+    with watchdog.phase("waiting for the other workers to join", watchdog.Pace.BRIEF):
+        with nullcontext() if settings.verbose else loading.held_stderr():
+            chosen = devices.configure(launch, settings, mirrored=backend == "mirrored")
+        comm: Communicator = module.join(launch, chosen, settings)
+        watchdog.link(comm)
+        # For workers that could not compare GPUs beforehand, such as pods on one node.
+        gpu_choice.check_distinct(comm.gather(lambda: chosen.gpu_uuid))
+    _joined.append(comm)
+    exits.leave_with(comm)
+    return comm
+
+
+def _choose(launch: Launch, settings: Settings) -> str:
+    backend = settings.backend
+    if backend == "auto":
+        horovod = launch.by_horovodrun and importlib.util.find_spec("horovod")
+        backend = "horovod" if horovod else "mpi" if launch.launcher else "mirrored"
+    if backend not in BACKENDS:
+        raise DenseDemoError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}.")
+    if backend == "mirrored" and launch.size > 1:
+        raise DenseDemoError(
+            f"MirroredStrategy drives all devices from one process, but {launch.size} were "
+            "launched. Start it without a launcher, or use run_sok_mpi or run_sok_horovod."
+        )
+    if backend != "mirrored" and settings.num_devices not in (None, 1):
+        raise DenseDemoError(
+            f"the {backend} backend has one device a process. Leave out --num_devices and "
+            f"launch {settings.num_devices} processes, or use run_sok_mirrored."
+        )
+    return backend

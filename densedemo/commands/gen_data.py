@@ -1,0 +1,80 @@
+"""Generate a synthetic data file whose labels a model can learn."""
+
+import argparse
+from itertools import accumulate, pairwise
+
+from densedemo import console
+from densedemo.data.generate import Generator, array_module
+from densedemo.data.reader import DEFAULT_BATCH_SIZE
+from densedemo.data.schema import Schema
+from densedemo.data.writer import write_samples
+from densedemo.errors import DenseDemoError
+from densedemo.files import staged
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, positive = parser.add_argument, console.positive_int
+    add("--filename", default="./data.file", help="the file to write")
+    add("--global_batch_size", type=positive, default=DEFAULT_BATCH_SIZE, help="samples a batch")
+    add("--iter_num", type=positive, default=60, help="batches to write")
+    add("--slot_num", type=positive, help="slots a sample (default: 10)")
+    add("--nnz_per_slot", type=positive, help="keys a slot (default: 2)")
+    add("--vocabulary_size", type=positive, help="keys in all, shared by the slots (default: 8192)")
+    add(
+        "--table_sizes",
+        type=console.positive_ints,
+        metavar="N,N,...",
+        help="write Criteo-shaped samples: 13 floats, and a slot of one key for each size; "
+        "with --slot_num, one size serves every slot",
+    )
+    add("--num_floats", type=console.natural, help="float features (default: 0, or Criteo's 13)")
+    add("--distribution", choices=["uniform", "zipf"], default="uniform", help="of a slot's keys")
+    add(
+        "--labels",
+        choices=["learnable", "random"],
+        default="learnable",
+        help="a noisy function of the keys, or coin flips",
+    )
+    add("--seed", type=console.natural, default=0, help="the same seed gives the same bytes")
+    add("--device", choices=["cpu", "gpu"], default="cpu", help="gpu needs CuPy")
+
+
+def run(args: argparse.Namespace) -> None:
+    schema, samples = _schema(args), args.global_batch_size * args.iter_num
+    generator = Generator(
+        schema, args.seed, args.distribution, args.labels, array_module(args.device)
+    )
+    with staged(args.filename) as path, console.progress(samples, " samples", args.filename) as bar:
+        write_samples(path, schema, generator.chunks(0, samples), progress=bar.update)
+    console.info(f"Wrote {samples:,} samples ({schema.describe()}) to {args.filename}")
+
+
+def _schema(args: argparse.Namespace) -> Schema:
+    if args.table_sizes:
+        sizes = args.table_sizes * ((args.slot_num or 1) if len(args.table_sizes) == 1 else 1)
+        if args.vocabulary_size or args.slot_num not in (None, len(sizes)):
+            raise DenseDemoError(
+                f"--table_sizes gives {len(sizes)} slots and their sizes. Leave out "
+                "--vocabulary_size and --slot_num."
+            )
+        nnz, floats = 1, 13
+    else:
+        slots, vocabulary = args.slot_num or 10, args.vocabulary_size or 8192
+        if vocabulary < slots:
+            raise DenseDemoError(
+                f"--vocabulary_size={vocabulary} leaves no key for some of the {slots} slots. "
+                "Make it at least --slot_num."
+            )
+        sizes, nnz, floats = (vocabulary // slots,) * slots, 2, 0
+    if sum(sizes) >= 2**63:
+        raise DenseDemoError("--table_sizes add up to more keys than an int64 holds. Lower them.")
+    source = {
+        "kind": "synthetic",
+        "seed": args.seed,
+        "distribution": args.distribution,
+        "labels": args.labels,
+        "global_batch_size": args.global_batch_size,
+    }
+    floats = floats if args.num_floats is None else args.num_floats
+    schema = Schema(len(sizes), args.nnz_per_slot or nnz, floats=floats, source=source)
+    return schema.with_ranges(list(pairwise(accumulate(sizes, initial=0))))

@@ -1,0 +1,20 @@
+"""Split a data file into a set of shards, one for each worker."""
+
+import argparse
+
+from densedemo import console
+from densedemo.data.datafile import open_data_file
+from densedemo.data.split import split
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--filename", default="./data.file", help="the file to split")
+    add("--split_num", type=console.positive_int, default=2, help="how many shards")
+    add("--save_prefix", default="./data_", help="shard i is <prefix><i>.file")
+
+
+def run(args: argparse.Namespace) -> None:
+    source, count = open_data_file(args.filename), args.split_num
+    paths = split(source, count, args.save_prefix)
+    console.info(f"Wrote {source.samples:,} samples to {count} shards, {paths[0]} to {paths[-1]}")

@@ -1,0 +1,49 @@
+"""What `init()` returns. Only the public API looks the current one up; the rest is handed it."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from densedemo.comm.base import Communicator
+from densedemo.embedding.engines.base import Engine
+from densedemo.errors import DenseDemoError
+
+
+class Context:
+    """This process's place in the job.
+
+    Attributes:
+        size: the number of workers. A worker is one device.
+        process_index, process_count: for dividing your own data among the processes.
+        is_first: true in one process, which should print and write your own files.
+    """
+
+    def __init__(self, comm: Communicator, engine: Engine) -> None:
+        self.comm, self.engine, self.devices = comm, engine, comm.devices
+        self.size, self.is_first = comm.size, comm.is_first
+        self.process_index, self.process_count = comm.process_index, comm.process_count
+        self.gather = comm.gather
+
+    @property
+    def seed(self) -> int:
+        return self.engine.seed
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """Build models inside this, so that each of this process's devices has their weights."""
+        return self.comm.scope()
+
+
+_current: list[Context] = []
+
+
+def make_current(context: Context) -> None:
+    _current[:] = [context]
+
+
+def current_or_none() -> Context | None:
+    return _current[0] if _current else None
+
+
+def current() -> Context:
+    if not _current:
+        raise DenseDemoError("call densedemo.init() first, at the start of the program.")
+    return _current[0]

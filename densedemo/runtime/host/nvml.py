@@ -1,0 +1,57 @@
+"""What NVIDIA's driver says of this host's GPUs, whether or not TensorFlow can use them.
+
+The answers come from NVML, the library behind nvidia-smi, which creates no CUDA context.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import pynvml
+
+
+class Gpu(NamedTuple):
+    """A fact that the driver does not give for this GPU is None."""
+
+    uuid: str | None
+    bus_id: str | None  # such as 00000000:0A:00.0
+    capability: tuple[int, int] | None
+
+
+def gpus() -> list[Gpu]:
+    """Those that this process has access to, in the order of the bus. Empty without a driver."""
+    with suppress(pynvml.NVMLError), _initialised():
+        count = pynvml.nvmlDeviceGetCount()
+        handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+        return [
+            Gpu(
+                _ask(pynvml.nvmlDeviceGetUUID, handle),
+                _ask(lambda gpu: pynvml.nvmlDeviceGetPciInfo(gpu).busId, handle),
+                _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+            )
+            for handle in handles
+            if handle is not None
+        ]
+    return []
+
+
+def driver_version() -> str:
+    """Empty without a driver."""
+    with suppress(pynvml.NVMLError), _initialised():
+        return pynvml.nvmlSystemGetDriverVersion()
+    return ""
+
+
+@contextmanager
+def _initialised() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _ask(query: Callable[[Any], Any], argument: Any) -> Any:
+    with suppress(pynvml.NVMLError):
+        return query(argument)
+    return None

@@ -1,0 +1,51 @@
+"""Imports TensorFlow, with the settings that must be made beforehand."""
+
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from densedemo.errors import DenseDemoError
+from densedemo.runtime.host import onednn
+
+
+def load_tensorflow(verbose: bool, bfloat16: bool = False) -> None:
+    """Imports TensorFlow and Keras. Whatever the user set in the environment wins."""
+    onednn.choose(bfloat16)
+    os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+    if not verbose:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    with nullcontext() if verbose else held_stderr():
+        import keras
+        import tensorflow as tf
+    if not verbose:
+        tf.get_logger().setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", module="(tensorflow|keras|horovod)")
+    if keras.backend.backend() != "tensorflow":
+        raise DenseDemoError(
+            f"Keras runs on {keras.backend.backend()} here. Set KERAS_BACKEND=tensorflow."
+        )
+
+
+@contextmanager
+def held_stderr() -> Iterator[None]:
+    """Drops what C++ code logs before it reads the log level, unless the block meets a bug."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, DenseDemoError):
+                held.seek(0)
+                os.write(original, held.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)

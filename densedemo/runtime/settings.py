@@ -1,0 +1,22 @@
+"""How a process joins its job: the arguments of `init()`, and what only the runners' flags set."""
+
+from dataclasses import dataclass
+
+DEFAULT_TIMEOUT = 300.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str = "auto"  # "mirrored", "mpi" or "horovod"
+    device: str = "auto"
+    num_devices: int | None = None
+    table_device: str = "auto"
+    engine: str = "densedemo"  # or "baseline", or "nvidia"
+    kernels: str = "auto"
+    seed: int = 0
+    transport: str = "auto"  # of the mpi backend: "mpi" or "tensorflow"
+    inter: int | None = None  # TensorFlow's threads between ops, and within one
+    intra: int | None = None
+    affinity: bool = False  # whether to pin each worker to its cores
+    bfloat16: bool = False  # whether the model computes in it
+    verbose: bool = False  # whether TensorFlow's own messages show

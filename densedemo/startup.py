@@ -1,0 +1,126 @@
+"""The one way in which a process starts, be it a user's program, a runner or a command."""
+
+import atexit
+import importlib
+import os
+import sys
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from densedemo import console
+from densedemo.comm import backends
+from densedemo.errors import DenseDemoError, SharedError
+from densedemo.runtime import exits, loading, watchdog
+from densedemo.runtime.launch import Launch
+from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
+
+if TYPE_CHECKING:  # these import TensorFlow, which must wait for the settings
+    from densedemo.comm.base import Communicator
+    from densedemo.embedding.context import Context
+    from densedemo.embedding.engines.base import Engine
+
+
+def init(
+    backend: str = "auto",
+    *,
+    device: str = "auto",
+    num_devices: int | None = None,
+    kernels: str = "auto",
+    seed: int = 0,
+    table_device: str = "auto",
+    timeout: float = DEFAULT_TIMEOUT,
+) -> "Context":
+    """Joins the job. Every process calls it before it creates a tensor, dataset or model.
+
+    Args:
+        backend: "mirrored", "mpi" or "horovod". "auto" is "mirrored" without a launcher,
+            "horovod" under horovodrun, and "mpi" under mpiexec, srun or TF_CONFIG.
+        device: "cpu", "gpu", or "auto" for GPUs where there are any.
+        num_devices: the workers under MirroredStrategy; by default `$DENSEDEMO_NUM_DEVICES`,
+            else all GPUs, else one.
+        kernels: "native", "cuda", "portable", or "auto": native for tables in host memory, and
+            cuda for tables on a GPU.
+        seed: of the tables' initial values, of shuffling, and of Keras, NumPy and Python.
+        table_device: "cpu" keeps the tables of GPU workers in host memory.
+        timeout: a job of several processes ends so many seconds after one dies, freezes or hangs.
+
+    Returns:
+        The process's `Context`. A later call returns the same one, and changes nothing.
+
+    Example:
+        context = densedemo.init(seed=0)
+        if context.is_first:
+            print(context.size, "workers")
+    """
+    loading.load_tensorflow(verbose=True)
+    from densedemo.embedding.context import current_or_none
+
+    if context := current_or_none():
+        return context
+    if not timeout >= 5:
+        raise DenseDemoError(f"timeout must be 5 seconds or more, not {timeout}.")
+    count = num_devices or _devices_from_environment()
+    if several := Launch.detect().size > 1:
+        watchdog.start(timeout, "the program's own code", watchdog.Pace.FREE)
+        _end_job_on_uncaught_exception()
+    context = start(
+        Settings(backend, device, count, table_device, kernels=kernels, seed=seed, verbose=True)
+    )
+    if several:
+        atexit.register(_check_that_all_leave, context.comm)
+    if context.devices.warning:
+        console.warn(context.devices.warning)
+    return context
+
+
+def start(settings: Settings) -> "Context":
+    """`init`, with all of the runners' settings. A later call gives the same workers a new engine."""
+    comm = backends.join(settings)
+    import keras
+
+    from densedemo.embedding.context import Context, make_current
+
+    context = Context(comm, _new_engine(comm, settings))
+    make_current(context)
+    keras.utils.set_random_seed(settings.seed)
+    for module in ("embedding.layer", "embedding.optimizer", "layers.interaction"):
+        importlib.import_module(f"densedemo.{module}")  # registers its classes with Keras
+    return context
+
+
+def _new_engine(comm: "Communicator", settings: Settings) -> "Engine":
+    from densedemo.embedding.engines import baseline, nvidia, sharded
+
+    if settings.engine == "baseline":
+        return baseline.BaselineEngine(comm, settings.seed)
+    if settings.engine == "nvidia":
+        return nvidia.NvidiaEngine(comm, settings.seed)
+    announce = console.info if comm.is_first else lambda _: None
+    return sharded.ShardedEngine(comm, settings.seed, settings.kernels, announce)
+
+
+def _devices_from_environment() -> int | None:
+    text = os.environ.get("DENSEDEMO_NUM_DEVICES")
+    if text and not (text.isdecimal() and int(text)):
+        raise DenseDemoError(f"DENSEDEMO_NUM_DEVICES must be a whole number above 0, not {text!r}.")
+    return int(text) if text else None
+
+
+def _end_job_on_uncaught_exception() -> None:
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if isinstance(error, SharedError):
+            exits.fail(error)
+        exits.crash(lambda: previous(kind, error, trace))
+
+    sys.excepthook = hook
+
+
+def _check_that_all_leave(comm: "Communicator") -> None:
+    from densedemo.comm.base import OUT_OF_STEP
+
+    with watchdog.phase("leaving", watchdog.Pace.LEAVING):
+        if not comm.all_are_leaving():
+            console.report_error(OUT_OF_STEP)
+            exits.leave(1)

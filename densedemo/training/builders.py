@@ -1,0 +1,153 @@
+"""From flags to the data, model and optimizer of a run. Flags that contradict the data are refused."""
+
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from densedemo.comm.base import Communicator
+from densedemo.data.fileset import Peers
+from densedemo.data.interactions import holds_interactions
+from densedemo.data.opening import check_divides
+from densedemo.data.reader import DEFAULT_BATCH_SIZE
+from densedemo.data.schema import Schema
+from densedemo.data.synthetic import SyntheticBatches
+from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.engines.baseline import BaselineEngine
+from densedemo.embedding.layer import answered_by
+from densedemo.embedding.optimizer import Optimizer
+from densedemo.errors import DenseDemoError
+from densedemo.models import catalog
+from densedemo.models.catalog import ModelConfig
+from densedemo.models.spec import ModelSpec
+from densedemo.runtime.precision import POLICIES
+from densedemo.training.config import DataConfig, RunConfig
+from densedemo.training.inputs import feeding
+from densedemo.training.inputs.reader import BatchSource, Reader, as_batch
+from densedemo.training.schedule import WarmUpAndDecay
+from densedemo.training.tasks import Task
+
+
+def open_data(comm: Communicator, config: RunConfig) -> BatchSource:
+    data = config.data
+    reader = _synthetic_data(comm, config) if data.use_synthetic_data else _files(data)
+    comm.collectively(lambda: _check_data(config, reader.schema, reader.batches.name))
+    reader.batches.check_trainable()
+    return reader
+
+
+def _files(data: DataConfig) -> BatchSource:
+    return Reader(
+        (data.data_filename or "./data.file") if data.shard_prefix is None else None,
+        data.global_batch_size,
+        shard_prefix=data.shard_prefix,
+        eval_files=data.eval_filename,
+        eval_fraction=data.eval_fraction,
+        shuffle=data.shuffle,
+        eval_negatives=data.eval_negatives,
+    )
+
+
+def _synthetic_data(comm: Communicator, config: RunConfig) -> BatchSource:
+    """Uniform keys in the model's usual shape. --vocabulary_size is the size of each table."""
+    data, shape = config.data, catalog.synthetic_data_for(config.model.model)
+    slots, vocabulary = data.slot_num or shape.slots, config.model.vocabulary_size or 8192
+    size = vocabulary if shape.table_per_slot else max(1, vocabulary // slots)
+    schema = Schema(slots, data.nnz_per_slot or shape.nnz, floats=shape.floats)
+    schema = schema.with_ranges([(slot * size, (slot + 1) * size) for slot in range(slots)])
+    batch_size = data.global_batch_size or DEFAULT_BATCH_SIZE
+    comm.collectively(lambda: check_divides(batch_size, comm.size))
+    peers = Peers(comm.process_index, comm.process_count)
+    return BatchSource(SyntheticBatches(schema, batch_size, peers, config.train.seed))
+
+
+def _check_data(config: RunConfig, schema: Schema, name: str) -> None:
+    stated = {
+        "slot_num": (config.data.slot_num, schema.slots),
+        "nnz_per_slot": (config.data.nnz_per_slot, schema.nnz),
+    }
+    for flag, (given, actual) in stated.items():
+        if given not in (None, actual):
+            raise DenseDemoError(
+                f"--{flag}={given} contradicts {name}, which has {schema.describe()}. Leave the "
+                f"flag out, or give --{flag}={actual}."
+            )
+    if holds_interactions(schema) and config.model.model == catalog.DEFAULT_MODEL:
+        raise DenseDemoError(
+            f"{name} numbers both users and items from 0, and the default model would give them one "
+            "table. Pass --model=ncf."
+        )
+    if not schema.labels:
+        raise DenseDemoError(f"{name} has no labels to train on. Convert a file that has them.")
+    if config.stock and not (schema.key_ranges or config.model.vocabulary_size):
+        raise DenseDemoError(
+            f"{config.stock} needs a fixed table, but {name} states no key range. Convert the data with "
+            "--buckets_per_slot N, give --vocabulary_size, or use a run_sok_* runner on its own engine."
+        )
+
+
+def build_model(comm: Communicator, config: RunConfig, schema: Schema, task: Task) -> keras.Model:
+    flags, cap = config.model, config.model.max_vocabulary_size_per_gpu
+    if config.system.engine == "nvidia" and cap and not flags.vocabulary_size:
+        flags = replace(flags, vocabulary_size=cap * comm.size)
+    model = model_from_flags(comm, flags, schema, config.train.seed, config.system.precision)
+    task.check_output(flags.model, create_weights(comm, model, schema))
+    if config.stock:
+        for table in tables_of(model.weights):
+            BaselineEngine.check_fixed(table, config.stock)
+    return model
+
+
+def model_from_flags(
+    comm: Communicator, flags: ModelConfig, schema: Schema, seed: int, precision: str
+) -> keras.Model:
+    spec = ModelSpec(
+        schema.slots, schema.nnz, schema.lists, schema.floats, schema.key_ranges, flags
+    )
+    name = flags.model
+    function = catalog.find_model(name)
+    keras.config.set_dtype_policy(POLICIES[precision])
+    keras.utils.set_random_seed(seed)
+    with comm.scope(), answered_by(feeding.shape_only):
+        model = function(spec)
+    if not isinstance(model, keras.Model):
+        raise DenseDemoError(f"{name} must return a keras.Model, not {type(model).__name__}.")
+    return model
+
+
+def create_weights(comm: Communicator, model: keras.Model, schema: Schema) -> Any:
+    """The dense ones: tables wait until they are known to fit. Returns a sample of the output."""
+    with answered_by(feeding.shape_only):
+        return feeding.build(comm, model, as_batch(schema.no_samples())[0])
+
+
+def make_optimizer(config: RunConfig, steps_per_epoch: int, earlier_updates: int = 0) -> Optimizer:
+    train = config.train
+    # --stop_at_iter interrupts the schedule and does not shorten it.
+    decay_steps = train.decay_steps or _planned_steps(config, steps_per_epoch) - train.warmup_steps
+
+    def scheduled(rate: float | None) -> Any:
+        if rate is None or (train.lr_schedule == "constant" and not train.warmup_steps):
+            return rate
+        return WarmUpAndDecay(
+            rate, train.lr_schedule, train.warmup_steps, decay_steps, earlier_updates
+        )
+
+    return Optimizer(
+        train.optimizer,
+        scheduled(train.learning_rate),
+        embedding_learning_rate=scheduled(train.embedding_learning_rate),
+        beta_1=train.beta1,
+        beta_2=train.beta2,
+        epsilon=train.epsilon,
+    )
+
+
+def total_steps(config: RunConfig, steps_per_epoch: int) -> int:
+    steps, stop = _planned_steps(config, steps_per_epoch), config.train.stop_at_iter
+    return min(steps, stop) if stop > 0 else steps
+
+
+def _planned_steps(config: RunConfig, steps_per_epoch: int) -> int:
+    train = config.train
+    return (train.epochs or 1) * steps_per_epoch if train.steps is None else train.steps

@@ -1,0 +1,116 @@
+"""The one parser of all four runners, which also refuses flags that do not go together."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+from densedemo import console
+from densedemo.embedding.rules import RULES
+from densedemo.errors import DenseDemoError
+from densedemo.files import local_path
+from densedemo.flags import add_flags, read_flags
+from densedemo.models import catalog
+from densedemo.training.config import (
+    CheckpointConfig,
+    DataConfig,
+    FilesConfig,
+    RunConfig,
+    Runner,
+    SystemConfig,
+    TrainConfig,
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Raises, so that one worker reports the mistake and not all of them."""
+        raise DenseDemoError(f"{message}. --help lists the flags.")
+
+
+def _parts() -> tuple[type, ...]:
+    """In the order of RunConfig's fields."""
+    return DataConfig, catalog.all_flags(), TrainConfig, SystemConfig, FilesConfig, CheckpointConfig
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for part in _parts():
+        add_flags(parser, part)
+
+
+def parse(runner: Runner, argv: Sequence[str] | None = None) -> RunConfig:
+    parser = _Parser(
+        prog=f"python -m densedemo.{runner.name}",
+        description="Train a recommendation model whose embedding tables are sharded over workers.",
+        formatter_class=console.HelpFormatter,
+        usage="%(prog)s [flags]",
+        allow_abbrev=False,
+    )
+    add_arguments(parser)
+    return from_arguments(runner, parser.parse_args(argv))
+
+
+def from_arguments(runner: Runner, args: argparse.Namespace) -> RunConfig:
+    config = RunConfig(runner, *(read_flags(args, part) for part in _parts()))
+    optimizer = config.train.optimizer or ("adam" if config.stock else runner.default_optimizer)
+    config = replace(config, train=replace(config.train, optimizer=optimizer))
+    _refuse_contradictions(config)
+    return config
+
+
+def _refuse_contradictions(config: RunConfig) -> None:
+    runner, flags = config.runner, config.flags()
+    rivals = [
+        ("data_filename", "data_filename_prefix"),
+        ("eval_filename", "eval_fraction"),
+        ("epochs", "steps"),
+        ("xla", "run_eagerly"),
+        ("init_from", "initial_weights"),
+        *(
+            ("use_synthetic_data", name)
+            for name in ("data_filename", "data_filename_prefix", "data_splited")
+        ),
+        *(("use_synthetic_data", name) for name in ("eval_filename", "eval_fraction", "shuffle")),
+    ]
+    for first, second in rivals:
+        if flags[first] and flags[second]:
+            raise DenseDemoError(f"--{first} and --{second} exclude each other. Give one of them.")
+    for name in ("save_steps", "save_minutes", "keep_best", "resume"):
+        if flags[name] and not flags["checkpoint_dir"]:
+            raise DenseDemoError(f"--{name} needs a folder for checkpoints. Give --checkpoint_dir.")
+    for name in ("checkpoint_dir", "init_from", "initial_weights", "final_weights", "output_dir"):
+        if flags[name]:
+            local_path(flags[name])
+    if config.data.data_splited and len(config.data.data_filename or ()) > 1:
+        raise DenseDemoError(
+            "with --data_splited=1, --data_filename is one prefix, such as ./data_."
+        )
+    if config.train.decay_steps and config.train.lr_schedule == "constant":
+        raise DenseDemoError("--decay_steps needs a --lr_schedule that decays. Choose one.")
+    if config.system.engine == "nvidia" and runner.backend != "horovod":
+        raise DenseDemoError(
+            "NVIDIA's SOK 2 talks through Horovod alone; it dropped tf.distribute. Use "
+            "`horovodrun ... python -m densedemo.run_sok_horovod --engine nvidia`."
+        )
+    if config.system.engine == "nvidia" and config.system.table_device == "cpu":
+        raise DenseDemoError(
+            "--engine=nvidia keeps its tables on the GPUs. Leave out --table_device."
+        )
+    stock_rules = [name for name, rule in RULES.items() if rule.in_keras]
+    if config.stock and config.train.optimizer not in stock_rules:
+        raise DenseDemoError(
+            f"{config.stock} uses stock Keras optimizers, which have no {config.train.optimizer}. "
+            f"Choose from {', '.join(stock_rules)}, or use a run_sok_* runner on its own engine."
+        )
+    if config.system.transport == "mpi" and runner.name != "run_sok_mpi":
+        raise DenseDemoError("--transport is for run_sok_mpi. Leave it out.")
+    if config.stock and config.system.kernels in ("native", "cuda"):
+        raise DenseDemoError(
+            f"{config.stock} steps rows with stock TensorFlow ops only. Leave out "
+            f"--kernels={config.system.kernels}."
+        )
+    if runner.baseline and flags["max_vocabulary_size_per_gpu"] and not flags["vocabulary_size"]:
+        raise DenseDemoError(
+            "run_tf has no growing table. Leave out --max_vocabulary_size_per_gpu, or give "
+            "--vocabulary_size."
+        )

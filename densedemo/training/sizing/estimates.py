@@ -1,0 +1,136 @@
+"""A worker's memory and traffic, by purpose."""
+
+import math
+from dataclasses import dataclass, field
+
+import keras
+
+from densedemo.comm.base import Communicator
+from densedemo.embedding.kernels import memory as kernel_memory
+from densedemo.embedding.rules import rule_named
+from densedemo.embedding.table import Table
+from densedemo.errors import DenseDemoError
+from densedemo.runtime.host import machine, nvml
+from densedemo.training.config import RunConfig
+from densedemo.training.inputs.reader import BatchSource
+from densedemo.training.sizing.probe import ModelProbe
+
+_RUNTIME_BYTES = 780 << 20  # a process that trains a tiny model, on TensorFlow 2.22
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the data does to the tables. Left empty, only what is certain is counted."""
+
+    grown_rows: dict[Table, float] = field(default_factory=dict)  # on all workers, at the end
+    distinct_keys: dict[Table, float] = field(default_factory=dict)  # in one worker's batch
+    keys: dict[Table, int] = field(default_factory=dict)  # the same, with repeats
+
+
+def on_gpus(config: RunConfig) -> bool:
+    """Whether the flags, or else this host, give the job GPUs."""
+    system = config.system
+    if system.device != "auto":
+        return system.device == "gpu"
+    return system.kernels == "cuda" or bool(nvml.gpus())
+
+
+def kernels_of(config: RunConfig, gpus: bool) -> str:
+    """The kernels that the job will ask for."""
+    if config.stock:
+        return "stock"
+    usual = "cuda" if gpus and config.system.table_device != "cpu" else "native"
+    return usual if config.system.kernels == "auto" else config.system.kernels
+
+
+def memory_per_worker(
+    config: RunConfig, kernels: str, probe: ModelProbe, batch_size: int, workers: int, usage: Usage
+) -> dict[str, int]:
+    """Bytes by purpose. The runtime is paid once a process."""
+    rule = rule_named(config.train.optimizer)
+    rows = {t: math.ceil((t.rows or usage.grown_rows.get(t, 0)) / workers) for t in probe.tables}
+    # An owner is asked for distinct keys, but a lone worker's kernels see them all.
+    asked = usage.keys if workers == 1 else usage.distinct_keys
+    growing = [table for table in rows if not table.rows]
+    rows |= {t: kernel_memory.rows_held(kernels, t, rows[t], int(asked.get(t, 0))) for t in growing}
+    floats = {t: count * (t.width + sum(rule.state_widths(t.width))) for t, count in rows.items()}
+    working = sum(
+        kernel_memory.working_bytes(kernels, t, usage.keys.get(t, 0), 4 * floats[t]) for t in rows
+    )
+    table_bytes = [4 * count * table.width for table, count in rows.items()]
+    trained = 4 * probe.dense_floats(trainable=True)
+    state = sum(4 * count * sum(rule.state_widths(t.width)) for t, count in rows.items())
+    # Stock Keras optimizers take a dense gradient and make temporaries of the table's size.
+    stock_copies = {"sgd": 0}.get(rule.name, 2) if config.stock else 0
+    if kernels == "portable" and rule.name == "adam":
+        stock_copies = max(stock_copies, 1)
+    vectors = sum(4 * count * table.width for table, count in usage.distinct_keys.items())
+    in_flight = vectors * (4 * workers if config.runner.baseline else 2 if workers == 1 else 4)
+    if kernels == "cuda" and workers == 1:
+        in_flight = 0  # nothing is exchanged
+    return {
+        "rows": sum(table_bytes),
+        "key_index": sum(kernel_memory.INDEX_BYTES[kernels] * rows[table] for table in growing),
+        "optimizer_state": state + trained * len(rule.state_widths(1)),
+        "dense_weights": 4 * probe.dense_floats(trainable=False),
+        "gradients": trained * (2 if workers == 1 else 4)
+        + stock_copies * max(table_bytes, default=0)
+        + working,
+        "activations": probe.activation_bytes(batch_size // workers) + int(in_flight),
+        "runtime": _RUNTIME_BYTES,
+    }
+
+
+def bytes_sent_per_step(
+    config: RunConfig, probe: ModelProbe, workers: int, usage: Usage
+) -> dict[str, int]:
+    """By one worker, if keys spread evenly over the owners and all-reduces go round a ring."""
+    keys = sum(8 * count for count in usage.distinct_keys.values())
+    vectors = sum(4 * count * table.width for table, count in usage.distinct_keys.items())
+    to_others = (workers - 1) / workers
+    spread = workers - 1 if config.runner.baseline else to_others  # all-gather, or all-to-all
+    sent = {
+        "keys": keys * spread,
+        "vectors": vectors * spread * (2 if config.runner.baseline else 1),
+        "embedding_gradients": vectors * spread,
+        "dense_gradients": 2 * to_others * 4 * probe.dense_floats(trainable=True),
+    }
+    return {name: round(count) for name, count in sent.items()}
+
+
+def gpu_bytes(memory: dict[str, int], kernels: str, tables_on_host: bool) -> int:
+    """The part of a GPU worker's memory that is on its GPU."""
+    on_host = ["runtime", "key_index"] if kernels == "portable" else ["runtime"]
+    on_host = ["runtime", "rows", "key_index", "optimizer_state"] if tables_on_host else on_host
+    return sum(count for name, count in memory.items() if name not in on_host)
+
+
+def host_bytes(memory: dict[str, int], workers: int, processes: int) -> int:
+    return (sum(memory.values()) - memory["runtime"]) * workers + memory["runtime"] * processes
+
+
+def host_limit(config: RunConfig) -> int:
+    stated = config.system.memory_limit_gb
+    return int(stated * 2**30) if stated else machine.memory_limit_bytes()
+
+
+def check_fits(
+    config: RunConfig, model: keras.Model, reader: BatchSource, comm: Communicator
+) -> None:
+    """Refuses a CPU job that needs more than its host has, before growing tables add to it."""
+    devices = comm.devices
+    if devices.gpus:
+        return
+    probe = ModelProbe(model, reader)
+    kernels, batch_size = kernels_of(config, gpus=False), reader.global_batch_size
+    memory = memory_per_worker(config, kernels, probe, batch_size, comm.size, Usage())
+    workers = devices.count * devices.processes_on_host
+    needed, limit = host_bytes(memory, workers, devices.processes_on_host), host_limit(config)
+    if needed > limit:
+        largest = max(memory, key=memory.__getitem__).replace("_", " ")
+        raise DenseDemoError(
+            f"the job does not fit in memory: this host's {workers} worker{'s' * (workers > 1)} "
+            f"would need about {needed / 2**30:,.1f} GB, most of it for {largest}, and the limit is "
+            f"{limit / 2**30:,.1f} GB. Use more hosts, smaller tables or a smaller batch; "
+            "`densedemo plan` shows the parts, and --memory_limit_gb sets the limit."
+        )

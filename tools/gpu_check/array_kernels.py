@@ -1,0 +1,251 @@
+"""A bare core as a set of kernels: what `compiled.py` and the ops are to TensorFlow, for arrays."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_float, c_int64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from densedemo.embedding.kernels.conformance.job import Subject
+from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, Shard, ShardSpec
+from densedemo.embedding.placement.base import Placement
+from densedemo.embedding.request import Refusal, Request, Rows, Tensor
+from densedemo.embedding.rules import Rule
+from densedemo.embedding.table import Table
+from tools.gpu_check import ctypes_core as c
+from tools.gpu_check.ctypes_core import Core, array_of
+
+_UNWRITTEN = 77  # what results hold beforehand, so that a gap in them shows
+
+
+def subject_of(core: Core, name: str) -> Subject:
+    return Subject(ArrayKernels(core, name), core.xp.array, core.to_host)
+
+
+def _result(core: Core, dtype: Any, *shape: int) -> Tensor:
+    return core.xp.full(shape, _UNWRITTEN, dtype)
+
+
+def _outputs(core: Core, requests: Sequence[Request]) -> list[Tensor]:
+    bags = [len(r.keys) if r.splits is None else len(r.splits) - 1 for r in requests]
+    return [
+        _result(core, np.float32, n, r.table.width) for n, r in zip(bags, requests, strict=True)
+    ]
+
+
+def _features(
+    core: Core, requests: Sequence[Request], tables: Sequence[int], **arrays: Sequence[Tensor]
+) -> list[c.Feature]:
+    return [
+        core.feature(table, request, **{name: each[i] for name, each in arrays.items()})
+        for i, (table, request) in enumerate(zip(tables, requests, strict=True))
+    ]
+
+
+def handles(shards: Sequence["ArrayShard"]) -> Any:
+    return array_of(c_void_p, [shard.handle for shard in shards])
+
+
+class ArrayShard(Shard):
+    def __init__(self, core: Core, spec: ShardSpec) -> None:
+        self._core, self.spec, self.handle, self._widths = core, spec, c_void_p(), [spec.width]
+        core.run("create", c.TableSpec(*spec.integers(), spec.unit), ctypes.byref(self.handle))
+        weakref.finalize(self, core.library.dd_destroy, self.handle).atexit = False
+
+    def reset_state(self, widths: list[int], fill: float) -> None:
+        state = array_of(c_int64, widths), len(widths), c_float(fill)
+        self._core.run("reset_state", self.handle, *state)
+        self._widths = [self.spec.width, *widths]
+
+    def clear(self) -> None:
+        self._core.run("clear", self.handle)
+
+    def row_count(self) -> int:
+        count = c_int64()
+        self._core.run("row_count", self.handle, ctypes.byref(count))
+        return count.value
+
+    def read(self, start: int, stop: int, matrices: int) -> Rows:
+        core, count = self._core, stop - start
+        keys = _result(core, np.int64, count)
+        found = [_result(core, np.float32, count, width) for width in self._widths[:matrices]]
+        for number, values in enumerate(found):
+            core.run("read", self.handle, number, values.shape[1], start, count, keys, values)
+        return core.to_host(keys), list(map(core.to_host, found))
+
+    def write(self, keys: np.ndarray, matrices: Sequence[np.ndarray]) -> Refusal | None:
+        core, count = self._core, len(keys)
+        rows, refusals = _result(core, np.int64, count), _result(core, np.float32, len(Refusal))
+        arrays = {"keys": core.xp.array(keys), "found": core.xp.full(count, -1, np.int64)}
+        addresses = {name: core.address(a) for name, a in (arrays | {"rows": rows}).items()}
+        batch = core.batch([c.Feature(0, count, count, 1, **addresses)], 1)
+        core.run("claim", handles([self]), batch, refusals)
+        for reason in np.flatnonzero(core.to_host(refusals)):
+            return Refusal(int(reason))
+        for number, values in enumerate(matrices):
+            written = core.xp.array(values)
+            core.run("write", self.handle, number, values.shape[1], rows, count, written)
+        return None
+
+    def erase(self, keys: np.ndarray) -> None:
+        self._core.run("erase", self.handle, self._core.xp.array(keys), len(keys))
+
+
+class ArrayRoute(Route):
+    def __init__(
+        self, core: Core, requests: Sequence[Request], tables: list[Table], workers: int
+    ) -> None:
+        self._core, self._requests, self._tables = core, requests, tables
+        specs = [c.TableSpec(table.width, workers, *table.valid_keys) for table in tables]
+        self._specs = array_of(c.TableSpec, specs)
+        self._positions = [_result(core, np.int32, len(request.keys)) for request in requests]
+        self._keys = _result(core, np.int64, sum(map(len, self._positions)))
+        self.counts = _result(core, np.int64, workers, len(tables))
+        self.bounds = _result(core, np.int64, len(tables), 2)
+        batch = self._batch(requests, positions=self._positions)
+        core.run("route", self._specs, batch, self._keys, self.counts, self.bounds)
+
+    def keys(self, counts: Tensor) -> Tensor:
+        return self._keys[: self._core.to_host(counts).sum()]
+
+    def expand(self, vectors: Tensor) -> list[Tensor]:
+        return self._expand(self._requests, self._positions, vectors)
+
+    def unpooled(self, vectors: Tensor, request: int) -> Tensor:
+        plain = self._requests[request].unpooled()
+        return self._expand([plain], [self._positions[request]], vectors)[0]
+
+    def collapse(self, gradients: list[Tensor], counts: Tensor) -> Tensor:
+        host = self._core.to_host(counts)
+        sums = _result(self._core, np.float32, (host * [t.width for t in self._tables]).sum())
+        batch = self._batch(self._requests, positions=self._positions, vectors=gradients)
+        self._core.run("collapse", self._specs, batch, c_void_p(host.ctypes.data), sums)
+        return sums
+
+    def _expand(self, requests: Sequence[Request], positions: Any, reply: Tensor) -> list[Tensor]:
+        outputs = _outputs(self._core, requests)
+        batch = self._batch(requests, positions=positions, vectors=outputs)
+        self._core.run("expand", self._specs, batch, reply, len(reply))
+        return outputs
+
+    def _batch(self, requests: Sequence[Request], **arrays: Sequence[Tensor]) -> c.Batch:
+        numbers = [self._tables.index(request.table) for request in requests]
+        features = _features(self._core, requests, numbers, **arrays)
+        return self._core.batch(features, len(self._tables))
+
+
+class ArrayKernels(Kernels):
+    def __init__(self, core: Core, name: str) -> None:
+        self.core, self.name = core, name
+
+    def new_shard(self, spec: ShardSpec) -> Shard:
+        return ArrayShard(self.core, spec)
+
+    def route(
+        self, requests: Sequence[Request], tables: list[Table], placement: Placement
+    ) -> Route:
+        return ArrayRoute(self.core, requests, tables, placement.owners)
+
+    def serve(self, asked: Received) -> tuple[Tensor, Any]:
+        floats = (self.core.to_host(asked.counts) * [s.spec.width for s in asked.shards]).sum()
+        reply = _result(self.core, np.float32, floats)
+        rows = _result(self.core, np.int64, len(asked.keys))
+        self._run("lookup", asked, None, rows=rows, vectors=reply)
+        return reply, rows
+
+    def suits_local(self, tables: list[Table]) -> bool:
+        return True
+
+    def serve_locally(self, asked: Local) -> tuple[list[Tensor], Any, Tensor]:
+        outputs, rows = _outputs(self.core, asked.requests), self._rows(asked)
+        bounds = _result(self.core, np.int64, len(asked.shards), 2)
+        self._run("lookup", asked, bounds, rows=rows, vectors=outputs)
+        return outputs, rows, bounds
+
+    def claim(self, asked: Received | Local, found: Any) -> tuple[Any, Tensor]:
+        rows = self._rows(asked)
+        refusals = _result(self.core, np.float32, len(asked.shards), len(Refusal))
+        self._run("claim", asked, refusals, found=found, rows=rows)
+        return rows, refusals
+
+    def update(
+        self, lookups: Sequence[tuple[Any, Any, Any]], rule: Rule, rate: Tensor, scale: Tensor
+    ) -> None:
+        shards = list(dict.fromkeys(shard for asked, _, _ in lookups for shard in asked.shards))
+        features = [
+            feature
+            for asked, rows, gradients in lookups
+            for feature in self.describe(asked, shards, rows=rows, vectors=gradients)
+        ]
+        settings = self.core.xp.array(rule.settings(float(rate), float(scale)), np.float32)
+        optimizer = c.Optimizer(rule.name.encode(), self.core.address(settings))
+        optimizers = array_of(c.Optimizer, [optimizer] * len(shards))
+        self.core.run("update", handles(shards), optimizers, self.core.batch(features, len(shards)))
+
+    def bag_factors(self, request: Request) -> Tensor:
+        feature = self.core.feature(0, request)
+        factors = _result(self.core, np.float32, feature.bags)
+        self.core.run("bag_factors", feature, factors)
+        return factors
+
+    def narrow(self, values: Tensor, wire: str) -> Tensor:
+        bits = _result(self.core, np.float16, len(values))
+        self.core.run("narrow", c.WIRE_TYPES.index(wire), values, len(values), bits)
+        return bits
+
+    def widen(self, bits: Tensor, wire: str) -> Tensor:
+        values = _result(self.core, np.float32, len(bits))
+        self.core.run("widen", c.WIRE_TYPES.index(wire), bits, len(bits), values)
+        return values
+
+    def pairwise_dots(
+        self, vectors: Sequence[Tensor]
+    ) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
+        core, count, shape = self.core, len(vectors), vectors[0].shape
+
+        def addresses(matrices: Sequence[Tensor]) -> Any:
+            return array_of(c_void_p, list(map(core.address, matrices)))
+
+        def backward(upstream: Tensor) -> list[Tensor]:
+            gradients = [_result(core, np.float32, *shape) for _ in vectors]
+            inputs = c.VectorList(addresses(vectors), count, *shape)
+            core.run("pair_dots_gradient", inputs, upstream, addresses(gradients))
+            return gradients
+
+        dots = _result(core, np.float32, shape[0], count * (count - 1) // 2)
+        core.run("pair_dots", c.VectorList(addresses(vectors), count, *shape), dots)
+        return dots, backward
+
+    def describe(
+        self, asked: Received | Local, shards: Sequence[Shard], **arrays: Any
+    ) -> list[c.Feature]:
+        """The core's features, for a call on `shards`. Local keys take a list for each array."""
+        numbers = [shards.index(shard) for shard in asked.shards]
+        if isinstance(asked, Received):
+            return list(self._segments(asked, numbers, arrays))
+        tables = [numbers[asked.tables.index(request.table)] for request in asked.requests]
+        return _features(self.core, asked.requests, tables, **arrays)
+
+    def _segments(
+        self, asked: Received, numbers: list[int], arrays: dict[str, Tensor]
+    ) -> Iterator[c.Feature]:
+        keys = floats = 0
+        for (_, column), count in np.ndenumerate(self.core.to_host(asked.counts)):
+            starts = {"vectors": floats}
+            addresses = {
+                name: self.core.address(array[starts.get(name, keys) :])
+                for name, array in (arrays | {"keys": asked.keys}).items()
+            }
+            yield c.Feature(numbers[column], count, count, 1, distinct=1, **addresses)
+            keys, floats = keys + count, floats + count * asked.shards[column].spec.width
+
+    def _rows(self, asked: Received | Local) -> Any:
+        if isinstance(asked, Received):
+            return _result(self.core, np.int64, len(asked.keys))
+        return [_result(self.core, np.int64, len(request.keys)) for request in asked.requests]
+
+    def _run(self, name: str, asked: Received | Local, result: Tensor, **arrays: Any) -> None:
+        batch = self.core.batch(self.describe(asked, asked.shards, **arrays), len(asked.shards))
+        self.core.run(name, handles(asked.shards), batch, result)

@@ -1,0 +1,99 @@
+"""Times a workload on the core and in PyTorch, once their first steps have agreed."""
+
+import gc
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+from densedemo.bench.programs.common import KEY_BATCHES
+from densedemo.embedding.rules import rule_named
+from densedemo.hashing import initial_values
+from tools.gpu_check.ctypes_core import Core
+from tools.gpu_check.steps import CoreStep, TorchStep
+from tools.gpu_check.workloads import Workload
+
+_ROUNDS, _STEPS_ON_A_GPU = 3, 20
+_COMPARED_KEYS = 1000  # of each table
+
+
+def milliseconds(core: Core, step: Callable[[int], Any]) -> list[float]:
+    """A step's time in each round. Steps are queued back to back, and the GPU is waited for after them.
+
+    CuPy, PyTorch and the core all use the GPU's default stream.
+    """
+    steps, times = 1 if core.xp is np else _STEPS_ON_A_GPU, []
+    # The first round is not counted: it warms up, and gives a growing table every key.
+    for count in [KEY_BATCHES, *[steps] * _ROUNDS]:
+        core.synchronize()
+        started = time.perf_counter()
+        for number in range(count):
+            step(number)
+        core.synchronize()
+        times.append(1000 * (time.perf_counter() - started) / count)
+    return times[1:]
+
+
+def copy_bandwidth(core: Core) -> float:
+    """Bytes read and written a second."""
+    source = torch.ones(1 << (22 if core.xp is np else 28), device=_device(core))
+    target = torch.empty_like(source)
+    return 2000 * source.nbytes / median(milliseconds(core, lambda _: target.copy_(source)))
+
+
+def measure(core: Core, work: Workload) -> dict[str, Any]:
+    gc.collect()  # the last workload's tables
+    torch.cuda.empty_cache()
+    keys, gradient = work.inputs()
+    ours = CoreStep(core, work, keys, gradient)
+    peer = TorchStep(_device(core), work, keys, gradient)
+    if not work.optimizer:
+        ours.create_all_rows()
+    _compare_first_steps(work, ours, peer, keys[0][:, :_COMPARED_KEYS])
+    times = {"ms": milliseconds(core, ours), "forward_ms": milliseconds(core, ours.lookup)}
+    before = core.activity()
+    ours(0)
+    activity = {name: n - getattr(before, name) for name, n in core.activity()._asdict().items()}
+    assert not core.to_host(ours.refusals).any(), "a table refused rows"
+    return {
+        **times,
+        "pytorch_ms": milliseconds(core, peer),
+        **activity,
+        "keys": keys[0].size,
+        "bytes": _least_bytes(work, keys[0], gradient),
+        "target_ms": work.target_ms,
+        "target_ratio": work.target_ratio,
+    }
+
+
+def _compare_first_steps(work: Workload, ours: CoreStep, peer: TorchStep, keys: np.ndarray) -> None:
+    """No rule's step depends on the weights, so PyTorch's rows, from zero, must be our change."""
+    start = ours.vectors(keys)
+    initial = initial_values(keys.ravel(), work.width, 0, 0.05)
+    np.testing.assert_array_equal(start.reshape(initial.shape), initial, "the initial values")
+    ours(0)
+    peer(0)
+    moved, expected = ours.vectors(keys) - start, peer.vectors(keys)
+    assert expected.any() == bool(work.optimizer), "PyTorch's rows did not move as they should"
+    gap, size = np.linalg.norm(moved - expected), np.linalg.norm(expected)
+    assert gap <= 0.02 * size, (
+        f"the first step is {gap:.3g} from PyTorch's, which is {size:.3g} long"
+    )
+
+
+def _least_bytes(work: Workload, keys: np.ndarray, gradient: np.ndarray) -> int:
+    """Each pass reads the keys and moves the outputs, and touches each distinct row once."""
+    rows = len(keys) + int(np.count_nonzero(np.diff(np.sort(keys))))
+    forward = keys.nbytes + gradient.nbytes + 4 * rows * work.width
+    if not work.optimizer:
+        return forward
+    stepped = sum(work.rows) if work.optimizer == "adam" else rows
+    floats = work.width + sum(rule_named(work.optimizer).state_widths(work.width))
+    return forward + keys.nbytes + gradient.nbytes + 2 * 4 * stepped * floats
+
+
+def _device(core: Core) -> str:
+    return "cpu" if core.xp is np else "cuda"

@@ -1,0 +1,89 @@
+"""What is timed, and its inputs."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from densedemo.bench import cases
+from densedemo.bench.programs import common
+
+# The distinct ids in each column of Criteo's Kaggle log, with the largest cut to two million.
+_CRITEO_ROWS = (
+    *(1460, 583, 2_000_000, 2_000_000, 305, 24, 12_517, 633, 3, 93_145, 5683, 2_000_000, 3194),
+    *(27, 14_992, 2_000_000, 10, 5652, 2173, 4, 2_000_000, 18, 15, 286_181, 105, 142_572),
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    rows: tuple[int, ...]  # of each table
+    width: int
+    keys: int  # of each table
+    optimizer: str | None  # None: the forward pass alone
+    distribution: str = "uniform"  # as in `bench embedding`, or "power": exponent 1.05, scattered
+    bag: int = 0
+    growing: bool = False
+    target_ms: float | None = None  # on an H100
+    target_ratio: float | None = None  # of our speed to PyTorch's
+
+    def for_the_emulator(self) -> "Workload":
+        keys = min(self.keys, 2000 // len(self.rows))
+        return replace(self, rows=tuple(min(rows, 3000) for rows in self.rows), keys=keys)
+
+    def inputs(self) -> tuple[list[np.ndarray], np.ndarray]:
+        """Batches of keys [tables, keys], and the gradient of the outputs [tables, bags, width]."""
+        if self.distribution != "power":
+            (rows,) = self.rows
+            keys, gradient = common.embedding_inputs(
+                rows, self.width, self.keys, self.distribution, self.bag
+            )
+            return [batch[np.newaxis] for batch in keys], gradient[np.newaxis]
+        random, shape = np.random.default_rng(0), (common.KEY_BATCHES, self.keys)
+
+        def draw(rows: int) -> np.ndarray:
+            cumulative = np.cumsum(np.arange(1, rows + 1) ** -1.05)
+            ranks = np.searchsorted(cumulative, random.random(shape) * cumulative[-1])
+            return random.permutation(rows)[ranks]
+
+        batches = np.stack([draw(rows) for rows in self.rows], axis=1)
+        gradient = random.random((len(self.rows), self.keys, self.width), np.float32)
+        return list(batches), (gradient - np.float32(0.5)) / 64
+
+
+def all_workloads() -> list[Workload]:
+    ten = Workload("ten tables: sgd", (1_000_000,) * 10, 128, 100_000, "sgd", "power")
+    lookups = 2**23
+    find = Workload("forward only, growing", (100_000_000,), 8, lookups, None, growing=True)
+    criteo = Workload(
+        "Criteo's 26 tables: sgd", _CRITEO_ROWS, 32, 8192, "sgd", "power", target_ratio=3
+    )
+    return [
+        replace(ten, target_ms=0.9),
+        replace(ten, name="ten tables, growing: sgd", growing=True, target_ms=1.2),
+        replace(find, target_ms=1000 * lookups / 4e9),
+        criteo,
+        replace(criteo, name="Criteo's 26 tables: rowwise_adagrad", optimizer="rowwise_adagrad"),
+        *_of_the_embedding_suite(),
+    ]
+
+
+def named(texts: Sequence[str]) -> list[Workload]:
+    """Those with any of these in their names; with none, all."""
+    return [work for work in all_workloads() if any(text in work.name for text in texts or [""])]
+
+
+def _of_the_embedding_suite() -> list[Workload]:
+    """What `densedemo bench embedding` gives the native kernels."""
+    suite = tomllib.loads((cases.BUILT_IN_SUITES / "embedding.toml").read_text("utf-8"))
+    workloads = []
+    for case in (c for table in suite["case"] for c in cases.expand(suite["defaults"] | table)):
+        if case.runner == "native":
+            name = f"{case.name}: {case.variant(omit=['runner'])}"
+            fields = {k: v for k, v in case.settings.items() if k not in ("runner", "steps")}
+            fields["rows"] = (fields["rows"],)
+            target_ms = 1.0 if (case.name, fields["optimizer"]) == ("tutorial", "adam") else None
+            workloads.append(Workload(name, **fields, target_ms=target_ms, target_ratio=3))
+    return workloads

@@ -2,11 +2,48 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+
+from tests.support import data, inputs, internals  # noqa: E402
+from tests.support.jobs import Job, Launches, jobs_of  # noqa: E402
+
+
+def tier_of(item):
+    return next((tier for tier in ("release", "slow") if item.get_closest_marker(tier)), "quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests of one launch, or else of one file and tier, go to one worker. Slow ones go first."""
+    for item in items:
+        if jobs := jobs_of([item]):
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.timeout(3000))  # each launch has a timeout of its own
+        group = str(jobs[-1].cluster) if jobs else f"{item.path.stem}-{tier_of(item)}"
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: tier_of(item) == "quick")
+
+
+def pytest_make_parametrize_id(val):
+    return str(val) if isinstance(val, Job) else None
+
+
+@pytest.fixture(scope="session")
+def launched(request, tmp_path_factory):
+    """The launches of the jobs that the selected tests have as parameters, beside `inputs`' files."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "launches"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            folder.mkdir()
+            inputs.write_all(folder)
+    return Launches(folder, jobs_of(request.session.items))
 
 
 @pytest.fixture(scope="session")
@@ -26,14 +63,19 @@ def here(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def small_data(here):
+    """`data.file` in the working directory, with 20 batches of 32 samples."""
+    data.tool("gen-data", "--global_batch_size=32", "--iter_num=20")
+
+
+@pytest.fixture
 def refused(capsys):
     """Runs a `densedemo` command that must fail and leave no file, and returns its message."""
-    from tests.support.data import tool
 
     def run(*arguments):
         before = set(Path().rglob("*"))
         capsys.readouterr()
-        assert tool(*arguments) == 1
+        assert data.tool(*arguments) == 1
         assert set(Path().rglob("*")) == before
         (message,) = capsys.readouterr().err.splitlines()
         return message
@@ -43,30 +85,44 @@ def refused(capsys):
 
 @pytest.fixture(scope="session")
 def cluster():
-    """This process as a cluster of one worker."""
-    from densedemo.runtime import startup
-
-    return startup.join("mirrored", "cpu")
+    """This process as a job of one worker. `densedemo` commands in it then get that worker too."""
+    return internals.join("run_sok_mirrored")
 
 
-@pytest.fixture(params=["native", "portable", "cuda"])
+@pytest.fixture(params=["native", "portable", pytest.param("cuda", marks=pytest.mark.slow)])
 def engine(request, cluster):
     import keras
 
-    from densedemo.embedding.engines.base import activate
-    from densedemo.embedding.engines.sharded import ShardedEngine
-
     keras.config.set_dtype_policy("float32")  # an earlier run may have left another
-    engine = ShardedEngine(cluster, 0, request.param)
-    activate(engine)
-    return engine
+    return internals.use_engine(request.param)
 
 
 @pytest.fixture
 def train(cluster):
     """Runs a runner with these flags in this process, and returns its record."""
-    from densedemo.training import config, loop
+    return lambda *flags, **options: internals.train(flags, **options)
 
-    return lambda *flags: loop.train(
-        config.parse(config.RUNNERS["run_sok_mirrored"], list(map(str, flags))), cluster
+
+@pytest.fixture
+def pretend_gpus(here, monkeypatch):
+    """Sets the compute capabilities that the choice of precision sees. Training stays on the CPU."""
+    import tensorflow as tf
+
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    yield lambda *gpus: monkeypatch.setattr(
+        "densedemo.runtime.precision.gpu_capabilities", lambda: list(gpus)
     )
+    tf.config.experimental.enable_tensor_float_32_execution(True)
+
+
+@pytest.fixture
+def trained(train, here):
+    """`train`, beside a `data.file` with 40 batches of 64 samples."""
+    data.tool(
+        "gen-data",
+        "--global_batch_size=64",
+        "--iter_num=40",
+        "--vocabulary_size=100",
+        "--num_floats=2",
+    )
+    return train

@@ -1,15 +1,14 @@
-"""The benchmark's machinery. No test here depends on a speed."""
+"""The `bench` command, on real processes. No test here depends on a speed."""
 
 import json
 import os
 import re
 import xml.etree.ElementTree as ET
 
+import psutil
 import pytest
 
-from densedemo.bench import results
-from densedemo.bench.suite import built_in_names, load_suite
-from densedemo.errors import DenseDemoError
+from densedemo.bench import processes as bench_processes
 from tests.support import processes
 
 SUITE = """
@@ -68,6 +67,7 @@ def benched(tmp_path_factory):
     return folder / "out", done, json.loads((folder / "out/bench.json").read_text())
 
 
+@pytest.mark.slow
 def test_failures_limits_and_regressions_fail_the_command_and_the_rest_go_on(benched):
     _, done, bench = benched
     assert [(case["label"], case["status"]) for case in bench["cases"]] == [
@@ -88,6 +88,7 @@ def test_failures_limits_and_regressions_fail_the_command_and_the_rest_go_on(ben
     assert "past its min" not in done.stdout
 
 
+@pytest.mark.slow
 def test_figures_come_from_the_runs_records(benched):
     folder, _, bench = benched
     one, two = (json.loads((folder / f"cases/{i}-1/run.json").read_text()) for i in (0, 1))
@@ -100,48 +101,33 @@ def test_figures_come_from_the_runs_records(benched):
     assert (ratio["met"], absent["value"]) == (False, None)
 
 
-def test_the_report_is_whole_and_keeps_text_as_text(benched):
+@pytest.mark.slow
+def test_the_report_draws_the_real_runs(benched):
     html = (benched[0] / "report.html").read_text()
     assert "<script" not in html and "<b>" not in html and "a &lt;b&gt;" in html
     assert not re.search(r"(src|href)=|url\(", html)
     for section in ("Targets", "Throughput", "Phases", "Scaling", "Loss", "Hardware and versions"):
         assert f"<h2>{section}</h2>" in html
-    assert len([ET.fromstring(svg) for svg in re.findall(r"<svg.*?</svg>", html)]) == 5
+    assert len([ET.fromstring(svg) for svg in re.findall(r"(?s)<svg.*?</svg>", html)]) == 5
+    assert (benched[0] / "throughput.svg").read_text() in html
 
 
-def test_repeats_give_a_median_and_a_range():
-    records = [
-        {"step_ms": {"median": ms}, "samples_per_second": 1000 / ms, "peak_rss_mb": [5, 7]}
-        for ms in (4, 1, 2)
-    ]
-    result = results.summarise(load_suite("quick").cases[0], records, "ok", None)
-    assert result["figures"]["samples_per_second"] == {"median": 500, "min": 250, "max": 1000}
-    before = {"samples_per_second": {"median": 900, "min": 550, "max": 950}}
-    assert [bool(results.regressions(result, before, t)) for t in (0.1, 0.05)] == [False, True]
+def test_a_command_that_outlasts_its_time_is_asked_to_end_and_then_killed(here, monkeypatch):
+    monkeypatch.setattr(bench_processes, "_GRACE_SECONDS", 0.3)
+    stubborn = "trap 'echo asked' TERM; echo $$; while true; do sleep 0.05; done 2>/dev/null"
+    with open("log", "w") as log:
+        assert bench_processes.run(["sh", "-c", stubborn], os.environ, log, 1) is None
+        assert bench_processes.run(["sh", "-c", "exit 3"], os.environ, log, 60) == 3
+    pid, said = (here / "log").read_text().split()
+    assert said == "asked" and not psutil.pid_exists(int(pid))
 
 
-def test_the_built_in_suites_load():
-    assert built_in_names() == ["dlrm", "embedding", "ncf", "quick", "scaling", "switches"]
-    assert all(load_suite(name).cases for name in built_in_names())
+def test_the_other_commands_do_not_wait_for_the_reports_libraries():
+    code = "import sys, densedemo.cli; print({'jinja2', 'matplotlib'} & set(sys.modules))"
+    assert processes.python("-c", code).stdout == "set()\n"
 
 
-@pytest.mark.parametrize(
-    ("text", "phrase"),
-    [
-        ("[[case]", "not a valid suite"),
-        ("repeats = 2", r"needs a \[\[case\]\]"),
-        ("[[case]]\nrunner = 'run_it'", "must be one of run_tf"),
-        ("[[case]]\nrunner = 'run_tf'\nmin = { speed = 1 }", "'speed' is not one of the figures"),
-        ("[[case]]\nrunner = 'run_tf'\n[[case]]\nrunner = 'run_tf'", "different names"),
-        ("[[case]]\nrunner = 'native'\nworkers = 2", "cannot have 2 workers"),
-    ],
-)
-def test_a_bad_suite_is_refused(here, text, phrase):
-    (here / "suite.toml").write_text(text)
-    with pytest.raises(DenseDemoError, match=phrase):
-        load_suite("suite.toml")
-
-
+@pytest.mark.release
 @pytest.mark.skipif(
     not os.environ.get("DENSEDEMO_PEER_PYTHON"), reason="DENSEDEMO_PEER_PYTHON is not set"
 )

@@ -12,9 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from densedemo.checkpoint.format.manifest import sealed
+from densedemo.checkpoint.format.manifest import MANIFEST, DamagedError, with_checksum
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.datafile import open_data_file
+from densedemo.data.schema import Schema
+from densedemo.data.writer import write_samples
 from densedemo.errors import DenseDemoError
 from tests.support import checkpoints, data
 
@@ -60,15 +62,22 @@ def test_a_spoiled_data_file_is_refused_by_name(tmp_path_factory, content):
         read_data(path)
 
 
+@pytest.fixture(scope="module")
+def copied_checkpoint(tmp_path_factory):
+    return shutil.copytree(CHECKPOINT, tmp_path_factory.mktemp("spoiled") / CHECKPOINT.name)
+
+
 @settings(max_examples=600)
 @given(st.data())
-def test_a_spoiled_checkpoint_is_refused_with_the_name_of_the_part(tmp_path_factory, draws):
-    folder = tmp_path_factory.getbasetemp() / "spoiled"
-    shutil.copytree(CHECKPOINT, folder, dirs_exist_ok=True)
-    part = draws.draw(st.sampled_from(sorted(folder.iterdir())))
-    part.write_bytes(draws.draw(spoiled(part.read_bytes())))
-    with pytest.raises(DenseDemoError, match=part.name):
-        read_checkpoint(folder)
+def test_a_spoiled_checkpoint_is_refused_with_the_name_of_the_part(copied_checkpoint, draws):
+    part = draws.draw(st.sampled_from(sorted(copied_checkpoint.iterdir())))
+    original = part.read_bytes()
+    part.write_bytes(draws.draw(spoiled(original)))
+    try:
+        with pytest.raises(DenseDemoError, match=part.name):
+            read_checkpoint(copied_checkpoint)
+    finally:
+        part.write_bytes(original)
 
 
 def assert_refused_cheaply(read, path, message):
@@ -88,10 +97,30 @@ def with_value(tree, place, value):
     tree[last] = value
 
 
-@pytest.mark.parametrize("size", [2**23, 2**31, 10**15, 10**30, -1])
-def test_absurd_sizes_under_a_right_checksum_are_refused_before_any_allocation(here, size):
+def lying_data_file(place, value):
+    """The golden file with one field of its header changed, under a right checksum."""
     original = DATA.read_bytes()
     (length,) = struct.unpack_from("<I", original, 12)
+    header = json.loads(original[20 : 20 + length])
+    with_value(header, place, value)
+    text = json.dumps(header).encode().ljust(length)
+    Path("lying.file").write_bytes(
+        original[:16] + struct.pack("<I", zlib.crc32(text)) + text + original[20 + length :]
+    )
+    return "lying.file"
+
+
+def lying_checkpoint(place, value):
+    shutil.copytree(CHECKPOINT, "lying", dirs_exist_ok=True)
+    manifest = checkpoints.manifest_of(CHECKPOINT)
+    del manifest["crc32"]
+    with_value(manifest, place, value)
+    Path("lying/checkpoint.json").write_bytes(with_checksum(manifest))
+    return Path("lying")
+
+
+@pytest.mark.parametrize("size", [2**23, 2**31, 10**15, 10**30, -1])
+def test_absurd_sizes_under_a_right_checksum_are_refused_before_any_allocation(here, size):
     for place in [
         ("samples",),
         ("body_bytes",),
@@ -100,14 +129,7 @@ def test_absurd_sizes_under_a_right_checksum_are_refused_before_any_allocation(h
         ("schema", "lists"),
         ("arrays", "ids/text", "shape", 0),
     ]:
-        header = json.loads(original[20 : 20 + length])
-        with_value(header, place, size)
-        text = json.dumps(header).encode().ljust(length)
-        Path("lying.file").write_bytes(
-            original[:16] + struct.pack("<I", zlib.crc32(text)) + text + original[20 + length :]
-        )
-        assert_refused_cheaply(read_data, "lying.file", "lying.file")
-    shutil.copytree(CHECKPOINT, "lying")
+        assert_refused_cheaply(read_data, lying_data_file(place, size), "lying.file")
     for place in [
         ("tables", 0, "width"),
         ("tables", 0, "rows"),
@@ -115,17 +137,69 @@ def test_absurd_sizes_under_a_right_checksum_are_refused_before_any_allocation(h
         ("parts", 0, 0, "table"),
         ("arrays", 0, "shape", 0),
     ]:
-        manifest = checkpoints.manifest_of(CHECKPOINT)
-        del manifest["crc32"]
-        with_value(manifest, place, size)
-        Path("lying/checkpoint.json").write_bytes(sealed(manifest))
-        assert_refused_cheaply(read_checkpoint, Path("lying"), "lying/")
+        assert_refused_cheaply(read_checkpoint, lying_checkpoint(place, size), "lying/")
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "named"),
+    [
+        (("samples",), "12", "samples"),
+        (("unknown",), 1, "unknown"),
+        (("schema", "unknown"), 1, "unknown"),
+        (("schema", "key_type"), "float32", "key_type"),
+        (("schema", "key_type"), "\udcff", "makes no sense"),
+        (("schema", "source"), [], "source"),
+        (("schema", "key_ranges"), [[0, 1]], "one key range per slot"),
+        (("shard",), {"set_id": "a", "index": 2, "count": 2}, "shard number"),
+        (("arrays", "keys", "dtype"), "object", "dtype"),
+        (("arrays", "keys", "shape"), [], "shape"),
+        (("arrays", "keys", "offset"), -64, "offset"),
+    ],
+)
+def test_a_wrong_field_of_a_header_is_named(here, place, value, named):
+    with pytest.raises(DenseDemoError, match=f"lying.file is corrupt.*{named}"):
+        open_data_file(lying_data_file(place, value))
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "named"),
+    [
+        (("step",), 1.5, "step"),
+        (("step",), -1, "step"),
+        (("parts",), [], "parts"),
+        (("notes",), None, "notes"),
+        (("tables", 0, "unknown"), 1, "tables have unknown fields"),
+        (("tables", 0, "state"), [2, 2], "state"),
+        (("arrays", 0, "dtype"), "object", "dtype"),
+    ],
+)
+def test_a_wrong_field_of_a_manifest_is_named(here, place, value, named):
+    with pytest.raises(DamagedError, match=f"checkpoint.json makes no sense.*{named}"):
+        Checkpoint.open(lying_checkpoint(place, value))
+
+
+def test_names_that_are_not_unicode_open(here):
+    """Python gives a byte of a file's name or a flag that is not UTF-8 as a lone surrogate."""
+    name = "caf\udce9"
+    schema = Schema(1, 1, source={name: name})
+    write_samples(Path("a.file"), schema, [schema.no_samples()])
+    assert open_data_file("a.file").schema == schema
+    assert open_data_file(lying_data_file(("schema", "id_column"), name)).schema.id_column == name
+    manifest = Checkpoint.open(lying_checkpoint(("tables", 0, "name"), name)).manifest
+    assert manifest.tables[0].name == name
+    manifest = Checkpoint.open(lying_checkpoint(("notes", "extra"), {name: name})).manifest
+    assert manifest.notes["extra"] == {name: name}
+
+
+def test_the_headers_of_version_1_are_written_byte_for_byte():
+    assert Checkpoint.open(CHECKPOINT).manifest.encode() == (CHECKPOINT / MANIFEST).read_bytes()
+    assert DATA.read_bytes().startswith(open_data_file(str(DATA)).header.encode())
 
 
 def test_a_newer_version_is_named_and_never_passed_over(here, train):
     for step in (3, 4):
         shutil.copytree(CHECKPOINT, f"ckpt/step-{step:09d}")
-    Path("ckpt/step-000000004/checkpoint.json").write_bytes(sealed({"version": 2, "new": 1}))
+    Path("ckpt/step-000000004/checkpoint.json").write_bytes(with_checksum({"version": 2, "new": 1}))
     with pytest.raises(DenseDemoError, match=r"format version 2.*Upgrade"):
         train(*FLAGS, "--checkpoint_dir=ckpt", "--resume")
 

@@ -1,6 +1,7 @@
 """`save`, `restore` and the Keras callback."""
 
 import os
+import shutil
 import signal
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 
 import densedemo
 from tests.support.checkpoints import assert_identical, contents, manifest_of, newest, steps_in
-from tests.support.processes import python
+from tests.support.processes import PLAIN_START, python
+from tests.support.tiers import case
 
 KEYS = np.random.default_rng(0).integers(-40, 40, (24, 3))
 LABELS = (KEYS[:, :1] % 2).astype(np.float32)
@@ -85,6 +87,7 @@ def fit(folder, epochs, *others, seed=0):
     model.fit(KEYS, LABELS, epochs=epochs, initial_epoch=callback.resume(model), **options)
 
 
+@pytest.mark.slow
 def test_the_callback_resumes_fit_and_saves_on_a_signal(here, engine):
     import keras
 
@@ -108,7 +111,7 @@ def test_the_callback_resumes_fit_and_saves_on_a_signal(here, engine):
 
 MEASURE = """
 import sys, keras, densedemo
-from densedemo import machine
+from densedemo.runtime.host import machine
 densedemo.init(kernels=sys.argv[1])
 keys = keras.Input((1,), dtype="int64")
 table = densedemo.Table("big", 64, rows=1_500_000)  # 366 MB, and twice that of state
@@ -126,11 +129,10 @@ for call in (densedemo.save, densedemo.restore):
 """
 
 
-@pytest.mark.parametrize("kernels", ["native", "portable"])
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["native", case("portable", release=True)])
 def test_saving_and_restoring_a_large_table_adds_little_memory(here, kernels):
-    import shutil
-
-    lines = python("-c", MEASURE, kernels).stdout.splitlines()
+    lines = python("-c", MEASURE, kernels, **PLAIN_START).stdout.splitlines()
     figures = [[float(word) for word in line.split()[1::2]] for line in lines if "added" in line]
     for folder in ("warm", "ckpt"):
         shutil.rmtree(folder)

@@ -1,5 +1,6 @@
 """The library under each launcher. The checks themselves are in support/library_checks.py."""
 
+import functools
 import re
 import sys
 
@@ -8,8 +9,10 @@ import pytest
 
 from densedemo.embedding.rules import RULES
 from tests.support.data import tool
-from tests.support.processes import ROOT, launcher, once, run
+from tests.support.processes import ROOT, launcher, run
+from tests.support.tiers import case
 
+pytestmark = pytest.mark.slow
 KERNELS = ("native", "portable")
 EVERYWHERE = [
     *(f"exchange-{k}" for k in KERNELS),
@@ -27,6 +30,23 @@ CLUSTERS = {
     ("run_sok_mpi", 3): ["features-native-adam", ORDER[0], *EVERYWHERE],
     ("run_sok_horovod", 3): [*ALL_RULES, ORDER[1], *EVERYWHERE],
 }
+USUAL = {
+    ("run_sok_mirrored", 1): ["features-native-sgd-all", "features-portable-adagrad"],
+    ("run_sok_mirrored", 3): [
+        "features-portable-lazy_adam",
+        "exchange-native",
+        "fit-native",
+        "batch_statistics-native",
+    ],
+    ("run_sok_mpi", 3): [
+        "features-native-adam",
+        ORDER[0],
+        "datasets-native",
+        "failures-portable",
+        "fit-native",
+        "auc",
+    ],
+}
 
 
 def start(runner, workers, *arguments, **options):
@@ -35,24 +55,38 @@ def start(runner, workers, *arguments, **options):
 
 
 @pytest.fixture(scope="module")
-def launched(tmp_path_factory):
+def checked(request, tmp_path_factory):
+    """Runs all the selected checks of a cluster in one launch."""
+    selected = [i.callspec.params for i in request.session.items if "checked" in i.fixturenames]
+
+    @functools.cache
     def launch(runner, workers):
         folder = tmp_path_factory.mktemp(f"library_{runner}")
-        script = ["-m", "tests.support.library_checks", folder, *CLUSTERS[runner, workers]]
-        return folder, start(runner, workers, *script, check=False, timeout=550)
+        checks = [p["check"] for p in selected if (p["runner"], p["workers"]) == (runner, workers)]
+        script = ["-m", "tests.support.library_checks", folder, *checks]
+        try:
+            start(runner, workers, *script, timeout=550)
+        except AssertionError as error:  # returned, so that the next check does not launch again
+            return folder, checks, str(error)[-6000:] or "it failed without a word"
+        return folder, checks, None
 
-    return once(launch)
+    return launch
 
 
 @pytest.mark.parametrize(
     ("runner", "workers", "check"),
-    [(*key, check) for key, checks in CLUSTERS.items() for check in checks],
+    [
+        case(*key, check, release=check not in USUAL.get(key, ()))
+        for key, checks in CLUSTERS.items()
+        for check in checks
+    ],
 )
-def test_on_every_process(launched, runner, workers, check):
-    folder, done = launched(runner, workers)
+@pytest.mark.xdist_group("library")
+def test_on_every_process(checked, runner, workers, check):
+    folder, checks, failure = checked(runner, workers)
     processes = 1 if runner == "run_sok_mirrored" else workers
-    assert len(list(folder.glob(f"passed-?-{check}"))) == processes, done.stdout[-6000:]
-    assert done.returncode == 0 or check != CLUSTERS[runner, workers][-1], done.stdout[-6000:]
+    assert len(list(folder.glob(f"passed-?-{check}"))) == processes, failure
+    assert not failure or check != checks[-1], failure
 
 
 def test_fit_on_unequal_lengths_ends_with_a_message(here):
@@ -62,11 +96,12 @@ def test_fit_on_unequal_lengths_ends_with_a_message(here):
     assert "densedemo.same_length()" in done.stdout
 
 
+@pytest.mark.release
 def test_the_example_gives_one_answer_under_every_launcher(here):
     tool("gen-data")
     results = []
     for runner, workers in [("run_sok_mirrored", 1), *((r, 2) for r, n in CLUSTERS if n > 1)]:
-        output = start(runner, workers, ROOT / "docs/example.py").stdout
+        output = start(runner, workers, ROOT / "examples/own_model.py").stdout
         (auc,) = re.findall(rf"AUC (\S+) on {workers} workers", output)
         results.append([*map(float, re.findall(r"loss (\d\.\d+)", output)), float(auc)])
     assert len(results[0]) == 7

@@ -8,11 +8,17 @@ import sys
 import numpy as np
 import pytest
 
-from densedemo.errors import DenseDemoError
-from densedemo.training.config import RUNNERS, parse
 from tests.support import data, processes
 from tests.support.data import tool
-from tests.support.processes import ROOT, assert_one_clear_error, python, run, run_runner
+from tests.support.processes import (
+    PLAIN_START,
+    ROOT,
+    assert_one_clear_error,
+    python,
+    run,
+    run_runner,
+)
+from tests.support.tiers import case
 
 TINY = ["--dense_units=16", "--num_dense_layers=1"]
 
@@ -24,9 +30,10 @@ def shards(here):
     return here
 
 
+@pytest.mark.slow
 def test_no_flags_at_all_learns(here):
     python(ROOT / "tools/gen_data.py", cwd=here)
-    output = python("-m", "densedemo.run_sok_mirrored", cwd=here).stdout
+    output = python("-m", "densedemo.run_sok_mirrored", cwd=here, **PLAIN_START).stdout
     losses = [
         float(loss) for loss in re.findall(r"^\[INFO\]: Iteration: \d+, loss=(\S+)$", output, re.M)
     ]
@@ -35,7 +42,8 @@ def test_no_flags_at_all_learns(here):
     assert all(line.startswith("[INFO]: ") for line in output.splitlines()), output
 
 
-@pytest.mark.parametrize("runner", ["run_tf", "run_sok_horovod"])
+@pytest.mark.slow
+@pytest.mark.parametrize("runner", [case("run_tf", release=True), "run_sok_horovod"])
 def test_without_a_launcher_a_runner_is_one_worker(shards, runner):
     processes.launcher(runner, 1)  # skips if it is not installed
     output = python(
@@ -46,6 +54,7 @@ def test_without_a_launcher_a_runner_is_one_worker(shards, runner):
     assert all(line.startswith("[INFO]: ") for line in output.splitlines()), output
 
 
+@pytest.mark.slow
 def test_the_first_worker_alone_prints_and_writes_the_record(shards):
     flags = ["--data_filename=./data_", "--data_splited=1", "--eval_fraction=0.1", "--epochs=3"]
     done = run_runner(
@@ -68,6 +77,7 @@ def test_the_first_worker_alone_prints_and_writes_the_record(shards):
     assert record["versions"]["tensorflow"] and record["hardware"]["cpu"]
 
 
+@pytest.mark.release
 def test_horovod_over_gloo(shards):
     command = [*processes.launcher("run_sok_horovod", 2), "--gloo", sys.executable, "-m"]
     output = run(
@@ -77,7 +87,8 @@ def test_horovod_over_gloo(shards):
     assert "Iteration: 4," in output
 
 
-@pytest.mark.parametrize("runner", ["run_sok_mpi", "run_sok_horovod"])
+@pytest.mark.slow
+@pytest.mark.parametrize("runner", ["run_sok_mpi", case("run_sok_horovod", release=True)])
 def test_one_workers_bad_shard_ends_the_whole_job(shards, runner):
     if runner == "run_sok_mpi":
         data.flip_bit("data_1.file", 5000)
@@ -91,11 +102,13 @@ def test_one_workers_bad_shard_ends_the_whole_job(shards, runner):
     assert set(shards.iterdir()) == before
 
 
+@pytest.mark.slow
 def test_a_bad_flag_is_reported_once(shards):
     done = run_runner("run_sok_mpi", 2, "--learning_rate=-1", check=False, timeout=60)
     assert_one_clear_error(done, "--learning_rate", "above 0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("runner", "package", "cure"),
     [("run_sok_mpi", "mpi4py", "make setup"), ("run_sok_horovod", "horovod", "install-horovod")],
@@ -105,38 +118,3 @@ def test_a_missing_package_names_the_cure(shards, runner, package, cure):
     start = processes.launcher("run_sok_mpi", 1)
     done = run([*start, sys.executable, "-m", f"densedemo.{runner}"], check=False, timeout=120)
     assert_one_clear_error(done, cure)
-
-
-def test_an_unusable_gpu_and_a_missing_compiler_are_announced(shards):
-    (shards / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Made up (UUID: GPU-0)'\n")
-    (shards / "nvidia-smi").chmod(0o755)
-    output = run_runner(
-        "run_sok_mirrored",
-        1,
-        *TINY,
-        PATH=f"{shards}:{os.environ['PATH']}",
-        CUDA_VISIBLE_DEVICES="99",
-        CXX="no-such-compiler",
-        DENSEDEMO_CACHE=str(shards / "cache"),
-    ).stdout
-    assert output.count("GPU that TensorFlow cannot use") == 1
-    assert output.count("no C++ compiler") == 1
-    assert "with portable kernels" in output
-
-
-@pytest.mark.parametrize(
-    ("runner", "flags", "phrase"),
-    [
-        ("run_tf", ["--optimizer=plugin_adam"], "stock Keras optimizers"),
-        ("run_tf", ["--max_vocabulary_size_per_gpu=9"], "no growing table"),
-        ("run_tf", ["--kernels=native"], "stock TensorFlow ops only"),
-        ("run_tf", ["--kernels=cuda"], "Leave out --kernels=cuda"),
-        ("run_sok_mpi", ["--eval_fraction=0.1", "--eval_filename=a"], "exclude each other"),
-        ("run_sok_mpi", ["--eval_fraction=1"], "below 1"),
-        ("run_sok_mpi", ["--learning_rate=nan"], "above 0"),
-        ("run_sok_mpi", ["--no_such_flag"], "--no_such_flag"),
-    ],
-)
-def test_flags_that_cannot_work(runner, flags, phrase):
-    with pytest.raises(DenseDemoError, match=phrase):
-        parse(RUNNERS[runner], flags)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.data import tool
-from tests.support.processes import assert_one_clear_error, python, run_runner
+from tests.support.processes import PLAIN_START, python, run_runner
 
 CASES = {
     "fixed tables": (
@@ -39,22 +39,30 @@ CASES["a growing table that is copied to grow"] = (
 )
 
 
-def planned(*flags):
-    return json.loads(python("-m", "densedemo", "plan", "--json", *flags).stdout)
+@pytest.fixture
+def planned(cluster, capsys):
+    def run(*flags):
+        capsys.readouterr()
+        assert tool("plan", "--json", *flags) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_plan_is_within_a_quarter_of_measured_memory(here, case):
-    data_flags, flags = CASES[case]
+@pytest.mark.release
+@pytest.mark.parametrize("name", CASES)
+def test_the_plan_is_within_a_quarter_of_measured_memory(here, name):
+    data_flags, flags = CASES[name]
     tool("gen-data", *data_flags)
-    memory = planned("--workers=2", *flags)["memory_bytes"]
-    run_runner("run_sok_mpi", 2, *flags, "--output_dir=.")
+    plan = python("-m", "densedemo", "plan", "--json", "--workers=2", *flags).stdout
+    memory = json.loads(plan)["memory_bytes"]
+    run_runner("run_sok_mpi", 2, *flags, "--output_dir=.", **PLAIN_START)
     assert memory["total"] > 2 * memory["runtime"]  # so that the constant alone cannot pass
     for peak in json.loads((here / "run.json").read_text())["peak_rss_mb"]:
         assert memory["total"] / 2**20 == pytest.approx(peak, rel=0.25)
 
 
-def test_a_plan_allocates_nothing_and_counts_traffic(here):
+def test_a_plan_allocates_nothing_and_counts_traffic(here, planned):
     tool(
         "gen-data",
         "--slot_num=1",
@@ -78,7 +86,7 @@ def test_a_plan_allocates_nothing_and_counts_traffic(here):
     assert plan["sent_bytes"] == expected | {"total": sum(expected.values())}
 
 
-def test_a_plan_for_gpus_says_what_lies_on_them(here):
+def test_a_plan_for_gpus_says_what_lies_on_them(here, planned, refused):
     tool("gen-data", "--vocabulary_size=1000000000", "--iter_num=4")
     flags = ["--workers=2", "--device=gpu", "--max_vocabulary_size_per_gpu=9000000"]
     on_gpu, on_host = planned(*flags), planned(*flags, "--table_device=cpu")
@@ -88,5 +96,10 @@ def test_a_plan_for_gpus_says_what_lies_on_them(here):
     assert on_gpu["one_host_bytes"] == 2 * memory["runtime"] < on_host["one_host_bytes"]
     assert memory["rows"] > on_host["memory_bytes"]["rows"]  # it reserves for a step's keys
     for unsuited in (["--kernels=native"], ["--kernels=cuda", "--table_device=cpu"]):
-        done = python("-m", "densedemo", "plan", *flags, *unsuited, check=False)
-        assert_one_clear_error(done, "do not suit this job", "--table_device cpu")
+        message = refused("plan", *flags, *unsuited)
+        assert "do not suit this job" in message and "--table_device cpu" in message
+
+
+def test_plan_sizes_a_tf32_job_without_a_gpu(planned):
+    flags = ["--dense_units=8", "--num_dense_layers=1", "--use_synthetic_data", "--steps=3"]
+    assert planned(*flags, "--precision=tf32") == planned(*flags)

@@ -358,6 +358,7 @@ def test_inputs_that_cannot_be_converted(here, refused):
     assert "also an input" in refused("convert", "criteo", save(whole), "--output=input")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["criteo", "table"])
 def test_ten_times_the_rows_take_no_more_memory(here, kind):
     flags = ["--label=1", "--numeric=2-5", "--categorical=15-18", "--multi_valued=19"] * (

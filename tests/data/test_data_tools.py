@@ -16,7 +16,9 @@ from sklearn.preprocessing import OneHotEncoder
 from densedemo.data import generate
 from densedemo.data.datafile import open_data_file
 from densedemo.data.samples import concatenate
-from densedemo.runtime.host.machine import nvidia_gpu_count
+from densedemo.data.schema import Schema
+from densedemo.data.writer import write_samples
+from densedemo.runtime.host import nvml
 from tests.support import data, processes
 from tests.support.data import tool
 from tests.support.processes import ROOT, RUNNERS, python
@@ -46,7 +48,7 @@ def test_the_bytes_depend_on_the_seed_and_not_on_the_chunks(here, monkeypatch, d
 
 
 @pytest.mark.skipif(
-    not (importlib.util.find_spec("cupy") and nvidia_gpu_count()), reason="needs CuPy and a GPU"
+    not (importlib.util.find_spec("cupy") and nvml.gpus()), reason="needs CuPy and a GPU"
 )
 @pytest.mark.parametrize("distribution", ["uniform", "zipf"])
 def test_cupy_writes_the_same_bytes(here, distribution):
@@ -115,6 +117,14 @@ def test_tools_refuse_bad_input_and_leave_nothing(here, refused, monkeypatch):
     assert "cannot write" in refused("gen-data", "--filename=late.file/x")
 
 
+def test_inspect_checks_the_arrays_that_are_no_column(here, refused):
+    schema = Schema(1, 1)
+    write_samples(here / "a.file", schema, [schema.no_samples()], extras={"user_ids": np.arange(9)})
+    data.flip_bit("a.file", 4096)
+    assert tool("inspect", "--header_only", "a.file") == 0
+    assert "fail their checksum" in refused("inspect", "a.file")
+
+
 def test_inspect(here, capsys):
     data.write("a.file", [[[3]], [[9]], [[4]], [[4]]], [1, 0, 0, 0], rows=10)
     tool("inspect", "a.file")
@@ -124,6 +134,7 @@ def test_inspect(here, capsys):
     assert (facts["samples"], facts["key_ranges"], facts["largest_key"]) == (4, [[0, 10]], 9)
 
 
+@pytest.mark.slow
 def test_the_tools_stream_a_file_larger_than_their_memory(here):
     big = ["--global_batch_size=12500", "--iter_num=1", "--slot_num=100", "--nnz_per_slot=20"]
     commands = [
@@ -136,6 +147,7 @@ def test_the_tools_stream_a_file_larger_than_their_memory(here):
     assert 0 < min(peaks) <= max(peaks) < 150
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_sigterm_leaves_no_file(here):
     ours, theirs = pty.openpty()
     command = [sys.executable, ROOT / "tools/gen_data.py", "--iter_num=100000"]
@@ -153,6 +165,7 @@ def test_a_terminal_gets_a_bar_and_sigterm_leaves_no_file(here):
     assert not list(here.iterdir())
 
 
+@pytest.mark.slow
 def test_help_and_the_tools_never_import_tensorflow(here):
     commands = [["densedemo", "gen-data", "--iter_num=1"], ["densedemo", "--help"]]
     for command in commands + [[f"densedemo.{runner}", "--help"] for runner in RUNNERS]:

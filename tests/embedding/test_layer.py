@@ -1,4 +1,4 @@
-"""The layer, optimizer and trainer in this process, as one worker."""
+"""The layer and the optimizer in this process, as one worker."""
 
 import keras
 import numpy as np
@@ -7,18 +7,11 @@ import tensorflow as tf
 
 import densedemo
 from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer
-from densedemo.embedding.layer import tables_of
+from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.rules import RULES
 from densedemo.hashing import initial_values, salt
 from tests.support import reference
-
-
-def rows_of(engine, table, keys):
-    return initial_values(np.ravel(keys), table.width, engine.stream_of(table), table.init_scale)
-
-
-def sequence(layers, shape=()):
-    return keras.Sequential([keras.Input(shape, dtype="int64"), *layers])
+from tests.support.layers import rows_of, sequence
 
 
 def sgd_step(layer, keys, upstream, **call):
@@ -173,41 +166,6 @@ def test_learned_weights_get_tensorflows_gradient(engine, combiner, width):
     np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("count", "width"), [(2, 1), (5, 16), (27, 64), (4, 83), (7, 141), (6, 4)])
-def test_pairwise_dots_and_their_gradient(engine, count, width):
-    random = np.random.default_rng(0)
-    x = random.normal(size=(count, 300, width)).astype(np.float32)
-    pairs = [(i, j) for i in range(count) for j in range(i)]
-    slopes, vectors = (
-        random.normal(size=(300, len(pairs))).astype(np.float32),
-        list(map(tf.constant, x)),
-    )
-    with tf.GradientTape() as tape:
-        tape.watch(vectors)
-        dots = densedemo.PairwiseDots()(vectors)
-    expected = np.zeros(x.shape)
-    for column, (i, j) in enumerate(pairs):
-        np.testing.assert_allclose(dots.numpy()[:, column], (x[i] * x[j]).sum(axis=1), atol=1e-4)
-        expected[[i, j]] += slopes[:, column, None] * x[[j, i]]
-    np.testing.assert_allclose(
-        tape.gradient(dots, vectors, tf.constant(slopes)), expected, atol=1e-4
-    )
-
-
-def test_loss_scaling_skips_steps_that_overflow_and_then_trains(engine):
-    layer = Embedding(Table("t", 2, rows=4), dtype="mixed_float16")
-    model = sequence([layer, keras.layers.Dense(1, dtype="mixed_float16")])
-    optimizer, before = Optimizer("sgd", 1e-6), model(np.arange(4)).numpy()
-    trainer = Trainer(model, optimizer, "mse")
-    # The bias's gradient is 4 × 2 × 3000 times the scale, which float16 holds once that is 2.
-    trainer.train_step(np.arange(4), np.full(4, 3000.0))
-    assert optimizer.skipped_steps == 1
-    np.testing.assert_array_equal(model(np.arange(4)), before)
-    trainer.train_step(np.arange(4), np.full(4, 3000.0))
-    assert (optimizer.skipped_steps, int(optimizer.iterations)) == (1, 1)
-    assert model.layers[1].bias.numpy() == pytest.approx([1e-6 * 2 * 3000], rel=1e-2)
-
-
 def shared_model():
     items = Table("items", 4)
     last = keras.Input((), dtype="int64", name="last")
@@ -229,7 +187,7 @@ def shared_batch():
 def test_a_config_rebuilds_fresh_tables_and_keeps_their_sharing(engine):
     model = shared_model()
     copies = [keras.Model.from_config(model.get_config()), keras.models.clone_model(model)]
-    tables = [table for each in (model, *copies) for table in tables_of(each)]
+    tables = [table for each in (model, *copies) for table in tables_of(each.weights)]
     assert len(set(tables)) == len(tables) == 6
     for copy in copies:
         copy.set_weights(model.get_weights())
@@ -248,65 +206,6 @@ def test_a_keras_file_holds_the_rows(engine, here):
         loaded = keras.saving.load_model("model.keras")
     np.testing.assert_array_equal(loaded(shared_batch()), model(shared_batch()))
     assert loaded.optimizer.get_config() == model.optimizer.get_config()
-
-
-def test_a_frozen_layer_keeps_its_rows_and_a_dense_optimizer_is_obeyed(engine):
-    layer = Embedding(Table("t", 2, rows=4), trainable=False)
-    model = sequence([layer, keras.layers.Dense(1, kernel_initializer="zeros")])
-    optimizer = Optimizer("sgd", 5.0, dense=keras.optimizers.SGD(0.5, clipvalue=0.01))
-    for _ in Trainer(model, optimizer, "mse").train([(np.arange(4), np.ones(4))] * 2):
-        pass
-    np.testing.assert_array_equal(layer(np.arange(4)), rows_of(engine, layer.tables[0], range(4)))
-    assert model.layers[1].bias.numpy() == pytest.approx([2 * 0.5 * 0.01])
-
-
-def test_sample_weights_regularisers_and_changing_lengths(engine):
-    table = Table("t", 1, rows=4, init_scale=1.0)
-    dense = keras.layers.Dense(
-        1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L2(0.25)
-    )
-    trainer = Trainer(
-        sequence([Embedding(table, "sum"), dense], (None,)), Optimizer("sgd", 0.0), "mse"
-    )
-    rows, weights = rows_of(engine, table, range(4))[:, 0], np.array([3.0, 0.5])
-    for keys in ([[0], [1]], [[0, 3], [2, 2]], [[1, 2, 3], [0, 0, 1]]):
-        expected = np.mean(weights * (rows[np.array(keys)].sum(axis=1) - 1) ** 2) + 0.25
-        assert trainer.train_step(np.array(keys), np.ones(2), weights) == pytest.approx(
-            expected, rel=1e-5
-        )
-
-
-@pytest.mark.parametrize("loss", ["mse", lambda y, prediction: (y - prediction) ** 2])
-def test_labels_and_predictions_may_differ_in_a_last_axis_of_one(engine, loss):
-    table, keys, y = Table("t", 1, init_scale=1.0), keras.Input((), dtype="int64"), np.arange(4.0)
-    trainer = Trainer(keras.Model(keys, Embedding(table)(keys)[:, 0]), Optimizer("sgd", 0.0), loss)
-    expected = np.mean((rows_of(engine, table, range(4))[:, 0] - y) ** 2)
-    for labels in (y, y[:, None]):
-        assert trainer.train_step(np.arange(4), labels) == pytest.approx(expected, rel=1e-5)
-
-
-def test_a_callback_can_set_the_rate_of_tables_and_dense_weights(engine):
-    layer = Embedding(Table("t", 2))
-    model = sequence([layer, keras.layers.Dense(1)])
-    model.compile(Optimizer("adam", 0.1), "mse")
-    before = model(np.arange(4)).numpy()
-    stop = keras.callbacks.LearningRateScheduler(lambda *_: 0.0)
-    model.fit(np.arange(4), np.ones(4), callbacks=[stop], verbose=0)
-    np.testing.assert_array_equal(model(np.arange(4)), before)
-    assert engine.row_counts(layer.tables[0]) == [4]
-
-
-def test_fit_reports_a_bad_key_and_a_full_table(engine):
-    for table, phrase in [
-        (Table("t", 2, rows=3), "key 3 is outside"),
-        (Table("t", 16, rows=3), "key 3 is outside"),
-        (Table("t", 2, max_rows_per_worker=3), "is full"),
-    ]:
-        model = sequence([Embedding(table), keras.layers.Dense(1)])
-        model.compile(Optimizer("sgd", 0.1), "mse")
-        with pytest.raises(tf.errors.InvalidArgumentError, match=phrase):
-            model.fit(np.arange(4), np.ones(4), verbose=0)
-        assert not model.layers[1].bias.numpy().any()
 
 
 def test_what_would_leave_tables_untrained_is_an_error(engine):
@@ -341,31 +240,13 @@ def test_tables_too_large_for_the_machine_are_refused(engine):
             "shape of its keys",
         ),
         (lambda: Embedding({"a": Table("t", 2)})({"b": np.arange(2)}), r"a dict of \['a'\]"),
-        (lambda: tables_of(Embedding([Table("t", 2), Table("t", 2)])), "two tables are called"),
+        (
+            lambda: tables_of(Embedding([Table("t", 2), Table("t", 2)]).weights),
+            "two tables are called",
+        ),
         (lambda: Trainer(keras.Sequential(), keras.optimizers.SGD()), "as `dense`"),
     ],
 )
 def test_mistakes_are_named(engine, mistake, phrase):
     with pytest.raises(DenseDemoError, match=phrase):
         mistake()
-
-
-def test_weights_that_do_not_fit_are_refused(engine, here):
-    layers = [Embedding(Table("t", 2, rows=3)), keras.layers.Dense(1, name="out")]
-    model = sequence(layers)
-    densedemo.save_weights(model, "good.npz")
-    good = dict(np.load("good.npz"))
-    assert sorted(good) == ["out/bias", "out/kernel", "t/keys", "t/values"]
-    changes = [
-        ({"out/kernel": np.zeros((3, 1))}, "has shape"),
-        ({"extra": np.zeros(1)}, "also has extra"),
-        ({"t/keys": np.array([0, 1, 3])}, "key 3 is outside"),
-        ({"t/keys": np.array([0, 1, 1])}, "repeat a key"),
-        ({"t/values": np.zeros((3, 5))}, r"shape \(n, 2\)"),
-        ({"out/bias": np.array([np.inf])}, "not finite"),
-        ({"out/bias": np.array([print])}, "plain arrays"),
-    ]
-    for change, phrase in changes:
-        np.savez("bad.npz", **good | change)
-        with pytest.raises(DenseDemoError, match=phrase):
-            densedemo.load_weights(model, "bad.npz")

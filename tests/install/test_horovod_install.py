@@ -1,6 +1,5 @@
 """The Horovod installer, on made-up toolkits and a made-up pip. `make setup` runs a real build."""
 
-import argparse
 import hashlib
 import json
 import os
@@ -14,10 +13,11 @@ from pathlib import Path
 
 import pytest
 
+from densedemo import cli
 from densedemo.errors import DenseDemoError
 from densedemo.install import cuda, horovod
 from densedemo.install.horovod_edits import EDITS, Edit
-from densedemo.runtime.host import cuda_toolkits
+from densedemo.runtime.host import cuda_toolkits, nvml
 from tests.support import processes
 
 CAPABILITIES = {
@@ -66,7 +66,6 @@ extern "C" void* TF_GetRegisteredKernelsForOp(const char*, void*) {
   return &buffer;
 }
 """
-COMPILER = shutil.which("c++"), os.environ["PATH"]  # before a test makes up its own
 
 
 def write(path, text=""):
@@ -97,8 +96,8 @@ def add_nccl(prefix, lib="lib"):
     return write(prefix / lib / "libnccl.so.2").parent
 
 
-def add_gpu(host, capability="9.0"):
-    script(host / "bin/nvidia-smi", f'[ "$1" = -L ] && echo "GPU 0: Made up" || echo {capability}')
+def add_gpu(monkeypatch, capability=(9, 0)):
+    monkeypatch.setattr(nvml, "gpus", lambda: [nvml.Gpu("GPU-0", None, capability)])
 
 
 def add_extra(host):
@@ -120,27 +119,34 @@ def host(here, monkeypatch):
     monkeypatch.setenv("PATH", str(here / "bin"))
     without_nvidia = [entry for entry in sys.path if not Path(entry, "nvidia").exists()]
     monkeypatch.setattr(sys, "path", [str(here / "site"), *without_nvidia])
-    monkeypatch.setattr(sys, "prefix", str(here / "venv"))
     monkeypatch.setattr(cuda_toolkits, "_DEFAULT_HOME", here / "usr/local/cuda")
     monkeypatch.setattr(cuda, "_SYSTEM_PREFIXES", (here / "usr",))
     monkeypatch.setattr(cuda_toolkits, "driver_version", lambda: None)
+    monkeypatch.setattr(nvml, "gpus", list)
     return here
 
 
+@pytest.fixture(scope="module")
+def tensorflow(tmp_path_factory):
+    """A made-up TensorFlow, whose C API lists kernels for the device that Horovod's import names."""
+    processes.require(shutil.which("c++"), "a C++ compiler")
+    folder = tmp_path_factory.mktemp("tensorflow")
+    write(folder / "__init__.py", TENSORFLOW)
+    source = write(folder / "registry.cc", REGISTRY)
+    processes.run(["c++", "-shared", "-fPIC", source, "-o", folder / "libtensorflow_cc.so.2"])
+    return folder
+
+
 @pytest.fixture
-def install(host, monkeypatch):
+def install(host, tensorflow, monkeypatch):
     """Runs the installer with the made-up pip, and returns pip's calls."""
     tree = host / f"horovod-{horovod.VERSION}"
     for file in {edit.file for edit in EDITS}:
         write(tree / file, "\n".join(edit.old for edit in EDITS if edit.file == file))
     with tarfile.open(f"{tree}.tar.gz", "w:gz") as tar:
         tar.add(tree, tree.name)
-    write(host / "site/tensorflow/__init__.py", TENSORFLOW)
-    (compiler, path), registry = COMPILER, write(host / "registry.cc", REGISTRY)
-    processes.require(compiler, "a C++ compiler")
-    library = host / "site/tensorflow/libtensorflow_cc.so.2"
-    processes.run([compiler, "-shared", "-fPIC", registry, "-o", library], PATH=path)
-    monkeypatch.setattr(horovod, "_PIP", [sys.executable, str(write(host / "pip.py", PIP))])
+    shutil.copytree(tensorflow, host / "site/tensorflow")
+    monkeypatch.setattr(horovod, "_PIP", [sys.executable, "-S", str(write(host / "pip.py", PIP))])
     monkeypatch.setattr(horovod, "tensorflow_version", lambda: "2.22.0")
     monkeypatch.setenv("PYTHONPATH", str(host / "site"))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
@@ -148,7 +154,7 @@ def install(host, monkeypatch):
 
     def run(gpu, source=None):
         log = write(host / "pip.log")
-        horovod.run(argparse.Namespace(gpu=gpu, source=source))
+        horovod.install(gpu, source)
         return [json.loads(line) for line in log.read_text().splitlines()]
 
     return run
@@ -175,16 +181,27 @@ def test_a_source_with_the_right_hash_is_not_fetched_again(host, install, monkey
     assert "wheel" in commands and "download" not in commands
 
 
+def test_the_command_passes_its_flags_on(monkeypatch):
+    calls = []
+    monkeypatch.setattr(horovod, "install", lambda *arguments: calls.append(arguments))
+    assert (
+        cli.main(["install-horovod"])
+        == cli.main(["install-horovod", "--gpu=nccl", "--source=a"])
+        == 0
+    )
+    assert calls == [("auto", None), ("nccl", Path("a"))]
+
+
 def test_missing_build_tools_are_named_with_their_packages(here, refused, monkeypatch):
     monkeypatch.setenv("PATH", str(here))
     assert "apt-get install cmake make g++ openmpi-bin libopenmpi-dev" in refused("install-horovod")
 
 
-def test_nccl_is_built_where_there_is_a_gpu_or_it_is_asked_for(host, capsys):
+def test_nccl_is_built_where_there_is_a_gpu_or_it_is_asked_for(host, monkeypatch, capsys):
     home, nccl = add_extra(host)
     assert "HOROVOD_GPU_OPERATIONS" not in horovod.build_settings("auto")
     stated = horovod.build_settings("nccl")
-    add_gpu(host)
+    add_gpu(monkeypatch)
     assert horovod.build_settings("auto") == stated
     assert "HOROVOD_GPU_OPERATIONS" not in horovod.build_settings("none")
     assert stated["HOROVOD_GPU_OPERATIONS"] == "NCCL"
@@ -207,7 +224,7 @@ def test_nccl_is_built_where_there_is_a_gpu_or_it_is_asked_for(host, capsys):
     ],
 )
 def test_auto_does_without_nccl_where_a_stated_nccl_stops(host, monkeypatch, capsys, lack, words):
-    add_gpu(host, "7.0" if lack == "capability" else "9.0")
+    add_gpu(monkeypatch, (7, 0) if lack == "capability" else (9, 0))
     home, nccl = add_extra(host)
     if lack == "toolkit":
         shutil.rmtree(home)
@@ -255,7 +272,7 @@ def test_the_drivers_library_is_asked_for_its_cuda_version(here, status, expecte
     code = f'extern "C" int cuDriverGetVersion(int* v) {{ *v = 12040; return {status}; }}'
     source = write(here / "driver.cc", code)
     subprocess.run(["c++", "-shared", "-fPIC", source, "-o", "libcuda.so.1"], check=True)
-    ask = "from densedemo import cuda_toolkits; print(cuda_toolkits.driver_version())"
+    ask = "from densedemo.runtime.host.cuda_toolkits import driver_version; print(driver_version())"
     done = processes.run([sys.executable, "-c", ask], LD_LIBRARY_PATH=str(here))
     assert done.stdout.strip() == expected
 
@@ -327,8 +344,10 @@ def test_a_wheel_is_built_again_only_if_it_would_differ(host, install, monkeypat
         ("kernels", "HorovodAllgather has no GPU kernel"),
     ],
 )
-def test_a_bad_nccl_build_is_neither_kept_nor_installed(host, install, capsys, fault, words):
-    add_gpu(host)
+def test_a_bad_nccl_build_is_neither_kept_nor_installed(
+    host, install, monkeypatch, capsys, fault, words
+):
+    add_gpu(monkeypatch)
     add_extra(host)
     write(host / "fault", fault)
     with pytest.raises(DenseDemoError, match=f"(?s){words}.*--gpu none"):

@@ -14,9 +14,12 @@ from tests.support import checkpoints
 from tests.support.background import Job
 from tests.support.data import tool
 from tests.support.hosts import Hosts
-from tests.support.processes import ROOT, project_launcher, run, runner_command
+from tests.support.processes import PYTHONPATH, ROOT, project_launcher, run, runner_command
+from tests.support.tiers import case
 
 MODEL = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=adam", "--learning_rate=0.01"]
+LAUNCHED = ["run_tf", "run_sok_mpi", "run_sok_horovod"]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -39,7 +42,7 @@ def over_two_hosts(hosts, runner, each, *command):
     ]
 
 
-@pytest.mark.parametrize("runner", ["run_tf", "run_sok_mpi", "run_sok_horovod"])
+@pytest.mark.parametrize("runner", [case(r, release=r != "run_sok_mpi") for r in LAUNCHED])
 def test_two_hosts_with_only_their_own_shards_match_one_worker(hosts, train, runner):
     tool("split-data", "--split_num=4")
     flags = [*MODEL, "--eval_fraction=0.2"]
@@ -55,7 +58,8 @@ def test_two_hosts_with_only_their_own_shards_match_one_worker(hosts, train, run
     checkpoints.assert_close(checkpoints.newest("ckpt"), checkpoints.newest("alone"))
 
 
-@pytest.mark.parametrize("runner", ["run_tf", "run_sok_mpi", "run_sok_horovod"])
+@pytest.mark.release
+@pytest.mark.parametrize("runner", LAUNCHED)
 def test_a_cut_link_ends_the_job_within_the_timeout(hosts, runner):
     command = runner_command(runner, 2, *MODEL, "--steps=100000000", "--timeout=15")
     with Job(over_two_hosts(hosts, runner, 1, *command), **hosts.env) as job:
@@ -65,9 +69,10 @@ def test_a_cut_link_ends_the_job_within_the_timeout(hosts, runner):
         assert re.search(r"worker 1 does not answer; it was at step \d+, in phase", job.output)
 
 
+@pytest.mark.release
 def test_doctor_compares_the_hosts(hosts):
     doctor = over_two_hosts(hosts, "run_sok_mpi", 1, sys.executable, "-m", "densedemo", "doctor")
-    env = hosts.env | {"PYTHONPATH": f"{ROOT}:{hosts.folder}/local"}
+    env = hosts.env | {"PYTHONPATH": f"{PYTHONPATH}:{hosts.folder}/local"}
     assert "All 2 workers reach each other" in (output := run(doctor, **env).stdout)
     assert "on alpha, beta" in output
     Path("beta/keras-3.0.dist-info").mkdir()
@@ -91,6 +96,7 @@ def replicas(name, field):
     return yaml.safe_load((ROOT / "launch/kubernetes" / name).read_text())["spec"][field]
 
 
+@pytest.mark.release
 def test_the_tfjob_resumes_after_losing_a_pod_and_only_its_chief_restarts(hosts, train):
     specs = replicas("tfjob.yaml", "tfReplicaSpecs")
     assert {role: spec["replicas"] for role, spec in specs.items()} == {"Chief": 1, "Worker": 1}
@@ -103,7 +109,7 @@ def test_the_tfjob_resumes_after_losing_a_pod_and_only_its_chief_restarts(hosts,
         config = json.dumps({"cluster": cluster, "task": task, "environment": "cloud"})
         host = cluster[role.lower()][0].partition(":")[0]
         command = [*hosts.on(host), *container_command(hosts, specs[role]["template"], *more)]
-        return Job(command, TF_CONFIG=config, PYTHONPATH=f"{ROOT}:no_mpi")
+        return Job(command, TF_CONFIG=config, PYTHONPATH=f"{PYTHONPATH}:no_mpi")
 
     with pod("Worker", "--steps=100000000") as worker:
         with pod("Chief", "--steps=100000000") as chief:
@@ -127,6 +133,7 @@ def test_the_tfjob_resumes_after_losing_a_pod_and_only_its_chief_restarts(hosts,
     checkpoints.assert_close(checkpoints.newest("checkpoints"), checkpoints.newest("alone"))
 
 
+@pytest.mark.release
 def test_the_mpijob_saves_when_a_worker_pod_or_its_launcher_is_ended(hosts):
     specs = replicas("mpijob.yaml", "mpiReplicaSpecs")
     Path("hostfile").write_text(

@@ -40,6 +40,7 @@ PartitionName=normal Nodes=alpha Default=YES PriorityTier=1
 PartitionName=urgent Nodes=alpha PriorityTier=2
 """
 MODEL = ["--dense_units=8", "--num_dense_layers=1", "--steps=100000000", "--log_every=1"]
+pytestmark = pytest.mark.release
 
 
 @pytest.fixture

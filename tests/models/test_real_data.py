@@ -5,10 +5,13 @@ import json
 import pytest
 
 from tests.support.data import tool
-from tests.support.processes import RUNNERS, run_jobs, run_runner
+from tests.support.jobs import HOROVOD, MIRRORED, MPI, Launches, jobs_of
+from tests.support.processes import run_runner
+from tests.support.tiers import case
 
 CRITEO = ["--eval_fraction=0.2", "--global_batch_size=256", "--epochs=2"]
 MOVIELENS = ["--model=ncf", "--global_batch_size=1024", "--learning_rate=0.002", "--epochs=8"]
+pytestmark = pytest.mark.slow
 
 
 def metrics(here, runner, workers, *flags):
@@ -16,12 +19,15 @@ def metrics(here, runner, workers, *flags):
     return json.loads((here / "run.json").read_text())["metrics"]
 
 
-@pytest.mark.parametrize(("model", "lowest"), [("densedemo", 0.65), ("dlrm", 0.68)])
+@pytest.mark.parametrize(
+    ("model", "lowest"), [case("densedemo", 0.65, release=True), ("dlrm", 0.68)]
+)
 def test_criteo(here, real_data, model, lowest):
     assert tool("convert", "criteo", real_data / "criteo_day0_10000.tsv", "--output=data.file") == 0
     assert metrics(here, "run_sok_mpi", 2, *CRITEO, f"--model={model}")["auc"] > lowest
 
 
+@pytest.mark.release
 def test_movielens(here, real_data):
     assert (
         tool(
@@ -56,30 +62,38 @@ def converted(real_data, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("runner", RUNNERS[1:])
+def jobs_for(cluster, name):
+    """Six steps on the native kernels, and the last three on each set from the other's checkpoint."""
+    flags = [*STEPS, *MODELS[name], f"--model={name.split()[0]}", "--steps=6"]
+    jobs = [cluster.job(name, *flags, "--kernels=native")]
+    flags += ["--checkpoint_dir={out}/ckpt", "--resume"]
+    for first, second in (("native", "cuda"), ("cuda", "native")):
+        start = cluster.job(f"{name}, {first}", *flags, f"--kernels={first}", "--stop_at_iter=3")
+        jobs.append(
+            cluster.job(f"{start.name}, {second}", *flags, f"--kernels={second}", continues=start)
+        )
+    return jobs
+
+
+@pytest.fixture(scope="module")
+def on_real_data(request, converted):
+    return Launches(converted, jobs_of(request.session.items, "on_real_data"))
+
+
+@pytest.mark.parametrize(
+    ("straight", "to_cuda", "to_native"),
+    [
+        case(*jobs_for(c, name), release=(c, name) != (MIRRORED, "dlrm on lists"), id=f"{c}-{name}")
+        for c in (MIRRORED, MPI, HOROVOD)
+        for name in MODELS
+    ],
+)
 def test_the_cuda_kernels_reach_the_native_losses_and_checkpoints_pass_between_them(
-    converted, runner
+    on_real_data, straight, to_cuda, to_native
 ):
-    """Each set trains six steps, and also the last three from the other's checkpoint."""
-    jobs = {}
-    for name, own in MODELS.items():
-        for first, second in (("native", "cuda"), ("cuda", "native")):
-            flags = [*STEPS, *own, f"--model={name.split()[0]}", "--steps=6"]
-            saved = f"--checkpoint_dir={runner} {name} {first}"
-            jobs[f"{name} {first} start"] = [
-                *flags,
-                f"--kernels={first}",
-                saved,
-                "--stop_at_iter=3",
-            ]
-            jobs[f"{name} {first} end"] = [*flags, f"--kernels={second}", saved, "--resume"]
-        jobs[name] = [*flags, "--kernels=native"]
-    records = run_jobs(runner, 2, converted, jobs)[0]
-    for name in MODELS:
-        for first, kernels in (("native", "cuda-emulated"), ("cuda", "native")):
-            start, end = (records[f"{name} {first} {part}"] for part in ("start", "end"))
-            assert (end["kernels"], end["first_step"]) == (kernels, 3)
-            assert start["losses"] + end["losses"] == pytest.approx(
-                records[name]["losses"], rel=1e-5
-            )
-            assert end["table_rows"] == records[name]["table_rows"]
+    expected = on_real_data.record(straight)
+    for job, kernels in ((to_cuda, "cuda-emulated"), (to_native, "native")):
+        start, end = on_real_data.record(job.continues), on_real_data.record(job)
+        assert (end["kernels"], end["first_step"]) == (kernels, 3)
+        assert start["losses"] + end["losses"] == pytest.approx(expected["losses"], rel=1e-5)
+        assert end["table_rows"] == expected["table_rows"]

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 import densedemo
 from densedemo.data.convert import table as converter
 from densedemo.data.convert.chunk import Chunk
-from tests.support import data
-from tests.support.processes import ROOT, launcher, python, run
+from tests.support import data, internals
+from tests.support.processes import QUICK_START, ROOT, launcher, python, run
+from tests.support.tiers import case
 
 DLRM = ["--model=dlrm", "--bottom_mlp=4", "--top_mlp=6,1"]
 COLUMNS = [
@@ -69,22 +70,22 @@ def as_request(rows, texts, numbers):
     return request | {name: [float(row[name] or "nan") for row in rows] for name in numbers}
 
 
-def trainers_logits(cluster, flags, path):
+def trainers_logits(flags, path):
     """Trains, and scores the file with that very model."""
-    from densedemo.training import config, loop
-    from densedemo.training.inputs.reader import as_batch
-
     common = ["--global_batch_size=8", "--steps=6", "--learning_rate=0.05", "--seed=3"]
-    job = loop.Run(config.parse(config.RUNNERS["run_sok_mirrored"], [*common, *flags]), cluster)
-    job.train()
-    ((logits, _, _),) = job.trainer.predict([as_batch(data.read(path))[0]])
+    logits = internals.train_and_predict([*common, *flags], data.read(path))
     assert np.std(logits) > 1e-3
-    return logits.reshape(-1)
+    return logits
 
 
 def serve(requests):
     Path("requests.json").write_text(json.dumps(requests))
-    python(ROOT / "tests/support/serve_plain.py", "requests.json", "answers.json", PYTHONPATH="")
+    python(
+        ROOT / "tests/support/serve_plain.py",
+        "requests.json",
+        "answers.json",
+        PYTHONPATH=str(QUICK_START),
+    )
     return json.loads(Path("answers.json").read_text())
 
 
@@ -93,13 +94,8 @@ def export(name, *flags):
     return f"{name}_model"
 
 
-@pytest.fixture
-def in_process(cluster, monkeypatch):
-    """A process joins a cluster only once, so the commands get the tests' own."""
-    monkeypatch.setattr("densedemo.runtime.startup.join", lambda *_, **__: cluster)
-
-
-def test_exported_models_answer_raw_rows_as_the_trainer_does(here, cluster, in_process):
+@pytest.mark.slow
+def test_exported_models_answer_raw_rows_as_the_trainer_does(here, cluster):
     texts = {"city_name": "City Name", "item": "item", "tags": "tags"}
     table = "table", table_rows, ["--label=y", *COLUMNS], texts, ["price"]
     criteo = (
@@ -121,7 +117,7 @@ def test_exported_models_answer_raw_rows_as_the_trainer_does(here, cluster, in_p
         convert(kind, make_rows(48, seed=1), name, *flags, *buckets)
         convert(kind, new, f"{name}_new", *flags, *buckets)
         training = [*model, f"--data_filename={name}.file", f"--checkpoint_dir={name}_ckpt"]
-        expected[name] = trainers_logits(cluster, training, f"{name}_new.file")
+        expected[name] = trainers_logits(training, f"{name}_new.file")
         requests[name] = export(name), "serving_default", as_request(new, texts, numbers)
     keys = data.read("folded_new.file")["keys"].astype(int)
     requests["keys"], expected["keys"] = (
@@ -147,7 +143,7 @@ def test_exported_models_answer_raw_rows_as_the_trainer_does(here, cluster, in_p
     ]
     convert("movielens", ratings, "ncf")
     training = ["--model=ncf", "--data_filename=ncf.file", "--checkpoint_dir=ncf_ckpt"]
-    expected["ncf"] = trainers_logits(cluster, training, "ncf.file")
+    expected["ncf"] = trainers_logits(training, "ncf.file")
     ids = [sorted({row[side] for row in ratings}) for side in ("user", "item")]
     pairs = [np.take(ids[i], data.read("ncf.file")["keys"][:, i, 0]).tolist() for i in (0, 1)]
     requests["ncf"] = (
@@ -155,7 +151,7 @@ def test_exported_models_answer_raw_rows_as_the_trainer_does(here, cluster, in_p
         "serving_default",
         dict(zip(("user", "item"), pairs, strict=True)),
     )
-    requests["strangers"] = (
+    requests["unseen"] = (
         "ncf_model",
         "serving_default",
         {"user": [5, 999, 10], "item": [0, 0, 0]},
@@ -170,13 +166,15 @@ def test_exported_models_answer_raw_rows_as_the_trainer_does(here, cluster, in_p
     assert "outside the fixed table embedding" in answers["outside"]
     assert "hexadecimal" in answers["not_hex"] and "xyz" in answers["not_hex"]
     assert answers["empty"]["logit"] == []
-    first, second, known = answers["strangers"]["logit"]
+    first, second, known = answers["unseen"]["logit"]
     assert first == second != known
 
 
-def test_a_model_saved_through_the_library_is_exported_from_its_config(
-    here, engine, in_process, refused
-):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "engine", ["native", case("portable", release=True), case("cuda", release=True)], indirect=True
+)
+def test_a_model_saved_through_the_library_is_exported_from_its_config(here, engine, refused):
     import keras
     import tensorflow as tf
 
@@ -211,9 +209,9 @@ def test_a_model_saved_through_the_library_is_exported_from_its_config(
     assert "exists already" in refused("export", "own_ckpt", "--output=own_model")
 
 
-def test_a_subclassed_library_model_needs_its_function_and_keeps_its_output(
-    here, engine, in_process, refused
-):
+def test_a_subclassed_library_model_needs_its_function_and_keeps_its_output(here, engine, refused):
+    import tensorflow as tf
+
     from tests.support.user_models import subclassed
 
     data.write_table_and_ratings(here)
@@ -231,7 +229,15 @@ def test_a_subclassed_library_model_needs_its_function_and_keeps_its_output(
         == 0
     )
     np.testing.assert_allclose(pq.read_table("s.parquet")["output"], expected, atol=1e-6)
-    assert Path(export("own", function), "saved_model.pb").exists()
+    served = tf.saved_model.load(export("own", function))
+    answer = served.signatures["keys"](
+        keys=tf.constant(x["keys"], tf.int64),
+        floats=tf.constant(x["floats"], tf.float32),
+        list_0=tf.cast(x["list_0"].values, tf.int64),
+        list_0_lengths=x["list_0"].row_lengths(),
+    )
+    assert np.std(expected) > 1e-2
+    np.testing.assert_allclose(answer["output"], expected, atol=1e-6)
 
 
 @settings(max_examples=150)
@@ -262,11 +268,12 @@ def test_the_exported_converter_gives_the_converters_keys(cluster, cells, separa
     np.testing.assert_array_equal(x["list_0"].values, expected["list_0"].keys)
 
 
-def test_predict_keeps_order_and_ids_on_any_worker_count(here, cluster, in_process, refused):
+@pytest.mark.slow
+def test_predict_keeps_order_and_ids_on_any_worker_count(here, cluster, refused):
     convert("table", table_rows(48, seed=1), "train", "--label=y", *COLUMNS)
     convert("table", table_rows(21, seed=2), "new", *COLUMNS)
     training = [*DLRM, "--data_filename=train.file", "--checkpoint_dir=ckpt"]
-    logits = trainers_logits(cluster, [*training, "--max_vocabulary_size_per_gpu=30"], "new.file")
+    logits = trainers_logits([*training, "--max_vocabulary_size_per_gpu=30"], "new.file")
     ids = [row["id"] for row in table_rows(21, seed=2)]
     data.tool("split-data", "--filename=new.file", "--split_num=2", "--save_prefix=part_")
 

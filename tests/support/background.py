@@ -43,6 +43,10 @@ class Job:
     def output(self):
         return os.pread(self._log.fileno(), 1 << 26, 0).decode(errors="replace")
 
+    @property
+    def errors(self):
+        return " ".join(line for line in self.output.splitlines() if "[ERROR]" in line)
+
     def processes(self):
         found = []
         for process in psutil.process_iter():

@@ -1,5 +1,7 @@
 """Questions about traced graphs."""
 
+import functools
+
 from tensorflow.python.framework import kernels
 
 COLLECTIVES = ("Horovod", "Collective", "PyFunc")  # MPI is called from Python
@@ -12,6 +14,11 @@ def nodes(graph):
     return [*definition.node, *(n for f in definition.library.function for n in f.node_def)]
 
 
+@functools.cache
+def kernels_of(op_type):
+    return kernels.get_registered_kernels_for_op(op_type).kernel
+
+
 def has_gpu_kernel(node):
     def fits(constraint):
         value = node.attr[constraint.name]
@@ -20,7 +27,7 @@ def has_gpu_kernel(node):
 
     return any(
         kernel.device_type in ("GPU", "DEFAULT") and all(map(fits, kernel.constraint))
-        for kernel in kernels.get_registered_kernels_for_op(node.op).kernel
+        for kernel in kernels_of(node.op)
     )
 
 

@@ -12,21 +12,17 @@ import pytest
 import tensorflow as tf
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from sklearn.metrics import roc_auc_score
 
 import densedemo
-from densedemo.embedding.engines.base import activate
-from densedemo.embedding.engines.sharded import ShardedEngine
 from densedemo.hashing import initial_values
-from tests.support import bags, graphs
+from tests.support import bags, graphs, internals
 
-cluster = densedemo.init()
+cluster = densedemo.init().comm
 FOLDER = Path(sys.argv[1])
 
 
 def use(kernels):
-    engine = ShardedEngine(cluster, 3, kernels)
-    activate(engine)
+    engine = internals.use_engine(kernels, seed=3)
     keras.utils.set_random_seed(cluster.process_index)  # the trainer must even this out
     return engine
 
@@ -110,27 +106,24 @@ def check_exchange(engine, shapes, wanted):
         densedemo.Embedding([tables[t] for t, _ in wanted]),
         densedemo.Optimizer("sgd", 1.0),
     )
-    optimizer.prepare(layer.trainable_weights)
 
     def first(table, keys):
-        return initial_values(np.array(keys, np.int64), table.width, engine.stream_of(table), 0.05)
+        return initial_values(np.array(keys, np.int64), table.width, engine.seed_of(table), 0.05)
 
     def upstream(feature, rank):
         t, keys = wanted[feature]
         shape = (len(keys[rank]), tables[t].width)
         return np.random.default_rng([feature, rank]).integers(-9, 9, shape).astype(np.float32)
 
-    def work():
-        rank = cluster.rank()
+    def gradients_of(rank):
         with tf.GradientTape() as tape:
             outputs = layer([tf.constant(keys[rank], tf.int64) for _, keys in wanted])
         for (t, keys), output in zip(wanted, outputs, strict=True):
             np.testing.assert_array_equal(output, first(tables[t], keys[rank]))
         slopes = [tf.constant(upstream(f, rank)) for f in range(len(wanted))]
-        gradients = tape.gradient(outputs, layer.trainable_weights, slopes)
-        return optimizer.agree(gradients, layer.trainable_weights, tf.constant(1.0))
+        return tape.gradient(outputs, layer.trainable_weights, slopes)
 
-    optimizer.commit(cluster.run(work), tf.constant(True))
+    internals.step_on_all_workers(engine, layer, optimizer, gradients_of)
     for table in layer.tables:
         moves = {key: np.zeros(table.width) for key in table.fixed_keys}
         for f, (t, keys) in enumerate(wanted):
@@ -188,7 +181,7 @@ def uneven_dataset():
 
 def assert_trained_by_sgd(engine, model, start, batches, losses=None):
     (table,) = model.layers[1].tables
-    rows = initial_values(np.arange(9), 2, engine.stream_of(table), 0.05).astype(np.float64)
+    rows = initial_values(np.arange(9), 2, engine.seed_of(table), 0.05).astype(np.float64)
     kernel, bias, expected = start["out/kernel"][:, 0].astype(np.float64), 0.0, []
     for keys in batches:
         errors = rows[keys] @ kernel + bias - np.sin(keys)
@@ -285,6 +278,8 @@ def unequal_fit():
 
 
 def auc():
+    from sklearn.metrics import roc_auc_score
+
     random = np.random.default_rng(0)
     labels, weights = (random.random(300) < 0.7).astype(int), random.random(300)
     scores = np.round(labels + random.normal(size=300), 1)  # with ties

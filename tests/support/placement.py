@@ -94,8 +94,7 @@ def main(folder):
     from densedemo.embedding.engines import sharded
     from densedemo.embedding.kernels import build, compilers
     from densedemo.runtime import devices
-    from densedemo.training import config, loop
-    from densedemo.training.inputs import batches
+    from tests.support import internals
 
     class LogicalGpus(devices.Devices):
         names = property(lambda self: [f"/device:CPU:{i + 1}" for i in range(self.count)])
@@ -124,15 +123,13 @@ def main(folder):
         mock.patch.object(base, "ThreadPoolExecutor", Threads),
     ):
         for name, (workers, words) in json.loads((folder / "jobs.json").read_text()).items():
-            flags = config.parse(config.RUNNERS["run_sok_mirrored"], words)
+            flags = internals.parse(words)
             gpus = LogicalGpus(
                 tuple(range(workers)), workers, 1, 1, None, flags.system.table_device
             )
             with tf.device("/device:CPU:1"):
-                run = loop.Run(flags, mirrored.join(None, gpus))
-                batch = batches.as_tensors(next(run.reader.train()))
-                run.trainer._prepare(batch, training=True)
-            _place(place, run.trainer._train.traced(batch), workers, folder)
+                step = internals.step_function(mirrored.join(None, gpus, None), words)
+            _place(place, step, workers, folder)
             (folder / "placed.tsv").rename(folder / f"{name}.tsv")
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import json
 import os
 import shutil
 import subprocess
@@ -15,6 +14,10 @@ import pytest
 ROOT = Path(__file__).parents[2]
 DEVICE = os.environ.get("DENSEDEMO_TEST_DEVICE", "cpu")  # `make test-gpu` makes it gpu
 RUNNERS = ["run_tf", "run_sok_mirrored", "run_sok_mpi", "run_sok_horovod"]
+QUICK_START = ROOT / "tests/support/quick_start"
+PYTHONPATH = f"{ROOT}:{QUICK_START}"
+# The environment for a test of memory, or of how a program starts and ends for a user.
+PLAIN_START = {"PYTHONPATH": str(ROOT)}
 
 
 def require(present, what):
@@ -28,7 +31,7 @@ def environment(**extra):
     return {
         **os.environ,
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": PYTHONPATH,
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -114,32 +117,3 @@ def peak_private_mb(*arguments, cwd=None, timeout=240):
         p.kill()
     assert p.returncode == 0
     return peak / 1024
-
-
-def run_jobs(runner, workers, folder, jobs, timeout=500, start=None, **env):
-    """Runs each set of flags in one launch, and returns each process's outcomes by job name."""
-    (folder / "jobs.json").write_text(json.dumps({n: list(map(str, f)) for n, f in jobs.items()}))
-    script = [sys.executable, "-m", "tests.support.runner_jobs", runner, workers, folder]
-    for old in folder.glob("outcomes_*.json"):
-        old.unlink()
-    run([*(start or launcher(runner, workers)), *script], cwd=folder, timeout=timeout, **env)
-    outcomes = [json.loads(path.read_text()) for path in sorted(folder.glob("outcomes_*.json"))]
-    assert len(outcomes) == (1 if runner == "run_sok_mirrored" else workers)
-    return outcomes
-
-
-def once(launch):
-    """Caches a launch's result, and also its failure or skip, which every case then repeats."""
-    results = {}
-
-    def get(*key):
-        if key not in results:
-            try:
-                results[key] = launch(*key)
-            except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
-                results[key] = error
-        if isinstance(results[key], BaseException):
-            raise results[key]
-        return results[key]
-
-    return get

@@ -2,8 +2,9 @@
 
 import sys
 
-from densedemo.embedding.kernels.conformance import array_kernels, cases
-from densedemo.embedding.kernels.ctypes_core import Call, Core
+from densedemo.embedding.kernels.conformance import cases
+from tools.gpu_check import array_kernels
+from tools.gpu_check.ctypes_core import Call, Core
 
 if __name__ == "__main__":
     subject = array_kernels.subject_of(Core(sys.argv[1], call=Call(stream=1, threads=3)), "bare")

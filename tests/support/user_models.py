@@ -1,5 +1,7 @@
 """Models as a user would give them to `--model`."""
 
+import itertools
+import os
 import time
 
 import keras
@@ -31,17 +33,28 @@ def two_outputs(spec):
     return keras.Model(keys, keras.layers.Dense(2)(keras.layers.Flatten()(vectors)))
 
 
-def sleepy(spec):
-    """Its first step takes 12 seconds, and its fourth never ends."""
-    pauses = iter([12, 0, 0, 1000])
+def pausing(spec, pauses):
+    """Each step sleeps in the dense layers for the next of these seconds."""
 
     def nap(logits):
-        done = tf.numpy_function(lambda: time.sleep(next(pauses)) or np.float32(0), [], tf.float32)
-        return logits + tf.reshape(done, [])
+        def sleep(_):
+            time.sleep(next(pauses))
+            return np.float32(0)
+
+        return logits + tf.reshape(tf.numpy_function(sleep, [logits], tf.float32), [])
 
     keys = spec.input("keys")
     vectors = keras.layers.Flatten()(densedemo.Embedding(spec.table("table", 2))(keys))
     return keras.Model(keys, keras.layers.Lambda(nap, (1,))(keras.layers.Dense(1)(vectors)))
+
+
+def sleepy(spec):
+    """Its first step takes 12 seconds, and its fourth never ends."""
+    return pausing(spec, iter([12, 0, 0, 1000]))
+
+
+def slow_on_worker_1(spec):
+    return pausing(spec, itertools.repeat(0.4 * (os.environ["OMPI_COMM_WORLD_RANK"] == "1")))
 
 
 class EveryInput(keras.Model):

@@ -10,6 +10,7 @@ from tests.support import data
 from tests.support.processes import run_runner
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("runner", "kernels"),
     [

@@ -11,36 +11,26 @@ import urllib.request
 import numpy as np
 import pytest
 
-from tests.support import checkpoints, data, reference
+from tests.support import checkpoints, inputs
+from tests.support.jobs import Cluster, Launches, jobs_of
 from tests.support.processes import (
-    ROOT,
+    PYTHONPATH,
     assert_one_clear_error,
     python,
     require,
-    run_jobs,
     run_runner,
 )
 
 ARCHIVE = "merlin-sok-2.1.0.tar.gz"
 SHA256 = "bd744499effd3bd4e17c95a7bc7eb30cdb89b92eec10313e8f428565a6a02b61"
-DEMO = [
-    "--global_batch_size=12",
-    "--dense_units=8",
-    "--num_dense_layers=2",
-    "--embedding_vec_size=3",
-]
-DEMO += ["--data_filename=demo.file", "--initial_weights=first.npz", "--eval_filename=demo.file"]
-DLRM = [
-    "--model=dlrm",
-    "--bottom_mlp=4",
-    "--top_mlp=5,1",
-    "--data_filename=lists.file",
-    "--global_batch_size=12",
-]
+pytestmark = pytest.mark.slow
+CLUSTER = Cluster("run_sok_horovod", 3)
+EVALUATION = "--eval_filename=fixed_eval.file"
+DLRM = ["--model=dlrm", "--bottom_mlp=4", "--top_mlp=5,1", "--global_batch_size=12"]
 CASES = {
-    "sgd": [*DEMO, "--optimizer=sgd", "--learning_rate=0.3"],
-    "adam": [*DEMO, "--optimizer=adam", "--learning_rate=0.01"],
-    "dlrm": [*DLRM, "--optimizer=adagrad", "--learning_rate=0.1"],
+    "sgd": [*inputs.flags_for("fixed", "sgd", 0.3), EVALUATION],
+    "adam": [*inputs.flags_for("fixed", "adam", 0.01), EVALUATION],
+    "dlrm": [*DLRM, "--data_filename=lists.file", "--optimizer=adagrad", "--learning_rate=0.1"],
 }
 
 
@@ -78,67 +68,62 @@ def sok_path(tmp_path_factory):
     before, unloaded, after = start.read_text().partition("raw_ops = None")
     assert unloaded
     start.write_text(f"{before}from tests.support import sok_ops as raw_ops{after}")
-    return f"{ROOT}:{start.parents[1]}"
+    return f"{PYTHONPATH}:{start.parents[1]}"
 
 
 @pytest.fixture(scope="module")
-def launched(tmp_path_factory, sok_path):
-    folder, random = tmp_path_factory.mktemp("nvidia"), np.random.default_rng(0)
-    keys, labels = random.integers(0, 40, (48, 3, 2)), random.integers(0, 2, 48)
-    data.write(folder / "demo.file", keys, labels, 40)
-    data.write(folder / "bad.file", keys + 30, labels)
-    data.write_table_and_ratings(folder)
-    weights = reference.random_weights(random, np.arange(40), 6, 3, 8, 2)
-    np.savez(folder / "first.npz", **weights)
-    jobs = {
-        "bad": [
-            "--engine=nvidia",
-            "--data_filename=bad.file",
-            "--global_batch_size=12",
-            "--vocabulary_size=40",
-        ]
-    }
-    for name, flags in CASES.items():
-        for engine in ("nvidia", "densedemo"):
-            jobs[f"{name}_{engine}"] = [
-                *flags,
-                f"--engine={engine}",
-                f"--checkpoint_dir={name}_{engine}",
-            ]
-    jobs["profile"] = [
-        *DEMO[:5],
-        "--engine=nvidia",
-        "--profile",
-        "--max_vocabulary_size_per_gpu=20",
-    ]
-    outcomes = run_jobs("run_sok_horovod", 3, folder, jobs, PYTHONPATH=sok_path)
-    return (
-        folder,
-        outcomes[0],
-        weights,
-        list(zip(np.split(keys, 4), np.split(labels, 4), strict=True)),
-    )
+def with_sok(request, tmp_path_factory, sok_path):
+    inputs.write_all(folder := tmp_path_factory.mktemp("nvidia"))
+    return Launches(folder, jobs_of(request.session.items, "with_sok"), {"PYTHONPATH": sok_path})
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_both_engines_give_the_same_weights_and_state(launched, name):
-    folder, outcomes, _, _ = launched
-    theirs, ours = outcomes[f"{name}_nvidia"], outcomes[f"{name}_densedemo"]
+def job_of(name, engine):
+    flags = [*CASES[name], f"--engine={engine}", "--checkpoint_dir={out}/ckpt"]
+    return CLUSTER.job(f"{name}-{engine}", *flags)
+
+
+def nvidia_job(name, *flags):
+    return CLUSTER.job(name, *inputs.SHAPE, "--engine=nvidia", *flags)
+
+
+@pytest.mark.parametrize(
+    "job", [nvidia_job("bad_key", "--data_filename=bad_key.file", "--vocabulary_size=40")]
+)
+def test_the_adapter_checks_keys(with_sok, job):
+    assert "is outside table 'embedding'" in with_sok.record(job)["error"]
+
+
+@pytest.mark.parametrize("job", [job_of("adam", "nvidia")])
+def test_the_adapter_matches_the_reference(with_sok, job):
+    _, losses = inputs.dataset("fixed").train_reference("adam", 0.01)
+    record = with_sok.record(job)
+    assert record["engine"] == "nvidia"
+    np.testing.assert_allclose(record["losses"], losses, rtol=2e-5)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("nvidia_run", "own_run"), [(job_of(n, "nvidia"), job_of(n, "densedemo")) for n in CASES]
+)
+def test_both_engines_give_the_same_weights_and_state(with_sok, nvidia_run, own_run):
+    theirs, ours = with_sok.record(nvidia_run), with_sok.record(own_run)
     assert (theirs["engine"], ours["engine"]) == ("nvidia", "sharded")
     np.testing.assert_allclose(ours["losses"], theirs["losses"], rtol=1e-5)
     assert ours["metrics"] == pytest.approx(theirs["metrics"], rel=1e-4)
     checkpoints.assert_close(
-        *(checkpoints.newest(folder / f"{name}_{e}") for e in ("densedemo", "nvidia"))
+        *(checkpoints.newest(with_sok.output(job) / "ckpt") for job in (own_run, nvidia_run))
     )
 
 
-def test_the_adapter_matches_the_reference_and_checks_keys(launched):
-    _, outcomes, weights, batches = launched
-    losses = reference.DemoModel(weights).train(batches, "adam", lambda *_: 0.01)
-    np.testing.assert_allclose(outcomes["adam_nvidia"]["losses"], losses, rtol=2e-5)
-    assert "is outside table 'embedding'" in outcomes["bad"]["error"]
-    assert outcomes["profile"]["table_rows"] == {"embedding": [20, 20, 20]}
-    assert min(outcomes["profile"]["phases_ms"]["lookup"]) > 0
+CAPPED = ["--data_filename=fixed.file", "--max_vocabulary_size_per_gpu=20"]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("job", [nvidia_job("profile", *CAPPED, "--profile")])
+def test_the_adapter_takes_a_cap_as_its_size_and_is_profiled(with_sok, job):
+    record = with_sok.record(job)
+    assert record["table_rows"] == {"embedding": [20, 20, 20]}
+    assert min(record["phases_ms"]["lookup"]) > 0
 
 
 def test_without_sok_or_on_another_runner_the_message_says_what_to_do(here):

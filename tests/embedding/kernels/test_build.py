@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from densedemo.comm.base import Communicator
 from densedemo.embedding.kernels import build, compilers, self_check
-from densedemo.embedding.kernels.choice import choose_kernels
-from densedemo.embedding.kernels.ctypes_core import Core
 from densedemo.errors import DenseDemoError
-from densedemo.runtime.devices import Devices
 from densedemo.runtime.host import cuda_toolkits
+from tests.support import internals
 from tests.support.processes import python, require, run
+from tests.support.tiers import case
+from tools.gpu_check.ctypes_core import Core
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 
@@ -27,6 +26,7 @@ def toolkit():
     return compilers.choose_toolkit(compilers.COMMON_GPUS, None)
 
 
+@pytest.mark.release
 def test_nvcc_compiles_the_core_with_no_warning_and_no_spill(toolkit, tmp_path):
     strict = ["-Xptxas=-v", "-Werror=all-warnings", f"-Xcompiler={','.join(WARNINGS)}"]
     library = tmp_path / "core.so"
@@ -44,6 +44,7 @@ def test_nvcc_compiles_the_core_with_no_warning_and_no_spill(toolkit, tmp_path):
         Core(library, np)
 
 
+@pytest.mark.slow
 def test_no_kernel_has_a_float_atomic_and_rows_move_16_bytes_at_a_time(toolkit, tmp_path):
     source = compilers.SOURCES / "cuda/core.cu"
     run(
@@ -68,7 +69,10 @@ def test_no_kernel_has_a_float_atomic_and_rows_move_16_bytes_at_a_time(toolkit, 
         assert re.search(r"ld\.[\w.]*v4\.", kernel) and re.search(r"st\.[\w.]*v4\.", kernel)
 
 
-@pytest.mark.parametrize("part", ["native", "emulated", "cpu", "gpu"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "part", ["native", *(case(part, release=True) for part in ("emulated", "cpu", "gpu"))]
+)
 def test_the_host_code_compiles_with_no_warning(cluster, tmp_path, part):
     cores = {"native": compilers.NATIVE_CORE, "emulated": compilers.EMULATED_CORE}
     # Optimising finds more, but TensorFlow's headers take long enough without it.
@@ -76,6 +80,7 @@ def test_the_host_code_compiles_with_no_warning(cluster, tmp_path, part):
     assert run([*compilers.cxx(), *flags, *WARNINGS, "-o", tmp_path / "out.so"]).stdout == ""
 
 
+@pytest.mark.release
 def test_build_kernels_needs_no_gpu_and_its_build_no_compiler_later(toolkit, cluster, monkeypatch):
     printed = python("-m", "densedemo", "build-kernels", "--cuda", timeout=550).stdout
     path = Path(re.findall(r"The cuda kernels are in (.*)", printed)[-1])
@@ -126,25 +131,28 @@ def gpu_host(cluster, tmp_path, monkeypatch):
 
     require_on_host = self_check.require
     monkeypatch.setattr(self_check, "require", lambda k, _, say: require_on_host(k, (), say))
-    return Communicator(Devices((0,), 1, 1)), use
+    return internals.pretended_cluster(gpus=(0,)), use
 
 
+@pytest.mark.slow
 def test_auto_takes_cuda_for_a_gpu_after_one_self_check(gpu_host):
     cluster, use = gpu_host
     use(build.emulated().core.path)
     for expected in (["Checking the cuda-emulated kernels against known answers."], []):
         said = []
-        assert choose_kernels("auto", cluster, said.append).name == "cuda-emulated"
+        assert internals.choose_kernels("auto", cluster, said.append).name == "cuda-emulated"
         assert said == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
         ("* 1.01f;", "their self-check failed: extreme_keys: .*Not equal to tolerance"),
-        (
+        case(
             "; std::abort();",
             "their self-check failed: it was ended by SIGABRT; if .*faulty.so is damaged",
+            release=True,
         ),
     ],
 )
@@ -159,35 +167,36 @@ def test_after_a_failed_self_check_auto_says_why_and_cuda_stops(gpu_host, tmp_pa
     run([*compilers.cxx(), *flags, "-O0", "-o", tmp_path / "csrc/faulty.so"])
     use(tmp_path / "csrc/faulty.so")
     said = []
-    assert choose_kernels("auto", cluster, said.append).name == "portable"
+    assert internals.choose_kernels("auto", cluster, said.append).name == "portable"
     assert re.search(f"portable kernels, for want of the cuda ones: {reason}", said[-1])
     with pytest.raises(DenseDemoError, match=f"the cuda kernels are not available: {reason}"):
-        choose_kernels("cuda", cluster, said.append)
+        internals.choose_kernels("cuda", cluster, said.append)
 
 
+@pytest.mark.slow
 def test_after_a_failed_build_auto_says_why_and_cuda_stops(cluster, tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/nvcc").symlink_to(shutil.which("false"))
     broken = cuda_toolkits.Toolkit(tmp_path, (13,), ())
     monkeypatch.setattr(build, "cuda_for_gpus", lambda _: build.cuda([1], 13, broken))
-    gpu, said = Communicator(Devices((0,), 1, 1)), []
-    assert choose_kernels("auto", gpu, said.append).name == "portable"
+    gpu, said = internals.pretended_cluster(gpus=(0,)), []
+    assert internals.choose_kernels("auto", gpu, said.append).name == "portable"
     log = Path(re.search(r"nvcc failed to compile them; see (.*)\.$", said[-1])[1])
     assert "core.cu" in log.read_text()
     with pytest.raises(DenseDemoError, match="nvcc failed to compile them"):
-        choose_kernels("cuda", gpu, said.append)
+        internals.choose_kernels("cuda", gpu, said.append)
     log.unlink()
 
 
 @pytest.mark.parametrize(
     ("choice", "devices", "phrase"),
     [
-        ("cuda", Devices((), 1, 1), "--device cpu runs them on the host"),
-        ("cuda", Devices((0,), 1, 1, table_device="cpu"), "leave out --table_device cpu"),
-        ("native", Devices((0,), 1, 1), "they are for the CPU"),
-        ("fast", Devices((), 1, 1), "choose from auto, native, cuda, portable"),
+        ("cuda", {}, "--device cpu runs them on the host"),
+        ("cuda", {"gpus": (0,), "table_device": "cpu"}, "leave out --table_device cpu"),
+        ("native", {"gpus": (0,)}, "they are for the CPU"),
+        ("fast", {}, "choose from auto, native, cuda, portable"),
     ],
 )
 def test_kernels_that_do_not_suit_the_devices_are_refused(cluster, choice, devices, phrase):
     with pytest.raises(DenseDemoError, match=phrase):
-        choose_kernels(choice, Communicator(devices), print)
+        internals.choose_kernels(choice, internals.pretended_cluster(**devices))

@@ -3,16 +3,25 @@
 import pytest
 
 from densedemo.embedding.kernels import build, self_check
-from densedemo.embedding.kernels.choice import choose_kernels
-from densedemo.embedding.kernels.conformance import array_kernels, cases
-from densedemo.embedding.kernels.ctypes_core import Call, Core
+from densedemo.embedding.kernels.conformance import cases
+from tests.support import internals
+from tests.support.tiers import case
+from tools.gpu_check import array_kernels
+from tools.gpu_check.ctypes_core import Call, Core
 
 CASES = cases.names(cases.Cost.FULL)
+SUBJECTS = [
+    "native",
+    *(
+        pytest.param(name, marks=pytest.mark.slow)
+        for name in ("cuda", "portable", "bare native", "bare cuda")
+    ),
+]
 
 
-@pytest.fixture(scope="module", params=["native", "cuda", "portable", "bare native", "bare cuda"])
+@pytest.fixture(scope="module", params=SUBJECTS)
 def subject(request, cluster):
-    kernels = choose_kernels(request.param.split()[-1], cluster, print)
+    kernels = internals.choose_kernels(request.param.split()[-1], cluster)
     if "bare" not in request.param:
         return self_check.subject_of(kernels, "/device:CPU:0")
     library = build.native_for_this_cpu() if kernels.name == "native" else build.emulated()
@@ -25,6 +34,6 @@ def test_conformance(subject, name):
     cases.run(name, subject)
 
 
-@pytest.mark.parametrize("seed", range(1, 4))
+@pytest.mark.parametrize("seed", [1, case(2, release=True), case(3, release=True)])
 def test_more_random_jobs(subject, seed):
     cases.run("random_jobs", subject, seed)

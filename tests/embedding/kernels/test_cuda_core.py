@@ -5,16 +5,17 @@ import ctypes
 import numpy as np
 import pytest
 
-from densedemo.embedding.kernels import build, ctypes_core, memory
-from densedemo.embedding.kernels.conformance import array_kernels
+from densedemo.embedding.kernels import build, memory
 from densedemo.embedding.kernels.conformance.inputs import UNPOOLED, Draw
 from densedemo.embedding.kernels.conformance.job import Job
-from densedemo.embedding.kernels.ctypes_core import Call, Core, CoreError, Status, array_of
 from densedemo.embedding.kernels.interface import Local, Received, ShardSpec
+from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request
-from densedemo.embedding.rules import Rule
+from densedemo.embedding.rules import rule_named
 from densedemo.embedding.table import Table
 from densedemo.hashing import initial_values
+from tools.gpu_check import array_kernels, ctypes_core
+from tools.gpu_check.ctypes_core import Call, Core, CoreError, Status, array_of
 
 _in_use = []  # a shard may outlive its test, and then calls its allocator
 
@@ -184,7 +185,7 @@ def test_reserving_ahead_never_starves_the_step(subject, allocator, megabytes):
 def test_a_large_fixed_table_needs_no_block_as_large(subject, allocator):
     allocator.refuses = lambda size, _: size > 1 << 28
     table = Table("t", 512, rows=2**19 + 300)
-    shard = subject.kernels.new_shard(ShardSpec.of(table, 0, 1, 7, ""))
+    shard = subject.kernels.new_shard(ShardSpec.of(table, RowWise(1), 0, 7, ""))
     shard.reset_state([1], 0.5)
     keys, (values, state) = shard.read(2**19 - 5, table.rows, 2)
     np.testing.assert_array_equal(values, initial_values(keys, 512, 7, table.init_scale))
@@ -242,9 +243,9 @@ def test_malformed_bags_are_an_error_on_the_cpu_and_nan_on_a_gpu(subject, splits
 
 @pytest.mark.parametrize("core", [build.native_for_this_cpu, build.emulated])
 def test_each_table_has_its_own_rule_and_rate_and_an_unknown_rule_is_an_error(core):
-    kernels, rules = bare(core()).kernels, [Rule("sgd"), Rule("adagrad")]
+    kernels, rules = bare(core()).kernels, [rule_named("sgd"), rule_named("adagrad")]
     tables = [Table(rule.name, 4, rows=2, init_scale=0.0) for rule in rules]
-    shards = [kernels.new_shard(ShardSpec.of(table, 0, 1, 0, "")) for table in tables]
+    shards = [kernels.new_shard(ShardSpec.of(table, RowWise(1), 0, 0, "")) for table in tables]
     shards[1].reset_state([4], 16.0)
     asked = Local(shards, tables, [Request(table, np.array([1])) for table in tables])
     arrays = {"rows": kernels.serve_locally(asked)[1], "vectors": [np.full((1, 4), 3, "f")] * 2}

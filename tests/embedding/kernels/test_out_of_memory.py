@@ -5,9 +5,13 @@ import json
 import pytest
 
 from tests.support.processes import python
+from tests.support.tiers import case
 
 
-@pytest.mark.parametrize("kernels", ["native", "cuda", "portable"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kernels", ["native", case("cuda", release=True), case("portable", release=True)]
+)
 def test_the_error_says_what_did_not_fit_and_what_to_do(kernels):
     # Each new thread's arena would take 64 MB of the address space, and oneDNN's allocator waits for room.
     env = {"MALLOC_ARENA_MAX": "1", "TF_ENABLE_ONEDNN_OPTS": "0"}

@@ -33,6 +33,7 @@ OTHERS = {
     "tables_on_host": [1, [*MODELS["growing_bags"], "--kernels=native", "--table_device=cpu"]],
 }
 SYNCHRONISING = {"Unique", "Where", "DynamicPartition"}  # stock ops that wait for their own result
+pytestmark = pytest.mark.release  # it builds the real CUDA kernels, and traces a dozen steps
 
 
 @pytest.fixture(scope="module")

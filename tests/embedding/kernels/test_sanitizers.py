@@ -3,7 +3,6 @@
 `make test` runs a quick part of the conformance suite, and `make test-sanitizers` all of it.
 """
 
-import os
 import shutil
 
 import pytest
@@ -11,8 +10,8 @@ import pytest
 from densedemo.embedding.kernels import compilers
 from densedemo.embedding.kernels.conformance import cases
 from tests.support.processes import python, require, run
+from tests.support.tiers import case
 
-WHOLE = bool(os.environ.get("DENSEDEMO_SANITIZE_ALL"))
 CORES = {"native": compilers.NATIVE_CORE, "cuda": compilers.EMULATED_CORE}
 SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
 
@@ -25,7 +24,7 @@ def run_sanitized(folder, flags, sanitizer, names):
     return python(
         *("-m", "tests.support.sanitized", folder / "core.so", *names),
         check=False,
-        timeout=3000 if WHOLE else 400,
+        timeout=3000,
         LD_PRELOAD=" ".join(run(["g++", f"-print-file-name={r}"]).stdout.strip() for r in runtimes),
         ASAN_OPTIONS="detect_leaks=0",  # Python frees little at its exit
         TSAN_OPTIONS="halt_on_error=1",
@@ -33,17 +32,22 @@ def run_sanitized(folder, flags, sanitizer, names):
     )
 
 
-@pytest.mark.timeout(3600 if WHOLE else 600)
-@pytest.mark.parametrize("sanitizer", SANITIZERS)
-@pytest.mark.parametrize("core", CORES)
-def test_the_sanitizers_find_nothing(tmp_path, core, sanitizer):
-    # Only the large cases wake the native core's threads, and they are quick there.
-    names = cases.names(cases.Cost.FULL if WHOLE or core == "native" else cases.Cost.QUICK)
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    ("core", "sanitizer", "cost"),
+    [
+        pytest.param("cuda", "address,undefined", "QUICK", marks=pytest.mark.slow),
+        *(case(core, name, "FULL", release=True) for core in CORES for name in SANITIZERS),
+    ],
+)
+def test_the_sanitizers_find_nothing(tmp_path, core, sanitizer, cost):
+    names = cases.names(cases.Cost[cost])
     done = run_sanitized(tmp_path, CORES[core], sanitizer, names)
     assert done.returncode == 0, done.stdout[-6000:]
     assert done.stdout.count("passed ") == len(names)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("sanitizer", "file", "sound", "faulty", "case", "report"),
     [
@@ -59,8 +63,6 @@ def test_the_sanitizers_find_nothing(tmp_path, core, sanitizer):
     ],
 )
 def test_they_find_a_planted_fault(tmp_path, sanitizer, file, sound, faulty, case, report):
-    if not WHOLE:
-        pytest.skip("`make test-sanitizers` runs it")
     path = shutil.copytree(compilers.SOURCES, tmp_path / "csrc") / "cuda" / file
     head, found, tail = path.read_text().rpartition(sound)
     assert found

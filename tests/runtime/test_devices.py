@@ -1,9 +1,8 @@
-"""The system packages and the choice of devices."""
+"""Which GPU each worker takes."""
 
 import itertools
 import json
 import secrets
-import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,14 +14,6 @@ from densedemo.errors import DenseDemoError
 from densedemo.runtime import gpu_choice
 from densedemo.runtime.launch import Launch
 from tests.support import processes
-
-
-def test_without_apt_the_exact_command_is_printed(here):
-    (here / "id").symlink_to(shutil.which("id"))
-    script = processes.ROOT / "tools/install_system_packages.sh"
-    done = processes.run([shutil.which("bash"), script], check=False, PATH=str(here))
-    assert done.returncode == 1
-    assert "apt-get install openmpi-bin libopenmpi-dev g++ cmake" in done.stdout
 
 
 def test_each_process_takes_the_gpu_of_its_local_rank():
@@ -111,12 +102,14 @@ def test_workers_of_a_host_meet_or_give_up_in_time(monkeypatch):
 PRETENDING = """
 import json
 from unittest import mock
-from densedemo.runtime import gpu_choice, startup
+from densedemo.runtime import gpu_choice, loading
+from densedemo.comm import backends
+from densedemo.runtime.settings import Settings
 from densedemo.runtime.host import affinity
 from densedemo.runtime.launch import Launch
 from densedemo.runtime import exits
 
-startup.load_tensorflow(verbose=False)
+loading.load_tensorflow(verbose=False)
 import tensorflow as tf
 from densedemo.runtime import devices
 
@@ -130,16 +123,17 @@ with (
     mock.patch.object(tf.config.experimental, "set_memory_growth"),
     mock.patch.object(affinity, "pin") as pin,
 ):
-    chosen = devices.configure(launch, "auto", None, False, startup.Tuning(pin=True))
+    chosen = devices.configure(launch, Settings(affinity=True), mirrored=False)
 with open(f"{launch.rank}.json", "w") as file:
     json.dump([shown.call_args[0][0], chosen.gpu_uuid, pin.call_args[0][1]], file)
 
 devices.configure = lambda *_: devices.Devices((), 1, 1, gpu_uuid=f"GPU-{side}")
 with exits.ending_the_job():
-    startup.join("mpi", verbose=False)
+    backends.join(Settings("mpi"))
 """
 
 
+@pytest.mark.slow
 def test_launched_workers_agree_on_gpus_and_do_not_join_with_a_shared_one(here):
     start = processes.launcher("run_sok_mpi", 3)
     done = processes.run([*start, sys.executable, "-c", PRETENDING], check=False, timeout=150)

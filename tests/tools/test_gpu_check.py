@@ -7,14 +7,16 @@ import sys
 
 import pytest
 
-from tests.support.processes import ROOT, run
+from densedemo.embedding.kernels import compilers
+from tests.support.processes import ROOT, python, run
+from tools.gpu_check import stages
 
 ONLY_NUMPY = """
 import sys
 
 class Refuse:
     def find_spec(self, name, path, target=None):
-        if path is None and name not in {*sys.stdlib_module_names, "densedemo", "numpy"} and name[0] != "_":
+        if path is None and name not in {*sys.stdlib_module_names, "densedemo", "tools", "numpy"} and name[0] != "_":
             raise ModuleNotFoundError(name)
 
 sys.meta_path.insert(0, Refuse())
@@ -28,25 +30,46 @@ exec "$@"
 """
 
 
-def gpu_check(folder, python, *flags, **env):
+def gpu_check(folder, interpreter, *flags, **env):
     arguments = f"GPU_CHECK_ARGS=--output={folder}/report.md {' '.join(flags)}"
-    done = run(["make", "gpu-check", f"PYTHON={python}", arguments], ROOT, 480, False, **env)
+    done = run(["make", "gpu-check", f"PYTHON={interpreter}", arguments], ROOT, 480, False, **env)
     return done, (folder / "report.md").read_text()
 
 
-def test_one_stage_that_fails_is_reported_and_the_others_run(tmp_path):
+def test_it_and_the_peers_import_no_other_library_and_nothing_of_training():
+    code = """
+from tools.gpu_check import __main__, stages, workloads
+from densedemo.runtime.host import machine
+machine.usable_cores(), machine.peak_rss_mb(), *stages.describe_machine(stages.np, None, [])
+print(len(workloads.all_workloads()), "densedemo.training" in sys.modules)
+"""
+    assert python("-c", ONLY_NUMPY + code).stdout == "18 False\n"
+
+
+def test_a_stage_knows_the_cores_words_for_an_error_of_cuda():
+    sources = (compilers.SOURCES / "cuda").rglob("*.cu*")
+    assert any(f'"{stages.CUDA_ERROR}' in source.read_text() for source in sources)
+
+
+@pytest.mark.parametrize(
+    "checks",
+    [
+        pytest.param(["generator"], marks=pytest.mark.slow),
+        pytest.param(["conformance", "generator"], marks=pytest.mark.release),
+    ],
+)
+def test_one_stage_that_fails_is_reported_and_the_others_run(tmp_path, checks):
     (tmp_path / "sitecustomize.py").write_text(ONLY_NUMPY)
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
     (tmp_path / "compute-sanitizer").chmod(0o755)
     env = {"PYTHONPATH": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    flags = ["--host", "--only", "conformance", "sanitizer", "generator"]
+    flags = ["--host", "--only", "sanitizer", *checks]
     done, report = gpu_check(tmp_path, sys.executable, *flags, **env)
     assert done.returncode
     results = dict(re.findall(r"^\| ([\w -]+) \| (passed|FAILED)", report, re.MULTILINE))
     assert results.pop("compute-sanitizer racecheck") == "FAILED" and "Race reported" in report
     sanitizers = ["compute-sanitizer memcheck", "compute-sanitizer synccheck"]
-    stages = ["machine", "build", "conformance", "generator", *sanitizers]
-    assert results == dict.fromkeys(stages, "passed"), report
+    assert results == dict.fromkeys(["machine", "build", *checks, *sanitizers], "passed"), report
     assert (tmp_path / "compute-sanitizer.calls").read_text().count("--error-exitcode=9") == 3
 
 
@@ -62,6 +85,7 @@ def test_a_mistake_is_named_before_anything_is_built(flags, phrase):
     assert done.returncode and phrase in done.stdout and "Traceback" not in done.stdout
 
 
+@pytest.mark.release
 def test_every_workload_agrees_with_pytorch_and_is_timed(tmp_path):
     if not (peer := os.environ.get("DENSEDEMO_PEER_PYTHON")):
         pytest.skip("DENSEDEMO_PEER_PYTHON does not name a Python with PyTorch")

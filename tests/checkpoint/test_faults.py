@@ -1,0 +1,53 @@
+"""Full disks, folders that are not shared and killed workers, in real jobs."""
+
+from pathlib import Path
+
+import pytest
+
+from tests import faults
+from tests.support import checkpoints
+from tests.support.hosts import require_root
+from tests.support.processes import (
+    assert_one_clear_error,
+    launcher,
+    run,
+    runner_command,
+)
+
+SMALL = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=adam"]
+
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_data")]
+
+
+def test_a_full_disk_is_an_error_and_earlier_checkpoints_stay_whole():
+    require_root()
+    Path("ckpt").mkdir()
+    script = 'mount -t tmpfs -o size=1100k none ckpt && { "$@"; status=$?; cp -a ckpt copy; exit $status; }'
+    command = runner_command("run_sok_mpi", 2, *SMALL, "--checkpoint_dir=ckpt", "--save_steps=2")
+    done = run(
+        ["unshare", "--mount", "sh", "-c", script, "-", *launcher("run_sok_mpi", 2), *command],
+        check=False,
+    )
+    assert_one_clear_error(done, "No space left on device", "ckpt/")
+    assert checkpoints.steps_in("copy") == [2, 4] and not any(Path("copy").glob(".unfinished*"))
+    assert checkpoints.contents("copy/step-000000004")["optimizer/iterations"] == 4
+
+
+def test_a_folder_that_the_workers_do_not_share_is_refused_before_training(here):
+    command = runner_command(
+        "run_sok_mpi", 2, *SMALL, f"--data_filename={here}/data.file", "--checkpoint_dir=ckpt"
+    )
+    Path("elsewhere/ckpt").mkdir(parents=True)
+    second = [":", "-n", "1", "--wdir", here / "elsewhere", *command]
+    done = run([*launcher("run_sok_mpi", 1), *command, *second], check=False)
+    assert_one_clear_error(done, "on worker 1", "ckpt is not the folder that worker 0 sees")
+    assert "Iteration" not in done.stdout
+
+
+@pytest.mark.release
+def test_killed_jobs_resume_to_the_uninterrupted_weights(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    faults.prepare(folder)
+    torn = [faults.trial(folder, number)[1] for number in (2, 3, 5, 6)]
+    assert any(torn)

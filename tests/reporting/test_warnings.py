@@ -1,0 +1,18 @@
+"""What a run says about tables that will be slow."""
+
+from tests.support import internals
+
+TINY = ["--dense_units=8", "--num_dense_layers=1"]
+
+
+def test_adam_warns_above_a_million_rows(trained, capsys):
+    for rule, warnings in (("adam", 1), ("lazy_adam", 0)):
+        trained(*TINY, "--steps=2", "--vocabulary_size=1000001", f"--optimizer={rule}")
+        assert capsys.readouterr().err.count("steps all 1,000,001 rows") == warnings
+
+
+def test_a_lopsided_table_is_reported(capsys):
+    internals.report_rows({"a": [10, 59, 10], "b": [11, 0, 0]}, "sgd")
+    assert not capsys.readouterr().err
+    internals.report_rows({"a": [10, 60, 10], "b": [10, 0, 0]}, "sgd")
+    assert "Worker 1 holds 60 rows, and the mean is 30" in capsys.readouterr().err

@@ -1,0 +1,111 @@
+"""The tests' way into the package's inside, so that a change there is followed in one place.
+
+Imports wait until they are needed, because `join` must come before TensorFlow is loaded.
+"""
+
+from types import SimpleNamespace
+from unittest import mock
+
+
+def join(runner, workers=1, device="cpu", transport="auto", table_device="auto", verbose=True):
+    """Joins the job as this runner does with these flags, and returns the communicator."""
+    from densedemo.comm import backends
+
+    flags = [f"--device={device}", f"--transport={transport}", f"--table_device={table_device}"]
+    flags += [f"--num_devices={workers}"] * (runner == "run_sok_mirrored") + ["--verbose"] * verbose
+    return backends.join(parse(flags, runner).settings())
+
+
+def use_engine(kernels, seed=0):
+    """Layers made from now on keep their tables in a new engine, which is returned."""
+    from densedemo.runtime.settings import Settings
+    from densedemo.startup import start
+
+    return start(Settings(kernels=kernels, seed=seed)).engine
+
+
+def parse(flags, runner="run_sok_mirrored"):
+    from densedemo.training import config, parser
+
+    return parser.parse(config.RUNNERS[runner], list(map(str, flags)))
+
+
+def prepare(flags, runner="run_sok_mirrored"):
+    """The job that these flags give, on the workers that this process has joined."""
+    from densedemo.startup import start
+    from densedemo.training import job
+
+    config = parse(flags, runner)
+    return job.prepare(config, start(config.settings()))
+
+
+def train(flags, runner="run_sok_mirrored"):
+    """Returns the record of the run."""
+    from densedemo.training import loop
+
+    return loop.train(prepare(flags, runner))
+
+
+def traced_step(flags, runner):
+    """The graph of the training step that these flags give."""
+    job = prepare(flags, runner)
+    return job.trainer.traced_step(*next(job.reader.train()))
+
+
+def step_function(comm, flags):
+    """The same step on this communicator, as a concrete function with what it captures."""
+    from densedemo.training.inputs import batches
+
+    with mock.patch("densedemo.comm.backends.join", lambda _: comm):
+        job = prepare(flags)
+    batch = batches.as_tensors(next(job.reader.train()))
+    job.trainer._prepare(batch, training=True)
+    return job.trainer._train.traced(batch)
+
+
+def train_and_predict(flags, samples):
+    """The logits that the model gives these samples, straight after training."""
+    from densedemo.training import loop
+    from densedemo.training.inputs.reader import as_batch
+
+    loop.train(job := prepare(flags))
+    ((logits, _, _),) = job.trainer.predict([as_batch(samples)[0]])
+    return logits.reshape(-1)
+
+
+def report_rows(rows_by_table, optimizer):
+    """Prints what a run prints about tables with so many rows on each worker."""
+    from densedemo.embedding.placement.row_wise import RowWise
+    from densedemo.reporting.terminal import Printer, TerminalListener
+
+    engine = SimpleNamespace(rows_by_owner=lambda _: rows_by_table, placement=RowWise(3))
+    run = SimpleNamespace(engine=engine, tables=[], flags={"optimizer": optimizer})
+    TerminalListener(run, Printer(is_first=True)).count_rows()
+
+
+def step_on_all_workers(engine, layer, optimizer, gradients_of):
+    """`gradients_of(rank)` looks keys up on that worker, and returns the layer's gradients."""
+    import tensorflow as tf
+
+    from densedemo.embedding.reduction import reduce_gradients
+
+    def work():
+        gradients = gradients_of(engine.comm.rank())
+        return reduce_gradients(engine, gradients, layer.trainable_weights, tf.constant(1.0))
+
+    optimizer.prepare(engine, layer.trainable_weights)
+    optimizer.apply_reduced(engine, engine.comm.run(work), tf.constant(True))
+
+
+def pretended_cluster(gpus=(), table_device="auto"):
+    """One worker that believes in these GPUs, and was not told to use the CPU."""
+    from densedemo.comm.base import Communicator
+    from densedemo.runtime.devices import Devices
+
+    return Communicator(Devices(gpus, 1, 1, table_device=table_device))
+
+
+def choose_kernels(choice, cluster, announce=print):
+    from densedemo.embedding.kernels.choice import choose_kernels
+
+    return choose_kernels(choice, cluster, announce)

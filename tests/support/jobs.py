@@ -1,0 +1,108 @@
+"""Many training jobs in one launch, because starting TensorFlow costs more than a small job does.
+
+A test takes `Job`s as parameters, and asks the `launched` fixture for their records. The jobs of all
+selected tests that name the same `Cluster` run in one launch, whichever files they come from.
+"""
+
+import json
+import pickle
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from densedemo.runtime.host import nvml
+from tests.support.processes import DEVICE, RUNNERS, launcher, run
+
+
+@dataclass(frozen=True)
+class Cluster:
+    runner: str
+    workers: int
+    transport: str = "auto"
+    table_device: str = "auto"
+
+    def __str__(self):
+        options = [value for value in (self.transport, self.table_device) if value != "auto"]
+        return "-".join([self.runner, str(self.workers), *options])
+
+    @property
+    def processes(self):
+        return 1 if self.runner == "run_sok_mirrored" else self.workers
+
+    def job(self, name, *flags, **options):
+        return Job(self, name, tuple(map(str, flags)), **options)
+
+
+BASELINE, MIRRORED, MPI, HOROVOD = (Cluster(runner, 2) for runner in RUNNERS)
+MPI_OVER_TENSORFLOW = Cluster("run_sok_mpi", 2, transport="tensorflow")
+# Every way for two workers to exchange data.
+PAIRS = [BASELINE, MIRRORED, MPI, MPI_OVER_TENSORFLOW, HOROVOD]
+
+
+@dataclass(frozen=True)
+class Job:
+    """In `flags`, `{out}` stands for a folder of the job's own."""
+
+    cluster: Cluster
+    name: str
+    flags: tuple
+    traces: bool = False  # it describes the step's graph, and does not train
+    continues: "Job | None" = None  # its folder starts as a copy of that job's
+
+    def __str__(self):
+        return f"{self.cluster}/{self.name}"
+
+
+def jobs_of(tests, fixture="launched"):
+    """The jobs among the parameters of those collected tests that use this fixture, in order."""
+    users = [test for test in tests if fixture in test.fixturenames and hasattr(test, "callspec")]
+    values = [value for test in users for value in test.callspec.params.values()]
+    jobs = [value for value in values if isinstance(value, Job)]
+    return [each for job in jobs for each in (job.continues, job) if each]
+
+
+@dataclass
+class Launches:
+    """Launches each cluster when it is first needed. pytest's workers can share `folder`."""
+
+    folder: Path  # the jobs' working directory
+    jobs: list
+    env: dict = field(default_factory=dict)
+
+    def records(self, job):
+        """One from each process. That of a job which was refused has only its "error"."""
+        self._launch(job.cluster)
+        paths = [self.folder / str(job) / f"record_{i}" for i in range(job.cluster.processes)]
+        return [json.loads(path.read_text()) for path in paths]
+
+    def record(self, job):
+        return self.records(job)[0]
+
+    def output(self, job):
+        """The job's own folder."""
+        self._launch(job.cluster)
+        return self.folder / str(job)
+
+    def _launch(self, cluster):
+        if DEVICE == "gpu" and cluster.workers > max(len(nvml.gpus()), 1):
+            pytest.skip(f"it needs {cluster.workers} GPUs")
+        start = launcher(cluster.runner, cluster.workers)
+        jobs = [job for job in dict.fromkeys(self.jobs) if job.cluster == cluster]
+        for other in {job.continues.cluster for job in jobs if job.continues} - {cluster}:
+            self._launch(other)
+        order, failure = (self.folder / f"{cluster}.{kind}" for kind in ("jobs", "failure"))
+        with FileLock(self.folder / f"{cluster}.lock"):
+            if not order.exists():
+                order.write_bytes(pickle.dumps(jobs))
+                failure.write_text("the launch was interrupted")
+                command = [*start, sys.executable, "-m", "tests.support.run_jobs", order]
+                try:
+                    run(command, cwd=self.folder, timeout=300 + 20 * len(jobs), **self.env)
+                    failure.unlink()
+                except AssertionError as error:
+                    failure.write_text(str(error))
+        if failure.exists():
+            pytest.fail(f"{cluster} failed:\n{failure.read_text()[-8000:]}", pytrace=False)

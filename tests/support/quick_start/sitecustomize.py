@@ -1,0 +1,37 @@
+"""Nearly halves what it costs a test's child process to load TensorFlow and to exit.
+
+Keras imports these packages wherever they are installed, and does without them elsewhere. The
+garbage collector would search TensorFlow's modules again and again, while they load and at the exit.
+"""
+
+import gc
+import sys
+from importlib.machinery import PathFinder
+
+OPTIONAL = ("matplotlib", "pandas", "scipy", "sklearn")
+
+
+class QuickImport:
+    def find_spec(self, name, path=None, target=None):
+        if name not in ("keras", "tensorflow") or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_quickly(module):
+            sys.meta_path.remove(self)
+            hidden = [package for package in OPTIONAL if package not in sys.modules]
+            sys.modules.update(dict.fromkeys(hidden))
+            gc.disable()
+            try:
+                execute(module)
+            finally:
+                gc.freeze()
+                gc.enable()
+                for package in hidden:
+                    del sys.modules[package]
+
+        spec.loader.exec_module = execute_quickly
+        return spec
+
+
+sys.meta_path.insert(0, QuickImport())

@@ -1,0 +1,52 @@
+"""What each process of a launch runs: `python -m tests.support.run_jobs FILE`. See jobs.py."""
+
+import json
+import pickle
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+
+from densedemo.errors import SharedError
+from tests.support import internals
+from tests.support.processes import DEVICE
+
+
+def describe_graph(flags, runner):
+    from tests.support import graphs
+
+    graph = internals.traced_step(flags, runner)
+    return {
+        "host_only": graphs.host_only_ops(graph),
+        "index_key_sources": graphs.sources_of_index_keys(graph),
+        "collectives": graphs.collectives(graph),
+        "collective_types": graphs.collective_types(graph),
+        "row_devices": graphs.devices_of_row_ops(graph),
+    }
+
+
+def make_folder(job):
+    if job.continues:
+        shutil.copytree(str(job.continues), str(job))
+    else:
+        Path(str(job)).mkdir(parents=True)
+
+
+def main(jobs):
+    wanted = jobs[0].cluster
+    comm = internals.join(
+        wanted.runner, wanted.workers, DEVICE, wanted.transport, wanted.table_device, verbose=False
+    )
+    for job in jobs:
+        print("Job", job, flush=True)
+        comm.on_first(partial(make_folder, job))
+        action = describe_graph if job.traces else internals.train
+        try:
+            record = action([flag.format(out=job) for flag in job.flags], wanted.runner)
+        except SharedError as error:
+            record = {"error": str(error)}
+        Path(f"{job}/record_{comm.process_index}").write_text(json.dumps(record))
+
+
+if __name__ == "__main__":
+    main(pickle.loads(Path(sys.argv[1]).read_bytes()))

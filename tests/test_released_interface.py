@@ -1,0 +1,254 @@
+"""What version 0.1.0 offered stays: names, signatures, flags and their abbreviations.
+
+`released_interface.json` is what this file writes as a program, with that version on PYTHONPATH.
+Additions pass, and need no change to it.
+"""
+
+import argparse
+import importlib.util
+import inspect
+import json
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import densedemo
+from densedemo import cli
+from densedemo.training.parser import add_arguments as add_runner_flags
+from tests.support import processes
+
+RELEASED = json.loads(Path(__file__).with_name("released_interface.json").read_text())
+CHANGED_DEFAULTS = {"--precision": "auto"}  # what "fp32" meant, on every device
+
+# What the manual names on each object, beyond its constructor.
+DOCUMENTED = {
+    "init()": "size process_index process_count is_first scope",
+    "restore()": "path step extra",
+    "AUC": "update reset result",
+    "CheckpointCallback": "resume batch",
+    "Embedding": "call trainable",
+    "ModelSpec": "slots nnz lists floats key_ranges flags input table",
+    "Optimizer": "apply skipped_steps",
+    "Reader": "train evaluation schema global_batch_size steps_per_epoch dropped eval_samples",
+    "Reader.schema": "slots nnz lists floats key_ranges",
+    "StopSignals": "received __enter__ __exit__",
+    "Table": "name width rows first_key max_rows_per_worker init_scale",
+    "Trainer": "train train_step predict traced_step",
+}
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+def signature_of(function):
+    """By parameter: its kind, and its default if it has one."""
+
+    def default(value):
+        return repr(value) if isinstance(value, str | int | float | tuple | None) else "an object"
+
+    return {
+        name: p.kind.name + ("" if p.default is p.empty else f" = {default(p.default)}")
+        for name, p in inspect.signature(function).parameters.items()
+    }
+
+
+def describe_member(owner, name):
+    if not hasattr(owner, name):
+        return "missing"
+    if not callable(member := getattr(owner, name)):
+        return "attribute"
+    ours = member.__module__.startswith("densedemo")  # Keras's signatures are its own affair
+    return signature_of(member) if ours and not name.startswith("__") else "method"
+
+
+def describe_library(folder):
+    """Uses the public names alone, in a process of its own, as a user's program would."""
+    cluster = densedemo.init(device="cpu", kernels="portable")
+    import keras
+
+    registered = sorted(n for n in keras.saving.get_custom_objects() if n.startswith("densedemo"))
+    cli.main(["gen-data", "--iter_num=1", f"--filename={folder}/data.file"])
+    table, optimizer = densedemo.Table("ids", 2), densedemo.Optimizer("sgd")
+    with cluster.scope():
+        keys, layer = keras.Input((1,), dtype="int64"), densedemo.Embedding(table, "sum")
+        model = keras.Model(keys, keras.layers.Dense(1)(layer(keys)))
+    reader = densedemo.Reader(f"{folder}/data.file")
+    objects = {
+        "init()": cluster,
+        "restore()": densedemo.restore(densedemo.save(f"{folder}/saved", model, None), model, None),
+        "AUC": densedemo.AUC(),
+        "CheckpointCallback": densedemo.CheckpointCallback(f"{folder}/fit"),
+        "Embedding": layer,
+        "ModelSpec": densedemo.ModelSpec(1, 1),
+        "Optimizer": optimizer,
+        "Reader": reader,
+        "Reader.schema": reader.schema,
+        "StopSignals": densedemo.StopSignals(),
+        "Table": table,
+        "Trainer": densedemo.Trainer(model, optimizer, "mse"),
+    }
+    public = {name: getattr(densedemo, name) for name in densedemo.__all__}
+    bases = (Exception, keras.layers.Layer, keras.optimizers.Optimizer, keras.callbacks.Callback)
+    members = {
+        f"{owner}.{name}": describe_member(objects[owner], name)
+        for owner, names in DOCUMENTED.items()
+        for name in names.split()
+    }
+    for name, value in public.items():
+        members[name] = "exception" if name == "DenseDemoError" else signature_of(value)
+    return {
+        "members": members,
+        "subclasses": [
+            f"{name}({base.__name__})"
+            for name, value in public.items()
+            for base in bases
+            if inspect.isclass(value) and issubclass(value, base)
+        ],
+        "keras_names": registered,
+    }
+
+
+def parsers():
+    """The runners' parser, and that of each subcommand by the words that lead to it."""
+    found = {"runners": argparse.ArgumentParser()}
+    add_runner_flags(found["runners"])
+
+    def collect(parser, command):
+        found[command] = parser
+        for action in parser._actions:
+            if action.nargs == argparse.PARSER:
+                for name, subparser in action.choices.items():
+                    collect(subparser, f"{command} {name}".strip())
+
+    stop = mock.patch("argparse.ArgumentParser.parse_args", autospec=True, side_effect=SystemExit)
+    with stop as parse_args, pytest.raises(SystemExit):
+        cli.main([])
+    collect(parse_args.call_args.args[0], "")
+    return found
+
+
+def flags_of(parser):
+    """Positional arguments go by their number."""
+    flags, positionals = {}, [a for a in parser._actions if not a.option_strings]
+    for action in parser._actions:
+        for name in action.option_strings or [f"argument {positionals.index(action) + 1}"]:
+            flags[name] = {
+                "nargs": action.nargs,
+                "default": action.default,
+                "choices": action.choices and list(action.choices),
+                "required": action.required,
+                "accumulates": isinstance(action, argparse._AppendAction),
+            }
+    return json.loads(json.dumps(flags))
+
+
+def accepts_every_call(now, then):
+    """Whether each call of the signature `then` still works, and means the same."""
+    for position, (name, old) in enumerate(then.items()):
+        kind, _, default = old.partition(" = ")
+        if kind.startswith("VAR_"):
+            if kind not in now.values():
+                return False
+            continue
+        new_kind, _, new_default = now.get(name, "").partition(" = ")
+        if new_kind not in (kind, "POSITIONAL_OR_KEYWORD") or default not in ("", new_default):
+            return False
+        if kind in POSITIONAL and list(now).index(name) != position:
+            return False
+    return all(" = " in now[name] or now[name].startswith("VAR_") for name in now.keys() - then)
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    report = tmp_path_factory.mktemp("interface") / "now.json"
+    processes.python(__file__, report)
+    return json.loads(report.read_text())
+
+
+@pytest.fixture(scope="module")
+def flags_now():
+    return {command: flags_of(parser) for command, parser in parsers().items()}
+
+
+@pytest.mark.parametrize("name", RELEASED["members"])
+def test_a_public_name_or_member_stays(library, name):
+    now, then = library["members"].get(name), RELEASED["members"][name]
+    if isinstance(now, dict) and isinstance(then, dict):
+        assert accepts_every_call(now, then), f"it took {then}, and takes {now}"
+    else:
+        assert now == then or (then == "method" and isinstance(now, dict))
+
+
+@pytest.mark.parametrize("kind", ["subclasses", "keras_names"])
+def test_base_classes_and_the_names_in_keras_files_stay(library, kind):
+    assert set(RELEASED[kind]) <= set(library[kind])
+
+
+def test_a_model_function_finds_every_flag_with_its_default():
+    flags = densedemo.ModelSpec(1, 1).flags
+    released = RELEASED["model_flags"]
+    assert {name: repr(getattr(flags, name)) for name in released} == released
+
+
+@pytest.mark.parametrize("runner", ["run_tf", "run_sok_mirrored", "run_sok_mpi", "run_sok_horovod"])
+def test_a_runner_stays(runner):
+    assert importlib.util.find_spec(f"densedemo.{runner}")
+
+
+@pytest.mark.parametrize("command", RELEASED["flags"])
+def test_every_flag_stays(flags_now, command):
+    flags, released = flags_now[command], RELEASED["flags"][command]
+    for name, then in released.items():
+        now = flags[name]
+        assert now["default"] == CHANGED_DEFAULTS.get(name, then["default"]), name
+        assert (now["nargs"], now["accumulates"]) == (then["nargs"], then["accumulates"]), name
+        assert then["required"] or not now["required"], name
+        if now["choices"]:
+            assert then["choices"] and set(then["choices"]) <= set(now["choices"]), name
+    assert not [name for name in flags.keys() - released if flags[name]["required"]]
+
+
+@pytest.mark.parametrize("command", sorted(RELEASED["flags"].keys() - {"runners"}))
+def test_every_abbreviation_keeps_its_meaning_and_hides_no_new_flag(flags_now, command):
+    from densedemo.commands.abbreviations import expand  # here, as version 0.1.0 has none
+
+    words, released = command.split(), RELEASED["flags"][command]
+    for prefix in {flag[:n] for flag in released if flag[0] == "-" for n in range(3, len(flag))}:
+        matches = [flag for flag in released if flag.startswith(prefix)]
+        meant = matches[0] if len(matches) == 1 else prefix
+        assert expand([*words, prefix, f"{prefix}=a=b"]) == [*words, meant, f"{meant}=a=b"]
+    for flag in flags_now[command]:
+        assert expand([*words, flag]) == [*words, flag], "rename it: that is an abbreviation"
+
+
+def test_a_new_flag_leaves_old_abbreviations_alone(monkeypatch):
+    from densedemo.commands import convert, plan
+
+    def add_clashing_flags(parser, add_own=plan.add_arguments):
+        add_own(parser)
+        parser.add_argument("--table_of_a_test")
+        parser.add_argument("--layers_of_a_test")
+
+    def parsed(line):
+        assert cli.main(line.split()) == 0
+        return run.call_args.args[0]
+
+    run = mock.Mock()
+    monkeypatch.setattr(plan, "add_arguments", add_clashing_flags)
+    monkeypatch.setattr(plan, "run", run)
+    monkeypatch.setattr(convert, "run", run)
+    args = parsed("plan --table cpu --lay=4,2 --table_of_a_t=hash --layers_of_a_test 3")
+    assert (args.table_device, args.layers) == ("cpu", (4, 2))
+    assert (args.table_of_a_test, args.layers_of_a_test) == ("hash", "3")
+    args = parsed("convert table --out=convert --cat a -- --cat")
+    assert (args.output, args.categorical, args.inputs) == ("convert", ["a"], ["--cat"])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        interface = describe_library(scratch)
+    interface["flags"] = {command: flags_of(parser) for command, parser in parsers().items()}
+    model_flags = inspect.getmembers(densedemo.ModelSpec(1, 1).flags)
+    interface["model_flags"] = {n: repr(value) for n, value in model_flags if n[0] != "_"}
+    Path(sys.argv[1]).write_text(json.dumps(interface))

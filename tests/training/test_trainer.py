@@ -1,0 +1,82 @@
+"""`Trainer` and Keras's `fit`, in this process as one worker."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from densedemo import Embedding, Optimizer, Table, Trainer
+from tests.support.layers import rows_of, sequence
+
+
+def test_loss_scaling_skips_steps_that_overflow_and_then_trains(engine):
+    layer = Embedding(Table("t", 2, rows=4), dtype="mixed_float16")
+    model = sequence([layer, keras.layers.Dense(1, dtype="mixed_float16")])
+    optimizer, before = Optimizer("sgd", 1e-6), model(np.arange(4)).numpy()
+    trainer = Trainer(model, optimizer, "mse")
+    # The bias's gradient is 4 × 2 × 3000 times the scale, which float16 holds once that is 2.
+    trainer.train_step(np.arange(4), np.full(4, 3000.0))
+    assert optimizer.skipped_steps == 1
+    np.testing.assert_array_equal(model(np.arange(4)), before)
+    trainer.train_step(np.arange(4), np.full(4, 3000.0))
+    assert (optimizer.skipped_steps, int(optimizer.iterations)) == (1, 1)
+    assert model.layers[1].bias.numpy() == pytest.approx([1e-6 * 2 * 3000], rel=1e-2)
+
+
+def test_a_frozen_layer_keeps_its_rows_and_a_dense_optimizer_is_obeyed(engine):
+    layer = Embedding(Table("t", 2, rows=4), trainable=False)
+    model = sequence([layer, keras.layers.Dense(1, kernel_initializer="zeros")])
+    optimizer = Optimizer("sgd", 5.0, dense=keras.optimizers.SGD(0.5, clipvalue=0.01))
+    for _ in Trainer(model, optimizer, "mse").train([(np.arange(4), np.ones(4))] * 2):
+        pass
+    np.testing.assert_array_equal(layer(np.arange(4)), rows_of(engine, layer.tables[0], range(4)))
+    assert model.layers[1].bias.numpy() == pytest.approx([2 * 0.5 * 0.01])
+
+
+def test_sample_weights_regularisers_and_changing_lengths(engine):
+    table = Table("t", 1, rows=4, init_scale=1.0)
+    dense = keras.layers.Dense(
+        1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L2(0.25)
+    )
+    trainer = Trainer(
+        sequence([Embedding(table, "sum"), dense], (None,)), Optimizer("sgd", 0.0), "mse"
+    )
+    rows, weights = rows_of(engine, table, range(4))[:, 0], np.array([3.0, 0.5])
+    for keys in ([[0], [1]], [[0, 3], [2, 2]], [[1, 2, 3], [0, 0, 1]]):
+        expected = np.mean(weights * (rows[np.array(keys)].sum(axis=1) - 1) ** 2) + 0.25
+        assert trainer.train_step(np.array(keys), np.ones(2), weights) == pytest.approx(
+            expected, rel=1e-5
+        )
+
+
+@pytest.mark.parametrize("loss", ["mse", lambda y, prediction: (y - prediction) ** 2])
+def test_labels_and_predictions_may_differ_in_a_last_axis_of_one(engine, loss):
+    table, keys, y = Table("t", 1, init_scale=1.0), keras.Input((), dtype="int64"), np.arange(4.0)
+    trainer = Trainer(keras.Model(keys, Embedding(table)(keys)[:, 0]), Optimizer("sgd", 0.0), loss)
+    expected = np.mean((rows_of(engine, table, range(4))[:, 0] - y) ** 2)
+    for labels in (y, y[:, None]):
+        assert trainer.train_step(np.arange(4), labels) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_callback_can_set_the_rate_of_tables_and_dense_weights(engine):
+    layer = Embedding(Table("t", 2))
+    model = sequence([layer, keras.layers.Dense(1)])
+    model.compile(Optimizer("adam", 0.1), "mse")
+    before = model(np.arange(4)).numpy()
+    stop = keras.callbacks.LearningRateScheduler(lambda *_: 0.0)
+    model.fit(np.arange(4), np.ones(4), callbacks=[stop], verbose=0)
+    np.testing.assert_array_equal(model(np.arange(4)), before)
+    assert engine.row_counts(layer.tables[0]) == [4]
+
+
+def test_fit_reports_a_bad_key_and_a_full_table(engine):
+    for table, phrase in [
+        (Table("t", 2, rows=3), "key 3 is outside"),
+        (Table("t", 16, rows=3), "key 3 is outside"),
+        (Table("t", 2, max_rows_per_worker=3), "is full"),
+    ]:
+        model = sequence([Embedding(table), keras.layers.Dense(1)])
+        model.compile(Optimizer("sgd", 0.1), "mse")
+        with pytest.raises(tf.errors.InvalidArgumentError, match=phrase):
+            model.fit(np.arange(4), np.ones(4), verbose=0)
+        assert not model.layers[1].bias.numpy().any()

@@ -13,6 +13,7 @@ from tests.support.processes import ROOT, require, run
 MANIFESTS = ROOT / "launch/kubernetes"
 
 
+@pytest.mark.slow
 def test_the_scripts_are_shellcheck_clean():
     require(shutil.which("shellcheck"), "shellcheck")
     scripts = [*ROOT.glob("launch/*.s[hb]*"), *ROOT.glob("tools/*.sh"), ROOT / ".ci/run"]

@@ -16,7 +16,8 @@ import sys
 
 class Refuse:
     def find_spec(self, name, path, target=None):
-        if path is None and name not in {*sys.stdlib_module_names, "densedemo", "tools", "numpy"} and name[0] != "_":
+        allowed = {*sys.stdlib_module_names, "densedemo", "tools", "numpy"}
+        if path is None and name not in allowed and name[0] != "_":
             raise ModuleNotFoundError(name)
 
 sys.meta_path.insert(0, Refuse())

@@ -6,12 +6,12 @@ import pytest
 from densedemo.training.metrics import RankingMetrics
 
 
-def test_ranking_loses_ties(engine):
+def test_ranking_loses_ties(cluster):
     metrics = RankingMetrics(group=13)
     scores = np.array(
         [[5, *[1] * 12], [5, 5, 6, *[1] * 10], [5, *[5] * 10, 1, 1], [5, *[9] * 9, 1, 1, 1]]
     )
     metrics.update(None, scores.reshape(-1, 1), None)
-    assert metrics.result() == pytest.approx(
+    assert metrics.result(cluster) == pytest.approx(
         {"hr_at_10": 3 / 4, "ndcg_at_10": (1 + 1 / 2 + 1 / np.log2(11)) / 4}
     )

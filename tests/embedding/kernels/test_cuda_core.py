@@ -95,7 +95,7 @@ def test_launches_copies_and_waits_do_not_depend_on_the_number_of_tables(subject
         steps = [activity_of(core, lambda j=job, a=asked: queue_step(j, a)) for _ in range(2)]
 
         def exchange(asked=asked, job=job):
-            route = kernels.route(asked.requests, asked.tables, 1)
+            route = kernels.route(asked.requests, asked.tables, RowWise(1))
             received = Received(asked.shards, route.keys(route.counts), route.counts)
             reply, found = kernels.serve(received)
             sums = route.collapse(route.expand(reply), route.counts)

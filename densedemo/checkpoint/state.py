@@ -43,7 +43,7 @@ def write(
     tables = tables_of(model.weights)
     comm, names = engine.comm, [table.name for table in tables]
     if optimizer:
-        optimizer.prepare(engine, model.trainable_weights)
+        optimizer.prepare(model.trainable_weights, engine)
     groups = _groups(model, optimizer).items()
     variables = {f"{group}/{name}": v for group, named in groups for name, v in named.items()}
     unfinished = Path(comm.on_first(lambda: str(folder.begin(directory))))
@@ -99,7 +99,7 @@ def read(
     manifest = checkpoint.manifest
     comm, tables = engine.comm, {table.name: table for table in tables_of(model.weights)}
     if optimizer:
-        optimizer.prepare(engine, model.trainable_weights)
+        optimizer.prepare(model.trainable_weights, engine)
     comm.collectively(lambda: check_fits(engine, checkpoint, model, optimizer, same_rows))
 
     def read_own() -> None:

@@ -21,7 +21,11 @@ class Context:
         self.comm, self.engine, self.devices = comm, engine, comm.devices
         self.size, self.is_first = comm.size, comm.is_first
         self.process_index, self.process_count = comm.process_index, comm.process_count
-        self.gather = comm.gather
+        self.together = comm.collectively  # its name in version 0.1
+
+    def __getattr__(self, name: str) -> Any:
+        """The communicator's collectives, such as `gather`."""
+        return getattr(self.comm, name)
 
     @property
     def seed(self) -> int:

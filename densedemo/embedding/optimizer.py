@@ -68,12 +68,13 @@ class Optimizer(keras.optimizers.Optimizer):
         self._dense = outside_scopes(dense_optimizer)
 
     def build(self, variables: Sequence[Any]) -> None:
-        self.prepare(_engine_outside_strategies(), variables)
+        self.prepare(variables, _engine_outside_strategies())
 
-    def prepare(self, engine: Engine, variables: Sequence[Any]) -> None:
+    def prepare(self, variables: Sequence[Any], engine: Engine | None = None) -> None:
         """Allocates all state, and gives every process the first one's dense weights."""
         if self.built:
             return
+        engine = engine or current().engine
         comm, build, dense = engine.comm, super().build, without_anchors(variables)
 
         def allocate() -> None:
@@ -99,7 +100,7 @@ class Optimizer(keras.optimizers.Optimizer):
         if trainable_variables is None:
             raise DenseDemoError("give densedemo.Optimizer.apply the variables with the gradients.")
         engine, variables = _engine_outside_strategies(), list(trainable_variables)
-        self.prepare(engine, variables)
+        self.prepare(variables, engine)
         reduced = reduce_gradients(engine, list(grads), variables)
         with checks.collected() as found:
             reduced.check(self.iterations, self.loss_scale)

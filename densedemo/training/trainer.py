@@ -154,7 +154,7 @@ class Trainer:
                 console.warn(onednn.SLOW_BFLOAT16)
             self._comm.broadcast([w for w in self.model.weights if "float" in w.dtype])
         if training and self.optimizer:
-            self.optimizer.prepare(self._engine, self.model.trainable_weights)
+            self.optimizer.prepare(self.model.trainable_weights, self._engine)
             if self._computes_in("float16"):
                 self.optimizer.use_loss_scaling()
 

@@ -127,7 +127,7 @@ with (
 with open(f"{launch.rank}.json", "w") as file:
     json.dump([shown.call_args[0][0], chosen.gpu_uuid, pin.call_args[0][1]], file)
 
-devices.configure = lambda *_: devices.Devices((), 1, 1, gpu_uuid=f"GPU-{side}")
+devices.configure = lambda *_, **__: devices.Devices((), 1, 1, gpu_uuid=f"GPU-{side}")
 with exits.ending_the_job():
     backends.join(Settings("mpi"))
 """

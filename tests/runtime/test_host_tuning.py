@@ -146,7 +146,7 @@ print("oneDNN:", os.environ["TF_ENABLE_ONEDNN_OPTS"])
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is chosen only on x86")
 def test_a_runner_avoids_emulated_bfloat16_or_warns(here, monkeypatch):
     monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
-    command = ["-c", WITHOUT_BFLOAT16, *TINY, "--steps=0", "--precision=bf16", "--kernels=portable"]
+    command = ["-c", WITHOUT_BFLOAT16, *TINY, "--steps=1", "--precision=bf16", "--kernels=portable"]
     chosen = processes.python(*command).stdout
     assert "oneDNN: 0" in chosen and "no bfloat16 instructions" not in chosen
     forced = processes.python(*command, TF_ENABLE_ONEDNN_OPTS="1").stdout

@@ -93,7 +93,7 @@ def step_on_all_workers(engine, layer, optimizer, gradients_of):
         gradients = gradients_of(engine.comm.rank())
         return reduce_gradients(engine, gradients, layer.trainable_weights, tf.constant(1.0))
 
-    optimizer.prepare(engine, layer.trainable_weights)
+    optimizer.prepare(layer.trainable_weights, engine)
     optimizer.apply_reduced(engine, engine.comm.run(work), tf.constant(True))
 
 

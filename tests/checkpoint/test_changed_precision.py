@@ -5,15 +5,8 @@ import shutil
 import pytest
 
 from tests.support import checkpoints
+from tests.support.data import TINY
 from tests.support.processes import ROOT
-
-TINY = [
-    "--dense_units=8",
-    "--num_dense_layers=1",
-    "--use_synthetic_data",
-    "--steps=3",
-    "--output_dir=.",
-]
 
 
 def test_resuming_lists_a_precision_only_if_another_is_used(train, pretend_gpus, capsys):

@@ -12,15 +12,8 @@ import yaml
 from densedemo.runtime.host import affinity, onednn
 from densedemo.runtime.launch import Launch
 from tests.support import processes
+from tests.support.data import TINY
 from tests.support.processes import run
-
-TINY = [
-    "--dense_units=8",
-    "--num_dense_layers=1",
-    "--use_synthetic_data",
-    "--steps=3",
-    "--output_dir=.",
-]
 
 
 @pytest.fixture

@@ -6,14 +6,7 @@ from pathlib import Path
 import pytest
 
 from densedemo.errors import DenseDemoError
-
-TINY = [
-    "--dense_units=8",
-    "--num_dense_layers=1",
-    "--use_synthetic_data",
-    "--steps=3",
-    "--output_dir=.",
-]
+from tests.support.data import TINY
 
 
 def test_the_precision_that_is_recorded_is_what_tensorflow_is_set_to(

@@ -216,8 +216,10 @@ def test_a_subclassed_library_model_needs_its_function_and_keeps_its_output(here
 
     data.write_table_and_ratings(here)
     reader = densedemo.Reader("lists.file", 60)
-    schema, ((x, _, _),) = reader.schema, reader.train()
+    schema, ((x, y, _),) = reader.schema, reader.train()
     model = subclassed(densedemo.ModelSpec(schema.slots, 1, 1, 1, schema.key_ranges))
+    # Untrained, it would equal the model that the function builds from the same seed.
+    densedemo.Trainer(model, densedemo.Optimizer("sgd", 0.2), "mse").train_step(x, y)
     expected = model(x)
     densedemo.save("own_ckpt", model, None, data=reader)
     assert "Pass --model" in refused("export", "own_ckpt", "--output=never")

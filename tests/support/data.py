@@ -10,6 +10,15 @@ from densedemo.data.datafile import open_data_file
 from densedemo.data.schema import Schema
 from densedemo.data.writer import write_samples
 
+# The flags of the quickest run that writes a record.
+TINY = [
+    "--dense_units=8",
+    "--num_dense_layers=1",
+    "--use_synthetic_data",
+    "--steps=3",
+    "--output_dir=.",
+]
+
 
 def tool(*arguments):
     return cli.main([str(argument) for argument in arguments])

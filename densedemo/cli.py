@@ -13,7 +13,7 @@ from densedemo.commands import abbreviations
 COMMANDS = (
     *("gen-data", "split-data", "convert", "inspect"),
     *("plan", "predict", "export", "export-table"),
-    *("bench", "doctor", "build-kernels", "install-horovod"),
+    *("bench", "machine.doctor", "machine.build-kernels", "machine.install-horovod"),
 )
 
 
@@ -26,8 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"densedemo {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        module = importlib.import_module(f"densedemo.commands.{name.replace('-', '_')}")
+    for path in COMMANDS:
+        name = path.rpartition(".")[2]
+        module = importlib.import_module(f"densedemo.commands.{path.replace('-', '_')}")
         summary = (module.__doc__ or name).splitlines()[0]
         command = commands.add_parser(
             name, help=summary, description=summary, formatter_class=console.HelpFormatter

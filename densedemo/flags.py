@@ -11,6 +11,8 @@ def flag(default: Any, help: str, kind: Any = str, **options: Any) -> Any:
     """A field that is also `--<its name>`. False makes a switch. `options` go to argparse,
     but for `also`, which lists other spellings.
     """
+    if kind is bool and default is not False:  # bool("False") is true
+        raise TypeError("a switch has the default False. Name it for the opposite, as --no_bias.")
     how = {"action": "store_true"} if default is False else {"type": kind}
     return field(default=default, metadata={"help": help, **how, **options})
 

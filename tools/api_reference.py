@@ -25,6 +25,8 @@ INTERNAL = {
     "StopSignals": {"poll"},
     "Table": {"fixed_keys", "valid_keys"},
 }
+# Types that only the source names, as a user would write them.
+ALIASES = {"DataSource": "Reader", "Paths": "str | os.PathLike[str] | list"}
 LINE_LENGTH = 100
 INTRODUCTION = """\
 # API reference
@@ -90,6 +92,8 @@ def _signature(name: str, member: griffe.Alias) -> str:
         if parameter.kind is kinds.keyword_only and not any(a[0] == "*" for a in arguments):
             arguments.append("*")
         annotation = f": {parameter.annotation}" if parameter.annotation else ""
+        for alias, meaning in ALIASES.items():
+            annotation = annotation.replace(alias, meaning)
         default = f" = {_value(parameter.default, member)}" if parameter.default else ""
         arguments.append(stars + parameter.name + annotation + ("" if stars else default))
     returns = f" -> {member.returns}" if member.is_function and member.returns else ""
@@ -107,7 +111,7 @@ def _value(default: str | griffe.Expr, member: griffe.Alias) -> str:
         constant = member.modules_collection[default.canonical_path]
         if constant.is_attribute:
             return str(constant.value)
-    return str(default)
+    return "..." if "lambda" in str(default) else str(default)
 
 
 def _markdown(docstring: str) -> str:

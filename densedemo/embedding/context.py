@@ -15,6 +15,7 @@ class Context:
         size: the number of workers. A worker is one device.
         process_index, process_count: for dividing your own data among the processes.
         is_first: true in one process, which should print and write your own files.
+        seed: the one that `init` was given.
     """
 
     def __init__(self, comm: Communicator, engine: Engine) -> None:

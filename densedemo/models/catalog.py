@@ -65,7 +65,11 @@ def all_flags() -> type[ModelConfig]:
     declared: dict[str, object] = {}
     for item in (item for config in (ModelConfig, *configs) for item in fields(config)):
         if declared.setdefault(item.name, item) is not item:
-            raise TypeError(f"two models declare --{item.name}. Give their Configs a common base.")
+            owners = [config.__module__ for config in configs if hasattr(config, item.name)]
+            raise TypeError(
+                f"two models declare --{item.name}: {', '.join(owners)}. Rename one flag, or give "
+                "their Configs a common base."
+            )
     model = flag(DEFAULT_MODEL, f"{', '.join(built_in())}, or your own package.module:function")
     bases, title = tuple(reversed(configs)), {"__doc__": "Model."}
     return make_dataclass(

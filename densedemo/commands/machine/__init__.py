@@ -1,0 +1,1 @@
+"""The commands that check a machine, and prepare it."""

@@ -21,8 +21,14 @@ PAGE = ROOT / "docs/api.md"
 # The classes that these functions return are public, although nobody imports them.
 RETURNING_A_CLASS = ("init", "restore")
 INTERNAL = {
-    "Optimizer": {"prepare", "use_loss_scaling", "apply_reduced", "state_variables"},
-    "StopSignals": {"poll"},
+    "Optimizer": {
+        "prepare",
+        "use_loss_scaling",
+        "send_to_owners",
+        "share_weights",
+        "state_variables",
+    },
+    "StopSignals": {"poll", "end_with_caller"},
     "Table": {"fixed_keys", "valid_keys"},
 }
 # Types that only the source names, as a user would write them.

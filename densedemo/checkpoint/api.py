@@ -65,7 +65,7 @@ def save(
 
     Args:
         optimizer: None saves the weights alone.
-        step: the batches taken so far; by default the optimizer's count of steps, or without
+        step: the batches taken so far; by default the optimizer's count, or without
             an optimizer the count of saves.
         data: the Reader. With it `restore` can refuse other data, and `export` takes raw values.
         keep: remove all but so many of the newest checkpoints,
@@ -81,7 +81,7 @@ def save(
     notes = context.comm.collectively(lambda: notes_for(model, optimizer, policy, metrics, extra))
     place = directory_at(context, directory)
     if step is None and optimizer:
-        step = int(optimizer.iterations) + optimizer.skipped_steps
+        step = optimizer.batches_taken()
     elif step is None:
         step = folder.step_of(place.newest) + 1 if place.newest else 0
     notes["data"] = data and provenance.describe(data.batches, step)

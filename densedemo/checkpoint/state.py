@@ -3,9 +3,10 @@
 import datetime
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import keras
 import numpy as np
 
 from densedemo import __version__
+from densedemo.checkpoint import migration
 from densedemo.checkpoint.format import folder, parts
 from densedemo.checkpoint.format.manifest import ArrayInfo, Manifest, Piece, TableInfo
 from densedemo.checkpoint.format.parts import Checkpoint
@@ -21,7 +23,8 @@ from densedemo.comm.base import outside_scopes
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engines.base import Engine
 from densedemo.embedding.optimizer import Optimizer
-from densedemo.embedding.table import Table
+from densedemo.embedding.step.statistics import seeds_of
+from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import watchdog
 
@@ -46,6 +49,9 @@ def write(
         optimizer.prepare(model.trainable_weights, engine)
     groups = _groups(model, optimizer).items()
     variables = {f"{group}/{name}": v for group, named in groups for name, v in named.items()}
+    others = {f"data/{name}": array for name, array in data_arrays.items()}
+    if optimizer and optimizer.accumulator:
+        others |= {f"accumulated/{n}": a for n, a in optimizer.accumulator.read_rows().items()}
     unfinished = Path(comm.on_first(lambda: str(folder.begin(directory))))
 
     def rows_of(index: int) -> Iterator[parts.TableRows]:
@@ -60,8 +66,7 @@ def write(
         written = []
         if comm.is_first:
             arrays = ((name, np.asarray(variable.numpy())) for name, variable in variables.items())
-            extras = ((f"data/{name}", array) for name, array in data_arrays.items())
-            written = parts.write_arrays(unfinished, (p for run in (arrays, extras) for p in run))
+            written = parts.write_arrays(unfinished, chain(arrays, others.items()))
         return {
             "parts": [list(map(asdict, part)) for part in pieces],
             "arrays": list(map(asdict, written)),
@@ -73,10 +78,10 @@ def write(
             step,
             engine.seed,
             optimizer.rule.name if optimizer else None,
-            [_info(table, engine.state_of(table) if optimizer else {}) for table in tables],
+            [_info(engine, table, engine.state_of(table) if optimizer else {}) for table in tables],
             [[Piece(**piece) for piece in part] for own in written for part in own["parts"]],
             [ArrayInfo(**array) for array in written[0]["arrays"]],
-            {"created": created, "densedemo": __version__, **notes},
+            {"created": created, "densedemo": __version__, **notes, **_streams(engine, tables)},
         )
         return str(folder.commit(unfinished, manifest))
 
@@ -103,6 +108,8 @@ def read(
     comm.collectively(lambda: check_fits(engine, checkpoint, model, optimizer, same_rows))
 
     def read_own() -> None:
+        for name, initializer in initializers_in(manifest).items():
+            engine.reseed(tables[name], initializer)
         for table in tables.values():
             engine.clear(table)
         own = engine.placement.overlapping(engine.local_owners, len(manifest.parts))
@@ -111,13 +118,15 @@ def read(
             engine.write(table, keys, *(matrices if optimizer else matrices[:1]))
             watchdog.progressed()
         assign_arrays(checkpoint, model, optimizer)
+        if optimizer and optimizer.accumulator:
+            optimizer.accumulator.write_rows(dict(checkpoint.arrays("accumulated/")))
 
     comm.collectively(lambda: outside_scopes(read_own))
 
 
 def assign_arrays(checkpoint: Checkpoint, model: keras.Model, optimizer: Optimizer | None) -> None:
     for group, variables in _groups(model, optimizer).items():
-        for place, (name, array) in enumerate(checkpoint.arrays(f"{group}/")):
+        for place, (name, array) in enumerate(_arrays(checkpoint, group, optimizer)):
             variable = variables[name] if group == "optimizer" else list(variables.values())[place]
             variable.assign(array)
 
@@ -144,7 +153,7 @@ def check_fits(
         raise differs("the optimizer", "missing", optimizer.rule.name)
     for number, info in enumerate(manifest.tables):
         table = tables[info.name]
-        own = _info(table, engine.state_of(table) if optimizer else info.state)
+        own = _info(engine, table, engine.state_of(table) if optimizer else info.state)
         keys = [k for p in manifest.pieces_of(number) for k in (p.smallest_key, p.largest_key)]
         has_room = not table.rows or all(key in table.fixed_keys for key in keys)
         same = (own.rows, own.first_key) == (info.rows, info.first_key)
@@ -164,11 +173,42 @@ def check_fits(
             (f"{group}/{name}", tuple(variable.shape)) for name, variable in variables.items()
         ]
         if group == "optimizer":
+            if migration.is_needed(checkpoint, optimizer):
+                saved = [
+                    (f"{group}/{n}", a.shape) for n, a in _arrays(checkpoint, group, optimizer)
+                ]
             saved, wanted = sorted(saved), sorted(wanted)
         for theirs, ours in zip([*saved, None], [*wanted, None], strict=False):
             if _unnumbered(theirs) != _unnumbered(ours):
                 shown = [f"{pair[0]} {pair[1]}" if pair else "absent" for pair in (theirs, ours)]
                 raise differs("an array", *shown)
+
+
+def initializers_in(manifest: Manifest) -> dict[str, Initializer]:
+    """What the keys without a row read when the checkpoint was saved, by table."""
+    streams = manifest.notes.get("streams", {})
+    return {
+        info.name: Initializer(streams[info.name], info.init_scale)
+        if info.name in streams
+        else Initializer.of(manifest.seed, info.name, info.init_scale)
+        for info in manifest.tables
+    }
+
+
+def _streams(engine: Engine, tables: list[Table]) -> dict[str, Any]:
+    """The note on tables whose initial values came with an earlier restore, and not from the seed."""
+    own = {table.name: engine.initializer_of(table) for table in tables}
+    streams = {n: i.stream for n, i in own.items() if i != Initializer.of(engine.seed, n, i.scale)}
+    return {"streams": streams} if streams else {}
+
+
+def _arrays(
+    checkpoint: Checkpoint, group: str, optimizer: Optimizer | None
+) -> Iterable[tuple[str, np.ndarray]]:
+    arrays = checkpoint.arrays(f"{group}/")
+    if optimizer and group == "optimizer" and migration.is_needed(checkpoint, optimizer):
+        return migration.with_own_accumulator(dict(arrays), optimizer).items()
+    return arrays
 
 
 def keras_config(model: keras.Model) -> Any:
@@ -183,10 +223,8 @@ def keras_config(model: keras.Model) -> Any:
 def _groups(model: keras.Model, optimizer: Optimizer | None) -> dict[str, dict[str, Any]]:
     groups = {"weights": dense_weights(model)}
     if optimizer:
-        weights = set(map(id, model.weights))
-        seeds = [v for v in model.variables if id(v) not in weights and "seed" in v.name]
         groups["optimizer"] = optimizer.state_variables()
-        groups["seeds"] = {str(i): seed for i, seed in enumerate(seeds)}  # of dropout and its like
+        groups["seeds"] = {str(i): seed for i, seed in enumerate(seeds_of(model))}
     return groups
 
 
@@ -195,8 +233,8 @@ def _unnumbered(array: tuple[str, tuple[int, ...]] | None) -> object:
     return array and (re.sub(r"_[0-9]+(?=/)|#[0-9]+$", "", array[0]), array[1])
 
 
-def _info(table: Table, state: dict[str, int]) -> TableInfo:
-    scale = float(table.init_scale)
+def _info(engine: Engine, table: Table, state: dict[str, int]) -> TableInfo:
+    scale = engine.initializer_of(table).scale
     return TableInfo(table.name, table.width, table.rows, table.first_key, scale, state)
 
 

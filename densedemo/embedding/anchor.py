@@ -1,44 +1,37 @@
-"""Carries lookups' gradients from the backward pass to the optimizer.
+"""The one Keras weight of an Embedding layer, which stands for its tables.
 
-Tables are not Keras weights: under a strategy, Keras would all-reduce their gradients. Instead each
-layer has one scalar weight, its anchor, and its outputs are made to depend on that. So the tape
-reaches the anchor, which records the outputs' gradients, and the optimizer is handed the anchor
-with the other weights. No row is stepped until the optimizer has all records of a step.
+Tables are not Keras weights: under a strategy, Keras would all-reduce their gradients. Instead the
+layer's outputs are made to depend on its anchor. So the tape reaches the anchor, which records the
+outputs' gradients, and the optimizer is handed the anchor with the other weights. Reading and
+assigning the anchor reads and assigns the rows.
 """
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from densedemo.embedding import checks, phases, pooling
+from densedemo.embedding import phases, pooling
 from densedemo.embedding.engines.base import Engine
 from densedemo.embedding.features import Feature
 from densedemo.embedding.request import Lookup
+from densedemo.embedding.snapshot import Snapshot, WeightWithRows, restore_all
+from densedemo.embedding.step import recording
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-
-_lookup_numbers = itertools.count()  # all workers must return their gradients in one order
-
-
-@dataclass(frozen=True)
-class RecordedGradients:
-    number: int
-    lookup: Lookup
-    gradients: list[tf.Tensor]  # of its outputs
-    samples: tf.Tensor  # the batch dimension of the layer's first input
-    graph: tf.Graph | None
+from densedemo.runtime import stack
 
 
 class Anchor(keras.Variable):
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def __init__(self, tables: Sequence[Table], engine: Callable[[], Engine]) -> None:
         super().__init__(keras.initializers.Zeros(), (), "float32", autocast=False, name="anchor")
         self.constraint = _RefuseStockOptimizer()
-        self.tables = tables
-        self._recorded: dict[int, dict[int, RecordedGradients]] = {}  # by worker, then by number
+        self.tables, self._engine = tables, engine
+        self.recorder = recording.Recorder()
 
     def look_up(
         self, engine: Engine, features: Sequence[Feature], training: bool, wire: tf.DType
@@ -51,16 +44,14 @@ class Anchor(keras.Variable):
         requests = [replace(r, keys=each) for r, each in zip(requests, keys, strict=True)]
         lookup = engine.lookup(requests, training, wire)
         lookup = replace(lookup, outputs=phases.mark("dense_forward_backward", lookup.outputs))
-        number, recorded = next(_lookup_numbers), self._recorded_by(engine)
+        forward = recording.ForwardPass.of(engine, lookup, features[0].samples)
         weighted = [i for i, feature in enumerate(features) if feature.weights is not None]
 
         @tf.custom_gradient
-        def outputs(anchor: tf.Tensor, *_: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+        def outputs(_anchor: tf.Tensor, *_: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
             def backward(*upstream: tf.Tensor) -> list[tf.Tensor]:
                 gradients = [tf.convert_to_tensor(gradient) for gradient in upstream]
-                samples, graph = features[0].samples, checks.current_graph()
-                recorded[number] = RecordedGradients(number, lookup, gradients, samples, graph)
-                return [tf.zeros_like(anchor), *(gradients[i] for i in weighted)]
+                return [self.recorder.add(forward, gradients), *(gradients[i] for i in weighted)]
 
             return [tf.identity(output) for output in lookup.outputs], backward
 
@@ -69,21 +60,33 @@ class Anchor(keras.Variable):
         ]
         return list(outputs(tf.convert_to_tensor(self.value), *through_weights))
 
-    def take_gradients(self, engine: Engine) -> list[RecordedGradients]:
-        """Returns and forgets what the calling worker has recorded."""
-        recorded, graph = self._recorded_by(engine), checks.current_graph()
-        taken = [record for record in recorded.values() if record.graph is graph]
-        recorded.clear()
-        if not taken:
-            raise DenseDemoError(
-                "the gradients of an Embedding layer did not reach the optimizer. The model's call, "
-                "tape.gradient and optimizer.apply must be in the same tf.function, with no nested "
-                "tf.function, tf.cond or LossScaleOptimizer between them."
-            )
-        return taken
+    def numpy(self) -> WeightWithRows:
+        _refuse_h5()
+        return WeightWithRows.of([Snapshot.take(self._engine(), table) for table in self.tables])
 
-    def _recorded_by(self, engine: Engine) -> dict[int, RecordedGradients]:
-        return self._recorded.setdefault(engine.comm.local_index(), {})
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        _refuse_h5()
+        return np.asarray(WeightWithRows.of([]))
+
+    def assign(self, value: Any) -> Any:
+        if value is self or value is self.value:
+            return self.value
+        value = value.numpy() if isinstance(value, Anchor) else value
+        names = ", ".join(table.name for table in self.tables)
+        if snapshots := getattr(value, "snapshots", None):
+            restore_all(self._engine(), self.tables, snapshots)
+        elif WeightWithRows.has_lost_its_rows(value):
+            raise DenseDemoError(
+                f"these weights have lost the rows of {names}, which survive only copying and "
+                "pickling. Use densedemo.save_weights and load_weights, whose arrays you can change."
+            )
+        else:
+            warnings.warn(
+                f"These weights have no rows for {names}, so the rows stay as they are. Those of "
+                "get_weights, a .keras file or densedemo.save_weights have them.",
+                stacklevel=2,
+            )
+        return self.value
 
 
 class _RefuseStockOptimizer(keras.constraints.Constraint):
@@ -126,3 +129,11 @@ def _weighted_output(engine: Engine, lookup: Lookup, i: int, weights: tf.Tensor)
         return tf.identity(lookup.outputs[i]), backward
 
     return output(weights)
+
+
+def _refuse_h5() -> None:
+    """That format asks the weights for their values, and never the layer."""
+    if any(stack.callers("save_model_to_hdf5")):
+        raise DenseDemoError(
+            "an .h5 model cannot hold sharded tables. Name the file .keras, or use densedemo.save."
+        )

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.embedding.request import Refusal
+from densedemo.embedding.request import Refusal, Request
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
 
@@ -47,6 +47,12 @@ class Check:
     values: tf.Tensor
     problems: Sequence[Problem]
 
+    @classmethod
+    def of(
+        cls, failed: tf.Tensor, problems: Sequence[Problem], values: tf.Tensor | None
+    ) -> "Check":
+        return cls(failed, tf.zeros_like(failed, tf.int64) if values is None else values, problems)
+
     def raise_if_failed(self) -> None:
         """For a check whose tensors have values."""
         for i in self.failed.numpy().nonzero()[0]:
@@ -61,9 +67,14 @@ class Check:
         return tf.debugging.Assert(~tf.reduce_any(self.failed), [start + value + end])
 
 
-_collecting: ContextVar[tuple[tf.Graph | None, list[Check]] | None] = ContextVar(
-    "checks", default=None
-)
+@dataclass(frozen=True)
+class _Collector:
+    graph: tf.Graph | None
+    checks: list[Check]
+    lockstep: bool
+
+
+_collector: ContextVar[_Collector | None] = ContextVar("checks", default=None)
 
 
 def current_graph() -> tf.Graph | None:
@@ -71,32 +82,67 @@ def current_graph() -> tf.Graph | None:
 
 
 @contextmanager
-def collected() -> Iterator[list[Check]]:
-    """Within the block, this graph's checks are put in a list for the caller to raise after the step."""
-    checks: list[Check] = []
-    token = _collecting.set((current_graph(), checks))
+def collected(checks: list[Check], lockstep: bool = False) -> Iterator[list[Check]]:
+    """Within the block, this graph's checks go into the list, for the caller to raise after the step.
+
+    With `lockstep` the caller promises that all workers are taking the same step.
+    """
+    token = _collector.set(_Collector(current_graph(), checks, lockstep))
     try:
         yield checks
     finally:
-        _collecting.reset(token)
+        _collector.reset(token)
 
 
-def are_collected() -> bool:
-    return _collecting.get() is not None
+def in_lockstep() -> bool:
+    return bool((collector := _collector.get()) and collector.lockstep)
 
 
 def report(
     failed: tf.Tensor, problems: Sequence[Problem], values: tf.Tensor | None = None
 ) -> list[Any]:
-    """Collects the check, or else raises. In a graph, returns the op that will raise."""
-    check = Check(failed, tf.zeros_like(failed, tf.int64) if values is None else values, problems)
-    if (collecting := _collecting.get()) and collecting[0] is current_graph():
-        collecting[1].append(check)
-    elif tf.executing_eagerly():
-        check.raise_if_failed()
-    else:
+    """Collects the check, or else enforces it."""
+    if (collector := _collector.get()) and collector.graph is current_graph():
+        collector.checks.append(Check.of(failed, problems, values))
+        return []
+    return enforce(failed, problems, values)
+
+
+def enforce(
+    failed: tf.Tensor, problems: Sequence[Problem], values: tf.Tensor | None = None
+) -> list[Any]:
+    """Raises; or in a graph, returns the op that will."""
+    check = Check.of(failed, problems, values)
+    if not tf.executing_eagerly():
         return [check.assertion()]
+    check.raise_if_failed()
     return []
+
+
+def enforce_after(found: Sequence[Check], variables: Sequence[Any]) -> list[Any]:
+    """Raises the first problem, once the ops that change these variables have run."""
+    with tf.control_dependencies(list(map(tf.convert_to_tensor, variables))):
+        failed = tf.concat([check.failed for check in found], 0)
+    problems = [problem for check in found for problem in check.problems]
+    return enforce(failed, problems, tf.concat([check.values for check in found], 0))
+
+
+def misfit_flags(requests: Sequence[Request]) -> list[tf.Tensor]:
+    """What a worker tells the others for `report_misfits`."""
+    return [tf.cast(r.misfit, tf.int64) for r in requests if r.misfit is not None]
+
+
+def report_misfits(requests: Sequence[Request], flags: tf.Tensor) -> list[Any]:
+    """`flags` has a row for each worker."""
+    problems = [Problem(weights_misfit(r.table)) for r in requests if r.misfit is not None]
+    return report(tf.reduce_any(flags > 0, axis=0), problems) if problems else []
+
+
+def weights_misfit(table: Table) -> str:
+    return (
+        f"the weights for table {table.name!r} must have the kind and shape of its keys, with as "
+        "many in each bag."
+    )
 
 
 def report_keys_outside(tables: Sequence[Table], bounds: tf.Tensor) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from densedemo.embedding import checks
 from densedemo.embedding.request import COMBINERS, Request
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
@@ -102,19 +103,23 @@ class Feature:
             raise DenseDemoError(f"weights for table {table.name!r} need a combiner. Give it one.")
         flat, splits, self._shape = _flatten(keys, bool(combiner))
         self.samples = self._shape[0] if self._static_shape[:-1] else tf.constant(1)
-        self.weights = None if weights is None else _flat_weights(weights, keys, flat, table)
+        self.weights = misfit = None
+        if weights is not None:
+            self.weights, misfit = _flat_weights(weights, keys, flat, table)
         fixed_weights = None if self.weights is None else tf.stop_gradient(self.weights)
         in_bags = isinstance(keys, tf.RaggedTensor | tf.SparseTensor)
         bag_size = keys.shape[-1] if combiner and not in_bags else None
-        self.request = Request(
-            table, tf.cast(flat, tf.int64), splits, fixed_weights, combiner or "sum", bag_size
-        )
+        flat, combiner = tf.cast(flat, tf.int64), combiner or "sum"
+        self.request = Request(table, flat, splits, fixed_weights, combiner, bag_size, misfit)
 
     def finish(self, rows: tf.Tensor) -> tf.Tensor:
         """Takes the engine's output."""
         shape = tf.concat([self._shape, [self.request.table.width]], axis=0)
         output = tf.reshape(rows, shape, name=OUTPUT_NAME)
         output.set_shape(self._static_shape)
+        if output.shape[0] == 0 and not tf.executing_eagerly():
+            # Keras does not reduce a loss that is known to be empty, and then cannot add penalties.
+            return tf.compat.v1.placeholder_with_default(output, [None, *output.shape[1:]])
         return output
 
 
@@ -138,13 +143,32 @@ def _flatten(values: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor | None, tf
     return flat, tf.cast(tf.range(bags + 1) * shape[-1], tf.int64), shape[:-1]
 
 
-def _flat_weights(weights: Any, keys: Any, flat_keys: tf.Tensor, table: Table) -> tf.Tensor:
-    complaint = f"the weights for table {table.name!r} must have the kind and shape of its keys."
+def _flat_weights(
+    weights: Any, keys: Any, flat_keys: tf.Tensor, table: Table
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """A weight for each key, and whether the weights were of another shape.
+
+    Such weights are cut or padded, so that the lookup goes on until all workers know.
+    """
     kinds = (tf.RaggedTensor, tf.SparseTensor)
     same_kind = all(isinstance(weights, kind) == isinstance(keys, kind) for kind in kinds)
     if not same_kind or not weights.shape.is_compatible_with(keys.shape):
-        raise DenseDemoError(complaint)
-    flat = tf.cast(_flatten(weights, pooled=False)[0], tf.float32)
-    if tf.executing_eagerly() and flat.shape != flat_keys.shape:
-        raise DenseDemoError(complaint)
-    return tf.reshape(flat, tf.shape(flat_keys), name="weights_must_match_keys")
+        raise DenseDemoError(checks.weights_misfit(table))
+    ours, theirs = _positions(weights), _positions(keys)
+    misfit = tf.not_equal(tf.size(ours), tf.size(theirs))
+    misfit |= tf.reduce_any(tf.not_equal(_as_long_as(theirs, ours), theirs))
+    return _as_long_as(flat_keys, tf.cast(_flatten(weights, False)[0], tf.float32)), misfit
+
+
+def _positions(values: Any) -> tf.Tensor:
+    """A vector that is equal for two tensors of a kind if their elements lie in the same places."""
+    if isinstance(values, tf.RaggedTensor):
+        return tf.cast(values.row_splits, tf.int64)
+    if isinstance(values, tf.SparseTensor):
+        return tf.reshape(tf.sparse.reorder(values).indices, [-1])
+    return tf.shape(values)
+
+
+def _as_long_as(model: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
+    cut = vector[: tf.size(model)]
+    return tf.pad(cut, [[0, tf.size(model) - tf.size(cut)]])

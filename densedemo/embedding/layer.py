@@ -1,9 +1,8 @@
 """The Keras layer."""
 
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,27 +11,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from densedemo.embedding import checks, snapshot
 from densedemo.embedding.anchor import Anchor
 from densedemo.embedding.context import current
 from densedemo.embedding.features import Feature, Structure, output_shape
-from densedemo.embedding.request import Request
+from densedemo.embedding.fit import keras_step
+from densedemo.embedding.stand_in import current_stand_in
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 
 # A config names each table by a token, so that layers which shared a table share its copy.
 _tokens: WeakKeyDictionary[Table, str] = WeakKeyDictionary()
 _copies: WeakKeyDictionary[Table, tuple[str, set[str]]] = WeakKeyDictionary()
-_stand_in: ContextVar[Callable[[Request], tf.Tensor] | None] = ContextVar("stand_in", default=None)
-
-
-@contextmanager
-def answered_by(function: Callable[[Request], tf.Tensor]) -> Iterator[None]:
-    """Within the block, layers ask this function and no engine. An exported model is traced so."""
-    token = _stand_in.set(function)
-    try:
-        yield
-    finally:
-        _stand_in.reset(token)
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
@@ -55,14 +45,20 @@ class Embedding(keras.layers.Layer):
         self._structure = Structure(tables, combiner)
         self.supports_jit = False
         with keras.name_scope(self.name):
-            self._anchor = Anchor(self.tables)
+            self._anchor = Anchor(self.tables, lambda: current().engine)
         self._anchor.trainable = self.trainable
+        self._rows, self._no_export = _Rows(self.tables), snapshot.NotInSavedModels()
         self.built = True
 
     @property
     def tables(self) -> list[Table]:
         """The layer's distinct tables."""
         return list(dict.fromkeys(self._structure.tables))
+
+    @property
+    def metrics(self) -> list[Any]:
+        step = keras_step.under_way()
+        return [*super().metrics, *([step.metrics] if step and step.metrics else [])]
 
     def __call__(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         # Keras would take a nested list of numbers for as many inputs.
@@ -76,11 +72,14 @@ class Embedding(keras.layers.Layer):
         structure = self._structure
         inputs = structure.flatten(keys, "keys"), structure.optional(weights, "weights")
         features = list(map(Feature, structure.tables, structure.combiners, *inputs))
-        if stand_in := _stand_in.get():
+        if stand_in := current_stand_in():
             rows = [stand_in(feature.request) for feature in features]
         else:
-            wire = tf.as_dtype(self.compute_dtype)
-            rows = self._anchor.look_up(current().engine, features, bool(training), wire)
+            engine, wire = current().engine, tf.as_dtype(self.compute_dtype)
+            step = keras_step.begin(engine.comm)
+            deferred = step.checks if step else None
+            with nullcontext() if deferred is None else checks.collected(deferred):
+                rows = self._anchor.look_up(engine, features, bool(training), wire)
         outputs = [feature.finish(out) for feature, out in zip(features, rows, strict=True)]
         return structure.pack([tf.cast(output, self.compute_dtype) for output in outputs])
 
@@ -112,19 +111,31 @@ class Embedding(keras.layers.Layer):
         return cls(keras.tree.map_structure(tables.__getitem__, features), **config)
 
     def save_own_variables(self, store: Any) -> None:
+        for name, array in self._rows.save().items():
+            store[name] = array
+
+    def load_own_variables(self, store: Any) -> None:
+        self._rows.load({name: np.asarray(store[name]) for name in store.keys()})  # noqa: SIM118
+
+
+class _Rows(snapshot.CheckpointedArrays):
+    """A layer's tables with their optimizer state, in Keras's files and TensorFlow's checkpoints."""
+
+    def __init__(self, tables: list[Table]) -> None:
+        self._tables = tables
+
+    def save(self) -> dict[str, np.ndarray]:
         context = current()
         if context.process_count > 1:
             raise DenseDemoError(
-                "Keras would save only this process's rows. Call densedemo.save or "
-                "densedemo.save_weights in every process instead."
+                "Keras and TensorFlow would save only this process's rows. Call densedemo.save or "
+                "densedemo.save_weights in every process instead, or use densedemo.CheckpointCallback."
             )
-        for i, table in enumerate(self.tables):
-            store[f"keys_{i}"], store[f"values_{i}"] = context.engine.read_whole(table)
+        taken = [snapshot.Snapshot.take(context.engine, t, with_state=True) for t in self._tables]
+        return snapshot.as_arrays(taken)
 
-    def load_own_variables(self, store: Any) -> None:
-        for i, table in enumerate(self.tables):
-            keys, values = np.asarray(store[f"keys_{i}"]), np.asarray(store[f"values_{i}"])
-            current().engine.load(table, keys, values)
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        snapshot.restore_all(current().engine, self._tables, snapshot.from_arrays(arrays))
 
 
 def _table_from(fields: dict[str, Any], layer: str) -> Table:

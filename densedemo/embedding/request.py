@@ -37,6 +37,9 @@ class Request:
     weights: Tensor | None = None
     combiner: str = "sum"
     bag_size: int | None = None  # if all bags are known to have it, kernels need not read `splits`
+    misfit: Tensor | None = (
+        None  # true if the weights were of another shape; None if they cannot be
+    )
 
     def unpooled(self) -> "Request":
         return Request(self.table, self.keys)
@@ -57,6 +60,14 @@ class RowGradients:
     tables: Sequence[Table]
     refusals: Tensor  # float32 [tables, Refusal]: 1 where this worker could not create rows
     total: Tensor  # the gradients' sum, to test that they are finite
+
+
+@dataclass(frozen=True)
+class KeyGradients:
+    """An owner's gradients for some of its keys of one table."""
+
+    keys: Tensor
+    values: Tensor
 
 
 def tables_in(requests: Sequence[Request]) -> list[Table]:

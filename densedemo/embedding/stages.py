@@ -8,7 +8,7 @@ However many tables there are, the forward pass has three collectives and the ba
 A lone worker exchanges nothing, and goes through `gather_locally` and `keep_gradients` instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,10 +17,11 @@ import tensorflow as tf
 
 from densedemo.comm import int64_ops
 from densedemo.comm.base import OUT_OF_STEP, Activity, Communicator
-from densedemo.embedding import checks, phases
+from densedemo.embedding import checks, phases, pooling
+from densedemo.embedding.kernels import buffers
 from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, RowNumbers, Shard
 from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.request import Lookup, Request, RowGradients, tables_in
+from densedemo.embedding.request import KeyGradients, Lookup, Request, RowGradients, tables_in
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 
@@ -49,6 +50,7 @@ class ReturnedVectors(Lookup):
     gathered: GatheredRows
     vectors: tf.Tensor  # one for each sent key
     wire: tf.DType  # in which they came, and their gradients will go
+    version: int = 0  # the engine's, at which the row numbers held
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,27 @@ class LocalVectors(Lookup):
     asked: Local
     rows: RowNumbers
     guards: list[Any]  # the ops that raise at a key outside its table
+    version: int = 0
 
 
 @dataclass(frozen=True)
 class ShardGradients(RowGradients):
     asked: Received | Local
+    found: RowNumbers  # before the missing rows were created
     rows: RowNumbers  # all of which exist now
     gradients: tf.Tensor | list[tf.Tensor]  # for each received key, or of each local output
+
+    def by_key(self) -> list[KeyGradients]:
+        """For each table."""
+        asked = self.asked
+        if isinstance(asked, Received):
+            keys = buffers.by_table(asked.keys, asked.counts)
+            values = buffers.matrices(self.gradients, asked.counts, [t.width for t in self.tables])
+        else:
+            unpooled = list(map(pooling.unpool, self.gradients, asked.requests))
+            keys = buffers.join_by_table(asked.requests, [r.keys for r in asked.requests])
+            values = buffers.join_by_table(asked.requests, unpooled)
+        return list(map(KeyGradients, keys, values))
 
 
 @dataclass(frozen=True)
@@ -78,7 +94,7 @@ class Stages:
         """Sends each distinct key to its owner. It reads no weight."""
         comm, tables = self.comm, tables_in(requests)
         route = self.kernels.route(requests, tables, self.placement)
-        counts, guards = self._exchange_counts(route, tables, training)
+        counts, guards = self._exchange_counts(route, requests, training)
         with comm.on_host():
             sent, received = counts[comm.rank()], counts[:, comm.rank()]
             key_splits = tf.reduce_sum(counts, axis=2)
@@ -120,14 +136,45 @@ class Stages:
         marked = replace(gathered.asked, keys=arrived)
         with self._beside_rows():
             rows, refusals = self.kernels.claim(marked, gathered.rows)
-        tables = tables_in(keys.requests)
-        return ShardGradients(tables, refusals, tf.reduce_sum(sums), gathered.asked, rows, sums)
+        tables, total = tables_in(keys.requests), tf.reduce_sum(sums)
+        return ShardGradients(tables, refusals, total, gathered.asked, gathered.rows, rows, sums)
 
     def update(
         self, arrived: Sequence[ShardGradients], rule: Rule, rate: tf.Tensor, scale: tf.Tensor
     ) -> None:
         """Steps each row once, by its gradients from all lookups of the step."""
         self.kernels.update([(a.asked, a.rows, a.gradients) for a in arrived], rule, rate, scale)
+
+    def discard(self, arrived: Sequence[ShardGradients]) -> None:
+        """In place of `update`: removes the rows that `return_gradients` created."""
+        for each in arrived:
+            shards = each.asked.shards
+            if any(shard.spec.grows for shard in shards):
+                missing = self.kernels.missing_keys(each.asked, each.found)
+                for shard, keys in zip(shards, missing, strict=True):
+                    if shard.spec.grows:
+                        shard.erase(keys)
+
+    def find_again(self, lookup: ReturnedVectors | LocalVectors) -> ReturnedVectors | LocalVectors:
+        """For a lookup whose tables have changed before its gradients came."""
+        if isinstance(lookup, LocalVectors):
+            return replace(lookup, rows=self.kernels.serve_locally(lookup.asked)[1])
+        gathered = lookup.gathered
+        return replace(lookup, gathered=self.gather(gathered.keys, gathered.asked.shards))
+
+    def from_keys(
+        self, gradients: Mapping[Table, KeyGradients], shards: Sequence[Shard]
+    ) -> ShardGradients:
+        """Gradients that an owner has kept, as if one worker had just sent them."""
+        parts = gradients.values()
+        with self.comm.on_host():
+            counts = tf.cast([[tf.size(part.keys) for part in parts]], tf.int64)
+        asked = Received(shards, tf.concat([part.keys for part in parts], 0), counts)
+        flat = tf.concat([tf.reshape(part.values, [-1]) for part in parts], 0)
+        _, found = self.kernels.serve(asked)
+        rows, refusals = self.kernels.claim(asked, found)
+        total = tf.reduce_sum(flat)
+        return ShardGradients(list(gradients), refusals, total, asked, found, rows, flat)
 
     def gather_locally(self, requests: Sequence[Request], shards: Sequence[Shard]) -> LocalVectors:
         """A lone worker's whole forward pass, in which no size has to come back from a GPU."""
@@ -141,7 +188,9 @@ class Stages:
         asked = Local(shards, tables, requests)
         outputs, rows, bounds = self.kernels.serve_locally(asked)
         guards = checks.report_keys_outside(tables, bounds[tf.newaxis])
-        return LocalVectors(asked.requests, outputs, asked, rows, guards)
+        if flags := checks.misfit_flags(requests):
+            guards += checks.report_misfits(requests, tf.stack([flags]))
+        return LocalVectors(asked.requests, _after(guards, outputs), asked, rows, guards)
 
     def keep_gradients(self, lookup: LocalVectors, gradients: list[tf.Tensor]) -> ShardGradients:
         """A lone worker's `return_gradients`."""
@@ -149,7 +198,7 @@ class Stages:
         gradients, found = phases.mark("embedding_update", (gradients, lookup.rows))
         rows, refusals = self.kernels.claim(asked, _after(guards, found))
         total = _after(guards, tf.add_n([tf.reduce_sum(gradient) for gradient in gradients]))
-        return ShardGradients(asked.tables, refusals, total, asked, rows, gradients)
+        return ShardGradients(asked.tables, refusals, total, asked, lookup.rows, rows, gradients)
 
     def _beside_rows(self) -> AbstractContextManager[Any]:
         """Places the owner's work on the host, if the rows are kept there."""
@@ -167,25 +216,29 @@ class Stages:
         return tf.reduce_sum(splits[rank]) - splits[rank, rank]
 
     def _exchange_counts(
-        self, route: Route, tables: list[Table], training: bool
+        self, route: Route, requests: Sequence[Request], training: bool
     ) -> tuple[tf.Tensor, list[Any]]:
-        """Tells all workers everyone's counts, and with them whether anyone has a bad key.
+        """Tells all workers everyone's counts, and with them whether anyone has bad input.
 
-        Returns the counts, as [sender, owner, table], and the ops that raise at a bad key. The counts
+        Returns the counts, as [sender, owner, table], and the ops that raise at bad input. The counts
         are on the host: this is the one time that a lookup waits for a GPU.
         """
+        tables, flags = tables_in(requests), checks.misfit_flags(requests)
         workers, width = self.comm.size, len(tables)
         guards = []
-        # Trainer, which collects the checks, keeps the workers in step by itself.
-        if self.comm.process_count > 1 and not checks.are_collected():
+        if self.comm.process_count > 1 and not checks.in_lockstep():
             strayed = self.comm.out_of_step(Activity.TRAINING if training else Activity.EVALUATING)
-            guards = checks.report(strayed[tf.newaxis], [checks.Problem(OUT_OF_STEP)])
+            guards = checks.enforce(strayed[tf.newaxis], [checks.Problem(OUT_OF_STEP)])
         with tf.control_dependencies(guards):
-            words = tf.concat([tf.reshape(route.counts, [-1]), tf.reshape(route.bounds, [-1])], 0)
+            words = tf.concat(
+                [tf.reshape(t, [-1]) for t in (route.counts, route.bounds, *flags)], 0
+            )
         everyone = self.comm.all_gather(words)
         with self.comm.on_host():
-            counts, bounds = int64_ops.split(everyone, [workers * width, 2 * width], 2, axis=1)
+            sizes = [workers * width, 2 * width, len(flags)]
+            counts, bounds, misfits = int64_ops.split(everyone, sizes, 3, axis=1)
             guards = checks.report_keys_outside(tables, tf.reshape(bounds, [workers, width, 2]))
+            guards += checks.report_misfits(requests, misfits)
             return tf.reshape(counts, [workers, workers, width]), guards
 
 

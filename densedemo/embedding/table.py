@@ -3,6 +3,19 @@
 from dataclasses import KW_ONLY, dataclass
 
 from densedemo.errors import DenseDemoError
+from densedemo.hashing import salt
+
+
+@dataclass(frozen=True)
+class Initializer:
+    """Decides a table's initial values: what `hashing.initial_values` needs beside the keys."""
+
+    stream: int
+    scale: float
+
+    @classmethod
+    def of(cls, seed: int, table_name: str, scale: float) -> "Initializer":
+        return cls(salt(seed, "table", table_name), float(scale))
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,9 +3,12 @@
 import signal
 import threading
 import time
+import weakref
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from densedemo.runtime import stack
 from densedemo.runtime.group import ProcessGroup
 
 # mpiexec passes SIGUSR1 on to its ranks and then leaves them alone, so the launchers send that.
@@ -34,9 +37,10 @@ class Signals:
         self.seconds = self._local_at = 0.0
         self._calls, self._interval = 0, 1
         self._previous: dict[signal.Signals, Any] = {}
+        self._is_abandoned: Callable[[], bool] = lambda: False
 
     def __enter__(self) -> "Signals":
-        self._started = time.monotonic()
+        self._started, self._is_over = time.monotonic(), False
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._note) for number in _COUNTS_AS}
         return self
@@ -44,8 +48,32 @@ class Signals:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
-        while self._previous:
-            signal.signal(*self._previous.popitem())
+        self._give_back()
+
+    def end_with_caller(self, name: str) -> None:
+        """Also ends the block when the innermost calling function of this name does.
+
+        Its frame is freed then, unless a traceback holds it. In that case the next signal finds out.
+        """
+        key = f"signals {id(self)}"
+        if frame := next(stack.callers(name), None):
+            frame.f_locals[key] = token = threading.Event()
+            weakref.finalize(token, self._abandon).atexit = False
+            self._is_abandoned = lambda: all(key not in f.f_locals for f in stack.callers(name))
+
+    def _abandon(self) -> None:
+        """A SIGTERM that was noted, but never acted on, takes its course."""
+        if not self._is_over and threading.current_thread() is threading.main_thread():
+            self._give_back()
+            if self.local == signal.SIGTERM and not self.stop_signal:
+                signal.raise_signal(signal.SIGTERM)
+
+    def _give_back(self) -> None:
+        """A block that began within an abandoned one returns that one's handlers, which pass signals on."""
+        for number, previous in self._previous.items():
+            if signal.getsignal(number) == self._note:
+                signal.signal(number, previous)
+        self._is_over = True
 
     def received(self) -> bool:
         """Every process calls this after every step. Between fast steps, most calls send nothing."""
@@ -64,7 +92,10 @@ class Signals:
         return bool(self.stop_signal)
 
     def _note(self, number: int, frame: object) -> None:
-        if not self.local:
+        if self._is_over or self._is_abandoned():
+            self._give_back()
+            signal.raise_signal(number)
+        elif not self.local:
             self.local, self._local_at = _COUNTS_AS[signal.Signals(number)], time.monotonic()
         elif (
             number == signal.SIGINT == self.local

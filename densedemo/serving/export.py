@@ -21,8 +21,7 @@ def export(checkpoint: Checkpoint, function: str | None, name: str) -> dict[str,
         output.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent)
     with scratch:
-        seed = checkpoint.manifest.seed
-        context = startup.start(Settings("mirrored", "cpu", kernels="portable", seed=seed))
+        context = startup.start(Settings("mirrored", "cpu", kernels="portable"))
         import tensorflow as tf
 
         from densedemo.serving import saved_model

@@ -1,15 +1,18 @@
 """A checkpoint's tables, whole and read-only, in stock TensorFlow ops."""
 
+from dataclasses import replace
+
 import numpy as np
 import tensorflow as tf
 
 from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.embedding import checks
 from densedemo.embedding.kernels.interface import ShardSpec
 from densedemo.embedding.kernels.portable.shard import initial_values
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.pooling import pool
 from densedemo.embedding.request import Request
-from densedemo.embedding.table import Table
+from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.host import machine
 
@@ -27,8 +30,9 @@ def check_room(checkpoint: Checkpoint) -> None:
 class FrozenTable:
     """Rows in the order of their keys. A key without a row reads its initial value, as in evaluation."""
 
-    def __init__(self, checkpoint: Checkpoint, table: Table, seed: int) -> None:
-        self._table, self._spec = table, ShardSpec.of(table, RowWise(1), 0, seed, "")
+    def __init__(self, checkpoint: Checkpoint, table: Table, initializer: Initializer) -> None:
+        scaled = replace(table, init_scale=initializer.scale)
+        self._table, self._spec = table, ShardSpec.of(scaled, RowWise(1), 0, initializer.stream, "")
         number = [info.name for info in checkpoint.manifest.tables].index(table.name)
         if table.rows:
             self.variables, count = [], table.rows
@@ -62,7 +66,9 @@ class FrozenTable:
         if table.rows and strict:
             complaint = f"keys outside the fixed table {table.name}:"
             guards = [tf.debugging.Assert(tf.size(unseen_keys) == 0, [complaint, unseen_keys])]
+        if request.misfit is not None:
+            guards.append(tf.debugging.Assert(~request.misfit, [checks.weights_misfit(table)]))
         with tf.control_dependencies(guards):
-            fresh = initial_values(unseen_keys, self._spec)
+            fresh = initial_values(unseen_keys, table.width, self._spec.seed, self._spec.unit)
             vectors = tf.tensor_scatter_nd_update(tf.gather(self._values, rows), unseen, fresh)
         return pool(vectors, request)

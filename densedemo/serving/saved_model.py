@@ -12,7 +12,7 @@ from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engines.base import Engine
-from densedemo.embedding.layer import answered_by
+from densedemo.embedding.stand_in import answered_by
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.serving import frozen, raw, trained
 from densedemo.serving.raw import Inputs
@@ -30,8 +30,8 @@ def write(
     model = rebuilt.model
     state.check_fits(engine, checkpoint, model, None, same_rows=False)
     state.assign_arrays(checkpoint, model, None)
-    found = tables_of(model.weights)
-    tables = {t: frozen.FrozenTable(checkpoint, t, engine.seed_of(t)) for t in found}
+    found, initializers = tables_of(model.weights), state.initializers_in(checkpoint.manifest)
+    tables = {t: frozen.FrozenTable(checkpoint, t, initializers[t.name]) for t in found}
     keys = _key_inputs(model, schema)
     main = (schema and raw.raw_inputs(schema, dict(checkpoint.arrays("data/")))) or keys
 

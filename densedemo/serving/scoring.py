@@ -37,7 +37,6 @@ def score(
     comm = engine.comm
     files = comm.collectively(lambda: _open(data, output))
     checkpoint = open_checkpoint(comm, checkpoint_path)
-    engine.seed = checkpoint.manifest.seed
 
     def build() -> trained.Trained:
         for file in files:

@@ -8,7 +8,7 @@ import keras
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.comm.base import Communicator
 from densedemo.data.schema import Schema
-from densedemo.embedding.layer import answered_by
+from densedemo.embedding.stand_in import answered_by
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
 from densedemo.training import builders

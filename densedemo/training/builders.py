@@ -14,8 +14,8 @@ from densedemo.data.schema import Schema
 from densedemo.data.synthetic import SyntheticBatches
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engines.baseline import BaselineEngine
-from densedemo.embedding.layer import answered_by
 from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.stand_in import answered_by
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
 from densedemo.models.catalog import ModelConfig

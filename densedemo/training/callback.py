@@ -21,7 +21,7 @@ class CheckpointCallback(keras.callbacks.Callback):
 
     Args:
         keep: how many of the newest checkpoints stay; None for all.
-        keep_best: a name in Keras's logs, such as "val_loss". The first process's value counts.
+        keep_best: a name in Keras's logs, such as "val_loss".
 
     Attributes:
         step, epoch, batch: the batches taken in all, the epochs finished, and the batches since.
@@ -76,6 +76,7 @@ class CheckpointCallback(keras.callbacks.Callback):
         self._compiled_rate = self._compiled_rate or _plain_rate(self.model)
         self._signals = api.StopSignals()
         self._signals.__enter__()
+        self._signals.end_with_caller("fit")  # Keras tells no callback when `fit` raises
         self._manager.start_clock(self._signals)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:

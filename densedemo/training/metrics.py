@@ -36,6 +36,12 @@ class AUC:
 
     def update(self, labels: Any, scores: Any, weights: Any = None) -> None:
         """Adds this process's samples. Scores may be logits or probabilities."""
+        for name, values in (("labels", labels), ("scores", scores), ("weights", weights)):
+            if any(size != 1 for size in np.shape(values)[1:]):
+                raise DenseDemoError(
+                    f"AUC takes one number for each sample, but {name} have shape {np.shape(values)}. "
+                    "Use an AUC for each column, or flatten them yourself to rank all together."
+                )
         labels, scores = np.ravel(labels), np.ravel(scores)
         weights = np.ones_like(scores) if weights is None else np.ravel(weights)
         if not len(labels) == len(scores) == len(weights) or not np.isin(labels, (0, 1)).all():

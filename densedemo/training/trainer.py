@@ -8,14 +8,16 @@ import tensorflow as tf
 
 from densedemo import console
 from densedemo.embedding import checks, phases
-from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.optimizer import Optimizer
-from densedemo.embedding.reduction import ReducedGradients, reduce_gradients
+from densedemo.embedding.step.statistics import Statistics
+from densedemo.embedding.step.update import WorkerStep
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import watchdog
 from densedemo.runtime.host import onednn
 from densedemo.training.inputs import batches, feeding
+from densedemo.training.objective import Objective
 from densedemo.training.step import Step
 from densedemo.training.xla import with_compiled_tower
 
@@ -30,7 +32,8 @@ class Trainer:
 
     Args:
         loss: a Keras loss, its name, or a function of `(y, prediction)` with a value for each
-            sample. The step minimises its mean over the global batch, plus `model.losses`.
+            sample. The step minimises its mean over the global batch, whatever a Keras
+            loss's `reduction` says, plus `model.losses`.
         xla: compile the dense tower of a functional model with XLA.
         run_eagerly: run steps op by op, for debugging.
 
@@ -54,10 +57,9 @@ class Trainer:
                 "Trainer takes a densedemo.Optimizer. Give it a Keras optimizer as `dense`."
             )
         self.model, self.optimizer = model, optimizer
-        loss = None if loss is None else keras.losses.get(loss)
-        self._loss = loss.call if isinstance(loss, keras.losses.Loss) else loss
         self._engine = current().engine
         self._comm = self._engine.comm
+        self._objective = None if loss is None else Objective(self._comm, model, loss)
         self._forward = with_compiled_tower(model) if xla else model
         self._train = Step(self._train_graph, run_eagerly, "training step")
         self._predict = Step(self._predict_graph, run_eagerly, "evaluation step")
@@ -143,7 +145,7 @@ class Trainer:
     @watchdog.phase("building the model")
     def _prepare(self, batch: Any, training: bool) -> None:
         """Creates all variables before any step is traced."""
-        if training and (self.optimizer is None or self._loss is None or batch[1] is None):
+        if training and (self.optimizer is None or self._objective is None or batch[1] is None):
             raise DenseDemoError("training needs an optimizer, a loss, and batches with labels.")
         if not self._model_is_ready:
             feeding.build(self._comm, self.model, batch[0])
@@ -152,7 +154,9 @@ class Trainer:
             on_cpu = self._comm.is_first and not self._comm.devices.gpus
             if on_cpu and self._computes_in("bfloat16") and onednn.emulates_bfloat16():
                 console.warn(onednn.SLOW_BFLOAT16)
-            self._comm.broadcast([w for w in self.model.weights if "float" in w.dtype])
+            self._comm.broadcast(
+                [w for w in without_anchors(self.model.weights) if "float" in w.dtype]
+            )
         if training and self.optimizer:
             self.optimizer.prepare(self.model.trainable_weights, self._engine)
             if self._computes_in("float16"):
@@ -171,7 +175,7 @@ class Trainer:
 
         def work() -> tuple[Any, list[checks.Check]]:
             x, y, weights = parts[comm.local_index()]
-            with checks.collected() as found:
+            with checks.collected([], lockstep=True) as found:
                 return function(feeding.inputs_for(self.model, x), y, weights), found
 
         results = comm.run(work)
@@ -179,35 +183,32 @@ class Trainer:
 
     def _train_graph(self, batch: Any, active: tf.Tensor, failed: tf.Tensor) -> Any:
         """`active` is 1 if this process had a batch, and `failed` if its input raised. Both are summed."""
-        optimizer, variables = self.optimizer, self.model.trainable_weights
-        assert optimizer
+        optimizer, objective, variables = (
+            self.optimizer,
+            self._objective,
+            self.model.trainable_weights,
+        )
+        assert optimizer and objective
+        update, statistics = optimizer.update_on(self._engine), Statistics(self._comm, self.model)
 
-        def work(x: Any, y: Any, weights: Any) -> ReducedGradients:
+        def work(x: Any, y: Any, weights: Any) -> WorkerStep:
             samples = tf.cast(batches.size_of(x), tf.float32)
             with tf.GradientTape() as tape:
-                loss = self._summed_loss(y, self._forward(x, training=True), weights, samples)
+                loss = objective.summed(y, self._forward(x, training=True), weights, samples)
+                loss = objective.with_penalties(loss, x, samples, optimizer.micro_batches)
                 scaled = optimizer.scale_sum(loss)
             gradients = tape.gradient(scaled, variables)
             if self._comm.size > 1:
                 gradients = _zero_unless(samples > 0, gradients)
-            numbers = [loss, active, failed]
-            reduced = reduce_gradients(self._engine, gradients, variables, samples, numbers)
-            reduced.check(optimizer.iterations, optimizer.loss_scale)
-            return reduced
+            own = optimizer.send_to_owners(self._engine, gradients, variables)
+            return update.reduce(own, samples, [loss, active, failed], statistics.changes(samples))
 
-        # Moving statistics change in the forward pass, and become NaN on an empty batch.
-        statistics = [
-            w for w in self.model.non_trainable_weights if "float" in w.dtype and w.ndim < 2
-        ]
-        before = [(copy, copy.read_value()) for w in statistics for copy in self._comm.copies(w)]
         workers, found = self._as_workers(batch, work)
-        loss, active, failed = tf.unstack(workers[0].totals, 3)
+        reduced = workers[0].reduced
+        loss, active, failed = tf.unstack(reduced.totals, 3)
         problems = tf.concat([[failed > 0], *(check.failed for check in found)], axis=0)
-        go = ~tf.reduce_any(problems)
-        optimizer.apply_reduced(self._engine, workers, go)
-        for copy, old in before:
-            copy.assign(tf.where(go & tf.math.is_finite(copy), copy, old))
-        mean = tf.math.divide_no_nan(loss, workers[0].samples)
+        update.apply(workers, ~tf.reduce_any(problems), statistics)
+        mean = tf.math.divide_no_nan(loss, reduced.samples)
         return {"loss": mean, "active": active, "failed": failed}, found
 
     def _predict_graph(self, batch: Any, active: tf.Tensor, failed: tf.Tensor) -> Any:
@@ -219,23 +220,6 @@ class Trainer:
         joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *(w[0] for w in workers))
         active, failed = tf.unstack(workers[0][1], 2)
         return {"predictions": joined, "active": active, "failed": failed}, found
-
-    def _summed_loss(self, y: Any, prediction: Any, weights: Any, samples: tf.Tensor) -> tf.Tensor:
-        """The sum, not the mean: the count of all workers' samples arrives with the all-reduce."""
-        y, prediction = tf.nest.map_structure(lambda t: tf.cast(t, tf.float32), (y, prediction))
-        if tf.is_tensor(y) and tf.is_tensor(prediction):  # [n] against [n, 1] would broadcast
-            prediction = prediction[:, tf.newaxis] if prediction.shape.rank == 1 else prediction
-            y = y[..., tf.newaxis] if prediction.shape[y.shape.rank :] == [1] else y
-        losses = tf.convert_to_tensor(self._loss(y, prediction))
-        if not losses.shape.rank:
-            raise DenseDemoError(
-                "the loss function must return a value for each sample, not their mean or sum."
-            )
-        losses = tf.reduce_mean(losses, axis=list(range(1, losses.shape.rank)))
-        if weights is not None:
-            losses *= tf.cast(tf.reshape(weights, [-1]), tf.float32)
-        extras = [tf.math.multiply_no_nan(tf.reduce_sum(e), samples) for e in self.model.losses]
-        return tf.add_n([tf.reduce_sum(losses), *extras])
 
 
 def _zero_unless(condition: tf.Tensor, gradients: list[Any]) -> list[Any]:

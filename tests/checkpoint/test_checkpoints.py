@@ -83,6 +83,27 @@ def test_init_from_goes_on_as_if_the_days_were_one_run(run):
     assert_identical(newest("ckpt"), newest("straight"))
 
 
+def test_a_checkpoints_seed_holds_for_its_tables_in_every_later_run(run):
+    import pyarrow.parquet as pq
+    import tensorflow as tf
+
+    unseen = np.arange(100, 132).reshape(8, 2, 2)
+    data.write("unseen.file", unseen, np.zeros(8), 200)
+    flags = ["--max_vocabulary_size_per_gpu=100", "--steps=2"]
+    run(*flags, "--seed=1", "--checkpoint_dir=first")
+    run(*flags, "--seed=2", "--init_from=first", "--steps=0")
+    for folder in ("first", "ckpt"):
+        assert not data.tool(
+            "predict", folder, "--data_filename=unseen.file", f"--output={folder}.parquet"
+        )
+    expected = pq.read_table("first.parquet")["logit"]
+    assert np.std(expected) > 1e-3
+    np.testing.assert_array_equal(pq.read_table("ckpt.parquet")["logit"], expected)
+    assert not data.tool("export", "ckpt", "--output=model")
+    served = tf.saved_model.load("model")
+    np.testing.assert_allclose(served.signatures["keys"](keys=unseen)["logit"], expected, atol=1e-6)
+
+
 def test_the_schedule_starts_again_after_init_from(run):
     flags = ["--optimizer=sgd", "--steps=3", "--lr_schedule=linear"]
     run(*flags, "--checkpoint_dir=today")

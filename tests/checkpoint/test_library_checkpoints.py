@@ -1,5 +1,6 @@
 """`save`, `restore` and the Keras callback."""
 
+import gc
 import os
 import shutil
 import signal
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 
 import densedemo
+from tests.support import internals
 from tests.support.checkpoints import assert_identical, contents, manifest_of, newest, steps_in
-from tests.support.processes import PLAIN_START, python
+from tests.support.processes import PLAIN_START, ROOT, python
 from tests.support.tiers import case
 
 KEYS = np.random.default_rng(0).integers(-40, 40, (24, 3))
@@ -107,6 +109,49 @@ def test_the_callback_resumes_fit_and_saves_on_a_signal(here, engine):
         fit("ckpt", 9, keras.callbacks.LambdaCallback(on_train_batch_begin=on_second))
     assert contents(newest("ckpt"))["optimizer/iterations"] == 14
     assert signal.getsignal(signal.SIGTERM) is handler
+
+
+@pytest.mark.parametrize("traceback_is_kept", [False, True])
+def test_signals_are_handed_back_when_fit_raises(here, cluster, traceback_is_kept):
+    import keras
+
+    def fail(batch, logs):
+        signal.raise_signal(signal.SIGTERM)  # it is only noted, and no step follows
+        raise KeyError("broken")
+
+    internals.use_engine("native")
+    arrived, kept = [], []
+    previous = signal.signal(signal.SIGTERM, handler := lambda number, _: arrived.append(number))
+    try:
+        try:
+            fit("ckpt", 1, keras.callbacks.LambdaCallback(on_train_batch_begin=fail))
+        except KeyError as error:
+            kept += [error] * traceback_is_kept
+        gc.collect()
+        assert len(arrived) == (not traceback_is_kept)
+        signal.raise_signal(signal.SIGTERM)
+        assert len(arrived) == 2 - traceback_is_kept
+        assert signal.getsignal(signal.SIGTERM) is handler
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def test_a_released_checkpoint_between_two_micro_batches_goes_on(engine):
+    """It has three of four batches. The rows' rate is 0, so the dense weight ends as it did then."""
+    import keras
+
+    keys, dense = keras.Input((), dtype="int64"), keras.layers.Dense(1, use_bias=False, name="out")
+    model = keras.Model(keys, dense(densedemo.Embedding(densedemo.Table("t", 1))(keys)))
+    accumulating = keras.optimizers.Adagrad(0.1, gradient_accumulation_steps=2)
+    optimizer = densedemo.Optimizer("sgd", 0.0, dense=accumulating)
+    assert densedemo.restore(ROOT / "tests/golden/v1/accumulating", model, optimizer).step == 3
+    densedemo.Trainer(model, optimizer, "mse").train_step(np.array([3, 3]), np.full(2, 4.0))
+    row, kernel, squares = float(model.layers[1](np.array([3]))[0, 0]), 1.0, 0.1
+    for label in (1.5, 3.5):
+        slope = 2 * row * (kernel * row - label)
+        squares += slope**2
+        kernel -= 0.1 * slope / np.sqrt(squares)
+    assert (int(optimizer.iterations), float(dense.kernel[0, 0])) == (2, pytest.approx(kernel))
 
 
 MEASURE = """

@@ -6,7 +6,7 @@ import pytest
 
 import densedemo
 from densedemo import DenseDemoError, Embedding, Table
-from tests.support.layers import sequence
+from tests.support.layers import one_weight_model, sequence
 
 
 def test_weights_that_do_not_fit_are_refused(engine, here):
@@ -28,3 +28,25 @@ def test_weights_that_do_not_fit_are_refused(engine, here):
         np.savez("bad.npz", **good | change)
         with pytest.raises(DenseDemoError, match=phrase):
             densedemo.load_weights(model, "bad.npz")
+
+
+@pytest.mark.parametrize("name", ["out/kernel", "t/values"])
+def test_weights_that_are_not_finite_are_not_written(engine, here, name):
+    model = one_weight_model(engine)
+    densedemo.save_weights(model, "w.npz")
+    good = (here / "w.npz").read_bytes()
+    if name == "out/kernel":
+        model.layers[1].kernel.assign([[np.nan]])
+    else:
+        engine.write(model.layers[0].tables[0], np.array([4]), np.float32([[np.inf]]))
+    with pytest.raises(DenseDemoError, match=f"{name} has values that are not finite"):
+        densedemo.save_weights(model, "w.npz")
+    assert [path.read_bytes() for path in here.iterdir()] == [good]
+
+
+def test_a_file_of_the_users_own_leaves_other_rows_and_says_so(engine, here):
+    model = one_weight_model(engine)
+    np.savez("w.npz", **{"out/kernel": [[2.0]], "t/keys": [3], "t/values": [[5.0]]})
+    with pytest.warns(UserWarning, match="keeps 9 rows that w.npz lacks"):
+        densedemo.load_weights(model, "w.npz")
+    assert model(np.array([3, 4])).numpy().tolist() == [[10], [2]]

@@ -21,14 +21,28 @@ EVERYWHERE = [
     "fit-native",
     "batch_statistics-native",
     "auc",
+    "losses_never_see_an_empty_batch-native",
+    "accumulated_checkpoint-native",
+]
+OF_PROCESSES = [
+    f"{name}-native" for name in ("moving_statistics", "drift", "refusals", "own_steps")
+]
+AS_ONE = [
+    f"as_one_worker-{kernels}-{i}-{i + 6}"
+    for i, kernels in zip(range(0, 36, 6), KERNELS * 3, strict=True)
 ]
 ALL_RULES = [f"features-{k}-{rule}" + "-all" * (rule == "sgd") for k in KERNELS for rule in RULES]
 ORDER = [f"collectives-{kernels}" for kernels in KERNELS]
 CLUSTERS = {
     ("run_sok_mirrored", 1): [*ALL_RULES, *EVERYWHERE, "fit-portable"],
-    ("run_sok_mirrored", 3): ["features-native-sgd", "features-portable-lazy_adam", *EVERYWHERE],
-    ("run_sok_mpi", 3): ["features-native-adam", ORDER[0], *EVERYWHERE],
-    ("run_sok_horovod", 3): [*ALL_RULES, ORDER[1], *EVERYWHERE],
+    ("run_sok_mirrored", 3): [
+        "features-native-sgd",
+        "features-portable-lazy_adam",
+        *EVERYWHERE,
+        AS_ONE[1],
+    ],
+    ("run_sok_mpi", 3): ["features-native-adam", ORDER[0], *EVERYWHERE, *OF_PROCESSES, *AS_ONE[:4]],
+    ("run_sok_horovod", 3): [*ALL_RULES, ORDER[1], *EVERYWHERE, *OF_PROCESSES, *AS_ONE[4:]],
 }
 USUAL = {
     ("run_sok_mirrored", 1): ["features-native-sgd-all", "features-portable-adagrad"],
@@ -37,6 +51,7 @@ USUAL = {
         "exchange-native",
         "fit-native",
         "batch_statistics-native",
+        "accumulated_checkpoint-native",
     ],
     ("run_sok_mpi", 3): [
         "features-native-adam",
@@ -45,6 +60,9 @@ USUAL = {
         "failures-portable",
         "fit-native",
         "auc",
+        "losses_never_see_an_empty_batch-native",
+        *OF_PROCESSES,
+        AS_ONE[0],
     ],
 }
 
@@ -65,7 +83,7 @@ def checked(request, tmp_path_factory):
         checks = [p["check"] for p in selected if (p["runner"], p["workers"]) == (runner, workers)]
         script = ["-m", "tests.support.library_checks", folder, *checks]
         try:
-            start(runner, workers, *script, timeout=550)
+            start(runner, workers, *script, timeout=900)
         except AssertionError as error:  # returned, so that the next check does not launch again
             return folder, checks, str(error)[-6000:] or "it failed without a word"
         return folder, checks, None
@@ -82,6 +100,7 @@ def checked(request, tmp_path_factory):
     ],
 )
 @pytest.mark.xdist_group("library")
+@pytest.mark.timeout(1000)
 def test_on_every_process(checked, runner, workers, check):
     folder, checks, failure = checked(runner, workers)
     processes = 1 if runner == "run_sok_mirrored" else workers

@@ -166,6 +166,25 @@ def test_learned_weights_get_tensorflows_gradient(engine, combiner, width):
     np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda: tf.ragged.constant([[1.0], [2.0, 3.0]]),  # as many in all
+        lambda: tf.ragged.constant([[1.0, 2.0], []]),
+        lambda: tf.ragged.constant([[1.0, 2.0], [3.0, 4.0]]),
+        lambda: tf.SparseTensor([[0, 0], [1, 0], [1, 1]], [1.0, 2.0, 3.0], [2, 2]),
+    ],
+)
+@pytest.mark.parametrize("width", [2, 16])
+def test_weights_must_lie_where_their_keys_do(engine, weights, width):
+    keys, weights = tf.ragged.constant([[1, 2], [3]], tf.int64), weights()
+    keys = keys.to_sparse() if isinstance(weights, tf.SparseTensor) else keys
+    layer = Embedding(Table("t", width), "sum")
+    for call in (layer, tf.function(layer)):
+        with pytest.raises((DenseDemoError, tf.errors.InvalidArgumentError), match="in each bag"):
+            call(keys, weights=weights)
+
+
 def shared_model():
     items = Table("items", 4)
     last = keras.Input((), dtype="int64", name="last")
@@ -202,8 +221,7 @@ def test_a_keras_file_holds_the_rows(engine, here):
     )
     assert history.history["loss"][-1] < history.history["loss"][0]
     model.save("model.keras")
-    with pytest.warns(UserWarning, match="optimizer state of sharded tables"):
-        loaded = keras.saving.load_model("model.keras")
+    loaded = keras.saving.load_model("model.keras")
     np.testing.assert_array_equal(loaded(shared_batch()), model(shared_batch()))
     assert loaded.optimizer.get_config() == model.optimizer.get_config()
 

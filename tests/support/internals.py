@@ -87,14 +87,15 @@ def step_on_all_workers(engine, layer, optimizer, gradients_of):
     """`gradients_of(rank)` looks keys up on that worker, and returns the layer's gradients."""
     import tensorflow as tf
 
-    from densedemo.embedding.reduction import reduce_gradients
-
     def work():
-        gradients = gradients_of(engine.comm.rank())
-        return reduce_gradients(engine, gradients, layer.trainable_weights, tf.constant(1.0))
+        own = optimizer.send_to_owners(
+            engine, gradients_of(engine.comm.rank()), layer.trainable_weights
+        )
+        return update.reduce(own, tf.constant(1.0))
 
     optimizer.prepare(layer.trainable_weights, engine)
-    optimizer.apply_reduced(engine, engine.comm.run(work), tf.constant(True))
+    update = optimizer.update_on(engine)
+    update.apply(engine.comm.run(work), tf.constant(True))
 
 
 def pretended_cluster(gpus=(), table_device="auto"):

@@ -3,6 +3,7 @@
 Every process runs them all. A failure ends the job with its traceback; each pass is noted in FOLDER.
 """
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 
 import densedemo
 from densedemo.hashing import initial_values
-from tests.support import bags, graphs, internals
+from tests.support import bags, graphs, internals, whole_batch
 
 cluster = densedemo.init().comm
 FOLDER = Path(sys.argv[1])
@@ -108,7 +109,9 @@ def check_exchange(engine, shapes, wanted):
     )
 
     def first(table, keys):
-        return initial_values(np.array(keys, np.int64), table.width, engine.seed_of(table), 0.05)
+        return initial_values(
+            np.array(keys, np.int64), table.width, engine.initializer_of(table).stream, 0.05
+        )
 
     def upstream(feature, rank):
         t, keys = wanted[feature]
@@ -181,7 +184,9 @@ def uneven_dataset():
 
 def assert_trained_by_sgd(engine, model, start, batches, losses=None):
     (table,) = model.layers[1].tables
-    rows = initial_values(np.arange(9), 2, engine.seed_of(table), 0.05).astype(np.float64)
+    rows = initial_values(np.arange(9), 2, engine.initializer_of(table).stream, 0.05).astype(
+        np.float64
+    )
     kernel, bias, expected = start["out/kernel"][:, 0].astype(np.float64), 0.0, []
     for keys in batches:
         errors = rows[keys] @ kernel + bias - np.sin(keys)
@@ -235,14 +240,15 @@ def failures(kernels):
     """What one process meets is raised in all, and the failed step changes nothing."""
     use(kernels)
     last = cluster.process_index == cluster.process_count - 1
-    model = tiny_model(densedemo.Embedding([densedemo.Table("a0", 2, rows=9)]))
+    tables = [densedemo.Table("a0", 2, rows=9), densedemo.Table("grows", 2)]
+    model = tiny_model(densedemo.Embedding(tables))
     trainer = densedemo.Trainer(model, densedemo.Optimizer("adam", 0.1), "mse")
     trainer.train_step(np.arange(6), np.ones(6))
     before = weights_of(model)
     with pytest.raises(densedemo.DenseDemoError, match="key -4 is outside table 'a0'"):
-        trainer.train_step(np.array([1, 2, -4 if last else 3]), np.ones(3))
+        trainer.train_step(np.array([7, 2, -4 if last else 3]), np.ones(3))
     with pytest.raises(densedemo.DenseDemoError, match="not finite at step 1"):
-        trainer.train_step(np.arange(3), np.array([0, 0, np.nan if last else 0]))
+        trainer.train_step(np.arange(6, 9), np.array([0, 0, np.nan if last else 0]))
     for name, array in weights_of(model).items():
         np.testing.assert_array_equal(array, before[name])
 
@@ -267,6 +273,127 @@ def batch_statistics(kernels):
     assert len(list(trainer.train(uneven_dataset()[0]))) == 3
     assert np.isfinite([weight.numpy() for weight in norm.weights]).all()
     assert (norm.gamma.numpy() != 1).all()
+
+
+def as_one_worker(kernels, first, last):
+    """`fit` and `Trainer`, on uneven and empty parts, equal plain Keras on the whole batch."""
+    for number in range(int(first), int(last)):
+        whole_batch.check(use(kernels), whole_batch.draw_case(number), number)
+
+
+def moving_statistics(kernels):
+    """Under `fit` too, an empty batch brings in no NaN, and the moving mean is the whole batch's."""
+    use(kernels)
+    _, whole = uneven_dataset()
+    for eager in (False, True):
+        keys, norm = keras.Input((), dtype="int64"), keras.layers.BatchNormalization(momentum=0.5)
+        early = norm(keras.ops.cast(keys[:, None], "float32"))  # before any lookup
+        vectors = densedemo.Embedding(densedemo.Table("t", 1))(keras.ops.cast(early[:, 0], "int64"))
+        model = keras.Model(keys, vectors + early)
+        model.compile(densedemo.Optimizer("sgd", 0.1), "mse", run_eagerly=eager)
+        model.fit(densedemo.same_length(uneven_dataset()[0]), verbose=0, shuffle=False)
+        expected = sum(batch.mean() * 0.5 ** (3 - i) for i, batch in enumerate(whole))
+        assert norm.moving_mean.numpy() == pytest.approx([expected], rel=1e-5)
+        assert np.isfinite([weight.numpy() for weight in norm.weights]).all()
+
+
+def losses_never_see_an_empty_batch(kernels):
+    def in_batch_softmax(_, vectors):
+        scores = vectors @ tf.transpose(vectors)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(tf.shape(scores)[0]), scores)
+
+    use(kernels)
+    model = tiny_model(layer_of("a", 1))
+    trainer = densedemo.Trainer(model, densedemo.Optimizer("sgd"), in_batch_softmax)
+    assert np.isfinite(losses := list(trainer.train(uneven_dataset()[0]))).all()
+    assert len(losses) == 3
+
+
+def drift(kernels):
+    """Processes whose rates or dense weights have parted are stopped, all at the same step."""
+    use(kernels)
+    model, optimizer = tiny_model(layer_of("a", 1)), densedemo.Optimizer("sgd", 0.1)
+    trainer, batch = densedemo.Trainer(model, optimizer, "mse"), (np.arange(3), np.ones(3))
+    trainer.train_step(*batch)
+    optimizer.learning_rate = 0.1 if cluster.is_first else 0.09
+    with pytest.raises(densedemo.DenseDemoError, match="learning rates differ at step 1"):
+        trainer.train_step(*batch)
+    optimizer.learning_rate = 0.1
+    model.layers[-1].bias.assign_add([0.0 if cluster.is_first else 0.01])
+    with pytest.raises(densedemo.DenseDemoError, match="dense weights differ at step 16"):
+        list(trainer.train([batch] * 20))
+
+
+def refusals(kernels):
+    """What cannot be made to equal one worker is refused, or at least named."""
+    use(kernels)
+    keys, last = np.arange(4), cluster.process_index == cluster.process_count - 1
+    frozen = tiny_model(densedemo.Embedding([densedemo.Table("a", 2)], trainable=False))
+    frozen.compile("sgd", "mse")
+    with pytest.raises(densedemo.DenseDemoError, match="another model in each process"):
+        frozen.fit(keys, np.ones(4), verbose=0)
+    two = keras.Model(frozen.input, [frozen.output, frozen.output * 2])
+    two.compile(densedemo.Optimizer(), ["mse", keras.losses.MeanSquaredError("sum")])
+    with pytest.raises(densedemo.DenseDemoError, match="mix the reductions mean and sum"):
+        two.fit(keys, [np.ones(4)] * 2, verbose=0)
+    with pytest.raises(densedemo.DenseDemoError, match="only this process's rows"):
+        tf.train.Checkpoint(frozen).save(FOLDER / "never")
+    own = cluster.gather_arrays(np.frombuffer(pickle.dumps(frozen.get_weights()), np.uint8))
+    with pytest.raises(densedemo.DenseDemoError, match=r"only the rows of table 'a' that process"):
+        frozen.set_weights(pickle.loads(own[cluster.process_index - 1].tobytes()))
+
+    bags_of = densedemo.Embedding(densedemo.Table("b", 2), "sum")
+    weights = tf.ragged.constant([[1.0], [1.0, 1.0]] if last else [[1.0, 1.0], [1.0]])
+    with pytest.raises(densedemo.DenseDemoError, match="as many in each bag"):
+        bags_of(tf.ragged.constant([[1, 2], [3]]), weights=weights)
+
+
+def own_steps(kernels):
+    """A program's own loop with a frozen layer, and a model's own `train_step`, weigh by samples."""
+    use(kernels)
+    parts = [np.arange(1 + 3 * p) for p in range(cluster.process_count)]
+    keys, whole = parts[cluster.process_index], np.concatenate(parts)
+    model = tiny_model(densedemo.Embedding([densedemo.Table("a", 2)], trainable=False))
+    model.layers[-1].kernel.assign(np.zeros((2, 1)))
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean((model(keys)[:, 0] - keys) ** 2)
+    weights = model.trainable_weights
+    densedemo.Optimizer("sgd", 0.5).apply(tape.gradient(loss, weights), weights)
+    assert model.layers[-1].bias.numpy() == pytest.approx([whole.mean()])
+
+    class Own(keras.Model):
+        def train_step(self, data):
+            super().train_step(data)
+            self.labels.update_state(data[1])
+            return self.get_metrics_result()
+
+    own = Own(model.input, model.output)
+    own.labels = keras.metrics.Sum(name="labels")
+    own.compile(densedemo.Optimizer("sgd", 0.0), "mse")
+    logs = own.fit(keys, keys.astype(np.float32), verbose=0).history
+    expected = np.mean((model(whole)[:, 0] - whole) ** 2)
+    assert (logs["loss"], logs["labels"]) == (pytest.approx([expected]), [whole.sum()])
+
+
+def accumulated_checkpoint(kernels):
+    """Gradients that wait for their step survive a checkpoint, on any workers."""
+
+    def train(batches, restore=False):
+        use(kernels)
+        model = tiny_model(layer_of("a", 2))
+        dense = keras.optimizers.Adam(0.1, gradient_accumulation_steps=3)
+        optimizer = densedemo.Optimizer("lazy_adam", 0.1, dense=dense, global_clipnorm=0.5)
+        if restore:
+            assert densedemo.restore(FOLDER / "accumulated", model, optimizer).step == 4
+        list(densedemo.Trainer(model, optimizer, "mse").train(batches))
+        return model, optimizer
+
+    keys = [np.arange(i, 2 * i + 3 + cluster.process_index) for i in range(6)]
+    batches = [(each, np.sin(each)) for each in keys]
+    densedemo.save(FOLDER / "accumulated", *train(batches[:4]))
+    resumed, whole = weights_of(train(batches[4:], True)[0]), weights_of(train(batches)[0])
+    for name, array in whole.items():
+        np.testing.assert_allclose(resumed[name], array, atol=1e-6, err_msg=name)
 
 
 def unequal_fit():

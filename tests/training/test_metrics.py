@@ -1,8 +1,9 @@
-"""The ranking metrics."""
+"""The metrics, in one process."""
 
 import numpy as np
 import pytest
 
+from densedemo import AUC, DenseDemoError
 from densedemo.training.metrics import RankingMetrics
 
 
@@ -15,3 +16,11 @@ def test_ranking_loses_ties(cluster):
     assert metrics.result(cluster) == pytest.approx(
         {"hr_at_10": 3 / 4, "ndcg_at_10": (1 + 1 / 2 + 1 / np.log2(11)) / 4}
     )
+
+
+def test_auc_takes_one_column(cluster):
+    auc, labels = AUC(), np.eye(3)
+    with pytest.raises(DenseDemoError, match=r"labels have shape \(3, 3\).*each column"):
+        auc.update(labels, labels)
+    auc.update(labels[:, 0], np.array([[2.0], [1.0], [3.0]]))
+    assert auc.result() == 0.5

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from densedemo import Embedding, Optimizer, Table, Trainer
-from tests.support.layers import rows_of, sequence
+from tests.support.layers import one_weight_model, rows_of, sequence
 
 
 def test_loss_scaling_skips_steps_that_overflow_and_then_trains(engine):
@@ -80,3 +80,11 @@ def test_fit_reports_a_bad_key_and_a_full_table(engine):
         with pytest.raises(tf.errors.InvalidArgumentError, match=phrase):
             model.fit(np.arange(4), np.ones(4), verbose=0)
         assert not model.layers[1].bias.numpy().any()
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean_with_sample_weight"])
+def test_a_reduction_other_than_the_mean_is_named_and_not_followed(engine, reduction):
+    model, loss = one_weight_model(engine), keras.losses.MeanSquaredError(reduction)
+    with pytest.warns(UserWarning, match=f"ignores reduction='{reduction}'"):
+        trainer = Trainer(model, Optimizer("sgd", 0.01), loss, run_eagerly=True)
+    assert trainer.train_step(np.full(4, 3), np.zeros(4), np.full(4, 0.5)) == pytest.approx(0.5)

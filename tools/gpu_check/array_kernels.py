@@ -62,6 +62,10 @@ class ArrayShard(Shard):
     def clear(self) -> None:
         self._core.run("clear", self.handle)
 
+    def reseed(self, spec: ShardSpec) -> None:
+        self._core.run("reseed", self.handle, spec.seed, c_float(spec.unit))
+        self.spec = spec
+
     def row_count(self) -> int:
         count = c_int64()
         self._core.run("row_count", self.handle, ctypes.byref(count))

@@ -1,7 +1,7 @@
 """What the layer, the optimizer and checkpoints ask of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic
 from weakref import WeakKeyDictionary
 
@@ -14,11 +14,11 @@ from densedemo.embedding import checks, pooling
 from densedemo.embedding.kernels.interface import Kernels
 from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.placement.row_wise import RowWise
-from densedemo.embedding.request import Lookup, Request, RowGradients, Rows
+from densedemo.embedding.request import KeyGradients, Lookup, Request, RowGradients, Rows
 from densedemo.embedding.rules import Rule
-from densedemo.embedding.table import Table
+from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
-from densedemo.hashing import salt
+from densedemo.hashing import initial_values
 from densedemo.runtime.host import machine
 
 # An engine's own kinds of these records, which its callers only hand back to it.
@@ -46,14 +46,22 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         self.placement: Placement = RowWise(comm.size)
         self.local_owners = comm.local_ranks
         self.rules: WeakKeyDictionary[Table, Rule] = WeakKeyDictionary()  # of attached tables
+        self._restored: WeakKeyDictionary[Table, Initializer] = WeakKeyDictionary()
 
     def state_of(self, table: Table) -> dict[str, int]:
         """The names and widths of the table's matrices of optimizer state."""
         return self.rules[table].state(table.width) if table in self.rules else {}
 
-    def seed_of(self, table: Table) -> int:
-        """What `hashing.initial_values` needs to give this table's rows."""
-        return salt(self.seed, "table", table.name)
+    def initializer_of(self, table: Table) -> Initializer:
+        return self._restored.get(table) or Initializer.of(self.seed, table.name, table.init_scale)
+
+    def reseed(self, table: Table, initializer: Initializer) -> None:
+        """Gives a restored table the initial values that it was trained with. Rows stay as they are."""
+        self._restored[table] = initializer
+
+    def initial_values(self, table: Table, keys: np.ndarray) -> np.ndarray:
+        initializer = self.initializer_of(table)
+        return initial_values(keys, table.width, initializer.stream, initializer.scale)
 
     def check_fits(self, tables: Sequence[Table], rule: Rule | None = None) -> None:
         """Refuses fixed tables that, with their optimizer state, exceed this host's memory.
@@ -119,6 +127,18 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         """Steps one worker's rows once, by `scale` times their summed gradients. `step` is from 1."""
 
     @abstractmethod
+    def discard(self, arrived: Sequence[GradientsT]) -> None:
+        """In place of `update`, for a step that failed: removes the rows that it created."""
+
+    def gradients_by_key(self, arrived: GradientsT) -> dict[Table, KeyGradients]:
+        """For the options that need gradients before the update. Keys may repeat."""
+        raise DenseDemoError(f"the {self.name} engine cannot clip or accumulate gradients.")
+
+    def from_keys(self, local_index: int, gradients: Mapping[Table, KeyGradients]) -> GradientsT:
+        """The reverse, for distinct keys of one of `local_owners`."""
+        raise NotImplementedError
+
+    @abstractmethod
     def row_counts(self, table: Table) -> list[int]:
         """The rows held by each of `local_owners`."""
 
@@ -135,38 +155,41 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     def write(self, table: Table, keys: np.ndarray, *matrices: np.ndarray) -> None:
         """Stores values, and state if given, for those of these distinct, valid keys owned here."""
 
+    def erase(self, table: Table, keys: np.ndarray) -> None:
+        """These keys read their initial values again. A growing table drops their rows."""
+        self.write(table, keys, self.initial_values(table, keys))
+
     @abstractmethod
     def clear(self, table: Table) -> None:
         """Returns the table and its optimizer state to how they were before any training."""
 
+    def read_own(self, table: Table, state: bool = False) -> Rows:
+        """All rows that this process holds, in no particular order."""
+        widths = [table.width, *(self.state_of(table).values() if state else [])]
+        pieces = [[np.zeros(0, np.int64), *(np.zeros((0, n), np.float32) for n in widths)]]
+        for i in range(len(self.local_owners)):
+            pieces += ([keys, *matrices] for keys, matrices in self.read(table, i, state))
+        keys, *matrices = map(np.concatenate, zip(*pieces, strict=True))
+        return keys, matrices
+
     def read_whole(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """All keys, ascending, and their values, in the first process; none in the others."""
-        nothing = np.zeros(0, np.int64), np.zeros((0, table.width), np.float32)
-        workers = range(len(self.local_owners))
-        pieces = [(keys, values) for i in workers for keys, (values,) in self.read(table, i)]
+        own_keys, (own_values,) = self.read_own(table)
         keys, values = (
-            np.concatenate([empty, *self.comm.gather_arrays(np.concatenate(parts), True)])
-            for empty, parts in zip(nothing, zip(nothing, *pieces, strict=True), strict=True)
+            np.concatenate([own[:0], *self.comm.gather_arrays(own, first_only=True)])
+            for own in (own_keys, own_values)
         )
         order = np.argsort(keys)
         return keys[order], values[order]
 
-    def load(self, table: Table, keys: np.ndarray, values: np.ndarray) -> None:
-        """`write`, for rows that come from a user."""
-        if (
-            keys.ndim != 1
-            or keys.dtype.kind not in "iu"
-            or values.shape != (len(keys), table.width)
-        ):
-            raise DenseDemoError(
-                f"table {table.name!r} takes n integer keys and values of shape (n, {table.width}), "
-                f"not {keys.dtype} keys {keys.shape} and values {values.shape}."
-            )
-        keys = keys.astype(np.int64)
-        if len(np.unique(keys)) < len(keys):
-            raise DenseDemoError(f"the rows given for table {table.name!r} repeat a key.")
-        check_keys_fit(table, keys)
-        self.write(table, keys, values.astype(np.float32, copy=False))
+    def keep_only(self, table: Table, keys: np.ndarray) -> None:
+        """Erases every other key."""
+        self.erase(table, np.setdiff1d(self.keys_held(table), keys, assume_unique=True))
+
+    def keys_held(self, table: Table) -> np.ndarray:
+        """The keys that have a row in this process."""
+        pieces = [keys for i in range(len(self.local_owners)) for keys, _ in self.read(table, i)]
+        return np.concatenate([np.zeros(0, np.int64), *pieces])
 
 
 def check_keys_fit(table: Table, keys: np.ndarray) -> None:

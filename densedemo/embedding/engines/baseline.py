@@ -23,7 +23,6 @@ from densedemo.embedding.request import Lookup, Request, RowGradients, Rows, tab
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-from densedemo.hashing import initial_values
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,8 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
     def _check_keys(self, requests: Sequence[Request]) -> None:
         bounds = tf.stack([[int64_ops.reduce_min(r.keys), tf.reduce_max(r.keys)] for r in requests])
         checks.report_keys_outside([r.table for r in requests], self.comm.all_gather(bounds))
+        if flags := checks.misfit_flags(requests):
+            checks.report_misfits(requests, self.comm.all_gather(tf.stack(flags)))
 
     def attach(self, table: Table, rule: Rule) -> None:
         assert rule.in_keras
@@ -100,6 +101,9 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
             optimizer.iterations.assign(step - 1)
             optimizer.apply([gradient], [variable])
 
+    def discard(self, arrived: Sequence[StockGradients]) -> None:
+        """Its tables are fixed, so no step creates a row."""
+
     def row_counts(self, table: Table) -> list[int]:
         return [len(self._own(table))]
 
@@ -116,7 +120,7 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
 
     def clear(self, table: Table) -> None:
         for keys in self._own_keys(table):
-            values = initial_values(keys, table.width, self.seed_of(table), table.init_scale)
+            values = self.initial_values(table, keys)
             state = [
                 np.full_like(values, self.rules[table].state_fill) for _ in self.state_of(table)
             ]

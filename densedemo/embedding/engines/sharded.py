@@ -1,6 +1,6 @@
 """The sharded engine: it holds this process's shards, and takes each lookup through `stages.py`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -13,10 +13,10 @@ from densedemo.embedding.engines.base import Engine, rows_per_piece
 from densedemo.embedding.kernels.choice import choose_kernels
 from densedemo.embedding.kernels.interface import Shard, ShardSpec
 from densedemo.embedding.kernels.portable.lookup import PortableKernels
-from densedemo.embedding.request import Request, Rows, tables_in
+from densedemo.embedding.request import KeyGradients, Request, Rows, tables_in
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.stages import LocalVectors, ReturnedVectors, ShardGradients, Stages
-from densedemo.embedding.table import Table
+from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
 
 ShardedLookup = ReturnedVectors | LocalVectors
@@ -35,6 +35,8 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         self.dense_kernels = None if comm.devices.gpus and comm.devices.tables_on_host else chosen
         self._stages = Stages(comm, self.placement, chosen, self.dense_kernels or PortableKernels())
         self._shards: WeakKeyDictionary[Table, list[Shard]] = WeakKeyDictionary()
+        # Counts what may create, remove or renumber rows, as it is traced or run eagerly.
+        self._version = 0
 
     def lookup(self, requests: Sequence[Request], training: bool, wire: tf.DType) -> ShardedLookup:
         stages, tables = self._stages, tables_in(requests)
@@ -42,9 +44,10 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
             self.check_fits(tables)
         shards = [self._shards_of(table)[self.comm.local_index()] for table in tables]
         if self.comm.size == 1 and self.dense_kernels and self._kernels.suits_local(tables):
-            return stages.gather_locally(requests, shards)
+            return replace(stages.gather_locally(requests, shards), version=self._version)
         keys = stages.exchange_keys(requests, training)
-        return stages.return_vectors(stages.gather(keys, shards), wire)
+        lookup = stages.return_vectors(stages.gather(keys, shards), wire)
+        return replace(lookup, version=self._version)
 
     def unpooled(self, lookup: ShardedLookup, i: int) -> tf.Tensor:
         if isinstance(lookup, ReturnedVectors):
@@ -56,6 +59,8 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         return self._kernels.bag_factors(request)
 
     def return_gradients(self, lookup: ShardedLookup, gradients: list[tf.Tensor]) -> ShardGradients:
+        if lookup.version != self._version:
+            lookup = self._stages.find_again(lookup)
         if isinstance(lookup, ReturnedVectors):
             return self._stages.return_gradients(lookup, gradients)
         return self._stages.keep_gradients(lookup, gradients)
@@ -70,6 +75,25 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
     ) -> None:
         rate = rule.rate_at(tf.math, rate, tf.cast(step, tf.float32))
         self._stages.update(arrived, rule, rate, scale)
+        self._version += 1
+
+    def discard(self, arrived: Sequence[ShardGradients]) -> None:
+        self._stages.discard(arrived)
+        self._version += 1
+
+    def gradients_by_key(self, arrived: ShardGradients) -> dict[Table, KeyGradients]:
+        return dict(zip(arrived.tables, arrived.by_key(), strict=True))
+
+    def from_keys(
+        self, local_index: int, gradients: Mapping[Table, KeyGradients]
+    ) -> ShardGradients:
+        shards = [self._shards_of(table)[local_index] for table in gradients]
+        return self._stages.from_keys(gradients, shards)
+
+    def reseed(self, table: Table, initializer: Initializer) -> None:
+        super().reseed(table, initializer)
+        for i, shard in enumerate(self._shards.get(table, [])):
+            shard.reseed(self._spec(table, i))
 
     def attach(self, table: Table, rule: Rule) -> None:
         for shard in self._shards_of(table):
@@ -87,6 +111,7 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
 
     def write(self, table: Table, keys: np.ndarray, *matrices: np.ndarray) -> None:
         step = rows_per_piece(table)
+        self._version += 1
         for owner, shard in zip(self.local_owners, self._shards_of(table), strict=True):
             mine = np.flatnonzero(self.placement.owner_of(keys) == owner)
             for piece in np.split(mine, range(step, len(mine), step)):
@@ -95,20 +120,35 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
                 if refused is not None:
                     raise DenseDemoError(checks.refusal(table, refused))
 
+    def erase(self, table: Table, keys: np.ndarray) -> None:
+        if table.rows:
+            return super().erase(table, keys)
+        self._version += 1
+        for shard in self._shards_of(table):
+            with tf.device(shard.spec.device):
+                shard.erase(keys)
+        return None
+
     def clear(self, table: Table) -> None:
+        self._version += 1
         for shard in self._shards.get(table, []):
             shard.clear()
 
     def _shards_of(self, table: Table) -> list[Shard]:
         """This process's shards of a table, allocated at its first use."""
 
-        def allocate(owner: int, device: str) -> Shard:
-            spec = ShardSpec.of(table, self.placement, owner, self.seed_of(table), device)
+        def allocate() -> list[Shard]:
+            specs = [self._spec(table, i) for i in range(len(self.local_owners))]
             with checks.memory_for(f"table {table.name!r}"):
-                return self._kernels.new_shard(spec)
+                return list(map(self._kernels.new_shard, specs))
 
         if table not in self._shards:
             self.check_fits([table])
-            places = self.local_owners, self.comm.devices.table_names
-            self._shards[table] = outside_scopes(lambda: list(map(allocate, *places)))
+            self._shards[table] = outside_scopes(allocate)
         return self._shards[table]
+
+    def _spec(self, table: Table, local_index: int) -> ShardSpec:
+        owner, device = self.local_owners[local_index], self.comm.devices.table_names[local_index]
+        initializer = self.initializer_of(table)
+        scaled = replace(table, init_scale=initializer.scale)
+        return ShardSpec.of(scaled, self.placement, owner, initializer.stream, device)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding import checks
+from densedemo.embedding.kernels import buffers
 from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, Shard, ShardSpec
 from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.request import Refusal, Request, Rows
@@ -60,6 +61,10 @@ class CompiledShard(Shard):
     def clear(self) -> None:
         self._ops.clear(self.handle)
 
+    def reseed(self, spec: ShardSpec) -> None:
+        self._ops.reseed(self.handle, np.int64(spec.seed), spec.unit)
+        self.spec = spec
+
     def row_count(self) -> int:
         return int(self._ops.row_count(self.handle))
 
@@ -79,7 +84,7 @@ class CompiledShard(Shard):
             self._ops.write(self.handle, number, rows, values)
         return None
 
-    def erase(self, keys: np.ndarray) -> None:
+    def erase(self, keys: tf.Tensor) -> None:
         self._ops.erase(self.handle, keys)
 
 
@@ -157,6 +162,14 @@ class CompiledKernels(Kernels):
             keys, tables = [r.keys for r in asked.requests], _table_of(asked.requests, asked.tables)
             rows, refusals = self._ops.local_claim(keys=keys, table_of=tables, **inputs)
         return rows, refusals
+
+    def missing_keys(self, asked: Received | Local, found: Any) -> list[tf.Tensor]:
+        if isinstance(asked, Received):
+            keys, rows = (buffers.by_table(flat, asked.counts) for flat in (asked.keys, found))
+        else:
+            keys = buffers.join_by_table(asked.requests, [r.keys for r in asked.requests])
+            rows = buffers.join_by_table(asked.requests, found)
+        return [tf.gather(k, tf.where(r < 0)[:, 0]) for k, r in zip(keys, rows, strict=True)]
 
     def update(
         self,

@@ -56,7 +56,7 @@ class ShardSpec:
 
 
 class Shard(ABC):
-    """One worker's rows of one table. These methods run eagerly."""
+    """One worker's rows of one table. These methods run eagerly, and `erase` in a graph too."""
 
     spec: ShardSpec
 
@@ -66,6 +66,10 @@ class Shard(ABC):
     @abstractmethod
     def clear(self) -> None:
         """Returns to the untrained table, in place: traced steps refer to this shard."""
+
+    @abstractmethod
+    def reseed(self, spec: ShardSpec) -> None:
+        """Takes a spec that differs in its initial values alone. Rows stay as they are."""
 
     @abstractmethod
     def row_count(self) -> int: ...
@@ -79,7 +83,7 @@ class Shard(ABC):
         """Takes distinct keys. If it refuses, it has written nothing."""
 
     @abstractmethod
-    def erase(self, keys: np.ndarray) -> None:
+    def erase(self, keys: Tensor) -> None:
         """Removes rows of a growing table. Others take their numbers, so call it between steps."""
 
 
@@ -155,6 +159,10 @@ class Kernels(ABC):
 
         Returns the rows, and a float32 matrix with a 1 for each table and `Refusal` that it met.
         """
+
+    def missing_keys(self, asked: Any, found: RowNumbers) -> list[Tensor]:
+        """For each shard, the keys that `serve` found no row for. Some may repeat."""
+        raise NotImplementedError
 
     @abstractmethod
     def update(

@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from densedemo.comm.base import Communicator
-from densedemo.embedding.layer import answered_by
 from densedemo.embedding.request import Request
+from densedemo.embedding.stand_in import answered_by
 from densedemo.training.inputs import batches
 
 

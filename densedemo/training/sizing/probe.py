@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.features import OUTPUT_NAME
-from densedemo.embedding.layer import answered_by
 from densedemo.embedding.request import Request
+from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.table import Table
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.training.inputs import batches, feeding

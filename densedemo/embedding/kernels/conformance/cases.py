@@ -1,11 +1,12 @@
 """The cases. Each takes a set of kernels and seeded inputs, and raises if it finds a fault."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
-from numpy.testing import assert_array_equal, assert_raises_regex
+from numpy.testing import assert_array_equal
 
 from densedemo.embedding.kernels.conformance import reference
 from densedemo.embedding.kernels.conformance.inputs import (
@@ -22,7 +23,6 @@ from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request
 from densedemo.embedding.rules import RULES, Sgd
 from densedemo.embedding.table import Table
-from densedemo.errors import DenseDemoError
 from densedemo.hashing import initial_values
 
 Case = Callable[[Subject, Draw], None]
@@ -192,11 +192,23 @@ def write_clear_and_reset(subject: Subject, draw: Draw) -> None:
     _train(job, draw, pools, 20)
 
 
+@_case(Cost.QUICK)
+def reseed(subject: Subject, draw: Draw) -> None:
+    """Rows stay, and what starts from then on has the new initial values."""
+    pools = {Table("growing", 6): np.arange(60), Table("fixed", 5, rows=60): np.arange(60)}
+    job = Job(subject, list(pools), 0, "adagrad")
+    _train(job, draw, pools, 10)
+    for table, whole in job.whole.items():
+        (shard,), wider = job.shards[table], replace(table, init_scale=0.5)
+        whole.table, whole.stream = wider, 2**64 - 5
+        shard.reseed(ShardSpec.of(wider, RowWise(1), 0, whole.stream, subject.device))
+        if table.rows:
+            shard.clear()
+            whole.clear()
+    _train(job, draw, pools, 30)
+
+
 def _erase(job: Job, table: Table, keys: np.ndarray) -> None:
-    if job.kernels.name == "portable":
-        with assert_raises_regex(DenseDemoError, "native or cuda"):
-            job.shards[table][0].erase(keys)
-        return
     for shard in job.shards[table]:
         shard.erase(keys)
     job.whole[table].keep(~np.isin(job.whole[table].keys, keys))

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from densedemo.comm import int64_ops
 from densedemo.embedding import pooling
+from densedemo.embedding.kernels import buffers
 from densedemo.embedding.kernels.interface import Kernels, Received, Route, Shard, ShardSpec
 from densedemo.embedding.kernels.portable.shard import PortableShard
 from densedemo.embedding.placement.base import Placement
@@ -35,30 +36,6 @@ def _split_like(joined: tf.Tensor, parts: Sequence[tf.Tensor]) -> list[tf.Tensor
     return list(
         int64_ops.split(joined, tf.stack([_length(part) for part in parts]), num=len(parts))
     )
-
-
-def _by_table(flat: tf.Tensor, sizes: tf.Tensor) -> list[tf.Tensor]:
-    """From the exchange's order to one vector for each table. `sizes` is [workers, tables]."""
-    workers, tables = sizes.shape
-    if tables == 1:
-        return [flat]
-    pieces = int64_ops.split(flat, tf.reshape(sizes, [-1]), num=workers * tables)
-    return [tf.concat(pieces[table::tables], axis=0) for table in range(tables)]
-
-
-def _by_worker(tensors: list[tf.Tensor], counts: tf.Tensor) -> tf.Tensor:
-    """From a tensor for each table, with `counts` rows for each worker, to the exchange's order."""
-    workers, tables = counts.shape
-    if workers == 1 or tables == 1:
-        return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
-    columns = zip(tensors, tf.unstack(counts, axis=1), strict=True)
-    pieces = [int64_ops.split(tensor, rows, num=workers) for tensor, rows in columns]
-    return tf.concat([tf.reshape(p[w], [-1]) for w in range(workers) for p in pieces], axis=0)
-
-
-def _matrices(flat: tf.Tensor, counts: tf.Tensor, widths: list[int]) -> list[tf.Tensor]:
-    vectors = _by_table(flat, counts * widths)
-    return [tf.reshape(v, [-1, width]) for v, width in zip(vectors, widths, strict=True)]
 
 
 class PortableRoute(Route):
@@ -92,7 +69,7 @@ class PortableRoute(Route):
         }
 
     def keys(self, counts: tf.Tensor) -> tf.Tensor:
-        return _by_worker(self._routed, self.counts)
+        return buffers.by_worker(self._routed, self.counts)
 
     def expand(self, vectors: tf.Tensor) -> list[tf.Tensor]:
         outputs = []
@@ -121,10 +98,10 @@ class PortableRoute(Route):
             narrow = table.width <= _XLA_WIDEST and not any(i in self._bags for i in members)
             add = _sum_narrow_rows if narrow else tf.math.unsorted_segment_sum
             sums.append(add(values, positions, _length(keys)))
-        return _by_worker(sums, self.counts)
+        return buffers.by_worker(sums, self.counts)
 
     def _rows(self, vectors: tf.Tensor) -> list[tf.Tensor]:
-        matrices = _matrices(vectors, self.counts, [table.width for table in self._tables])
+        matrices = buffers.matrices(vectors, self.counts, [table.width for table in self._tables])
         return [
             tf.gather(matrices[self._tables.index(request.table)], self._positions[i])
             for i, request in enumerate(self._requests)
@@ -215,19 +192,24 @@ class PortableKernels(Kernels):
 
     def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
         found, vectors = [], []
-        for shard, received in zip(asked.shards, _by_table(asked.keys, asked.counts), strict=True):
+        for shard, received in zip(
+            asked.shards, buffers.by_table(asked.keys, asked.counts), strict=True
+        ):
             several = shard.spec.workers > 1
             keys, positions = tf.unique(received, out_idx=tf.int64) if several else (received, None)
             found.append(_Found(keys, shard.find(keys), positions))
             distinct = shard.gather(keys, found[-1].rows)
             vectors.append(tf.gather(distinct, positions) if several else distinct)
-        return _by_worker(vectors, asked.counts), found
+        return buffers.by_worker(vectors, asked.counts), found
 
     def claim(self, asked: Received, found: Any) -> tuple[Any, tf.Tensor]:
         claims = [s.claim(f.keys, f.rows) for s, f in zip(asked.shards, found, strict=True)]
         claimed = [_Found(f.keys, c[0], f.positions) for f, c in zip(found, claims, strict=True)]
         full = tf.stack([full for _, full in claims])
         return claimed, full[:, tf.newaxis] * [float(r is Refusal.TABLE_FULL) for r in Refusal]
+
+    def missing_keys(self, asked: Received, found: Any) -> list[tf.Tensor]:
+        return [tf.gather(each.keys, tf.where(each.rows < 0)[:, 0]) for each in found]
 
     def update(
         self,
@@ -238,7 +220,9 @@ class PortableKernels(Kernels):
     ) -> None:
         parts: dict[PortableShard, list[tuple[tf.Tensor, tf.Tensor]]] = {}
         for asked, claimed, flat in lookups:
-            matrices = _matrices(flat, asked.counts, [shard.spec.width for shard in asked.shards])
+            matrices = buffers.matrices(
+                flat, asked.counts, [shard.spec.width for shard in asked.shards]
+            )
             for shard, found, received in zip(asked.shards, claimed, matrices, strict=True):
                 sums = received
                 if found.positions is not None:

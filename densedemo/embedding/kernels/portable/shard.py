@@ -6,9 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding.kernels.interface import Shard, ShardSpec
-from densedemo.embedding.request import Refusal, Rows
+from densedemo.embedding.request import Refusal, Rows, Tensor
 from densedemo.embedding.rules import Rule
-from densedemo.errors import DenseDemoError
 from densedemo.hashing import GOLDEN, MIX_1, MIX_2, signed
 
 _HOST = "/device:CPU:0"
@@ -16,7 +15,7 @@ _FIRST_CAPACITY = 64
 _PIECE_FLOATS = 1 << 20
 
 
-def initial_values(keys: tf.Tensor, spec: ShardSpec) -> tf.Tensor:
+def initial_values(keys: tf.Tensor, width: int, seed: Tensor, unit: Tensor) -> tf.Tensor:
     """`hashing.initial_values` in stock ops. Int64 arithmetic wraps just as uint64 does."""
 
     def mix(x: tf.Tensor) -> tf.Tensor:
@@ -26,10 +25,10 @@ def initial_values(keys: tf.Tensor, spec: ShardSpec) -> tf.Tensor:
             x = x * signed(factor) if factor else x
         return x
 
-    seeds = mix(keys * signed(GOLDEN) + spec.seed)
-    columns = [signed(GOLDEN * (j + 1) % 2**64) for j in range(spec.width)]
+    seeds = mix(keys * signed(GOLDEN) + seed)
+    columns = [signed(GOLDEN * (j + 1) % 2**64) for j in range(width)]
     bits = mix(seeds[:, tf.newaxis] + tf.constant(columns, tf.int64))
-    return tf.cast(tf.bitwise.right_shift(bits, 40), tf.float32) * spec.unit
+    return tf.cast(tf.bitwise.right_shift(bits, 40), tf.float32) * unit
 
 
 class PortableShard(Shard):
@@ -43,6 +42,9 @@ class PortableShard(Shard):
         capacity = _FIRST_CAPACITY if self._grows else max(len(own), 1)
         self._values = self._matrix(capacity, spec.width, 0.0)
         with tf.device(spec.device):
+            # Variables, so that steps which are traced already follow `reseed`.
+            self._seed = tf.Variable(np.int64(spec.seed), trainable=False)
+            self._unit = tf.Variable(np.float32(spec.unit), trainable=False)
             if self._grows:
                 self._count = tf.Variable(tf.constant(0, tf.int64), trainable=False)
                 self._keys = self._matrix(capacity, 1, np.int64(0))
@@ -62,7 +64,7 @@ class PortableShard(Shard):
                         self._index.remove(tf.gather(self._keys, rows)[:, 0])
                 else:
                     keys = spec.fixed_keys.start + rows * spec.fixed_keys.step
-                    _put(self._values, rows, initial_values(keys, spec))
+                    _put(self._values, rows, self._initial_values(keys))
                 for matrix in self._state:
                     _put(matrix, rows, tf.fill([len(rows), matrix.shape[1]], self._state_fill))
             if self._grows:
@@ -72,6 +74,11 @@ class PortableShard(Shard):
         self._state = []  # freed before the new one is allocated
         self._state = [self._matrix(int(self._capacity()), width, fill) for width in widths]
         self._state_fill = fill
+
+    def reseed(self, spec: ShardSpec) -> None:
+        self._seed.assign(np.int64(spec.seed))
+        self._unit.assign(np.float32(spec.unit))
+        self.spec = spec
 
     def row_count(self) -> int:
         return int(self._count) if self._grows else len(self.spec.fixed_keys)
@@ -93,8 +100,24 @@ class PortableShard(Shard):
                     _put(matrix, rows, tf.constant(values, tf.float32))
         return Refusal.TABLE_FULL if full else None
 
-    def erase(self, keys: np.ndarray) -> None:
-        raise DenseDemoError("the portable kernels cannot erase rows. Use the native or cuda ones.")
+    def erase(self, keys: tf.Tensor) -> None:
+        """Keys may repeat, or have no row. The last rows that stay move into the gaps."""
+        keys = tf.unique(tf.cast(keys, tf.int64), out_idx=tf.int64).y
+        rows, count = self.find(keys), self._count.read_value()
+        end = count - tf.math.count_nonzero(rows >= 0)
+        gaps = tf.gather(rows, tf.where((rows >= 0) & (rows < end))[:, 0])
+        freed = tf.range(end, count)
+        with tf.device(_HOST):
+            self._index.remove(keys)
+        moving = tf.where(self.find(tf.gather(self._keys, freed)[:, 0]) >= 0)[:, 0] + end
+        for matrix in (self._values, self._keys, *self._state):
+            _put(matrix, gaps, tf.gather(matrix, moving))
+        for matrix in self._state:
+            _put(matrix, freed, tf.fill([count - end, matrix.shape[1]], self._state_fill))
+        moved_keys = tf.gather(self._keys, gaps)[:, 0]
+        with tf.device(_HOST):
+            self._index.insert(moved_keys, gaps)
+        self._count.assign(end)
 
     def find(self, keys: tf.Tensor) -> tf.Tensor:
         """The keys' rows, or -1."""
@@ -111,7 +134,7 @@ class PortableShard(Shard):
         if not self._grows:
             return vectors  # a key outside the table is an error, found by its bounds
         unseen = tf.where(rows < 0)
-        fresh = initial_values(tf.gather(keys, unseen[:, 0]), self.spec)
+        fresh = self._initial_values(tf.gather(keys, unseen[:, 0]))
         return tf.tensor_scatter_nd_update(vectors, unseen, fresh)
 
     def claim(self, keys: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -127,7 +150,7 @@ class PortableShard(Shard):
         missing = missing[: end - count]
         new_keys, new_rows = tf.gather(keys, missing[:, 0]), tf.range(count, end)
         tf.cond(end > self._capacity(), lambda: self._grow(end), lambda: None)
-        _put(self._values, new_rows, initial_values(new_keys, self.spec))
+        _put(self._values, new_rows, self._initial_values(new_keys))
         _put(self._keys, new_rows, new_keys[:, tf.newaxis])
         with tf.device(_HOST):
             self._index.insert(new_keys, new_rows)
@@ -163,6 +186,9 @@ class PortableShard(Shard):
             epsilon=rule.epsilon,
             grad=tf.scatter_nd(rows[:, tf.newaxis], gradients, shape),
         )
+
+    def _initial_values(self, keys: tf.Tensor) -> tf.Tensor:
+        return initial_values(keys, self.spec.width, self._seed, self._unit)
 
     def _capacity(self) -> tf.Tensor:
         return tf.raw_ops.VariableShape(input=self._values.handle, out_type=tf.int64)[0]

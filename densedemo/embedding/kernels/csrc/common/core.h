@@ -96,6 +96,8 @@ DD_EXPORT Status dd_create(const Call*, const TableSpec*, Shard** shard);
 DD_EXPORT void dd_destroy(Shard*);
 DD_EXPORT Status dd_reset_state(const Call*, Shard*, const int64_t* host_widths, int64_t matrices, float fill);
 DD_EXPORT Status dd_clear(const Call*, Shard*);
+// Changes the initial values of keys without a row, and of the rows that dd_clear resets.
+DD_EXPORT Status dd_reseed(const Call*, Shard*, int64_t seed, float unit);
 DD_EXPORT Status dd_row_count(const Call*, Shard*, int64_t* host_count);
 DD_EXPORT Status dd_read(const Call*, Shard*, int64_t matrix, int64_t width, int64_t first_row, int64_t count,
                          int64_t* keys, float* values);

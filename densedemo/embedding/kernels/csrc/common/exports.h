@@ -62,6 +62,10 @@ Status dd_clear(const Call* call, Shard* shard) {
   return Guarded(call, [&](Executor& executor) { Clear(executor, *shard); });
 }
 
+Status dd_reseed(const Call* call, Shard* shard, int64_t seed, float unit) {
+  return Guarded(call, [&](Executor&) { shard->spec.seed = seed, shard->spec.unit = unit; });
+}
+
 Status dd_row_count(const Call* call, Shard* shard, int64_t* count) {
   return Guarded(call, [&](Executor& executor) { *count = RowCount(executor, *shard); });
 }

@@ -41,7 +41,7 @@ class Shard {
     }
   }
 
-  const TableSpec spec;
+  TableSpec spec;
   KeyIndex index;  // empty in a fixed shard
   RowStore store;
 };

@@ -95,7 +95,7 @@ class Shard {
     return view;
   }
 
-  const TableSpec spec;
+  TableSpec spec;
   RowStore store;
   KeyIndex index;
   float state_fill = 0;

@@ -22,6 +22,7 @@ inline bool RegisterKernels(const char* device, const char* core) {
   DD_REGISTER(Create);
   DD_REGISTER(ResetState);
   DD_REGISTER(Clear);
+  DD_REGISTER(Reseed);
   DD_REGISTER(RowCount);
   DD_REGISTER(Read);
   DD_REGISTER(Write);

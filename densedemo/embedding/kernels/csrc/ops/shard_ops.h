@@ -43,6 +43,18 @@ struct ClearOp : CoreOp {
   void Invoke(Invocation& in) const override { in.Run(in.core.clear, in.OnlyShard(Access::kChange)); }
 };
 
+struct ReseedOp : CoreOp {
+  using CoreOp::CoreOp;
+  static constexpr auto kOnHost = {"shard", "host_seed", "host_unit"};
+
+  void Invoke(Invocation& in) const override {
+    const Array<int64_t> seed = in.HostInput<int64_t>("host_seed");
+    const Array<float> unit = in.HostInput<float>("host_unit");
+    Expect(seed.size == 1 && unit.size == 1);
+    in.Run(in.core.reseed, in.OnlyShard(Access::kChange), *seed.data, *unit.data);
+  }
+};
+
 struct RowCountOp : CoreOp {
   using CoreOp::CoreOp;
   static constexpr auto kOnHost = {"shard", "host_count"};

@@ -1,0 +1,40 @@
+"""Takes the flat buffers of an exchange apart by table, and puts them together, in stock ops."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from densedemo.comm import int64_ops
+from densedemo.embedding.request import Request, tables_in
+
+
+def by_table(flat: tf.Tensor, sizes: tf.Tensor) -> list[tf.Tensor]:
+    """From the exchange's order to one vector for each table. `sizes` is [workers, tables]."""
+    workers, tables = sizes.shape
+    if tables == 1:
+        return [flat]
+    pieces = int64_ops.split(flat, tf.reshape(sizes, [-1]), num=workers * tables)
+    return [tf.concat(pieces[table::tables], axis=0) for table in range(tables)]
+
+
+def by_worker(tensors: list[tf.Tensor], counts: tf.Tensor) -> tf.Tensor:
+    """From a tensor for each table, with `counts` rows for each worker, to the exchange's order."""
+    workers, tables = counts.shape
+    if workers == 1 or tables == 1:
+        return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
+    columns = zip(tensors, tf.unstack(counts, axis=1), strict=True)
+    pieces = [int64_ops.split(tensor, rows, num=workers) for tensor, rows in columns]
+    return tf.concat([tf.reshape(p[w], [-1]) for w in range(workers) for p in pieces], axis=0)
+
+
+def matrices(flat: tf.Tensor, counts: tf.Tensor, widths: list[int]) -> list[tf.Tensor]:
+    vectors = by_table(flat, counts * widths)
+    return [tf.reshape(v, [-1, width]) for v, width in zip(vectors, widths, strict=True)]
+
+
+def join_by_table(requests: Sequence[Request], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """From a tensor for each request to one for each of their tables."""
+    pairs = list(zip(requests, tensors, strict=True))
+    return [
+        tf.concat([t for r, t in pairs if r.table is table], 0) for table in tables_in(requests)
+    ]

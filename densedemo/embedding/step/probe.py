@@ -1,0 +1,104 @@
+"""Finds out whether a term of the loss is a mean or a sum over the batch, which Keras does not say.
+
+The model is called on a made-up batch, and on that batch repeated. A mean stays, and a sum grows.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from densedemo.comm.base import outside_scopes
+from densedemo.embedding import pooling
+from densedemo.embedding.request import Request
+from densedemo.embedding.stand_in import answered_by
+
+_SAMPLES, _REPEATS = 16, 16
+
+
+def count_penalties(model: keras.Model) -> int:
+    """Of `model.losses`, so many come from the last call. The rest regularise weights."""
+    return len(model.losses) - sum(w.regularizer is not None for w in model.trainable_weights)
+
+
+def are_sums(
+    model: keras.Model, batch: Any, terms: Callable[[Any], Sequence[Any]], names: Sequence[str]
+) -> list[bool]:
+    """`terms` calls the model on a batch like this one. Afterwards `model.losses` is not what it was."""
+
+    def measure() -> np.ndarray:
+        random = np.random.default_rng(0)
+        # Zeros among the weights would make many penalties vanish.
+        moved = [
+            (w, w.value + random.normal(0, 0.05, w.shape))
+            for w in model.trainable_weights
+            if "float" in w.dtype
+        ]
+        # Those that the step being traced has created have no value yet.
+        moved += [(v, tf.zeros(v.shape, v.dtype)) for v in model.metrics_variables]
+        results = []
+        with keras.StatelessScope(moved, collect_losses=True), answered_by(_vectors_for):
+            for repeats in (1, 1, _REPEATS):
+                results.append(
+                    [float(tf.reduce_sum(term)) for term in terms(_like(batch, repeats))]
+                )
+        return np.reshape(results, (3, len(names)))
+
+    try:
+        once, again, repeated = outside_scopes(measure)
+    except Exception as error:  # the user's code, which may take real data only
+        _warn(" and ".join(names), f"the model fails on a made-up batch ({error!r:.200})")
+        return [False] * len(names)
+    return list(map(_is_sum, names, once, again, repeated))
+
+
+def _is_sum(name: str, once: float, again: float, repeated: float) -> bool:
+    tolerance = 0.01 if once == again else 0.3  # dropout and sampling add noise
+    power = math.log(repeated / once, _REPEATS) if once * repeated > 0 else math.nan
+    if not (abs(power) < tolerance or abs(power - 1) < tolerance):
+        _warn(
+            name, f"it gives {once:.3g} on a batch, and {repeated:.3g} on {_REPEATS} such at once"
+        )
+    return abs(power - 1) < tolerance
+
+
+def _warn(name: str, reason: str) -> None:
+    warnings.warn(
+        f"Cannot tell whether {name} is a mean or a sum over the samples: {reason}. It is taken for "
+        "a mean of each worker's part, so the result may depend on the number of workers. Make each "
+        "term one mean or one sum.",
+        stacklevel=2,
+    )
+
+
+def _vectors_for(request: Request) -> tf.Tensor:
+    columns = tf.range(1.0, request.table.width + 1)
+    keys = tf.cast(request.keys % 97, tf.float32)[:, tf.newaxis]
+    return pooling.pool(tf.sin((keys + 1) * columns) / 2, request)
+
+
+def _like(batch: Any, repeats: int) -> Any:
+    """Values that suit most inputs, labels and weights."""
+    random = np.random.default_rng(0)
+
+    def make(tensor: Any) -> Any:
+        if tensor is None:
+            return None
+        dtype, shape = tf.as_dtype(tensor.dtype), [_SAMPLES, *(n or 2 for n in tensor.shape[1:])]
+        values: np.ndarray = (
+            random.uniform(0.1, 0.9, shape) if dtype.is_floating else random.integers(0, 2, shape)
+        )
+        values = np.tile(values, [repeats, *[1] * (len(shape) - 1)])
+        dense = tf.as_string(values) if dtype == tf.string else tf.cast(values, dtype)
+        if isinstance(tensor, tf.RaggedTensor):
+            return tf.RaggedTensor.from_tensor(dense, ragged_rank=tensor.ragged_rank)
+        if isinstance(tensor, tf.SparseTensor):
+            places = np.argwhere(np.ones_like(values))
+            return tf.SparseTensor(places, tf.reshape(dense, [-1]), values.shape)
+        return dense
+
+    return tf.nest.map_structure(make, batch)

@@ -1,0 +1,81 @@
+"""What `Trainer` minimises: the mean of a loss over the global batch, plus the model's penalties."""
+
+import warnings
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from densedemo.comm.base import Communicator
+from densedemo.embedding.fit.losses import ACCUMULATES_MIXED_TERMS, is_stock
+from densedemo.embedding.step import probe
+from densedemo.errors import DenseDemoError
+
+
+class Objective:
+    """Gives a worker's part times the global batch size, which arrives with the all-reduce."""
+
+    def __init__(self, comm: Communicator, model: keras.Model, loss: Any) -> None:
+        self._comm, self._model, loss = comm, model, keras.losses.get(loss)
+        if getattr(loss, "reduction", None) in ("sum", "mean_with_sample_weight"):
+            warnings.warn(
+                f"Trainer ignores reduction={loss.reduction!r}: it minimises the mean over the "
+                "samples of the global batch. model.fit follows the reduction.",
+                stacklevel=3,
+            )
+        self._function = loss.call if isinstance(loss, keras.losses.Loss) else loss
+        self._takes_empty_batches = is_stock(loss)
+        self._sums: dict[int, list[bool]] = {}  # which penalties are sums, by how many there are
+
+    def summed(self, y: Any, prediction: Any, weights: Any, samples: tf.Tensor) -> tf.Tensor:
+        """A worker that only serves its rows has no samples, which a user's function never sees."""
+        if self._takes_empty_batches:
+            return self._sum(y, prediction, weights)
+        return tf.cond(samples > 0, lambda: self._sum(y, prediction, weights), lambda: tf.zeros([]))
+
+    def with_penalties(
+        self, loss: tf.Tensor, x: Any, samples: tf.Tensor, micro_batches: int
+    ) -> tf.Tensor:
+        """A penalty that sums over samples counts in full on every worker; any other, by its share."""
+        penalties, counts = self._model.losses, {}
+        if self._comm.size > 1 or micro_batches > 1:
+            summed = [i for i, is_sum in enumerate(self._which_are_sums(x)) if is_sum]
+            if summed and micro_batches > 1:
+                raise DenseDemoError(ACCUMULATES_MIXED_TERMS)
+            if summed:
+                everyone = self._comm.all_reduce(samples[tf.newaxis])[0]
+                counts = dict.fromkeys(summed, everyone * tf.sign(samples))
+        terms = [
+            tf.math.multiply_no_nan(
+                tf.cast(tf.reduce_sum(penalty), tf.float32), counts.get(i, samples)
+            )
+            for i, penalty in enumerate(penalties)
+        ]
+        return tf.add_n([loss, *terms])
+
+    def _which_are_sums(self, x: Any) -> list[bool]:
+        model, count = self._model, probe.count_penalties(self._model)
+
+        def penalties(made_up: Any) -> list[Any]:
+            model(made_up, training=True)
+            return model.losses[:count]
+
+        if count and count not in self._sums:
+            names = [f"model.losses[{i}]" for i in range(count)]
+            self._sums[count] = probe.are_sums(model, x, penalties, names)
+        return self._sums.get(count, [])
+
+    def _sum(self, y: Any, prediction: Any, weights: Any) -> tf.Tensor:
+        y, prediction = tf.nest.map_structure(lambda t: tf.cast(t, tf.float32), (y, prediction))
+        if tf.is_tensor(y) and tf.is_tensor(prediction):  # [n] against [n, 1] would broadcast
+            prediction = prediction[:, tf.newaxis] if prediction.shape.rank == 1 else prediction
+            y = y[..., tf.newaxis] if prediction.shape[y.shape.rank :] == [1] else y
+        losses = tf.convert_to_tensor(self._function(y, prediction))
+        if not losses.shape.rank:
+            raise DenseDemoError(
+                "the loss function must return a value for each sample, not their mean or sum."
+            )
+        losses = tf.reduce_mean(losses, axis=list(range(1, losses.shape.rank)))
+        if weights is not None:
+            losses *= tf.cast(tf.reshape(weights, [-1]), tf.float32)
+        return tf.reduce_sum(losses)

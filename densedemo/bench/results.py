@@ -39,6 +39,11 @@ class CaseResult:
         return {name: Figure(median(v), min(v), max(v)) for name, v in values.items() if v}
 
     @property
+    def work_per_step(self) -> int:
+        """The keys of an embedding step. Else its samples, as it ran: a suite need not state them."""
+        return int(self.case.settings.get("keys") or self.records[0]["config"]["global_batch_size"])
+
+    @property
     def phases_ms(self) -> dict[str, float] | None:
         runs = [record["phases_ms"] for record in self.records if record.get("phases_ms")]
         return {p: median(fmean(run[p]) for run in runs) for p in runs[0]} if runs else None
@@ -126,11 +131,11 @@ def read_baseline(folder: Path) -> dict[str, dict[str, Figure]]:
 
 
 def measure_ratio(ratio: Ratio, results: list[CaseResult]) -> RatioResult:
-    """By samples a step over the median step time, so that one slow step does not decide."""
+    """By the work of a step over the median step time, so that one slow step does not decide."""
 
     def speeds(selector: dict[str, Any]) -> list[float]:
         return [
-            r.figures["steps_per_second"].median * r.case.settings.get("global_batch_size", 1)
+            r.figures["steps_per_second"].median * r.work_per_step
             for r in results
             if r.status == "ok" and r.case.matches(selector)
         ]

@@ -18,8 +18,9 @@ RELEASED = Path(__file__).with_name("released_bench.json")  # as version 0.1.0 w
 NAME = r"a <b> $\x^$ & [red] --> 表"
 
 
-def record(ms):
+def record(ms, batch_size=1):
     return {
+        "config": {"global_batch_size": batch_size},
         "step_ms": {"median": ms},
         "samples_per_second": 1000 / ms,
         "peak_rss_mb": [5, 7],
@@ -49,6 +50,23 @@ def test_repeats_give_a_median_and_a_range(results):
         "peak_rss_mb regressed from 5 to 7",
         "samples_per_second regressed from 900 to 500",
     ]
+
+
+@pytest.mark.parametrize(
+    ("of", "over", "batch_sizes", "expected"),
+    [
+        ({"global_batch_size": 1536}, {}, (1536, 1536), 1),
+        ({}, {}, (512, 2048), 0.25),  # each from its own data file
+        ({"keys": 400, "bag": 20}, {"keys": 100}, (20, 100), 4),
+    ],
+)
+def test_a_ratio_counts_the_work_that_was_done(of, over, batch_sizes, expected):
+    measured = [
+        CaseResult(*cases.expand({"name": name} | settings), records=[record(2, batch_size)])
+        for name, settings, batch_size in zip("ab", (of, over), batch_sizes, strict=True)
+    ]
+    ratio = measure_ratio(Ratio("r", {"name": "a"}, {"name": "b"}, 2), measured)
+    assert (ratio.value, ratio.met) == (expected, expected > 2)
 
 
 def test_a_limit_on_a_figure_that_the_case_lacks_is_broken():

@@ -69,4 +69,5 @@ def write_record(
     """The part of a runner's run.json that the benchmark reads."""
     versions = {name: machine.package_version(name) for name in packages}
     record = timing(seconds, samples) | {"peak_rss_mb": [machine.peak_rss_mb()]}
+    record["config"] = {"global_batch_size": samples}
     (folder / "run.json").write_text(json.dumps(record | {"versions": versions} | more))

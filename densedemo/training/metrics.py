@@ -97,7 +97,10 @@ class RankingMetrics:
 
     def update(self, labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None) -> None:
         scores = logits.reshape(-1, self._group)
-        ranks = (scores[:, 1:] >= scores[:, :1]).sum(axis=1)
+        beats = scores >= scores[:, :1]
+        if weights is not None:  # 0 marks padding, where a user has too few negatives
+            beats &= weights.reshape(scores.shape) > 0
+        ranks = beats[:, 1:].sum(axis=1)
         hits = ranks[ranks < 10]
         self._sums += [len(ranks), len(hits), (1 / np.log2(hits + 2)).sum()]
 

@@ -49,8 +49,6 @@ class InteractionBatches(Batches):
         pairs = file.samples - self._users
         self._samples = pairs * (1 + NEGATIVES)
         self.steps_per_epoch, self.dropped = divmod(self._samples, batch_size)
-        self.eval_group, self.eval_identity = 1 + eval_negatives, f"{eval_negatives} negatives"
-        self.eval_samples = self._users * self.eval_group
         self._held_out = file.read(slice(pairs, file.samples))["keys"][:, 1, 0].astype(np.int64)
 
         # A pair's code is user × items + the count of the user's unseen items below its item.
@@ -67,6 +65,18 @@ class InteractionBatches(Batches):
             raise DenseDemoError(
                 f"a user in {file.path} has every item, so no negative can be drawn. Use more items."
             )
+        fewest, most = int(self._unseen.min()) - 1, int(self._unseen.max()) - 1
+        self.eval_group = 1 + min(eval_negatives, most)
+        self.eval_samples = self._users * self.eval_group
+        self._padded = fewest < min(eval_negatives, most)
+        self.eval_identity = f"{eval_negatives} negatives" + " at most" * (fewest < eval_negatives)
+        if fewest < eval_negatives:
+            short = int((self._unseen <= eval_negatives).sum())
+            self.notes.append(
+                f"{short:,} of the {self._users:,} users in {file.path} have fewer than "
+                f"{eval_negatives} unseen items, and are ranked among as few as {fewest + 1} "
+                "candidates. That makes a hit easier."
+            )
 
     def train_batch(self, epoch: int, step: int) -> Samples:
         share = self.batch_size // self._peers.count
@@ -82,7 +92,10 @@ class InteractionBatches(Batches):
         return _samples(users, items, positive)
 
     def eval_batches(self, batch_size: int) -> Iterator[Samples]:
-        """Each user's held-out item, then negatives: all different, if the user has that many."""
+        """Each user's held-out item, then different negatives.
+
+        Where some users have too few for a whole group, the rest of it is padding of weight 0.
+        """
         index, count, group = self._peers.index, self._peers.count, self.eval_group
         first, last = self._users * index // count, self._users * (index + 1) // count
         step = max(1, batch_size // count // group)
@@ -93,7 +106,9 @@ class InteractionBatches(Batches):
             drawn, held_out = permute(place % choices, choices, streams), self._held_out[users]
             items = self._unseen_item(users, drawn)
             items = np.where(items < held_out, items, self._unseen_item(users, drawn + 1))
-            yield _samples(users, np.where(place == 0, held_out, items), place == 0)
+            samples = _samples(users, np.where(place == 0, held_out, items), place == 0)
+            weights = {"weights": (place <= choices).astype(np.float32)} if self._padded else {}
+            yield samples | weights
 
     def _unseen_item(self, users: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """Each user's n-th item, from 0, among those that it has no training pair with."""

@@ -3,6 +3,8 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -210,3 +212,26 @@ def test_the_held_out_item_is_ranked_against_distinct_unseen_ones(seen_items):
     for user, group in enumerate(groups):
         assert group[0].tolist() == [user, seen_items[user][-1], 1]
         assert len(set(group[1:, 1]) - set(seen_items[user])) == 19
+
+
+@pytest.mark.parametrize("most_seen", [3, 6])
+def test_too_few_negatives_are_not_repeated(here, most_seen):
+    from densedemo.training.metrics import RankingMetrics
+
+    counts = [most_seen, *[3] * 11]
+    rows = [f"{u},{(u + i) % 12},4,{1000 + i}" for u in range(12) for i in range(counts[u])]
+    Path("ratings.csv").write_text("\n".join(rows))
+    tool("convert", "movielens", "ratings.csv", "--output=ratings.file")
+    (batches,) = readers(1, ["ratings.file"], batch_size=5)
+    (batch,) = batches.eval_batches(1000)
+    assert batches.eval_group == 10 and f"as few as {13 - most_seen} candidates" in batches.notes[0]
+    items, weights = batch["keys"][:, 1, 0].reshape(12, 10), batch.get("weights")
+    counted = np.ones(items.shape, bool) if weights is None else weights.reshape(12, 10) > 0
+    for user, count in enumerate(counts):
+        assert sorted(items[user, counted[user]]) == sorted((user + np.arange(count - 1, 12)) % 12)
+
+    metrics, all_tied = RankingMetrics(batches.eval_group), np.zeros(120)
+    metrics.update(batch["labels"], all_tied, weights)
+    alone = SimpleNamespace(gather_arrays=lambda array: [array])
+    ndcg = np.mean(1 / np.log2(14 - np.array(counts)))
+    assert metrics.result(alone) == {"hr_at_10": 1, "ndcg_at_10": pytest.approx(ndcg)}

@@ -37,6 +37,37 @@ class HelpFormatter(argparse.HelpFormatter):
         return f"{action.help} (default: {default})" if shown else action.help
 
 
+class Once(argparse.Action):
+    """For a flag that looks as if it could be repeated, but takes one value: refuses a second."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        earlier = getattr(namespace, self.dest)
+        if earlier not in (self.default, values):
+            self.repeated(earlier, values)
+        setattr(namespace, self.dest, values)
+
+    def repeated(self, earlier: Any, later: Any) -> None:
+        raise argparse.ArgumentError(
+            self, f"takes one value, but was given {earlier!r} and {later!r}. Choose one"
+        )
+
+
+class LastList(Once):
+    """For a list that scripts override by giving it again: says that the two do not add up."""
+
+    def repeated(self, earlier: Any, later: Any) -> None:
+        warn(
+            f"--{self.dest} was given twice, so {' '.join(earlier)} is not read. To read them all, "
+            f"give it once: --{self.dest} {' '.join([*earlier, *later])}"
+        )
+
+
 def number(kind: type, accepts: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
     """An argparse type that says what it wanted."""
 

@@ -15,7 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("suite", nargs="?", default="quick", help=f"{', '.join(built_in_names())}, or a TOML file")
     add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
     add("--repeats", type=console.positive_int, help="default: the suite's")
-    add("--only", default="", metavar="TEXT", help="run the cases whose label has this text")
+    add(
+        "--only",
+        action=console.Once,
+        default="",
+        metavar="TEXT",
+        help="run the cases whose label has this text",
+    )
     add(
         "--baseline",
         type=Path,

@@ -13,7 +13,7 @@ from densedemo.files import local_path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a folder for its newest")
-    add("--table", metavar="NAME", help="needed if the model has several")
+    add("--table", action=console.Once, metavar="NAME", help="needed if the model has several")
     add("--output", required=True, metavar="FILE", help="ending in .npz or .parquet")
 
 

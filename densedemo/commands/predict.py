@@ -18,7 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
     add = parser.add_argument
     add(
-        "--data_filename", required=True, nargs="+", metavar="FILE", help="files or globs, in order"
+        "--data_filename",
+        required=True,
+        nargs="+",
+        action=console.LastList,
+        metavar="FILE",
+        help="files or globs, in order",
     )
     add("--output", required=True, metavar="FILE", help="ending in .csv or .parquet")
     add("--batch_size", type=console.positive_int, default=8192, help="on all workers together")

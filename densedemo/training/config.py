@@ -41,6 +41,12 @@ def _target(text: str) -> tuple[str, float]:
     return name.strip(), console.number(float, lambda _: True, "NAME=VALUE, such as auc=0.8")(value)
 
 
+class _OneTarget(console.Once):
+    def repeated(self, earlier: Any, later: Any) -> None:
+        if earlier[0] != later[0]:  # another value for the same metric overrides, like any number
+            super().repeated(earlier[0], later[0])
+
+
 def _table_file(text: str) -> tuple[str, str]:
     name, _, path = text.partition("=")
     if not (name and path):
@@ -53,7 +59,11 @@ class DataConfig:
     """Data."""
 
     data_filename: Sequence[str] | None = flag(
-        None, "files or globs, read in order (default: ./data.file)", nargs="+", metavar="FILE"
+        None,
+        "files or globs, read in order (default: ./data.file)",
+        nargs="+",
+        action=console.LastList,
+        metavar="FILE",
     )
     data_splited: int = flag(0, "1: --data_filename is the prefix of shards", int, choices=[0, 1])
     data_filename_prefix: str | None = flag(None, "read the shards <prefix><i>.file")
@@ -64,7 +74,7 @@ class DataConfig:
     slot_num: int | None = flag(None, "checked against the data", positive_int)
     nnz_per_slot: int | None = flag(None, "checked against the data", positive_int)
     eval_filename: Sequence[str] | None = flag(
-        None, "files or globs to evaluate on", nargs="+", metavar="FILE"
+        None, "files or globs to evaluate on", nargs="+", action=console.LastList, metavar="FILE"
     )
     eval_fraction: float = flag(0.0, "evaluate on this last part of each file", fraction)
     eval_negatives: int = flag(99, "the items that a held-out one is ranked against", positive_int)
@@ -103,6 +113,7 @@ class TrainConfig:
         None,
         "stop at the first evaluation (by default, one an epoch) that reaches this",
         _target,
+        action=_OneTarget,
         metavar="NAME=VALUE",
     )
     seed: int = flag(

@@ -9,7 +9,7 @@ import numpy as np
 
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.reader import Batches
-from densedemo.data.schema import Schema
+from densedemo.data.schema import Schema, with_common_key_versions
 from densedemo.errors import DenseDemoError
 
 
@@ -44,6 +44,20 @@ def check_same_batches(checkpoint: Checkpoint, batches: Batches, cure: str) -> N
         raise DenseDemoError(
             f"the data has changed since {checkpoint.path}: {'; '.join(changes)}. {cure}"
         )
+    inherit_key_versions(checkpoint, batches)
+
+
+def inherit_key_versions(checkpoint: Checkpoint, batches: Batches) -> None:
+    """Rows keep the keys that they were trained on, so later checkpoints must note their version."""
+    batches.schema = _with_trained_keys(checkpoint, batches.schema, batches.name)
+
+
+def _with_trained_keys(checkpoint: Checkpoint, schema: Schema, name: str) -> Schema:
+    saved = checkpoint.manifest.notes.get("data")
+    trained = (
+        {f"the checkpoint {checkpoint.path}": Schema.from_json(saved["schema"])} if saved else {}
+    )
+    return with_common_key_versions(schema, trained | {name: schema})
 
 
 def check_same_keys(checkpoint: Checkpoint, schema: Schema, ids: str | None, name: str) -> None:
@@ -59,6 +73,7 @@ def check_same_keys(checkpoint: Checkpoint, schema: Schema, ids: str | None, nam
             f"{name} has {meanings[1]}, but {checkpoint.path} was trained on {meanings[0]}. "
             "Convert it with the flags of the training data."
         )
+    _with_trained_keys(checkpoint, schema, name)
     if ids != saved["ids"]:
         raise DenseDemoError(
             f"{name} numbers other users or items than {saved['name']}, on which {checkpoint.path} "

@@ -17,6 +17,7 @@ from densedemo.checkpoint.format.manifest import VERSION
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.datafile import DataFile, MappedFile, open_data_file
 from densedemo.data.paths import expand
+from densedemo.data.schema import Schema
 
 _RANGES_SHOWN = 4
 _Lines = Iterator[tuple[str, str | None]]  # titles and texts; a title without text is left out
@@ -70,6 +71,7 @@ def _file_lines(file: DataFile, facts: dict[str, Any]) -> _Lines:
     yield "key type", schema.key_type
     yield "key ranges", " ".join(ranges) or "not stated"
     yield "source", json.dumps(schema.source, ensure_ascii=False)
+    yield "keys", _key_versions(schema)
     yield "id column", schema.id_column
     if file.shard:
         yield "shard", f"{file.shard.index} of {file.shard.count}, set {file.shard.set_id}"
@@ -79,6 +81,11 @@ def _file_lines(file: DataFile, facts: dict[str, Any]) -> _Lines:
         yield "positives", f"{facts['positives']:,} ({facts['positives'] / file.samples:.2%})"
     if "positives" in facts and isinstance(file, MappedFile):  # it was scanned
         yield "checksums", f"all {file.header.blocks:,} blocks are sound"
+
+
+def _key_versions(schema: Schema) -> str | None:
+    versions = " or ".join(map(str, sorted(schema.key_versions)))
+    return versions and f"as from --key_version {versions}"
 
 
 def _checkpoint_facts(path: Path, verify: bool) -> dict[str, Any]:
@@ -115,6 +122,7 @@ def _checkpoint_lines(facts: dict[str, Any]) -> _Lines:
     yield "written", f"{facts['created']}; workers: {facts['workers']}"
     yield "model", run and f"{run['flags']['model']}, trained by {run['runner']}"
     yield "data", data and data["name"]
+    yield "keys", data and _key_versions(Schema.from_json(data["schema"]))
     yield "optimizer", facts["optimizer"] or "none saved"
     yield "dense", f"{sum(map(math.prod, shapes)):,} weights in {len(shapes)} arrays"
     for table in facts["tables"]:

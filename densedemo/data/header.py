@@ -5,7 +5,10 @@ import math
 import os
 import struct
 import zlib
-from typing import Annotated, BinaryIO
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO
 
 import msgspec
 import numpy as np
@@ -69,6 +72,15 @@ def room_for_header(schema: Schema, arrays: int) -> int:
     """A body offset that leaves room for the header, whatever the sizes turn out to be."""
     longest = len(json.dumps(msgspec.to_builtins(schema))) + 160 * arrays + 512
     return -(-longest // _PAGE) * _PAGE
+
+
+def amend_source(path: Path, header: Header, facts: Mapping[str, Any]) -> Header:
+    """Adds a few words to the `source` of a file just written, in the room that its header has spare."""
+    schema = replace(header.schema, source={**header.schema.source, **facts})
+    header = msgspec.structs.replace(header, schema=schema)
+    with open(path, "r+b") as file:
+        file.write(header.encode())
+    return header
 
 
 def damaged(path: str, what: str) -> DenseDemoError:

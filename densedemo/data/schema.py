@@ -66,6 +66,12 @@ class Schema:
     def list_names(self) -> list[str]:
         return [f"list_{i}" for i in range(self.lists)]
 
+    @property
+    def key_versions(self) -> set[int]:
+        """The versions of `convert table`'s rules that give these very keys. Other files have none."""
+        is_table = self.source.get("kind") == "table"
+        return set(self.source.get("key_versions", [1])) if is_table else set()
+
     def columns(self) -> ArrayTypes:
         """The type and per-sample shape of each column of fixed length, in file order."""
         columns: ArrayTypes = {"keys": (self.key_type, (self.slots, self.nnz))}
@@ -127,4 +133,24 @@ def common_schema(schemas: Mapping[str, Schema]) -> Schema:
     by_slot = zip(*known, strict=True)
     ranges = tuple((min(r[0] for r in slot), max(r[1] for r in slot)) for slot in by_slot)
     all_known = len(known) == len(schemas)
-    return replace(first, key_type=key_type, key_ranges=ranges if all_known else None)
+    common = replace(first, key_type=key_type, key_ranges=ranges if all_known else None)
+    return with_common_key_versions(common, schemas)
+
+
+def with_common_key_versions(schema: Schema, sources: Mapping[str, Schema]) -> Schema:
+    """`schema` with the key versions that all these files or checkpoints (by name) share."""
+    versions = {name: s.key_versions for name, s in sources.items() if s.key_versions}
+    if not versions:
+        return schema
+    if not (shared := set.intersection(*versions.values())):
+        old = min(versions, key=lambda name: max(versions[name]))
+        new = max(versions, key=lambda name: min(versions[name]))
+        older, newer = max(versions[old]), min(versions[new])
+        raise DenseDemoError(
+            f"{old} has keys of version {older} and {new} of version {newer}, which gives some "
+            f"values other keys. Convert the data of {new} again with --key_version={older}, or "
+            f"make {old} anew from data of --key_version={newer}."
+        )
+    if not schema.key_versions or shared == schema.key_versions:
+        return schema
+    return replace(schema, source={**schema.source, "key_versions": sorted(shared)})

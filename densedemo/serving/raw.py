@@ -1,19 +1,18 @@
 """What each converter does to a row, in stock TensorFlow ops, so that a served model takes raw values."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from densedemo.data.convert import criteo, table
-from densedemo.data.convert.chunk import MISSING
-from densedemo.data.convert.parquet import LIST_SEPARATOR
+from densedemo.data.convert import criteo, spelling
+from densedemo.data.convert.spelling import LIST_SEPARATOR, MISSING, Rewrite, Spelling
 from densedemo.data.schema import Schema
 
-_SPACE = r"[\t-\r\x1c-\x1f\x{85}\p{Z}]"  # what Arrow trims
+_CODE_POINTS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def _criteo(schema: Schema) -> Inputs:
 
 def _hexadecimal(cells: tf.Tensor) -> tf.Tensor:
     """-1 for a blank."""
-    cells, digits = tf.strings.lower(_plain_ids(cells)), criteo.ID_DIGITS
+    cells, digits = tf.strings.lower(_respell(cells, spelling.SPELLINGS[1])), criteo.ID_DIGITS
     blank = tf.strings.regex_full_match(cells, "|".join(map(re.escape, MISSING)))
     bad = ~(blank | tf.strings.regex_full_match(cells, f"[0-9a-f]{{1,{digits}}}"))
     complaint = [f"not an id of up to {digits} hexadecimal digits:", tf.boolean_mask(cells, bad)]
@@ -87,6 +86,7 @@ def _hexadecimal(cells: tf.Tensor) -> tf.Tensor:
 
 def _table(schema: Schema) -> Inputs:
     source, taken = schema.source, set[str]()
+    rules = spelling.SPELLINGS[max(schema.key_versions)]
     singles, lists, numbers = (
         [_input_name(column, taken) for column in source[role]]
         for role in ("categorical", "multi_valued", "numeric")
@@ -94,11 +94,15 @@ def _table(schema: Schema) -> Inputs:
 
     def prepare(columns: Mapping[str, tf.Tensor]) -> Any:
         buckets = source["buckets_per_slot"]
-        keys = [_hash(columns[name], slot, buckets) for slot, name in enumerate(singles)]
+        keys = [
+            _hash(_respell(columns[name], rules), slot, buckets)
+            for slot, name in enumerate(singles)
+        ]
         samples = tf.shape(columns[(singles + lists)[0]])[0]
         x = {"keys": _slots(keys) if keys else tf.zeros([samples, 0, 1], tf.int64)}
         for i, name in enumerate(lists):
-            items = _split(_trim(columns[name]), source["list_separator"])
+            spaced = i in source.get("spaced_lists", ())
+            items = _split(_trim(columns[name]), rules, source["list_separator"], spaced)
             x[f"list_{i}"] = items.with_values(_hash(items.values, len(singles) + i, buckets))
         return x | ({"floats": _floats([columns[name] for name in numbers])} if numbers else {})
 
@@ -127,33 +131,79 @@ def _floats(columns: list[tf.Tensor]) -> tf.Tensor:
 
 
 def _trim(cells: tf.Tensor) -> tf.Tensor:
-    return tf.strings.regex_replace(cells, f"^{_SPACE}+|{_SPACE}+$", "")
+    return tf.strings.regex_replace(cells, f"^[{spelling.SPACE}]+|[{spelling.SPACE}]+$", "")
 
 
-def _plain_ids(cells: tf.Tensor) -> tf.Tensor:
-    return tf.strings.regex_replace(_trim(cells), r"^(-?[0-9]+)\.0+$", r"\1")
+def _matches(cells: tf.Tensor, pattern: str) -> tf.Tensor:
+    return tf.strings.regex_full_match(cells, f"(?s:.*)(?:{pattern})(?s:.*)")
 
 
-def _hash(cells: tf.Tensor, slot: int, buckets: int | None) -> tf.Tensor:
-    values = _plain_ids(cells)
-    for written, meant in table.TRUTH.items():
+def _rewrite(cells: tf.Tensor, rewrites: Iterable[Rewrite]) -> tf.Tensor:
+    for each in rewrites:
+        changed = cells
+        for pattern, replacement in each.substitutions:
+            changed = tf.strings.regex_replace(changed, pattern, replacement)
+        if each.only_if:
+            changed = tf.where(_matches(cells, each.only_if), changed, cells)
+        cells = tf.where(_matches(cells, each.unless), cells, changed) if each.unless else changed
+    return cells
+
+
+def _respell(cells: tf.Tensor, rules: Spelling) -> tf.Tensor:
+    values = _rewrite(_trim(cells), rules.values)
+    return _compose(_write_out(values)) if rules.canonical else values
+
+
+def _write_out(values: tf.Tensor) -> tf.Tensor:
+    """1e+05 as 100000."""
+    exact = _matches(values, spelling.EXPONENT_FORM) & ~_matches(values, spelling.ROUNDED)
+    numbers = tf.strings.to_number(tf.where(exact, values, "0"), tf.float64)
+    whole = exact & tf.equal(tf.floor(numbers), numbers) & (tf.abs(numbers) < 2.0**63)
+    digits = tf.strings.as_string(tf.cast(tf.where(whole, numbers, 0), tf.int64))
+    return tf.where(whole, digits, values)
+
+
+def _compose(values: tf.Tensor) -> tf.Tensor:
+    """Joins each letter to the accents after it, one a round."""
+    table = sorted(
+        (ord(pair[0]) * _CODE_POINTS + ord(pair[1]), ord(joined))
+        for pair, joined in spelling.compositions().items()
+    )
+    pairs, results = tf.unstack(tf.constant(table, tf.int64), axis=1)
+    characters = tf.strings.unicode_decode(values, "UTF-8")
+    codes, rows = tf.cast(characters.values, tf.int64), characters.value_rowids()
+
+    def following(column: tf.Tensor) -> tf.Tensor:
+        return tf.pad(column, [[0, 1]], constant_values=-1)[1:]
+
+    for _ in range(spelling.COMPOSING_ROUNDS):
+        wanted = codes * _CODE_POINTS + following(codes)
+        places = tf.minimum(tf.searchsorted(pairs, wanted), len(table) - 1)
+        joins = tf.equal(tf.gather(pairs, places), wanted) & tf.equal(rows, following(rows))
+        kept = ~tf.concat([[False], joins], 0)[:-1]
+        codes = tf.boolean_mask(tf.where(joins, tf.gather(results, places), codes), kept)
+        rows = tf.boolean_mask(rows, kept)
+    composed = tf.RaggedTensor.from_value_rowids(
+        tf.cast(codes, tf.int32), rows, characters.nrows(), validate=False
+    )
+    return tf.strings.unicode_encode(composed, "UTF-8")
+
+
+def _hash(values: tf.Tensor, slot: int, buckets: int | None) -> tf.Tensor:
+    for written, meant in spelling.TRUTH.items():
         values = tf.where(tf.equal(values, written), meant, values)
     keys = tf.bitcast(tf.fingerprint(tf.strings.join([f"{slot}:", values])), tf.int64)
     return slot * buckets + keys % buckets if buckets else keys
 
 
-def _split(cells: tf.Tensor, separator: str | None) -> tf.RaggedTensor:
-    replace, matches = tf.strings.regex_replace, tf.strings.regex_full_match
-    inner = replace(cells, table.PRINTED, r"\1")
-    quoted = replace(inner, table.QUOTED_ITEM, LIST_SEPARATOR + r"\1\2")
-    items = tf.where(matches(inner, f"(?s){table.STARTS_QUOTED}.*"), quoted, inner)
-    cells = tf.where(matches(cells, table.PRINTED), items, cells)
-    for mark in [separator] if separator else table.MARKS:
-        marked = replace(cells, re.escape(mark), LIST_SEPARATOR)
-        cells = tf.where(matches(cells, f"(?s).*{LIST_SEPARATOR}.*"), cells, marked)
-    if not separator:
-        cells = tf.where(
-            matches(cells, table.SPACED), replace(cells, r"\s+", LIST_SEPARATOR), cells
-        )
-    lists = tf.ragged.map_flat_values(_trim, tf.strings.split(cells, LIST_SEPARATOR))
-    return tf.ragged.boolean_mask(lists, tf.not_equal(lists, ""))
+def _split(
+    cells: tf.Tensor, rules: Spelling, separator: str | None, spaced: bool
+) -> tf.RaggedTensor:
+    cells = _rewrite(cells, rules.unwrapping)
+    literal = _matches(cells, spelling.LITERAL_LIST)
+    lists = tf.strings.split(_rewrite(cells, rules.splitting(separator, spaced)), LIST_SEPARATOR)
+    items = _respell(lists.values, rules)
+    present = tf.not_equal(items, "")
+    if rules.canonical:
+        present &= tf.gather(literal, lists.value_rowids()) | ~_matches(items, spelling.NULL_ITEM)
+    return tf.ragged.boolean_mask(lists.with_values(items), lists.with_values(present))

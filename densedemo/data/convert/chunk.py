@@ -8,22 +8,49 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from densedemo.data.convert.spelling import LIST_SEPARATOR, MISSING, NEWEST, SPELLINGS
+from densedemo.data.convert.values import as_mask, matches, respell, select
 from densedemo.data.samples import Bags
 
 NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n")
 LABEL_WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _SHOWN_CHARACTERS = 40
+_ONE_ITEM = f"^{LIST_SEPARATOR}([^{LIST_SEPARATOR}]*)$"
+_DATE = (
+    r"^(?P<day>[0-9-]{10})(?:[T ](?P<minute>[0-9]{2}:[0-9]{2})"
+    r"(?P<second>:[0-9]{2})?(?:[.,](?P<fraction>[0-9]+))?)? ?(?:Z|UTC|(?P<zone>[+-][0-9:]+))?$"
+)
+_DECIMAL = r"^(?P<whole>[0-9]{1,18})[.,](?P<fraction>[0-9]+)$"
 
 
 @dataclass(frozen=True, order=True)
 class BadRow:
-    line: int  # in a Parquet file, the row
+    line: int  # in a Parquet or ORC file, the row
     reason: str
 
 
-def as_mask(mask: pa.Array) -> np.ndarray:
-    return np.asarray(mask.to_numpy(zero_copy_only=False), bool)
+@dataclass(frozen=True)
+class Dialect:
+    """What a file's format says about its cells."""
+
+    encoding: str = "utf-8"
+    decimal_comma: bool = False
+    repeats_header: bool = False  # as files that were joined end to end do
+    blank_rows: bool = False  # whether a row of blanks is a sample, and not padding
+    inexact: frozenset[int] = frozenset()  # columns of floats too large to hold every integer
+
+
+def one_item_as_value(cells: pa.Array) -> pa.Array:
+    """Some writers of Parquet store each value as a list of one."""
+    if not pc.any(pc.starts_with(cells, LIST_SEPARATOR)).as_py():
+        return cells
+    return pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, _ONE_ITEM, r"\1"))
+
+
+def shown(cell: str) -> str:
+    if cell.startswith(LIST_SEPARATOR):
+        cell = f"[{', '.join(cell.split(LIST_SEPARATOR)[1:])}]"
+    return repr(cell[:_SHOWN_CHARACTERS])
 
 
 def is_missing(cells: pa.Array) -> np.ndarray:
@@ -42,16 +69,19 @@ class Chunk:
         header: list[str] | None,
         lines: Callable[[], Sequence[int]],
         malformed: list[BadRow],
-        decimal_comma: bool = False,
+        dialect: Dialect,
     ) -> None:
-        self._columns = [pc.utf8_trim_whitespace(column) for column in columns]
+        self.as_written, self.dialect = columns, dialect
+        self.warnings: list[str] = []
+        self._columns = [one_item_as_value(pc.utf8_trim_whitespace(c)) for c in columns]
         self._header, self._lines, self._malformed = header, lines, malformed
-        self._decimal_comma = decimal_comma
         self._first_bad: tuple[int, str] | None = None
         self._bad = np.zeros(len(columns[0]), bool)
-        self._ignored = self._equal_to([""] * len(columns))
-        if header:  # files joined end to end repeat it
+        self._blank = self._equal_to([""] * len(columns))
+        self._ignored = self._blank & (not dialect.blank_rows)
+        if header and dialect.repeats_header:
             self._ignored |= self._equal_to(header)
+            self._ignored |= self._equal_to([f"\ufeff{header[0]}", *header[1:]])
 
     def __len__(self) -> int:
         return len(self._bad)
@@ -62,6 +92,9 @@ class Chunk:
     def bad_count(self) -> int:
         return int(self._bad.sum()) + len(self._malformed)
 
+    def ignored_count(self) -> int:
+        return int(self._ignored.sum())
+
     def first_bad_row(self) -> BadRow:
         candidates = self._malformed[:1]
         if self._first_bad:
@@ -70,15 +103,26 @@ class Chunk:
         return min(candidates)
 
     def reject(self, rows: np.ndarray, column: int, wanted: str) -> None:
+        self._ignored |= rows & self._blank  # a blank row has no label, but nothing to mend
         rows = rows & ~self._ignored
         if not rows.any():
             return
         self._bad |= rows
         row = int(rows.argmax())
         if self._first_bad is None or row < self._first_bad[0]:
-            name = f" ({self._header[column]})" if self._header and self._header[column] else ""
-            cell = self._columns[column][row].as_py()[:_SHOWN_CHARACTERS]
-            self._first_bad = (row, f"column {column + 1}{name}: {cell!r} is not {wanted}")
+            cell = shown(self._columns[column][row].as_py())
+            self._first_bad = (row, f"{self.name(column)}: {cell} is not {wanted}")
+
+    def name(self, column: int) -> str:
+        name = f" ({self._header[column]})" if self._header and self._header[column] else ""
+        return f"column {column + 1}{name}"
+
+    def expect_exact_ids(self, column: int) -> None:
+        if column in self.dialect.inexact:
+            self.warnings.append(
+                f"The ids in {self.name(column)} are stored as floats that are too short for them, "
+                "so different ids may have become one. Store them as integers or text."
+            )
 
     def text(self, column: int) -> pa.Array:
         return self._columns[column]
@@ -88,15 +132,8 @@ class Chunk:
         data = b"".join(cells.cast(pa.binary()).to_pylist())
         return Bags(np.frombuffer(data, np.uint8), pc.binary_length(cells).to_numpy())
 
-    def ids(self, column: int) -> pa.Array:
-        return self.plain_ids(self._columns[column])
-
-    def plain_ids(self, cells: pa.Array) -> pa.Array:
-        """Drops the `.0` that whole numbers gain in a column with gaps."""
-        marks = ".," if self._decimal_comma else "."
-        if not any(mark.encode() in cells.buffers()[2].to_pybytes() for mark in marks):
-            return cells
-        return pc.replace_substring_regex(cells, rf"^(-?[0-9]+)[{marks}]0+$", r"\1")
+    def ids(self, column: int, version: int = NEWEST) -> pa.Array:
+        return respell(self.text(column), SPELLINGS[version], self.dialect.decimal_comma)
 
     def numbers(self, column: int, blank: float | None = None, counts: bool = False) -> np.ndarray:
         """Float64 values that also fit a float32. A blank cell reads as `blank`, or is bad.
@@ -109,15 +146,18 @@ class Chunk:
             values[missing] = blank
         bad = ~(np.abs(values) <= np.finfo(np.float32).max)
         self.reject(bad, column, "a finite number")
-        decimal_commas = self._decimal_comma and pc.any(pc.match_substring(cells, ",")).as_py()
+        decimal_commas = (
+            self.dialect.decimal_comma and pc.any(pc.match_substring(cells, ",")).as_py()
+        )
         fractions = np.where(bad, 0, values) % 1 != 0
         if decimal_commas or (counts and fractions.any()):
-            grouped = as_mask(pc.match_substring_regex(cells, r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"))
+            grouped = matches(cells, r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$")
             if decimal_commas or grouped[fractions].all():
                 self.reject(grouped, column, "clear: the point may mark thousands or a fraction")
         return np.where(bad, 0.0, values) + 0.0  # adding zero turns -0 into 0
 
     def integers(self, column: int) -> np.ndarray:
+        self.expect_exact_ids(column)
         cells = self.ids(column)
         try:
             return pc.cast(cells, pa.int64()).to_numpy()
@@ -126,19 +166,30 @@ class Chunk:
             self.reject(~as_mask(good), column, "a whole number")
             return pc.cast(pc.if_else(good, cells, "0"), pa.int64()).to_numpy()
 
-    def times(self, column: int) -> np.ndarray:
-        """Numbers as they are, and ISO 8601 dates as seconds since 1970."""
+    def times(self, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """Numbers as they are, and ISO 8601 dates as seconds since 1970: whole parts and fractions.
+
+        They are kept apart because a float64 cannot tell today's nanoseconds apart.
+        """
         cells = self._columns[column]
-        values, _ = self._parse(cells)
-        if np.isnan(values).any():
-            zoned = pc.replace_substring_regex(cells, r"^([0-9-]{10})$", r"\1 00:00:00")
-            zoned = pc.replace_substring_regex(zoned, r"^(.{10})[T ](.{8})(\.[0-9]+)?", r"\1 \2")
-            zoned = pc.replace_substring_regex(zoned, r"^(.{19})(Z| UTC)?$", r"\1+0000")
-            dates = pc.strptime(zoned, "%Y-%m-%d %H:%M:%S%z", "s", error_is_null=True)
-            seconds = dates.cast(pa.int64()).to_numpy(zero_copy_only=False)
-            values = np.where(np.isnan(values), seconds, values)
-        self.reject(~np.isfinite(values), column, "a time (seconds, or 2018-09-24 14:27:30)")
-        return values
+        with suppress(pa.ArrowInvalid):
+            return pc.cast(cells, pa.int64()).to_numpy(), np.zeros(len(self))
+        numbers, _ = self._parse(cells)
+        good = np.abs(numbers) < 2.0**63
+        whole, fractions = np.divmod(np.where(good, numbers, 0), 1)
+        whole = whole.astype(np.int64)
+        integers = good & matches(cells, "^[0-9]+$")
+        whole[integers] = select(cells, integers).cast(pa.int64()).to_numpy()
+        for pattern, whole_of in ((_DECIMAL, _whole_number), (_DATE, _seconds)):
+            found = pc.extract_regex(cells, pattern)
+            rows = as_mask(found.is_valid()) & (good if pattern == _DECIMAL else ~good)
+            parts = select(found, rows)
+            exact = whole_of(parts)
+            whole[rows], good[rows] = exact.fill_null(0).to_numpy(), as_mask(exact.is_valid())
+            digits = pc.binary_join_element_wise("0.", parts.field("fraction"), "")
+            fractions[rows] = digits.cast(pa.float64()).to_numpy()
+        self.reject(~good, column, "a time (seconds, or 2018-09-24 14:27:30)")
+        return whole, fractions
 
     def expect_no_labels(self, column: int) -> None:
         present = ~is_missing(self._columns[column])
@@ -156,7 +207,7 @@ class Chunk:
 
     def _parse(self, cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         """The numbers, NaN where there is none, and which cells stand for a missing value."""
-        if self._decimal_comma:
+        if self.dialect.decimal_comma:
             cells = pc.replace_substring(cells, ",", ".")
         blank = pc.equal(cells, "")
         with suppress(pa.ArrowInvalid):  # the fast way, if every cell is a number or blank
@@ -173,3 +224,18 @@ class Chunk:
             if same.any():
                 same &= as_mask(pc.equal(column, cell))
         return same
+
+
+def _whole_number(parts: pa.StructArray) -> pa.Array:
+    return parts.field("whole").cast(pa.int64())
+
+
+def _seconds(dates: pa.StructArray) -> pa.Array:
+    """Null where there is no such date."""
+    defaults = {"day": "", "minute": "00:00", "second": ":00", "zone": "+0000"}
+    day, minute, second, zone = (
+        pc.if_else(pc.equal(dates.field(name), ""), default, dates.field(name))
+        for name, default in defaults.items()
+    )
+    texts = pc.binary_join_element_wise(day, " ", minute, second, zone, "")
+    return pc.strptime(texts, "%Y-%m-%d %H:%M:%S%z", "s", error_is_null=True).cast(pa.int64())

@@ -1,6 +1,7 @@
 """Criteo click logs: a label, 13 counts and 26 hexadecimal ids a row."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,9 +9,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from densedemo.data.convert.chunk import LABEL_WORDS, MISSING, NUMBER, Chunk, is_missing
-from densedemo.data.convert.conversion import Conversion, Options, Source
-from densedemo.data.convert.layout import Hints
+from densedemo.data.convert.chunk import LABEL_WORDS, NUMBER, Chunk, is_missing
+from densedemo.data.convert.columns import (
+    Source,
+    ambiguous,
+    announce,
+    describe,
+    find_column,
+    misfit_header,
+)
+from densedemo.data.convert.conversion import Conversion, Options
+from densedemo.data.convert.layout import Hints, untyped
+from densedemo.data.convert.spelling import MISSING
 from densedemo.data.header import Header
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
@@ -36,11 +46,21 @@ class _Columns:
     ids: list[int]
     blank_label: int | None = None  # a column for labels that has none
 
+    def by_role(self) -> dict[str, list[int]]:
+        label = [] if self.label is None else [self.label]
+        return {"label": label, "counts": self.floats, "ids": self.ids}
 
-def convert(options: Options, labels: bool | None = None) -> Header:
-    """`labels` says whether the column before the features is the label; None finds out."""
+
+def convert(
+    options: Options, labels: bool | None = None, stated: Mapping[str, Sequence[str]] | None = None
+) -> Header:
+    """`labels` says whether the column before the features is the label; None finds out.
+
+    `stated` has the names or numbers of the "label_column", "numeric" or "categorical" columns.
+    """
     conversion, buckets = Conversion(options, Hints(min_columns=_FEATURES)), options.buckets
-    columns = [_find_columns(source, labels) for source in conversion.sources]
+    columns = [_find_columns(source, labels, stated or {}) for source in conversion.sources]
+    announce(conversion.sources, [each.by_role() for each in columns])
     labelled = conversion.all_labelled([each.label is not None for each in columns])
     # Files that are read together must agree in this text, so it is a format: never reword it.
     keys = f"Criteo ids in {buckets} buckets" if buckets else "raw Criteo ids"
@@ -62,7 +82,7 @@ def _parse(columns: _Columns, buckets: int | None, chunk: Chunk) -> Samples:
 
 def _read_ids(chunk: Chunk, column: int) -> np.ndarray:
     """The values of hexadecimal ids, and -1 for a blank. It is faster than Arrow's cast."""
-    cells = chunk.ids(column)
+    cells = chunk.ids(column, version=1)  # an exponent form is a spreadsheet's damage here
     lengths = pc.binary_length(cells).to_numpy()
     blank, too_long = lengths == 0, lengths > ID_DIGITS
     if too_long.any():
@@ -77,24 +97,65 @@ def _read_ids(chunk: Chunk, column: int) -> np.ndarray:
     return np.where(blank, -1, ids)
 
 
-def _find_columns(source: Source, labels: bool | None) -> _Columns:
-    names = [name.lower() for name in source.header or []]
-    floats, ids = _numbered(names, _FLOAT_NAME), _numbered(names, _SLOT_NAME)
+def _find_columns(
+    source: Source, labels: bool | None, stated: Mapping[str, Sequence[str]]
+) -> _Columns:
+    given = {flag: [find_column(source, flag, n) for n in each] for flag, each in stated.items()}
+    names = [untyped(name) for name in source.header or []]
     named_labels = [i for i, name in enumerate(names) if _LABEL_NAME.fullmatch(name)]
-    if (len(floats), len(ids)) != (FLOATS, SLOTS):
-        features = _features_by_position(source, named_labels)
-        floats, ids = features[:FLOATS], features[FLOATS:]
+    chosen = given.get("label_column") or named_labels
+    floats, ids = _features(source, names, given, not_features=[*named_labels, *chosen])
+    if set(chosen) & {*floats, *ids} or len({*floats, *ids}) < _FEATURES:
+        raise DenseDemoError(f"a column of {source.path} is named twice. Give each one role.")
     before = [i for i in range(min(floats + ids)) if not (names and _ID_NAME.fullmatch(names[i]))]
-    label = next(iter(named_labels or before[-1:]), None)
+    fits = chosen or [i for i in before if _may_hold_labels(source, i)] or before[-1:]
+    if len(fits) > 1 and labels is not False:
+        raise ambiguous(source, "label", "label_column", fits)
+    label = fits[-1] if fits else None
     if label is None and labels:
         raise DenseDemoError(f"{source.path} has no column for a label. Leave out --labels=yes.")
     if label is not None and not labels:
         cells = [row[label].lower() for row in source.sample]
         if cells and all(cell in MISSING for cell in cells):
             return _Columns(None, floats, ids, blank_label=label)
-        if labels is False or not (named_labels or _holds_labels(source, label, cells)):
+        if labels is False or not (chosen or _holds_labels(source, label, cells)):
             label = None
     return _Columns(label, floats, ids)
+
+
+def _features(
+    source: Source, names: list[str], given: Mapping[str, list[int]], not_features: list[int]
+) -> tuple[list[int], list[int]]:
+    """The columns of the counts and of the ids: as given, by name, or where the names allow, by place."""
+    for flag, count in (("numeric", FLOATS), ("categorical", SLOTS)):
+        if given.get(flag) and len(given[flag]) != count:
+            raise DenseDemoError(f"--{flag} names {len(given[flag])} columns. Name {count}.")
+    floats = given.get("numeric") or _numbered(names, _FLOAT_NAME)
+    ids = given.get("categorical") or _numbered(names, _SLOT_NAME)
+    if (len(floats), len(ids)) == (FLOATS, SLOTS):
+        return floats, ids
+    cure = "name the counts with --numeric and the ids with --categorical"
+    for row in source.title:
+        if _numbered([untyped(name) for name in row], _SLOT_NAME)[1:]:
+            raise misfit_header(source, row, cure)
+    features = _features_by_position(source, not_features)
+    for named, placed in ((floats, features[:FLOATS]), (ids, features[FLOATS:])):
+        if named != [i for i in placed if i in named]:
+            raise DenseDemoError(
+                f"the names in {source.path} are not those of {FLOATS} counts and then {SLOTS} "
+                f"ids: {describe(source, named)}. Mend the header, or {cure}."
+            )
+    return features[:FLOATS], features[FLOATS:]
+
+
+def _may_hold_labels(source: Source, column: int) -> bool:
+    """Only a named column is judged so. Without names, the label is the one before the counts."""
+    cells = {_as_digit(row[column].lower()) for row in source.sample}
+    return bool(source.header) and cells <= {"0", "1"}
+
+
+def _as_digit(cell: str) -> str:
+    return re.sub(r"[.,]0*$", "", LABEL_WORDS.get(cell, cell))
 
 
 def _numbered(names: list[str], pattern: re.Pattern[str]) -> list[int]:
@@ -109,7 +170,8 @@ def _features_by_position(source: Source, labels: list[int]) -> list[int]:
     if not _FEATURES <= len(columns) <= _FEATURES + 3:
         raise DenseDemoError(
             f"{source.path} has {source.width} columns; a Criteo log has a label, {FLOATS} counts "
-            f"and {SLOTS} ids. For other files use `densedemo convert table`."
+            f"and {SLOTS} ids. Name them with --numeric and --categorical, or for other files use "
+            "`densedemo convert table`."
         )
 
     def holds_ids(column: int) -> bool:
@@ -128,14 +190,15 @@ def _features_by_position(source: Source, labels: list[int]) -> list[int]:
     if holds_ids(last_count) or (holds_counts(first_id) and holds_ids(second_id)):
         raise DenseDemoError(
             f"the ids in {source.path} do not start in column {first_id + 1}, {SLOTS} from the end: "
-            "a column is missing or added. Mend it, or add a header (label, I1 to I13, C1 to C26)."
+            "a column is missing or added. Mend it, or name the columns with --numeric and "
+            "--categorical."
         )
     return columns[-_FEATURES:]
 
 
 def _holds_labels(source: Source, column: int, cells: list[str]) -> bool:
     """Tells an unnamed column of labels from one of row ids."""
-    values = [re.sub(r"[.,]0*$", "", LABEL_WORDS.get(cell, cell)) for cell in cells]
+    values = list(map(_as_digit, cells))
     if len(set(values)) < len(values):
         return True  # ids do not repeat; any cell that is no label is reported as a bad row
     if not set(values) <= {"0", "1"}:

@@ -3,14 +3,17 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from densedemo.data.convert.chunk import LABEL_WORDS, MISSING, NUMBER
+from densedemo.data.convert.chunk import LABEL_WORDS, NUMBER
+from densedemo.data.convert.spelling import MISSING
 
 SAMPLE_ROWS = 200
+MOST_COLUMNS = 100_000
 DOUBLE_COLON = "\x1f"  # stands in for "::", as parsers take one character
 _DELIMITERS = ("\t", DOUBLE_COLON, ";", ",", "|")
 _VALUE = re.compile(rf"{NUMBER}|[0-9a-f]{{8}}$|({'|'.join(LABEL_WORDS)})$", re.IGNORECASE)
@@ -21,8 +24,9 @@ class Hints:
     """What a converter knows of its files beforehand."""
 
     min_columns: int = 1
-    names: tuple[str, ...] = ()  # lower-case names that the header has
+    names: tuple[str, ...] = ()  # that the header has
     header: bool | None = None  # whether there is one, if the user said
+    blank_rows: bool = False  # whether a row of blanks is a sample
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,17 @@ class Layout:
     header: list[str] | None
     lines_before_data: int
     sample: list[list[str]]  # the first rows of the right width
+    title: tuple[list[str], ...]  # the rows above the header, or above the data
+
+
+def folded(name: str) -> str:
+    """A column's name, whatever its letter case and its kind of accents and spaces."""
+    return " ".join(unicodedata.normalize("NFC", name).lower().split())
+
+
+def untyped(name: str) -> str:
+    """The same, without the type that RecBole puts after it."""
+    return re.sub(r":(token|float)(_seq)?$", "", folded(name))
 
 
 def records(text: str, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
@@ -58,14 +73,15 @@ def find_layout(text: str, hints: Hints) -> Layout:
 def _layout(text: str, delimiter: str, hints: Hints) -> tuple[tuple[int, ...], Layout]:
     """How well this delimiter fits the text (greater is better), and the layout that it gives."""
     rows = [
-        (first, last, [cell.strip() for cell in cells])
+        (first, last, [cell.strip() for cell in cells[: MOST_COLUMNS + 1]])
         for first, last, cells in islice(records(text, delimiter), SAMPLE_ROWS)
-        if any(cell.strip() for cell in cells)
+        if "".join(cells).strip()
     ]
     table = [cells for _, _, cells in rows]
     widths = Counter(len(cells) for cells in table if len(cells) >= max(hints.min_columns, 2))
     widths = widths or Counter(map(len, table))
     width = max(widths, key=lambda w: (widths[w], w), default=0)
+    table = _with_whole_header(table, width)
 
     named = [i for i, cells in enumerate(table) if _has_names(cells, hints.names)]
     header_row = named[0] if named else _find_header(table, width, hints.header)
@@ -80,11 +96,25 @@ def _layout(text: str, delimiter: str, hints: Hints) -> tuple[tuple[int, ...], L
         cells[:width] for cells in table[start:] if len(cells) >= width and not any(cells[width:])
     ]
     score = (bool(named), width >= max(hints.min_columns, 2), len(sample), bool(header))
-    return score, Layout(delimiter, width, header, skipped, sample)
+    title = tuple(table[: start if header_row is None else header_row])
+    return score, Layout(delimiter, width, header, skipped, sample, title)
+
+
+def _with_whole_header(table: list[list[str]], width: int) -> list[list[str]]:
+    """Adds a blank name for the row numbers that R writes, or for a delimiter that ends each row."""
+    first = next((i for i, cells in enumerate(table) if len(cells) == width), 0)
+    names, rows = table[first - 1] if first else [], table[first:]
+    if width < 3 or len(names) != width - 1 or not all(names) or any(map(is_value, names)):
+        return table
+    if any(map(is_value, rows[0])) and not any(cells[-1] for cells in rows):
+        names = [*names, ""]
+    elif len(rows) > 1 and all(cells[0] == str(i + 1) for i, cells in enumerate(rows)):
+        names = ["", *names]
+    return [*table[: first - 1], names, *rows]
 
 
 def _has_names(cells: list[str], names: tuple[str, ...]) -> bool:
-    return bool(names) and set(names) <= {cell.lower() for cell in cells}
+    return bool(names) and set(map(folded, names)) <= {*map(folded, cells), *map(untyped, cells)}
 
 
 def _is_full(cells: list[str], width: int) -> bool:

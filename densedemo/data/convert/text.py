@@ -1,63 +1,42 @@
 """Streams delimited text, plain or compressed, in chunks of whole records."""
 
-import bz2
-import codecs
-import gzip
-import io
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+from collections.abc import Iterator
+from contextlib import closing
 
 import pyarrow as pa
 import pyarrow.csv
 
-from densedemo.data.convert.chunk import BadRow, Chunk
-from densedemo.data.convert.layout import DOUBLE_COLON, Hints, find_layout, records
-from densedemo.data.header import MAGIC
+from densedemo.data.convert.chunk import BadRow, Chunk, Dialect
+from densedemo.data.convert.decoding import LONGEST_LINE, TextFile
+from densedemo.data.convert.layout import DOUBLE_COLON, MOST_COLUMNS, Hints, find_layout, records
 from densedemo.errors import DenseDemoError
 
 _CHUNK_CHARACTERS = 1 << 22
 _SAMPLE_CHARACTERS = 1 << 20
-_LONGEST_RECORD = 1 << 24
-_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
-_NOT_TEXT = {
-    MAGIC: "is a densedemo data file already. Give it to a runner as it is",
-    b"PK\x03\x04": "is a zip archive or a workbook. Unpack it, or save it as CSV",
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it, or compress it with gzip",
-}
-
-
-def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
-    """Bytes that are not UTF-8 are nearly always a spreadsheet's Windows-1252."""
-    assert isinstance(error, UnicodeDecodeError)
-    byte = error.object[error.start : error.start + 1]
-    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
-
-
-codecs.register_error("densedemo-windows", _as_windows_text)
 
 
 class TextSource:
     unit = "line"
 
-    def __init__(self, path: str, hints: Hints) -> None:
-        self.path = path
-        with self._open() as (text, _):
-            start = text.read(_SAMPLE_CHARACTERS)
-        if "\0" in start[:1024]:
-            raise DenseDemoError(f"{path} is neither text nor Parquet. Save it as CSV or Parquet.")
-        if len(start) == _SAMPLE_CHARACTERS:
-            start = start[: start.rfind("\n") + 1] or start
+    def __init__(self, path: str, hints: Hints, encoding: str | None) -> None:
+        self.path, self._file = path, TextFile(path, encoding)
+        with closing(self._file.blocks(_SAMPLE_CHARACTERS)) as blocks:
+            start, _ = next(blocks, ("", 0))
         self._layout = layout = find_layout(start, hints)
+        if layout.width > MOST_COLUMNS:
+            raise DenseDemoError(
+                f"{path} has more columns than the limit of {MOST_COLUMNS:,}. Put each row on a "
+                "line of its own."
+            )
         self.width, self.header, self.sample = layout.width, layout.header, layout.sample
-        self.delimiter = layout.delimiter
+        self.delimiter, self.title = layout.delimiter, layout.title
+        self._dialect = Dialect(
+            self._file.encoding,
+            decimal_comma=layout.delimiter == ";",
+            repeats_header=True,
+            blank_rows=hints.blank_rows,
+        )
         # A quote opens a field only at the field's start; elsewhere it is a character.
         edge = re.escape(":" if layout.delimiter == DOUBLE_COLON else layout.delimiter)
         # One that spans lines must also close at the field's end, or it would swallow rows.
@@ -67,22 +46,23 @@ class TextSource:
 
     def chunks(self) -> Iterator[tuple[Chunk, int]]:
         """Each chunk, with the count of the file's bytes read so far."""
-        with self._open() as (text, raw):
-            line, rest = self._layout.lines_before_data, ""
-            for _ in range(line):
-                text.readline()
-            while (more := text.read(_CHUNK_CHARACTERS)) or rest:
-                rest += more or "\n"
-                cut = self._end_of_records(rest)
-                if cut:
-                    block, rest = rest[:cut], rest[cut:]
-                    yield self._chunk(block, line), raw.tell()
-                    line += block.count("\n")
-                elif not more or len(rest) > _LONGEST_RECORD:
-                    raise DenseDemoError(
-                        f"{self.path}, line {line + 1}: the row never ends; a quote is not closed. "
-                        "Mend or remove the line."
-                    )
+        line, rest = 0, ""
+        for more, position in self._file.blocks(_CHUNK_CHARACTERS):
+            rest += more
+            if (to_skip := self._layout.lines_before_data - line) > 0:
+                *skipped, rest = rest.split("\n", to_skip)
+                line += len(skipped)
+            if cut := self._end_of_records(rest):
+                block, rest = rest[:cut], rest[cut:]
+                yield self._chunk(block, line), position
+                line += block.count("\n")
+            elif len(rest) > LONGEST_LINE:
+                break
+        if rest:
+            raise DenseDemoError(
+                f"{self.path}, line {line + 1}: the row never ends; a quote is not closed. "
+                "Mend or remove the line."
+            )
 
     def _end_of_records(self, text: str) -> int:
         match = self._whole_records.match(text) if '"' in text else None
@@ -100,7 +80,7 @@ class TextSource:
             self.header,
             lambda: self._parse_with_lines(block, lines_before)[1],
             malformed,
-            decimal_comma=self.delimiter == ";",
+            self._dialect,
         )
 
     def _parse_quickly(self, block: str) -> list[pa.Array]:
@@ -132,25 +112,3 @@ class TextSource:
                 )
                 malformed.append(BadRow(lines_before + first, complaint))
         return rows, lines, malformed
-
-    @contextmanager
-    def _open(self) -> Iterator[tuple[IO[str], IO[bytes]]]:
-        """The text with every line end as a line feed, and the file beneath it."""
-        try:
-            with open(self.path, "rb") as raw:
-                stream: Any = raw
-                for magic, decompress in _DECOMPRESSORS.items():
-                    if raw.peek(8).startswith(magic):
-                        stream = decompress(raw)
-                start = stream.peek(8)
-                for magic, complaint in _NOT_TEXT.items():
-                    if start.startswith(magic):
-                        raise DenseDemoError(f"{self.path} {complaint}.")
-                wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-                encoding = ("utf-16", "strict") if wide else ("utf-8-sig", "densedemo-windows")
-                with io.TextIOWrapper(stream, *encoding) as text:
-                    yield text, raw
-        except (EOFError, zlib.error, lzma.LZMAError, UnicodeError, OSError) as error:
-            raise DenseDemoError(
-                f"{self.path} is cut short or corrupt ({error}). Copy it again."
-            ) from error

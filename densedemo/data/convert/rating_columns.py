@@ -1,0 +1,162 @@
+"""Which columns of a log hold the user, the item, the rating and the time."""
+
+import re
+from collections.abc import Mapping
+
+from densedemo import console
+from densedemo.data.convert.chunk import NUMBER
+from densedemo.data.convert.columns import (
+    Source,
+    ambiguous,
+    describe,
+    find_column,
+    misfit_header,
+)
+from densedemo.data.convert.layout import untyped
+from densedemo.data.convert.spelling import MISSING
+from densedemo.errors import DenseDemoError
+
+ROLES = ("user", "item", "rating", "time")
+NO_COLUMN = "none"
+Roles = dict[str, int | None]
+
+_ID = "(id|idx|index|key|no)?"
+_EVENT = "unix|epoch|rating|rated|review|event|click|order|purchase|interaction|transaction|invoice"
+# Whole names, in lower case and without their punctuation.
+_NAMES = {
+    "user": f"(user|customer|visitor|reviewer|member|u){_ID}",
+    "item": f"(item|movie|film|product|book|video|song|track|game|anime|article|business|i){_ID}",
+    "rating": "ratings?|score|stars",
+    "time": f"({_EVENT})*(time|date|datetime|timestamp|tstamp|stamp|ts)(s|ms|us|ns|utc)?"
+    "|(rated|created|updated|watched|viewed|clicked)(at|on)",
+}
+_SOME_TIME = re.compile(r"time|stamp|(^|[^a-z])date|date$|_at$")  # release_date, watch_time
+_ROW_ID = re.compile(r"|id|idx|index|row.*|unnamed.*|#|no\.?")
+_LARGEST_RATING = 10
+_BY_NUMBER = "give the columns' numbers, such as --user=1 --item=2 --time=4"
+
+
+def find_roles(source: Source, stated: Mapping[str, str]) -> Roles:
+    """`stated` has names or numbers by role. The rest go by the header, or else by their places."""
+    roles: Roles = {
+        role: None if name.lower() == NO_COLUMN else find_column(source, role, name)
+        for role, name in stated.items()
+    }
+    if not {"user", "item"} <= roles.keys():
+        for row in source.title:
+            if _named(row, "user") or _named(row, "item"):
+                raise misfit_header(source, row, _BY_NUMBER)
+    if source.header and not all(name.isdecimal() or not name for name in source.header):
+        roles = _by_name(source, source.header, roles)
+    elif not {"user", "item"} <= roles.keys():
+        roles = _by_place(source) | roles
+    elif "time" not in roles and _unused(source, roles):
+        raise DenseDemoError(
+            f"{source.path} has no names for its columns. Give the number of the time as --time, "
+            f"or pass --time={NO_COLUMN}."
+        )
+    taken = [column for column in roles.values() if column is not None]
+    if roles["user"] is None or roles["item"] is None or len(set(taken)) < len(taken):
+        raise DenseDemoError(
+            f"the user, item and time of {source.path} need a column each. Name them with --user, "
+            "--item and --time."
+        )
+    if roles.get("time") is None and "time" not in stated:
+        console.warn(
+            f"{source.path} has no column known as a time, so a user's last row is held out. "
+            "--time names one."
+        )
+    return {role: roles.get(role) for role in ROLES}
+
+
+def _named(header: list[str], role: str) -> list[int]:
+    names = (re.sub(r"[\W_]", "", untyped(name)) for name in header)
+    return [i for i, name in enumerate(names) if re.fullmatch(_NAMES[role], name)]
+
+
+def _by_name(source: Source, header: list[str], stated: Roles) -> Roles:
+    roles = dict(stated)
+    for role in (role for role in ROLES if role not in stated):
+        fits = [i for i in _named(header, role) if i not in stated.values()]
+        if len(fits) > 1 and role != "time":  # a film's title beside its id
+            fits = [i for i in fits if len(_numbers(source, i)) == len(_cells(source, i))] or fits
+        if len(fits) > 1 and role != "rating":  # whose value is not used
+            raise ambiguous(source, role, role, fits)
+        if fits:
+            roles[role] = fits[0]
+    times = [i for i in _unused(source, roles) if _SOME_TIME.search(untyped(header[i]))]
+    if times and "time" not in roles:
+        raise DenseDemoError(
+            f"in {source.path}, the time of an interaction may or may not be "
+            f"{describe(source, times)}. Name its column with --time, or pass --time={NO_COLUMN}."
+        )
+    unknown = [role for role in ("user", "item") if role not in roles]
+    left = [i for i in _unused(source, roles) if not _ROW_ID.fullmatch(untyped(header[i]))]
+    left = [i for i in left if i not in times]
+    if len(unknown) == 1 and len(left) == 1:
+        return roles | {unknown[0]: left[0]}
+    if len(unknown) == 1 and left:
+        raise ambiguous(source, unknown[0], unknown[0], left)
+    return _by_place_under(source, header, roles) if unknown else roles
+
+
+def _by_place_under(source: Source, header: list[str], known: Roles) -> Roles:
+    """For a header in unknown words. Those that are known must agree with their places."""
+    try:
+        roles = _by_place(source)
+    except DenseDemoError:
+        roles = {}
+    if not roles or any(roles[role] != i for role, i in known.items() if i is not None):
+        raise DenseDemoError(
+            f"the header of {source.path} ({', '.join(header)}) does not tell the user and the "
+            "item. Name their columns with --user and --item."
+        )
+    console.warn(
+        f"The header of {source.path} names no user or item, so the first of them is taken for "
+        "the user. --user and --item name them."
+    )
+    return roles | known
+
+
+def _by_place(source: Source) -> Roles:
+    """User, item, rating and time, perhaps after row numbers. The last two may be absent."""
+
+    def holds_ratings(column: int) -> bool:
+        small = [number for number in _numbers(source, column) if number <= _LARGEST_RATING]
+        return len(small) >= 0.9 * len(_cells(source, column))
+
+    columns = list(range(source.width))
+    if source.sample and not any(row[-1] for row in source.sample):
+        columns.pop()  # a delimiter ends each line
+    firsts = [row[0] for row in source.sample]
+    one_too_many = len(columns) == 5 or (len(columns) == 4 and not holds_ratings(columns[2]))
+    if one_too_many and len(set(firsts)) == len(firsts) and not _holds_times(source, columns[2]):
+        columns.pop(0)  # row numbers
+    has_time = len(columns) == 4 or (len(columns) == 3 and not holds_ratings(columns[2]))
+    time = columns.pop() if has_time else None
+    rating = columns.pop() if len(columns) == 3 and holds_ratings(columns[2]) else None
+    if len(columns) != 2:
+        raise DenseDemoError(
+            f"{source.path} has {source.width} columns that are not user, item, rating and time, "
+            f"in this order. To say which is which, {_BY_NUMBER}."
+        )
+    return {"user": columns[0], "item": columns[1], "rating": rating, "time": time}
+
+
+def _holds_times(source: Source, column: int) -> bool:
+    """Whether all its numbers are seconds or milliseconds from 1990 to 2040."""
+    seconds = [n / 1000 if n > 1e11 else n for n in _numbers(source, column)]
+    return all(6.3e8 < n < 2.2e9 for n in seconds)
+
+
+def _unused(source: Source, roles: Roles) -> list[int]:
+    return [i for i in range(source.width) if i not in roles.values()]
+
+
+def _cells(source: Source, column: int) -> list[str]:
+    return [row[column] for row in source.sample if row[column].lower() not in MISSING]
+
+
+def _numbers(source: Source, column: int) -> list[float]:
+    cells = (cell.replace(",", ".") for cell in _cells(source, column))
+    return [float(cell) for cell in cells if re.match(NUMBER, cell)]

@@ -1,0 +1,141 @@
+"""Runs the rules of `spelling` on columns of text."""
+
+import functools
+import unicodedata
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from densedemo.data.convert import spelling
+from densedemo.data.convert.spelling import LIST_SEPARATOR, Rewrite, Spelling
+
+_UNDISPUTED = f"^([0-9|,;{LIST_SEPARATOR}]*|[A-Za-z_]*[0-9][0-9A-Za-z_]*)$"
+_DECIMAL_COMMA = r"^(-?[0-9]+),(0+)$"
+_DECIMAL_COMMA_OR_EXPONENT = r"^(-?[0-9]+),(0+|[0-9]+[eE][+-]?[0-9]+)$"
+
+
+def as_mask(mask: pa.Array) -> np.ndarray:
+    return np.asarray(mask.to_numpy(zero_copy_only=False), bool)
+
+
+def select(cells: pa.Array, mask: np.ndarray) -> pa.Array:
+    return cells.filter(pa.array(mask))
+
+
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return as_mask(pc.match_substring_regex(cells, pattern))
+
+
+def has_punctuation(cells: pa.Array) -> np.ndarray:
+    """Which have more than ASCII letters and digits. Most ids do not, and need no pattern tried."""
+    return ~as_mask(pc.ascii_is_alnum(cells)) & as_mask(pc.not_equal(cells, ""))
+
+
+def read_alike(cells: pa.Array) -> bool:
+    """A quick test that all versions agree: on plain ids, and on lists of whole numbers."""
+    return bool(matches(cells, _UNDISPUTED).all())
+
+
+def rewrite(cells: pa.Array, rewrites: Iterable[Rewrite]) -> pa.Array:
+    for each in rewrites:
+        chosen = matches(cells, each.only_if or each.substitutions[0][0])
+        if each.unless and chosen.any():
+            chosen &= ~matches(cells, each.unless)
+        cells = _change(cells, chosen, functools.partial(_substitute, each))
+    return cells
+
+
+def respell(cells: pa.Array, rules: Spelling, decimal_comma: bool = False) -> pa.Array:
+    """The one text of each trimmed value."""
+
+    def respell_all(values: pa.Array) -> pa.Array:
+        if decimal_comma:
+            pattern = _DECIMAL_COMMA_OR_EXPONENT if rules.canonical else _DECIMAL_COMMA
+            values = pc.replace_substring_regex(values, pattern, r"\1.\2")
+        values = rewrite(values, rules.values)
+        if rules.canonical:
+            values = _change(values, matches(values, spelling.EXPONENT_FORM), _write_out)
+            values = _change(values, ~as_mask(pc.string_is_ascii(values)), _each(_compose))
+        return values
+
+    return _change(cells, has_punctuation(cells), respell_all)
+
+
+def split(
+    cells: pa.Array, rules: Spelling, separator: str | None, spaced: bool, decimal_comma: bool
+) -> pa.ListArray:
+    """Each trimmed cell as a list of respelled items."""
+    literal = as_mask(pc.starts_with(cells, LIST_SEPARATOR))
+    if not (literal | as_mask(pc.equal(cells, ""))).all():  # as they are in a column of lists
+        cells = rewrite(cells, rules.unwrapping)
+        literal = matches(cells, spelling.LITERAL_LIST)
+        cells = rewrite(cells, rules.splitting(separator, spaced))
+    lists = pc.split_pattern(cells, LIST_SEPARATOR)
+    items = respell(pc.utf8_trim_whitespace(lists.flatten()), rules, decimal_comma)
+    rows, present = pc.list_parent_indices(lists).to_numpy(), as_mask(pc.not_equal(items, ""))
+    if rules.canonical and not literal.all():
+        present &= literal[rows] | ~matches(items, spelling.NULL_ITEM)
+    ends = np.cumsum(np.bincount(rows[present], minlength=len(cells)))
+    return pa.ListArray.from_arrays(np.append(0, ends).astype(np.int32), select(items, present))
+
+
+def as_in_version_1(cells: pa.Array, encoding: str) -> pa.Array:
+    """The text that version 1 hashes: it takes any byte that is not UTF-8 for Windows-1252."""
+    if encoding.startswith("utf"):
+        return cells
+    windows = {0xDC00 + b: bytes([b]).decode("cp1252", "ignore") or chr(b) for b in range(128, 256)}
+
+    def garble(text: str) -> str:
+        return text.encode(encoding).decode("utf-8", "surrogateescape").translate(windows)
+
+    return _change(cells, ~as_mask(pc.string_is_ascii(cells)), _each(garble))
+
+
+def _change(
+    cells: pa.Array, chosen: np.ndarray, function: Callable[[pa.Array], pa.Array]
+) -> pa.Array:
+    if chosen.all():
+        return function(cells)
+    if not chosen.any():
+        return cells
+    return pc.replace_with_mask(cells, pa.array(chosen), function(select(cells, chosen)))
+
+
+def _each(function: Callable[[str], str]) -> Callable[[pa.Array], pa.Array]:
+    """Calls `function` once for each distinct cell."""
+
+    def apply(cells: pa.Array) -> pa.Array:
+        encoded = cells.dictionary_encode()
+        results = pa.array(map(function, encoded.dictionary.to_pylist()), pa.string())
+        return results.take(encoded.indices)
+
+    return apply
+
+
+def _substitute(rule: Rewrite, cells: pa.Array) -> pa.Array:
+    for pattern, replacement in rule.substitutions:
+        cells = pc.replace_substring_regex(cells, pattern, replacement)
+    return cells
+
+
+def _write_out(cells: pa.Array) -> pa.Array:
+    """1e+05 as 100000. Fractions, and numbers that have lost digits, stay as they are."""
+    numbers = cells.cast(pa.float64()).to_numpy()
+    whole = (numbers % 1 == 0) & (np.abs(numbers) < 2.0**63) & ~matches(cells, spelling.ROUNDED)
+    digits = pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(pa.string())
+    return pc.if_else(pa.array(whole), digits, cells)
+
+
+def _compose(text: str) -> str:
+    """Joins neighbours only. Unlike the whole of NFC, stock TensorFlow ops can do that too."""
+    if unicodedata.is_normalized("NFC", text):
+        return text
+    pairs, characters = spelling.compositions(), [text[0]]
+    for character in text[1:]:
+        if joined := pairs.get(characters[-1] + character):
+            characters[-1] = joined
+        else:
+            characters.append(character)
+    return "".join(characters)

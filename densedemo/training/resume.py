@@ -107,6 +107,7 @@ def _open_other_run(comm: ProcessGroup, path: str, batches: Batches) -> Checkpoi
     """Its keys must mean what this run's do."""
     source, ids = open_checkpoint(comm, path), provenance.ids_digest(batches.raw_ids)
     comm.collectively(lambda: provenance.check_same_keys(source, batches.schema, ids, batches.name))
+    provenance.inherit_key_versions(source, batches)
     return source
 
 

@@ -6,15 +6,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import densedemo
-from densedemo.data.convert import table as converter
-from densedemo.data.convert.chunk import Chunk
 from tests.support import data, internals
 from tests.support.processes import QUICK_START, ROOT, launcher, python, run
 from tests.support.tiers import case
@@ -238,34 +233,6 @@ def test_a_subclassed_library_model_needs_its_function_and_keeps_its_output(here
     )
     assert np.std(expected) > 1e-2
     np.testing.assert_allclose(answer["output"], expected, atol=1e-6)
-
-
-@settings(max_examples=150)
-@given(
-    st.lists(
-        st.text(" \t\xa0\u2003\n|;,[]'\"aZé019.-", max_size=9)
-        | st.sampled_from(["True", "FALSE", "1.00"]),
-        min_size=1,
-    ),
-    st.sampled_from([None, " ", "::", "."]),
-    st.sampled_from([None, 7]),
-)
-def test_the_exported_converter_gives_the_converters_keys(cluster, cells, separator, buckets):
-    import tensorflow as tf
-
-    from densedemo.data.schema import Schema
-    from densedemo.serving.raw import raw_inputs
-
-    roles = {"label": [], "weight": [], "numeric": [], "categorical": [0], "multi_valued": [0]}
-    recipe = converter._Recipe(roles, False, buckets, separator)
-    expected = converter._parse(recipe, Chunk([pa.array(cells)], None, list, []))
-    source = {"kind": "table", "categorical": ["a"], "multi_valued": ["a"], "numeric": []}
-    source |= {"list_separator": separator, "buckets_per_slot": buckets}
-    inputs = raw_inputs(Schema(1, 1, lists=1, source=source), {})
-    x = inputs.prepare(dict.fromkeys(inputs.specs, tf.constant(cells)))
-    np.testing.assert_array_equal(x["keys"], expected["keys"])
-    np.testing.assert_array_equal(x["list_0"].row_lengths(), expected["list_0"].lengths)
-    np.testing.assert_array_equal(x["list_0"].values, expected["list_0"].keys)
 
 
 @pytest.mark.slow

@@ -1,0 +1,60 @@
+"""An exported model makes the keys that the converter made, by the version that it was trained on."""
+
+import functools
+
+import numpy as np
+import pyarrow as pa
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from densedemo.data.convert.chunk import Chunk, Dialect
+from densedemo.data.convert.keys import KeyMaker
+from densedemo.data.schema import Schema
+from tests.data.test_keys import LISTS, VALUES
+
+PIECES = [*" \t\xa0\u2003\ufeff\n|;,[]{}'\"aZé019.-e\u0301\u0323", "E+", "NA", "None", "nan", "EU"]
+CELLS = st.lists(st.sampled_from(PIECES), max_size=9).map("".join) | st.sampled_from(
+    ["True", "FALSE", "1.00"]
+)
+KNOWN = [cell for cell, *_ in [*VALUES, *LISTS]] + ["1.23457E+11", "9e+19"]
+
+
+@functools.cache
+def exported(version, separator, buckets, spaced):
+    import tensorflow as tf
+
+    from densedemo.serving.raw import raw_inputs
+
+    source = {"kind": "table", "categorical": ["a"], "multi_valued": ["a"], "numeric": []}
+    source |= {"list_separator": separator, "buckets_per_slot": buckets}
+    if version > 1:  # version 0.1.0 wrote neither
+        source |= {"key_versions": [1, version], "spaced_lists": [0] * spaced}
+    inputs = raw_inputs(Schema(1, 1, lists=1, source=source), {})
+    prepare = tf.function(inputs.prepare, autograph=False).get_concrete_function(inputs.specs)
+    return lambda cells: prepare(dict.fromkeys(inputs.specs, tf.constant(cells, tf.string)))
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(CELLS, min_size=1),
+    st.sampled_from([1, 2]),
+    st.sampled_from(
+        [(None, None, False), (None, 7, True), (" ", None, False), ("::", 7, False), (".", 7, True)]
+    ),
+)
+@example(KNOWN, 1, (None, None, False))
+@example(KNOWN, 2, (None, None, False))
+def test_the_exported_converter_gives_the_converters_keys(cluster, cells, version, flags):
+    separator, buckets, spaced = flags
+    maker = KeyMaker(version, buckets, separator)
+    chunk = Chunk([pa.array(cells)], None, list, [], Dialect())
+    keys, bags = maker.of_values(chunk, 0, 0), maker.of_lists(chunk, 0, 1, spaced)
+    x = exported(version, *flags)(cells)
+    np.testing.assert_array_equal(x["keys"][:, 0, 0], keys)
+    np.testing.assert_array_equal(x["list_0"].row_lengths(), bags.lengths)
+    np.testing.assert_array_equal(x["list_0"].values, bags.keys)
+
+
+def test_a_request_may_be_empty(cluster):
+    x = exported(2, None, None, False)([])
+    assert x["keys"].shape == (0, 1, 1) and x["list_0"].nrows() == 0

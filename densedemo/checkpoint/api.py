@@ -2,16 +2,19 @@
 
 import json
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
 import keras
 
 from densedemo.checkpoint import provenance, state
 from densedemo.checkpoint.directory import CheckpointDirectory
 from densedemo.checkpoint.format import folder
+from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.manager import CheckpointManager, Policy
 from densedemo.data.reader import Batches
 from densedemo.embedding.context import Context, current
@@ -22,6 +25,8 @@ from densedemo.runtime import watchdog
 from densedemo.runtime.signals import Signals
 
 _directories: dict[str, CheckpointDirectory] = {}
+_restored_from: WeakKeyDictionary[keras.Model, Checkpoint] = WeakKeyDictionary()
+_readers: WeakSet[Batches] = WeakSet()
 
 
 class DataSource(Protocol):
@@ -151,11 +156,24 @@ def restore(
     except DenseDemoError:
         directory.newest = before
         raise
+    _restored_from[model] = checkpoint
+    compare_key_versions()
     place = Path(comm.on_first(lambda: os.path.realpath(checkpoint.path)))
     if not directory.newest and folder.has_step_name(place):  # named itself, and not by its folder
         directory_at(context, place.parent).newest = place
     manifest = checkpoint.manifest
     return Restored(checkpoint.path, manifest.step, manifest.notes.get("extra"))
+
+
+def compare_key_versions(*opened: Batches) -> None:
+    """Warns if a Reader's keys are not those of a restored model, which it may or may not be for."""
+    _readers.update(opened)
+    for checkpoint in list(_restored_from.values()):
+        for batches in list(_readers):
+            try:
+                provenance.inherit_key_versions(checkpoint, batches)
+            except DenseDemoError as error:
+                warnings.warn(str(error), stacklevel=3)
 
 
 class StopSignals(Signals):

@@ -67,7 +67,7 @@ def test_one_late_word_of_windows_text_keeps_its_key(here, monkeypatch, word):
 def test_mixed_encodings_are_refused(here, refused, words, stray):
     content = table(words).encode() + stray + b",1\n"
     message = refused("convert", "table", save(content), "--output=x", "--categorical=a")
-    assert "mixes UTF-8" in message and repr(stray) in message
+    assert "is not utf-8 throughout" in message and "--encoding" in message
     as_released = keys_of(content, "--encoding=latin-1", "--key_version=1")
     assert as_released[:-1] == list(map(key, words))
 

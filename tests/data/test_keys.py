@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import densedemo
 from densedemo.data.datafile import open_data_file
 from densedemo.data.fileset import Peers, open_files, open_shards
 from densedemo.data.opening import open_batches
@@ -20,6 +21,7 @@ from densedemo.data.writer import write_samples
 from densedemo.errors import DenseDemoError
 from tests.data.test_convert import as_text, converted, save
 from tests.support import data
+from tests.support.checkpoints import manifest_of
 from tests.support.data import tool
 
 GUID = "{0f8fad5b-d9cb-469f-a165-70867728950e}"
@@ -222,3 +224,17 @@ def test_a_checkpoint_keeps_its_version_through_data_that_fits_both(files, train
     ):
         with pytest.raises(DenseDemoError, match=r"the checkpoint .* has keys of version 1"):
             run(name, *flags)
+
+
+def test_a_program_that_restores_without_naming_its_data_is_warned(files, cluster):
+    import keras
+
+    keys = keras.Input((1, 1), dtype="int64")
+    model = keras.Model(keys, densedemo.Embedding(densedemo.Table("t", 1))(keys))
+    densedemo.save("first", model, None, data=densedemo.Reader("old.file", 2))
+    plain = densedemo.Reader("plain.file", 2)
+    densedemo.restore("first", model, None)
+    second = densedemo.save("second", model, None, data=plain)
+    assert manifest_of(second)["notes"]["data"]["schema"]["source"]["key_versions"] == [1]
+    with pytest.warns(UserWarning, match=r"new\.file again with --key_version=1"):
+        densedemo.Reader("new.file", 2)

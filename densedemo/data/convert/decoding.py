@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from itertools import filterfalse
 from typing import IO
 
 import charset_normalizer
@@ -18,12 +17,11 @@ from densedemo.data.header import MAGIC
 from densedemo.errors import DenseDemoError
 
 LONGEST_LINE = 1 << 24  # characters
-_BLOCK_CHARACTERS = 1 << 20
-_EVIDENCE_CELLS = 1000
-_EVIDENCE_BYTES = 2600  # as many as charset-normalizer looks at
-_LEGACY_ENCODINGS = ["cp1252", "cp1251", "cp932", "gb18030"]
-_UNDECODED = re.compile("[\udc80-\udcff]")  # how the handler `surrogateescape` keeps a byte
+_BLOCK_CHARACTERS = 1 << 16
+_SAMPLE_BYTES = 2600  # as many as charset-normalizer looks at
 _CELL = re.compile('[^\0-\x1f,;"]+')
+_ENCODINGS = ["cp1252", "cp1251", "cp932", "gb18030"]
+_UNDECODED = re.compile("[\udc80-\udcff]")  # how the handler `surrogateescape` keeps a byte
 _SAVE_AS = "Save its rows as CSV or Parquet"
 _OTHER_FORMATS = {
     re.escape(MAGIC): "a densedemo data file already. Give it to a runner as it is",
@@ -43,7 +41,7 @@ _OTHER_FORMATS = {
 
 
 class TextFile:
-    """Plain or compressed. Without an `encoding`, it is read through once to find one."""
+    """Plain or compressed. Without an `encoding`, charset-normalizer chooses one."""
 
     def __init__(self, path: str, encoding: str | None) -> None:
         self.path = path
@@ -93,50 +91,25 @@ class TextFile:
                 yield block, raw.tell()
 
     def _detect_encoding(self) -> str:
-        cells, in_utf8 = self._cells_beyond_ascii()
-        if not cells:
+        blocks = (block for block, _ in self._blocks(_BLOCK_CHARACTERS, "utf-8", "surrogateescape"))
+        block = next((block for block in blocks if not block.isascii()), "")
+        cells = [cell for cell in _CELL.findall(block) if not cell.isascii()]
+        if not (cells and _UNDECODED.search(cells[0])):
             return "utf-8"
-        # The library is made for prose, and misjudges a few letters among rows of numbers.
-        prose = b"".join(cell + b" and the " for cell in dict.fromkeys(cells))
-        prose *= 1 + _EVIDENCE_BYTES // len(prose)
-        found = charset_normalizer.from_bytes(prose, threshold=1, cp_isolation=_LEGACY_ENCODINGS)
-        # Of equally good matches `min` takes the first, which is then the commonest encoding.
-        ordered = sorted(found, key=lambda match: "cp1252" not in match.could_be_from_charset)
-        if not ordered:
+        # The library is made for prose, and would misjudge a few words among rows of numbers.
+        prose = "".join(f"{cell} and the " for cell in dict.fromkeys(cells))
+        sample = prose.encode("utf-8", "surrogateescape") * (1 + _SAMPLE_BYTES // len(prose))
+        match = charset_normalizer.from_bytes(sample, threshold=1, cp_isolation=_ENCODINGS).best()
+        if match is None:
             raise DenseDemoError(
                 f"{self.path} is not UTF-8, and its encoding is unknown. Name it with --encoding."
             )
-        best = min(ordered)
-        encoding = "cp1252" if "cp1252" in best.could_be_from_charset else best.encoding
-        example = cells[0].decode(encoding)[:40]
-        # A short word in another script is valid UTF-8 now and then, and a Western one never.
-        if in_utf8 > (0 if encoding == "cp1252" else len(cells)):
-            raise DenseDemoError(
-                f"{self.path} mixes UTF-8 with text that is not, such as {cells[0][:40]!r}. Save all "
-                "of it as UTF-8, or name one encoding with --encoding."
-            )
+        example = str(match).partition(" and the ")[0]
         console.info(
-            f"Reading {self.path} as {encoding}, which gives {example!r}. If that is garbled, "
-            "pass --encoding."
+            f"Reading {self.path} as {match.encoding}, which gives {example[:40]!r}. If that is "
+            "garbled, pass --encoding."
         )
-        return encoding
-
-    def _cells_beyond_ascii(self) -> tuple[list[bytes], int]:
-        """The first cells that are not UTF-8, however late they come, and about how many before are."""
-        cells, in_utf8 = list[bytes](), 0
-        with console.progress(os.path.getsize(self.path), "B", self.path) as bar:
-            for block, position in self._blocks(_BLOCK_CHARACTERS, "utf-8", "surrogateescape"):
-                bar.update(position - bar.n)
-                if block.isascii() or (in_utf8 > _EVIDENCE_CELLS and not _UNDECODED.search(block)):
-                    continue
-                for cell in filterfalse(str.isascii, _CELL.findall(block)):
-                    if _UNDECODED.search(cell):
-                        cells.append(cell.encode("utf-8", "surrogateescape"))
-                    else:
-                        in_utf8 += 1
-                    if len(cells) == _EVIDENCE_CELLS:
-                        return cells, in_utf8
-        return cells, in_utf8
+        return match.encoding
 
     @contextmanager
     def _open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from densedemo.checkpoint.api import compare_key_versions
 from densedemo.data.fileset import Peers
 from densedemo.data.opening import open_batches
 from densedemo.data.reader import Batches
@@ -90,6 +91,7 @@ class Reader(BatchSource):
             eval_negatives,
         )
         super().__init__(batches)
+        compare_key_versions(batches)
 
 
 def _names(paths: Paths | None) -> list[str]:

@@ -2,7 +2,8 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from densedemo.comm.base import Communicator
@@ -25,10 +26,27 @@ def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
     world = _world(launch) if launch.launcher else None
     if world is None or launch.size == 1:
         return MultiWorkerCommunicator(devices, 0, [])
-    addresses = _unproxied(_gather_addresses(launch, world))
-    if settings.transport == "tensorflow":
-        return MultiWorkerCommunicator(devices, launch.rank, addresses)
-    return MpiTransportCommunicator(devices, addresses, world)
+    with reserved_port() as port:  # until the communicator's gRPC server listens on it
+        addresses = _unproxied(_gather_addresses(launch, world, port))
+        if settings.transport == "tensorflow":
+            return MultiWorkerCommunicator(devices, launch.rank, addresses)
+        return MpiTransportCommunicator(devices, addresses, world)
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A free port that the kernel gives to no other socket meanwhile, but that gRPC can bind.
+
+    Linux lets two sockets bind one port if both set SO_REUSEADDR, as gRPC does, and the first does
+    not listen. gRPC listens on IPv4 and IPv6, so the port must be free in both.
+    """
+    both = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if both else socket.AF_INET) as holder:
+        if both:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        holder.bind(("", 0))
+        yield holder.getsockname()[1]
 
 
 def _world(launch: Launch) -> Any:
@@ -55,11 +73,8 @@ def _world(launch: Launch) -> Any:
     return world
 
 
-def _gather_addresses(launch: Launch, world: Any) -> list[str]:
-    # Each holds its port until all have one, so that no two on a host get the same.
-    with socket.socket() as holder:
-        holder.bind(("", 0))
-        everyone = world.allgather((launch.own_host(), holder.getsockname()[1]))
+def _gather_addresses(launch: Launch, world: Any, own_port: int) -> list[str]:
+    everyone = world.allgather((launch.own_host(), own_port))
     local = len({host for host, _ in everyone}) == 1
     return [f"{'localhost' if local else host}:{port}" for host, port in everyone]
 

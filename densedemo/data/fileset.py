@@ -29,6 +29,15 @@ class Peers:
         """The shards that overlap this process's slice of a batch."""
         return range(self.index * shards // self.count, -(-(self.index + 1) * shards // self.count))
 
+    def share(self, samples: int, shard: int = 0, shards: int = 1) -> range:
+        """This process's part of so many samples. Parts may differ in size, and may be empty.
+
+        With `shards`, the samples are one shard's, and only the processes that read it share them.
+        """
+        # Each process covers `shards` units of a line, and each shard covers `count`.
+        edges = (index * shards - shard * self.count for index in (self.index, self.index + 1))
+        return range(*(samples * min(max(edge, 0), self.count) // self.count for edge in edges))
+
 
 @dataclass
 class FileSet:

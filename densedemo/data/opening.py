@@ -8,20 +8,12 @@ from densedemo.data.reader import DEFAULT_BATCH_SIZE, Batches, FileBatches
 from densedemo.errors import DenseDemoError
 
 
-def check_divides(batch_size: int, workers: int) -> None:
-    if batch_size < 1 or batch_size % workers:
-        raise DenseDemoError(
-            f"a batch of {batch_size} does not divide among {workers} workers. Make "
-            f"--global_batch_size a multiple of {workers}."
-        )
-
-
 def open_batches(
     files: Sequence[str],
     shard_prefix: str | None,
     peers: Peers,
-    workers: int,
     batch_size: int | None = None,
+    *,
     eval_files: Sequence[str] = (),
     eval_fraction: float = 0.0,
     shuffle: bool = False,
@@ -36,7 +28,10 @@ def open_batches(
     opened: list[Batches] = []
 
     def open_own() -> None:
-        check_divides(batch_size, workers)
+        if not hasattr(batch_size, "__index__") or batch_size < 1:
+            raise DenseDemoError(
+                f"global_batch_size must be a whole number above 0, not {batch_size!r}."
+            )
         if not 0 <= eval_fraction < 1 or (eval_fraction and evaluation):
             raise DenseDemoError("eval_fraction must lie in [0, 1), and excludes evaluation files.")
         if not holds_interactions(train.schema):

@@ -19,7 +19,7 @@ from densedemo.data.schema import Schema, common_schema
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.hashing import permute, salt
 
-DEFAULT_BATCH_SIZE = 1536  # divides among 1, 2, 3, 4, 6, 8, 12 or 16 workers
+DEFAULT_BATCH_SIZE = 1536
 
 
 class Batches(ABC):
@@ -44,6 +44,9 @@ class Batches(ABC):
                 f"{self.name} has {self.dropped:,} samples to train on, too few for one batch of "
                 f"{self.batch_size:,}. Lower --global_batch_size, or use more data."
             )
+
+    def preload(self) -> None:  # noqa: B027
+        """Makes the batches that are held in memory, once the job is known to fit."""
 
     @abstractmethod
     def train_batch(self, epoch: int, step: int) -> Samples: ...
@@ -77,8 +80,8 @@ def _read(
             yield part.file.read(part.start + permute(np.arange(low, high), len(part), stream))
         elif low < high:
             yield part.file.read(slice(part.start + low, part.start + high))
-        if start < len(part) <= stop + (stop - start) and len(parts) > 1:
-            part.file.close()  # (nearly) read to its end: many files must not use up descriptors
+        if len(part) <= stop and len(parts) > 1:
+            part.file.close()  # many files must not use up descriptors
         start, stop = start - len(part), stop - len(part)
         if stop <= 0:
             break
@@ -109,18 +112,14 @@ class FileBatches(Batches):
         }
         train_sizes = [size - round(size * eval_fraction) for size in train.sizes]
         parts = {i: _Part(file, i, 0, train_sizes[i]) for i, file in train.files.items()}
-        # Each shard fills an equal part of every batch. Files read in turn are like one shard.
+        # Shards take turns to add a sample to a batch. Files read in turn are like one shard.
         if train.interleaved:
             self._shards, shard_sizes = {i: [part] for i, part in parts.items()}, train_sizes
         else:
             self._shards, shard_sizes = {0: list(parts.values())}, [sum(train_sizes)]
         self._shard_count = len(shard_sizes)
-        if batch_size % self._shard_count:
-            raise DenseDemoError(
-                f"a batch of {batch_size} does not divide among the {self._shard_count} shards of "
-                f"{train.name}. Make --global_batch_size a multiple of {self._shard_count}."
-            )
-        self.steps_per_epoch = min(shard_sizes) // (batch_size // self._shard_count)
+        turns = min(size * self._shard_count + shard for shard, size in enumerate(shard_sizes))
+        self.steps_per_epoch = turns // batch_size
         self.dropped = sum(train_sizes) - self.steps_per_epoch * batch_size
 
         self._held_out = evaluation or train
@@ -134,17 +133,17 @@ class FileBatches(Batches):
             )
 
     def train_batch(self, epoch: int, step: int) -> Samples:
-        per_shard = self.batch_size // self._shard_count
-        per_process = self.batch_size // self._peers.count
         shuffle = None if self._seed is None else (self._seed, epoch)
         pieces: list[Samples] = []
         for shard in self._peers.shards_to_read(self._shard_count):
-            # Where this process's slice of the batch starts, counted from the shard's part of it.
-            first = self._peers.index * per_process - shard * per_shard
-            low, high = max(first, 0), min(first + per_process, per_shard)
-            start = step * per_shard
-            pieces += _read(self._shards[shard], start + low, start + high, shuffle)
-        return concatenate(pieces)
+            start, stop = self._taken_from(shard, step), self._taken_from(shard, step + 1)
+            mine = self._peers.share(stop - start, shard, self._shard_count)
+            pieces += _read(self._shards[shard], start + mine.start, start + mine.stop, shuffle)
+        return concatenate(pieces or [self.schema.no_samples()])
+
+    def _taken_from(self, shard: int, steps: int) -> int:
+        """How many of a shard's samples an epoch's first steps use."""
+        return len(range(shard, steps * self.batch_size, self._shard_count))
 
     def eval_batches(self, batch_size: int) -> Iterator[Samples]:
         parts, first, last = self._eval_share()
@@ -155,14 +154,13 @@ class FileBatches(Batches):
 
     def _eval_share(self) -> tuple[list[_Part], int, int]:
         """Parts, and the range of their samples that falls to this process."""
-        held, index, count = self._held_out, self._peers.index, self._peers.count
+        held, peers = self._held_out, self._peers
         parts = {i: _Part(f, i, self._eval_starts[i], f.samples) for i, f in held.files.items()}
         if not held.interleaved:
-            total = self.eval_samples
-            return list(parts.values()), total * index // count, total * (index + 1) // count
+            share = peers.share(self.eval_samples)
+            return list(parts.values()), share.start, share.stop
         # Shards are shared out as in training, so that no process needs another one.
         shards = len(held.sizes)
-        mine = [parts[i] for i in self._peers.shards_to_read(shards)]
-        skip = len(mine[0]) * (index * shards - mine[0].position * count) // count
-        end = len(mine[-1]) * ((index + 1) * shards - mine[-1].position * count) // count
-        return mine, skip, sum(map(len, mine[:-1])) + end
+        mine = [parts[i] for i in peers.shards_to_read(shards)]
+        first, last = (peers.share(len(p), p.position, shards) for p in (mine[0], mine[-1]))
+        return mine, first.start, sum(map(len, mine[:-1])) + last.stop

@@ -1,6 +1,7 @@
 """Batches that come from the generator and no file."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -24,7 +25,7 @@ def samples_digest(schema: Schema) -> str:
 
 
 class SyntheticBatches(Batches):
-    """An epoch is generated beforehand and held in memory, so that steps never wait for input."""
+    """`preload` generates an epoch and holds it in memory, so that steps never wait for input."""
 
     name = "synthetic data"
     dropped = eval_samples = 0
@@ -36,14 +37,25 @@ class SyntheticBatches(Batches):
             "global_batch_size": batch_size,
             "seed": seed,
         }
-        keys, share = schema.slots * schema.nnz, batch_size // peers.count
+        keys = schema.slots * schema.nnz
         self.steps_per_epoch = min(_MAX_STEPS, max(2, _MAX_KEYS // (batch_size * keys)))
-        generator = Generator(schema, seed, "uniform", "learnable", np)
-        starts = (step * batch_size + peers.index * share for step in range(self.steps_per_epoch))
-        self._batches = [concatenate([*generator.chunks(start, start + share)]) for start in starts]
+        self._seed, self._share = seed, peers.share(batch_size)
+        self._batches: dict[int, Samples] = {}
+
+    def preload(self) -> None:
+        for step in range(self.steps_per_epoch):
+            self.train_batch(0, step)
 
     def train_batch(self, epoch: int, step: int) -> Samples:
+        if step not in self._batches:
+            first, share = step * self.batch_size, self._share
+            chunks = list(self._generator.chunks(first + share.start, first + share.stop))
+            self._batches[step] = concatenate(chunks or [self.schema.no_samples()])
         return self._batches[step]
 
     def eval_batches(self, batch_size: int) -> Iterator[Samples]:
         yield self.schema.no_samples()
+
+    @cached_property
+    def _generator(self) -> Generator:
+        return Generator(self.schema, self._seed, "uniform", "learnable", np)

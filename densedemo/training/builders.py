@@ -8,7 +8,6 @@ import keras
 from densedemo.comm.base import Communicator
 from densedemo.data.fileset import Peers
 from densedemo.data.interactions import holds_interactions
-from densedemo.data.opening import check_divides
 from densedemo.data.reader import DEFAULT_BATCH_SIZE
 from densedemo.data.schema import Schema
 from densedemo.data.synthetic import SyntheticBatches
@@ -56,7 +55,6 @@ def _synthetic_data(comm: Communicator, config: RunConfig) -> BatchSource:
     schema = Schema(slots, data.nnz_per_slot or shape.nnz, floats=shape.floats)
     schema = schema.with_ranges([(slot * size, (slot + 1) * size) for slot in range(slots)])
     batch_size = data.global_batch_size or DEFAULT_BATCH_SIZE
-    comm.collectively(lambda: check_divides(batch_size, comm.size))
     peers = Peers(comm.process_index, comm.process_count)
     return BatchSource(SyntheticBatches(schema, batch_size, peers, config.train.seed))
 

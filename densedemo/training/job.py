@@ -54,6 +54,7 @@ def prepare(config: RunConfig, context: Context) -> Job:
     model = comm.collectively(lambda: builders.build_model(comm, config, reader.schema, task))
     tables, steps = tables_of(model.weights), builders.total_steps(config, reader.steps_per_epoch)
     comm.collectively(lambda: estimates.check_fits(config, model, reader, comm))
+    reader.batches.preload()
 
     runner, engine = config.runner.name, context.engine
     info = RunInfo(runner, config.flags(), engine, chosen_precision, reader.batches, tables, steps)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import checkpoints
-from tests.support.jobs import BASELINE, MIRRORED, MPI, PAIRS, Cluster
+from tests.support.jobs import BASELINE, MIRRORED, MPI, MPI_OVER_TENSORFLOW, PAIRS, Cluster
 from tests.support.processes import RUNNERS
 from tests.support.tiers import case
 
@@ -61,3 +61,18 @@ def test_two_workers_then_three_of_another_runner_equal_a_straight_run(launched,
     assert len(state) > 2 * len(manifest["tables"])
     assert all(np.abs(arrays[array]).max() > 0 for array in state)
     assert arrays["optimizer/iterations"] == 6
+
+
+NINE = [*COMMON, "--global_batch_size=9", "--data_filename_prefix=shard_", "--shuffle"]
+NINE += ["--dense_units=8", "--num_dense_layers=2", "--optimizer=adam"]
+ON_THREE = Cluster("run_sok_mpi", 3).job("half-nine", *NINE, "--stop_at_iter=3")
+ON_TWO = MPI_OVER_TENSORFLOW.job("rest-nine", *NINE, continues=ON_THREE)
+
+
+@pytest.mark.parametrize(
+    ("straight", "rest"), [(Cluster("run_sok_mirrored", 1).job("nine", *NINE), ON_TWO)]
+)
+def test_a_job_that_loses_a_worker_resumes_with_uneven_slices(launched, straight, rest):
+    expected = launched.record(straight)["losses"][3:]
+    np.testing.assert_allclose(launched.record(rest)["losses"], expected, rtol=1e-5)
+    checkpoints.assert_close(*(last_checkpoint(launched, job) for job in (rest, straight)))

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from densedemo.data.fileset import Peers
 from densedemo.data.opening import open_batches
 from densedemo.data.paths import expand
+from densedemo.data.schema import Schema
+from densedemo.data.synthetic import SyntheticBatches
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import permute
 from tests.support import data
@@ -35,7 +37,7 @@ def readers(count, files=(), prefix=None, **options):
             return seen
 
         mine = prefix[index] if isinstance(prefix, list) else prefix
-        return open_batches(files, mine, Peers(index, count, gather), count, **options)
+        return open_batches(files, mine, Peers(index, count, gather), **options)
 
     with ThreadPoolExecutor(count) as threads:
         return list(threads.map(open_one, range(count)))
@@ -54,7 +56,7 @@ def evaluated(processes, batch_size):
     )
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3, 6])
+@pytest.mark.parametrize("workers", [1, 2, 3, 4, 6, 7])
 def test_files_of_any_size_are_read_in_turn(here, workers):
     for day, first, count in [(1, 0, 7), (2, 7, 1), (3, 8, 0), (10, 8, 13)]:
         data.write_numbered(f"day_{day}.file", first, count)
@@ -63,7 +65,7 @@ def test_files_of_any_size_are_read_in_turn(here, workers):
     assert processes[0].dropped == 3
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3, 4, 6])
+@pytest.mark.parametrize("workers", [1, 2, 3, 4, 5, 6, 7, 13])
 @pytest.mark.parametrize("how", [{"prefix": "data_"}, {"files": ["data_2.file,data_[01].file"]}])
 def test_shards_are_interleaved_on_any_worker_count(here, workers, how):
     data.write_numbered("data.file", 0, 38)  # shards of 13, 13 and 12
@@ -75,6 +77,42 @@ def test_shards_are_interleaved_on_any_worker_count(here, workers, how):
     ]
     assert evaluated(processes, 5) == [10, 11, 12, 23, 24, 25, 35, 36, 37]
     assert (processes[0].dropped, processes[0].eval_samples) == (5, 9)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 7])
+def test_shards_take_turns_to_fill_a_batch_that_they_do_not_divide(here, workers):
+    data.write_numbered("data.file", 0, 14)  # shards from 0, 5 and 10
+    tool("split-data", "--split_num=3")
+    processes = readers(workers, prefix="data_", batch_size=4)
+    assert epoch_of(processes) == [[0, 1, 5, 10], [2, 6, 7, 11], [3, 8, 12, 13]]
+    assert processes[0].dropped == 2
+
+
+@pytest.mark.parametrize("shards", [1, 3, 8])
+@pytest.mark.parametrize("batch_size", [1, 5, 16])
+def test_any_batch_on_any_shards_and_workers_is_one_workers_batch(here, shards, batch_size):
+    data.write_numbered("data.file", 0, 83)
+    tool("split-data", f"--split_num={shards}")
+    options = {"prefix": "data_", "batch_size": batch_size, "shuffle": True}
+    expected = epoch_of(readers(1, **options))
+    assert np.shape(expected) == (83 // batch_size, batch_size)
+    assert len(np.unique(expected)) == np.size(expected)
+    for workers in (2, 7, 8):
+        processes = readers(workers, **options)
+        assert epoch_of(processes) == expected
+        sizes = [len(process.train_batch(0, 1)["keys"]) for process in processes]
+        assert max(sizes) - min(sizes) <= (1 if shards in (1, workers) else 2)
+
+
+@pytest.mark.parametrize("workers", [2, 7])
+def test_synthetic_batches_are_the_same_on_any_worker_count(workers):
+    schema = Schema(1, 1).with_ranges([(0, 1000)])
+    one, many = (
+        [SyntheticBatches(schema, 5, Peers(index, count), seed=0) for index in range(count)]
+        for count in (1, workers)
+    )
+    assert epoch_of(many) == epoch_of(one)
+    assert np.shape(epoch_of(one)) == (100, 5)
 
 
 def test_each_worker_needs_only_its_own_shard(here):
@@ -118,11 +156,12 @@ def test_permute_is_a_permutation(size, stream):
     assert sorted(permute(np.arange(size), size, stream)) == list(range(size))
 
 
-def test_a_long_list_of_files_holds_few_open(here):
+@pytest.mark.parametrize(("workers", "batch_size"), [(2, 4), (3, 2), (4, 20)])
+def test_a_long_list_of_files_holds_few_open(here, workers, batch_size):
     for day in range(200):
         data.write_numbered(f"{day}.file", 3 * day, 3)
     before = len(os.listdir("/proc/self/fd"))
-    processes = readers(2, ["*.file"], batch_size=4)
+    processes = readers(workers, ["*.file"], batch_size=batch_size)
     assert np.ravel(epoch_of(processes)).tolist() == list(range(600))
     assert len(os.listdir("/proc/self/fd")) < before + 10
 
@@ -137,7 +176,7 @@ def test_data_that_does_not_fit_is_refused(here):
     data.write_numbered("data.file", 0, 12)
     data.write_numbered("other.file", 50, 12)
     data.write("wide.file", np.zeros((4, 2, 1)), [0] * 4)
-    for prefix in ("ok_", "last_", "mixed_"):
+    for prefix in ("last_", "mixed_"):
         tool("split-data", "--split_num=3", f"--save_prefix={prefix}")
     tool("split-data", "--split_num=3", "--filename=other.file", "--save_prefix=other_")
     os.remove("last_2.file")
@@ -146,8 +185,8 @@ def test_data_that_does_not_fit_is_refused(here):
         ({"prefix": "last_", "batch_size": 6}, "last_2.file is missing"),
         ({"prefix": "mixed_", "batch_size": 6}, "mixed_1.file is not shard 1 of the set"),
         ({"prefix": "data.file", "batch_size": 6}, "without --data_splited"),
-        ({"prefix": "ok_", "batch_size": 4}, "does not divide among the 3 shards"),
-        ({"files": ["data.file"], "batch_size": 5}, "does not divide among 2 workers"),
+        ({"files": ["data.file"], "batch_size": 0}, "whole number above 0, not 0"),
+        ({"files": ["data.file"], "batch_size": 2.5}, "whole number above 0, not 2.5"),
         ({"files": ["data.file"], "batch_size": 14}, "12 samples to train on, too few"),
         ({"files": ["data.file", "wide.file"], "batch_size": 2}, "must have the same columns"),
         ({"files": ["day_*"], "batch_size": 2}, "no file matches"),
@@ -184,7 +223,7 @@ def triples(batches):
 
 
 def test_each_epoch_has_every_positive_and_four_fresh_negatives(seen_items):
-    one, five = (readers(workers, ["ratings.file"], batch_size=5) for workers in (1, 5))
+    one, *others = (readers(workers, ["ratings.file"], batch_size=5) for workers in (1, 3, 5, 7))
 
     def epoch(processes, number):
         return triples(
@@ -192,7 +231,7 @@ def test_each_epoch_has_every_positive_and_four_fresh_negatives(seen_items):
         )
 
     first, second = epoch(one, 0), epoch(one, 1)
-    assert first == epoch(five, 0)
+    assert [epoch(processes, 0) for processes in others] == [first] * 3
     assert sorted(first) != sorted(second)
     assert [t for t in first if t[2]] != [t for t in second if t[2]]
     for user, (*trained, _) in enumerate(seen_items):

@@ -35,8 +35,8 @@ def test_synthetic_data(monkeypatch, slots, nnz, floats, size, digest):
 def test_files_shards_and_their_shuffling(here):
     data.write_numbered("data.file", 0, 40)
     tool("split-data")
-    whole = open_batches(["data.file"], None, Peers(), 1, 4, eval_files=["data_1.file"])
-    shards = open_batches([], "data_", Peers(), 1, 4, eval_fraction=0.1, shuffle=True, seed=3)
+    whole = open_batches(["data.file"], None, Peers(), 4, eval_files=["data_1.file"])
+    shards = open_batches([], "data_", Peers(), 4, eval_fraction=0.1, shuffle=True, seed=3)
     assert whole.order == {
         "samples": "535fee94f0ca12d8",
         "global_batch_size": 4,
@@ -59,7 +59,7 @@ def test_interactions(here):
     rows = [f"{user},{(3 * user + i) % 11},5,{1000 + i}" for user in range(5) for i in range(3)]
     Path("ratings.csv").write_text("\n".join(rows))
     tool("convert", "movielens", "ratings.csv", "--output=ratings.file")
-    batches = open_batches(["ratings.file"], None, Peers(), 1, 4, seed=3, eval_negatives=2)
+    batches = open_batches(["ratings.file"], None, Peers(), 4, seed=3, eval_negatives=2)
     assert batches.order == {"samples": "f-35415e66", "global_batch_size": 4, "seed": 3}
     assert batches.eval_identity == "2 negatives"
     assert batches.train_batch(1, 2)["keys"].ravel().tolist() == [0, 1, 1, 2, 1, 8, 1, 10]

@@ -191,7 +191,26 @@ def model_cases():
             yield case(alone, job, release=(name, cluster) not in usual, id=str(job))
 
 
-@pytest.mark.parametrize(("alone", "job"), list(model_cases()))
+def uneven_cases():
+    """Three workers, with batches that leave a remainder, or leave a worker without a sample."""
+    common = ["--steps=5", "--optimizer=sgd", "--learning_rate=0.3", EXACT]
+    demo = ["--dense_units=8", "--num_dense_layers=1"]
+    dlrm = ["--model=dlrm", "--bottom_mlp=6,4", "--top_mlp=8,1", "--data_filename=lists.file"]
+    kinds = {
+        "shards": (7, *demo, "--data_filename_prefix=shard_", "--eval_fraction=0.2", "--shuffle"),
+        "synthetic": (2, *demo, "--use_synthetic_data"),
+        "lists": (2, *dlrm, "--eval_fraction=0.3"),
+        "ncf": (1, "--data_filename=ratings.file", "--model=ncf", "--eval_negatives=15"),
+    }
+    for (name, (batch_size, *own)), usual in zip(kinds.items(), RUNNERS, strict=True):
+        flags = [*common, *own, f"--global_batch_size={batch_size}"]
+        alone = Cluster("run_sok_mirrored", 1).job(f"uneven-{name}", *flags)
+        for runner in RUNNERS:
+            job = Cluster(runner, 3).job(f"uneven-{name}", *flags)
+            yield case(alone, job, release=runner != usual, id=str(job))
+
+
+@pytest.mark.parametrize(("alone", "job"), [*model_cases(), *uneven_cases()])
 def test_every_model_gives_one_workers_answer_on_every_runner(launched, alone, job):
     expected = launched.record(alone)
     assert len(set(expected["losses"])) == 5

@@ -81,13 +81,12 @@ class Reader(BatchSource):
             _names(files),
             shard_prefix,
             Peers(comm.process_index, comm.process_count, comm.gather),
-            comm.size,
             global_batch_size,
-            _names(eval_files),
-            eval_fraction,
-            shuffle,
-            context.seed,
-            eval_negatives,
+            eval_files=_names(eval_files),
+            eval_fraction=eval_fraction,
+            shuffle=shuffle,
+            seed=context.seed,
+            eval_negatives=eval_negatives,
         )
         super().__init__(batches)
 

@@ -76,7 +76,7 @@ def memory_per_worker(
         "gradients": trained * (2 if workers == 1 else 4)
         + stock_copies * max(table_bytes, default=0)
         + working,
-        "activations": probe.activation_bytes(batch_size // workers) + int(in_flight),
+        "activations": probe.activation_bytes(math.ceil(batch_size / workers)) + int(in_flight),
         "runtime": _RUNTIME_BYTES,
     }
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from densedemo.comm.base import Communicator
-from densedemo.data.opening import check_divides
 from densedemo.embedding.kernels.choice import check_suit
 from densedemo.errors import DenseDemoError
 from densedemo.training import builders
@@ -29,7 +28,6 @@ def forecast(config: RunConfig, comm: Communicator, workers: int) -> dict[str, A
         raise DenseDemoError(f"the {kernels} kernels do not suit this job: {error}.") from error
     reader = builders.open_data(comm, config)
     batch_size = reader.global_batch_size
-    check_divides(batch_size, workers)
     model = builders.build_model(comm, config, reader.schema, task_for(reader.batches))
     probe = ModelProbe(model, reader)
     steps = min(builders.total_steps(config, reader.steps_per_epoch), reader.steps_per_epoch)
@@ -65,11 +63,12 @@ def _usage(probe: ModelProbe, reader: BatchSource, workers: int, steps: int) -> 
     """Counts keys in batches spread over the run, and extends their growth by a power law."""
     size = reader.global_batch_size
     first = reader.batches.train_batch(0, 0)
-    mine = {name: column[np.arange(size) < size // workers] for name, column in first.items()}
+    largest_slice = np.arange(size) < math.ceil(size / workers)
+    mine = {name: column[largest_slice] for name, column in first.items()}
     own_keys = probe.keys(as_batch(mine)[0])
     distinct = {table: float(len(np.unique(keys))) for table, keys in own_keys.items()}
     growing = [table for table in probe.tables if not table.rows]
-    per_step = max(1, workers * sum(len(keys) for keys in own_keys.values()))
+    per_step = max(1, min(workers, size) * sum(len(keys) for keys in own_keys.values()))
     sampled = min(steps, _SAMPLED_STEPS, max(2, _SAMPLED_KEYS // per_step)) if growing else 0
     seen = {table: [np.zeros(0, np.int64)] for table in growing}
     for i in range(sampled):

@@ -69,10 +69,9 @@ class InteractionBatches(Batches):
             )
 
     def train_batch(self, epoch: int, step: int) -> Samples:
-        share = self.batch_size // self._peers.count
-        first = step * self.batch_size + self._peers.index * share
+        share, first = self._peers.share(self.batch_size), step * self.batch_size
         order = salt(self._seed, epoch, "shuffle")
-        samples = permute(np.arange(first, first + share), self._samples, order)
+        samples = permute(first + np.arange(share.start, share.stop), self._samples, order)
         pairs, positive = samples // (1 + NEGATIVES), samples % (1 + NEGATIVES) == 0
         users, unseen_below = np.divmod(self._pair_codes[pairs], self._items)
         bits = random_bits(samples.astype(np.uint64), salt(self._seed, epoch, "negatives"))

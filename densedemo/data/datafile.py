@@ -1,22 +1,25 @@
-"""Reads data files: ours through a memory map, the tutorial's pickles whole."""
+"""Reads data files: ours piece by piece, the tutorial's pickles whole."""
 
-import mmap
 import pickle
+import struct
+import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
 from densedemo.data import pickled
-from densedemo.data.header import BLOCK_BYTES, MAGIC, VERSION, ShardInfo, damaged, read_header
+from densedemo.data.file_bytes import FileBytes
+from densedemo.data.header import BLOCK_BYTES, MAGIC, VERSION, ArrayInfo, ShardInfo, damaged, read_header
 from densedemo.data.samples import Bags, Samples, slices
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
 
-_RESIDENT_BYTES = 1 << 25
+T = TypeVar("T")
 Rows = slice | np.ndarray  # consecutive rows, or the numbers of single rows
+_confirming = threading.Lock()  # training and evaluation read ahead in threads of their own
 
 
 class DataFile(ABC):
@@ -85,8 +88,17 @@ def _unreadable(path: str, error: OSError) -> DenseDemoError:
     return DenseDemoError(f"cannot read {path}: {error.strerror}. Name a readable data file.")
 
 
+def _changed(path: str) -> DenseDemoError:
+    return DenseDemoError(
+        f"{path} changed while in use: it was cut short or overwritten, or its disk has failed. Put "
+        "it back and start again, and write new data under another name."
+    )
+
+
 class MappedFile(DataFile):
-    """Checks each block against its checksum the first time that it is read."""
+    """Checks each block against its checksum the first time that it is read, and again if the
+    file has been written to since.
+    """
 
     format = f"densedemo version {VERSION}"
 
@@ -101,8 +113,8 @@ class MappedFile(DataFile):
             raise damaged(path, "its table of checksums is damaged")
         self._checksums = np.frombuffer(checksums, "<u4")
         self._checked = np.zeros(header.blocks, bool)
-        self._map: mmap.mmap | None = None
-        self._resident = 0
+        self._checked_version: object = None
+        self._bytes: FileBytes | None = None
 
     def read(self, rows: Rows) -> Samples:
         samples: Samples = {name: self.array(name, rows) for name in self.schema.columns()}
@@ -114,27 +126,17 @@ class MappedFile(DataFile):
     def array(self, name: str, rows: Rows | None = None) -> np.ndarray:
         """A copy of one of the file's arrays, or of some of its rows."""
         info = self.header.arrays[name]
-        rows = slice(0, info.shape[0]) if rows is None else rows
-        if isinstance(rows, slice):
-            starts = np.array([info.offset + rows.start * info.row_bytes])
-            length = (rows.stop - rows.start) * info.row_bytes
-            self._release_pages(length)
-        else:
-            starts, length = info.offset + rows * info.row_bytes, info.row_bytes
-        if length:  # one byte of each block that a row reaches into
-            for skip in (*range(0, length, BLOCK_BYTES), length - 1):
-                self._check((starts + skip) // BLOCK_BYTES)
-        offset = self.header.body_offset + info.offset
-        selected = np.ndarray(info.shape, info.numpy_type, self._mapped(), offset)[rows]
-        return selected.copy() if isinstance(rows, slice) else selected
+        wanted = slice(0, info.shape[0]) if rows is None else rows
+        return self._while_unchanged(lambda file: self._rows(file, info, wanted))
 
     def scan(self, progress: Callable[[int], object]) -> dict[str, Any]:
         statistics = super().scan(progress)
-        self._check(np.arange(self.header.blocks))  # also those of arrays that are no column
+        blocks = np.arange(self.header.blocks)  # also those of arrays that are no column
+        self._while_unchanged(lambda file: self._check(file, blocks))
         return statistics
 
     def close(self) -> None:
-        self._map = None  # unmapped once no array refers to it
+        self._bytes = None
 
     def _bags(self, name: str, rows: Rows) -> Bags:
         numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
@@ -152,31 +154,64 @@ class MappedFile(DataFile):
             wanted = np.repeat(ends - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
         return Bags(self.array(items, wanted), lengths)
 
-    def _check(self, blocks: np.ndarray) -> None:
+    def _rows(self, file: FileBytes, info: ArrayInfo, rows: Rows) -> np.ndarray:
+        if isinstance(rows, slice):
+            starts = np.array([info.offset + rows.start * info.row_bytes])
+            length = (rows.stop - rows.start) * info.row_bytes
+        else:
+            starts, length = info.offset + rows * info.row_bytes, info.row_bytes
+        if length:  # one byte of each block that a row reaches into
+            for skip in (*range(0, length, BLOCK_BYTES), length - 1):
+                self._check(file, (starts + skip) // BLOCK_BYTES)
+        body = self.header.body_offset
+        if not isinstance(rows, slice):
+            return file.gather(body + info.offset, info.shape, info.numpy_type, rows)
+        data = file.read(body + int(starts[0]), length)
+        return data.view(info.numpy_type).reshape(rows.stop - rows.start, *info.shape[1:])
+
+    def _check(self, file: FileBytes, blocks: np.ndarray) -> None:
         for block in np.unique(blocks[~self._checked[blocks]]).tolist():
             start = self.header.body_offset + block * BLOCK_BYTES
             stop = min(start + BLOCK_BYTES, self.header.body_offset + self.header.body_bytes)
-            if zlib.crc32(memoryview(self._mapped())[start:stop]) != self._checksums[block]:
+            if zlib.crc32(file.read(start, stop - start).data) != self._checksums[block]:
                 raise damaged(self.path, f"bytes {start:,} to {stop:,} fail their checksum")
             self._checked[block] = True
 
-    def _mapped(self) -> mmap.mmap:
-        if self._map is None:
-            try:
-                with open(self.path, "rb") as file:
-                    if read_header(file, self.path) != self.header:
-                        raise DenseDemoError(f"{self.path} changed while in use. Start again.")
-                    self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            except OSError as error:
-                raise _unreadable(self.path, error) from error
-        return self._map
+    def _while_unchanged(self, read: Callable[[FileBytes], T]) -> T:
+        """Reads again if the file was touched meanwhile, which may have left its samples alone."""
+        try:
+            while True:
+                file = self._bytes or self._reopen()
+                result = read(file)
+                if file.current_version() == file.version:
+                    return result
+                self._confirm(file)
+        except EOFError as error:
+            self.close()
+            raise _changed(self.path) from error
+        except OSError as error:
+            raise _unreadable(self.path, error) from error
 
-    def _release_pages(self, length: int) -> None:
-        """Hands pages already read back to the page cache, so that resident memory stays flat."""
-        if self._resident > _RESIDENT_BYTES:
-            self._mapped().madvise(mmap.MADV_DONTNEED)
-            self._resident = 0
-        self._resident += length
+    def _reopen(self) -> FileBytes:
+        file = FileBytes(self.path)
+        self._confirm(file)
+        self._bytes = file
+        return file
+
+    def _confirm(self, file: FileBytes) -> None:
+        """Takes the file as it is now, if its header still names the same samples."""
+        with _confirming:
+            version = file.current_version()
+            file.file.seek(0)
+            try:
+                same = read_header(file.file, self.path) == self.header
+            except (DenseDemoError, struct.error):
+                same = False
+            if not same:
+                raise _changed(self.path)
+            if version != self._checked_version:
+                self._checked[:] = False
+            file.version = self._checked_version = version
 
 
 class PickledFile(DataFile):

@@ -5,10 +5,17 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from densedemo.errors import DenseDemoError
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+_SECONDS_FOR_A_LOCK = 15  # the workers of a killed job take a moment to go
+_folder_locks: dict[tuple[int, int], "BaseFileLock"] = {}  # by device and inode
 
 
 @contextmanager
@@ -27,6 +34,45 @@ def staged(path: str | Path) -> Iterator[Path]:
 def check_writable(path: str | Path) -> None:
     """Fails now, rather than after hours of work, if `path` cannot be written."""
     _create_temporary(path).unlink()
+
+
+def lock_folder(path: str | Path) -> None:
+    """Creates a folder, and keeps other jobs from writing there until this process ends."""
+    with writing(path):
+        local_path(path).mkdir(parents=True, exist_ok=True)
+        (marker := (local_path(path) / ".lock").resolve()).touch()
+        status = marker.stat()
+        if (status.st_dev, status.st_ino) not in _folder_locks:
+            _folder_locks[status.st_dev, status.st_ino] = _acquire(marker, path, "folder")
+
+
+@contextmanager
+def claimed(path: str | Path) -> Iterator[None]:
+    """Refuses a file that another running job is going to write, which would replace this one's."""
+    check_writable(path)
+    target = Path(os.path.realpath(local_path(path)))
+    marker = target.with_name(f".{target.name[:200]}.lock")
+    with writing(path):
+        lock = _acquire(marker, path, "file")
+    try:
+        yield
+    finally:
+        marker.unlink(missing_ok=True)
+        lock.release()
+
+
+def _acquire(marker: Path, guarded: str | Path, kind: str) -> "BaseFileLock":
+    from filelock import FileLock, Timeout  # `make gpu-check` runs where it is not installed
+
+    lock = FileLock(marker, thread_local=False)
+    try:
+        with suppress(NotImplementedError):  # a file system without locks
+            lock.acquire(_SECONDS_FOR_A_LOCK)
+    except Timeout as error:
+        raise DenseDemoError(
+            f"another running job saves to {guarded}. End it, or name another {kind}."
+        ) from error
+    return lock
 
 
 def refuse_overwrite(output: str | Path, inputs: list[str]) -> None:

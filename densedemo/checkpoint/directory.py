@@ -3,23 +3,18 @@
 import os
 import secrets
 import time
-from contextlib import suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from densedemo import console
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.manifest import DamagedError
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.errors import DenseDemoError, SharedError
-from densedemo.files import local_path, writing
+from densedemo.files import local_path, lock_folder, writing
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
 
 _SECONDS_TO_APPEAR = 5  # a network file system shows a new file late
-_SECONDS_FOR_THE_LOCK = 15  # the workers of a killed job take a moment to go
-_locks: dict[tuple[int, int], FileLock] = {}  # by device and inode; held until the process ends
 
 
 class CheckpointDirectory:
@@ -42,9 +37,7 @@ class CheckpointDirectory:
                 raise DenseDemoError(
                     f"{directory} is one checkpoint. Name the folder that holds it."
                 )
-            with writing(directory):
-                directory.mkdir(parents=True, exist_ok=True)
-                _acquire_lock(directory)
+            lock_folder(directory)
             return folder.begin(directory).name
 
         probe = directory / comm.on_first(begin)
@@ -136,16 +129,3 @@ def _find_whole(
     if damage:
         raise SharedError(f"{'; '.join(damage)}. Copy the checkpoint again, or name a whole one.")
     return None, []
-
-
-def _acquire_lock(directory: Path) -> None:
-    (path := (directory / ".lock").resolve()).touch()
-    file = path.stat()
-    lock = _locks.setdefault((file.st_dev, file.st_ino), FileLock(path, thread_local=False))
-    try:
-        with suppress(NotImplementedError):  # a file system without locks
-            lock.acquire(_SECONDS_FOR_THE_LOCK)
-    except Timeout as error:
-        raise DenseDemoError(
-            f"another running job saves to {directory}. End it, or name another folder."
-        ) from error

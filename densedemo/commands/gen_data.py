@@ -9,7 +9,7 @@ from densedemo.data.reader import DEFAULT_BATCH_SIZE
 from densedemo.data.schema import Schema
 from densedemo.data.writer import write_samples
 from densedemo.errors import DenseDemoError
-from densedemo.files import staged
+from densedemo.files import claimed, staged
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,11 @@ def run(args: argparse.Namespace) -> None:
     generator = Generator(
         schema, args.seed, args.distribution, args.labels, array_module(args.device)
     )
-    with staged(args.filename) as path, console.progress(samples, " samples", args.filename) as bar:
+    with (
+        claimed(args.filename),
+        staged(args.filename) as path,
+        console.progress(samples, " samples", args.filename) as bar,
+    ):
         write_samples(path, schema, generator.chunks(0, samples), progress=bar.update)
     console.info(f"Wrote {samples:,} samples ({schema.describe()}) to {args.filename}")
 

@@ -1,12 +1,12 @@
 """Score data files with a checkpoint, into CSV or Parquet, in input order."""
 
 import argparse
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 from densedemo import console, startup
 from densedemo.commands.export import add_checkpoint_arguments
 from densedemo.embedding.kernels import KERNEL_CHOICES
-from densedemo.files import local_path
+from densedemo.files import claimed, local_path
 from densedemo.runtime import exits, watchdog
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     several = Launch.detect().size > 1
-    with exits.ending_the_job() if several else nullcontext():
+    with exits.ending_the_job() if several else nullcontext(), ExitStack() as stack:
         check_name(local_path(args.output))
         if several:
             watchdog.start(DEFAULT_TIMEOUT, "predicting", watchdog.Pace.LONG)
@@ -39,6 +39,7 @@ def run(args: argparse.Namespace) -> None:
         context = startup.start(settings)
         from densedemo.serving.scoring import score  # imports TensorFlow, set up by now
 
+        context.comm.on_first(lambda: stack.enter_context(claimed(args.output)))
         samples, path = score(
             context.engine,
             args.checkpoint,

@@ -19,7 +19,8 @@ def main(runner: str, argv: Sequence[str] | None = None) -> None:
         context = startup.start(config.settings())
         from densedemo.training import job, loop  # these import TensorFlow, set up by now
 
-        record = loop.train(job.prepare(replace(config, system=system), context))
+        with job.claiming_outputs(config.files, context.comm):
+            record = loop.train(job.prepare(replace(config, system=system), context))
         with watchdog.phase("leaving", watchdog.Pace.BRIEF):
             context.comm.barrier()  # the first has printed and written everything
         if record["interrupted"]:

@@ -9,7 +9,7 @@ from densedemo.data.interactions import holds_interactions
 from densedemo.data.paths import shard_path
 from densedemo.data.writer import write_samples
 from densedemo.errors import DenseDemoError
-from densedemo.files import refuse_overwrite, staged
+from densedemo.files import claimed, refuse_overwrite, staged
 
 
 def split(source: DataFile, count: int, prefix: str) -> list[str]:
@@ -31,6 +31,7 @@ def split(source: DataFile, count: int, prefix: str) -> list[str]:
     bounds = [index * each + min(index, spare) for index in range(count + 1)]
     # No shard takes its name before all are written.
     with ExitStack() as stack, console.progress(source.samples, " samples", source.path) as bar:
+        stack.enter_context(claimed(paths[0]))
         for index, path in enumerate(paths):
             temporary = stack.enter_context(staged(path))
             chunks = source.chunks(bounds[index], bounds[index + 1])

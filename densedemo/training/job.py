@@ -1,5 +1,7 @@
 """Puts a run together from its flags. Whatever can be refused is refused before the first step."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +11,13 @@ from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.errors import SharedError
-from densedemo.files import check_writable, local_path
+from densedemo.files import check_writable, claimed, local_path, lock_folder
 from densedemo.reporting.history import HistoryListener
 from densedemo.reporting.listener import Listener, RunInfo
 from densedemo.reporting.record import RUN_JSON, RecordListener
 from densedemo.reporting.terminal import Printer, TerminalListener
 from densedemo.runtime import precision
+from densedemo.runtime.group import ProcessGroup
 from densedemo.training import builders, resume
 from densedemo.training.config import FilesConfig, RunConfig
 from densedemo.training.inputs.reader import BatchSource
@@ -35,6 +38,17 @@ class Job:
     checkpoints: CheckpointManager | None
     terminal: TerminalListener
     listeners: list[Listener]  # the terminal among them
+
+
+@contextmanager
+def claiming_outputs(files: FilesConfig, comm: ProcessGroup) -> Iterator[None]:
+    """Around a whole run, so that two jobs cannot mix or replace each other's results."""
+    with ExitStack() as stack:
+        if folder := files.output_dir:
+            comm.on_first(lambda: lock_folder(folder))
+        if path := files.final_weights:
+            comm.on_first(lambda: stack.enter_context(claimed(path)))
+        yield
 
 
 def prepare(config: RunConfig, context: Context) -> Job:

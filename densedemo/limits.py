@@ -1,0 +1,39 @@
+"""The largest sizes that are taken. They lie far above real jobs', and catch a slip of the finger.
+
+Past them a job would not answer, or would fill the memory before it could be refused.
+"""
+
+from dataclasses import dataclass
+
+from densedemo.errors import DenseDemoError
+
+
+@dataclass(frozen=True)
+class Limit:
+    most: int
+    of: str  # what is counted
+
+    def check(self, value: int, source: str) -> None:
+        """`source` names the flag or argument that gave the value."""
+        if value > self.most:
+            raise DenseDemoError(
+                f"{source} asks for {value:,} {self.of}, and the limit is {self.most:,}. Lower it."
+            )
+
+
+WIDTH = Limit(2**16, "values in a vector")
+UNITS = Limit(2**20, "units in a layer")
+LAYERS = Limit(800, "layers")  # Keras walks a model by recursion, which ends near 1,000
+TABLES = Limit(2**11, "tables")
+
+SLOTS = Limit(2**16, "slots")
+NNZ = Limit(2**16, "keys in a slot")
+FLOATS = Limit(2**16, "float features")
+SAMPLE_KEYS = Limit(2**20, "keys in a sample")
+BATCH = Limit(2**24, "samples in a batch")
+NEGATIVES = Limit(2**20, "negatives for each user")
+SHARDS = Limit(2**14, "shards")
+
+DEVICES = Limit(128, "devices in one process")
+WORKERS = Limit(2**16, "workers")
+THREADS = Limit(2**11, "threads")

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from densedemo import limits
 from densedemo.errors import DenseDemoError
 
 
@@ -44,6 +45,7 @@ class Table:
                     f"table {self.name!r}: {field} must be a whole number above 0, not {value!r}."
                 )
             object.__setattr__(self, field, int(value))
+        limits.WIDTH.check(self.width, f"table {self.name!r}: width")
         if self.rows and self.max_rows_per_worker:
             raise DenseDemoError(
                 f"table {self.name!r}: rows makes a fixed table and max_rows_per_worker caps a "

@@ -1,7 +1,9 @@
-"""Whether TensorFlow's CPU ops use oneDNN. The choice is made before TensorFlow loads."""
+"""Whether TensorFlow's CPU ops use oneDNN, which is chosen before it loads, and what oneDNN keeps."""
 
 import os
 import platform
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 from densedemo.runtime.host import machine
 
@@ -10,6 +12,11 @@ SLOW_BFLOAT16 = (
     "this CPU has no bfloat16 instructions, and oneDNN's stand-in makes matrix products hundreds "
     f"of times slower. Start the program with {_VARIABLE}=0."
 )
+GROWING_CACHE = (
+    "the shape of the batches keeps changing, and oneDNN keeps memory for each shape of this model's "
+    f"batched matrix products. Pad batches to a few shapes, or start the program with {_VARIABLE}=0."
+)
+_FUSED_SHAPES = 32
 
 
 def choose(bfloat16: bool) -> None:
@@ -19,7 +26,44 @@ def choose(bfloat16: bool) -> None:
 
 
 def emulates_bfloat16() -> bool:
-    return os.environ.get(_VARIABLE, "").lower() in ("1", "true") and _would_emulate_bfloat16()
+    return _is_on() and _would_emulate_bfloat16()
+
+
+class ShapeBudget:
+    """Bounds the memory that oneDNN keeps for a graph whose inputs keep changing their shape.
+
+    TensorFlow fuses a dense layer into one op, and keeps half a megabyte for each layer, shape and
+    thread, in a cache that no setting reaches. The separate ops keep nothing and are about as fast,
+    but round differently. So a graph goes without fusion only after many shapes.
+    """
+
+    def __init__(self) -> None:
+        self._shapes: set[Hashable] = set()
+
+    @property
+    def is_spent(self) -> bool:
+        return len(self._shapes) > _FUSED_SHAPES
+
+    @contextmanager
+    def running(self, shape: Hashable) -> Iterator[None]:
+        """Around a call of the graph. If the user has set TensorFlow's option, that wins."""
+        import tensorflow as tf
+
+        if _is_on() and not self.is_spent:
+            self._shapes.add(shape)
+        options = tf.config.optimizer
+        if not self.is_spent or options.get_experimental_options().get("remapping") is not None:
+            yield
+            return
+        options.set_experimental_options({"remapping": False})
+        try:
+            yield
+        finally:
+            options.set_experimental_options({"remapping": None})
+
+
+def _is_on() -> bool:
+    return os.environ.get(_VARIABLE, "").lower() in ("1", "true")
 
 
 def _would_emulate_bfloat16() -> bool:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 from densedemo.errors import DenseDemoError
+from densedemo.limits import Limit
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -61,6 +62,20 @@ fraction = number(float, lambda x: 0 <= x < 1, "at least 0 and below 1")
 def positive_ints(text: str) -> tuple[int, ...]:
     """`512,256` or `512-256`."""
     return tuple(positive_int(part) for part in text.replace("-", ",").split(","))
+
+
+def up_to(limit: Limit, kind: Callable[[str], Any] = positive_int) -> Callable[[str], Any]:
+    """The argparse type `kind`, for one number or several, with a limit on each."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if max(value if isinstance(value, tuple) else [value]) > limit.most:
+            raise argparse.ArgumentTypeError(
+                f"the limit is {limit.most:,} {limit.of}, so {text} is too many"
+            )
+        return value
+
+    return parse
 
 
 def bar(stream: TextIO, shown: bool, **options: Any) -> "tqdm[Any]":

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,6 +35,18 @@ def staged(path: str | Path) -> Iterator[Path]:
 def check_writable(path: str | Path) -> None:
     """Fails now, rather than after hours of work, if `path` cannot be written."""
     _create_temporary(path).unlink()
+
+
+def check_room(path: str | Path, size: int, cure: str) -> None:
+    """Fails now, rather than once the disk is full, if a file of so many bytes cannot fit."""
+    folders = Path(os.path.realpath(local_path(path))).parents
+    with writing(path):
+        disk = shutil.disk_usage(next(folder for folder in folders if folder.exists()))
+    if disk.total and size > disk.total - disk.used:  # some file systems tell no sizes
+        raise DenseDemoError(
+            f"cannot write {path}: it needs {size / 2**30:,.1f} GB, and its disk has "
+            f"{disk.free / 2**30:,.1f} GB of free space. {cure}, or choose another disk."
+        )
 
 
 def lock_folder(path: str | Path) -> None:

@@ -7,10 +7,11 @@ import sys
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from densedemo import console
+from densedemo import console, limits
 from densedemo.comm import backends
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import exits, loading, watchdog
+from densedemo.runtime.host import machine
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
 
@@ -59,7 +60,7 @@ def init(
         return context
     if not timeout >= 5:
         raise DenseDemoError(f"timeout must be 5 seconds or more, not {timeout}.")
-    count = num_devices or _devices_from_environment()
+    count = _device_count(num_devices)
     if several := Launch.detect().size > 1:
         watchdog.start(timeout, "the program's own code", watchdog.Pace.FREE)
         _end_job_on_uncaught_exception()
@@ -75,6 +76,7 @@ def init(
 
 def start(settings: Settings) -> "Context":
     """`init`, with all of the runners' settings. A later call gives the same workers a new engine."""
+    machine.state_memory_limit(settings.memory_limit_gb)
     comm = backends.join(settings)
     import keras
 
@@ -99,11 +101,14 @@ def _new_engine(comm: "Communicator", settings: Settings) -> "Engine":
     return sharded.ShardedEngine(comm, settings.seed, settings.kernels, announce)
 
 
-def _devices_from_environment() -> int | None:
-    text = os.environ.get("DENSEDEMO_NUM_DEVICES")
-    if text and not (text.isdecimal() and int(text)):
-        raise DenseDemoError(f"DENSEDEMO_NUM_DEVICES must be a whole number above 0, not {text!r}.")
-    return int(text) if text else None
+def _device_count(stated: int | None) -> int | None:
+    source = "num_devices" if stated else "DENSEDEMO_NUM_DEVICES"
+    if not (value := stated or os.environ.get(source)):
+        return None
+    if not (str(value).isdecimal() and int(value)):
+        raise DenseDemoError(f"{source} must be a whole number above 0, not {value!r}.")
+    limits.DEVICES.check(int(value), source)
+    return int(value)
 
 
 def _end_job_on_uncaught_exception() -> None:

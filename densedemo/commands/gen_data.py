@@ -1,24 +1,27 @@
 """Generate a synthetic data file whose labels a model can learn."""
 
 import argparse
+import math
 from itertools import accumulate, pairwise
 
-from densedemo import console
+import numpy as np
+
+from densedemo import console, limits
 from densedemo.data.generate import Generator, array_module
 from densedemo.data.reader import DEFAULT_BATCH_SIZE
 from densedemo.data.schema import Schema
 from densedemo.data.writer import write_samples
 from densedemo.errors import DenseDemoError
-from densedemo.files import claimed, staged
+from densedemo.files import check_room, claimed, staged
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, positive = parser.add_argument, console.positive_int
+    add, positive, up_to = parser.add_argument, console.positive_int, console.up_to
     add("--filename", default="./data.file", help="the file to write")
     add("--global_batch_size", type=positive, default=DEFAULT_BATCH_SIZE, help="samples a batch")
     add("--iter_num", type=positive, default=60, help="batches to write")
-    add("--slot_num", type=positive, help="slots a sample (default: 10)")
-    add("--nnz_per_slot", type=positive, help="keys a slot (default: 2)")
+    add("--slot_num", type=up_to(limits.SLOTS), help="slots a sample (default: 10)")
+    add("--nnz_per_slot", type=up_to(limits.NNZ), help="keys a slot (default: 2)")
     add("--vocabulary_size", type=positive, help="keys in all, shared by the slots (default: 8192)")
     add(
         "--table_sizes",
@@ -27,7 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write Criteo-shaped samples: 13 floats, and a slot of one key for each size; "
         "with --slot_num, one size serves every slot",
     )
-    add("--num_floats", type=console.natural, help="float features (default: 0, or Criteo's 13)")
+    add(
+        "--num_floats",
+        type=up_to(limits.FLOATS, console.natural),
+        help="float features (default: 0, or Criteo's 13)",
+    )
     add("--distribution", choices=["uniform", "zipf"], default="uniform", help="of a slot's keys")
     add(
         "--labels",
@@ -41,6 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     schema, samples = _schema(args), args.global_batch_size * args.iter_num
+    sample_bytes = sum(
+        np.dtype(t).itemsize * math.prod(shape) for t, shape in schema.columns().values()
+    )
+    check_room(args.filename, samples * sample_bytes, "Lower --iter_num or --global_batch_size")
     generator = Generator(
         schema, args.seed, args.distribution, args.labels, array_module(args.device)
     )
@@ -81,4 +92,5 @@ def _schema(args: argparse.Namespace) -> Schema:
     }
     floats = floats if args.num_floats is None else args.num_floats
     schema = Schema(len(sizes), args.nnz_per_slot or nnz, floats=floats, source=source)
+    limits.SAMPLE_KEYS.check(schema.slots * schema.nnz, "--slot_num times --nnz_per_slot")
     return schema.with_ranges(list(pairwise(accumulate(sizes, initial=0))))

@@ -2,10 +2,9 @@
 
 import argparse
 import json
-from dataclasses import replace
 from typing import Any
 
-from densedemo import console, startup
+from densedemo import console, limits, startup
 from densedemo.runtime.settings import Settings
 from densedemo.training import parser as training_flags
 from densedemo.training.config import RUNNERS
@@ -15,7 +14,12 @@ _SENT = "Sent by each worker in a step"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--workers", type=console.positive_int, metavar="N", help="default: --num_devices, or 1")
+    add(
+        "--workers",
+        type=console.up_to(limits.WORKERS),
+        metavar="N",
+        help="default: --num_devices, or 1",
+    )
     add("--runner", choices=RUNNERS, default="run_sok_mpi", help="the runner to size")
     add("--json", action="store_true", help="print the figures as JSON, in bytes")
     training_flags.add_arguments(parser)
@@ -23,8 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     flags = training_flags.from_arguments(RUNNERS[args.runner], args)
-    settings = Settings("mirrored", "cpu", kernels="portable", seed=flags.train.seed)
-    context = startup.start(replace(settings, verbose=flags.system.verbose))
+    settings = Settings(
+        "mirrored",
+        "cpu",
+        kernels="portable",
+        seed=flags.train.seed,
+        memory_limit_gb=flags.system.memory_limit_gb,
+        verbose=flags.system.verbose,
+    )
+    context = startup.start(settings)
     from densedemo.training.sizing.forecast import forecast  # imports TensorFlow, set up by now
 
     figures = forecast(flags, context.comm, args.workers or flags.system.num_devices or 1)

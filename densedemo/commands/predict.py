@@ -3,8 +3,10 @@
 import argparse
 from contextlib import ExitStack, nullcontext
 
-from densedemo import console, startup
+from densedemo import console, limits, startup
 from densedemo.commands.export import add_checkpoint_arguments
+from densedemo.data.datafile import open_data_file
+from densedemo.data.paths import expand
 from densedemo.embedding.kernels import KERNEL_CHOICES
 from densedemo.files import claimed, local_path
 from densedemo.runtime import exits, watchdog
@@ -31,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
     several = Launch.detect().size > 1
     with exits.ending_the_job() if several else nullcontext(), ExitStack() as stack:
         check_name(local_path(args.output))
+        _check_batch_size(args.batch_size, args.data_filename)
         if several:
             watchdog.start(DEFAULT_TIMEOUT, "predicting", watchdog.Pace.LONG)
         settings = Settings(
@@ -50,3 +53,10 @@ def run(args: argparse.Namespace) -> None:
         )
         if context.is_first:
             console.info(f"Wrote {samples:,} predictions of {path} to {args.output}")
+
+
+def _check_batch_size(batch_size: int, files: list[str]) -> None:
+    """A batch ends with its file, so any size will do for small files."""
+    if batch_size > limits.BATCH.most:
+        largest = max(open_data_file(path).samples for path in expand(files))
+        limits.BATCH.check(min(batch_size, largest), "--batch_size")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from densedemo import console
+from densedemo import console, limits
 from densedemo.data.datafile import open_data_file
 from densedemo.data.split import split
 
@@ -10,7 +10,7 @@ from densedemo.data.split import split
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--filename", default="./data.file", help="the file to split")
-    add("--split_num", type=console.positive_int, default=2, help="how many shards")
+    add("--split_num", type=console.up_to(limits.SHARDS), default=2, help="how many shards")
     add("--save_prefix", default="./data_", help="shard i is <prefix><i>.file")
 
 

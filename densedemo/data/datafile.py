@@ -12,7 +12,15 @@ import numpy as np
 
 from densedemo.data import pickled
 from densedemo.data.file_bytes import FileBytes
-from densedemo.data.header import BLOCK_BYTES, MAGIC, VERSION, ArrayInfo, ShardInfo, damaged, read_header
+from densedemo.data.header import (
+    BLOCK_BYTES,
+    MAGIC,
+    VERSION,
+    ArrayInfo,
+    ShardInfo,
+    damaged,
+    read_header,
+)
 from densedemo.data.samples import Bags, Samples, slices
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError

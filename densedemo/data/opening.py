@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from densedemo import limits
 from densedemo.data.fileset import Peers, open_files, open_shards
 from densedemo.data.interactions import InteractionBatches, holds_interactions
 from densedemo.data.reader import DEFAULT_BATCH_SIZE, Batches, FileBatches
@@ -32,6 +33,7 @@ def open_batches(
             raise DenseDemoError(
                 f"global_batch_size must be a whole number above 0, not {batch_size!r}."
             )
+        limits.NEGATIVES.check(eval_negatives, "eval_negatives")
         if not 0 <= eval_fraction < 1 or (eval_fraction and evaluation):
             raise DenseDemoError("eval_fraction must lie in [0, 1), and excludes evaluation files.")
         if not holds_interactions(train.schema):

@@ -15,12 +15,19 @@ from dataclasses import dataclass, fields, make_dataclass
 from types import ModuleType
 from typing import Any
 
-from densedemo import models
-from densedemo.console import positive_int
+from densedemo import limits, models
+from densedemo.console import positive_int, positive_ints, up_to
 from densedemo.errors import DenseDemoError
 from densedemo.flags import flag
 
 DEFAULT_MODEL = "densedemo"
+
+
+def layer_sizes(text: str) -> tuple[int, ...]:
+    """The type of a flag that gives the units of each layer, such as `512,256`."""
+    sizes: tuple[int, ...] = up_to(limits.UNITS, positive_ints)(text)
+    up_to(limits.LAYERS)(str(len(sizes)))
+    return sizes
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,7 @@ class ModelConfig:
 
     model: str = DEFAULT_MODEL
     embedding_vec_size: int | None = flag(
-        None, "the width of a vector (default: 4, or 16 for dlrm)", positive_int
+        None, "the width of a vector (default: 4, or 16 for dlrm)", up_to(limits.WIDTH)
     )
     vocabulary_size: int | None = flag(
         None, "use a fixed table of this many rows, which keys index", positive_int

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import densedemo
-from densedemo.console import natural, positive_int
+from densedemo import limits
+from densedemo.console import natural, up_to
 from densedemo.flags import flag
 from densedemo.models.catalog import DEFAULT_MODEL, ModelConfig
 
@@ -13,8 +14,8 @@ NAME = DEFAULT_MODEL
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    num_dense_layers: int = flag(6, "densedemo: ReLU layers", natural)
-    dense_units: int = flag(1024, "densedemo: units in each", positive_int)
+    num_dense_layers: int = flag(6, "densedemo: ReLU layers", up_to(limits.LAYERS, natural))
+    dense_units: int = flag(1024, "densedemo: units in each", up_to(limits.UNITS))
 
 
 def build(spec: densedemo.ModelSpec) -> Any:

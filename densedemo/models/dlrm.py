@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import densedemo
-from densedemo.console import positive_ints
+from densedemo import limits
 from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData
+from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
 
 SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 
@@ -14,9 +14,9 @@ SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 @dataclass(frozen=True)
 class Config(ModelConfig):
     bottom_mlp: tuple[int, ...] | None = flag(
-        None, "dlrm: layers on the floats (default: 512,256,64 and the width)", positive_ints
+        None, "dlrm: layers on the floats (default: 512,256,64 and the width)", layer_sizes
     )
-    top_mlp: tuple[int, ...] = flag((512, 256, 1), "dlrm: layers on the products", positive_ints)
+    top_mlp: tuple[int, ...] = flag((512, 256, 1), "dlrm: layers on the products", layer_sizes)
     combiner: str = flag("sum", "dlrm: pools a slot's keys", choices=["sum", "mean", "sqrtn"])
 
 
@@ -33,6 +33,8 @@ def build(spec: densedemo.ModelSpec) -> Any:
         )
     if not spec.slots + spec.lists:
         raise densedemo.DenseDemoError("dlrm needs keys, and this data has only floats.")
+    limits.TABLES.check(spec.slots + spec.lists, "dlrm on so many slots")
+    limits.LAYERS.check(len(bottom + flags.top_mlp), "--bottom_mlp with --top_mlp")
 
     def mlp(hidden: Any, sizes: tuple[int, ...], name: str) -> Any:
         for i, units in enumerate(sizes):

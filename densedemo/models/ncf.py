@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import densedemo
-from densedemo.console import positive_int, positive_ints
+from densedemo import limits
+from densedemo.console import up_to
 from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData
+from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
 
 SYNTHETIC_DATA = SyntheticData(slots=2, nnz=1, table_per_slot=True)
 _INIT_SCALE = 0.01 * 3**0.5  # a standard deviation of 0.01, as in the paper
@@ -14,10 +15,8 @@ _INIT_SCALE = 0.01 * 3**0.5  # a standard deviation of 0.01, as in the paper
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    num_factors: int = flag(8, "ncf: the width of the factorisation", positive_int)
-    layers: tuple[int, ...] = flag(
-        (64, 32, 16, 8), "ncf: the MLP's input and layers", positive_ints
-    )
+    num_factors: int = flag(8, "ncf: the width of the factorisation", up_to(limits.WIDTH))
+    layers: tuple[int, ...] = flag((64, 32, 16, 8), "ncf: the MLP's input and layers", layer_sizes)
 
 
 def build(spec: densedemo.ModelSpec) -> Any:

@@ -19,4 +19,5 @@ class Settings:
     intra: int | None = None
     affinity: bool = False  # whether to pin each worker to its cores
     bfloat16: bool = False  # whether the model computes in it
+    memory_limit_gb: float | None = None  # of all workers on a host
     verbose: bool = False  # whether TensorFlow's own messages show

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from densedemo import limits
 from densedemo.comm.base import Communicator
 from densedemo.data.fileset import Peers
 from densedemo.data.interactions import holds_interactions
@@ -32,6 +33,7 @@ def open_data(comm: Communicator, config: RunConfig) -> BatchSource:
     reader = _synthetic_data(comm, config) if data.use_synthetic_data else _files(data)
     comm.collectively(lambda: _check_data(config, reader.schema, reader.batches.name))
     reader.batches.check_trainable()
+    comm.collectively(lambda: limits.BATCH.check(reader.global_batch_size, "--global_batch_size"))
     return reader
 
 
@@ -53,10 +55,19 @@ def _synthetic_data(comm: Communicator, config: RunConfig) -> BatchSource:
     slots, vocabulary = data.slot_num or shape.slots, config.model.vocabulary_size or 8192
     size = vocabulary if shape.table_per_slot else max(1, vocabulary // slots)
     schema = Schema(slots, data.nnz_per_slot or shape.nnz, floats=shape.floats)
+    comm.collectively(lambda: _check_synthetic(schema, size))
     schema = schema.with_ranges([(slot * size, (slot + 1) * size) for slot in range(slots)])
     batch_size = data.global_batch_size or DEFAULT_BATCH_SIZE
     peers = Peers(comm.process_index, comm.process_count)
     return BatchSource(SyntheticBatches(schema, batch_size, peers, config.train.seed))
+
+
+def _check_synthetic(schema: Schema, keys_per_slot: int) -> None:
+    limits.SAMPLE_KEYS.check(schema.slots * schema.nnz, "--slot_num times --nnz_per_slot")
+    if schema.slots * keys_per_slot >= 2**63:
+        raise DenseDemoError(
+            "the slots have more keys than an int64 holds. Lower --vocabulary_size."
+        )
 
 
 def _check_data(config: RunConfig, schema: Schema, name: str) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from densedemo import console
-from densedemo.console import fraction, natural, positive_float, positive_int
+from densedemo import console, limits
+from densedemo.console import fraction, natural, positive_float, positive_int, up_to
 from densedemo.embedding.kernels import KERNEL_CHOICES
 from densedemo.embedding.rules import ALIASES, RULES
 from densedemo.flags import flag
@@ -61,13 +61,15 @@ class DataConfig:
     global_batch_size: int | None = flag(
         None, "samples a step on all workers (default: the generator's, or 1536)", positive_int
     )
-    slot_num: int | None = flag(None, "checked against the data", positive_int)
-    nnz_per_slot: int | None = flag(None, "checked against the data", positive_int)
+    slot_num: int | None = flag(None, "checked against the data", up_to(limits.SLOTS))
+    nnz_per_slot: int | None = flag(None, "checked against the data", up_to(limits.NNZ))
     eval_filename: Sequence[str] | None = flag(
         None, "files or globs to evaluate on", nargs="+", metavar="FILE"
     )
     eval_fraction: float = flag(0.0, "evaluate on this last part of each file", fraction)
-    eval_negatives: int = flag(99, "the items that a held-out one is ranked against", positive_int)
+    eval_negatives: int = flag(
+        99, "the items that a held-out one is ranked against", up_to(limits.NEGATIVES)
+    )
     shuffle: bool = flag(False, "give each file a new order every epoch")
     eval_batch_size: int | None = flag(None, "default: --global_batch_size", positive_int)
 
@@ -118,7 +120,7 @@ class SystemConfig:
         "auto", "auto takes GPUs where there are any", choices=["auto", "cpu", "gpu"]
     )
     num_devices: int | None = flag(
-        None, "for run_sok_mirrored (default: all GPUs, or one CPU)", positive_int
+        None, "for run_sok_mirrored (default: all GPUs, or one CPU)", up_to(limits.DEVICES)
     )
     engine: str = flag(
         "densedemo", "nvidia: NVIDIA's SOK, on run_sok_horovod", choices=["densedemo", "nvidia"]
@@ -138,9 +140,9 @@ class SystemConfig:
     )
     xla: bool = flag(False, "compile the dense part with XLA")
     run_eagerly: bool = flag(False, "run steps op by op, for debugging")
-    inter: int | None = flag(None, "threads that run ops side by side", positive_int)
+    inter: int | None = flag(None, "threads that run ops side by side", up_to(limits.THREADS))
     intra: int | None = flag(
-        None, "threads within an op (default: a share of the cores)", positive_int
+        None, "threads within an op (default: a share of the cores)", up_to(limits.THREADS)
     )
     allocator: str = flag(
         "auto",
@@ -155,7 +157,9 @@ class SystemConfig:
     )
     profile: bool = flag(False, "time the phases of the step")
     memory_limit_gb: float | None = flag(
-        None, "refuse a job that needs more on a host (default: its memory)", positive_float
+        None,
+        "refuse a job that needs more on a host (default: its memory)",
+        positive_float,
     )
     timeout: float = flag(
         DEFAULT_TIMEOUT,

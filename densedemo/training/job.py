@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from densedemo.checkpoint.directory import CheckpointDirectory
@@ -21,7 +22,7 @@ from densedemo.runtime.group import ProcessGroup
 from densedemo.training import builders, resume
 from densedemo.training.config import FilesConfig, RunConfig
 from densedemo.training.inputs.reader import BatchSource
-from densedemo.training.sizing import estimates
+from densedemo.training.sizing.fit import build_if_it_fits
 from densedemo.training.tasks import Task, task_for
 from densedemo.training.trainer import Trainer
 
@@ -65,9 +66,9 @@ def prepare(config: RunConfig, context: Context) -> Job:
     start = resume.find_start(comm, config.checkpoints, manager, reader.batches)
     if config.checkpoints.resume and not start.checkpoint:
         printer.info(f"No checkpoint in {config.checkpoints.checkpoint_dir} yet: starting afresh")
-    model = comm.collectively(lambda: builders.build_model(comm, config, reader.schema, task))
+    build = partial(builders.build_model, comm, config, reader.schema, task)
+    model = comm.collectively(lambda: build_if_it_fits(build, config, reader, comm))
     tables, steps = tables_of(model.weights), builders.total_steps(config, reader.steps_per_epoch)
-    comm.collectively(lambda: estimates.check_fits(config, model, reader, comm))
     reader.batches.preload()
 
     runner, engine = config.runner.name, context.engine

@@ -33,6 +33,16 @@ def two_outputs(spec):
     return keras.Model(keys, keras.layers.Dense(2)(keras.layers.Flatten()(vectors)))
 
 
+def deep(spec):
+    """Over three gigabytes of weights, most of them in the last layers."""
+    keys = spec.input("keys")
+    table = spec.table("table", spec.flags.embedding_vec_size or 2)
+    hidden = keras.layers.Flatten()(densedemo.Embedding(table)(keys))
+    for units in [1024] * 20 + [20000] * 3:
+        hidden = keras.layers.Dense(units)(hidden)
+    return keras.Model(keys, keras.layers.Dense(1)(hidden))
+
+
 def pausing(spec, pauses):
     """Each step sleeps in the dense layers for the next of these seconds."""
 

@@ -36,7 +36,9 @@ def test_a_running_job_keeps_its_outputs_until_it_is_killed(trained, cluster):
                 claim(**outputs)
         with pytest.raises(DenseDemoError, match="another running job saves to out"):
             trained(*TINY, "--checkpoint_dir=out")  # which would write metrics.jsonl there too
-    steps = [json.loads(line)["step"] for line in Path("out/metrics.jsonl").read_text().splitlines()]
+    steps = [
+        json.loads(line)["step"] for line in Path("out/metrics.jsonl").read_text().splitlines()
+    ]
     assert steps == list(range(1, max(len(steps), 2) + 1))
     assert claim(output_dir="out", final_weights="w.npz") == "claimed"
     assert not list(Path().glob("*w.npz*"))

@@ -11,10 +11,14 @@ import platform
 import resource
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 from densedemo.errors import DenseDemoError
+
+_LIMIT_VARIABLE = "DENSEDEMO_MEMORY_LIMIT_GB"
+_stated_limit_gb: list[float] = []
 
 
 def allowed_cores() -> frozenset[int]:
@@ -51,8 +55,23 @@ def memory_bytes() -> int:
     return psutil.virtual_memory().total
 
 
+def state_memory_limit(gigabytes: float | None) -> None:
+    """Overrules the host's and the environment's limit, upwards too. None takes that back."""
+    _stated_limit_gb[:] = [gigabytes] if gigabytes else []
+
+
 def memory_limit_bytes() -> int:
-    """The most that this host's workers could ever have: its memory, or their container's limit."""
+    """What this host's workers may take together: as the user states, or all that they can have."""
+    if not (stated := _stated_limit_gb[0] if _stated_limit_gb else os.environ.get(_LIMIT_VARIABLE)):
+        return _physical_limit_bytes()
+    with suppress(ValueError):
+        if float(stated) > 0:
+            return int(min(float(stated) * 2**30, 2**100))
+    raise DenseDemoError(f"{_LIMIT_VARIABLE} must be a number above 0, not {stated!r}.")
+
+
+def _physical_limit_bytes() -> int:
+    """The host's memory, or the container's limit."""
     limits = [memory_bytes()]
     folders = [Path("/sys/fs/cgroup/memory")]
     own = Path("/proc/self/cgroup")

@@ -3,19 +3,15 @@
 import math
 from dataclasses import dataclass, field
 
-import keras
-
-from densedemo.comm.base import Communicator
 from densedemo.embedding.kernels import memory as kernel_memory
 from densedemo.embedding.rules import rule_named
 from densedemo.embedding.table import Table
-from densedemo.errors import DenseDemoError
-from densedemo.runtime.host import machine, nvml
+from densedemo.runtime.host import nvml
 from densedemo.training.config import RunConfig
 from densedemo.training.inputs.reader import BatchSource
 from densedemo.training.sizing.probe import ModelProbe
 
-_RUNTIME_BYTES = 780 << 20  # a process that trains a tiny model, on TensorFlow 2.22
+RUNTIME_BYTES = 780 << 20  # a process that trains a tiny model, on TensorFlow 2.22
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,12 @@ def kernels_of(config: RunConfig, gpus: bool) -> str:
 
 
 def memory_per_worker(
-    config: RunConfig, kernels: str, probe: ModelProbe, batch_size: int, workers: int, usage: Usage
+    config: RunConfig,
+    kernels: str,
+    probe: ModelProbe,
+    reader: BatchSource,
+    workers: int,
+    usage: Usage,
 ) -> dict[str, int]:
     """Bytes by purpose. The runtime is paid once a process."""
     rule = rule_named(config.train.optimizer)
@@ -68,6 +69,11 @@ def memory_per_worker(
     in_flight = vectors * (4 * workers if config.runner.baseline else 2 if workers == 1 else 4)
     if kernels == "cuda" and workers == 1:
         in_flight = 0  # nothing is exchanged
+    evaluated = min(config.data.eval_batch_size or 0, reader.eval_samples)
+    activations = max(
+        probe.activation_bytes(math.ceil(reader.global_batch_size / workers)),
+        probe.activation_bytes(math.ceil(evaluated / workers), training=False),
+    )
     return {
         "rows": sum(table_bytes),
         "key_index": sum(kernel_memory.INDEX_BYTES[kernels] * rows[table] for table in growing),
@@ -76,8 +82,8 @@ def memory_per_worker(
         "gradients": trained * (2 if workers == 1 else 4)
         + stock_copies * max(table_bytes, default=0)
         + working,
-        "activations": probe.activation_bytes(math.ceil(batch_size / workers)) + int(in_flight),
-        "runtime": _RUNTIME_BYTES,
+        "activations": activations + int(in_flight),
+        "runtime": RUNTIME_BYTES,
     }
 
 
@@ -107,30 +113,3 @@ def gpu_bytes(memory: dict[str, int], kernels: str, tables_on_host: bool) -> int
 
 def host_bytes(memory: dict[str, int], workers: int, processes: int) -> int:
     return (sum(memory.values()) - memory["runtime"]) * workers + memory["runtime"] * processes
-
-
-def host_limit(config: RunConfig) -> int:
-    stated = config.system.memory_limit_gb
-    return int(stated * 2**30) if stated else machine.memory_limit_bytes()
-
-
-def check_fits(
-    config: RunConfig, model: keras.Model, reader: BatchSource, comm: Communicator
-) -> None:
-    """Refuses a CPU job that needs more than its host has, before growing tables add to it."""
-    devices = comm.devices
-    if devices.gpus:
-        return
-    probe = ModelProbe(model, reader)
-    kernels, batch_size = kernels_of(config, gpus=False), reader.global_batch_size
-    memory = memory_per_worker(config, kernels, probe, batch_size, comm.size, Usage())
-    workers = devices.count * devices.processes_on_host
-    needed, limit = host_bytes(memory, workers, devices.processes_on_host), host_limit(config)
-    if needed > limit:
-        largest = max(memory, key=memory.__getitem__).replace("_", " ")
-        raise DenseDemoError(
-            f"the job does not fit in memory: this host's {workers} worker{'s' * (workers > 1)} "
-            f"would need about {needed / 2**30:,.1f} GB, most of it for {largest}, and the limit is "
-            f"{limit / 2**30:,.1f} GB. Use more hosts, smaller tables or a smaller batch; "
-            "`densedemo plan` shows the parts, and --memory_limit_gb sets the limit."
-        )

@@ -8,11 +8,13 @@ import numpy as np
 from densedemo.comm.base import Communicator
 from densedemo.embedding.kernels.choice import check_suit
 from densedemo.errors import DenseDemoError
+from densedemo.models import catalog
+from densedemo.runtime.host import machine
 from densedemo.training import builders
 from densedemo.training.config import RunConfig
 from densedemo.training.inputs.reader import BatchSource, as_batch
 from densedemo.training.sizing import estimates
-from densedemo.training.sizing.probe import ModelProbe
+from densedemo.training.sizing.probe import ModelProbe, input_bytes, without_weights
 from densedemo.training.tasks import task_for
 
 _SAMPLED_KEYS = 1 << 24
@@ -27,12 +29,29 @@ def forecast(config: RunConfig, comm: Communicator, workers: int) -> dict[str, A
     except DenseDemoError as error:
         raise DenseDemoError(f"the {kernels} kernels do not suit this job: {error}.") from error
     reader = builders.open_data(comm, config)
-    batch_size = reader.global_batch_size
+    needed = input_bytes(reader.schema, reader.global_batch_size)
+    if needed > max(machine.memory_limit_bytes(), machine.memory_bytes()):
+        raise DenseDemoError(
+            f"plan reads whole batches, and would need {needed / 2**30:,.1f} GB for that. Lower "
+            "--global_batch_size, or plan on a larger host."
+        )
+    catalog.find_model(config.model.model)  # so that the user's module loads in the main thread
+    return without_weights(lambda: _figures(config, comm, reader, workers, kernels, gpus))
+
+
+def _figures(
+    config: RunConfig,
+    comm: Communicator,
+    reader: BatchSource,
+    workers: int,
+    kernels: str,
+    gpus: bool,
+) -> dict[str, Any]:
     model = builders.build_model(comm, config, reader.schema, task_for(reader.batches))
     probe = ModelProbe(model, reader)
     steps = min(builders.total_steps(config, reader.steps_per_epoch), reader.steps_per_epoch)
     usage = _usage(probe, reader, workers, steps)
-    memory = estimates.memory_per_worker(config, kernels, probe, batch_size, workers, usage)
+    memory = estimates.memory_per_worker(config, kernels, probe, reader, workers, usage)
     tables_on_host = config.system.table_device == "cpu"
     on_gpu = estimates.gpu_bytes(memory, kernels, tables_on_host) if gpus else 0
     sent = estimates.bytes_sent_per_step(config, probe, workers, usage)
@@ -41,7 +60,7 @@ def forecast(config: RunConfig, comm: Communicator, workers: int) -> dict[str, A
         "runner": config.runner.name,
         "workers": workers,
         "kernels": kernels,
-        "global_batch_size": batch_size,
+        "global_batch_size": reader.global_batch_size,
         "tables": {
             table.name: {
                 "width": table.width,
@@ -55,7 +74,7 @@ def forecast(config: RunConfig, comm: Communicator, workers: int) -> dict[str, A
         "sent_bytes": sent | {"total": sum(sent.values())},
         "gpu_bytes": on_gpu,
         "one_host_bytes": estimates.host_bytes(memory, workers, processes) - on_gpu * workers,
-        "host_limit_bytes": estimates.host_limit(config),
+        "host_limit_bytes": machine.memory_limit_bytes(),
     }
 
 

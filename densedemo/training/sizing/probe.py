@@ -1,12 +1,15 @@
 """What a model's graph says of its keys and activations."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from densedemo.comm.base import outside_scopes
+from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.features import OUTPUT_NAME
 from densedemo.embedding.layer import answered_by
@@ -16,6 +19,7 @@ from densedemo.layers.interaction import stock_ops_only
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.reader import BatchSource, as_batch
 
+T = TypeVar("T")
 # Ops that allocate their result. Element-wise ops mostly write over their input.
 _ALLOCATING = (
     "MatMul",
@@ -28,6 +32,25 @@ _ALLOCATING = (
     "Transpose",
     "Tile",
 )
+
+
+def without_weights(function: Callable[[], T]) -> T:
+    """Calls a function in which new Keras weights have a shape, but take no memory.
+
+    Keras keeps its count of layer names and its list of such weights by thread. Both end with the
+    thread that the function runs in, and a model that is built later is as if it were the first.
+    """
+
+    def call() -> T:
+        with keras.StatelessScope(initialize_variables=False):
+            return function()
+
+    return outside_scopes(call)
+
+
+def input_bytes(schema: Schema, samples: int) -> int:
+    """Three batches of int64 keys (in use, ready, being read), and a position for each key."""
+    return samples * (schema.slots * schema.nnz * (3 * 8 + 4) + schema.floats * 3 * 4)
 
 
 class ModelProbe:
@@ -55,8 +78,8 @@ class ModelProbe:
         parts = {t: [keys.numpy() for r, keys in asked if r.table is t] for t in self.tables}
         return {table: np.concatenate([np.zeros(0, np.int64), *parts[table]]) for table in parts}
 
-    def activation_bytes(self, samples: int) -> int:
-        """What the backward pass keeps, and room for the largest gradient that it makes."""
+    def activation_bytes(self, samples: int, training: bool = True) -> int:
+        """The largest result or gradient, the inputs, and what the backward pass keeps."""
         sizes = [0]
         for op in self._keys_asked.graph.get_operations():
             looked_up = op.type == "Reshape" and op.name.split("/")[-1].startswith(OUTPUT_NAME)
@@ -64,10 +87,7 @@ class ModelProbe:
                 shape = op.outputs[0].shape
                 if shape.rank and shape[0] is None and shape[1:].is_fully_defined():
                     sizes.append(op.outputs[0].dtype.size * samples * math.prod(shape[1:]))
-        schema = self._schema
-        # Three batches of int64 keys (in use, ready, being read), and a position for each key.
-        inputs = samples * (schema.slots * schema.nnz * (3 * 8 + 4) + schema.floats * 3 * 4)
-        return sum(sizes) + max(sizes) + inputs
+        return training * sum(sizes) + max(sizes) + input_bytes(self._schema, samples)
 
     def dense_floats(self, trainable: bool) -> int:
         weights = self.model.trainable_weights if trainable else self.model.weights

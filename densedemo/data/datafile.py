@@ -11,7 +11,6 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from densedemo.data import pickled
-from densedemo.data.file_bytes import FileBytes
 from densedemo.data.header import (
     BLOCK_BYTES,
     MAGIC,
@@ -23,6 +22,7 @@ from densedemo.data.header import (
 )
 from densedemo.data.samples import Bags, Samples, slices
 from densedemo.data.schema import Schema
+from densedemo.data.storage.file_bytes import FileBytes
 from densedemo.errors import DenseDemoError
 
 T = TypeVar("T")

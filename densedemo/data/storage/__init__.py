@@ -1,0 +1,1 @@
+"""How the bytes of data files are fetched from the operating system."""

@@ -1,6 +1,9 @@
 """Puts a run together from its flags. Whatever can be refused is refused before the first step."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from densedemo.checkpoint.directory import CheckpointDirectory
@@ -9,16 +12,17 @@ from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.errors import SharedError
-from densedemo.files import check_writable, local_path
+from densedemo.files import check_writable, claimed, local_path, lock_folder
 from densedemo.reporting.history import HistoryListener
 from densedemo.reporting.listener import Listener, RunInfo
 from densedemo.reporting.record import RUN_JSON, RecordListener
 from densedemo.reporting.terminal import Printer, TerminalListener
 from densedemo.runtime import precision
+from densedemo.runtime.group import ProcessGroup
 from densedemo.training import builders, resume
 from densedemo.training.config import FilesConfig, RunConfig
 from densedemo.training.inputs.reader import BatchSource
-from densedemo.training.sizing import estimates
+from densedemo.training.sizing.fit import build_if_it_fits
 from densedemo.training.tasks import Task, task_for
 from densedemo.training.trainer import Trainer
 
@@ -37,6 +41,17 @@ class Job:
     listeners: list[Listener]  # the terminal among them
 
 
+@contextmanager
+def claiming_outputs(files: FilesConfig, comm: ProcessGroup) -> Iterator[None]:
+    """Around a whole run, so that two jobs cannot mix or replace each other's results."""
+    with ExitStack() as stack:
+        if folder := files.output_dir:
+            comm.on_first(lambda: lock_folder(folder))
+        if path := files.final_weights:
+            comm.on_first(lambda: stack.enter_context(claimed(path)))
+        yield
+
+
 def prepare(config: RunConfig, context: Context) -> Job:
     """Every process calls this."""
     comm, system, printer = context.comm, config.system, Printer(context.is_first)
@@ -51,9 +66,10 @@ def prepare(config: RunConfig, context: Context) -> Job:
     start = resume.find_start(comm, config.checkpoints, manager, reader.batches)
     if config.checkpoints.resume and not start.checkpoint:
         printer.info(f"No checkpoint in {config.checkpoints.checkpoint_dir} yet: starting afresh")
-    model = comm.collectively(lambda: builders.build_model(comm, config, reader.schema, task))
+    build = partial(builders.build_model, comm, config, reader.schema, task)
+    model = comm.collectively(lambda: build_if_it_fits(build, config, reader, comm))
     tables, steps = tables_of(model.weights), builders.total_steps(config, reader.steps_per_epoch)
-    comm.collectively(lambda: estimates.check_fits(config, model, reader, comm))
+    reader.batches.preload()
 
     runner, engine = config.runner.name, context.engine
     info = RunInfo(runner, config.flags(), engine, chosen_precision, reader.batches, tables, steps)

@@ -13,6 +13,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
 from densedemo.training import builders
 from densedemo.training.inputs import feeding
+from densedemo.training.tasks import drop_final_sigmoid
 
 _NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers that trained
 
@@ -49,6 +50,8 @@ def rebuild(
                 "the inputs of a subclassed model are not known. Save it with `data=`, or give "
                 "--model a function that wraps it in a functional model."
             )
+        if schema and "run" in notes:
+            drop_final_sigmoid(flags.model, model, schema)
         return Trained(model, "run" in notes)
     try:
         with comm.scope(), answered_by(feeding.shape_only):

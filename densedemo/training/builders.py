@@ -25,7 +25,7 @@ from densedemo.training.config import DataConfig, RunConfig
 from densedemo.training.inputs import feeding
 from densedemo.training.inputs.reader import BatchSource, Reader, as_batch
 from densedemo.training.schedule import WarmUpAndDecay
-from densedemo.training.tasks import Task
+from densedemo.training.tasks import Task, drop_final_sigmoid
 
 
 def open_data(comm: Communicator, config: RunConfig) -> BatchSource:
@@ -101,6 +101,7 @@ def build_model(comm: Communicator, config: RunConfig, schema: Schema, task: Tas
         flags = replace(flags, vocabulary_size=cap * comm.size)
     model = model_from_flags(comm, flags, schema, config.train.seed, config.system.precision)
     task.check_output(flags.model, create_weights(comm, model, schema))
+    drop_final_sigmoid(flags.model, model, schema)
     if config.stock:
         for table in tables_of(model.weights):
             BaselineEngine.check_fixed(table, config.stock)

@@ -43,6 +43,21 @@ def deep(spec):
     return keras.Model(keys, keras.layers.Dense(1)(hidden))
 
 
+def linear(spec, activation=None):
+    keys = spec.input("keys")
+    vectors = densedemo.Embedding(spec.table("ids", 2), "sum")(keys)
+    return keras.Model(keys, keras.layers.Dense(1, activation)(keras.layers.Flatten()(vectors)))
+
+
+def sigmoid_layer(spec):
+    return linear(spec, "sigmoid")
+
+
+def sigmoid_op(spec):
+    model = linear(spec)
+    return keras.Model(model.input, keras.ops.sigmoid(model.output)[:, 0])
+
+
 def pausing(spec, pauses):
     """Each step sleeps in the dense layers for the next of these seconds."""
 

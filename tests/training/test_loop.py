@@ -1,5 +1,7 @@
 """The loop's flags, in this process as one worker."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -81,6 +83,7 @@ def test_training_stops_at_the_target(trained, capsys):
         (["--model=no_such_package.models:build"], "cannot be imported"),
         (["--model=tests.support.user_models:absent"], "has no function"),
         (["--model=tests.support.user_models:two_outputs"], "one logit a sample"),
+        (["--model=tests.support.user_models:sigmoid_op"], "ends in a sigmoid"),
         (["--model=ncf"], "convert movielens"),
         (["--model=dlrm", "--bottom_mlp=9,8", "--embedding_vec_size=4"], "must end in the width"),
         (["--vocabulary_size=99000000000"], "does not fit in memory.*optimizer state"),
@@ -103,3 +106,13 @@ def test_a_tutorial_pickle_trains_like_our_file(trained):
     data.write_pickle("pickled.file", samples["keys"].astype(np.int64), samples["labels"])
     flags = [*TINY, "--steps=3", "--global_batch_size=64"]
     assert trained(*flags, "--data_filename=pickled.file")["losses"] == trained(*flags)["losses"]
+
+
+def test_a_last_layers_sigmoid_is_not_applied_twice(trained):
+    for name in ("linear", "sigmoid_layer"):
+        flags = [f"--checkpoint_dir={name}", "--steps=5", "--eval_fraction=0.1"]
+        metrics = trained(f"--model=tests.support.user_models:{name}", *flags)["evaluations"][-1]
+        assert not data.tool("predict", name, "--data_filename=data.file", f"--output={name}.csv")
+        Path(f"{name}.txt").write_text(str(metrics["metrics"]))
+    for kind in ("csv", "txt"):
+        assert Path(f"linear.{kind}").read_text() == Path(f"sigmoid_layer.{kind}").read_text()

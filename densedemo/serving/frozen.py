@@ -23,7 +23,8 @@ def check_room(checkpoint: Checkpoint) -> None:
     if sum(sizes) > (limit := machine.memory_limit_bytes()):
         raise DenseDemoError(
             f"a SavedModel holds whole tables, which need {sum(sizes) / 2**30:,.1f} GB here, and this "
-            f"host has {limit / 2**30:,.1f} GB. Use a larger host, or `densedemo predict` on several."
+            f"host has {limit / 2**30:,.1f} GB. Use a larger host, or `densedemo predict` on several. "
+            "DENSEDEMO_MEMORY_LIMIT_GB states another limit."
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,7 @@ def score(
                     "predict needs a model with one number a sample. Use `densedemo export`."
                 )
             parts = comm.gather_arrays(own.astype(np.float32).reshape(-1), first_only=True)
+            comm.collectively(partial(_check_finite, parts, file, start))
             if append and bar is not None:
                 samples = file.read_with_ids(slice(start, stop))
                 columns = _identities(samples, files[0], ids, done)
@@ -98,6 +100,14 @@ def _open(data: Sequence[str], output: str) -> list[DataFile]:
                 f"only one of {files[0].path} and {file.path} has an id column. Score them apart."
             )
     return files
+
+
+def _check_finite(parts: list[np.ndarray], file: DataFile, start: int) -> None:
+    for place in np.flatnonzero(~np.isfinite(np.concatenate([np.zeros(0), *parts]))):
+        raise DenseDemoError(
+            f"the model's output for sample {start + place:,} of {file.path} is not finite. Check "
+            "that sample's floats for huge values."
+        )
 
 
 def _identities(

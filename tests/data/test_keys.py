@@ -195,7 +195,7 @@ def test_files_of_two_versions_are_not_read_together(files):
     for mix in (
         lambda: open_files(["[nop]*.file"], Peers()),
         lambda: open_shards("shard_", Peers()),
-        lambda: open_batches(["plain.file", "old.file"], None, Peers(), 1, 2, ["new.file"]),
+        lambda: open_batches(["plain.file", "old.file"], None, Peers(), 2, eval_files=["new.file"]),
     ):
         with pytest.raises(DenseDemoError, match=r"version 1 and .* version 2.*--key_version=1"):
             mix()

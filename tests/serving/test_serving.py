@@ -204,6 +204,15 @@ def test_a_model_saved_through_the_library_is_exported_from_its_config(here, eng
     assert "exists already" in refused("export", "own_ckpt", "--output=own_model")
 
 
+def test_a_score_that_is_not_finite_is_named_and_no_file_is_written(here, train, refused):
+    data.write("data.file", np.arange(4).reshape(4, 1, 1), np.zeros(4), 9)
+    data.write("new.file", np.arange(5, 9).reshape(4, 1, 1), np.zeros(4), 9)
+    model = "--model=tests.support.user_models:infinite_on_key_7"
+    train(model, "--global_batch_size=4", "--steps=0", "--checkpoint_dir=ckpt")
+    message = refused("predict", "ckpt", "--data_filename=new.file", "--output=s.csv")
+    assert "sample 2 of new.file is not finite" in message
+
+
 def test_a_subclassed_library_model_needs_its_function_and_keeps_its_output(here, engine, refused):
     import tensorflow as tf
 

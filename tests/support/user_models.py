@@ -58,6 +58,11 @@ def sigmoid_op(spec):
     return keras.Model(model.input, keras.ops.sigmoid(model.output)[:, 0])
 
 
+def infinite_on_key_7(spec):
+    model = linear(spec)
+    return keras.Model(model.input, model.output / keras.ops.cast(model.input[:, 0] - 7, "float32"))
+
+
 def pausing(spec, pauses):
     """Each step sleeps in the dense layers for the next of these seconds."""
 

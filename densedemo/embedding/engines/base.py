@@ -79,7 +79,8 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
             raise DenseDemoError(
                 f"the tables do not fit: this host's part of {', '.join(t.name for t in tables)} "
                 f"needs {needed / 2**30:,.1f} GB, and it has {limit / 2**30:,.1f} GB. Use more "
-                "hosts, fewer rows, narrower vectors, or an optimizer with less state."
+                "hosts, fewer rows, narrower vectors, or an optimizer with less state. "
+                "--memory_limit_gb or DENSEDEMO_MEMORY_LIMIT_GB states another limit."
             )
 
     @abstractmethod

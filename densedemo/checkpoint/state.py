@@ -23,6 +23,7 @@ from densedemo.comm.base import outside_scopes
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engines.base import Engine
 from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.step import preprocessing
 from densedemo.embedding.step.statistics import seeds_of
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError, SharedError
@@ -129,6 +130,7 @@ def assign_arrays(checkpoint: Checkpoint, model: keras.Model, optimizer: Optimiz
         for place, (name, array) in enumerate(_arrays(checkpoint, group, optimizer)):
             variable = variables[name] if group == "optimizer" else list(variables.values())[place]
             variable.assign(array)
+    preprocessing.after_loading(model)
 
 
 def check_fits(

@@ -14,6 +14,7 @@ import numpy as np
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.snapshot import Snapshot
+from densedemo.embedding.step import preprocessing
 from densedemo.embedding.table import Initializer
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path, staged
@@ -82,6 +83,7 @@ def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
             (snapshot.restore if snapshot.initializer else snapshot.overlay)(engine, table)
         for name, weight in dense.items():
             weight.assign(arrays[name])
+        preprocessing.after_loading(model)
         return [len(snapshot.keys) for snapshot in snapshots.values()]
 
     loaded, held = engine.comm.collectively(load), engine.rows_by_owner(tables)

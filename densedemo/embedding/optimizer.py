@@ -17,7 +17,7 @@ from densedemo.embedding.engines.base import Engine
 from densedemo.embedding.fit import keras_step
 from densedemo.embedding.rules import rule_named
 from densedemo.embedding.step import dense as dense_half
-from densedemo.embedding.step import recording, reduction, statistics
+from densedemo.embedding.step import preprocessing, recording, reduction, statistics
 from densedemo.embedding.step.accumulation import Accumulator
 from densedemo.embedding.step.extra_state import ExtraState
 from densedemo.embedding.step.loss_scale import LossScale
@@ -264,6 +264,7 @@ class Optimizer(keras.optimizers.Optimizer):
             weights = [w for w in without_anchors(model.weights) if "float" in w.dtype]
             if tf.executing_eagerly():  # the forward pass may have changed these by now
                 weights = [weight for weight in weights if not statistics.is_averaged(weight)]
+            outside_scopes(lambda: preprocessing.check_adapted_alike(comm, model))
             outside_scopes(lambda: comm.broadcast(weights))
             self._has_shared_weights = True
 

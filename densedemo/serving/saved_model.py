@@ -13,6 +13,7 @@ from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engines.base import Engine
 from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.step.preprocessing import layers_in
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.serving import frozen, raw, trained
 from densedemo.serving.raw import Inputs
@@ -49,14 +50,10 @@ def write(
     root.rows = [variable for table in tables.values() for variable in table.variables]
     root.ids = list(main.variables)
     root.vocabularies = [
-        layer.lookup_table for layer in _layers_of(model) if hasattr(layer, "lookup_table")
+        layer.lookup_table for layer in layers_in(model) if hasattr(layer, "lookup_table")
     ]
     tf.saved_model.save(root, str(folder), signatures)
     return {"inputs": main.specs, "outputs": signatures["keys"].structured_outputs}
-
-
-def _layers_of(layer: keras.Layer) -> list[keras.Layer]:
-    return [layer, *(inner for own in getattr(layer, "layers", []) for inner in _layers_of(own))]
 
 
 def _outputs(output: Any, gives_logits: bool) -> dict[str, tf.Tensor]:

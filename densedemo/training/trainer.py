@@ -11,6 +11,7 @@ from densedemo.embedding import checks, phases
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.step import preprocessing
 from densedemo.embedding.step.statistics import Statistics
 from densedemo.embedding.step.update import WorkerStep
 from densedemo.errors import DenseDemoError, SharedError
@@ -150,6 +151,7 @@ class Trainer:
         if not self._model_is_ready:
             feeding.build(self._comm, self.model, batch[0])
             tables_of(self.model.weights)  # checks their names
+            preprocessing.check_adapted_alike(self._comm, self.model)
             self._model_is_ready = True
             on_cpu = self._comm.is_first and not self._comm.devices.gpus
             if on_cpu and self._computes_in("bfloat16") and onednn.emulates_bfloat16():

@@ -50,3 +50,19 @@ def test_a_file_of_the_users_own_leaves_other_rows_and_says_so(engine, here):
     with pytest.warns(UserWarning, match="keeps 9 rows that w.npz lacks"):
         densedemo.load_weights(model, "w.npz")
     assert model(np.array([3, 4])).numpy().tolist() == [[10], [2]]
+
+
+def test_a_normalization_layer_computes_with_what_was_loaded(engine, here):
+    def build():
+        inner = keras.layers.TimeDistributed(norm := keras.layers.Normalization(name="norm"))
+        return sequence([Embedding(Table("t", 2)), inner], (1,)), norm
+
+    (model, norm), keys = build(), np.array([[1], [2]])
+    norm.adapt(np.array([[1.0, 5.0], [3.0, 9.0]]))
+    densedemo.save_weights(model, "w.npz")
+    densedemo.save("ckpt", model, None)
+    (loaded, _), (restored, _) = build(), build()
+    densedemo.load_weights(loaded, "w.npz")
+    densedemo.restore("ckpt", restored, None)
+    for each in (loaded, restored):
+        np.testing.assert_array_equal(each(keys), model(keys))

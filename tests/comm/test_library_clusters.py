@@ -24,9 +24,8 @@ EVERYWHERE = [
     "losses_never_see_an_empty_batch-native",
     "accumulated_checkpoint-native",
 ]
-OF_PROCESSES = [
-    f"{name}-native" for name in ("moving_statistics", "drift", "refusals", "own_steps")
-]
+OF_PROCESSES = [f"of_processes-{name}" for name in ("drift", "refusals", "own_steps")]
+OF_PROCESSES += ["moving_statistics-native"]
 AS_ONE = [
     f"as_one_worker-{kernels}-{i}-{i + 6}"
     for i, kernels in zip(range(0, 36, 6), KERNELS * 3, strict=True)

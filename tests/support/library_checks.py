@@ -3,7 +3,6 @@
 Every process runs them all. A failure ends the job with its traceback; each pass is noted in FOLDER.
 """
 
-import pickle
 import sys
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from hypothesis import strategies as st
 
 import densedemo
 from densedemo.hashing import initial_values
-from tests.support import bags, graphs, internals, whole_batch
+from tests.support import bags, graphs, internals, process_checks, whole_batch
 
 cluster = densedemo.init().comm
 FOLDER = Path(sys.argv[1])
@@ -309,70 +308,9 @@ def losses_never_see_an_empty_batch(kernels):
     assert len(losses) == 3
 
 
-def drift(kernels):
-    """Processes whose rates or dense weights have parted are stopped, all at the same step."""
-    use(kernels)
-    model, optimizer = tiny_model(layer_of("a", 1)), densedemo.Optimizer("sgd", 0.1)
-    trainer, batch = densedemo.Trainer(model, optimizer, "mse"), (np.arange(3), np.ones(3))
-    trainer.train_step(*batch)
-    optimizer.learning_rate = 0.1 if cluster.is_first else 0.09
-    with pytest.raises(densedemo.DenseDemoError, match="learning rates differ at step 1"):
-        trainer.train_step(*batch)
-    optimizer.learning_rate = 0.1
-    model.layers[-1].bias.assign_add([0.0 if cluster.is_first else 0.01])
-    with pytest.raises(densedemo.DenseDemoError, match="dense weights differ at step 16"):
-        list(trainer.train([batch] * 20))
-
-
-def refusals(kernels):
-    """What cannot be made to equal one worker is refused, or at least named."""
-    use(kernels)
-    keys, last = np.arange(4), cluster.process_index == cluster.process_count - 1
-    frozen = tiny_model(densedemo.Embedding([densedemo.Table("a", 2)], trainable=False))
-    frozen.compile("sgd", "mse")
-    with pytest.raises(densedemo.DenseDemoError, match="another model in each process"):
-        frozen.fit(keys, np.ones(4), verbose=0)
-    two = keras.Model(frozen.input, [frozen.output, frozen.output * 2])
-    two.compile(densedemo.Optimizer(), ["mse", keras.losses.MeanSquaredError("sum")])
-    with pytest.raises(densedemo.DenseDemoError, match="mix the reductions mean and sum"):
-        two.fit(keys, [np.ones(4)] * 2, verbose=0)
-    with pytest.raises(densedemo.DenseDemoError, match="only this process's rows"):
-        tf.train.Checkpoint(frozen).save(FOLDER / "never")
-    own = cluster.gather_arrays(np.frombuffer(pickle.dumps(frozen.get_weights()), np.uint8))
-    with pytest.raises(densedemo.DenseDemoError, match=r"only the rows of table 'a' that process"):
-        frozen.set_weights(pickle.loads(own[cluster.process_index - 1].tobytes()))
-
-    bags_of = densedemo.Embedding(densedemo.Table("b", 2), "sum")
-    weights = tf.ragged.constant([[1.0], [1.0, 1.0]] if last else [[1.0, 1.0], [1.0]])
-    with pytest.raises(densedemo.DenseDemoError, match="as many in each bag"):
-        bags_of(tf.ragged.constant([[1, 2], [3]]), weights=weights)
-
-
-def own_steps(kernels):
-    """A program's own loop with a frozen layer, and a model's own `train_step`, weigh by samples."""
-    use(kernels)
-    parts = [np.arange(1 + 3 * p) for p in range(cluster.process_count)]
-    keys, whole = parts[cluster.process_index], np.concatenate(parts)
-    model = tiny_model(densedemo.Embedding([densedemo.Table("a", 2)], trainable=False))
-    model.layers[-1].kernel.assign(np.zeros((2, 1)))
-    with tf.GradientTape() as tape:
-        loss = tf.reduce_mean((model(keys)[:, 0] - keys) ** 2)
-    weights = model.trainable_weights
-    densedemo.Optimizer("sgd", 0.5).apply(tape.gradient(loss, weights), weights)
-    assert model.layers[-1].bias.numpy() == pytest.approx([whole.mean()])
-
-    class Own(keras.Model):
-        def train_step(self, data):
-            super().train_step(data)
-            self.labels.update_state(data[1])
-            return self.get_metrics_result()
-
-    own = Own(model.input, model.output)
-    own.labels = keras.metrics.Sum(name="labels")
-    own.compile(densedemo.Optimizer("sgd", 0.0), "mse")
-    logs = own.fit(keys, keys.astype(np.float32), verbose=0).history
-    expected = np.mean((model(whole)[:, 0] - whole) ** 2)
-    assert (logs["loss"], logs["labels"]) == (pytest.approx([expected]), [whole.sum()])
+def of_processes(name):
+    use("native")
+    getattr(process_checks, name)(cluster, FOLDER)
 
 
 def accumulated_checkpoint(kernels):

@@ -4,6 +4,7 @@ Gradients and logs are averaged over the workers by their samples, which is righ
 samples. A sum, or a mean over sample weights or unmasked positions, is first multiplied by a factor.
 """
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,6 +21,19 @@ _KINDS = {"sum_over_batch_size": "mean", None: "none"}  # the other reductions k
 _UNEQUAL_OUTPUTS = checks.Problem(
     "the model's outputs have different masks, lengths or sample weights, so their means cannot be "
     "joined over workers or micro-batches. Give every loss reduction='sum', and scale with loss_weights."
+)
+_ONE_NUMBER_A_BATCH = (
+    "the loss is one number for the batch before Keras weighs and reduces it, which cannot be joined "
+    "over workers or micro-batches. Give outputs the shape [samples, 1], and let a loss of your own "
+    "return a value for each sample."
+)
+_METRICS_BY_BATCH = (
+    "An output has the shape [samples], so metrics such as mae count each worker's batch as one sample, "
+    "and depend on the number of workers. Give it the shape [samples, 1]."
+)
+_UNSEEN_LOSS = (
+    "This model's own step computes a loss that was not compiled, so it is taken for a mean over the "
+    "samples. If it is a sum or a weighted mean, pass it to compile and call self.compute_loss."
 )
 
 
@@ -59,7 +73,7 @@ class JobLoss:
         self._penalties = [tf.cast(tf.reduce_sum(term), tf.float32) for term in model.losses]
         known = _known.setdefault(model.metrics[0], {})
         if (training, count) not in known:
-            known[training, count] = _terms_of(model, batch, training, count)
+            known[training, count] = _terms_of(model, batch, outputs, training, count)
         self._terms = terms = known[training, count]
         divisors = _divisors(terms, outputs, batch[2])
         self.is_plain = not (divisors or terms.is_summed or any(terms.summed_penalties))
@@ -120,7 +134,9 @@ ACCUMULATES_MIXED_TERMS = (
 )
 
 
-def _terms_of(model: keras.Model, batch: Any, training: bool, penalties: int) -> Terms:
+def _terms_of(
+    model: keras.Model, batch: Any, outputs: Any, training: bool, penalties: int
+) -> Terms:
     losses = [loss for loss in tf.nest.flatten(getattr(model, "loss", None)) if loss is not None]
     stated = [getattr(loss, "reduction", "mean") for loss in losses]
     reductions = {_KINDS.get(name, name) for name in stated} or {"mean"}
@@ -130,23 +146,56 @@ def _terms_of(model: keras.Model, batch: Any, training: bool, penalties: int) ->
             "joined over workers or micro-batches. Give them one, and scale them with loss_weights."
         )
     (reduction,) = reductions
+    if (
+        not losses
+        and type(model).compute_loss is keras.Model.compute_loss
+        and _has_own_step(model, training)
+    ):
+        warnings.warn(_UNSEEN_LOSS, stacklevel=1)
+    if _has_no_last_axis(losses, batch[1], outputs):
+        if batch[2] is not None or (reduction != "mean" and tf.nest.is_nested(outputs)):
+            raise DenseDemoError(_ONE_NUMBER_A_BATCH)
+        if any(metric.name == "compile_metrics" for metric in model.metrics):
+            warnings.warn(_METRICS_BY_BATCH, stacklevel=1)
+        reduction = "mean"
     # A loss of the user's own may return a sum, whatever its reduction says.
     is_own = type(model).compute_loss is not keras.Model.compute_loss
     is_own |= not all(isinstance(loss, str) or is_stock(loss) for loss in losses)
     names = [f"model.losses[{i}]" for i in range(penalties)]
     names += ["the loss"] * (is_own and reduction == "mean")
 
+    ranks: list[int] = []  # of the loss before Keras weighs and reduces it
+
     def terms(made_up: Any) -> list[Any]:
         x, y, weights = made_up
         outputs = model(x, training=training)
         found = model.losses[:penalties]
         if len(names) > penalties:
+            if weights is not None and len(losses) == 1 and not tf.nest.is_nested(outputs):
+                unreduced = getattr(losses[0], "call", keras.losses.get(losses[0]))
+                ranks.append(len(unreduced(tf.cast(y, outputs.dtype), outputs).shape))
             whole = tf.reduce_sum(model.compute_loss(x, y, outputs, weights))
             found.append(whole - sum(tf.cast(tf.reduce_sum(t), whole.dtype) for t in model.losses))
         return found
 
     sums = probe.are_sums(model, batch, terms, names) if names else []
+    if 0 in ranks:
+        raise DenseDemoError(_ONE_NUMBER_A_BATCH)
     return Terms("sum" if any(sums[penalties:]) else reduction, sums[:penalties])
+
+
+def _has_own_step(model: keras.Model, training: bool) -> bool:
+    name = "train_step" if training else "test_step"
+    return getattr(type(model), name) is not getattr(keras.Model, name)
+
+
+def _has_no_last_axis(losses: list[Any], labels: Any, outputs: Any) -> bool:
+    """Keras's losses and many of its metrics average over the last axis, which is then the batch's."""
+    flat = [[t for t in tf.nest.flatten(each) if tf.is_tensor(t)] for each in (labels, outputs)]
+    is_keras = any(isinstance(loss, str) or is_stock(loss) for loss in losses)
+    return is_keras and any(
+        y.shape.rank == out.shape.rank == 1 for y, out in zip(*flat, strict=False)
+    )
 
 
 def is_stock(loss: Any) -> bool:

@@ -27,7 +27,7 @@ class JobMetrics(keras.metrics.Metric):
         loss: Callable[[], JobLoss],
         is_stock_step: bool,
     ) -> None:
-        super().__init__(name="job")
+        super().__init__(name="~job")  # it must also come last where logs are sorted by name
         self._comm, self._model, self._samples, self._loss = comm, model, samples, loss
         self._calls, self._is_stock_step = 0, is_stock_step
         self.guards: list[Any] = []

@@ -62,7 +62,7 @@ test-gpu:
 	$(BIN)/densedemo bench quick --output_dir=runs/gpu
 
 OLDEST_TESTS := training/test_runners.py training/test_loop.py training/test_trainer.py training/test_metrics.py \
-	models/test_models.py layers embedding/test_layer.py embedding/engines embedding/kernels/test_conformance.py \
+	models/test_models.py layers embedding/test_layer.py embedding/test_snapshot.py embedding/step embedding/engines embedding/kernels/test_conformance.py \
 	checkpoint/test_checkpoints.py checkpoint/test_weights.py reporting serving
 
 # The oldest TensorFlow that is supported, and the newest that NVIDIA's SOK is.

@@ -60,6 +60,20 @@ def lock_folder(path: str | Path) -> None:
 
 
 @contextmanager
+def claimed_folder(path: str | Path) -> Iterator[None]:
+    """`lock_folder` for the length of the block, which then leaves nothing behind."""
+    held = set(_folder_locks)
+    lock_folder(path)
+    new = _folder_locks.keys() - held
+    try:
+        yield
+    finally:
+        for lock in map(_folder_locks.pop, new):
+            Path(lock.lock_file).unlink(missing_ok=True)
+            lock.release()
+
+
+@contextmanager
 def claimed(path: str | Path) -> Iterator[None]:
     """Refuses a file that another running job is going to write, which would replace this one's."""
     check_writable(path)

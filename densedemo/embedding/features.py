@@ -171,4 +171,4 @@ def _positions(values: Any) -> tf.Tensor:
 
 def _as_long_as(model: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
     cut = vector[: tf.size(model)]
-    return tf.pad(cut, [[0, tf.size(model) - tf.size(cut)]])
+    return tf.concat([cut, tf.zeros([tf.size(model) - tf.size(cut)], cut.dtype)], axis=0)

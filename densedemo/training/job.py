@@ -12,7 +12,7 @@ from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.errors import SharedError
-from densedemo.files import check_writable, claimed, local_path, lock_folder
+from densedemo.files import check_writable, claimed, claimed_folder, local_path
 from densedemo.reporting.history import HistoryListener
 from densedemo.reporting.listener import Listener, RunInfo
 from densedemo.reporting.record import RUN_JSON, RecordListener
@@ -46,7 +46,7 @@ def claiming_outputs(files: FilesConfig, comm: ProcessGroup) -> Iterator[None]:
     """Around a whole run, so that two jobs cannot mix or replace each other's results."""
     with ExitStack() as stack:
         if folder := files.output_dir:
-            comm.on_first(lambda: lock_folder(folder))
+            comm.on_first(lambda: stack.enter_context(claimed_folder(folder)))
         if path := files.final_weights:
             comm.on_first(lambda: stack.enter_context(claimed(path)))
         yield

@@ -25,7 +25,7 @@ PRECISIONS = ("fp32", "bf16", "fp16")
 # TensorFlow's NCCL manager takes these. Horovod takes them too, and refuses bfloat16.
 NCCL_TYPES = {"float16", "float32", "float64", "int32", "int64"}
 # These may lack a GPU kernel. TensorFlow's hash tables, which index a growing table, are host-only.
-KEY_INDEX = {"LookupTableFindV2", "LookupTableInsertV2"}
+KEY_INDEX = {"LookupTableFindV2", "LookupTableInsertV2", "LookupTableRemoveV2"}
 HOST_COLLECTIVES = {
     HOROVOD: {"HorovodAllgather", "HorovodAllreduce", "HorovodAlltoall"},  # unless built with NCCL
     MPI: {"PyFunc"},  # MPI moves the host's memory

@@ -92,7 +92,7 @@ def test_unseen_keys_read_the_same_under_another_seed_and_scale(engine, here, wa
     train(model, [1, 2])
     predictions, restore = model(PROBED), WAYS[way](model)
     for seed in (5, 6):  # the second time, what is saved did not get its rows from its own seed
-        internals.use_engine(engine.kernels, seed)
+        internals.use_engine(engine.kernels.removesuffix("-emulated"), seed)
         model = build(init_scale=0.5)
         predict = tf.function(model, autograph=False)
         assert not np.allclose(predict(PROBED), predictions)
@@ -125,13 +125,13 @@ def test_copies_have_the_rows_and_share_none(engine):
     clone.set_weights(model.get_weights())
     for source, target in zip(model.weights, assigned.weights, strict=True):
         target.assign(source)
-    from_tree = copy.deepcopy(model)
-    train(from_tree, [5])
-    from_tree.set_state_tree(model.get_state_tree("numpy_array"))
-    copies = [clone, assigned, from_tree, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    tree = model.get_state_tree("numpy_array")
+    copies = [clone, assigned, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     train(model, [1, 5])
     for each in copies:
         np.testing.assert_array_equal(each(PROBED), predictions)
+    model.set_state_tree(tree)
+    np.testing.assert_array_equal(model(PROBED), predictions)
 
 
 def test_early_stopping_restores_the_best_rows(engine):

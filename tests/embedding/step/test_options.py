@@ -104,10 +104,18 @@ def test_rates_that_are_set_one_by_one_reach_a_traced_step(engine):
         model.optimizer.learning_rate = 0.1
 
 
-def test_the_moving_average_is_evaluated_and_left_in_the_dense_weights(engine):
+def test_the_moving_average_is_left_in_the_dense_weights(engine):
     model, dense = one_weight_model(engine), SGD(0.1, use_ema=True, ema_momentum=0.5)
     fit(model, Optimizer("sgd", 0.1, dense=dense), epochs=2)
     assert weight_and_row(model) == pytest.approx(((0.8 + 0.6976) / 2, 0.6976))
+
+
+def test_the_moving_average_can_be_swapped_in(engine):
+    pytest.importorskip(
+        "keras", "3.16"
+    )  # that of 3.9 pairs averages with the model's weights by place
+    model, dense = one_weight_model(engine), SGD(0.1, use_ema=True, ema_momentum=0.5)
+    fit(model, Optimizer("sgd", 0.1, dense=dense), epochs=2, run_eagerly=True)
     model.layers[1].kernel.assign([[9.0]])
     predicted = model.predict(X, verbose=0, callbacks=[keras.callbacks.SwapEMAWeights()])
     assert predicted[0, 0] == pytest.approx(0.7488 * 0.6976, rel=1e-5)

@@ -12,6 +12,7 @@ import densedemo
 from densedemo import DenseDemoError, Embedding, Optimizer, Table
 from tests.support import internals
 from tests.support.layers import contents, one_weight_model, sequence, weight_and_row
+from tests.support.tiers import on_native_kernels
 
 PROBED = np.array([1, 2, 5, 6, 999])  # trained early, trained late, and never seen
 
@@ -118,6 +119,7 @@ def test_training_goes_on_as_if_never_stopped(engine, here, way):
     assert contents(engine, resumed) == contents(engine, model)
 
 
+@on_native_kernels
 def test_copies_have_the_rows_and_share_none(engine):
     model = build()
     train(model, [1, 2])
@@ -134,6 +136,7 @@ def test_copies_have_the_rows_and_share_none(engine):
     np.testing.assert_array_equal(model(PROBED), predictions)
 
 
+@on_native_kernels
 def test_early_stopping_restores_the_best_rows(engine):
     model, x, y = one_weight_model(engine), np.array([3]), np.zeros((1, 1))
     model.compile(Optimizer("sgd", 0.1), "mse")
@@ -142,6 +145,7 @@ def test_early_stopping_restores_the_best_rows(engine):
     assert weight_and_row(model) == pytest.approx((0.8, 0.8))
 
 
+@on_native_kernels
 def test_weights_that_have_lost_their_rows_are_not_taken_in_silence(engine, here):
     model = build()
     train(model, [1, 2])
@@ -157,6 +161,7 @@ def test_weights_that_have_lost_their_rows_are_not_taken_in_silence(engine, here
     assert engine.row_counts(model.layers[0].tables[0]) == [2]
 
 
+@on_native_kernels
 def test_rows_that_do_not_fit_change_nothing(engine):
     source = build()
     train(source, [1, 2, 7])
@@ -172,6 +177,7 @@ def test_rows_that_do_not_fit_change_nothing(engine):
         assert contents(engine, model) == before
 
 
+@on_native_kernels
 def test_formats_that_cannot_hold_rows_are_refused(engine, here):
     model = build()
     with pytest.raises(DenseDemoError, match=r"Name the file \.keras"):
@@ -183,6 +189,7 @@ def test_formats_that_cannot_hold_rows_are_refused(engine, here):
     assert not list(here.rglob("saved_model.pb"))
 
 
+@on_native_kernels
 def test_an_optimizer_that_cannot_take_its_state_yet_says_so(engine, here):
     model, fresh = build(), build()
     train(model, [1])

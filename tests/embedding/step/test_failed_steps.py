@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer
 from tests.support.layers import contents, one_weight_model, weight_and_row
+from tests.support.tiers import on_native_kernels
 
 
 def build(width):
@@ -55,6 +56,7 @@ def test_nothing_is_left_and_training_goes_on(engine, loop, width):
     assert int(model.optimizer.iterations) == 2
 
 
+@on_native_kernels
 def test_a_step_that_loss_scaling_skips_creates_no_row(engine):
     keys, layer = keras.Input((), dtype="int64"), Embedding(Table("t", 2), dtype="mixed_float16")
     model = keras.Model(keys, keras.layers.Dense(1, dtype="mixed_float16")(layer(keys)))

@@ -8,6 +8,7 @@ import tensorflow as tf
 from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer
 from tests.support import reference
 from tests.support.layers import one_weight_model, rows_of, sequence, weight_and_row
+from tests.support.tiers import on_native_kernels
 
 X, Y = np.array([3]), np.zeros((1, 1), np.float32)
 SGD = keras.optimizers.SGD
@@ -50,6 +51,7 @@ def test_micro_batches_and_clipping_equal_the_reference_on_one_large_batch(engin
 
 
 @pytest.mark.parametrize(("reduction", "expected"), [("mean", 0.8), ("sum", 0.4)])
+@on_native_kernels
 def test_fit_accumulates_by_the_losss_reduction(engine, reduction, expected):
     model, optimizer = (
         one_weight_model(engine),
@@ -62,6 +64,7 @@ def test_fit_accumulates_by_the_losss_reduction(engine, reduction, expected):
     assert weight_and_row(model) == pytest.approx((expected, expected))
 
 
+@on_native_kernels
 def test_accumulating_terms_of_several_kinds_is_refused(engine):
     model = one_weight_model(engine)
     model.layers[1].activity_regularizer = keras.regularizers.L2()
@@ -79,6 +82,7 @@ def test_accumulating_terms_of_several_kinds_is_refused(engine):
         (lambda: {"embedding_learning_rate": 0.4}, (0.95, 0.8)),
     ],
 )
+@on_native_kernels
 def test_a_callback_scales_every_rate_and_a_keras_file_keeps_that(engine, here, others, expected):
     model = one_weight_model(engine)
     fit(
@@ -94,6 +98,7 @@ def test_a_callback_scales_every_rate_and_a_keras_file_keeps_that(engine, here, 
     assert weight_and_row(loaded) == pytest.approx(weight_and_row(model))
 
 
+@on_native_kernels
 def test_rates_that_are_set_one_by_one_reach_a_traced_step(engine):
     model, dense = one_weight_model(engine), SGD(0.0)
     fit(model, Optimizer("sgd", 0.0, dense=dense))
@@ -104,12 +109,14 @@ def test_rates_that_are_set_one_by_one_reach_a_traced_step(engine):
         model.optimizer.learning_rate = 0.1
 
 
+@on_native_kernels
 def test_the_moving_average_is_left_in_the_dense_weights(engine):
     model, dense = one_weight_model(engine), SGD(0.1, use_ema=True, ema_momentum=0.5)
     fit(model, Optimizer("sgd", 0.1, dense=dense), epochs=2)
     assert weight_and_row(model) == pytest.approx(((0.8 + 0.6976) / 2, 0.6976))
 
 
+@on_native_kernels
 def test_the_moving_average_can_be_swapped_in(engine):
     pytest.importorskip(
         "keras", "3.16"
@@ -122,6 +129,7 @@ def test_the_moving_average_can_be_swapped_in(engine):
 
 
 @pytest.mark.parametrize("told", ["dense", "ours"])
+@on_native_kernels
 def test_weight_decay_keeps_its_exclusions(engine, told):
     model = sequence([Embedding(Table("t", 1)), keras.layers.Dense(1, None, True, "ones", "ones")])
     dense = SGD(1.0, weight_decay=0.5)
@@ -134,6 +142,7 @@ def test_weight_decay_keeps_its_exclusions(engine, told):
     assert [weight.numpy().item() for weight in model.layers[1].weights] == [0.5, 1]
 
 
+@on_native_kernels
 def test_a_fixed_loss_scale_changes_nothing(engine):
     fitted, trained = one_weight_model(engine), one_weight_model(engine)
     fit(fitted, Optimizer("sgd", 0.1, dense=SGD(0.1, loss_scale_factor=64.0)), run_eagerly=True)
@@ -151,6 +160,7 @@ def test_a_table_that_is_unfrozen_later_gets_its_state(engine):
     assert weight_and_row(model)[1] == pytest.approx(1 - 0.1 * slope / np.sqrt(0.1 + slope**2))
 
 
+@on_native_kernels
 def test_options_that_would_be_ignored_are_refused(engine):
     with pytest.raises(DenseDemoError, match=r"not a LossScaleOptimizer.*Trainer"):
         Optimizer(dense=keras.optimizers.LossScaleOptimizer(SGD()))
@@ -172,6 +182,7 @@ def test_options_that_would_be_ignored_are_refused(engine):
         (lambda a, b, c: (a + b + c) / 7, (0.9, 0.3)),  # scaling does not reach the tables
     ],
 )
+@on_native_kernels
 def test_tables_take_the_gradients_that_are_applied(engine, traced, combine, expected):
     model, optimizer = one_weight_model(engine), Optimizer("sgd", 0.1)
 

@@ -30,7 +30,7 @@ def shards(here):
     return here
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_no_flags_at_all_learns(here):
     python(ROOT / "tools/gen_data.py", cwd=here)
     output = python("-m", "densedemo.run_sok_mirrored", cwd=here, **PLAIN_START).stdout

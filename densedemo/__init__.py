@@ -16,6 +16,7 @@ _MODULES = {
     "Embedding": "embedding.layer",
     "ModelSpec": "models.spec",
     "Optimizer": "embedding.optimizer",
+    "Packed": "embedding.table",
     "PairwiseDots": "layers.interaction",
     "Reader": "training.inputs.reader",
     "StopSignals": "checkpoint.api",

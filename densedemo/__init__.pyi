@@ -6,6 +6,7 @@ from densedemo.checkpoint.weights import load_weights as load_weights
 from densedemo.checkpoint.weights import save_weights as save_weights
 from densedemo.embedding.layer import Embedding as Embedding
 from densedemo.embedding.optimizer import Optimizer as Optimizer
+from densedemo.embedding.table import Packed as Packed
 from densedemo.embedding.table import Table as Table
 from densedemo.errors import DenseDemoError as DenseDemoError
 from densedemo.layers.interaction import PairwiseDots as PairwiseDots

@@ -1,11 +1,13 @@
 """The interface that every back end has, which by itself serves a job of one worker."""
 
 import enum
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import tensorflow as tf
@@ -30,6 +32,28 @@ class Activity(enum.Enum):
     TRAINING = -1
     EVALUATING = -2
     LEAVING = -3
+
+
+class Splits(NamedTuple):
+    """The lengths of an all-to-all's runs, as int64 tensors in host memory."""
+
+    sent: tf.Tensor  # to each worker
+    received: tf.Tensor  # from each
+    longest: tf.Tensor  # between any two workers
+
+    @classmethod
+    def equal(cls, workers: int, length: int) -> "Splits":
+        lengths = tf.constant(length, tf.int64, [workers])
+        return cls(lengths, lengths, tf.constant(length, tf.int64))
+
+    def of_the_reply(self) -> "Splits":
+        return Splits(self.received, self.sent, self.longest)
+
+
+# Every worker calls it once, in the order of the collectives. It gives what was received.
+Arrival = Callable[[], tf.Tensor]
+# What the next collective waits for, and what gives the result.
+Started = tuple[list[tf.Tensor], Arrival]
 
 
 def outside_scopes(function: Callable[[], T]) -> T:
@@ -60,6 +84,7 @@ class Communicator(ProcessGroup):
         self.process_index, self.process_count = process_index, process_count
         self.size = process_count * devices.count
         self.local_ranks = range(process_index * devices.count, (process_index + 1) * devices.count)
+        self._busy_lanes: WeakKeyDictionary[tf.Graph, set[int]] = WeakKeyDictionary()
 
     def scope(self) -> AbstractContextManager[Any]:
         """Build models inside this, so that each of this process's devices has their weights."""
@@ -101,16 +126,36 @@ class Communicator(ProcessGroup):
             return value
         return tf.ensure_shape(self.in_order(lambda: self._all_reduce(value)), value.shape)
 
-    def all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    def all_to_all(self, values: tf.Tensor, splits: Splits | tf.Tensor) -> tf.Tensor:
         """Sends consecutive runs of a vector to the workers, and joins the runs received.
 
-        `splits[i, j]` (int64, the same on all workers) is how many elements i sends to j.
+        `splits` may also be a matrix, the same on all workers, of what worker i sends to worker j.
         """
         if self.size == 1:
             return values
-        return tf.ensure_shape(self.in_order(lambda: self._all_to_all(values, splits)), [None])
+        if not isinstance(splits, Splits):
+            splits = Splits(splits[self.rank()], splits[:, self.rank()], tf.reduce_max(splits))
+        return tf.ensure_shape(self.in_order(lambda: self._all_to_all(values, splits, 0)), [None])
 
-    def in_order(self, collective: Callable[[], tf.Tensor]) -> tf.Tensor:
+    def start_all_to_all(self, values: tf.Tensor, splits: Splits) -> Arrival:
+        """Later collectives do not wait for this one, until its arrival is called."""
+        if tf.executing_eagerly() or self.process_count == 1:
+            received = self.all_to_all(values, splits)
+            return lambda: received
+        return self._in_a_lane(partial(self._start_all_to_all, values, splits))
+
+    def start_exchange_of_rows(self, rows: tf.Tensor) -> Arrival:
+        """Row i of a matrix in host memory, of one static shape, goes to the host of worker i."""
+        with self.on_host():
+            arrival = self.start_all_to_all(tf.reshape(rows, [-1]), Splits.equal(*rows.shape))
+
+        def arrive() -> tf.Tensor:
+            with self.on_host():
+                return tf.reshape(arrival(), rows.shape)
+
+        return arrive
+
+    def in_order(self, collective: Callable[[], Any]) -> Any:
         """Runs a collective after the one traced before it, whatever the data flow says.
 
         TensorFlow keeps writes to one variable in program order, even across nested functions,
@@ -120,7 +165,7 @@ class Communicator(ProcessGroup):
             return collective()
         with tf.control_dependencies([self._order_token.assign(0.0, read_value=False)]):
             result = collective()
-        with tf.control_dependencies([result]):
+        with tf.control_dependencies(tf.nest.flatten(result)):
             self._order_token.assign(0.0, read_value=False)
         return result
 
@@ -161,7 +206,9 @@ class Communicator(ProcessGroup):
         for start in range(0, -(-sizes.max() // 8), _MESSAGE_WORDS):
             counts = np.clip(-(-sizes // 8) - start, 0, _MESSAGE_WORDS)
             piece = np.tile(words[start : start + _MESSAGE_WORDS], receives.sum())
-            joined = self._send_words(piece, np.outer(counts, receives)).numpy()
+            own = self.process_index
+            splits = Splits(counts[own] * receives, counts * receives[own], counts.max())
+            joined = self._send_words(piece, splits).numpy()
             for parts, part in zip(received, np.split(joined, np.cumsum(counts)[:-1]), strict=True):
                 parts.append(part.tobytes())
             watchdog.progressed()
@@ -171,6 +218,23 @@ class Communicator(ProcessGroup):
             np.frombuffer(b"".join(parts)[:size], array.dtype).reshape(-1, *array.shape[1:])
             for parts, size in zip(received, sizes, strict=True)
         ]
+
+    def _in_a_lane(self, start: Callable[[int], Started]) -> Arrival:
+        busy = self._busy_lanes.setdefault(tf.compat.v1.get_default_graph(), set())
+        busy.add(lane := next(number for number in itertools.count(1) if number not in busy))
+        arrivals: list[Arrival] = []
+
+        def begin() -> list[tf.Tensor]:
+            started, arrival = start(lane)
+            arrivals.append(arrival)
+            return started
+
+        def arrive() -> tf.Tensor:
+            busy.remove(lane)
+            return tf.ensure_shape(self.in_order(arrivals[0]), [None])
+
+        self.in_order(begin)
+        return arrive
 
     @cached_property
     def _order_token(self) -> tf.Variable:
@@ -186,7 +250,8 @@ class Communicator(ProcessGroup):
 
     @cached_property
     def _send_words(self) -> Any:
-        specs = [tf.TensorSpec([None], tf.int64), tf.TensorSpec([self.size, self.size], tf.int64)]
+        words, each, one = (tf.TensorSpec(shape, tf.int64) for shape in ([None], [self.size], []))
+        specs = [words, Splits(each, each, one)]
         return tf.function(lambda *args: self.all_to_all(*args), specs, autograph=False)
 
     def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
@@ -195,5 +260,11 @@ class Communicator(ProcessGroup):
     def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
 
-    def _all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
+        """Those that are in flight together have different lanes."""
         raise NotImplementedError
+
+    def _start_all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> Started:
+        """As it stands, for ops that TensorFlow runs asynchronously."""
+        received = self._all_to_all(values, splits, lane)
+        return [], lambda: received

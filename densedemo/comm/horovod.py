@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator
+from densedemo.comm.base import Communicator, Splits
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.devices import Devices
 from densedemo.runtime.launch import Launch
@@ -39,9 +39,9 @@ def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
 
 
 class HorovodCommunicator(Communicator):
-    """Horovod matches ops by name. Here they run one at a time and in one order, so a name for
-    each kind is enough, and workers may trace their graphs differently. With one tensor in
-    flight, Horovod's fusion, which depends on timing, has nothing to fuse.
+    """Horovod matches ops by name. Here they run in one order, so a name for each kind and lane
+    is enough, and workers may trace their graphs differently. With one all-reduce in flight,
+    Horovod's fusion, which depends on timing, has nothing to fuse.
     """
 
     name = "Horovod"
@@ -62,8 +62,9 @@ class HorovodCommunicator(Communicator):
                 value, op=self._hvd.Sum, name="all_reduce", ignore_name_scope=True
             )
 
-    def _all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
         with self.on_host():
-            sent = tf.cast(splits[self.rank()], tf.int32)
+            sent = tf.cast(splits.sent, tf.int32) + tf.cast(self._order_token, tf.int32)  # as above
         with tf.name_scope("horovod"):
-            return self._hvd.alltoall(values, sent, name="all_to_all", ignore_name_scope=True)[0]
+            name = f"all_to_all_{lane}"
+            return self._hvd.alltoall(values, sent, name=name, ignore_name_scope=True)[0]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.comm.base import Communicator
+from densedemo.comm.base import Communicator, Splits
 from densedemo.runtime.devices import Devices
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import Settings
@@ -61,10 +61,8 @@ class MirroredCommunicator(Communicator):
     def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
         return tf.distribute.get_replica_context().all_reduce("SUM", value)
 
-    def _all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-        with self.on_host():
-            sent = splits[self.rank()]
-        runs = int64_ops.split(values, sent, num=self.size)
+    def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
+        runs = int64_ops.split(values, splits.sent, num=self.size)
         return tf.concat(self._from_all(runs, pick=self.rank()), axis=0)
 
     def _from_all(self, offered: list[tf.Tensor], pick: int = 0) -> list[tf.Tensor]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.comm.base import Communicator
+from densedemo.comm.base import Communicator, Splits
 from densedemo.runtime.devices import Devices, started_too_early
 
 T = TypeVar("T")
@@ -80,20 +80,21 @@ class MultiWorkerCommunicator(Communicator):
         op, shape = tf.raw_ops.CollectiveReduceV2, value.shape.as_list()
         return self._collective(op, value, shape, choice, merge_op="Add", final_op="Id")
 
-    def _all_to_all(self, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
         """The op takes equal splits only, so runs are padded to a length that all agree on.
 
         It runs on the hosts even for GPU workers: TensorFlow's NCCL all-to-all exchanges only
         among the GPUs of one process, and would hand each worker its own data back.
         """
-        (length, choice), sent = padded_length(tf.reduce_max(splits)), splits[self.rank()]
-        runs = int64_ops.split(values, sent, num=self.size)
-        gaps = [tf.zeros([gap], values.dtype) for gap in tf.unstack(length - sent)]
+        with self.on_host():
+            length, choice = padded_length(splits.longest)
+            gap_sizes = tf.unstack(length - splits.sent)
+            sizes = tf.reshape(tf.stack([splits.received, length - splits.received], axis=1), [-1])
+        runs = int64_ops.split(values, splits.sent, num=self.size)
+        gaps = [tf.zeros([gap], values.dtype) for gap in gap_sizes]
         padded = tf.concat([piece for pair in zip(runs, gaps, strict=True) for piece in pair], 0)
         padded = tf.reshape(padded, [self.size, -1])
-        padded = self._collective(tf.raw_ops.CollectiveAllToAllV2, padded, None, choice, _HOSTS)
-        received = splits[:, self.rank()]
-        sizes = tf.reshape(tf.stack([received, length - received], axis=1), [-1])
+        padded = self._collective(tf.raw_ops.CollectiveAllToAllV2, padded, lane, choice, _HOSTS)
         runs_and_gaps = int64_ops.split(tf.reshape(padded, [-1]), sizes, num=2 * self.size)
         return tf.concat(runs_and_gaps[::2], 0)
 

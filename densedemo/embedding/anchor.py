@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from densedemo.embedding import phases, pooling
 from densedemo.embedding.engines.base import Engine
-from densedemo.embedding.features import Feature
+from densedemo.embedding.features import Feature, PackedFeatures
 from densedemo.embedding.request import Lookup
 from densedemo.embedding.snapshot import Snapshot, WeightWithRows, restore_all
 from densedemo.embedding.step import recording
@@ -34,17 +34,19 @@ class Anchor(keras.Variable):
         self.recorder = recording.Recorder()
 
     def look_up(
-        self, engine: Engine, features: Sequence[Feature], training: bool, wire: tf.DType
+        self,
+        engine: Engine,
+        features: Sequence[Feature | PackedFeatures],
+        training: bool,
+        wire: tf.DType,
     ) -> list[tf.Tensor]:
         """The features' vectors, as functions of this anchor and of the weights of pooled keys."""
         requests = [feature.request for feature in features]
         if not engine.comm.in_worker():
             return engine.lookup_for_process(requests)
-        keys = phases.mark("key_exchange", [request.keys for request in requests])
-        requests = [replace(r, keys=each) for r, each in zip(requests, keys, strict=True)]
         lookup = engine.lookup(requests, training, wire)
         lookup = replace(lookup, outputs=phases.mark("dense_forward_backward", lookup.outputs))
-        forward = recording.ForwardPass.of(engine, lookup, features[0].samples)
+        forward = recording.ForwardPass.of(engine, lookup, features[0].samples())
         weighted = [i for i, feature in enumerate(features) if feature.weights is not None]
 
         @tf.custom_gradient
@@ -53,7 +55,7 @@ class Anchor(keras.Variable):
                 gradients = [tf.convert_to_tensor(gradient) for gradient in upstream]
                 return [self.recorder.add(forward, gradients), *(gradients[i] for i in weighted)]
 
-            return [tf.identity(output) for output in lookup.outputs], backward
+            return tf.identity_n(lookup.outputs), backward
 
         through_weights = [
             _weighted_output(engine, lookup, i, features[i].weights) for i in weighted

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.embedding.request import Refusal, Request
+from densedemo.embedding.request import AnyRequest, Refusal
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
 
@@ -127,14 +127,14 @@ def enforce_after(found: Sequence[Check], variables: Sequence[Any]) -> list[Any]
     return enforce(failed, problems, tf.concat([check.values for check in found], 0))
 
 
-def misfit_flags(requests: Sequence[Request]) -> list[tf.Tensor]:
+def misfit_flags(requests: Sequence[AnyRequest]) -> list[tf.Tensor]:
     """What a worker tells the others for `report_misfits`."""
     return [tf.cast(r.misfit, tf.int64) for r in requests if r.misfit is not None]
 
 
-def report_misfits(requests: Sequence[Request], flags: tf.Tensor) -> list[Any]:
+def report_misfits(requests: Sequence[AnyRequest], flags: tf.Tensor) -> list[Any]:
     """`flags` has a row for each worker."""
-    problems = [Problem(weights_misfit(r.table)) for r in requests if r.misfit is not None]
+    problems = [Problem(weights_misfit(r.tables[0])) for r in requests if r.misfit is not None]
     return report(tf.reduce_any(flags > 0, axis=0), problems) if problems else []
 
 

@@ -1,9 +1,11 @@
 """The Keras layer."""
 
+import json
 import uuid
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,10 +16,10 @@ import tensorflow as tf
 from densedemo.embedding import checks, snapshot
 from densedemo.embedding.anchor import Anchor
 from densedemo.embedding.context import current
-from densedemo.embedding.features import Feature, Structure, output_shape
+from densedemo.embedding.features import Input, Structure, output_shape, tables_under
 from densedemo.embedding.fit import keras_step
 from densedemo.embedding.stand_in import current_stand_in
-from densedemo.embedding.table import Table
+from densedemo.embedding.table import Packed, Table
 from densedemo.errors import DenseDemoError
 
 # A config names each table by a token, so that layers which shared a table share its copy.
@@ -31,7 +33,8 @@ class Embedding(keras.layers.Layer):
 
     Args:
         tables: a Table, or a list or dict with one for each feature. Keys, weights and outputs
-            take the same form. All features of a call travel in one exchange.
+            take the same form. A `Packed` stands for several features in one tensor. All features
+            of a call travel in one exchange.
         combiner: None, "sum", "mean" or "sqrtn"; one for all, or one for each feature. It
             reduces the last axis. Ragged and sparse keys need one.
 
@@ -53,7 +56,7 @@ class Embedding(keras.layers.Layer):
     @property
     def tables(self) -> list[Table]:
         """The layer's distinct tables."""
-        return list(dict.fromkeys(self._structure.tables))
+        return list(dict.fromkeys(t for each in self._structure.tables for t in tables_under(each)))
 
     @property
     def metrics(self) -> list[Any]:
@@ -69,10 +72,15 @@ class Embedding(keras.layers.Layer):
     @tf.autograph.experimental.do_not_convert
     def call(self, keys: Any, weights: Any = None, training: bool | None = None) -> Any:
         """Keys are integers, dense, ragged or sparse. Weights have the kind and shape of their keys."""
-        structure = self._structure
-        inputs = structure.flatten(keys, "keys"), structure.optional(weights, "weights")
-        features = list(map(Feature, structure.tables, structure.combiners, *inputs))
-        if stand_in := current_stand_in():
+        structure, stand_in = self._structure, current_stand_in()
+        given = structure.flatten(keys, "keys"), structure.optional(weights, "weights")
+        kernels = None if stand_in else current().engine.packed_kernels
+        inputs = [
+            Input(*each, kernels)
+            for each in zip(structure.tables, structure.combiners, *given, strict=True)
+        ]
+        features = [feature for each in inputs for feature in each.features]
+        if stand_in:
             rows = [stand_in(feature.request) for feature in features]
         else:
             engine, wire = current().engine, tf.as_dtype(self.compute_dtype)
@@ -80,7 +88,8 @@ class Embedding(keras.layers.Layer):
             deferred = step.checks if step else None
             with nullcontext() if deferred is None else checks.collected(deferred):
                 rows = self._anchor.look_up(engine, features, bool(training), wire)
-        outputs = [feature.finish(out) for feature, out in zip(features, rows, strict=True)]
+        remaining = iter(rows)
+        outputs = [each.finish(list(islice(remaining, len(each.features)))) for each in inputs]
         return structure.pack([tf.cast(output, self.compute_dtype) for output in outputs])
 
     def compute_output_spec(self, keys: Any, weights: Any = None, training: Any = None) -> Any:
@@ -90,14 +99,20 @@ class Embedding(keras.layers.Layer):
         return structure.pack([keras.KerasTensor(shape, self.compute_dtype) for shape in shapes])
 
     def get_config(self) -> dict[str, Any]:
-        structure = self._structure
+        structure, numbers = self._structure, {table: i for i, table in enumerate(self.tables)}
+
+        def describe(each: Table | Packed) -> int | str:
+            if isinstance(each, Table):
+                return numbers[each]
+            return json.dumps([[numbers[table] for table in each.tables], each.bag_sizes])
+
         return {
             **super().get_config(),
             "tables": [
                 asdict(table) | {"token": _tokens.setdefault(table, uuid.uuid4().hex)}
                 for table in self.tables
             ],
-            "features": structure.pack([self.tables.index(table) for table in structure.tables]),
+            "features": structure.pack(list(map(describe, structure.tables))),
             "combiner": structure.pack(structure.combiners),
         }
 
@@ -105,10 +120,17 @@ class Embedding(keras.layers.Layer):
     def from_config(cls, config: dict[str, Any]) -> "Embedding":
         config = dict(config)
         tables = [_table_from(dict(fields), config["name"]) for fields in config.pop("tables")]
+
+        def revive(described: int | str) -> Table | Packed:
+            if isinstance(described, int):
+                return tables[described]
+            numbers, bag_sizes = json.loads(described)
+            return Packed([tables[i] for i in numbers], bag_sizes)
+
         features = config.pop("features")
         if isinstance(features, Mapping):
-            return cls({name: tables[i] for name, i in features.items()}, **config)
-        return cls(keras.tree.map_structure(tables.__getitem__, features), **config)
+            return cls({name: revive(each) for name, each in features.items()}, **config)
+        return cls(keras.tree.map_structure(revive, features), **config)
 
     def save_own_variables(self, store: Any) -> None:
         for name, array in self._rows.save().items():

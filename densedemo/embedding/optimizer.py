@@ -190,7 +190,7 @@ class Optimizer(keras.optimizers.Optimizer):
         update = self.update_on(engine)
         with checks.collected(list((step and step.checks) or [])) as found:
             changes = moving.changes(step.samples) if step and moving else {}
-            worker = update.reduce(own, tf.sign(weight) if is_alone else weight, (), changes)
+            worker = update.reduce(own, tf.sign(weight) if is_alone else weight, None, changes)
         update.apply([worker], ~tf.reduce_any(tf.concat([c.failed for c in found], 0)), moving)
         guards = checks.enforce_after(
             found, [self.iterations, *(moving.variables if moving else [])]

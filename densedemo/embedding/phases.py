@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -127,6 +128,12 @@ def mark(phase: str, values: Any, counts: Callable[[], dict[str, Any]] = dict) -
     return _active[-1].mark(phase, values, (), counts(), everyone=False) if _active else values
 
 
+def mark_keys(phase: str, requests: Sequence[Any], counts: Callable[[], Any] = dict) -> list[Any]:
+    """`mark`, for the keys of these requests."""
+    keys = mark(phase, [request.keys for request in requests], counts)
+    return [replace(request, keys=each) for request, each in zip(requests, keys, strict=True)]
+
+
 def mark_after(phase: str, values: Any, work: Callable[[], None]) -> Any:
     """Does `work`, and begins `phase` on all of this process's workers once its effects are done."""
     graph = None if tf.executing_eagerly() or not _active else tf.compat.v1.get_default_graph()
@@ -138,6 +145,7 @@ def mark_after(phase: str, values: Any, work: Callable[[], None]) -> Any:
     return _active[-1].mark(phase, values, effects, {}, everyone=True) if _active else values
 
 
-def input_has_arrived() -> None:
+def enter(phase: str) -> None:
+    """Begins a phase outside the step's graph."""
     if _active:
-        _active[-1].enter_all("other")
+        _active[-1].enter_all(phase)

@@ -1,8 +1,26 @@
-"""The combiners, in stock TensorFlow ops."""
+"""The combiners, and packed requests taken apart, in stock TensorFlow ops."""
 
 import tensorflow as tf
 
-from densedemo.embedding.request import Request
+from densedemo.comm import int64_ops
+from densedemo.embedding.request import AnyRequest, Request
+
+
+def unpack(request: AnyRequest, gradient: tf.Tensor) -> list[tuple[Request, tf.Tensor]]:
+    """A request for each feature, with its columns of the output's gradient."""
+    if isinstance(request, Request):
+        return [(request, gradient)]
+    bags, sizes = tf.shape(gradient)[0], request.bag_sizes
+    keys = int64_ops.split(tf.reshape(request.keys, [-1]), bags * list(sizes), len(sizes))
+    columns = tf.split(gradient, [table.width for table in request.tables], axis=1)
+    return [
+        (Request(table, own, even_splits(bags, size), None, request.combiner, size), part)
+        for table, own, size, part in zip(request.tables, keys, sizes, columns, strict=True)
+    ]
+
+
+def even_splits(bags: tf.Tensor, size: tf.Tensor | int) -> tf.Tensor:
+    return tf.cast(tf.range(bags + 1) * size, tf.int64)
 
 
 def bag_of_key(request: Request) -> tf.Tensor:

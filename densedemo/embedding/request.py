@@ -1,9 +1,9 @@
 """What is asked of an engine, and what it answers. Nothing here imports TensorFlow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -37,29 +37,62 @@ class Request:
     weights: Tensor | None = None
     combiner: str = "sum"
     bag_size: int | None = None  # if all bags are known to have it, kernels need not read `splits`
-    misfit: Tensor | None = (
-        None  # true if the weights were of another shape; None if they cannot be
-    )
+    misfit: Tensor | None = None  # true if the weights had another shape; None if they cannot
+
+    @property
+    def tables(self) -> Sequence[Table]:
+        return (self.table,)
+
+    @property
+    def bag_sizes(self) -> Sequence[int]:
+        """0 stands for ragged bags."""
+        return (1 if self.splits is None else self.bag_size or 0,)
 
     def unpooled(self) -> "Request":
         return Request(self.table, self.keys)
+
+    def without_keys(self) -> "Request":
+        return Request(self.table, self.keys[:0])
+
+
+@dataclass(frozen=True)
+class PackedRequest:
+    """Features with as many bags each, and no weights. Only kernels that say so take it.
+
+    `keys` is int64, of any shape, and has one feature's keys after another's. The output has a row
+    for each bag, with the features' vectors side by side.
+    """
+
+    tables: Sequence[Table]  # by feature
+    bag_sizes: Sequence[int]
+    keys: Tensor
+    combiner: str = "sum"
+    splits: ClassVar[None] = None
+    weights: ClassVar[None] = None
+    misfit: ClassVar[None] = None
+
+    def without_keys(self) -> "PackedRequest":
+        return replace(self, keys=self.keys[:0])
+
+
+AnyRequest: TypeAlias = Request | PackedRequest
 
 
 @dataclass(frozen=True)
 class Lookup:
     """The answer to some requests. Each engine adds what its backward pass needs."""
 
-    requests: Sequence[Request]
+    requests: Sequence[Any]  # of the kinds that the engine takes
     outputs: list[Tensor]  # for each request, a row for each key or bag
 
 
 @dataclass(frozen=True)
 class RowGradients:
-    """A lookup's gradients, arrived at the owners of the rows. Each engine adds them in its own form."""
+    """A lookup's gradients, sent to the owners of the rows. Each engine adds them in its own form."""
 
     tables: Sequence[Table]
     refusals: Tensor  # float32 [tables, Refusal]: 1 where this worker could not create rows
-    total: Tensor  # the gradients' sum, to test that they are finite
+    probe: Tensor  # finite if those that this worker has sent are
 
 
 @dataclass(frozen=True)
@@ -70,5 +103,5 @@ class KeyGradients:
     values: Tensor
 
 
-def tables_in(requests: Sequence[Request]) -> list[Table]:
-    return list(dict.fromkeys(request.table for request in requests))
+def tables_in(requests: Sequence[AnyRequest]) -> list[Table]:
+    return list(dict.fromkeys(table for request in requests for table in request.tables))

@@ -4,7 +4,8 @@
                -return_vectors-> ReturnedVectors
     backward:  the outputs' gradients -return_gradients-> ShardGradients -update-> stepped rows
 
-However many tables there are, the forward pass has three collectives and the backward pass one.
+However many tables there are, the forward pass has three collectives and the backward pass one. The
+two of `exchange_keys` can run a step early, and the gradients travel beside the dense all-reduce.
 A lone worker exchanges nothing, and goes through `gather_locally` and `keep_gradients` instead.
 """
 
@@ -15,26 +16,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from densedemo.comm import int64_ops
 from densedemo.comm.base import OUT_OF_STEP, Activity, Communicator
 from densedemo.embedding import checks, phases, pooling
 from densedemo.embedding.kernels import buffers
 from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, RowNumbers, Shard
+from densedemo.embedding.keys.exchange import ExchangedKeys, Headers, KeyExchange
+from densedemo.embedding.keys.lookahead import EarlyKeys, current_lookahead
 from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.request import KeyGradients, Lookup, Request, RowGradients, tables_in
+from densedemo.embedding.request import AnyRequest, KeyGradients, Lookup, RowGradients, tables_in
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
-
-
-@dataclass(frozen=True)
-class ExchangedKeys:
-    route: Route  # from this worker's requests to its distinct keys, and back
-    requests: Sequence[Request]
-    sent_counts: tf.Tensor  # [owner, table]
-    received_counts: tf.Tensor  # [sender, table]
-    received_keys: tf.Tensor
-    gradient_splits: tf.Tensor  # [sender, owner], in floats
-    vector_splits: tf.Tensor  # [owner, sender]
 
 
 @dataclass(frozen=True)
@@ -66,7 +57,10 @@ class ShardGradients(RowGradients):
     asked: Received | Local
     found: RowNumbers  # before the missing rows were created
     rows: RowNumbers  # all of which exist now
-    gradients: tf.Tensor | list[tf.Tensor]  # for each received key, or of each local output
+    gradients: Any  # for each received key; of each local output; or, on their way, an `Arrival`
+
+    def arrived(self) -> "ShardGradients":
+        return replace(self, gradients=self.gradients()) if callable(self.gradients) else self
 
     def by_key(self) -> list[KeyGradients]:
         """For each table."""
@@ -75,9 +69,10 @@ class ShardGradients(RowGradients):
             keys = buffers.by_table(asked.keys, asked.counts)
             values = buffers.matrices(self.gradients, asked.counts, [t.width for t in self.tables])
         else:
-            unpooled = list(map(pooling.unpool, self.gradients, asked.requests))
-            keys = buffers.join_by_table(asked.requests, [r.keys for r in asked.requests])
-            values = buffers.join_by_table(asked.requests, unpooled)
+            parts = [p for ps in map(pooling.unpack, asked.requests, self.gradients) for p in ps]
+            requests = [request for request, _ in parts]
+            keys = buffers.join_by_table(requests, [request.keys for request in requests])
+            values = buffers.join_by_table(requests, [pooling.unpool(g, r) for r, g in parts])
         return list(map(KeyGradients, keys, values))
 
 
@@ -87,25 +82,39 @@ class Stages:
 
     comm: Communicator
     placement: Placement
-    kernels: Kernels
-    casts: Kernels  # the ones that round to 16 bits, beside the dense layers
+    kernels: Kernels  # of the owners, beside the rows
+    asking_kernels: Kernels  # beside the dense layers, which only distinct keys and rows leave
 
-    def exchange_keys(self, requests: Sequence[Request], training: bool) -> ExchangedKeys:
+    def exchange_keys(self, requests: Sequence[AnyRequest], training: bool) -> ExchangedKeys:
         """Sends each distinct key to its owner. It reads no weight."""
-        comm, tables = self.comm, tables_in(requests)
-        route = self.kernels.route(requests, tables, self.placement)
-        counts, guards = self._exchange_counts(route, requests, training)
-        with comm.on_host():
-            sent, received = counts[comm.rank()], counts[:, comm.rank()]
-            key_splits = tf.reduce_sum(counts, axis=2)
-            float_splits = tf.reduce_sum(counts * [table.width for table in tables], axis=2)
-            reply_splits = tf.transpose(float_splits)
-        keys = phases.mark(
-            "lookup",
-            comm.all_to_all(_after(guards, route.keys(sent)), key_splits),
-            lambda: _key_counts(requests, route, 8 * self._sent_to_others(key_splits)),
-        )
-        return ExchangedKeys(route, requests, sent, received, keys, float_splits, reply_splits)
+        requests = phases.mark_keys("key_exchange", requests)
+        exchange, route, guards = KeyExchange(self.comm, requests), self._route(requests), []
+        if self.comm.process_count > 1 and not checks.in_lockstep():
+            strayed = self.comm.out_of_step(Activity.TRAINING if training else Activity.EVALUATING)
+            guards = checks.enforce(strayed[tf.newaxis], [checks.Problem(OUT_OF_STEP)])
+        with tf.control_dependencies(guards):
+            sent = exchange.write_headers(route)
+        headers = Headers(sent, exchange.start_headers(sent)())
+        guards = exchange.report_bad_input(headers)
+        keys, splits = exchange.outgoing_keys(route, headers)
+        keys = self.comm.all_to_all(_after(guards, keys), splits)
+        return self._begin_lookup(exchange.result(route, headers, keys))
+
+    def early_keys(self, requests: Sequence[AnyRequest]) -> EarlyKeys | None:
+        """In place of `exchange_keys`, if this step looks ahead and these keys allow it."""
+        if (lookahead := current_lookahead()) is None:
+            return None
+        return lookahead.take_up(KeyExchange(self.comm, requests), self._route(requests))
+
+    def look_up_early(
+        self, early: EarlyKeys, shards: Sequence[Shard], wire: tf.DType
+    ) -> ReturnedVectors:
+        """The next batch's headers travel beside the vectors, and its keys beside the dense layers."""
+        keys = self._begin_lookup(early.exchanged())
+        early.send_headers()
+        lookup = self.return_vectors(self.gather(keys, shards), wire)
+        early.send_keys()
+        return lookup
 
     def gather(self, keys: ExchangedKeys, shards: Sequence[Shard]) -> GatheredRows:
         """Reads the rows that were asked of this worker. It creates none."""
@@ -117,27 +126,37 @@ class Stages:
     def return_vectors(self, gathered: GatheredRows, wire: tf.DType) -> ReturnedVectors:
         """Sends the vectors to the workers that asked, which repeat and pool them."""
         keys, vectors = gathered.keys, phases.mark("vector_exchange", gathered.vectors)
-        vectors = self._send_floats(vectors, keys.vector_splits, wire)
-        return ReturnedVectors(keys.requests, keys.route.expand(vectors), gathered, vectors, wire)
+        vectors = self.comm.all_to_all(
+            self._narrow(vectors, wire), keys.float_splits.of_the_reply()
+        )
+        vectors = self._widen(vectors, wire)
+        outputs = keys.route.expand(vectors)
+        return ReturnedVectors(keys.requests, outputs, gathered, vectors, wire)
 
     def return_gradients(
         self, lookup: ReturnedVectors, gradients: list[tf.Tensor]
     ) -> ShardGradients:
-        """Sends each distinct key's summed gradient to its owner, which creates missing rows."""
+        """Starts each distinct key's summed gradient on its way to the key's owner.
+
+        No verdict waits for them. The owner creates missing rows from the keys alone, and the sender
+        tests the gradients as they will arrive.
+        """
         gathered, keys, wire = lookup.gathered, lookup.gathered.keys, lookup.wire
+        sent = self._narrow(keys.route.collapse(gradients, keys.sent_counts), wire)
+        arrival = self.comm.start_all_to_all(sent, keys.float_splits)
+        probe = self.asking_kernels.probe([self._widen(sent, wire)])
+        with self._beside_rows():
+            rows, refusals = self.kernels.claim(gathered.asked, gathered.rows)
 
         def traffic() -> dict[str, tf.Tensor]:
-            floats = map(self._sent_to_others, (keys.gradient_splits, keys.vector_splits))
-            return {"vector_bytes": wire.size * sum(floats)}
+            return {"vector_bytes": wire.size * sum(map(self._of_others, keys.float_splits[:2]))}
 
-        sums = keys.route.collapse(gradients, keys.sent_counts)
-        sums = self._send_floats(sums, keys.gradient_splits, wire)
-        sums, arrived = phases.mark("embedding_update", (sums, keys.received_keys), traffic)
-        marked = replace(gathered.asked, keys=arrived)
-        with self._beside_rows():
-            rows, refusals = self.kernels.claim(marked, gathered.rows)
-        tables, total = tables_in(keys.requests), tf.reduce_sum(sums)
-        return ShardGradients(tables, refusals, total, gathered.asked, gathered.rows, rows, sums)
+        def arrive() -> tf.Tensor:
+            phases.mark("vector_exchange", probe)
+            return phases.mark("embedding_update", self._widen(arrival(), wire), traffic)
+
+        tables = tables_in(keys.requests)
+        return ShardGradients(tables, refusals, probe, gathered.asked, gathered.rows, rows, arrive)
 
     def update(
         self, arrived: Sequence[ShardGradients], rule: Rule, rate: tf.Tensor, scale: tf.Tensor
@@ -148,12 +167,7 @@ class Stages:
     def discard(self, arrived: Sequence[ShardGradients]) -> None:
         """In place of `update`: removes the rows that `return_gradients` created."""
         for each in arrived:
-            shards = each.asked.shards
-            if any(shard.spec.grows for shard in shards):
-                missing = self.kernels.missing_keys(each.asked, each.found)
-                for shard, keys in zip(shards, missing, strict=True):
-                    if shard.spec.grows:
-                        shard.erase(keys)
+            self.kernels.discard(each.asked, each.found)
 
     def find_again(self, lookup: ReturnedVectors | LocalVectors) -> ReturnedVectors | LocalVectors:
         """For a lookup whose tables have changed before its gradients came."""
@@ -173,19 +187,20 @@ class Stages:
         flat = tf.concat([tf.reshape(part.values, [-1]) for part in parts], 0)
         _, found = self.kernels.serve(asked)
         rows, refusals = self.kernels.claim(asked, found)
-        total = tf.reduce_sum(flat)
-        return ShardGradients(list(gradients), refusals, total, asked, found, rows, flat)
+        probe = self.kernels.probe([flat])
+        return ShardGradients(list(gradients), refusals, probe, asked, found, rows, flat)
 
-    def gather_locally(self, requests: Sequence[Request], shards: Sequence[Shard]) -> LocalVectors:
+    def gather_locally(
+        self, requests: Sequence[AnyRequest], shards: Sequence[Shard]
+    ) -> LocalVectors:
         """A lone worker's whole forward pass, in which no size has to come back from a GPU."""
         tables = tables_in(requests)
-        keys = phases.mark(
-            "lookup",
-            [request.keys for request in requests],
-            lambda: _key_counts(requests, self.kernels.route(requests, tables, self.placement), 0),
-        )
-        requests = [replace(r, keys=each) for r, each in zip(requests, keys, strict=True)]
-        asked = Local(shards, tables, requests)
+        requests = phases.mark_keys("key_exchange", requests)
+
+        def counts() -> dict[str, Any]:
+            return _key_counts(requests, self._route(requests).counts, 0)
+
+        asked = Local(shards, tables, phases.mark_keys("lookup", requests, counts))
         outputs, rows, bounds = self.kernels.serve_locally(asked)
         guards = checks.report_keys_outside(tables, bounds[tf.newaxis])
         if flags := checks.misfit_flags(requests):
@@ -197,61 +212,47 @@ class Stages:
         asked, guards = lookup.asked, lookup.guards
         gradients, found = phases.mark("embedding_update", (gradients, lookup.rows))
         rows, refusals = self.kernels.claim(asked, _after(guards, found))
-        total = _after(guards, tf.add_n([tf.reduce_sum(gradient) for gradient in gradients]))
-        return ShardGradients(asked.tables, refusals, total, asked, lookup.rows, rows, gradients)
+        probe = _after(guards, self.kernels.probe(gradients))
+        return ShardGradients(asked.tables, refusals, probe, asked, lookup.rows, rows, gradients)
 
     def _beside_rows(self) -> AbstractContextManager[Any]:
         """Places the owner's work on the host, if the rows are kept there."""
         devices = self.comm.devices
         return tf.device(devices.table_names[0]) if devices.table_device == "cpu" else nullcontext()
 
-    def _send_floats(self, values: tf.Tensor, splits: tf.Tensor, wire: Any) -> tf.Tensor:
-        if wire.size >= 4 or self.comm.size == 1:
-            return self.comm.all_to_all(values, splits)
-        bits = self.comm.all_to_all(self.casts.narrow(values, wire.name), splits)
-        return self.casts.widen(bits, wire.name)
+    def _route(self, requests: Sequence[AnyRequest]) -> Route:
+        return self.asking_kernels.route(requests, tables_in(requests), self.placement)
 
-    def _sent_to_others(self, splits: tf.Tensor) -> tf.Tensor:
-        rank = self.comm.rank()
-        return tf.reduce_sum(splits[rank]) - splits[rank, rank]
+    def _begin_lookup(self, keys: ExchangedKeys) -> ExchangedKeys:
+        def counts() -> dict[str, Any]:
+            sent = self._of_others(tf.reduce_sum(keys.sent_counts, axis=1))
+            return _key_counts(keys.requests, keys.sent_counts, 8 * sent)
 
-    def _exchange_counts(
-        self, route: Route, requests: Sequence[Request], training: bool
-    ) -> tuple[tf.Tensor, list[Any]]:
-        """Tells all workers everyone's counts, and with them whether anyone has bad input.
+        return replace(keys, received_keys=phases.mark("lookup", keys.received_keys, counts))
 
-        Returns the counts, as [sender, owner, table], and the ops that raise at bad input. The counts
-        are on the host: this is the one time that a lookup waits for a GPU.
-        """
-        tables, flags = tables_in(requests), checks.misfit_flags(requests)
-        workers, width = self.comm.size, len(tables)
-        guards = []
-        if self.comm.process_count > 1 and not checks.in_lockstep():
-            strayed = self.comm.out_of_step(Activity.TRAINING if training else Activity.EVALUATING)
-            guards = checks.enforce(strayed[tf.newaxis], [checks.Problem(OUT_OF_STEP)])
-        with tf.control_dependencies(guards):
-            words = tf.concat(
-                [tf.reshape(t, [-1]) for t in (route.counts, route.bounds, *flags)], 0
-            )
-        everyone = self.comm.all_gather(words)
-        with self.comm.on_host():
-            sizes = [workers * width, 2 * width, len(flags)]
-            counts, bounds, misfits = int64_ops.split(everyone, sizes, 3, axis=1)
-            guards = checks.report_keys_outside(tables, tf.reshape(bounds, [workers, width, 2]))
-            guards += checks.report_misfits(requests, misfits)
-            return tf.reshape(counts, [workers, workers, width]), guards
+    def _narrow(self, values: tf.Tensor, wire: tf.DType) -> tf.Tensor:
+        narrows = wire.size < 4 and self.comm.size > 1
+        return self.asking_kernels.narrow(values, wire.name) if narrows else values
+
+    def _widen(self, values: tf.Tensor, wire: tf.DType) -> tf.Tensor:
+        return values if values.dtype.size >= 4 else self.asking_kernels.widen(values, wire.name)
+
+    def _of_others(self, by_worker: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(by_worker) - by_worker[self.comm.rank()]
 
 
 def _after(guards: list[Any], values: Any) -> Any:
     """So that nothing goes on past a failed check. Grappler drops the dependencies of some other ops."""
+    if not guards:
+        return values
     with tf.control_dependencies(guards):
-        return tf.nest.map_structure(tf.identity, values) if guards else values
+        return tf.nest.pack_sequence_as(values, tf.identity_n(tf.nest.flatten(values)))
 
 
-def _key_counts(requests: Sequence[Request], route: Route, sent_bytes: Any) -> dict[str, Any]:
+def _key_counts(requests: Sequence[AnyRequest], counts: tf.Tensor, sent: Any) -> dict[str, Any]:
     """For the profile."""
     return {
-        "key_bytes": sent_bytes,
+        "key_bytes": sent,
         "keys": tf.add_n([tf.size(request.keys) for request in requests]),
-        "distinct_keys": tf.reduce_sum(route.counts),
+        "distinct_keys": tf.reduce_sum(counts),
     }

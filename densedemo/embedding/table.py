@@ -1,5 +1,6 @@
-"""The description of a table. Its rows live in the engine."""
+"""The descriptions of a table, and of several that are looked up as one. Rows live in the engine."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from densedemo import limits
@@ -85,3 +86,45 @@ class Table:
     def valid_keys(self) -> tuple[int, int]:
         """The lowest and the highest key that the table takes."""
         return (self.first_key, self.fixed_keys[-1]) if self.rows else (-(2**63), 2**63 - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Several features whose keys come in one tensor, and whose vectors leave in one.
+
+    Give it to `Embedding` in the place of a table. The keys are `[samples, features]`, or with a
+    combiner `[samples, features, keys in a bag]`. The output is `[samples, the sum of the widths]`.
+    It equals a list of the tables with its outputs joined, and is faster.
+
+    Attributes:
+        tables: one for each feature. A table may stand several times.
+        bag_sizes: for bags of different sizes. The keys are then `[samples, the sum of these]`.
+
+    Example:
+        layer = densedemo.Embedding(densedemo.Packed([items, cities], bag_sizes=[5, 1]), "sum")
+    """
+
+    tables: Sequence[Table]
+    bag_sizes: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        tables, sizes = self.tables, self.bag_sizes
+        if not (
+            isinstance(tables, Sequence) and tables and all(isinstance(t, Table) for t in tables)
+        ):
+            raise DenseDemoError("Packed takes a list of densedemo.Table, one for each feature.")
+        object.__setattr__(self, "tables", tuple(tables))
+        if sizes is None:
+            return
+        whole = hasattr(sizes, "__len__") and all(hasattr(n, "__index__") and n > 0 for n in sizes)
+        if not whole or len(sizes) != len(tables):
+            raise DenseDemoError(
+                f"bag_sizes must be {len(tables)} whole numbers above 0, one for each table, not "
+                f"{sizes!r}."
+            )
+        object.__setattr__(self, "bag_sizes", tuple(map(int, sizes)))
+
+    @property
+    def width(self) -> int:
+        """Of the output."""
+        return sum(table.width for table in self.tables)

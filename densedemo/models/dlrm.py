@@ -44,16 +44,20 @@ def build(spec: densedemo.ModelSpec) -> Any:
     lists = [f"list_{i}" for i in range(spec.lists)]
     columns = ["keys"] * bool(spec.slots) + lists + ["floats"] * bool(spec.floats)
     inputs = {name: spec.input(name) for name in columns}
-    slots = ops.unstack(inputs["keys"], axis=1) if spec.slots else []
-    features = {f"slot_{i}": keys for i, keys in enumerate(slots)} | {n: inputs[n] for n in lists}
-    tables = {name: spec.table(name, width, slots=[i]) for i, name in enumerate(features)}
-    combiners = dict.fromkeys(features if spec.nnz > 1 else lists, flags.combiner)
-    looked_up = densedemo.Embedding(tables, combiners, name="embedding")(features)
-    vectors = [keras.layers.Flatten()(looked_up[name]) for name in features]
+    names = [f"slot_{i}" for i in range(spec.slots)] + lists
+    tables = [spec.table(name, width, slots=[i]) for i, name in enumerate(names)]
+    features: dict[str, Any] = (
+        {"keys": densedemo.Packed(tables[: spec.slots])} if spec.slots else {}
+    )
+    features |= dict(zip(lists, tables[spec.slots :], strict=True))
+    embedding = densedemo.Embedding(features, flags.combiner, name="embedding")
+    looked_up = embedding({name: inputs[name] for name in features})
+    counts = {name: spec.slots if name == "keys" else 1 for name in features}
+    vectors = [ops.reshape(looked_up[name], (-1, counts[name], width)) for name in features]
     if spec.floats:
         dense = mlp(ops.log1p(ops.maximum(inputs["floats"], 0.0)), bottom, "bottom")
     else:
-        dense = ops.mean(ops.stack(vectors, axis=1), axis=1)
+        dense = ops.mean(ops.concatenate(vectors, axis=1), axis=1)
 
     pairs = densedemo.PairwiseDots()([dense, *vectors])
     hidden = mlp(ops.concatenate([dense, pairs], axis=1), flags.top_mlp[:-1], "top")

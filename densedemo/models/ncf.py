@@ -1,6 +1,7 @@
 """NeuMF (He et al., 2017): matrix factorisation beside an MLP, on a user and an item."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import densedemo
@@ -36,16 +37,19 @@ def build(spec: densedemo.ModelSpec) -> Any:
             "and an item share and so must be even. Leave out --embedding_vec_size."
         )
     keys = spec.input("keys")
-    tables, features = {}, {}
-    for slot, side in enumerate(("user", "item")):
-        for part, width in (("mf", factors), ("mlp", first // 2)):
-            name = f"{side}_{part}"
-            tables[name] = spec.table(name, width, slots=[slot], init_scale=_INIT_SCALE)
-            features[name] = keys[:, slot, 0]
-    vectors = densedemo.Embedding(tables, name="embedding")(features)
-    hidden = ops.concatenate([vectors["user_mlp"], vectors["item_mlp"]], axis=1)
+    widths = {"mf": factors, "mlp": first // 2}
+    tables = [
+        spec.table(f"{side}_{part}", width, slots=[slot], init_scale=_INIT_SCALE)
+        for slot, side in enumerate(("user", "item"))
+        for part, width in widths.items()
+    ]
+    embedding = densedemo.Embedding(densedemo.Packed(tables), name="embedding")
+    vectors = embedding(ops.reshape(ops.concatenate([keys, keys], axis=2), (-1, 4)))
+    ends = list(accumulate(table.width for table in tables))
+    user_mf, user_mlp, item_mf, item_mlp = ops.split(vectors, ends[:-1], axis=1)
+    hidden = ops.concatenate([user_mlp, item_mlp], axis=1)
     for i, units in enumerate(layers):
         hidden = keras.layers.Dense(units, "relu", name=f"mlp_{i}")(hidden)
-    both = ops.concatenate([vectors["user_mf"] * vectors["item_mf"], hidden], axis=1)
+    both = ops.concatenate([user_mf * item_mf, hidden], axis=1)
     logit = keras.layers.Dense(1, dtype="float32", name="logit")(both)
     return keras.Model({"keys": keys}, logit, name="ncf")

@@ -150,6 +150,7 @@ class SystemConfig:
         choices=["auto", "fp32", "tf32", "bf16", "fp16"],
     )
     xla: bool = flag(False, "compile the dense part with XLA")
+    no_overlap: bool = flag(False, "run a step's collectives one after another, to compare")
     run_eagerly: bool = flag(False, "run steps op by op, for debugging")
     inter: int | None = flag(None, "threads that run ops side by side", up_to(limits.THREADS))
     intra: int | None = flag(

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from densedemo.checkpoint.directory import CheckpointDirectory
 from densedemo.checkpoint.manager import CheckpointManager, Policy
@@ -39,6 +40,12 @@ class Job:
     checkpoints: CheckpointManager | None
     terminal: TerminalListener
     listeners: list[Listener]  # the terminal among them
+
+    def training_batches(self) -> Iterator[Any]:
+        devices, start, end = self.info.engine.comm.devices, self.start.step, self.info.total_steps
+        if devices.gpus or devices.count > 1:
+            return self.reader.train_on(devices.names, start, end)
+        return self.reader.train(steps=end, start=start)
 
 
 @contextmanager
@@ -76,9 +83,12 @@ def prepare(config: RunConfig, context: Context) -> Job:
     terminal = TerminalListener(info, printer)
     terminal.introduce()
     optimizer = builders.make_optimizer(config, reader.steps_per_epoch, start.earlier_updates)
-    trainer = comm.collectively(
-        lambda: Trainer(model, optimizer, task.loss, xla=system.xla, run_eagerly=system.run_eagerly)
-    )
+    options = {
+        "xla": system.xla,
+        "run_eagerly": system.run_eagerly,
+        "overlap": not system.no_overlap,
+    }
+    trainer = comm.collectively(lambda: Trainer(model, optimizer, task.loss, **options))
     resume.restore(info, start, config.files, model, optimizer, printer)
     listeners: list[Listener] = [terminal]
     if folder := config.files.output_dir or config.checkpoints.checkpoint_dir:

@@ -51,7 +51,7 @@ class _Loop:
 
     def _take_steps(self) -> None:
         job, progress, total = self.job, self.progress, self.job.info.total_steps
-        losses = job.trainer.train(self._timed(job.reader.train(steps=total, start=progress.step)))
+        losses = job.trainer.train(self._timed(job.training_batches()))
         # An interruption may have cut this step's evaluation short.
         if progress.step and self._evaluation_is_due() and self._evaluate():
             self._save()  # which does nothing, unless this is the best so far

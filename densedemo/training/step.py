@@ -3,17 +3,27 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from densedemo import console
-from densedemo.embedding import checks
+from densedemo.embedding import checks, phases
+from densedemo.embedding.keys.lookahead import Lookahead
 from densedemo.runtime import watchdog
 from densedemo.runtime.host import onednn
 from densedemo.training.inputs import batches
 
 _CURE = "Use a smaller batch, more workers or smaller tables"
+
+
+class Flags(NamedTuple):
+    """What a process tells the others in a step. Each comes back true if it is so for any."""
+
+    active: bool = True  # it has a batch
+    failed: bool = False  # its input raised
+    is_behind: bool = False  # it could not stage its next batch's keys
 
 
 class Step:
@@ -34,25 +44,26 @@ class Step:
         if self._specs is not None and specs != self._specs:
             specs = _covering(specs, self._specs)
         if specs != self._specs:
-            flag = tf.TensorSpec([])
             function = tf.function(lambda *args: self._graph(*args), autograph=False)
             with watchdog.phase(f"tracing the {self._name}"):
-                self._function = function.get_concrete_function(specs, flag, flag)
+                self._function = function.get_concrete_function(specs, tf.TensorSpec([3]))
             self._specs, self._pace = specs, watchdog.Pace.LONG
         return self._function
 
-    def __call__(self, batch: Any, active: float, failed: float) -> dict[str, Any]:
-        function = self._graph if self._eager else self.traced(batch)
+    def __call__(self, batch: Any, flags: Flags) -> dict[str, Any]:
+        return self._run(self._graph if self._eager else self.traced(batch), batch, flags)
+
+    def _run(self, function: Any, batch: Any, flags: Flags) -> dict[str, Any]:
         with (
             watchdog.phase(self._name, self._pace),
             checks.memory_for(f"the {self._name}", _CURE),
             self._within_shape_budget(batch),
         ):
-            result, verdicts = function(batch, tf.constant(active), tf.constant(failed))
+            result, verdicts = function(batch, _as_tensor(flags))
         self._pace = watchdog.Pace.BRIEF
         for check, (verdict, values) in zip(self._checks, verdicts, strict=True):
             replace(check, failed=verdict, values=values).raise_if_failed()
-        return dict(result)
+        return {**result, "flags": Flags(*result["flags"].numpy().astype(bool))}
 
     @contextmanager
     def _within_shape_budget(self, batch: Any) -> Iterator[None]:
@@ -70,6 +81,48 @@ class Step:
     def _graph(self, *args: Any) -> Any:
         result, self._checks = self._build(*args)
         return result, [(check.failed, check.values) for check in self._checks]
+
+
+class LookaheadStep(Step):
+    """A step that exchanges the next batch's keys. `build` takes a `Lookahead` as its last argument."""
+
+    _lookahead: Lookahead
+    _is_ready_for: object = None
+
+    def run_before(self, upcoming: Any, batch: Any, flags: Flags, loop: object) -> dict[str, Any]:
+        """`upcoming` must be the `batch` of the next call that names the same `loop`."""
+        function = self.traced(batch)
+        phases.enter("key_exchange")
+        with watchdog.phase(self._name, self._pace), checks.memory_for(f"the {self._name}", _CURE):
+            if self._is_ready_for is not loop:
+                self._lookahead.stage(batch)
+                self._lookahead.catch_up()
+            self._is_ready_for = None
+            if is_behind := not self._try_to_stage(upcoming):
+                self._lookahead.stage(batch)  # the others expect keys all the same
+        result = self._run(function, batch, flags._replace(is_behind=is_behind))
+        self._is_ready_for = None if result["flags"].is_behind else loop
+        return result
+
+    def _try_to_stage(self, upcoming: Any) -> bool:
+        """Not a batch that needs another graph, nor one that fails: it will, in its own step."""
+        specs = batches.spec_of(upcoming)
+        if specs != self._specs and _covering(specs, self._specs) != self._specs:
+            return False
+        try:
+            self._lookahead.stage(upcoming)
+        except tf.errors.OpError:
+            return False
+        return True
+
+    def _graph(self, *args: Any) -> Any:
+        self._lookahead = Lookahead(args[0])
+        return super()._graph(*args, self._lookahead)
+
+
+@cache
+def _as_tensor(flags: Flags) -> tf.Tensor:
+    return tf.constant(list(map(float, flags)))
 
 
 def _dense_shapes(batch: Any) -> tuple[Any, ...]:

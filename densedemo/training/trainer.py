@@ -10,19 +10,20 @@ from densedemo import console
 from densedemo.embedding import checks, phases
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
+from densedemo.embedding.keys.lookahead import Lookahead
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.embedding.step import preprocessing
 from densedemo.embedding.step.statistics import Statistics
 from densedemo.embedding.step.update import WorkerStep
-from densedemo.errors import DenseDemoError, SharedError
+from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
 from densedemo.runtime.host import onednn
 from densedemo.training.inputs import batches, feeding
+from densedemo.training.inputs.batches import OnDevices
+from densedemo.training.inputs.source import Peekable, Source
 from densedemo.training.objective import Objective
-from densedemo.training.step import Step
+from densedemo.training.step import Flags, LookaheadStep, Step
 from densedemo.training.xla import with_compiled_tower
-
-_END = object()
 
 
 class Trainer:
@@ -37,6 +38,10 @@ class Trainer:
             loss's `reduction` says, plus `model.losses`.
         xla: compile the dense tower of a functional model with XLA.
         run_eagerly: run steps op by op, for debugging.
+        overlap: on several processes, `train` reads a `Reader` or a `tf.data.Dataset` one batch
+            ahead, and exchanges its keys during the step before. True does so with any data, which
+            must then not depend on that step. False runs all collectives one after another. The
+            results are the same.
 
     Example:
         trainer = densedemo.Trainer(model, densedemo.Optimizer("lazy_adam"), "mse")
@@ -52,6 +57,7 @@ class Trainer:
         *,
         xla: bool = False,
         run_eagerly: bool = False,
+        overlap: bool | None = None,
     ) -> None:
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise DenseDemoError(
@@ -63,6 +69,8 @@ class Trainer:
         self._objective = None if loss is None else Objective(self._comm, model, loss)
         self._forward = with_compiled_tower(model) if xla else model
         self._train = Step(self._train_graph, run_eagerly, "training step")
+        self._train_ahead = LookaheadStep(self._train_graph, False, "training step")
+        self._overlap, self._looks_ahead = overlap, overlap is not False and not run_eagerly
         self._predict = Step(self._predict_graph, run_eagerly, "evaluation step")
         self._model_is_ready = False
 
@@ -70,7 +78,7 @@ class Trainer:
         """Takes one step, and returns the loss of the global batch."""
         batch = batches.as_tensors((x, y, sample_weights))
         self._prepare(batch, training=True)
-        return float(self._train(batch, 1.0, 0.0)["loss"])
+        return float(self._train(batch, Flags())["loss"])
 
     def train(self, data: Iterable[Any]) -> Iterator[float]:
         """Takes a step for each batch as it is iterated, and yields the loss of each.
@@ -97,55 +105,44 @@ class Trainer:
 
     def _in_lockstep(self, data: Iterable[Any], training: bool) -> Iterator[tuple[Any, Any]]:
         """Runs a step while any process has a batch. Each step tells all who has, and who failed."""
-        source, step = iter(data), self._train if training else self._predict
-        failure: Exception | None = None
-
-        def fetch() -> Any:
-            nonlocal failure
-            try:
-                item = next(source, _END)
-                return None if item is _END else batches.as_tensors(item)
-            except Exception as error:
-                failure = error
-                return None
-
-        def share_failure() -> None:
-            """Raises everywhere if any process has failed; a bug keeps its traceback there."""
-            bug = None if isinstance(failure, DenseDemoError) else failure
-
-            def raise_own() -> None:
-                if failure:
-                    raise DenseDemoError(f"the input failed: {bug!r}") if bug else failure
-
-            try:
-                self._comm.gather(raise_own)
-            except SharedError:
-                if bug:
-                    raise bug from None
-                raise
-
-        batch = fetch()
-        share_failure()
-        if not any(self._comm.gather(lambda: batch is not None)):
+        comm, peekable = self._comm, self._peekable(data) if training else None
+        source = Source(comm, peekable or data)
+        batch = source.take()
+        source.share_failure()
+        have_batches, can_peek = zip(
+            *comm.gather(lambda: (bool(batch), bool(peekable))), strict=True
+        )
+        if not any(have_batches):
             return
-        empty = self._comm.collectively(lambda: _empty_batch(batch, data))
+        empty = comm.collectively(lambda: _empty_batch(batch, data))
         self._prepare(empty, training)
-        while True:
-            if batch is None and self._comm.process_count == 1:
-                return share_failure()
-            flags = float(batch is not None), float(failure is not None)
-            phases.input_has_arrived()
-            result = step(empty if batch is None else batch, *flags)
-            if result["failed"]:
-                share_failure()
-            if not result["active"]:
-                return None
+        while batch or comm.process_count > 1:
+            flags = Flags(active=bool(batch), failed=source.failure is not None)
+            upcoming = (source.peek() or empty) if all(can_peek) else None
+            phases.enter("other")
+            if upcoming:
+                result = self._train_ahead.run_before(upcoming, batch or empty, flags, loop=source)
+            else:
+                result = (self._train if training else self._predict)(batch or empty, flags)
+            if result["flags"].failed or not result["flags"].active:
+                break
             yield batch, result
-            batch = None if batch is None else fetch()
+            batch = source.take()
+        source.share_failure()
+
+    def _peekable(self, data: Iterable[Any]) -> Peekable | None:
+        """The data, if its keys are to be exchanged a step early."""
+        if not (self._looks_ahead and self._comm.process_count > 1):
+            return None
+        if isinstance(data, Peekable):
+            return data
+        is_safe = self._overlap or isinstance(data, tf.data.Dataset)
+        return Peekable(map(batches.as_tensors, data)) if is_safe else None
 
     @watchdog.phase("building the model")
     def _prepare(self, batch: Any, training: bool) -> None:
         """Creates all variables before any step is traced."""
+        batch = batch.part(0) if isinstance(batch, OnDevices) else batch
         if training and (self.optimizer is None or self._objective is None or batch[1] is None):
             raise DenseDemoError("training needs an optimizer, a loss, and batches with labels.")
         if not self._model_is_ready:
@@ -169,27 +166,22 @@ class Trainer:
 
     def _as_workers(self, batch: Any, function: Callable[..., Any]) -> tuple[list[Any], list[Any]]:
         """Calls `function(x, y, weights)` as each worker. Also returns the first one's checks."""
-        comm, parts = self._comm, [batch]
-        count, size = len(comm.local_ranks), batches.size_of(batch)
-        if count > 1:
-            bounds = [size * i // count for i in range(count + 1)]
-            parts = [batches.rows(batch, bounds[i], bounds[i + 1]) for i in range(count)]
+        comm, is_placed = self._comm, isinstance(batch, OnDevices)
+        with comm.on_host():  # so that a GPU is sent its own slice alone
+            parts = [] if is_placed else batches.divide(batch, len(comm.local_ranks))
 
         def work() -> tuple[Any, list[checks.Check]]:
-            x, y, weights = parts[comm.local_index()]
+            i = comm.local_index()
+            x, y, weights = batch.part(i) if is_placed else parts[i]
             with checks.collected([], lockstep=True) as found:
                 return function(feeding.inputs_for(self.model, x), y, weights), found
 
         results = comm.run(work)
         return [result for result, _ in results], results[0][1]
 
-    def _train_graph(self, batch: Any, active: tf.Tensor, failed: tf.Tensor) -> Any:
-        """`active` is 1 if this process had a batch, and `failed` if its input raised. Both are summed."""
-        optimizer, objective, variables = (
-            self.optimizer,
-            self._objective,
-            self.model.trainable_weights,
-        )
+    def _train_graph(self, batch: Any, flags: tf.Tensor, lookahead: Lookahead | None = None) -> Any:
+        optimizer, objective = self.optimizer, self._objective
+        variables, overlap = self.model.trainable_weights, self._overlap is not False
         assert optimizer and objective
         update, statistics = optimizer.update_on(self._engine), Statistics(self._comm, self.model)
 
@@ -203,25 +195,25 @@ class Trainer:
             if self._comm.size > 1:
                 gradients = _zero_unless(samples > 0, gradients)
             own = optimizer.send_to_owners(self._engine, gradients, variables)
-            return update.reduce(own, samples, [loss, active, failed], statistics.changes(samples))
+            numbers = tf.concat([[loss], flags], axis=0)
+            return update.reduce(own, samples, numbers, statistics.changes(samples), overlap)
 
-        workers, found = self._as_workers(batch, work)
+        workers, found = self._as_workers(batch, lookahead.around(work) if lookahead else work)
         reduced = workers[0].reduced
-        loss, active, failed = tf.unstack(reduced.totals, 3)
-        problems = tf.concat([[failed > 0], *(check.failed for check in found)], axis=0)
+        loss, flags = reduced.totals[0], reduced.totals[1:]
+        failed = Flags(*tf.unstack(flags)).failed > 0
+        problems = tf.concat([[failed], *(check.failed for check in found)], axis=0)
         update.apply(workers, ~tf.reduce_any(problems), statistics)
         mean = tf.math.divide_no_nan(loss, reduced.samples)
-        return {"loss": mean, "active": active, "failed": failed}, found
+        return {"loss": mean, "flags": flags}, found
 
-    def _predict_graph(self, batch: Any, active: tf.Tensor, failed: tf.Tensor) -> Any:
+    def _predict_graph(self, batch: Any, flags: tf.Tensor) -> Any:
         def work(x: Any, *_: Any) -> Any:
-            predictions = self._forward(x, training=False)
-            return predictions, self._comm.all_reduce(tf.stack([active, failed]))
+            return self._forward(x, training=False), self._comm.all_reduce(flags)
 
         workers, found = self._as_workers(batch, work)
         joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *(w[0] for w in workers))
-        active, failed = tf.unstack(workers[0][1], 2)
-        return {"predictions": joined, "active": active, "failed": failed}, found
+        return {"predictions": joined, "flags": workers[0][1]}, found
 
 
 def _zero_unless(condition: tf.Tensor, gradients: list[Any]) -> list[Any]:

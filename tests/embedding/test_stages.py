@@ -29,7 +29,7 @@ def test_keys_that_were_exchanged_a_step_early_read_that_steps_update(engine):
 
     vectors = stages.return_vectors(stages.gather(first, shards), tf.float32)
     assert shards[0].row_count() == 0
-    arrived = stages.return_gradients(vectors, [tf.ones([3, 3])])
+    arrived = stages.return_gradients(vectors, [tf.ones([3, 3])]).arrived()
     stages.update([arrived], Sgd(), tf.constant(0.5), tf.constant(1.0))
     assert shards[0].row_count() == 2
 

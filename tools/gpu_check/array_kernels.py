@@ -1,6 +1,7 @@
 """A bare core as a set of kernels: what `compiled.py` and the ops are to TensorFlow, for arrays."""
 
 import ctypes
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_float, c_int64, c_void_p
@@ -11,7 +12,7 @@ import numpy as np
 from densedemo.embedding.kernels.conformance.job import Subject
 from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, Shard, ShardSpec
 from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.request import Refusal, Request, Rows, Tensor
+from densedemo.embedding.request import AnyRequest, PackedRequest, Refusal, Request, Rows, Tensor
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 from tools.gpu_check import ctypes_core as c
@@ -28,20 +29,28 @@ def _result(core: Core, dtype: Any, *shape: int) -> Tensor:
     return core.xp.full(shape, _UNWRITTEN, dtype)
 
 
-def _outputs(core: Core, requests: Sequence[Request]) -> list[Tensor]:
-    bags = [len(r.keys) if r.splits is None else len(r.splits) - 1 for r in requests]
-    return [
-        _result(core, np.float32, n, r.table.width) for n, r in zip(bags, requests, strict=True)
+def _outputs(core: Core, requests: Sequence[AnyRequest]) -> list[Tensor]:
+    bags = [
+        len(r.keys) // sum(r.bag_sizes) if r.splits is None else len(r.splits) - 1 for r in requests
     ]
+    widths = [sum(table.width for table in request.tables) for request in requests]
+    return [_result(core, np.float32, *shape) for shape in zip(bags, widths, strict=True)]
 
 
 def _features(
-    core: Core, requests: Sequence[Request], tables: Sequence[int], **arrays: Sequence[Tensor]
+    core: Core,
+    requests: Sequence[AnyRequest],
+    numbers: dict[Table, int],
+    **arrays: Sequence[Tensor],
 ) -> list[c.Feature]:
-    return [
-        core.feature(table, request, **{name: each[i] for name, each in arrays.items()})
-        for i, (table, request) in enumerate(zip(tables, requests, strict=True))
-    ]
+    features = []
+    for i, request in enumerate(requests):
+        own = {name: each[i] for name, each in arrays.items()}
+        if isinstance(request, PackedRequest):
+            features += core.packed([numbers[table] for table in request.tables], request, **own)
+        else:
+            features.append(core.feature(numbers[request.table], request, **own))
+    return features
 
 
 def handles(shards: Sequence["ArrayShard"]) -> Any:
@@ -94,7 +103,7 @@ class ArrayShard(Shard):
         return None
 
     def erase(self, keys: np.ndarray) -> None:
-        self._core.run("erase", self.handle, self._core.xp.array(keys), len(keys))
+        self._core.run("erase", self.handle, self._core.xp.array(keys), None, len(keys))
 
 
 class ArrayRoute(Route):
@@ -135,12 +144,14 @@ class ArrayRoute(Route):
         return outputs
 
     def _batch(self, requests: Sequence[Request], **arrays: Sequence[Tensor]) -> c.Batch:
-        numbers = [self._tables.index(request.table) for request in requests]
+        numbers = {table: i for i, table in enumerate(self._tables)}
         features = _features(self._core, requests, numbers, **arrays)
         return self._core.batch(features, len(self._tables))
 
 
 class ArrayKernels(Kernels):
+    packs = True
+
     def __init__(self, core: Core, name: str) -> None:
         self.core, self.name = core, name
 
@@ -151,6 +162,11 @@ class ArrayKernels(Kernels):
         self, requests: Sequence[Request], tables: list[Table], placement: Placement
     ) -> Route:
         return ArrayRoute(self.core, requests, tables, placement.owners)
+
+    def unpack_keys(self, packed: Tensor, bag_sizes: Sequence[int]) -> Tensor:
+        keys, sizes = _result(self.core, np.int64, packed.size), array_of(c_int64, bag_sizes)
+        self.core.run("unpack_keys", packed, len(packed), sizes, len(bag_sizes), keys)
+        return keys
 
     def serve(self, asked: Received) -> tuple[Tensor, Any]:
         floats = (self.core.to_host(asked.counts) * [s.spec.width for s in asked.shards]).sum()
@@ -173,6 +189,18 @@ class ArrayKernels(Kernels):
         refusals = _result(self.core, np.float32, len(asked.shards), len(Refusal))
         self._run("claim", asked, refusals, found=found, rows=rows)
         return rows, refusals
+
+    def discard(self, asked: Received | Local, found: Any) -> None:
+        for feature in self.describe(asked, asked.shards, found=found):
+            if (shard := asked.shards[feature.table]).spec.grows:
+                arrays = c_void_p(feature.keys), c_void_p(feature.found)
+                self.core.run("erase", shard.handle, *arrays, feature.count)
+
+    def probe(self, arrays: Sequence[Tensor]) -> Tensor:
+        verdict = _result(self.core, np.float32)
+        floats = array_of(c.Floats, [c.Floats(self.core.address(a), a.size) for a in arrays])
+        self.core.run("probe", floats, len(arrays), verdict)
+        return verdict
 
     def update(
         self, lookups: Sequence[tuple[Any, Any, Any]], rule: Rule, rate: Tensor, scale: Tensor
@@ -207,19 +235,26 @@ class ArrayKernels(Kernels):
     def pairwise_dots(
         self, vectors: Sequence[Tensor]
     ) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
-        core, count, shape = self.core, len(vectors), vectors[0].shape
+        core, samples, width = self.core, len(vectors[0]), vectors[0].shape[-1]
 
-        def addresses(matrices: Sequence[Tensor]) -> Any:
-            return array_of(c_void_p, list(map(core.address, matrices)))
+        def columns(tensors: Sequence[Tensor]) -> Any:
+            found = [
+                c.Columns(core.address(tensor.reshape(-1)[first:]), pitch)
+                for tensor in tensors
+                for pitch in [math.prod(tensor.shape[1:])]
+                for first in range(0, pitch, width)
+            ]
+            return array_of(c.Columns, found)
 
         def backward(upstream: Tensor) -> list[Tensor]:
-            gradients = [_result(core, np.float32, *shape) for _ in vectors]
-            inputs = c.VectorList(addresses(vectors), count, *shape)
-            core.run("pair_dots_gradient", inputs, upstream, addresses(gradients))
+            gradients = [_result(core, np.float32, *each.shape) for each in vectors]
+            inputs = c.VectorList(columns(vectors), count, samples, width)
+            core.run("pair_dots_gradient", inputs, upstream, columns(gradients))
             return gradients
 
-        dots = _result(core, np.float32, shape[0], count * (count - 1) // 2)
-        core.run("pair_dots", c.VectorList(addresses(vectors), count, *shape), dots)
+        count = len(columns(vectors))
+        dots = _result(core, np.float32, samples, count * (count - 1) // 2)
+        core.run("pair_dots", c.VectorList(columns(vectors), count, samples, width), dots)
         return dots, backward
 
     def describe(
@@ -229,7 +264,7 @@ class ArrayKernels(Kernels):
         numbers = [shards.index(shard) for shard in asked.shards]
         if isinstance(asked, Received):
             return list(self._segments(asked, numbers, arrays))
-        tables = [numbers[asked.tables.index(request.table)] for request in asked.requests]
+        tables = dict(zip(asked.tables, numbers, strict=True))
         return _features(self.core, asked.requests, tables, **arrays)
 
     def _segments(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from densedemo.embedding.request import COMBINERS, Request, Tensor
+from densedemo.embedding.request import COMBINERS, PackedRequest, Request, Tensor
 
 Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_bool)
 Release = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)
@@ -44,6 +44,7 @@ class Feature(Structure):
     _fields_ = (
         *_fields(c_int64, "table count bags bag_size combiner distinct"),
         *_fields(c_void_p, "splits weights keys positions found rows vectors"),
+        ("pitch", c_int64),
     )
 
 
@@ -58,8 +59,16 @@ class Optimizer(Structure):
     _fields_ = (("rule", c_char_p), ("settings", c_void_p))
 
 
+class Floats(Structure):
+    _fields_ = (("values", c_void_p), ("count", c_int64))
+
+
+class Columns(Structure):
+    _fields_ = (("values", c_void_p), ("pitch", c_int64))
+
+
 class VectorList(Structure):
-    _fields_ = (("matrices", ctypes.POINTER(c_void_p)), *_fields(c_int64, "count samples width"))
+    _fields_ = (("matrices", ctypes.POINTER(Columns)), *_fields(c_int64, "count samples width"))
 
 
 class Status(IntEnum):
@@ -117,6 +126,28 @@ class Core:
         addresses = {name: self.address(array) for name, array in arrays.items()}
         addresses["splits"] = None if size else self.address(splits)
         return Feature(table, count, bags, size, COMBINERS.index(request.combiner), **addresses)
+
+    def packed(
+        self, tables: Sequence[int], request: PackedRequest, **arrays: Tensor
+    ) -> list[Feature]:
+        bags, widths = (
+            request.keys.size // sum(request.bag_sizes),
+            [t.width for t in request.tables],
+        )
+        features, first_key, first_column = [], 0, 0
+        for table, size, width in zip(tables, request.bag_sizes, widths, strict=True):
+            addresses = {
+                name: self.address(
+                    array.reshape(-1)[first_column if name == "vectors" else first_key :]
+                )
+                for name, array in (arrays | {"keys": request.keys}).items()
+            }
+            combiner = COMBINERS.index(request.combiner)
+            features.append(
+                Feature(table, bags * size, bags, size, combiner, pitch=sum(widths), **addresses)
+            )
+            first_key, first_column = first_key + bags * size, first_column + width
+        return features
 
     def batch(self, features: Sequence[Feature], tables: int) -> Batch:
         return Batch(array_of(Feature, features), len(features), tables)

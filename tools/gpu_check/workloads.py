@@ -7,13 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from densedemo.bench import cases
-from densedemo.bench.programs import common
-
-# The distinct ids in each column of Criteo's Kaggle log, with the largest cut to two million.
-_CRITEO_ROWS = (
-    *(1460, 583, 2_000_000, 2_000_000, 305, 24, 12_517, 633, 3, 93_145, 5683, 2_000_000, 3194),
-    *(27, 14_992, 2_000_000, 10, 5652, 2173, 4, 2_000_000, 18, 15, 286_181, 105, 142_572),
-)
+from densedemo.bench.programs import workloads
 
 
 @dataclass(frozen=True)
@@ -36,12 +30,13 @@ class Workload:
     def inputs(self) -> tuple[list[np.ndarray], np.ndarray]:
         """Batches of keys [tables, keys], and the gradient of the outputs [tables, bags, width]."""
         if self.distribution != "power":
-            (rows,) = self.rows
-            keys, gradient = common.embedding_inputs(
-                rows, self.width, self.keys, self.distribution, self.bag
+            bag = self.bag or 1
+            work = workloads.Workload(
+                self.rows, (bag,), self.keys // bag, self.width, self.distribution
             )
-            return [batch[np.newaxis] for batch in keys], gradient[np.newaxis]
-        random, shape = np.random.default_rng(0), (common.KEY_BATCHES, self.keys)
+            keys, gradient = work.inputs()
+            return [batch.reshape(1, -1) for (batch,) in keys], gradient[np.newaxis]
+        random, shape = np.random.default_rng(0), (workloads.KEY_BATCHES, self.keys)
 
         def draw(rows: int) -> np.ndarray:
             cumulative = np.cumsum(np.arange(1, rows + 1) ** -1.05)
@@ -58,7 +53,7 @@ def all_workloads() -> list[Workload]:
     lookups = 2**23
     find = Workload("forward only, growing", (100_000_000,), 8, lookups, None, growing=True)
     criteo = Workload(
-        "Criteo's 26 tables: sgd", _CRITEO_ROWS, 32, 8192, "sgd", "power", target_ratio=3
+        "Criteo's 26 tables: sgd", workloads.CRITEO_ROWS, 32, 8192, "sgd", "power", target_ratio=3
     )
     return [
         replace(ten, target_ms=0.9),
@@ -76,14 +71,14 @@ def named(texts: Sequence[str]) -> list[Workload]:
 
 
 def _of_the_embedding_suite() -> list[Workload]:
-    """What `densedemo bench embedding` gives the native kernels."""
+    """What `densedemo bench embedding` gives the native kernels in one table."""
     suite = tomllib.loads((cases.BUILT_IN_SUITES / "embedding.toml").read_text("utf-8"))
-    workloads = []
+    found = []
     for case in (c for table in suite["case"] for c in cases.expand(suite["defaults"] | table)):
-        if case.runner == "native":
+        if case.runner == "native" and "tables" not in case.settings:
             name = f"{case.name}: {case.variant(omit=['runner'])}"
             fields = {k: v for k, v in case.settings.items() if k not in ("runner", "steps")}
             fields["rows"] = (fields["rows"],)
             target_ms = 1.0 if (case.name, fields["optimizer"]) == ("tutorial", "adam") else None
-            workloads.append(Workload(name, **fields, target_ms=target_ms, target_ratio=3))
-    return workloads
+            found.append(Workload(name, **fields, target_ms=target_ms, target_ratio=3))
+    return found

@@ -3,20 +3,23 @@
 import argparse
 from typing import Any
 
+import numpy as np
 import torch
 
 from densedemo.bench.programs import common
+from densedemo.bench.programs.workloads import Workload, embedding_arguments
 from densedemo.runtime.host import machine
 
 
-def fbgemm_step(args: argparse.Namespace, offsets: Any) -> Any:
+def fbgemm_step(args: argparse.Namespace, work: Workload, offsets: Any) -> Any:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
     rules = {"sgd": ops.OptimType.EXACT_SGD, "rowwise_adagrad": ops.OptimType.EXACT_ROWWISE_ADAGRAD}
     if args.optimizer not in rules:
         raise SystemExit(f"FBGEMM has {' and '.join(rules)} on the CPU, not {args.optimizer}")
+    place = ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
     table = ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [(args.rows, args.width, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
+        [(rows, work.width, *place) for rows in work.rows],
         optimizer=rules[args.optimizer],
         learning_rate=common.RATE,
         stochastic_rounding=False,
@@ -25,7 +28,9 @@ def fbgemm_step(args: argparse.Namespace, offsets: Any) -> Any:
     return lambda keys, upstream: table(keys, offsets).backward(upstream)
 
 
-def sparse_step(args: argparse.Namespace, offsets: Any) -> Any:
+def sparse_step(args: argparse.Namespace, work: Workload, offsets: Any) -> Any:
+    if len(work.rows) > 1:
+        raise SystemExit("the pytorch case has one table; use fbgemm")
     rules = {
         "sgd": torch.optim.SGD,
         "adagrad": torch.optim.Adagrad,
@@ -51,16 +56,16 @@ def sparse_step(args: argparse.Namespace, offsets: Any) -> Any:
 
 
 def main() -> None:
-    args = common.embedding_arguments(["fbgemm", "pytorch"])
+    args = embedding_arguments(["fbgemm", "pytorch"])
     if args.growing:
         raise SystemExit("PyTorch and FBGEMM have no growing table")
     torch.set_num_threads(machine.usable_cores())
-    keys, gradient = common.embedding_inputs(
-        args.rows, args.width, args.keys, args.distribution, args.bag
-    )
-    batches, upstream = list(map(torch.from_numpy, keys)), torch.from_numpy(gradient)
-    offsets = torch.arange(len(upstream) + 1) * (args.bag or 1)
-    step = (fbgemm_step if args.engine == "fbgemm" else sparse_step)(args, offsets)
+    work = Workload.of(args)
+    keys, gradient = work.inputs()
+    batches = [torch.from_numpy(np.concatenate([each.ravel() for each in batch])) for batch in keys]
+    offsets = torch.from_numpy(np.cumsum([0, *np.repeat(work.bag_sizes, work.samples)]))
+    upstream = torch.from_numpy(gradient)
+    step = (fbgemm_step if args.engine == "fbgemm" else sparse_step)(args, work, offsets)
     seconds, _ = common.time_steps(lambda i: step(batches[i % len(batches)], upstream), args.steps)
     common.write_record(args.output_dir, seconds, len(upstream), ["torch", "fbgemm-gpu-cpu"])
 

@@ -14,7 +14,14 @@ from densedemo.embedding import checks, pooling
 from densedemo.embedding.kernels.interface import Kernels
 from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.placement.row_wise import RowWise
-from densedemo.embedding.request import KeyGradients, Lookup, Request, RowGradients, Rows
+from densedemo.embedding.request import (
+    AnyRequest,
+    KeyGradients,
+    Lookup,
+    Request,
+    RowGradients,
+    Rows,
+)
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
@@ -38,7 +45,7 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     name: str
     kernels: str
     description: str  # for the user
-    dense_kernels: Kernels | None = None  # its kernels, if they run where the dense layers do
+    dense_kernels: Kernels | None = None  # those that run where the dense layers do
 
     def __init__(self, comm: Communicator, seed: int) -> None:
         self.comm, self.seed = comm, seed
@@ -47,6 +54,11 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         self.local_owners = comm.local_ranks
         self.rules: WeakKeyDictionary[Table, Rule] = WeakKeyDictionary()  # of attached tables
         self._restored: WeakKeyDictionary[Table, Initializer] = WeakKeyDictionary()
+
+    @property
+    def packed_kernels(self) -> Kernels | None:
+        """The same, if lookups take a `PackedRequest`."""
+        return self.dense_kernels if self.dense_kernels and self.dense_kernels.packs else None
 
     def state_of(self, table: Table) -> dict[str, int]:
         """The names and widths of the table's matrices of optimizer state."""
@@ -84,18 +96,17 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
             )
 
     @abstractmethod
-    def lookup(self, requests: Sequence[Request], training: bool, wire: tf.DType) -> LookupT:
+    def lookup(self, requests: Sequence[Any], training: bool, wire: tf.DType) -> LookupT:
         """A collective. It changes no table: new rows are created on the way back.
 
         Vectors and their gradients cross between workers as `wire`, and are float32 otherwise.
         """
 
-    def lookup_for_process(self, requests: Sequence[Request]) -> list[tf.Tensor]:
+    def lookup_for_process(self, requests: Sequence[AnyRequest]) -> list[tf.Tensor]:
         """For a call from outside MirroredStrategy's replicas: the first asks, the others only serve."""
 
         def ask() -> list[tf.Tensor]:
-            no_keys = [Request(r.table, r.keys[:0]) for r in requests]
-            own = no_keys if self.comm.local_index() else requests
+            own = [r.without_keys() for r in requests] if self.comm.local_index() else requests
             return self.lookup(own, False, tf.float32).outputs
 
         return self.comm.run(ask)[0]
@@ -110,7 +121,11 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
 
     @abstractmethod
     def return_gradients(self, lookup: LookupT, gradients: list[tf.Tensor]) -> GradientsT:
-        """A collective that takes the gradients of the lookup's outputs to the rows' owners."""
+        """A collective that sends the gradients of the lookup's outputs to the rows' owners."""
+
+    def await_gradients(self, sent: GradientsT) -> GradientsT:
+        """Call it once, before the gradients are used. Until then they travel beside other work."""
+        return sent
 
     @abstractmethod
     def attach(self, table: Table, rule: Rule) -> None:

@@ -48,6 +48,7 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
         self._optimizers: WeakKeyDictionary[Table, Any] = WeakKeyDictionary()
 
     def lookup(self, requests: Sequence[Request], training: bool, wire: tf.DType) -> StockLookup:
+        requests = phases.mark_keys("key_exchange", requests)
         self._check_keys(requests)
         widths = dict.fromkeys(request.table.width for request in requests)
         trips = [_RoundTrip(self, requests, width, wire) for width in widths]
@@ -63,8 +64,8 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
         by_key = list(map(pooling.unpool, gradients, lookup.requests))
         tables = tables_in(lookup.requests)
         slices = [pair for backward in lookup.backward for pair in backward(by_key).items()]
-        total = tf.add_n([tf.reduce_sum(gradient.values) for _, gradient in slices])
-        return StockGradients(tables, checks.no_refusals(len(tables)), total, slices)
+        probe = tf.add_n([tf.reduce_sum(gradient.values) for _, gradient in slices])
+        return StockGradients(tables, checks.no_refusals(len(tables)), probe, slices)
 
     def _check_keys(self, requests: Sequence[Request]) -> None:
         bounds = tf.stack([[int64_ops.reduce_min(r.keys), tf.reduce_max(r.keys)] for r in requests])

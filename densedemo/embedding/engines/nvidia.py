@@ -45,6 +45,7 @@ class NvidiaEngine(BaselineEngine):
         self.description = f"NVIDIA's engine, {self.kernels}, with Keras optimizers"
 
     def lookup(self, requests: Sequence[Request], training: bool, wire: tf.DType) -> StockLookup:
+        requests = phases.mark_keys("key_exchange", requests)
         self._check_keys(requests)
         found = [self._ask(request, i) for i, request in enumerate(requests)]
         vectors = [tf.stop_gradient(vectors) for vectors, _ in found]

@@ -10,10 +10,9 @@ import tensorflow as tf
 from densedemo.comm.base import Communicator, outside_scopes
 from densedemo.embedding import checks
 from densedemo.embedding.engines.base import Engine, rows_per_piece
-from densedemo.embedding.kernels.choice import choose_kernels
+from densedemo.embedding.kernels.choice import choose_for_gpus, choose_kernels
 from densedemo.embedding.kernels.interface import Shard, ShardSpec
-from densedemo.embedding.kernels.portable.lookup import PortableKernels
-from densedemo.embedding.request import KeyGradients, Request, Rows, tables_in
+from densedemo.embedding.request import AnyRequest, KeyGradients, Request, Rows, tables_in
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.stages import LocalVectors, ReturnedVectors, ShardGradients, Stages
 from densedemo.embedding.table import Initializer, Table
@@ -32,21 +31,27 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         self._kernels = chosen = choose_kernels(kernels, comm, announce)
         self.kernels = chosen.name
         self.description = f"densedemo's sharded engine with {chosen.name} kernels"
-        self.dense_kernels = None if comm.devices.gpus and comm.devices.tables_on_host else chosen
-        self._stages = Stages(comm, self.placement, chosen, self.dense_kernels or PortableKernels())
+        self._is_split = bool(comm.devices.gpus and comm.devices.tables_on_host)
+        self.dense_kernels = choose_for_gpus(chosen, comm, announce) if self._is_split else chosen
+        self._stages = Stages(comm, self.placement, chosen, self.dense_kernels)
         self._shards: WeakKeyDictionary[Table, list[Shard]] = WeakKeyDictionary()
         # Counts what may create, remove or renumber rows, as it is traced or run eagerly.
         self._version = 0
 
-    def lookup(self, requests: Sequence[Request], training: bool, wire: tf.DType) -> ShardedLookup:
+    def lookup(
+        self, requests: Sequence[AnyRequest], training: bool, wire: tf.DType
+    ) -> ShardedLookup:
         stages, tables = self._stages, tables_in(requests)
         if not all(table in self._shards for table in tables):
             self.check_fits(tables)
         shards = [self._shards_of(table)[self.comm.local_index()] for table in tables]
-        if self.comm.size == 1 and self.dense_kernels and self._kernels.suits_local(tables):
+        if self.comm.size == 1 and not self._is_split and self._kernels.suits_local(tables):
             return replace(stages.gather_locally(requests, shards), version=self._version)
-        keys = stages.exchange_keys(requests, training)
-        lookup = stages.return_vectors(stages.gather(keys, shards), wire)
+        if early := stages.early_keys(requests):
+            lookup = stages.look_up_early(early, shards, wire)
+        else:
+            keys = stages.exchange_keys(requests, training)
+            lookup = stages.return_vectors(stages.gather(keys, shards), wire)
         return replace(lookup, version=self._version)
 
     def unpooled(self, lookup: ShardedLookup, i: int) -> tf.Tensor:
@@ -56,7 +61,7 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         return self._kernels.serve_locally(asked)[0][0]
 
     def bag_factors(self, request: Request) -> tf.Tensor:
-        return self._kernels.bag_factors(request)
+        return self._stages.asking_kernels.bag_factors(request)
 
     def return_gradients(self, lookup: ShardedLookup, gradients: list[tf.Tensor]) -> ShardGradients:
         if lookup.version != self._version:
@@ -64,6 +69,9 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         if isinstance(lookup, ReturnedVectors):
             return self._stages.return_gradients(lookup, gradients)
         return self._stages.keep_gradients(lookup, gradients)
+
+    def await_gradients(self, sent: ShardGradients) -> ShardGradients:
+        return sent.arrived()
 
     def update(
         self,

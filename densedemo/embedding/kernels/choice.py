@@ -30,6 +30,23 @@ def choose_kernels(choice: str, comm: Communicator, announce: Callable[[str], No
         return PortableKernels()
 
 
+def choose_for_gpus(
+    of_tables: Kernels, comm: Communicator, announce: Callable[[str], None]
+) -> Kernels:
+    """With the tables in host memory, those that route, expand and sum on the GPUs."""
+
+    def prepare() -> Kernels:
+        return _checked(build.cuda_for_gpus(comm.devices.gpus), comm.devices, announce).load()
+
+    if isinstance(of_tables, PortableKernels):
+        return of_tables
+    try:
+        return comm.collectively(prepare)
+    except SharedError as error:
+        announce(f"The GPUs run the slower portable kernels, for want of the cuda ones: {error}.")
+        return PortableKernels()
+
+
 def check_suit(kernels: str, gpus: bool, table_device: str) -> None:
     """Refuses kernels that do not run where the tables are."""
     if kernels == "native" and gpus and table_device != "cpu":
@@ -54,6 +71,12 @@ def _cuda(devices: Devices, announce: Callable[[str], None]) -> build.KernelSet:
         )
     check_suit("cuda", bool(devices.gpus), devices.table_device)
     kernels = build.cuda_for_gpus(devices.gpus) if devices.gpus else build.emulated()
+    return _checked(kernels, devices, announce)
+
+
+def _checked(
+    kernels: build.KernelSet, devices: Devices, announce: Callable[[str], None]
+) -> build.KernelSet:
     kernels.build(announce)
     self_check.require(kernels, devices.gpus, announce)
     return kernels

@@ -1,17 +1,17 @@
 """The native and the CUDA kernels, through the TensorFlow ops of `csrc/ops`."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.kernels import buffers
 from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, Shard, ShardSpec
 from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.request import Refusal, Request, Rows
+from densedemo.embedding.request import AnyRequest, Refusal, Request, Rows, tables_in
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 
@@ -28,29 +28,49 @@ class Ops:
         return partial(getattr(self._module, f"dense_demo_{name}"), core=self.core)
 
 
-def _shards(shards: Sequence["CompiledShard"]) -> dict[str, Any]:
-    return {"shards": [s.handle for s in shards], "widths": [s.spec.width for s in shards]}
-
-
-def _table_of(requests: Sequence[Request], tables: list[Table]) -> list[int]:
+def _layout(requests: Sequence[AnyRequest], tables: Sequence[Table]) -> dict[str, Any]:
+    """The attributes that `RequestLayout` in csrc/ops/requests.h reads."""
     numbers = {table: i for i, table in enumerate(tables)}
-    return [numbers[request.table] for request in requests]
-
-
-def _bags(requests: Sequence[Request]) -> dict[str, Any]:
-    no_splits, no_weights = tf.zeros([0], tf.int64), tf.zeros([0])
-    sizes = [1 if r.splits is None else r.bag_size or 0 for r in requests]
     return {
-        "bag_sizes": sizes,
-        "splits": [no_splits if n else r.splits for r, n in zip(requests, sizes, strict=True)],
+        "parts": [len(request.tables) for request in requests],
+        "table_of": [numbers[table] for request in requests for table in request.tables],
+        "bag_sizes": [size for request in requests for size in request.bag_sizes],
+        "widths": [table.width for table in tables],
+    }
+
+
+def _bags(requests: Sequence[AnyRequest]) -> dict[str, Any]:
+    no_splits, no_weights = tf.zeros([0], tf.int64), tf.zeros([0])
+    return {
+        "splits": [no_splits if all(r.bag_sizes) else r.splits for r in requests],
         "weights": [no_weights if r.weights is None else r.weights for r in requests],
         "combiners": [request.combiner for request in requests],
     }
 
 
+class _Groups:
+    """Gives an op its shards in one handle, which is kept until one of them is freed."""
+
+    def __init__(self, ops: Ops) -> None:
+        self._ops = ops
+        self._groups: dict[tuple[int, ...], tf.Tensor] = {}  # by the shards' ids
+        self._orders: dict[tuple[int, str], tf.Tensor] = {}  # by worker and device
+
+    def of(self, shards: Sequence["CompiledShard"]) -> dict[str, tf.Tensor]:
+        key, spec = tuple(map(id, shards)), shards[0].spec
+        worker = spec.owner, spec.device
+        if key not in self._groups:
+            with tf.init_scope(), tf.device(spec.device):
+                self._groups[key] = self._ops.group([shard.handle for shard in shards])
+                self._orders.setdefault(worker, self._ops.group([]))
+            for shard in shards:
+                weakref.finalize(shard, self._groups.pop, key, None).atexit = False
+        return {"shard_group": self._groups[key], "shard_order": self._orders[worker]}
+
+
 class CompiledShard(Shard):
-    def __init__(self, ops: Ops, spec: ShardSpec) -> None:
-        self._ops, self.spec, self._widths = ops, spec, [spec.width]
+    def __init__(self, ops: Ops, groups: _Groups, spec: ShardSpec) -> None:
+        self._ops, self._groups, self.spec, self._widths = ops, groups, spec, [spec.width]
         with tf.device(spec.device):
             self.handle = ops.create(np.array(spec.integers(), np.int64), spec.unit)
 
@@ -75,8 +95,9 @@ class CompiledShard(Shard):
 
     def write(self, keys: np.ndarray, matrices: Sequence[np.ndarray]) -> Refusal | None:
         unknown = np.full(len(keys), -1, np.int64)
+        layout = {"parts": [1], "table_of": [0], "bag_sizes": [1], "widths": [self.spec.width]}
         (rows,), refusals = self._ops.local_claim(
-            keys=[keys], found=[unknown], table_of=[0], **_shards([self])
+            keys=[keys], found=[unknown], **layout, **self._groups.of([self])
         )
         for reason in np.flatnonzero(refusals):
             return Refusal(int(reason))
@@ -88,88 +109,89 @@ class CompiledShard(Shard):
         self._ops.erase(self.handle, keys)
 
 
+class _Routed(NamedTuple):
+    keys: tf.Tensor
+    positions: list[tf.Tensor]  # by request
+
+
 class CompiledRoute(Route):
     def __init__(
-        self, ops: Ops, requests: Sequence[Request], tables: list[Table], workers: int
+        self, ops: Ops, requests: Sequence[AnyRequest], tables: list[Table], workers: int
     ) -> None:
-        self._ops, self._requests = ops, requests
-        self._layout = {
-            "table_of": _table_of(requests, tables),
-            "widths": [table.width for table in tables],
-        }
-        self._keys, self.counts, self.bounds, self._positions = ops.route(
+        self._ops, self._requests, self._layout = ops, requests, _layout(requests, tables)
+        keys, self.counts, self.bounds, positions = ops.route(
             [request.keys for request in requests],
             workers=workers,
             lowest_keys=[table.valid_keys[0] for table in tables],
             highest_keys=[table.valid_keys[1] for table in tables],
             **self._layout,
         )
+        self.tensors = _Routed(keys, list(positions))
 
     def keys(self, counts: tf.Tensor) -> tf.Tensor:
         with tf.device(counts.device):
             start, size = tf.zeros([1], tf.int64), tf.reduce_sum(counts)[tf.newaxis]
-        return tf.slice(self._keys, start, size)
+        return tf.slice(self.tensors.keys, start, size)
 
     def expand(self, vectors: tf.Tensor) -> list[tf.Tensor]:
         bags = _bags(self._requests)
-        return self._ops.expand(self._positions, reply=vectors, **bags, **self._layout)
+        return self._ops.expand(self.tensors.positions, reply=vectors, **bags, **self._layout)
 
     def unpooled(self, vectors: tf.Tensor, request: int) -> tf.Tensor:
-        plain = self._requests[request].unpooled()
-        layout = {"table_of": [0], "widths": [plain.table.width]}
-        positions = [self._positions[request]]
-        return self._ops.expand(positions, reply=vectors, **_bags([plain]), **layout)[0]
+        pooled, positions = self._requests[request], self.tensors.positions[request]
+        assert isinstance(pooled, Request)
+        plain = [pooled.unpooled()]
+        layout = _layout(plain, pooled.tables)
+        return self._ops.expand([positions], reply=vectors, **_bags(plain), **layout)[0]
 
     def collapse(self, gradients: list[tf.Tensor], counts: tf.Tensor) -> tf.Tensor:
         inputs = {"gradients": gradients, "host_counts": counts, **_bags(self._requests)}
-        return self._ops.collapse(self._positions, **inputs, **self._layout)
+        return self._ops.collapse(self.tensors.positions, **inputs, **self._layout)
 
 
 class CompiledKernels(Kernels):
+    packs = True
+
     def __init__(self, module: Any, core: str) -> None:
         self.name, self._ops = core, Ops(module, core)
+        self._groups = _Groups(self._ops)
 
     def new_shard(self, spec: ShardSpec) -> Shard:
-        return CompiledShard(self._ops, spec)
+        return CompiledShard(self._ops, self._groups, spec)
+
+    def unpack_keys(self, packed: tf.Tensor, bag_sizes: Sequence[int]) -> tf.Tensor:
+        return self._ops.unpack_keys(packed, bag_sizes=list(bag_sizes))
 
     def route(
-        self, requests: Sequence[Request], tables: list[Table], placement: Placement
+        self, requests: Sequence[AnyRequest], tables: list[Table], placement: Placement
     ) -> Route:
         return CompiledRoute(self._ops, requests, tables, placement.owners)
 
     def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
-        return self._ops.serve(keys=asked.keys, host_counts=asked.counts, **_shards(asked.shards))
+        return self._ops.serve(**self._describe(asked))
 
     def suits_local(self, tables: list[Table]) -> bool:
         return self.name != "native" or max(t.width for t in tables) >= _NARROWEST_LOCAL_ROW
 
     def serve_locally(self, asked: Local) -> tuple[list[tf.Tensor], Any, tf.Tensor]:
-        vectors, rows, bounds = self._ops.local_lookup(
-            keys=[request.keys for request in asked.requests],
-            table_of=_table_of(asked.requests, asked.tables),
-            **_bags(asked.requests),
-            **_shards(asked.shards),
-        )
+        inputs = self._describe(asked) | _bags(asked.requests)
+        vectors, rows, bounds = self._ops.local_lookup(**inputs)
         return vectors, rows, bounds
 
     def claim(self, asked: Received | Local, found: Any) -> tuple[Any, tf.Tensor]:
         if not any(shard.spec.grows for shard in asked.shards):
             return found, checks.no_refusals(len(asked.shards))
-        inputs = {"found": found, **_shards(asked.shards)}
-        if isinstance(asked, Received):
-            rows, refusals = self._ops.claim(keys=asked.keys, host_counts=asked.counts, **inputs)
-        else:
-            keys, tables = [r.keys for r in asked.requests], _table_of(asked.requests, asked.tables)
-            rows, refusals = self._ops.local_claim(keys=keys, table_of=tables, **inputs)
+        op = self._ops.claim if isinstance(asked, Received) else self._ops.local_claim
+        rows, refusals = op(found=found, **self._describe(asked))
         return rows, refusals
 
-    def missing_keys(self, asked: Received | Local, found: Any) -> list[tf.Tensor]:
-        if isinstance(asked, Received):
-            keys, rows = (buffers.by_table(flat, asked.counts) for flat in (asked.keys, found))
-        else:
-            keys = buffers.join_by_table(asked.requests, [r.keys for r in asked.requests])
-            rows = buffers.join_by_table(asked.requests, found)
-        return [tf.gather(k, tf.where(r < 0)[:, 0]) for k, r in zip(keys, rows, strict=True)]
+    def discard(self, asked: Received | Local, found: Any) -> None:
+        if any(shard.spec.grows for shard in asked.shards):
+            op = self._ops.discard if isinstance(asked, Received) else self._ops.local_discard
+            op(found=found, **self._describe(asked))
+
+    def probe(self, arrays: Sequence[tf.Tensor]) -> tf.Tensor:
+        return self._ops.probe(list(arrays))
 
     def update(
         self,
@@ -182,27 +204,28 @@ class CompiledKernels(Kernels):
         numbers = {shard: i for i, shard in enumerate(shards)}
         local = [(a, rows, gradients) for a, rows, gradients in lookups if isinstance(a, Local)]
         received = [(a, rows, sums) for a, rows, sums in lookups if isinstance(a, Received)]
-        settings = tf.stack(rule.settings(rate, scale))
+        requests = [request for asked, _, _ in local for request in asked.requests]
+        shard_of = {t: s for a, _, _ in local for t, s in zip(a.tables, a.shards, strict=True)}
+        among_all = {
+            "table_of": [numbers[shard_of[t]] for request in requests for t in request.tables],
+            "widths": [shard.spec.width for shard in shards],
+        }
         self._ops.update(
-            rules=[rule.name] * len(shards),
-            settings=[settings] * len(shards),
-            table_of=[
-                numbers[asked.shards[i]]
-                for asked, _, _ in local
-                for i in _table_of(asked.requests, asked.tables)
-            ],
+            rule=rule.name,
+            settings=tf.stack(rule.settings(rate, scale)),
             rows=[each for _, rows, _ in local for each in rows],
             gradients=[each for _, _, gradients in local for each in gradients],
             members=[numbers[shard] for asked, _, _ in received for shard in asked.shards],
             received_rows=[rows for _, rows, _ in received],
             received_gradients=[gradients for _, _, gradients in received],
             host_counts=[asked.counts for asked, _, _ in received],
-            **_bags([request for asked, _, _ in local for request in asked.requests]),
-            **_shards(shards),
+            **(_layout(requests, tables_in(requests)) | among_all),
+            **_bags(requests),
+            **self._groups.of(shards),
         )
 
     def bag_factors(self, request: Request) -> tf.Tensor:
-        layout = {"table_of": [0], "widths": [request.table.width]}
+        layout = _layout([request], request.tables)
         return self._ops.bag_factors([request.keys], **_bags([request]), **layout)
 
     def narrow(self, values: tf.Tensor, wire: str) -> tf.Tensor:
@@ -216,3 +239,12 @@ class CompiledKernels(Kernels):
     ) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
         inputs = list(vectors)
         return self._ops.pair_dots(inputs), partial(self._ops.pair_dots_gradient, inputs)
+
+    def _describe(self, asked: Received | Local) -> dict[str, Any]:
+        """The arguments that give an owner's op its shards and keys."""
+        group = self._groups.of(asked.shards)
+        if isinstance(asked, Local):
+            keys = [request.keys for request in asked.requests]
+            return {"keys": keys, **_layout(asked.requests, asked.tables), **group}
+        widths = [shard.spec.width for shard in asked.shards]
+        return {"keys": asked.keys, "host_counts": asked.counts, "widths": widths, **group}

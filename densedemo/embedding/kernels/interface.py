@@ -7,6 +7,7 @@ Exchanged keys, vectors and gradients are flat, ordered by worker and then by ta
 be left out, and with no keys the two are the wrong way round.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class ShardSpec:
     """Holds no Table, so that a shard is freed with its table."""
 
     width: int
+    owner: int
     workers: int
     valid_keys: tuple[int, int]  # the lowest and highest of the whole table
     grows: bool
@@ -45,9 +47,8 @@ class ShardSpec:
         own, grows = placement.fixed_keys(table, owner), not table.rows
         most = min(table.max_rows_per_worker or 2**31, 2**31 - 1)
         keys, unit = table.valid_keys, table.init_scale / 2**23
-        return cls(
-            table.width, placement.owners, keys, grows, own, most, signed(seed), unit, device
-        )
+        place = owner, placement.owners
+        return cls(table.width, *place, keys, grows, own, most, signed(seed), unit, device)
 
     def integers(self) -> list[int]:
         """The integer fields of `TableSpec` in csrc/common/core.h."""
@@ -56,7 +57,7 @@ class ShardSpec:
 
 
 class Shard(ABC):
-    """One worker's rows of one table. These methods run eagerly, and `erase` in a graph too."""
+    """One worker's rows of one table. These methods run eagerly."""
 
     spec: ShardSpec
 
@@ -92,6 +93,13 @@ class Route(ABC):
 
     counts: Tensor
     bounds: Tensor
+    tensors: Any  # a nest of all that the methods below know of the keys
+
+    def with_tensors(self, tensors: Any) -> "Route":
+        """The route of other keys, which were routed by the same ops. Bags and weights stay."""
+        route = copy.copy(self)
+        route.tensors = tensors
+        return route
 
     @abstractmethod
     def keys(self, counts: Tensor) -> Tensor:
@@ -127,18 +135,23 @@ class Local:
 
     shards: Sequence[Any]
     tables: list[Table]
-    requests: Sequence[Request]
+    requests: Sequence[Any]
 
 
 class Kernels(ABC):
     name: str
+    packs = False  # whether a request may be a `PackedRequest`
 
     @abstractmethod
     def new_shard(self, spec: ShardSpec) -> Shard: ...
 
+    def unpack_keys(self, packed: Tensor, bag_sizes: Sequence[int]) -> Tensor:
+        """From a row for each sample to the order of a `PackedRequest`."""
+        raise NotImplementedError
+
     @abstractmethod
     def route(
-        self, requests: Sequence[Request], tables: list[Table], placement: Placement
+        self, requests: Sequence[Any], tables: list[Table], placement: Placement
     ) -> Route: ...
 
     @abstractmethod
@@ -160,9 +173,13 @@ class Kernels(ABC):
         Returns the rows, and a float32 matrix with a 1 for each table and `Refusal` that it met.
         """
 
-    def missing_keys(self, asked: Any, found: RowNumbers) -> list[Tensor]:
-        """For each shard, the keys that `serve` found no row for. Some may repeat."""
-        raise NotImplementedError
+    @abstractmethod
+    def discard(self, asked: Any, found: RowNumbers) -> None:
+        """Removes the rows that `claim` has created."""
+
+    @abstractmethod
+    def probe(self, arrays: Sequence[Tensor]) -> Tensor:
+        """A scalar that is finite unless a value is not, or a sum of the values may not be."""
 
     @abstractmethod
     def update(
@@ -192,4 +209,7 @@ class Kernels(ABC):
     def pairwise_dots(
         self, vectors: Sequence[Tensor]
     ) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
-        """`PairwiseDots`, and the function that gives its gradients."""
+        """`PairwiseDots`, and the function that gives its gradients.
+
+        Each input is [samples, width] or [samples, n, width].
+        """

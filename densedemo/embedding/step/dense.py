@@ -46,12 +46,22 @@ def first_copy(comm: Communicator, variable: Any) -> Any:
 
 
 def copy_to_other_devices(comm: Communicator, variables: Sequence[Any]) -> None:
+    """In one buffer for each dtype, so that a device gets one copy however many weights there are."""
+    by_dtype: dict[tf.DType, list[Sequence[Any]]] = {}
     for variable in variables if len(comm.local_ranks) > 1 else []:
-        leader, *followers = comm.copies(variable)
+        copies = comm.copies(variable)
         if variable.constraint:
-            leader.assign(variable.constraint(leader))
-        for follower in followers:
-            follower.assign(leader)
+            copies[0].assign(variable.constraint(copies[0]))
+        by_dtype.setdefault(copies[0].dtype, []).append(copies)
+    for copies_of in by_dtype.values():
+        leaders, *followers = zip(*copies_of, strict=True)
+        with tf.device(leaders[0].device):
+            flat = tf.concat([tf.reshape(leader, [-1]) for leader in leaders], axis=0)
+        for own in followers:
+            with tf.device(own[0].device):
+                pieces = tf.split(flat, [math.prod(copy.shape) for copy in own])
+                for copy, piece in zip(own, pieces, strict=True):
+                    copy.assign(tf.reshape(piece, copy.shape), read_value=False)
 
 
 class Rates:

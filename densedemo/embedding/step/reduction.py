@@ -67,22 +67,26 @@ def all_reduce(
     comm: Communicator,
     own: WorkerGradients,
     samples: tf.Tensor,
-    numbers: Sequence[tf.Tensor],
+    numbers: tf.Tensor | None,
     extras: Mapping[str, tf.Tensor],
 ) -> ReducedGradients:
-    """`numbers`, which are float32 scalars, and `extras` are summed in the same collective."""
+    """`numbers`, a float32 vector, and `extras` are summed in the same collective.
+
+    It needs none of the rows' gradients, which may still be on their way.
+    """
     dense, rows = [gradient for gradient, _ in own.dense], own.rows
-    # Zero times a sum is NaN if any of its terms is not finite.
-    probe = tf.add_n([0.0 * samples, *(0.0 * each.total for each in rows)])
+    # Zero times what is not finite is NaN.
+    probe = tf.add_n([0.0 * samples, *(0.0 * each.probe for each in rows)])
     refusals = [tf.reshape(each.refusals, [-1]) for each in rows]
-    status = tf.concat([[samples, probe, *numbers], *refusals], axis=0)
+    numbers = tf.zeros([0]) if numbers is None else numbers
+    status = tf.concat([[samples, probe], numbers, *refusals], axis=0)
     ring_bytes = 8 * sum(math.prod(g.shape) for g in dense) * (1 - 1 / comm.size)
     sent = [*dense, status, *extras.values()]
     sent = phases.mark("all_reduce", sent, lambda: {"all_reduce_bytes": ring_bytes})
     received = phases.mark("embedding_update", sum_over_workers(comm, sent))
     dense, (status, *others) = received[: len(dense)], received[len(dense) :]
     reasons = len(Refusal) * sum(len(each.tables) for each in rows)
-    samples, probe, totals, refused = tf.split(status, [1, 1, len(numbers), reasons])
+    samples, probe, totals, refused = tf.split(status, [1, 1, numbers.shape[0], reasons])
     sums = [tf.cast(tf.reduce_sum(tensor), tf.float32) for tensor in (probe, *dense)]
     overflowed = ~tf.math.is_finite(tf.add_n(sums))
     pairs = [(g, v) for g, (_, v) in zip(dense, own.dense, strict=True)]

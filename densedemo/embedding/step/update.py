@@ -44,23 +44,32 @@ class Update:
         self,
         own: reduction.WorkerGradients,
         samples: tf.Tensor,
-        numbers: Sequence[tf.Tensor] = (),
+        numbers: tf.Tensor | None = None,
         statistics: dict[str, tf.Tensor] | None = None,
+        overlap: bool = True,
     ) -> WorkerStep:
-        """The collective half. It reports what stops the step, and all workers find the same."""
-        comm, extras, by_key = self.engine.comm, dict(statistics or {}), None
-        if self.accumulator or self.clipnorm:
-            earlier = self.accumulator.rows_of(comm.local_index()) if self.accumulator else {}
-            by_key = summed_by_key(self.engine, own.rows, 1 / self.loss_factor, earlier)
-        if self.clipnorm and by_key:
-            extras["squares"] = _squares([part.values for part in by_key.values()])
+        """The collective half. It reports what stops the step, and all workers find the same.
+
+        With `overlap`, the all-reduce does not wait for the rows' gradients.
+        """
+        engine, comm, extras, by_key = self.engine, self.engine.comm, dict(statistics or {}), None
+        if not overlap:
+            own = replace(own, rows=list(map(engine.await_gradients, own.rows)))
         if comm.process_count > 1:
             weights = [variable for _, variable in own.dense]
             extras["drift"] = drift.fingerprints(comm, self.rates.all(), weights, self.iterations)
         reduced = reduction.all_reduce(comm, own, samples, numbers, extras)
-        if "squares" in extras:
-            overflowed = reduced.overflowed | ~tf.math.is_finite(reduced.extras["squares"])
-            reduced = replace(reduced, overflowed=overflowed)
+        if overlap:
+            reduced = replace(reduced, rows=list(map(engine.await_gradients, own.rows)))
+        if self.accumulator or self.clipnorm:
+            earlier = self.accumulator.rows_of(comm.local_index()) if self.accumulator else {}
+            by_key = summed_by_key(engine, reduced.rows, 1 / self.loss_factor, earlier)
+        if self.clipnorm and by_key:
+            own_squares = _squares([part.values for part in by_key.values()])
+            squares = comm.all_reduce(own_squares[tf.newaxis])[0]
+            overflowed = reduced.overflowed | ~tf.math.is_finite(squares)
+            extras = reduced.extras | {"squares": squares}
+            reduced = replace(reduced, extras=extras, overflowed=overflowed)
         reduced.check(self.iterations, self.loss_scale)
         if "drift" in extras:
             drift.check(reduced.extras["drift"], self.iterations)

@@ -1,6 +1,7 @@
 """Batches as nests of dense, ragged and sparse tensors whose first axis counts samples."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -8,8 +9,33 @@ from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
 
 
+class OnDevices(NamedTuple):
+    """A process's batch, cut among its workers and copied to their devices. Keys may be narrow."""
+
+    parts: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, batch: Any, devices: Sequence[str]) -> "OnDevices":
+        def copy(part: Any, device: str) -> Any:
+            with tf.device(device):
+                return tf.nest.map_structure(_copy, part, expand_composites=True)
+
+        with tf.device("/device:CPU:0"):
+            parts = divide(as_tensors(batch), len(devices))
+        return cls(tuple(map(copy, parts, devices)))
+
+    def part(self, i: int) -> Any:
+        def widen(tensor: Any) -> Any:
+            is_narrow = tensor is not None and tensor.dtype.is_integer and tensor.dtype != tf.int64
+            return tf.cast(tensor, tf.int64) if is_narrow else tensor
+
+        return tf.nest.map_structure(widen, self.parts[i])
+
+
 def as_tensors(batch: Any) -> Any:
     """`x`, `(x, y)` or `(x, y, weights)`, as a triple of tensors."""
+    if isinstance(batch, OnDevices):
+        return batch
     parts = batch if isinstance(batch, tuple) else (batch,)
     if not 1 <= len(parts) <= 3:
         raise DenseDemoError(f"a batch is x, (x, y) or (x, y, weights), not {len(parts)} items.")
@@ -46,6 +72,13 @@ def rows(batch: Any, start: Any, stop: Any) -> Any:
         return tf.sparse.slice(tensor, corner * start, size)
 
     return tf.nest.map_structure(cut, batch)
+
+
+def divide(batch: Any, count: int) -> list[Any]:
+    if count == 1:
+        return [batch]
+    size = size_of(batch)
+    return [rows(batch, size * i // count, size * (i + 1) // count) for i in range(count)]
 
 
 def spec_of(batch: Any) -> Any:
@@ -99,6 +132,10 @@ def same_length(dataset: tf.data.Dataset) -> tf.data.Dataset:
     # Endless padding also covers a random filter that lets fewer batches through next time.
     padded = dataset.concatenate(tf.data.Dataset.from_tensors(empty(dataset.element_spec)).repeat())
     return padded.take(longest).apply(tf.data.experimental.assert_cardinality(longest))
+
+
+def _copy(tensor: tf.Tensor | None) -> tf.Tensor | None:
+    return None if tensor is None else tf.identity(tensor)
 
 
 def _tensors(batch: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """The public reader: this process's batches of data files, as tensors, read ahead of the step."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,6 +14,8 @@ from densedemo.data.reader import Batches
 from densedemo.data.samples import Bags, Samples
 from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
+from densedemo.training.inputs.batches import OnDevices
+from densedemo.training.inputs.source import Peekable
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -29,14 +31,23 @@ class BatchSource:
 
     def train(self, epochs: int = 1, *, steps: int | None = None, start: int = 0) -> Iterator[Any]:
         """The batches from step `start` to the end of `epochs`, or up to step `steps` if given."""
-        self.batches.check_trainable()
         end = epochs * self.steps_per_epoch if steps is None else steps
+        return Peekable(_read_ahead(map(as_batch, self._train_samples(start, end))))
+
+    def train_on(self, devices: Sequence[str], start: int, end: int) -> Iterator[OnDevices]:
+        """For the runners: each device has its slice, in the file's key type, before its step begins."""
+        samples = self._train_samples(start, end)
+        return _read_ahead(OnDevices.of(as_batch(each, widen=False), devices) for each in samples)
+
+    def _train_samples(self, start: int, end: int) -> Iterator[Samples]:
+        self.batches.check_trainable()
         positions = (divmod(step, self.steps_per_epoch) for step in range(start, end))
-        return _read_ahead(self.batches.train_batch(*position) for position in positions)
+        return (self.batches.train_batch(*position) for position in positions)
 
     def evaluation(self, batch_size: int | None = None) -> Iterator[Any]:
         """Between them the processes get every evaluation sample once. Give it to `Trainer`."""
-        return _read_ahead(self.batches.eval_batches(batch_size or self.global_batch_size))
+        samples = self.batches.eval_batches(batch_size or self.global_batch_size)
+        return _read_ahead(map(as_batch, samples))
 
 
 class Reader(BatchSource):
@@ -98,8 +109,7 @@ def _names(paths: Paths | None) -> list[str]:
     return [os.fspath(path) for path in many]
 
 
-def _read_ahead(source: Iterable[Samples]) -> Iterator[Any]:
-    batches = map(as_batch, source)
+def _read_ahead(batches: Iterator[Any]) -> Iterator[Any]:
     with ThreadPoolExecutor(1, "densedemo-reader") as thread:
         coming = thread.submit(next, batches, None)
         while (batch := coming.result()) is not None:
@@ -107,11 +117,15 @@ def _read_ahead(source: Iterable[Samples]) -> Iterator[Any]:
             yield batch
 
 
-def as_batch(samples: Samples) -> Any:
+def as_batch(samples: Samples, widen: bool = True) -> Any:
+    """Keys of int32 are always widened: TensorFlow would keep them off a GPU."""
+
     def tensor(name: str, column: Any) -> Any:
         if isinstance(column, Bags):
             keys, lengths = tensor("keys", column.keys), column.lengths
             return tf.RaggedTensor.from_row_lengths(keys, lengths, validate=False)
+        if name == "keys" and not widen and column.dtype != "int32":
+            return tf.constant(column)
         return tf.cast(tf.constant(column), tf.int64 if name == "keys" else tf.float32)
 
     with tf.device("/device:CPU:0"):

@@ -3,9 +3,10 @@
 Indices are int64 throughout, because TensorFlow keeps most int32 tensors on the host.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -38,14 +39,20 @@ def _split_like(joined: tf.Tensor, parts: Sequence[tf.Tensor]) -> list[tf.Tensor
     )
 
 
+class _Routed(NamedTuple):
+    keys: list[tf.Tensor]  # by table
+    counts: tf.Tensor
+    positions: dict[int, tf.Tensor]  # by request, into its table's keys
+
+
 class PortableRoute(Route):
     def __init__(
         self, requests: Sequence[Request], tables: list[Table], placement: Placement
     ) -> None:
         self._requests, self._tables = requests, tables
         self._members = [[i for i, r in enumerate(requests) if r.table is t] for t in tables]
-        self._positions: dict[int, tf.Tensor] = {}  # by request, into its table's routed keys
-        self._routed, counts, bounds = [], [], []
+        by_request: dict[int, tf.Tensor] = {}
+        routed, counts, bounds = [], [], []
         for members, table in zip(self._members, tables, strict=True):
             parts = [requests[i].keys for i in members]
             dense = all(requests[i].splits is None for i in members)
@@ -59,17 +66,18 @@ class PortableRoute(Route):
                 order = tf.concat(groups, axis=0)
                 places = tf.scatter_nd(order[:, tf.newaxis], numbers, tf.shape(keys, tf.int64))
                 keys, positions = tf.gather(keys, order), tf.gather(places, positions)
-            self._positions.update(zip(members, _split_like(positions, parts), strict=True))
-            self._routed.append(keys)
+            by_request.update(zip(members, _split_like(positions, parts), strict=True))
+            routed.append(keys)
             counts.append(tf.stack([_length(group) for group in groups]))
         self.counts = tf.stack(counts, axis=1)
         self.bounds = tf.stack(bounds)
+        self.tensors = _Routed(routed, self.counts, by_request)
         self._bags = {
             i: pooling.bag_of_key(r) for i, r in enumerate(requests) if r.splits is not None
         }
 
     def keys(self, counts: tf.Tensor) -> tf.Tensor:
-        return buffers.by_worker(self._routed, self.counts)
+        return buffers.by_worker(self.tensors.keys, self.tensors.counts)
 
     def expand(self, vectors: tf.Tensor) -> list[tf.Tensor]:
         outputs = []
@@ -91,19 +99,20 @@ class PortableRoute(Route):
             _weighted(tf.gather(gradient, self._bags[i]), request) if i in self._bags else gradient
             for i, (request, gradient) in enumerate(zip(self._requests, gradients, strict=True))
         ]
-        sums = []
-        for members, keys, table in zip(self._members, self._routed, self._tables, strict=True):
+        routed, sums = self.tensors, []
+        for members, keys, table in zip(self._members, routed.keys, self._tables, strict=True):
             values = tf.concat([per_key[i] for i in members], axis=0)
-            positions = tf.concat([self._positions[i] for i in members], axis=0)
+            positions = tf.concat([routed.positions[i] for i in members], axis=0)
             narrow = table.width <= _XLA_WIDEST and not any(i in self._bags for i in members)
             add = _sum_narrow_rows if narrow else tf.math.unsorted_segment_sum
             sums.append(add(values, positions, _length(keys)))
-        return buffers.by_worker(sums, self.counts)
+        return buffers.by_worker(sums, routed.counts)
 
     def _rows(self, vectors: tf.Tensor) -> list[tf.Tensor]:
-        matrices = buffers.matrices(vectors, self.counts, [table.width for table in self._tables])
+        widths = [table.width for table in self._tables]
+        matrices = buffers.matrices(vectors, self.tensors.counts, widths)
         return [
-            tf.gather(matrices[self._tables.index(request.table)], self._positions[i])
+            tf.gather(matrices[self._tables.index(request.table)], self.tensors.positions[i])
             for i, request in enumerate(self._requests)
         ]
 
@@ -208,8 +217,13 @@ class PortableKernels(Kernels):
         full = tf.stack([full for _, full in claims])
         return claimed, full[:, tf.newaxis] * [float(r is Refusal.TABLE_FULL) for r in Refusal]
 
-    def missing_keys(self, asked: Received, found: Any) -> list[tf.Tensor]:
-        return [tf.gather(each.keys, tf.where(each.rows < 0)[:, 0]) for each in found]
+    def discard(self, asked: Received, found: Any) -> None:
+        for shard, each in zip(asked.shards, found, strict=True):
+            if shard.spec.grows:
+                shard.erase(tf.gather(each.keys, tf.where(each.rows < 0)[:, 0]))
+
+    def probe(self, arrays: Sequence[tf.Tensor]) -> tf.Tensor:
+        return tf.add_n([tf.reduce_sum(array) for array in arrays])
 
     def update(
         self,
@@ -248,15 +262,19 @@ class PortableKernels(Kernels):
         self, vectors: Sequence[tf.Tensor]
     ) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
         """The gradient is one product with a symmetric matrix; TensorFlow's own takes two."""
-        count, width = len(vectors), vectors[0].shape[1]
+        width = vectors[0].shape[-1]
+        sizes = [math.prod(each.shape[1:]) for each in vectors]
+        count = sum(sizes) // width
         rows, columns = np.tril_indices(count, -1)
         pair_at = np.full((count, count), len(rows))  # the diagonal reads a column of zeros
         pair_at[rows, columns] = pair_at[columns, rows] = np.arange(len(rows))
-        stacked = tf.reshape(tf.concat(list(vectors), axis=1), [-1, count, width])
+        flat = [tf.reshape(each, [-1, size]) for each, size in zip(vectors, sizes, strict=True)]
+        stacked = tf.reshape(tf.concat(flat, axis=1), [-1, count, width])
 
         def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
             slopes = tf.gather(tf.pad(upstream, [[0, 0], [0, 1]]), pair_at, axis=1)
-            return list(tf.split(tf.reshape(slopes @ stacked, [-1, count * width]), count, axis=1))
+            parts = tf.split(tf.reshape(slopes @ stacked, [-1, count * width]), sizes, axis=1)
+            return [tf.reshape(p, [-1, *v.shape[1:]]) for p, v in zip(parts, vectors, strict=True)]
 
         products = tf.reshape(tf.matmul(stacked, stacked, transpose_b=True), [-1, count * count])
         return tf.gather(products, rows * count + columns, axis=1), backward

@@ -26,6 +26,8 @@ DD_INLINE bool IsWellFormed(const Feature& feature, int64_t number, Bag bag) {
          (number == feature.bags - 1 ? bag.end == feature.count : bag.end <= feature.count);
 }
 
+DD_INLINE int64_t PitchOf(const Feature& feature, int64_t width) { return feature.pitch ? feature.pitch : width; }
+
 DD_INLINE float WeightAt(const Feature& feature, int64_t key) { return feature.weights ? feature.weights[key] : 1.0f; }
 
 // A bag whose weights come to nothing gives zeros.

@@ -78,6 +78,7 @@ struct Feature {
   const int64_t* found;  // [count]: `rows` as dd_lookup left them
   int64_t* rows;         // [count]: each key's row, or -1
   float* vectors;        // [bags, width]: the vectors, or their gradients
+  int64_t pitch;         // floats from one bag's vector to the next, if other features' lie between; else 0
 };
 
 struct Batch {
@@ -104,7 +105,12 @@ DD_EXPORT Status dd_read(const Call*, Shard*, int64_t matrix, int64_t width, int
 DD_EXPORT Status dd_write(const Call*, Shard*, int64_t matrix, int64_t width, const int64_t* rows, int64_t count,
                           const float* values);
 // Removes those of the keys that have rows. The last rows move into the gaps, so row numbers change.
-DD_EXPORT Status dd_erase(const Call*, Shard*, const int64_t* keys, int64_t count);
+// Unless `found` is null, only the keys go for which dd_lookup found no row: that undoes dd_claim.
+DD_EXPORT Status dd_erase(const Call*, Shard*, const int64_t* keys, const int64_t* found, int64_t count);
+
+// From [samples, the sum of the bag sizes] to one feature's keys after another's.
+DD_EXPORT Status dd_unpack_keys(const Call*, const int64_t* packed, int64_t samples, const int64_t* host_bag_sizes,
+                                int64_t features, int64_t* keys);
 
 // The asking worker's side of an exchange. Exchanged buffers are ordered by worker, then by table, and
 // `counts` [workers, tables] says how many keys each part has.
@@ -135,14 +141,25 @@ DD_EXPORT Status dd_bag_factors(const Call*, const Feature*, float* factors);
 DD_EXPORT Status dd_narrow(const Call*, WireType, const float* values, int64_t count, uint16_t* bits);
 DD_EXPORT Status dd_widen(const Call*, WireType, const uint16_t* bits, int64_t count, float* values);
 
-// `count` matrices [samples, width], and the dot products of all their pairs, as in PairwiseDots.
+struct Floats {
+  const float* values;
+  int64_t count;
+};
+// Writes 0, or NaN if a value is not finite or is so large that a sum of such values may not be.
+DD_EXPORT Status dd_probe(const Call*, const Floats*, int64_t arrays, float* verdict);
+
+// [samples, width], with `pitch` floats from one sample to the next.
+struct Columns {
+  float* values;
+  int64_t pitch;
+};
+// `count` matrices, and the dot products of all their pairs, as in PairwiseDots.
 struct VectorList {
-  const float* const* matrices;  // the list is on the host
+  const Columns* matrices;
   int64_t count, samples, width;
 };
 DD_EXPORT Status dd_pair_dots(const Call*, const VectorList*, float* dots);
-DD_EXPORT Status dd_pair_dots_gradient(const Call*, const VectorList*, const float* upstream,
-                                       float* const* host_list_of_gradients);
+DD_EXPORT Status dd_pair_dots_gradient(const Call*, const VectorList*, const float* upstream, const Columns* gradients);
 
 DD_EXPORT bool dd_on_gpu();
 DD_EXPORT const char* dd_last_error();  // of the calling thread

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <new>
+#include <numeric>
 
 #include "bags.h"
 #include "rules.h"
@@ -87,11 +88,21 @@ Status dd_write(const Call* call, Shard* shard, int64_t matrix, int64_t width, c
   });
 }
 
-Status dd_erase(const Call* call, Shard* shard, const int64_t* keys, int64_t count) {
+Status dd_erase(const Call* call, Shard* shard, const int64_t* keys, const int64_t* found, int64_t count) {
   return Guarded(call, [&](Executor& executor) {
     Require(Grows(shard->spec), "a fixed table keeps all its rows");
     RequireInt32(count);
-    Erase(executor, *shard, keys, count);
+    Erase(executor, *shard, keys, found, count);
+  });
+}
+
+Status dd_unpack_keys(const Call* call, const int64_t* packed, int64_t samples, const int64_t* bag_sizes,
+                      int64_t features, int64_t* keys) {
+  return Guarded(call, [&](Executor& executor) {
+    std::vector<int64_t> starts(features + 1);
+    std::partial_sum(bag_sizes, bag_sizes + features, starts.begin() + 1);
+    RequireInt32(samples * starts.back());
+    UnpackKeys(executor, packed, samples, starts, keys);
   });
 }
 
@@ -150,12 +161,16 @@ Status dd_widen(const Call* call, WireType type, const uint16_t* bits, int64_t c
   });
 }
 
+Status dd_probe(const Call* call, const Floats* arrays, int64_t count, float* verdict) {
+  return Guarded(call, [&](Executor& executor) { Probe(executor, {arrays, arrays + count}, verdict); });
+}
+
 Status dd_pair_dots(const Call* call, const VectorList* vectors, float* dots) {
   return Guarded(call, [&](Executor& executor) { PairDots(executor, *vectors, dots); });
 }
 
 Status dd_pair_dots_gradient(const Call* call, const VectorList* vectors, const float* upstream,
-                             float* const* gradients) {
+                             const Columns* gradients) {
   return Guarded(call, [&](Executor& executor) { PairDotsGradient(executor, *vectors, upstream, gradients); });
 }
 

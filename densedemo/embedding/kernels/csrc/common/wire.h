@@ -21,6 +21,9 @@ DD_INLINE float FloatOf(uint32_t bits) {
 
 constexpr uint32_t kInfinityBits = 0x7F800000, kMagnitudeBits = 0x7FFFFFFF;
 
+// The magnitude 2^96. Fewer than 2^31 smaller floats have a finite sum.
+constexpr uint32_t kTooLargeBits = (127 + 96) << 23;
+
 DD_INLINE uint32_t RoundOff(uint32_t bits, int dropped) {
   return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
 }

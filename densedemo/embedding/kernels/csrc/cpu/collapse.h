@@ -11,10 +11,11 @@ struct Addends {
   int64_t count;
   const int32_t* offsets;
   const float* values;
+  int64_t pitch;
   const int32_t* sources;
   const float* weights;
 
-  const float* Source(int64_t i, int width) const { return values + (sources ? sources[i] : i) * width; }
+  const float* Source(int64_t i) const { return values + (sources ? sources[i] : i) * pitch; }
   float Weight(int64_t i) const { return weights ? weights[i] : 1; }
 };
 
@@ -22,7 +23,7 @@ template <typename Width>
 inline void AddRange(const Addends in, int64_t begin, int64_t end, Width width, float* sums) {
   for (int64_t i = begin; i < end; ++i) {
     if (width >= 16 && i + kAhead < end) PrefetchRow(sums + in.offsets[i + kAhead], width);
-    AddRow(sums + in.offsets[i], in.Source(i, width), in.Weight(i), width);
+    AddRow(sums + in.offsets[i], in.Source(i), in.Weight(i), width);
   }
 }
 
@@ -41,9 +42,9 @@ inline void AddPart(const Addends in, uint64_t part, uint64_t parts, Width width
     for (int64_t k = 0; k < found; ++k) {
       if (k + kAhead / 2 < found) {
         PrefetchRow(sums + in.offsets[mine[k + kAhead / 2]], width);
-        PrefetchRow(in.Source(mine[k + kAhead / 2], width), width);
+        PrefetchRow(in.Source(mine[k + kAhead / 2]), width);
       }
-      AddRow(sums + in.offsets[mine[k]], in.Source(mine[k], width), in.Weight(mine[k]), width);
+      AddRow(sums + in.offsets[mine[k]], in.Source(mine[k]), in.Weight(mine[k]), width);
     }
   }
 }
@@ -99,7 +100,8 @@ inline void Collapse(const Threads& all, const TableSpec* tables, const Features
     std::deque<std::vector<int32_t>> all_bags;
     std::deque<std::vector<float>> all_factors;
     for (const Feature& feature : batch.features[t]) {
-      Addends& in = addends.emplace_back(Addends{feature.count, feature.positions, feature.vectors, nullptr, nullptr});
+      Addends& in = addends.emplace_back(Addends{feature.count, feature.positions, feature.vectors,
+                                                 PitchOf(feature, tables[t].width), nullptr, nullptr});
       if (!IsPooled(feature)) continue;
       RequireInt32(feature.bags);
       int32_t* bags = all_bags.emplace_back(feature.count).data();

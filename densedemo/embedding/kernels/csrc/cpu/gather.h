@@ -23,6 +23,7 @@ inline void Gather(const Threads& threads, const Feature& feature, int64_t row_w
   threads.Ranges(feature.bags, cost, [&](int64_t begin, int64_t end) {
     std::vector<float> spare(row_width);
     WithWidth(row_width, [=, room = spare.data()](auto width) {
+      const int64_t pitch = PitchOf(feature, width);
       const auto vector = [&](int64_t i) -> const float* {
         if (i + kAhead < feature.count) {
           if (const float* next = stored(i + kAhead)) PrefetchRow(next, width);
@@ -32,12 +33,12 @@ inline void Gather(const Threads& threads, const Feature& feature, int64_t row_w
         return room;
       };
       if (!IsPooled(feature)) {
-        for (int64_t i = begin; i < end; ++i) CopyRow(feature.vectors + i * width, vector(i), width);
+        for (int64_t i = begin; i < end; ++i) CopyRow(feature.vectors + i * pitch, vector(i), width);
         return;
       }
       for (int64_t number = begin; number < end; ++number) {
         const Bag bag = BagAt(feature, number);
-        float* sum = feature.vectors + number * width;
+        float* sum = feature.vectors + number * pitch;
         std::fill_n(sum, int(width), 0.0f);
         for (int64_t i = bag.begin; i < bag.end; ++i) AddRow(sum, vector(i), WeightAt(feature, i), width);
         if (feature.combiner != Combiner::kSum) ScaleRow(sum, FactorOf(feature, bag), width);

@@ -15,8 +15,9 @@ inline void ForSamples(const Threads& threads, const VectorList& in, Body body) 
     WithWidth(in.width, [&](auto width) {
       for (int64_t s = begin; s < end; ++s) {
         for (int i = 0; i < in.count; ++i) {
-          CopyRow(near + i * width, in.matrices[i] + s * width, width);
-          if (s + 1 < end) PrefetchRow(in.matrices[i] + (s + 1) * width, width);
+          const auto [values, pitch] = in.matrices[i];
+          CopyRow(near + i * width, values + s * pitch, width);
+          if (s + 1 < end) PrefetchRow(values + (s + 1) * pitch, width);
         }
         body(s, near, width);
       }
@@ -92,12 +93,12 @@ __attribute__((always_inline)) inline void SumPartners(const float* slopes, int 
 }
 
 inline void PairDotsGradient(const Threads& threads, const VectorList& in, const float* upstream,
-                             float* const* gradients) {
+                             const Columns* gradients) {
   const int count = int(in.count), pairs = count * (count - 1) / 2;
   ForSamples(threads, in, [&](int64_t sample, const float* x, auto width) {
     const float* slopes = upstream + sample * pairs;
     for (int i = 0; i < count; ++i) {
-      float* out = gradients[i] + sample * width;
+      float* out = gradients[i].values + sample * gradients[i].pitch;
       int k = 0;
       for (; k + 64 <= width; k += 64) SumPartners<64>(slopes, i, count, x + k, width, out + k);
       for (; k + 16 <= width; k += 16) SumPartners<16>(slopes, i, count, x + k, width, out + k);

@@ -87,8 +87,9 @@ inline void Write(const Threads&, const Shard& shard, int number, const int64_t*
   }
 }
 
-inline void Erase(const Threads&, Shard& shard, const int64_t* keys, int64_t count) {
+inline void Erase(const Threads&, Shard& shard, const int64_t* keys, const int64_t* found, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
+    if (found && found[i] != kNoRow) continue;
     const int64_t row = shard.index.Erase(keys[i]);
     if (row != kNoRow && row != shard.rows()) shard.store.MoveRow(shard.rows(), row);
   }

@@ -34,7 +34,7 @@ struct GradientsByRow {
     for (const Feature& feature : features) {
       ForEachKey(feature, [&](int64_t i, int64_t bag, float factor) {
         const int32_t place = starts[next[i] + 1]++;
-        sources[place] = feature.vectors + bag * width;
+        sources[place] = feature.vectors + bag * PitchOf(feature, width);
         if (factors) factors[place] = factor;
       });
       next += feature.count;

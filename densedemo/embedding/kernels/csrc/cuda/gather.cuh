@@ -80,7 +80,7 @@ CopyVectors(Grid<Feature> grid, typename Source::Tables tables) {
       DD_UNROLL
       for (int k = 0; k < kInFlight; ++k) {
         const int64_t i = first + int64_t{k} * team.stride;
-        if (i < feature.count) StoreQuad(feature.vectors + i * width, column, width, quads[k]);
+        if (i < feature.count) StoreQuad(feature.vectors + i * PitchOf(feature, width), column, width, quads[k]);
       }
     }
   }
@@ -107,7 +107,7 @@ PoolVectors(Grid<Feature> grid, typename Source::Tables tables) {
           if (first + k < bag.end) AddQuad(sum, quads[k], WeightAt(feature, first + k));
         }
       }
-      StoreQuad(feature.vectors + number * width, column, width, ScaleQuad(sum, factor));
+      StoreQuad(feature.vectors + number * PitchOf(feature, width), column, width, ScaleQuad(sum, factor));
     }
   }
 }

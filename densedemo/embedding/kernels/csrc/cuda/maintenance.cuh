@@ -88,10 +88,10 @@ struct ErasedRows {
   int keys;
 };
 
-DD_KERNEL EraseKeys(int64_t count, IndexView index, const int64_t* keys, Pairs out) {
+DD_KERNEL EraseKeys(int64_t count, IndexView index, const int64_t* keys, const int64_t* found, Pairs out) {
   const Team team = Team::OfOne();
   for (int64_t i = team.first; i < count; i += team.stride) {
-    out.keys[i] = uint32_t(index.Erase(keys[i]));
+    out.keys[i] = found && found[i] != kNoRow ? ErasedRows::kAbsent : uint32_t(index.Erase(keys[i]));
     out.values[i] = 0;
   }
 }
@@ -122,13 +122,13 @@ DD_KERNEL DropLastRows(ShardView shard, ErasedRows erased) {
   if (threadIdx.x == 0) shard.SetRowCount(shard.RowCount() - erased.size());
 }
 
-inline void Erase(Stream& stream, Shard& shard, const int64_t* keys, int64_t count) {
+inline void Erase(Stream& stream, Shard& shard, const int64_t* keys, const int64_t* found, int64_t count) {
   const int64_t most = Min(count, shard.most_rows());
   const ShardView view = shard.View();
   // All memory is taken first, so that a lack of it changes nothing.
   const Grid<ShardView> grid = GridOf(stream, view, Spread::Rows(most, shard.spec.width));
   const Sorter sorter(stream, count, int64_t{1} << 32);
-  stream.LaunchOver(EraseKeys, count, view.index, keys, sorter.input());
+  stream.LaunchOver(EraseKeys, count, view.index, keys, found, sorter.input());
   const ErasedRows erased{sorter.Sort().keys, int(count)};
   stream.Launch(FillGaps, grid, erased);
   stream.LaunchBlocks(DropLastRows, 1, 0, view, erased);

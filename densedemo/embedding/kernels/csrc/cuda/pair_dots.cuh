@@ -9,6 +9,8 @@ namespace densedemo {
 // The pairs of i with 0 to i - 1 start here.
 DD_INLINE int FirstPairOf(int i) { return i * (i - 1) / 2; }
 
+DD_INLINE float* VectorOf(const Columns& matrix, int64_t sample) { return matrix.values + sample * matrix.pitch; }
+
 // A block takes a sample at a time. It brings `columns` columns of all its vectors into shared
 // memory, where an odd `pitch` keeps the vectors in different banks, and each thread takes some pairs.
 DD_KERNEL DotPairs(VectorList in, int columns, int pitch, float* dots) {
@@ -18,7 +20,7 @@ DD_KERNEL DotPairs(VectorList in, int columns, int pitch, float* dots) {
     for (int first = 0; first < width; first += columns) {
       const int used = Min(columns, width - first);
       for (int k = threadIdx.x; k < count * used; k += kBlock) {
-        tile[k / used * pitch + k % used] = in.matrices[k / used][sample * width + first + k % used];
+        tile[k / used * pitch + k % used] = VectorOf(in.matrices[k / used], sample)[first + k % used];
       }
       __syncthreads();
       for (int pair = threadIdx.x; pair < pairs; pair += kBlock) {
@@ -34,7 +36,7 @@ DD_KERNEL DotPairs(VectorList in, int columns, int pitch, float* dots) {
 }
 
 // A thread for each quad of each vector. Those of one sample are neighbours, and share what they read.
-DD_KERNEL SumPartners(int64_t threads, VectorList in, const float* upstream, float* const* gradients) {
+DD_KERNEL SumPartners(int64_t threads, VectorList in, const float* upstream, const Columns* gradients) {
   const Team team = Team::OfOne();
   const int count = int(in.count), width = int(in.width), quads = int(DivideUp(width, kQuad));
   for (int64_t item = team.first; item < threads; item += team.stride) {
@@ -45,9 +47,9 @@ DD_KERNEL SumPartners(int64_t threads, VectorList in, const float* upstream, flo
     for (int j = 0; j < count; ++j) {
       if (j == i) continue;
       const float slope = slopes[j < i ? FirstPairOf(i) + j : FirstPairOf(j) + i];
-      AddQuad(sum, LoadQuad(in.matrices[j] + sample * width, column, width), slope);
+      AddQuad(sum, LoadQuad(VectorOf(in.matrices[j], sample), column, width), slope);
     }
-    StoreQuad(gradients[i] + sample * width, column, width, sum);
+    StoreQuad(VectorOf(gradients[i], sample), column, width, sum);
   }
 }
 
@@ -56,7 +58,7 @@ constexpr int kTileFloats = 12288;  // the 48 KB that a block may have on any GP
 inline VectorList UploadList(Stream& stream, VectorList in) {
   Require(in.count <= kTileFloats / 2 && in.count * in.width <= INT32_MAX,
           "PairwiseDots takes at most 6,144 vectors on a GPU");
-  in.matrices = stream.Upload(std::vector<const float*>(in.matrices, in.matrices + in.count));
+  in.matrices = stream.Upload(std::vector<Columns>(in.matrices, in.matrices + in.count));
   return in;
 }
 
@@ -67,9 +69,9 @@ inline void PairDots(Stream& stream, const VectorList& in, float* dots) {
   stream.LaunchBlocks(DotPairs, int(Min<int64_t>(in.samples, 2048)), int(in.count) * pitch, list, columns, pitch, dots);
 }
 
-inline void PairDotsGradient(Stream& stream, const VectorList& in, const float* upstream, float* const* gradients) {
+inline void PairDotsGradient(Stream& stream, const VectorList& in, const float* upstream, const Columns* gradients) {
   stream.LaunchOver(SumPartners, in.samples * in.count * DivideUp(in.width, kQuad), UploadList(stream, in), upstream,
-                    stream.Upload(std::vector<float*>(gradients, gradients + in.count)));
+                    stream.Upload(std::vector<Columns>(gradients, gradients + in.count)));
 }
 
 }  // namespace densedemo

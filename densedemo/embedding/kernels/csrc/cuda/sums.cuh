@@ -27,7 +27,7 @@ struct Term {
 // The gradients of one feature. A table's bags are numbered on across its features.
 struct BagGradients {
   const float* vectors;
-  int64_t first_bag;
+  int first_bag, pitch;
 };
 
 struct Run {
@@ -112,7 +112,7 @@ struct SortedTerms {
     const BagGradients* const own = gradients + table.first_feature;
     const BagGradients feature =
         own[PartitionPoint(table.features - 1, [=](int i) { return own[i + 1].first_bag <= bag; })];
-    return feature.vectors + (bag - feature.first_bag) * table.width;
+    return feature.vectors + (bag - feature.first_bag) * feature.pitch;
   }
 
   Pairs pairs;
@@ -246,7 +246,7 @@ class GradientSums {
         float* const own_factors = needs_factors(feature) ? std::exchange(factors, factors + feature.bags) : nullptr;
         if (own_factors) factor_jobs_.Add({feature, own_factors}, Spread::Threads(feature.bags));
         term_jobs_.Add({feature, own_factors, place, bags, first_id, targets}, Spread::Threads(feature.count));
-        gradients_.push_back({feature.vectors, bags});
+        gradients_.push_back({feature.vectors, int(bags), int(PitchOf(feature, table.width))});
         place += feature.count;
         RequireInt32(bags += feature.bags);
       }

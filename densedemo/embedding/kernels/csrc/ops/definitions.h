@@ -8,7 +8,7 @@
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
-#include "../common/core.h"
+#include "requests.h"
 
 namespace densedemo::shapes {
 
@@ -26,6 +26,14 @@ inline absl::Status Like(InferenceContext* c, const char* name, const char* like
   return c->set_output(name, shapes);
 }
 
+// Gives the output `name` a vector for each tensor of the input `like`.
+inline absl::Status FlatLike(InferenceContext* c, const char* name, const char* like) {
+  std::vector<ShapeHandle> shapes;
+  TF_RETURN_IF_ERROR(c->input(like, &shapes));
+  for (ShapeHandle& shape : shapes) shape = c->Vector(kUnknown);
+  return c->set_output(name, shapes);
+}
+
 // Gives the output `name` a row of `columns` for each table.
 inline absl::Status ByTable(InferenceContext* c, const char* name, int64_t columns) {
   std::vector<int64_t> widths;
@@ -34,14 +42,15 @@ inline absl::Status ByTable(InferenceContext* c, const char* name, int64_t colum
 }
 
 inline absl::Status Vectors(InferenceContext* c) {
-  std::vector<int64_t> widths, tables;
-  TF_RETURN_IF_ERROR(c->GetAttr("widths", &widths));
+  std::vector<int64_t> parts, tables, bag_sizes, widths;
+  TF_RETURN_IF_ERROR(c->GetAttr("parts", &parts));
   TF_RETURN_IF_ERROR(c->GetAttr("table_of", &tables));
+  TF_RETURN_IF_ERROR(c->GetAttr("bag_sizes", &bag_sizes));
+  TF_RETURN_IF_ERROR(c->GetAttr("widths", &widths));
+  const RequestLayout layout(parts, tables, bag_sizes, widths);
+  if (!layout.is_sound) return absl::InvalidArgumentError("the requests do not fit the tables");
   std::vector<ShapeHandle> shapes;
-  for (int64_t table : tables) {
-    if (uint64_t(table) >= widths.size()) return absl::InvalidArgumentError("a feature names no table");
-    shapes.push_back(c->Matrix(kUnknown, widths[table]));
-  }
+  for (const RequestLayout::Whole& request : layout.requests) shapes.push_back(c->Matrix(kUnknown, request.width));
   return c->set_output("vectors", shapes);
 }
 
@@ -64,24 +73,22 @@ inline absl::Status Route(InferenceContext* c) {
   TF_RETURN_IF_ERROR(c->set_output("distinct", {c->Vector(kUnknown)}));
   TF_RETURN_IF_ERROR(c->set_output("counts", {c->Matrix(workers, int64_t(widths.size()))}));
   TF_RETURN_IF_ERROR(ByTable(c, "bounds", 2));
-  return Like(c, "positions", "keys");
+  return FlatLike(c, "positions", "keys");
 }
 
 inline absl::Status LocalLookup(InferenceContext* c) {
   TF_RETURN_IF_ERROR(Vectors(c));
   TF_RETURN_IF_ERROR(ByTable(c, "bounds", 2));
-  return Like(c, "rows", "keys");
+  return FlatLike(c, "rows", "keys");
 }
 
 inline absl::Status Claim(InferenceContext* c) {
   TF_RETURN_IF_ERROR(ByTable(c, "refusals", kRefusals));
-  return Like(c, "rows", "keys");
+  return FlatLike(c, "rows", "keys");
 }
 
 inline absl::Status PairDots(InferenceContext* c) {
-  ShapeHandle shape = c->Matrix(kUnknown, kUnknown);
-  for (int i = 0; i < c->num_inputs(); ++i) TF_RETURN_IF_ERROR(c->Merge(shape, c->input(i), &shape));
-  c->set_output(0, c->Matrix(c->Dim(shape, 0), int64_t{c->num_inputs()} * (c->num_inputs() - 1) / 2));
+  c->set_output(0, c->Matrix(c->Dim(c->input(0), 0), kUnknown));
   return absl::OkStatus();
 }
 
@@ -90,14 +97,14 @@ inline absl::Status PairDotsGradient(InferenceContext* c) { return Like(c, "grad
 #define DD_OP(name, shape) \
   REGISTER_OP("DenseDemo" #name).Attr("core: {'native', 'cuda', 'cuda-emulated'}").SetShapeFn(shape)
 #define DD_TABLES Attr("widths: list(int) >= 1")
-#define DD_SHARDS Input("shards: tables * resource").Attr("tables: int >= 1").DD_TABLES
-#define DD_FEATURES Attr("features: int >= 0").Attr("table_of: list(int)")
+// Groups may overlap. All of a worker's ops take the same `shard_order`, so TensorFlow keeps them in program order.
+#define DD_SHARDS Input("shard_group: resource").Input("shard_order: resource").DD_TABLES
+// Request i packs parts[i] features, as requests.h describes. `table_of` and `bag_sizes` are by feature.
+#define DD_REQUESTS \
+  Attr("requests: int >= 0").Attr("parts: list(int)").Attr("table_of: list(int)").Attr("bag_sizes: list(int)")
 // A feature with a bag size of 0 has splits. Empty weights are all 1.
-#define DD_BAGS                           \
-  Input("splits: features * int64")       \
-      .Input("weights: features * float") \
-      .Attr("bag_sizes: list(int)")       \
-      .Attr("combiners: list({'sum', 'mean', 'sqrtn'})")
+#define DD_BAGS \
+  Input("splits: requests * int64").Input("weights: requests * float").Attr("combiners: list({'sum', 'mean', 'sqrtn'})")
 
 // `host_spec` is the integer fields of TableSpec, in order.
 DD_OP(Create, ScalarShape)
@@ -117,26 +124,33 @@ DD_OP(Write, NoOutputs)
     .Input("rows: int64")
     .Input("values: float");
 DD_OP(Erase, NoOutputs).Input("shard: resource").Input("keys: int64");
+DD_OP(Group, ScalarShape)
+    .Attr("count: int >= 0")
+    .Input("shards: count * resource")
+    .Output("shard_group: resource")
+    .SetIsStateful();
+
+DD_OP(UnpackKeys, Flat).Attr("bag_sizes: list(int) >= 1").Input("packed: int64").Output("keys: int64");
 
 // `distinct` is as long as all the keys, and filled as far as `counts` says.
 DD_OP(Route, Route)
-    .DD_TABLES.DD_FEATURES.Input("keys: features * int64")
+    .DD_TABLES.DD_REQUESTS.Input("keys: requests * int64")
     .Attr("workers: int >= 1")
     .Attr("lowest_keys: list(int)")
     .Attr("highest_keys: list(int)")
     .Output("distinct: int64")
     .Output("counts: int64")
     .Output("bounds: int64")
-    .Output("positions: features * uint32");
+    .Output("positions: requests * uint32");
 
 DD_OP(Expand, Vectors)
-    .DD_TABLES.DD_FEATURES.Input("positions: features * uint32")
+    .DD_TABLES.DD_REQUESTS.Input("positions: requests * uint32")
     .DD_BAGS.Input("reply: float")
-    .Output("vectors: features * float");
+    .Output("vectors: requests * float");
 
 DD_OP(Collapse, Flat)
-    .DD_TABLES.DD_FEATURES.Input("positions: features * uint32")
-    .DD_BAGS.Input("gradients: features * float")
+    .DD_TABLES.DD_REQUESTS.Input("positions: requests * uint32")
+    .DD_BAGS.Input("gradients: requests * float")
     .Input("host_counts: int64")
     .Output("sums: float");
 
@@ -155,32 +169,38 @@ DD_OP(Claim, Claim)
     .Output("refusals: float");
 
 DD_OP(LocalLookup, LocalLookup)
-    .DD_SHARDS.DD_FEATURES.Input("keys: features * int64")
-    .DD_BAGS.Output("vectors: features * float")
-    .Output("rows: features * int64")
+    .DD_SHARDS.DD_REQUESTS.Input("keys: requests * int64")
+    .DD_BAGS.Output("vectors: requests * float")
+    .Output("rows: requests * int64")
     .Output("bounds: int64");
 
 DD_OP(LocalClaim, Claim)
-    .DD_SHARDS.DD_FEATURES.Input("keys: features * int64")
-    .Input("found: features * int64")
-    .Output("rows: features * int64")
+    .DD_SHARDS.DD_REQUESTS.Input("keys: requests * int64")
+    .Input("found: requests * int64")
+    .Output("rows: requests * int64")
     .Output("refusals: float");
 
-// Takes both forms at once, with a rule and its settings for each table. `members` lists, exchange after
-// exchange, which of `shards` each column of its `host_counts` is for.
+// These two undo a claim, by dd_erase.
+DD_OP(Discard, NoOutputs).DD_SHARDS.Input("keys: int64").Input("host_counts: int64").Input("found: int64");
+DD_OP(LocalDiscard, NoOutputs).DD_SHARDS.DD_REQUESTS.Input("keys: requests * int64").Input("found: requests * int64");
+
+// Takes both forms at once. `members` lists, exchange after exchange, which of the shards each column of
+// its `host_counts` is for.
 DD_OP(Update, NoOutputs)
-    .DD_SHARDS.Attr("rules: list(string)")
-    .Input("settings: tables * float")
-    .DD_FEATURES.Input("rows: features * int64")
-    .DD_BAGS.Input("gradients: features * float")
+    .DD_SHARDS.Attr("rule: string")
+    .Input("settings: float")
+    .DD_REQUESTS.Input("rows: requests * int64")
+    .DD_BAGS.Input("gradients: requests * float")
     .Attr("exchanges: int >= 0")
     .Attr("members: list(int)")
     .Input("received_rows: exchanges * int64")
     .Input("received_gradients: exchanges * float")
     .Input("host_counts: exchanges * int64");
 
+DD_OP(Probe, ScalarShape).Attr("count: int >= 1").Input("values: count * float").Output("verdict: float");
+
 // Of one feature.
-DD_OP(BagFactors, Flat).DD_TABLES.DD_FEATURES.Input("keys: features * int64").DD_BAGS.Output("factors: float");
+DD_OP(BagFactors, Flat).DD_TABLES.DD_REQUESTS.Input("keys: requests * int64").DD_BAGS.Output("factors: float");
 
 // Both kinds of 16-bit float travel as float16, which every back end takes.
 DD_OP(Narrow, UnchangedShape).Attr("wire: {'float16', 'bfloat16'}").Input("values: float").Output("bits: half");

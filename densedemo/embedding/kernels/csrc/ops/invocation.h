@@ -32,15 +32,33 @@ inline void Expect(bool condition) {
   if (!condition) throw absl::InvalidArgumentError("the inputs of a densedemo op do not fit each other");
 }
 
+template <typename T>
+using Reference = tensorflow::core::RefCountPtr<T>;
+
 struct ShardResource : tensorflow::ResourceBase {
-  ShardResource(const Core& core, Shard* shard, int64_t width) : core(core), shard(shard), width(width) {}
+  ShardResource(const Core& core, Shard* shard, const TableSpec& spec)
+      : core(core), shard(shard), width(spec.width), grows(spec.fixed_rows < 0) {}
   ~ShardResource() override { core.destroy(shard); }
   std::string DebugString() const override { return "densedemo shard"; }
 
   const Core& core;
   Shard* const shard;
   const int64_t width;
+  const bool grows;
   std::shared_mutex mutex;  // the graph orders the ops of a step; this guards against other threads' calls
+};
+
+// The shards of a lookup behind one handle, so that a graph has one input for any number of tables.
+struct ShardGroup : tensorflow::ResourceBase {
+  explicit ShardGroup(std::vector<Reference<ShardResource>> shards) : members(std::move(shards)) {
+    for (const auto& member : members) lock_order.push_back(member.get());
+    std::sort(lock_order.begin(), lock_order.end());
+    Expect(std::adjacent_find(lock_order.begin(), lock_order.end()) == lock_order.end());
+  }
+  std::string DebugString() const override { return "densedemo shards"; }
+
+  const std::vector<Reference<ShardResource>> members;
+  std::vector<ShardResource*> lock_order;
 };
 
 template <typename T>
@@ -87,11 +105,15 @@ class Invocation {
     return ArrayOf<T>(ctx->input(InputIndex(name, i, true)));
   }
 
+  const tensorflow::TensorShape& DimensionsOf(std::string_view name, int i = 0) const {
+    return ctx->input(InputRange(name).first + i).shape();
+  }
+
   // Of a matrix.
   std::pair<int64_t, int64_t> ShapeOf(std::string_view name, int i = 0) const {
-    const Tensor& tensor = ctx->input(InputRange(name).first + i);
-    Expect(tensor.dims() == 2);
-    return {tensor.dim_size(0), tensor.dim_size(1)};
+    const tensorflow::TensorShape& shape = DimensionsOf(name, i);
+    Expect(shape.dims() == 2);
+    return {shape.dim_size(0), shape.dim_size(1)};
   }
 
   template <typename T>
@@ -104,27 +126,42 @@ class Invocation {
     return ArrayOf<T>(AllocateOutput(name, {}, 0, true)).data;
   }
 
-  // The shards of an input, locked until the op ends. `widths`, unless empty, are what they must have.
-  std::vector<Shard*> Shards(std::string_view name, Access access, const std::vector<int64_t>& widths = {}) {
-    const auto [first, count] = InputRange(name);
-    Expect(widths.empty() || widths.size() == size_t(count));
+  template <typename T>
+  Reference<T> Resource(std::string_view name, int i = 0) const {
+    Reference<T> resource;
+    const Tensor& handle = ctx->input(InputRange(name).first + i);
+    Check(tensorflow::LookupResource(ctx, handle.scalar<tensorflow::ResourceHandle>()(), &resource));
+    return resource;
+  }
+
+  // The op's only output takes the resource over.
+  template <typename T>
+  void OutputHandle(T* resource) const {
+    const auto handle = tensorflow::ResourceHandle::MakeRefCountingHandle(resource, ctx->device()->name());
+    Tensor* output;
+    Check(ctx->allocate_output(0, {}, &output));
+    output->scalar<tensorflow::ResourceHandle>()() = handle;
+  }
+
+  // The shards of the input `shard_group`, which must have these widths. They are locked until the op ends.
+  std::vector<Shard*> Shards(Access access, const std::vector<int64_t>& widths) {
+    group_ = Resource<ShardGroup>("shard_group");
     std::vector<Shard*> shards;
-    for (int i = 0; i < count; ++i) {
-      const auto& handle = ctx->input(first + i).scalar<tensorflow::ResourceHandle>()();
-      Check(tensorflow::LookupResource(ctx, handle, &resources_.emplace_back()));
-      Expect(&resources_[i]->core == &core && (widths.empty() || widths[i] == resources_[i]->width));
-      shards.push_back(resources_[i]->shard);
+    Expect(widths.size() == group_->members.size());
+    for (const auto& member : group_->members) {
+      Expect(member->width == widths[shards.size()]);
+      shards.push_back(member->shard);
     }
-    std::sort(resources_.begin(), resources_.end());  // all ops lock in one order
-    Expect(std::adjacent_find(resources_.begin(), resources_.end()) == resources_.end());
-    for (const auto& resource : resources_) {
-      access == Access::kRead ? void(readers_.emplace_back(resource->mutex))
-                              : void(writers_.emplace_back(resource->mutex));
-    }
+    for (ShardResource* member : group_->lock_order) Lock(*member, access);
     return shards;
   }
 
-  Shard* OnlyShard(Access access) { return Shards("shard", access)[0]; }
+  bool Grows(int64_t table) const { return group_->members[table]->grows; }
+
+  Shard* OnlyShard(Access access) {
+    Lock(*(only_ = Resource<ShardResource>("shard")), access);
+    return only_->shard;
+  }
 
   OpKernelContext* const ctx;
   const Core& core;
@@ -134,6 +171,11 @@ class Invocation {
   static Array<T> ArrayOf(const Tensor& tensor) {
     Expect(tensorflow::DataTypeSize(tensor.dtype()) == sizeof(T));
     return {static_cast<T*>(tensor.data()), tensor.NumElements()};
+  }
+
+  void Lock(ShardResource& shard, Access access) {
+    Expect(&shard.core == &core);
+    access == Access::kRead ? void(readers_.emplace_back(shard.mutex)) : void(writers_.emplace_back(shard.mutex));
   }
 
   // The name says where an argument is on any device, so a mix-up shows on a CPU too.
@@ -189,7 +231,8 @@ class Invocation {
   }
 
   Call call_{};
-  std::vector<tensorflow::core::RefCountPtr<ShardResource>> resources_;
+  Reference<ShardGroup> group_;
+  Reference<ShardResource> only_;
   std::vector<std::shared_lock<std::shared_mutex>> readers_;
   std::vector<std::unique_lock<std::shared_mutex>> writers_;
 };

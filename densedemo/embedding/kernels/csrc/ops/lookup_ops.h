@@ -1,9 +1,8 @@
-// The ops of a lookup. Each describes its tensors as the core's features, and makes one call.
+// The ops of a lookup. Each describes its tensors as the core's features, and calls the core.
 #pragma once
 
-#include "../common/placement.h"
 #include "../common/rules.h"
-#include "invocation.h"
+#include "requests.h"
 
 namespace densedemo {
 
@@ -12,8 +11,7 @@ class LookupOp : public CoreOp {
   explicit LookupOp(OpKernelConstruction* ctx)
       : CoreOp(ctx),
         widths_(Attribute(ctx, "widths")),
-        table_of_(Attribute(ctx, "table_of")),
-        bag_sizes_(Attribute(ctx, "bag_sizes")) {
+        layout_(Attribute(ctx, "parts"), Attribute(ctx, "table_of"), Attribute(ctx, "bag_sizes"), widths_) {
     for (const std::string& name : Attribute<std::vector<std::string>>(ctx, "combiners")) {
       combiners_.push_back(name == "sum" ? Combiner::kSum : name == "mean" ? Combiner::kMean : Combiner::kSqrtn);
     }
@@ -32,42 +30,12 @@ class LookupOp : public CoreOp {
     return specs;
   }
 
-  // The model's features, in their bags if the op has those. `member` points to the input `name`,
-  // which has an element for each key.
+  // The model's features, in their bags if the op has those.
   template <typename T>
-  std::vector<Feature> Features(const Invocation& in, const char* name, T* Feature::* member) const {
-    Expect(size_t(in.Count(name)) == table_of_.size());
-    std::vector<Feature> features(table_of_.size());
-    for (int f = 0; f < int(features.size()); ++f) {
-      Feature& feature = features[f];
-      const Array<T> by_key = in.Input<T>(name, f);
-      feature.*member = by_key.data;
-      feature.table = table_of_[f];
-      feature.count = feature.bags = by_key.size;
-      feature.bag_size = 1;
-      Expect(0 <= feature.table && feature.table < tables());
-      if (!bag_sizes_.empty()) AddBags(in, f, feature);
-    }
+  Features Requested(const Invocation& in, const char* name, T* Feature::* member) const {
+    Features features(in, layout_, name, member);
+    if (!combiners_.empty()) features.AddBags(combiners_);
     return features;
-  }
-
-  void AllocateVectors(const Invocation& in, std::vector<Feature>& features) const {
-    for (int f = 0; f < int(features.size()); ++f) {
-      features[f].vectors = in.Output<float>("vectors", {features[f].bags, widths_[features[f].table]}, f);
-    }
-  }
-
-  void AllocateRows(const Invocation& in, std::vector<Feature>& features) const {
-    for (int f = 0; f < int(features.size()); ++f)
-      features[f].rows = in.Output<int64_t>("rows", {features[f].count}, f);
-  }
-
-  void AddGradients(const Invocation& in, std::vector<Feature>& features) const {
-    for (int f = 0; f < int(features.size()); ++f) {
-      const Array<float> gradient = in.Input<float>("gradients", f);
-      Expect(gradient.size == features[f].bags * widths_[features[f].table]);
-      features[f].vectors = gradient.data;
-    }
   }
 
   static Segments SegmentsOf(const Invocation& in, const std::vector<int64_t>& widths, int i = 0) {
@@ -78,22 +46,34 @@ class LookupOp : public CoreOp {
     return Segments(counts, workers, widths);
   }
 
+  // The inputs `keys` and `found` of an exchange. `rows` may be null.
+  std::vector<Feature> ReceivedAndFound(const Invocation& in, int64_t* rows) const {
+    const Segments segments = SegmentsOf(in, widths_);
+    const Array<int64_t> keys = in.Input<int64_t>("keys"), found = in.Input<int64_t>("found");
+    Expect(keys.size == segments.keys && found.size == segments.keys);
+    std::vector<Feature> features;
+    Received{keys.data, found.data, rows, nullptr}.AppendTo(features, segments);
+    return features;
+  }
+
+  void Claim(Invocation& in, const std::vector<Feature>& features) const {
+    const Batch batch = BatchOf(features);
+    in.Run(in.core.claim, in.Shards(Access::kChange, widths_).data(), &batch,
+           in.Output<float>("refusals", {tables(), kRefusals}));
+  }
+
+  void Discard(Invocation& in, const std::vector<Feature>& features) const {
+    const std::vector<Shard*> shards = in.Shards(Access::kChange, widths_);
+    for (const Feature& feature : features) {
+      if (in.Grows(feature.table))
+        in.Run(in.core.erase, shards[feature.table], feature.keys, feature.found, feature.count);
+    }
+  }
+
   const std::vector<int64_t> widths_;
 
  private:
-  void AddBags(const Invocation& in, int f, Feature& feature) const {
-    Expect(bag_sizes_.size() == table_of_.size() && combiners_.size() == table_of_.size());
-    const Array<int64_t> splits = in.Input<int64_t>("splits", f);
-    const Array<float> weights = in.Input<float>("weights", f);
-    feature.combiner = combiners_[f];
-    feature.bag_size = bag_sizes_[f];
-    Expect((feature.bag_size > 0 || splits.size > 0) && (!weights.size || weights.size == feature.count));
-    feature.bags = feature.bag_size > 0 ? feature.count / feature.bag_size : splits.size - 1;
-    feature.splits = feature.bag_size > 0 ? nullptr : splits.data;
-    feature.weights = weights.size ? weights.data : nullptr;
-  }
-
-  const std::vector<int64_t> table_of_, bag_sizes_;
+  const RequestLayout layout_;
   std::vector<Combiner> combiners_;
 };
 
@@ -106,13 +86,11 @@ struct RouteOp : LookupOp {
   }
 
   void Invoke(Invocation& in) const override {
-    std::vector<Feature> features = Features(in, "keys", &Feature::keys);
+    Features features = Requested(in, "keys", &Feature::keys);
+    features.Allocate("positions", &Feature::positions);
     int64_t keys = 0;
-    for (int f = 0; f < int(features.size()); ++f) {
-      features[f].positions = in.Output<int32_t>("positions", {features[f].count}, f);
-      keys += features[f].count;
-    }
-    const Batch batch = BatchOf(features);
+    for (const Feature& feature : features.all) keys += feature.count;
+    const Batch batch = BatchOf(features.all);
     in.Run(in.core.route, specs.data(), &batch, in.Output<int64_t>("distinct", {keys}),
            in.Output<int64_t>("counts", {specs[0].workers, tables()}), in.Output<int64_t>("bounds", {tables(), 2}));
   }
@@ -124,9 +102,9 @@ struct ExpandOp : LookupOp {
   using LookupOp::LookupOp;
 
   void Invoke(Invocation& in) const override {
-    std::vector<Feature> features = Features(in, "positions", &Feature::positions);
-    AllocateVectors(in, features);
-    const Batch batch = BatchOf(features);
+    Features features = Requested(in, "positions", &Feature::positions);
+    features.AllocateVectors();
+    const Batch batch = BatchOf(features.all);
     const Array<float> reply = in.Input<float>("reply");
     in.Run(in.core.expand, Specs(1).data(), &batch, reply.data, reply.size);
   }
@@ -137,41 +115,23 @@ struct CollapseOp : LookupOp {
   static constexpr auto kOnHost = {"host_counts"};
 
   void Invoke(Invocation& in) const override {
-    std::vector<Feature> features = Features(in, "positions", &Feature::positions);
-    AddGradients(in, features);
-    const Batch batch = BatchOf(features);
+    Features features = Requested(in, "positions", &Feature::positions);
+    features.ReadGradients();
+    const Batch batch = BatchOf(features.all);
     float* const sums = in.Output<float>("sums", {SegmentsOf(in, widths_).floats});
     in.Run(in.core.collapse, Specs(in.ShapeOf("host_counts").first).data(), &batch,
            in.HostInput<int64_t>("host_counts").data, sums);
   }
 };
 
-// An exchanged buffer's arrays; an op leaves out those that it does not use.
-struct Received {
-  // Adds a feature for each segment that has keys. tables[i] is the table of the counts' column i.
-  void AppendTo(std::vector<Feature>& features, const Segments& segments, const int64_t* tables = nullptr) const {
-    const auto at = [](auto* array, int64_t offset) { return array ? array + offset : nullptr; };
-    for (const Segment& segment : segments.all) {
-      if (!segment.count) continue;
-      Feature& feature = features.emplace_back();
-      feature.table = tables ? tables[segment.table] : segment.table;
-      feature.count = feature.bags = segment.count;
-      feature.bag_size = feature.distinct = 1;
-      feature.keys = at(keys, segment.first_key);
-      feature.found = at(found, segment.first_key);
-      feature.rows = at(rows, segment.first_key);
-      feature.vectors = at(vectors, segment.first_float);
-    }
-  }
-
-  const int64_t *keys, *found;
-  int64_t* rows;
-  float* vectors;
+// An owner's op on the keys that workers have sent.
+struct ReceivedOp : LookupOp {
+  using LookupOp::LookupOp;
+  static constexpr auto kOnHost = {"shard_group", "shard_order", "host_counts"};
 };
 
-struct ServeOp : LookupOp {
-  using LookupOp::LookupOp;
-  static constexpr auto kOnHost = {"shards", "host_counts"};
+struct ServeOp : ReceivedOp {
+  using ReceivedOp::ReceivedOp;
 
   void Invoke(Invocation& in) const override {
     const Segments segments = SegmentsOf(in, widths_);
@@ -181,77 +141,77 @@ struct ServeOp : LookupOp {
     Received{keys.data, nullptr, in.Output<int64_t>("rows", {keys.size}), in.Output<float>("reply", {segments.floats})}
         .AppendTo(features, segments);
     const Batch batch = BatchOf(features);
-    in.Run(in.core.lookup, in.Shards("shards", Access::kRead, widths_).data(), &batch, nullptr);
+    in.Run(in.core.lookup, in.Shards(Access::kRead, widths_).data(), &batch, nullptr);
   }
 };
 
-struct ClaimOp : LookupOp {
-  using LookupOp::LookupOp;
-  static constexpr auto kOnHost = {"shards", "host_counts"};
+struct ClaimOp : ReceivedOp {
+  using ReceivedOp::ReceivedOp;
 
   void Invoke(Invocation& in) const override {
-    const Segments segments = SegmentsOf(in, widths_);
-    const Array<int64_t> keys = in.Input<int64_t>("keys"), found = in.Input<int64_t>("found");
-    Expect(keys.size == segments.keys && found.size == segments.keys);
-    std::vector<Feature> features;
-    Received{keys.data, found.data, in.Output<int64_t>("rows", {keys.size}), nullptr}.AppendTo(features, segments);
-    const Batch batch = BatchOf(features);
-    in.Run(in.core.claim, in.Shards("shards", Access::kChange, widths_).data(), &batch,
-           in.Output<float>("refusals", {tables(), kRefusals}));
+    Claim(in, ReceivedAndFound(in, in.Output<int64_t>("rows", {in.Input<int64_t>("keys").size})));
   }
 };
 
-struct LocalLookupOp : LookupOp {
+struct DiscardOp : ReceivedOp {
+  using ReceivedOp::ReceivedOp;
+
+  void Invoke(Invocation& in) const override { Discard(in, ReceivedAndFound(in, nullptr)); }
+};
+
+// A lone worker's op on its own requests.
+struct LocalOp : LookupOp {
   using LookupOp::LookupOp;
-  static constexpr auto kOnHost = {"shards"};
+  static constexpr auto kOnHost = {"shard_group", "shard_order"};
+};
+
+struct LocalLookupOp : LocalOp {
+  using LocalOp::LocalOp;
 
   void Invoke(Invocation& in) const override {
-    std::vector<Feature> features = Features(in, "keys", &Feature::keys);
-    AllocateVectors(in, features);
-    AllocateRows(in, features);
-    const Batch batch = BatchOf(features);
-    in.Run(in.core.lookup, in.Shards("shards", Access::kRead, widths_).data(), &batch,
+    Features features = Requested(in, "keys", &Feature::keys);
+    features.AllocateVectors();
+    features.Allocate("rows", &Feature::rows);
+    const Batch batch = BatchOf(features.all);
+    in.Run(in.core.lookup, in.Shards(Access::kRead, widths_).data(), &batch,
            in.Output<int64_t>("bounds", {tables(), 2}));
   }
 };
 
-struct LocalClaimOp : LookupOp {
-  using LookupOp::LookupOp;
-  static constexpr auto kOnHost = {"shards"};
+struct LocalClaimOp : LocalOp {
+  using LocalOp::LocalOp;
 
   void Invoke(Invocation& in) const override {
-    std::vector<Feature> features = Features(in, "keys", &Feature::keys);
-    for (int f = 0; f < int(features.size()); ++f) {
-      const Array<int64_t> found = in.Input<int64_t>("found", f);
-      Expect(found.size == features[f].count);
-      features[f].found = found.data;
-    }
-    AllocateRows(in, features);
-    const Batch batch = BatchOf(features);
-    in.Run(in.core.claim, in.Shards("shards", Access::kChange, widths_).data(), &batch,
-           in.Output<float>("refusals", {tables(), kRefusals}));
+    Features features = Requested(in, "keys", &Feature::keys);
+    features.Read("found", &Feature::found);
+    features.Allocate("rows", &Feature::rows);
+    Claim(in, features.all);
   }
 };
 
-struct UpdateOp : LookupOp {
-  static constexpr auto kOnHost = {"shards", "host_counts"};
-
-  explicit UpdateOp(OpKernelConstruction* ctx)
-      : LookupOp(ctx), rules(Attribute<std::vector<std::string>>(ctx, "rules")), members(Attribute(ctx, "members")) {}
+struct LocalDiscardOp : LocalOp {
+  using LocalOp::LocalOp;
 
   void Invoke(Invocation& in) const override {
-    std::vector<Feature> features = Features(in, "rows", &Feature::rows);
-    AddGradients(in, features);
-    AddReceived(in, features);
-    Expect(rules.size() == widths_.size());
-    std::vector<Optimizer> optimizers;
-    for (int t = 0; t < tables(); ++t) {
-      const Array<float> settings = in.Input<float>("settings", t);
-      Expect(settings.size == sizeof(Step) / sizeof(float));
-      optimizers.push_back({rules[t].c_str(), settings.data});
-    }
-    const Batch batch = BatchOf(features);
-    in.Run(in.core.update, in.Shards("shards", Access::kChange, widths_).data(), optimizers.data(), &batch);
+    Features features = Requested(in, "keys", &Feature::keys);
+    features.Read("found", &Feature::found);
+    Discard(in, features.all);
+  }
+};
+
+struct UpdateOp : ReceivedOp {
+  explicit UpdateOp(OpKernelConstruction* ctx)
+      : ReceivedOp(ctx), rule(Attribute<std::string>(ctx, "rule")), members(Attribute(ctx, "members")) {}
+
+  void Invoke(Invocation& in) const override {
+    Features features = Requested(in, "rows", &Feature::rows);
+    features.ReadGradients();
+    AddReceived(in, features.all);
+    const Array<float> settings = in.Input<float>("settings");
+    Expect(settings.size == sizeof(Step) / sizeof(float));
+    const std::vector<Optimizer> optimizers(tables(), {rule.c_str(), settings.data});
+    const Batch batch = BatchOf(features.all);
+    in.Run(in.core.update, in.Shards(Access::kChange, widths_).data(), optimizers.data(), &batch);
   }
 
   void AddReceived(const Invocation& in, std::vector<Feature>& features) const {
@@ -271,7 +231,7 @@ struct UpdateOp : LookupOp {
     }
   }
 
-  const std::vector<std::string> rules;
+  const std::string rule;
   const std::vector<int64_t> members;
 };
 
@@ -279,7 +239,7 @@ struct BagFactorsOp : LookupOp {
   using LookupOp::LookupOp;
 
   void Invoke(Invocation& in) const override {
-    const std::vector<Feature> features = Features(in, "keys", &Feature::keys);
+    const std::vector<Feature> features = Requested(in, "keys", &Feature::keys).all;
     Expect(features.size() == 1);
     in.Run(in.core.bag_factors, &features[0], in.Output<float>("factors", {features[0].bags}));
   }

@@ -27,6 +27,8 @@ inline bool RegisterKernels(const char* device, const char* core) {
   DD_REGISTER(Read);
   DD_REGISTER(Write);
   DD_REGISTER(Erase);
+  DD_REGISTER(Group);
+  DD_REGISTER(UnpackKeys);
   DD_REGISTER(Route);
   DD_REGISTER(Expand);
   DD_REGISTER(Collapse);
@@ -34,7 +36,10 @@ inline bool RegisterKernels(const char* device, const char* core) {
   DD_REGISTER(Claim);
   DD_REGISTER(LocalLookup);
   DD_REGISTER(LocalClaim);
+  DD_REGISTER(Discard);
+  DD_REGISTER(LocalDiscard);
   DD_REGISTER(Update);
+  DD_REGISTER(Probe);
   DD_REGISTER(BagFactors);
   DD_REGISTER(Narrow);
   DD_REGISTER(Widen);

@@ -1,4 +1,4 @@
-// The ops on a single shard.
+// The ops on a single shard, and the one that makes a group of shards.
 #pragma once
 
 #include "invocation.h"
@@ -15,12 +15,20 @@ struct CreateOp : CoreOp {
     Expect(count == 8 && unit.size == 1);
     const TableSpec spec{fields[0], fields[1], fields[2], fields[3], fields[4],
                          fields[5], fields[6], fields[7], *unit.data};
-    Tensor* handle;
-    Check(in.ctx->allocate_output(0, {}, &handle));
     Shard* shard;
     in.Run(in.core.create, &spec, &shard);
-    handle->scalar<tensorflow::ResourceHandle>()() = tensorflow::ResourceHandle::MakeRefCountingHandle(
-        new ShardResource(in.core, shard, spec.width), in.ctx->device()->name());
+    in.OutputHandle(new ShardResource(in.core, shard, spec));
+  }
+};
+
+struct GroupOp : CoreOp {
+  using CoreOp::CoreOp;
+  static constexpr auto kOnHost = {"shards", "shard_group"};
+
+  void Invoke(Invocation& in) const override {
+    std::vector<Reference<ShardResource>> members;
+    for (int i = 0; i < in.Count("shards"); ++i) members.push_back(in.Resource<ShardResource>("shards", i));
+    in.OutputHandle(new ShardGroup(std::move(members)));
   }
 };
 
@@ -96,7 +104,7 @@ struct EraseOp : CoreOp {
 
   void Invoke(Invocation& in) const override {
     const Array<int64_t> keys = in.Input<int64_t>("keys");
-    in.Run(in.core.erase, in.OnlyShard(Access::kChange), keys.data, keys.size);
+    in.Run(in.core.erase, in.OnlyShard(Access::kChange), keys.data, nullptr, keys.size);
   }
 };
 

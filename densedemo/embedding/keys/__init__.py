@@ -1,0 +1,1 @@
+"""How keys get to their owners, in their own step or a step early."""

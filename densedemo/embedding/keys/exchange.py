@@ -1,0 +1,92 @@
+"""The exchange of keys: each worker sends every owner a header, and then the keys that it announces.
+
+A header has the sender's counts for that owner alone, so that what a worker sends and receives grows
+no faster than the number of workers. The rest of it is the same for all owners: the sender's longest
+runs, and what shows bad input.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from densedemo.comm import int64_ops
+from densedemo.comm.base import Arrival, Communicator, Splits
+from densedemo.embedding import checks
+from densedemo.embedding.kernels.interface import Route
+from densedemo.embedding.request import AnyRequest, tables_in
+
+
+class Headers(NamedTuple):
+    """Matrices in host memory, with a row for each worker."""
+
+    sent: tf.Tensor
+    received: tf.Tensor
+
+
+@dataclass(frozen=True)
+class ExchangedKeys:
+    route: Route  # from this worker's requests to its distinct keys, and back
+    requests: Sequence[AnyRequest]
+    sent_counts: tf.Tensor  # [owner, table]
+    received_counts: tf.Tensor  # [sender, table]
+    received_keys: tf.Tensor
+    float_splits: Splits  # of the gradients
+
+
+class KeyExchange:
+    """For one lookup's requests, or for others that are like them but for their keys."""
+
+    def __init__(self, comm: Communicator, requests: Sequence[AnyRequest]) -> None:
+        self.comm, self.requests, self._tables = comm, requests, tables_in(requests)
+        self._widths = [table.width for table in self._tables]
+
+    def write_headers(self, route: Route) -> tf.Tensor:
+        """This is the one time that a lookup waits for a GPU."""
+        workers, flags = self.comm.size, checks.misfit_flags(self.requests)
+        words = tf.concat([tf.reshape(t, [-1]) for t in (route.counts, route.bounds, *flags)], 0)
+        with self.comm.on_host():
+            tables = len(self._tables)
+            counts, rest = int64_ops.split(words, [workers * tables, 2 * tables + len(flags)], 2)
+            counts = tf.reshape(counts, [workers, tables])
+            longest = tf.reduce_max([self._keys_in(counts), self._floats_in(counts)], axis=1)
+            for_all = tf.concat([longest, rest], axis=0)
+            return tf.concat([counts, tf.broadcast_to(for_all, [workers, *for_all.shape])], axis=1)
+
+    def report_bad_input(self, headers: Headers) -> list[Any]:
+        """All workers find the same. Returns the ops that raise, unless checks are being collected."""
+        tables = len(self._tables)
+        with self.comm.on_host():
+            verdicts = headers.received[:, tables + 2 :]
+            bounds = tf.reshape(verdicts[:, : 2 * tables], [-1, tables, 2])
+            guards = checks.report_keys_outside(self._tables, bounds)
+            return guards + checks.report_misfits(self.requests, verdicts[:, 2 * tables :])
+
+    def outgoing_keys(self, route: Route, headers: Headers) -> tuple[tf.Tensor, Splits]:
+        """The arguments of the all-to-all."""
+        with self.comm.on_host():
+            sent, received, longest = self._read(headers)
+            splits = Splits(self._keys_in(sent), self._keys_in(received), longest[0])
+        return route.keys(sent), splits
+
+    def start_headers(self, sent: tf.Tensor) -> Arrival:
+        return self.comm.start_exchange_of_rows(sent)
+
+    def result(self, route: Route, headers: Headers, keys: tf.Tensor) -> ExchangedKeys:
+        with self.comm.on_host():
+            sent, received, longest = self._read(headers)
+            floats = Splits(self._floats_in(sent), self._floats_in(received), longest[1])
+        return ExchangedKeys(route, self.requests, sent, received, keys, floats)
+
+    def _read(self, headers: Headers) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The counts sent and received, and the job's longest runs of keys and of floats."""
+        tables = len(self._tables)
+        longest = tf.reduce_max(headers.received[:, tables : tables + 2], axis=0)
+        return headers.sent[:, :tables], headers.received[:, :tables], longest
+
+    def _keys_in(self, counts: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(counts, axis=1)
+
+    def _floats_in(self, counts: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(counts * self._widths, axis=1)

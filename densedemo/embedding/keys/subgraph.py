@@ -1,0 +1,40 @@
+"""Copies the part of a graph that computes some tensors, so that it can run on other inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    definition: tf.compat.v1.GraphDef
+    inputs: dict[str, int]  # by name, the places of those that it uses
+    outputs: list[str]
+
+    @classmethod
+    def between(
+        cls, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
+    ) -> "Subgraph | None":
+        """None unless the outputs follow from these placeholders alone: no weight, no random number."""
+        graph, given = inputs[0].graph, {tensor.op: i for i, tensor in enumerate(inputs)}
+        if any(getattr(tensor, "graph", None) is not graph for tensor in outputs):
+            return None
+        found, todo = set(), [tensor.op for tensor in outputs]
+        while todo:
+            if (op := todo.pop()) in found:
+                continue
+            if op.op_def.is_stateful or (op.type == "Placeholder" and op not in given):
+                return None
+            found.add(op)
+            todo += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+        whole = graph.as_graph_def()
+        nodes = [op.node_def for op in graph.get_operations() if op in found]
+        definition = type(whole)(node=nodes, library=whole.library, versions=whole.versions)
+        used = {inputs[i].name: i for op, i in given.items() if op in found}
+        return cls(definition, used, [tensor.name for tensor in outputs])
+
+    def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Adds the copy to the graph that is being traced."""
+        feeds = {name: inputs[i] for name, i in self.inputs.items()}
+        return list(tf.graph_util.import_graph_def(self.definition, feeds, self.outputs))

@@ -22,7 +22,10 @@ struct Addends {
 template <typename Width>
 inline void AddRange(const Addends in, int64_t begin, int64_t end, Width width, float* sums) {
   for (int64_t i = begin; i < end; ++i) {
-    if (width >= 16 && i + kAhead < end) PrefetchRow(sums + in.offsets[i + kAhead], width);
+    if (width >= 16 && i + kAhead < end) {
+      PrefetchRow(sums + in.offsets[i + kAhead], width);
+      if (in.pitch > width) PrefetchRow(in.Source(i + kAhead), width);
+    }
     AddRow(sums + in.offsets[i], in.Source(i), in.Weight(i), width);
   }
 }
@@ -58,7 +61,7 @@ inline void SumRows(const Threads& threads, const std::vector<Addends>& inputs, 
 
   // Many inputs to few rows: a fixed number of runs of the input each get sums of their own.
   constexpr int kRuns = 16;
-  if (floats >= std::max(size, kGrain / 4) * 4 * kRuns) {
+  if (floats >= std::max<int64_t>(size, 8192) * 4 * kRuns) {
     std::vector<float> partial(kRuns * size);
     threads.Ranges(kRuns, floats / kRuns, [&](int64_t first, int64_t last) {
       WithWidth(row_width, [&](auto width) {

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "shard.h"
+#include "tiles.h"
 
 namespace densedemo {
 
@@ -14,80 +15,132 @@ inline void RequireWellFormed(const Feature& feature) {
   }
 }
 
-// stored(i) is where the vector of key i lies. Where it gives null, compute(i, room) writes the vector.
-template <typename Stored, typename Compute>
-inline void Gather(const Threads& threads, const Feature& feature, int64_t row_width, Stored stored, Compute compute) {
-  if (!feature.bags) return;
-  RequireWellFormed(feature);
-  const int64_t cost = std::max(feature.count, feature.bags) * row_width / feature.bags;
-  threads.Ranges(feature.bags, cost, [&](int64_t begin, int64_t end) {
-    std::vector<float> spare(row_width);
-    WithWidth(row_width, [=, room = spare.data()](auto width) {
-      const int64_t pitch = PitchOf(feature, width);
-      const auto vector = [&](int64_t i) -> const float* {
-        if (i + kAhead < feature.count) {
-          if (const float* next = stored(i + kAhead)) PrefetchRow(next, width);
-        }
-        if (const float* row = stored(i)) return row;
-        compute(i, room);
-        return room;
-      };
-      if (!IsPooled(feature)) {
-        for (int64_t i = begin; i < end; ++i) CopyRow(feature.vectors + i * pitch, vector(i), width);
-        return;
-      }
-      for (int64_t number = begin; number < end; ++number) {
-        const Bag bag = BagAt(feature, number);
-        float* sum = feature.vectors + number * pitch;
-        std::fill_n(sum, int(width), 0.0f);
-        for (int64_t i = bag.begin; i < bag.end; ++i) AddRow(sum, vector(i), WeightAt(feature, i), width);
-        if (feature.combiner != Combiner::kSum) ScaleRow(sum, FactorOf(feature, bag), width);
-      }
+// A source says where the vector of a feature's key lies, or else writes it into `room`.
+struct FromReply {
+  const float* Stored(int64_t i) const {
+    const float* vector = reply + feature->positions[i];
+    if (!vector) __builtin_unreachable();  // spares the narrow rows' loop a test
+    return vector;
+  }
+  void Compute(int64_t, float*) const {}
+
+  const Feature* feature;
+  int64_t width;
+  const float* reply;
+};
+
+struct FromShard {
+  const float* Stored(int64_t i) const { return rows[i] == kNoRow ? nullptr : values + rows[i] * width; }
+  __attribute__((noinline)) void Compute(int64_t i, float* room) const {
+    WriteInitialRow(*table, feature->keys[i], room);
+  }
+
+  const Feature* feature;
+  int64_t width;
+  const TableSpec* table;
+  const int64_t* rows;
+  const float* values;
+};
+
+template <typename Source, typename Width>
+inline void GatherBags(const Source source, int64_t begin, int64_t end, Width width, float* room) {
+  const Feature feature = *source.feature;
+  const int64_t pitch = PitchOf(feature, width);
+  const auto vector = [&](int64_t i) -> const float* {
+    if (i + kAhead < feature.count) {
+      if (const float* next = source.Stored(i + kAhead)) PrefetchRow(next, width);
+    }
+    if (const float* row = source.Stored(i)) return row;
+    source.Compute(i, room);
+    return room;
+  };
+  if (!IsPooled(feature)) {
+    for (int64_t i = begin; i < end; ++i) {
+      if (pitch > width && i + kAhead < feature.bags) PrefetchRow(feature.vectors + (i + kAhead) * pitch, width);
+      CopyRow(feature.vectors + i * pitch, vector(i), width);
+    }
+    return;
+  }
+  for (int64_t number = begin; number < end; ++number) {
+    const Bag bag = BagAt(feature, number);
+    float in_registers[std::max(kKnownWidth<Width>, 1)];
+    float* const output = feature.vectors + number * pitch;
+    float* const sum = kKnownWidth<Width> ? in_registers : output;
+    for (int j = 0; j < width; ++j) sum[j] = 0;
+    for (int64_t i = bag.begin; i < bag.end; ++i) AddRow(sum, vector(i), WeightAt(feature, i), width);
+    const float factor = FactorOf(feature, bag);
+    for (int j = 0; j < width; ++j) output[j] = sum[j] * factor;
+  }
+}
+
+// Features with as many bags each go together, and threads divide their bags.
+template <typename Source>
+inline void Gather(const Threads& all, std::vector<Source> sources) {
+  std::stable_sort(sources.begin(), sources.end(),
+                   [](const Source& a, const Source& b) { return a.feature->bags < b.feature->bags; });
+  std::vector<std::vector<Source>> groups;
+  std::vector<int64_t> work;
+  int64_t widest = 0;
+  for (const Source& source : sources) {
+    const Feature& feature = *source.feature;
+    RequireWellFormed(feature);
+    if (!feature.bags) continue;
+    if (groups.empty() || groups.back()[0].feature->bags != feature.bags) groups.emplace_back(), work.push_back(0);
+    groups.back().push_back(source);
+    work.back() += std::max(feature.count, feature.bags) * source.width;
+    widest = std::max(widest, source.width);
+  }
+  all.Tasks(work, [&](int g, const Threads& threads) {
+    const int64_t bags = groups[g][0].feature->bags;
+    threads.Ranges(bags, work[g] / bags, [&](int64_t begin, int64_t end) {
+      std::vector<float> room(widest);
+      ForTiles(groups[g], begin, end, [&](const Source& source, int64_t first, int64_t last) {
+        WithWidth(source.width, [&](auto width) { GatherBags(source, first, last, width, room.data()); });
+      });
     });
   });
 }
 
 inline void Expand(const Threads& all, const TableSpec* tables, const FeaturesByTable& batch, const float* reply) {
-  std::vector<Feature> features;
-  std::vector<int64_t> work;
-  for (const std::vector<Feature>& of_table : batch.features) {
-    for (const Feature& feature : of_table) {
-      features.push_back(feature);
-      work.push_back(std::max(feature.count, feature.bags) * tables[feature.table].width);
-    }
+  std::vector<FromReply> sources;
+  for (const std::vector<Feature>& features : batch.features) {
+    for (const Feature& feature : features) sources.push_back({&feature, tables[feature.table].width, reply});
   }
-  all.Tasks(work, [&](int f, const Threads& threads) {
-    const auto stored = [reply, positions = features[f].positions](int64_t i) {
-      const float* vector = reply + positions[i];
-      if (!vector) __builtin_unreachable();  // spares the narrow rows' loop a test
-      return vector;
-    };
-    Gather(threads, features[f], tables[features[f].table].width, stored, [](int64_t, float*) {});
-  });
+  Gather(all, std::move(sources));
 }
 
-inline void Lookup(const Threads& all, Shard* const* shards, const FeaturesByTable& batch, int64_t* bounds) {
-  all.Tasks(WorkOf(batch, shards), [&](int t, const Threads& threads) {
+inline void FindRows(const Threads& all, Shard* const* shards, const FeaturesByTable& batch, int64_t* bounds) {
+  std::vector<int64_t> work;
+  const auto cost = [&](int t) { return Grows(shards[t]->spec) ? 16 : 2; };
+  for (int t = 0; t < batch.tables(); ++t) work.push_back(batch.keys[t] * cost(t));
+  all.Tasks(work, [&](int t, const Threads& threads) {
     const Shard& shard = *shards[t];
     std::mutex mutex;
     int64_t low = INT64_MAX, high = INT64_MIN;
     for (const Feature& feature : batch.features[t]) {
-      threads.Ranges(feature.count, Grows(shard.spec) ? 8 : 1, [&](int64_t begin, int64_t end) {
-        shard.FindAll(feature.keys + begin, end - begin, feature.rows + begin);
-        for (int64_t i = begin; !Grows(shard.spec) && i < end; ++i) {
-          if (feature.rows[i] != kNoRow) continue;
-          const std::lock_guard<std::mutex> lock(mutex);
-          low = std::min(low, feature.keys[i]);
-          high = std::max(high, feature.keys[i]);
+      threads.Ranges(feature.count, cost(t), [&](int64_t begin, int64_t end) {
+        const bool found_all = shard.FindAll(feature.keys + begin, end - begin, feature.rows + begin);
+        if (found_all || Grows(shard.spec)) return;
+        const std::lock_guard<std::mutex> lock(mutex);
+        for (int64_t i = begin; i < end; ++i) {
+          if (feature.rows[i] == kNoRow) low = std::min(low, feature.keys[i]), high = std::max(high, feature.keys[i]);
         }
       });
-      const auto stored = [rows = feature.rows, values = shard.store.values.Row(0), width = shard.spec.width](
-                              int64_t i) { return rows[i] == kNoRow ? nullptr : values + rows[i] * width; };
-      Gather(threads, feature, shard.spec.width, stored,
-             [&](int64_t i, float* room) { WriteInitialRow(shard.spec, feature.keys[i], room); });
     }
     if (bounds) bounds[2 * t] = low, bounds[2 * t + 1] = high;
   });
+}
+
+inline void Lookup(const Threads& all, Shard* const* shards, const FeaturesByTable& batch, int64_t* bounds) {
+  FindRows(all, shards, batch, bounds);
+  std::vector<FromShard> sources;
+  for (const std::vector<Feature>& features : batch.features) {
+    for (const Feature& feature : features) {
+      const Shard& shard = *shards[feature.table];
+      sources.push_back({&feature, shard.spec.width, &shard.spec, feature.rows, shard.store.values.Row(0)});
+    }
+  }
+  Gather(all, std::move(sources));
 }
 
 inline void BagFactors(const Threads&, const Feature& feature, float* factors) {
@@ -97,7 +150,7 @@ inline void BagFactors(const Threads&, const Feature& feature, float* factors) {
 
 // Calls body(key, its bag, what the bag's gradient is multiplied by for this key).
 template <typename Body>
-inline void ForEachKey(const Feature& feature, Body body) {
+__attribute__((always_inline)) inline void ForEachKey(const Feature& feature, Body body) {
   if (!IsPooled(feature)) {
     for (int64_t i = 0; i < feature.count; ++i) body(i, i, 1.0f);
     return;

@@ -10,8 +10,8 @@ namespace densedemo {
 template <typename Body>
 inline void ForSamples(const Threads& threads, const VectorList& in, Body body) {
   threads.Ranges(in.samples, in.count * in.count * in.width / 8 + 1, [&](int64_t begin, int64_t end) {
-    std::vector<float> room(in.count * in.width + 16);
-    float* near = room.data() + (-reinterpret_cast<uintptr_t>(room.data()) % 64) / sizeof(float);
+    AlignedFloats room(in.count * in.width);
+    float* near = room.data();
     WithWidth(in.width, [&](auto width) {
       for (int64_t s = begin; s < end; ++s) {
         for (int i = 0; i < in.count; ++i) {
@@ -23,27 +23,6 @@ inline void ForSamples(const Threads& threads, const VectorList& in, Body body) 
       }
     });
   });
-}
-
-// One register of floats. GCC would keep a wider vector type on the stack, at several times the cost.
-#if defined(__AVX512F__)
-constexpr int kLanes = 16;
-#elif defined(__AVX__)
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
-#endif
-using Lanes = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-
-inline Lanes LoadLanes(const float* from) { return *reinterpret_cast<const Lanes*>(from); }
-
-inline float SumOfLanes(Lanes lanes) {
-  using Quarter = float __attribute__((vector_size(16)));
-  Quarter quarters[kLanes / 4];
-  std::memcpy(quarters, &lanes, sizeof(lanes));
-  Quarter sum = quarters[0];
-  for (int i = 1; i < kLanes / 4; ++i) sum += quarters[i];
-  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
 // The dot products of `a` with kCount vectors that lie side by side from `b` on.

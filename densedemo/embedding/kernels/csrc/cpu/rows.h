@@ -4,10 +4,11 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <vector>
 
 namespace densedemo {
 
-constexpr int64_t kAhead = 16;  // items between a prefetch and its use
+constexpr int64_t kAhead = 32;  // items between a prefetch and its use
 
 // Calls body(width), with a compile-time width where it is a common one, so that loops unroll.
 template <typename Body>
@@ -19,12 +20,20 @@ inline void WithWidth(int64_t width, Body body) {
       return body(std::integral_constant<int, 8>());
     case 16:
       return body(std::integral_constant<int, 16>());
+    case 32:
+      return body(std::integral_constant<int, 32>());
     case 64:
       return body(std::integral_constant<int, 64>());
     default:
       return body(int(width));
   }
 }
+
+// The width, if it is known at compile time; or else 0.
+template <typename Width>
+constexpr int kKnownWidth = 0;
+template <int kWidth>
+constexpr int kKnownWidth<std::integral_constant<int, kWidth>> = kWidth;
 
 template <typename Width>
 inline void CopyRow(float* __restrict to, const float* __restrict from, Width width) {
@@ -41,10 +50,54 @@ inline void ScaleRow(float* row, float factor, Width width) {
   for (int j = 0; j < width; ++j) row[j] *= factor;
 }
 
+// One register of floats. GCC would keep a wider vector type on the stack, at several times the cost.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+using Lanes = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+
+inline Lanes LoadLanes(const float* from) { return *reinterpret_cast<const Lanes*>(from); }
+
+inline float SumOfLanes(Lanes lanes) {
+  using Quarter = float __attribute__((vector_size(16)));
+  Quarter quarters[kLanes / 4];
+  std::memcpy(quarters, &lanes, sizeof(lanes));
+  Quarter sum = quarters[0];
+  for (int i = 1; i < kLanes / 4; ++i) sum += quarters[i];
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+template <typename Width>
+__attribute__((always_inline)) inline float SumOfSquares(const float* row, float scale, Width width) {
+  Lanes lanes = {};
+  int j = 0;
+  for (; j + kLanes <= width; j += kLanes) lanes += (scale * LoadLanes(row + j)) * (scale * LoadLanes(row + j));
+  float sum = j ? SumOfLanes(lanes) : 0;
+  for (; j < width; ++j) sum += (scale * row[j]) * (scale * row[j]);
+  return sum;
+}
+
+// Zeros that start on a cache line.
+class AlignedFloats {
+ public:
+  explicit AlignedFloats(size_t count) : room_(count + 16) {}
+  float* data() { return room_.data() + (-reinterpret_cast<uintptr_t>(room_.data()) % 64) / sizeof(float); }
+
+ private:
+  std::vector<float> room_;
+};
+
+// A core can wait for more lines on their way into its second-level cache than into its first.
+constexpr int kIntoSecondLevel = 2;
+
 // Inlined by force: GCC takes a function that only prefetches for one with no effect, and drops its calls.
 template <typename Width>
 __attribute__((always_inline)) inline void PrefetchRow(const float* row, Width width) {
-  for (int j = 0; j < width; j += 16) __builtin_prefetch(row + j);
+  for (int j = 0; j < width; j += 16) __builtin_prefetch(row + j, 0, kIntoSecondLevel);
 }
 
 }  // namespace densedemo

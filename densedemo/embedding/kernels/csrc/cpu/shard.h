@@ -30,15 +30,19 @@ class Shard {
 
   int64_t Find(int64_t key) const { return Grows(spec) ? index.Find(key) : FixedRowOf(spec, key); }
 
-  void FindAll(const int64_t* keys, int64_t count, int64_t* rows) const {
-    if (!Grows(spec)) {
-      std::transform(keys, keys + count, rows, [table = spec](int64_t key) { return FixedRowOf(table, key); });
-      return;
+  // Returns whether every key has a row.
+  bool FindAll(const int64_t* keys, int64_t count, int64_t* rows) const {
+    int64_t signs = 0;
+    if (Grows(spec)) {
+      for (int64_t i = 0; i < count; ++i) {
+        if (i + kAhead < count) index.Prefetch(keys[i + kAhead]);
+        signs |= rows[i] = index.Find(keys[i]);
+      }
+    } else {
+      const TableSpec table = spec;
+      for (int64_t i = 0; i < count; ++i) signs |= rows[i] = FixedRowOf(table, keys[i]);
     }
-    for (int64_t i = 0; i < count; ++i) {
-      if (i + kAhead < count) index.Prefetch(keys[i + kAhead]);
-      rows[i] = index.Find(keys[i]);
-    }
+    return signs >= 0;
   }
 
   TableSpec spec;
@@ -98,7 +102,9 @@ inline void Erase(const Threads&, Shard& shard, const int64_t* keys, const int64
 // False if the shard became full on the way.
 inline bool CreateMissingRows(Shard& shard, const Feature& feature) {
   const int64_t* keys = feature.keys;
-  for (int64_t i = 0; i < feature.count; ++i) {
+  int64_t signs = 0;
+  for (int64_t i = 0; i < feature.count; ++i) signs |= feature.rows[i] = feature.found[i];
+  for (int64_t i = 0; signs < 0 && i < feature.count; ++i) {
     if (i + kAhead < feature.count && feature.found[i + kAhead] == kNoRow) shard.index.Prefetch(keys[i + kAhead]);
     int64_t& row = feature.rows[i];
     row = feature.found[i] != kNoRow ? feature.found[i] : shard.Find(keys[i]);

@@ -13,7 +13,7 @@
 
 namespace densedemo {
 
-constexpr int64_t kGrain = 1 << 15;  // floats moved: less is not worth waking a thread for
+constexpr int64_t kGrain = 1 << 17;  // floats moved: less is not worth waking a thread for
 
 // The caller's threads, or just the calling one.
 class Threads {
@@ -47,6 +47,27 @@ class Threads {
     Each(parts, [&](int part) { task(items * part / parts, items * (part + 1) / parts); });
   }
 
+  // Calls task(begin, end) for runs of neighbouring items. Threads take them as they get free, heaviest first.
+  void Runs(const std::vector<int64_t>& work, const std::function<void(int, int)>& task) const {
+    struct Run {
+      int begin, end;
+      int64_t work;
+    };
+    const int64_t total = std::accumulate(work.begin(), work.end(), int64_t{0});
+    const int64_t enough = std::min(total / (kRunsPerThread * For(total)), kLongestRun);
+    std::vector<Run> runs;
+    for (int i = 0; i < int(work.size()); ++i) {
+      if (runs.empty() || runs.back().work + work[i] > enough) runs.push_back({i, i, 0});
+      runs.back().end = i + 1;
+      runs.back().work += work[i];
+    }
+    std::stable_sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) { return a.work > b.work; });
+    std::atomic<size_t> next{0};
+    Each(std::min<int>(For(total), std::max<int>(runs.size(), 1)), [&](int) {
+      for (size_t i; (i = next++) < runs.size();) task(runs[i].begin, runs[i].end);
+    });
+  }
+
   // Runs task(i, threads) for each i. A large task gets all threads; small ones share them.
   void Tasks(const std::vector<int64_t>& work, const std::function<void(int, const Threads&)>& task) const {
     const int64_t total = std::accumulate(work.begin(), work.end(), int64_t{0});
@@ -67,6 +88,8 @@ class Threads {
   }
 
  private:
+  static constexpr int64_t kRunsPerThread = 4, kLongestRun = 1 << 21;
+
   static void RunOnNewThreads(void*, int parts, void (*task)(void*, int), void* argument) {
     std::vector<std::thread> threads;
     for (int part = 0; part < parts; ++part) threads.emplace_back(task, argument, part);

@@ -1,176 +1,209 @@
 // Sums each row's gradients over features, workers and lookups, and steps the row once.
+//
+// A row belongs to one thread, which adds its gradients in an order that the keys alone decide.
 #pragma once
 
-#include <memory>
-
 #include "../common/rules.h"
-#include "distinct.h"
-#include "gather.h"
+#include "terms.h"
 
 namespace densedemo {
 
-// A table's gradients, grouped by row and otherwise in the order of the keys.
-struct GradientsByRow {
-  GradientsByRow(const Threads& threads, const std::vector<Feature>& features, int64_t keys, int64_t width)
-      : sources(new const float*[keys]),
-        factors(std::any_of(features.begin(), features.end(), ScalesGradients) ? new float[keys] : nullptr) {
-    const std::unique_ptr<int32_t[]> groups(new int32_t[keys]);
-    DistinctKeys distinct;
-    int32_t* next = groups.get();
-    for (const Feature& feature : features) {
-      distinct.Add({feature.rows, next, feature.count});
-      next += feature.count;
-    }
-    distinct.Find(threads);
-    for (size_t i = 0; i < distinct.keys.size(); ++i) distinct.Place(i, int32_t(i));
-    distinct.WritePositions(threads);
-    rows = std::move(distinct.keys);
-
-    // A counting sort, which leaves each group's start one place further down than it counted it.
-    starts.resize(rows.size() + 2);
-    for (int64_t i = 0; i < keys; ++i) ++starts[groups[i] + 2];
-    std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    next = groups.get();
-    for (const Feature& feature : features) {
-      ForEachKey(feature, [&](int64_t i, int64_t bag, float factor) {
-        const int32_t place = starts[next[i] + 1]++;
-        sources[place] = feature.vectors + bag * PitchOf(feature, width);
-        if (factors) factors[place] = factor;
-      });
-      next += feature.count;
-    }
-  }
-
-  // The gradient of rows[i] sums sources[starts[i]] to sources[starts[i + 1] - 1], each times its factor.
-  std::vector<int64_t> rows;
-  std::vector<int32_t> starts;
-  std::unique_ptr<const float*[]> sources;
-  std::unique_ptr<float[]> factors;  // null if all are 1
+// A shard's rows under one rule. The calls are virtual so that tables of any widths can take turns.
+class Stepper {
+ public:
+  virtual ~Stepper() = default;
+  // These two take the terms of the bags before `end`.
+  virtual void StepTerms(const Feature& feature, TermRange& terms, int64_t end) const = 0;
+  virtual void AddTerms(const Feature& feature, TermRange& terms, int64_t end, float* sums) const = 0;
+  // The rows are distinct. With a pitch of 0 all have the same gradient.
+  virtual void StepRows(const int64_t* rows, int64_t count, const float* gradients, int64_t pitch) const = 0;
 };
 
 template <typename Rule, typename Width>
-class Stepper {
+class StepperOf final : public Stepper {
  public:
-  Stepper(const Shard& shard, const Step& step, Width width)
-      : shard_(shard), step_(step), width_(width), values_(shard.store.values.Row(0)) {
+  StepperOf(const Shard& shard, const Step& step, Width width)
+      : step_(step), width_(width), values_(shard.store.values.Row(0)) {
     for (size_t i = 0; i < shard.store.state.size(); ++i) state_[i] = shard.store.state[i].Row(0);
   }
 
-  // For a feature whose rows are distinct, and have a gradient each.
-  void StepDistinct(const Threads& threads, const Feature& feature) const {
-    threads.Ranges(feature.count, 2 * width_ + 8, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        if (i + kAhead / 2 < end) Prefetch(feature.rows[i + kAhead / 2]);
-        StepRow(feature.rows[i], feature.vectors + i * width_);
-      }
+  void StepTerms(const Feature& feature, TermRange& terms, int64_t end) const override {
+    const StepperOf self = *this;  // in registers
+    ForTerms(feature, terms, end, [&](const Term& term, const Term& later, const float* gradient) {
+      self.Prefetch(later.target);
+      self.StepRow(term.target, gradient, term.factor);
     });
   }
 
-  void StepGroups(const Threads& threads, const GradientsByRow& in) const {
-    const int64_t count = in.rows.size(), total = in.starts.back();
-    const auto source = [&](int64_t k) {
-      if (k + kAhead / 2 < total) PrefetchRow(in.sources[k + kAhead / 2], width_);
-      return in.sources[k];
-    };
-    // Rows differ in their number of gradients, so threads take small runs as they get free.
-    constexpr int64_t kRun = 512;
-    std::atomic<int64_t> next{0};
-    threads.Each(threads.For((total + 2 * count) * width_), [&](int) {
-      std::vector<float> sum(width_);
-      for (int64_t begin; (begin = next.fetch_add(kRun)) < count;) {
-        for (int64_t i = begin; i < std::min(begin + kRun, count); ++i) {
-          if (i + kAhead / 2 < count) Prefetch(in.rows[i + kAhead / 2]);
-          const int64_t first = in.starts[i], end = in.starts[i + 1];
-          const float* gradient = source(first);
-          if (end > first + 1 || in.factors) {
-            CopyRow(sum.data(), gradient, width_);
-            if (in.factors) ScaleRow(sum.data(), in.factors[first], width_);
-            for (int64_t k = first + 1; k < end; ++k) {
-              AddRow(sum.data(), source(k), in.factors ? in.factors[k] : 1, width_);
-            }
-            gradient = sum.data();
-          }
-          StepRow(in.rows[i], gradient);
-        }
-      }
+  void AddTerms(const Feature& feature, TermRange& terms, int64_t end, float* sums) const override {
+    ForTerms(feature, terms, end, [=, width = width_](const Term& term, const Term& later, const float* gradient) {
+      PrefetchRow(sums + later.target * width, width);
+      AddRow(sums + term.target * width, gradient, term.factor, width);
     });
   }
 
-  void StepUntouched(const Threads& threads, const std::vector<Feature>& features) const {
-    std::vector<bool> touched(shard_.rows());
-    for (const Feature& feature : features) {
-      for (int64_t i = 0; i < feature.count; ++i) {
-        if (feature.rows[i] != kNoRow) touched[feature.rows[i]] = true;
-      }
+  void StepRows(const int64_t* rows, int64_t count, const float* gradients, int64_t pitch) const override {
+    const StepperOf self = *this;
+    for (int64_t i = 0; i < count; ++i) {
+      if (i + kAhead < count && rows[i + kAhead] != kNoRow) self.Prefetch(rows[i + kAhead]);
+      if (rows[i] != kNoRow) self.StepRow(rows[i], gradients + i * pitch, 1.0f);
     }
-    const std::vector<float> zeros(width_);
-    threads.Ranges(shard_.rows(), 2 * width_, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        if (!touched[row]) StepRow(row, zeros.data());
-      }
-    });
   }
 
  private:
   static constexpr int kStates = Rule::kColumnStates;
 
+  template <typename Body>
+  __attribute__((always_inline)) void ForTerms(const Feature& feature, TermRange& terms, int64_t end, Body body) const {
+    const float* const gradients = feature.vectors;
+    const Width width = width_;
+    const int64_t pitch = PitchOf(feature, width);
+    const bool one_key_a_bag = feature.count <= feature.bags;
+    const Term *term = terms.next, *const stop = terms.end;
+    for (; term < stop && term->bag < end; ++term) {
+      const Term& later = term[std::min<int64_t>(kAhead, stop - term - 1)];
+      if (one_key_a_bag || later.bag != (&later - (&later > term))->bag)
+        PrefetchRow(gradients + later.bag * pitch, width);
+      body(*term, later, gradients + term->bag * pitch);
+    }
+    terms.next = term;
+  }
+
   __attribute__((always_inline)) void Prefetch(int64_t row) const {
-    if (row == kNoRow) return;
     PrefetchRow(values_ + row * width_, width_);
     for (int i = 0; i < kStates; ++i) PrefetchRow(state_[i] + row * width_, width_);
     if constexpr (Rule::kRowState) __builtin_prefetch(state_[kStates] + row);
   }
 
-  __attribute__((always_inline)) void StepRow(int64_t row, const float* gradient) const {
-    if (row == kNoRow) return;
+  __attribute__((always_inline)) void StepRow(int64_t row, const float* gradient, float factor) const {
     Step step = step_;
+    step.scale *= factor;
     const int width = width_;
     if constexpr (Rule::kRowState) {
-      float squares = 0;
-#pragma omp simd reduction(+ : squares)
-      for (int j = 0; j < width; ++j) squares += (step.scale * gradient[j]) * (step.scale * gradient[j]);
-      step.rate = Rule::StepRow(step, squares / float(width), state_[kStates][row]);
+      step.rate = Rule::StepRow(step, SumOfSquares(gradient, step.scale, width_) / float(width), state_[kStates][row]);
     }
     const auto state = [&](int i) { return i < kStates ? state_[i] + row * width : nullptr; };
-    StepColumns(step, gradient, values_ + row * width, state(0), state(1));
+    StepColumns(step, gradient, values_ + row * width, state(0), state(1), width_);
   }
 
-  void StepColumns(const Step step, const float* __restrict gradient, float* __restrict values, float* __restrict first,
-                   float* __restrict second) const {
-    float unused = 0;
-    for (int j = 0; j < width_; ++j) {
-      Rule::StepColumn(step, step.scale * gradient[j], values[j], kStates > 0 ? first[j] : unused,
-                       kStates > 1 ? second[j] : unused);
+  static void StepColumns(const Step step, const float* __restrict gradient, float* __restrict values,
+                          float* __restrict first, float* __restrict second, Width width) {
+    float unused[2] = {};
+#pragma omp simd
+    for (int j = 0; j < int(width); ++j) {
+      Rule::StepColumn(step, step.scale * gradient[j], values[j], kStates > 0 ? first[j] : unused[0],
+                       kStates > 1 ? second[j] : unused[1]);
     }
   }
 
-  const Shard& shard_;
   const Step step_;
   const Width width_;
   float* const values_;
   float* state_[kMostStates] = {};
 };
 
+inline std::unique_ptr<Stepper> StepperFor(const Shard& shard, RuleChoice choice, const Step& step) {
+  std::unique_ptr<Stepper> stepper;
+  Rules::With(choice.number, [&](auto rule) {
+    WithWidth(shard.spec.width, [&](auto width) {
+      stepper = std::make_unique<StepperOf<decltype(rule), decltype(width)>>(shard, step, width);
+    });
+  });
+  return stepper;
+}
+
+// One of the equal shares into which a table's rows are divided.
+struct Share {
+  const Shard& shard;
+  const Stepper& stepper;
+  const std::vector<Feature>& features;
+  uint32_t part, parts;
+
+  // As the keys that a single worker has sent are.
+  bool is_distinct() const { return features.size() == 1 && features[0].distinct && !IsPooled(features[0]); }
+};
+
+inline void StepShares(const Share* begin, const Share* end) {
+  struct Turn {
+    const Feature* feature;
+    int64_t width;
+    const Stepper& stepper;
+    TermRange once, repeated;
+    float* sums;
+  };
+  struct Summed {
+    const Share& share;
+    Terms terms;
+    AlignedFloats sums;
+  };
+  std::vector<Turn> turns;
+  std::deque<Summed> all_summed;
+  for (const Share* share = begin; share < end; ++share) {
+    const int64_t width = share->shard.spec.width;
+    if (share->is_distinct()) {
+      const Feature& feature = share->features[0];
+      const int64_t first = feature.count * share->part / share->parts, pitch = PitchOf(feature, width);
+      const int64_t count = feature.count * (share->part + 1) / share->parts - first;
+      share->stepper.StepRows(feature.rows + first, count, feature.vectors + first * pitch, pitch);
+      continue;
+    }
+    Terms terms(share->features, share->shard.rows(), share->part, share->parts);
+    const size_t floats = terms.summed_rows.size() * width;
+    Summed& summed = all_summed.emplace_back(Summed{*share, std::move(terms), AlignedFloats(floats)});
+    for (size_t f = 0; f < share->features.size(); ++f) {
+      turns.push_back({&share->features[f], width, share->stepper, summed.terms.once[f], summed.terms.repeated[f],
+                       summed.sums.data()});
+    }
+  }
+  ForTiles(turns, 0, INT32_MAX, [](Turn& turn, int64_t, int64_t last) {
+    turn.stepper.AddTerms(*turn.feature, turn.repeated, last, turn.sums);
+    turn.stepper.StepTerms(*turn.feature, turn.once, last);
+  });
+  for (Summed& summed : all_summed) {
+    const std::vector<int64_t>& rows = summed.terms.summed_rows;
+    summed.share.stepper.StepRows(rows.data(), rows.size(), summed.sums.data(), summed.share.shard.spec.width);
+  }
+}
+
+inline void StepUntouched(const Threads& threads, const Shard& shard, const Stepper& stepper,
+                          const std::vector<Feature>& features) {
+  std::vector<bool> touched(shard.rows());
+  for (const Feature& feature : features) {
+    for (int64_t i = 0; i < feature.count; ++i) {
+      if (feature.rows[i] != kNoRow) touched[feature.rows[i]] = true;
+    }
+  }
+  const std::vector<float> zeros(shard.spec.width);
+  threads.Ranges(shard.rows(), 2 * shard.spec.width, [&](int64_t begin, int64_t end) {
+    constexpr int64_t kBlock = 1024;
+    int64_t rows[kBlock];
+    for (int64_t first = begin; first < end; first += kBlock) {
+      const int64_t count = std::min(kBlock, end - first);
+      for (int64_t i = 0; i < count; ++i) rows[i] = touched[first + i] ? kNoRow : first + i;
+      stepper.StepRows(rows, count, zeros.data(), 0);
+    }
+  });
+}
+
 inline void Update(const Threads& all, Shard* const* shards, const Optimizer* optimizers,
                    const std::vector<RuleChoice>& rules, const FeaturesByTable& batch) {
-  std::vector<int64_t> work = WorkOf(batch, shards);
+  const std::vector<int64_t> by_table = WorkOf(batch, shards);
+  const int64_t total = std::accumulate(by_table.begin(), by_table.end(), int64_t{1}), threads = all.For(2 * total);
+  std::vector<std::unique_ptr<Stepper>> steppers;
+  std::vector<Share> shares;
+  std::vector<int64_t> work, untouched;
   for (int t = 0; t < batch.tables(); ++t) {
-    work[t] = 2 * (work[t] + (rules[t].every_row ? shards[t]->rows() * shards[t]->spec.width : 0));
-  }
-  all.Tasks(work, [&](int t, const Threads& threads) {
-    const Shard& shard = *shards[t];
-    const std::vector<Feature>& features = batch.features[t];
-    std::unique_ptr<GradientsByRow> groups;
-    if (!(features.size() == 1 && features[0].distinct && !IsPooled(features[0]))) {
-      groups = std::make_unique<GradientsByRow>(threads, features, batch.keys[t], shard.spec.width);
+    steppers.push_back(StepperFor(*shards[t], rules[t], StepFrom(optimizers[t].settings)));
+    const uint32_t parts = uint32_t(std::min(1 + 2 * threads * by_table[t] / total, threads));
+    for (uint32_t part = 0; part < parts && batch.keys[t]; ++part) {
+      shares.push_back({*shards[t], *steppers[t], batch.features[t], part, parts});
+      work.push_back(2 * by_table[t] / parts);
     }
-    Rules::With(rules[t].number, [&](auto rule) {
-      WithWidth(shard.spec.width, [&](auto width) {
-        const Stepper<decltype(rule), decltype(width)> stepper(shard, StepFrom(optimizers[t].settings), width);
-        groups ? stepper.StepGroups(threads, *groups) : stepper.StepDistinct(threads, features[0]);
-        if constexpr (decltype(rule)::kEveryRow) stepper.StepUntouched(threads, features);
-      });
-    });
+    untouched.push_back(rules[t].every_row ? 2 * shards[t]->rows() * shards[t]->spec.width : 0);
+  }
+  all.Runs(work, [&](int begin, int end) { StepShares(&shares[begin], shares.data() + end); });
+  all.Tasks(untouched, [&](int t, const Threads& threads) {
+    if (untouched[t]) StepUntouched(threads, *shards[t], *steppers[t], batch.features[t]);
   });
 }
 

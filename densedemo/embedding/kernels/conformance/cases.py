@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from densedemo.embedding.kernels.conformance import reference
+from densedemo.embedding.kernels.conformance import arrays, packed, reference
 from densedemo.embedding.kernels.conformance.inputs import (
     EXTREME_KEYS,
     KINDS,
@@ -18,7 +18,7 @@ from densedemo.embedding.kernels.conformance.inputs import (
     keys_with_hashes,
 )
 from densedemo.embedding.kernels.conformance.job import RATE, SCALE, Job, Subject, assert_close
-from densedemo.embedding.kernels.interface import Local, ShardSpec
+from densedemo.embedding.kernels.interface import Local, Received, ShardSpec
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request
 from densedemo.embedding.rules import RULES, Sgd
@@ -135,6 +135,26 @@ def full_table(subject: Subject, draw: Draw) -> None:
 
 
 @_case(Cost.QUICK)
+def discard(subject: Subject, draw: Draw) -> None:
+    """The rows of a failed step go again, and those that were there stay."""
+    growing, fixed, kernels = Table("growing", 16), Table("fixed", 3, rows=40), subject.kernels
+    pools = {fixed: np.arange(40), growing: np.arange(40)}
+    job = Job(subject, list(pools), 0, "adagrad")
+    _train(job, draw, pools, 10)
+    tables, shards = list(pools), [job.shards[table][0] for table in pools]
+    requests = [subject.request(draw.request(table, pool, 30)) for table, pool in pools.items()]
+    route = kernels.route(requests, tables, RowWise(1))
+    lookups: list[Any] = [Received(shards, route.keys(route.counts), route.counts)]
+    for asked in lookups + [Local(shards, tables, requests)] * kernels.suits_local(tables):
+        found = (kernels.serve if asked is lookups[0] else kernels.serve_locally)(asked)[1]
+        kernels.claim(asked, found)
+        assert shards[1].row_count() > len(job.whole[growing].keys)
+        kernels.discard(asked, found)
+        job.check_rows()
+    _train(job, draw, pools, 30)
+
+
+@_case(Cost.QUICK)
 def colliding_hashes(subject: Subject, draw: Draw) -> None:
     """Keys whose hashes share their upper or their lower half, and start at an index's last slot."""
     halves, ones = np.arange(40, dtype=np.uint64), np.uint64(2**32 - 1)
@@ -225,44 +245,10 @@ def erase(subject: Subject, draw: Draw) -> None:
         _train(job, draw, {table: keys}, 40)
 
 
-@_case(Cost.QUICK)
-def sixteen_bit_casts(subject: Subject, draw: Draw) -> None:
-    small, large = [0, 2**-24, 2**-25, 1.5 * 2**-24, 2**-14], [65504, 65519.99, 65520, 3.4e38]
-    ties = 1 + np.arange(16) * np.array([[2.0**-11], [2.0**-8]])
-    spread = draw.normal((2000,)) * 2.0 ** draw.random.integers(-30, 20, 2000)
-    values = np.concatenate([small, large, [np.inf, np.nan], ties.ravel(), spread]).astype(
-        np.float32
-    )
-    values = np.concatenate([values, -values])
-    for wire in ("float16", "bfloat16"):
-        bits = subject.kernels.narrow(subject.to_device(values), wire)
-        expected = reference.round_to(values, wire)
-        assert_array_equal(subject.to_host(subject.kernels.widen(bits, wire)), expected, wire)
-        upper = (expected.view(np.uint32) >> 16).astype(np.uint16)
-        wanted = expected.astype(np.float16).view(np.uint16) if wire == "float16" else upper
-        numbers = ~np.isnan(values)
-        assert_array_equal(subject.to_host(bits).view(np.uint16)[numbers], wanted[numbers], wire)
-
-
-def _check_dots(subject: Subject, draw: Draw, count: int, samples: int, width: int) -> None:
-    x, (i, j) = draw.quarters((count, samples, width)), np.tril_indices(count, -1)
-    slopes, expected = draw.quarters((samples, len(i))), np.zeros(x.shape)
-    dots, backward = subject.kernels.pairwise_dots(list(map(subject.to_device, x)))
-    assert_array_equal(subject.to_host(dots), np.einsum("psw,psw->sp", x[i], x[j]))
-    for own, partner in ((i, j), (j, i)):
-        np.add.at(expected, own, slopes.T[:, :, np.newaxis] * x[partner])
-    assert_array_equal(list(map(subject.to_host, backward(subject.to_device(slopes)))), expected)
-
-
-@_case(Cost.QUICK)
-def pairwise_dots(subject: Subject, draw: Draw) -> None:
-    for shape in [(2, 3, 1), (27, 2, 16), (4, 0, 8), (4, 2, 83), (40, 1, 333)]:
-        _check_dots(subject, draw, *shape)
-
-
-@_case(Cost.FULL)
-def many_samples_of_pairwise_dots(subject: Subject, draw: Draw) -> None:
-    _check_dots(subject, draw, 3, 2100, 6)
+for _function in (arrays.sixteen_bit_casts, arrays.probe, arrays.pairwise_dots, packed.as_a_list):
+    _case(Cost.QUICK)(_function)
+_case(Cost.FULL)(arrays.many_samples_of_pairwise_dots)
+_case(Cost.FULL)(packed.many_samples_packed)
 
 
 @_case(Cost.FULL)

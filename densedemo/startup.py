@@ -4,6 +4,7 @@ import atexit
 import importlib
 import os
 import sys
+from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,7 @@ def init(
     seed: int = 0,
     table_device: str = "auto",
     timeout: float = DEFAULT_TIMEOUT,
+    transport: str = "auto",
 ) -> "Context":
     """Joins the job. Every process calls it before it creates a tensor, dataset or model.
 
@@ -44,6 +46,8 @@ def init(
         seed: of the tables' initial values, of shuffling, and of Keras, NumPy and Python.
         table_device: "cpu" keeps the tables of GPU workers in host memory.
         timeout: a job of several processes ends so many seconds after one dies, freezes or hangs.
+        transport: how the "mpi" backend moves data: "nccl", "mpi", "tensorflow", or "auto": nccl
+            between GPUs, and else mpi where there is one.
 
     Returns:
         The process's `Context`. A later call returns the same one, and changes nothing.
@@ -64,9 +68,10 @@ def init(
     if several := Launch.detect().size > 1:
         watchdog.start(timeout, "the program's own code", watchdog.Pace.FREE)
         _end_job_on_uncaught_exception()
-    context = start(
-        Settings(backend, device, count, table_device, kernels=kernels, seed=seed, verbose=True)
+    chosen = Settings(
+        backend, device, count, table_device, kernels=kernels, seed=seed, verbose=True
     )
+    context = start(replace(chosen, transport=transport))
     if several:
         atexit.register(_check_that_all_leave, context.comm)
     if context.devices.warning:

@@ -53,7 +53,7 @@ class Splits(NamedTuple):
 # Every worker calls it once, in the order of the collectives. It gives what was received.
 Arrival = Callable[[], tf.Tensor]
 # What the next collective waits for, and what gives the result.
-Started = tuple[list[tf.Tensor], Arrival]
+Started = tuple[list[Any], Arrival]
 
 
 def outside_scopes(function: Callable[[], T]) -> T:

@@ -6,31 +6,70 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from densedemo import console
 from densedemo.comm.base import Communicator
 from densedemo.comm.mpi_transport import MpiTransportCommunicator
-from densedemo.comm.multiworker import MultiWorkerCommunicator
-from densedemo.errors import DenseDemoError
+from densedemo.comm.multiworker import MultiWorkerCommunicator, start_strategy
+from densedemo.comm.nccl import library
+from densedemo.comm.nccl.communicator import NcclCommunicator
+from densedemo.errors import DenseDemoError, SharedError
+from densedemo.runtime import watchdog
 from densedemo.runtime.devices import Devices
 from densedemo.runtime.launch import Launch, split_address
-from densedemo.runtime.settings import Settings
+from densedemo.runtime.settings import TRANSPORTS, Settings
 
 
 def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
+    transport = settings.transport
+    if transport not in TRANSPORTS:
+        raise DenseDemoError(
+            f"unknown transport {transport!r}; choose from {', '.join(TRANSPORTS)}."
+        )
+    if launch.addresses and transport == "mpi":
+        raise DenseDemoError("--transport=mpi needs mpiexec or srun, not TF_CONFIG. Leave it out.")
+    world = _world(launch) if launch.launcher and not launch.addresses else None
+    strategy = _connect(launch, devices, world)
+    if launch.size == 1:
+        return MultiWorkerCommunicator(devices, strategy)
+    if transport == "nccl" or (transport == "auto" and devices.gpus):
+        hosts = MultiWorkerCommunicator(devices, strategy, hosts_only=True)
+        if comm := _over_nccl(hosts, is_required=transport == "nccl"):
+            return comm
+    if world is None or transport == "tensorflow":
+        return MultiWorkerCommunicator(devices, strategy)
+    return MpiTransportCommunicator(devices, strategy, world)
+
+
+def _connect(launch: Launch, devices: Devices, world: Any) -> Any:
+    if launch.size == 1:
+        return start_strategy(devices, 0, [])
     if launch.addresses:
-        if settings.transport == "mpi":
-            raise DenseDemoError(
-                "--transport=mpi needs mpiexec or srun, not TF_CONFIG. Leave it out."
-            )
-        addresses = _unproxied(launch.addresses) if launch.size > 1 else []
-        return MultiWorkerCommunicator(devices, launch.rank, addresses)
-    world = _world(launch) if launch.launcher else None
-    if world is None or launch.size == 1:
-        return MultiWorkerCommunicator(devices, 0, [])
-    with reserved_port() as port:  # until the communicator's gRPC server listens on it
-        addresses = _unproxied(_gather_addresses(launch, world, port))
-        if settings.transport == "tensorflow":
-            return MultiWorkerCommunicator(devices, launch.rank, addresses)
-        return MpiTransportCommunicator(devices, addresses, world)
+        return start_strategy(devices, launch.rank, _unproxied(launch.addresses))
+    with reserved_port() as port:  # until the strategy's gRPC server listens on it
+        addresses = _gather_addresses(launch, world, port)
+        return start_strategy(devices, launch.rank, _unproxied(addresses))
+
+
+def _over_nccl(hosts: MultiWorkerCommunicator, is_required: bool) -> Communicator | None:
+    """None if the ops cannot be had. An NCCL that is there and fails is an error in any case."""
+    announce = console.info if hosts.is_first else lambda _: None
+    try:
+        with watchdog.phase("building the NCCL ops"):
+            ops = hosts.collectively(lambda: library.load(hosts.devices, announce))
+    except SharedError as error:
+        if is_required:
+            raise SharedError(
+                f"--transport=nccl is not available: {error}. Leave it out."
+            ) from error
+        announce(f"Keys and vectors go through the hosts, for want of the NCCL ops: {error}.")
+        return None
+    try:
+        return NcclCommunicator(hosts, ops)
+    except SharedError as error:
+        raise SharedError(
+            f"the GPUs cannot exchange data: {error}. --transport=mpi goes through the hosts, and "
+            "so does --transport=tensorflow under TF_CONFIG."
+        ) from error
 
 
 @contextmanager

@@ -15,10 +15,10 @@ class MpiTransportCommunicator(MultiWorkerCommunicator):
 
     name = "MultiWorkerMirroredStrategy, data by MPI"
 
-    def __init__(self, devices: Devices, addresses: list[str], world: Any) -> None:
+    def __init__(self, devices: Devices, strategy: Any, world: Any) -> None:
         self._world = world
         self._in_flight: dict[int, tuple[Any, np.ndarray, Any]] = {}  # by lane
-        super().__init__(devices, world.rank, addresses)
+        super().__init__(devices, strategy)
 
     def _all_gather(self, value: tf.Tensor, choice: Any = 0) -> tf.Tensor:
         if self.devices.gpus:

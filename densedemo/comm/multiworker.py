@@ -24,37 +24,42 @@ def padded_length(longest: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.gather(lengths, choice), choice
 
 
+def start_strategy(devices: Devices, rank: int, addresses: list[str]) -> Any:
+    """Connects the processes. With no addresses, this one is alone."""
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": addresses} if addresses else {}),
+        task_type="worker",
+        task_id=rank,
+        num_accelerators={"GPU": len(devices.gpus)},
+        rpc_layer="grpc",
+    )
+    experimental = tf.distribute.experimental
+    options = experimental.CommunicationOptions(
+        implementation=experimental.CommunicationImplementation["NCCL" if devices.gpus else "RING"]
+    )
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+    except RuntimeError as error:
+        raise started_too_early() from error
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)  # the strategy's own handler swallows it
+    return strategy
+
+
 class MultiWorkerCommunicator(Communicator):
     """The strategy connects the workers and runs the step; data moves by its collective ops.
 
     A process has one device, so models keep plain variables and `model.fit` works as it does
-    under Horovod.
+    under Horovod. GPUs gather and sum by TensorFlow's NCCL ops, unless it is `hosts_only`.
     """
 
     name = "MultiWorkerMirroredStrategy"
 
-    def __init__(self, devices: Devices, rank: int, addresses: list[str]) -> None:
-        super().__init__(devices, rank, max(len(addresses), 1))
-        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-            tf.train.ClusterSpec({"worker": addresses} if addresses else {}),
-            task_type="worker",
-            task_id=rank,
-            num_accelerators={"GPU": len(devices.gpus)},
-            rpc_layer="grpc",
-        )
-        experimental = tf.distribute.experimental
-        options = experimental.CommunicationOptions(
-            implementation=experimental.CommunicationImplementation[
-                "NCCL" if devices.gpus else "RING"
-            ]
-        )
-        on_sigterm = signal.getsignal(signal.SIGTERM)
-        try:
-            self.strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
-        except RuntimeError as error:
-            raise started_too_early() from error
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # the strategy's own handler swallows it
+    def __init__(self, devices: Devices, strategy: Any, hosts_only: bool = False) -> None:
+        rank = strategy.cluster_resolver.task_id
+        super().__init__(devices, rank, strategy.num_replicas_in_sync)
+        self.strategy, self._joining_group = strategy, _HOSTS if hosts_only else _DEVICES
         ranks = self.all_gather(tf.constant(rank, tf.int64)).numpy().tolist()
         assert ranks == list(range(self.size)), f"TensorFlow ordered the workers as {ranks}"
 
@@ -74,11 +79,14 @@ class MultiWorkerCommunicator(Communicator):
         return tf.ensure_shape(self.in_order(lambda: join(value, choice)), [None, *value.shape[1:]])
 
     def _all_gather(self, value: tf.Tensor, choice: Any = 0) -> tf.Tensor:
-        return self._collective(tf.raw_ops.CollectiveGatherV2, value, value.shape.as_list(), choice)
+        op, shape = tf.raw_ops.CollectiveGatherV2, value.shape.as_list()
+        return self._collective(op, value, shape, choice, self._joining_group)
 
     def _all_reduce(self, value: tf.Tensor, choice: Any = 0) -> tf.Tensor:
         op, shape = tf.raw_ops.CollectiveReduceV2, value.shape.as_list()
-        return self._collective(op, value, shape, choice, merge_op="Add", final_op="Id")
+        return self._collective(
+            op, value, shape, choice, self._joining_group, merge_op="Add", final_op="Id"
+        )
 
     def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
         """The op takes equal splits only, so runs are padded to a length that all agree on.
@@ -103,8 +111,8 @@ class MultiWorkerCommunicator(Communicator):
         op: Any,
         value: tf.Tensor,
         shape: object,
-        variant: Any = 0,
-        group: int = _DEVICES,
+        variant: Any,
+        group: int,
         **options: str,
     ) -> tf.Tensor:
         """An instance key is bound for good to the first shape that it sees, so it comes from one."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 DEFAULT_TIMEOUT = 300.0
+TRANSPORTS = ("auto", "nccl", "mpi", "tensorflow")
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Settings:
     engine: str = "densedemo"  # or "baseline", or "nvidia"
     kernels: str = "auto"
     seed: int = 0
-    transport: str = "auto"  # of the mpi backend: "mpi" or "tensorflow"
+    transport: str = "auto"  # of the mpi backend
     inter: int | None = None  # TensorFlow's threads between ops, and within one
     intra: int | None = None
     affinity: bool = False  # whether to pin each worker to its cores

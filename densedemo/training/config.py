@@ -11,7 +11,7 @@ from densedemo.embedding.kernels import KERNEL_CHOICES
 from densedemo.embedding.rules import ALIASES, RULES
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig
-from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
+from densedemo.runtime.settings import DEFAULT_TIMEOUT, TRANSPORTS, Settings
 
 
 @dataclass(frozen=True)
@@ -164,8 +164,8 @@ class SystemConfig:
     affinity: bool = flag(False, "pin each worker to cores of one NUMA node", also=["dgx_a100"])
     transport: str = flag(
         "auto",
-        "how run_sok_mpi moves data; auto is mpi where there is one",
-        choices=["auto", "mpi", "tensorflow"],
+        "how run_sok_mpi moves data; auto is nccl on GPUs, and else mpi where there is one",
+        choices=list(TRANSPORTS),
     )
     profile: bool = flag(False, "time the phases of the step")
     memory_limit_gb: float | None = flag(

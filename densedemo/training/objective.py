@@ -1,6 +1,7 @@
 """What `Trainer` minimises: the mean of a loss over the global batch, plus the model's penalties."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -26,6 +27,26 @@ class Objective:
         self._function = loss.call if isinstance(loss, keras.losses.Loss) else loss
         self._takes_empty_batches = is_stock(loss)
         self._sums: dict[int, list[bool]] = {}  # which penalties are sums, by how many there are
+        self._keeps_penalties_apart = False
+
+    def prepare(self, x: Any) -> None:
+        """Takes a few samples.
+
+        MirroredStrategy's workers take turns inside one model, whose `losses` would mix them up.
+        """
+        if len(self._comm.local_ranks) > 1:
+            self._keeps_penalties_apart = probe.adds_penalties(self._model, x)
+
+    def call(self, forward: Callable[..., Any], x: Any) -> tuple[Any, list[Any]]:
+        """The model's outputs and the calling worker's penalties, those on weights last."""
+        if not self._keeps_penalties_apart:
+            return forward(x, training=True), self._model.losses
+        with keras.StatelessScope(collect_losses=True) as scope:
+            outputs = forward(x, training=True)
+        for variable in (*self._model.variables, *self._model.metrics_variables):
+            if (value := scope.get_current_value(variable)) is not None:
+                variable.assign(value)
+        return outputs, [*scope.losses, *self._model.losses]
 
     def summed(self, y: Any, prediction: Any, weights: Any, samples: tf.Tensor) -> tf.Tensor:
         """A worker that only serves its rows has no samples, which a user's function never sees."""
@@ -34,12 +55,13 @@ class Objective:
         return tf.cond(samples > 0, lambda: self._sum(y, prediction, weights), lambda: tf.zeros([]))
 
     def with_penalties(
-        self, loss: tf.Tensor, x: Any, samples: tf.Tensor, micro_batches: int
+        self, loss: tf.Tensor, penalties: list[Any], x: Any, samples: tf.Tensor, micro_batches: int
     ) -> tf.Tensor:
         """A penalty that sums over samples counts in full on every worker; any other, by its share."""
-        penalties, counts = self._model.losses, {}
+        counts = {}
         if self._comm.size > 1 or micro_batches > 1:
-            summed = [i for i, is_sum in enumerate(self._which_are_sums(x)) if is_sum]
+            are_sums = self._which_are_sums(x, probe.count_penalties(self._model, penalties))
+            summed = [i for i, is_sum in enumerate(are_sums) if is_sum]
             if summed and micro_batches > 1:
                 raise DenseDemoError(ACCUMULATES_MIXED_TERMS)
             if summed:
@@ -53,12 +75,12 @@ class Objective:
         ]
         return tf.add_n([loss, *terms])
 
-    def _which_are_sums(self, x: Any) -> list[bool]:
-        model, count = self._model, probe.count_penalties(self._model)
+    def _which_are_sums(self, x: Any, count: int) -> list[bool]:
+        model = self._model
 
-        def penalties(made_up: Any) -> list[Any]:
+        def penalties(made_up: Any, scope: keras.StatelessScope) -> list[Any]:
             model(made_up, training=True)
-            return model.losses[:count]
+            return scope.losses if self._keeps_penalties_apart else model.losses[:count]
 
         if count and count not in self._sums:
             names = [f"model.losses[{i}]" for i in range(count)]

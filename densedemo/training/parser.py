@@ -102,7 +102,7 @@ def _refuse_contradictions(config: RunConfig) -> None:
             f"{config.stock} uses stock Keras optimizers, which have no {config.train.optimizer}. "
             f"Choose from {', '.join(stock_rules)}, or use a run_sok_* runner on its own engine."
         )
-    if config.system.transport == "mpi" and runner.name != "run_sok_mpi":
+    if config.system.transport in ("mpi", "nccl") and runner.name != "run_sok_mpi":
         raise DenseDemoError("--transport is for run_sok_mpi. Leave it out.")
     if config.stock and config.system.kernels in ("native", "cuda"):
         raise DenseDemoError(

@@ -149,6 +149,10 @@ class Trainer:
             feeding.build(self._comm, self.model, batch[0])
             tables_of(self.model.weights)  # checks their names
             preprocessing.check_adapted_alike(self._comm, self.model)
+            if self._objective:
+                self._objective.prepare(
+                    feeding.inputs_for(self.model, batches.rows(batch[0], 0, 2))
+                )
             self._model_is_ready = True
             on_cpu = self._comm.is_first and not self._comm.devices.gpus
             if on_cpu and self._computes_in("bfloat16") and onednn.emulates_bfloat16():
@@ -188,8 +192,11 @@ class Trainer:
         def work(x: Any, y: Any, weights: Any) -> WorkerStep:
             samples = tf.cast(batches.size_of(x), tf.float32)
             with tf.GradientTape() as tape:
-                loss = objective.summed(y, self._forward(x, training=True), weights, samples)
-                loss = objective.with_penalties(loss, x, samples, optimizer.micro_batches)
+                outputs, penalties = objective.call(self._forward, x)
+                loss = objective.summed(y, outputs, weights, samples)
+                loss = objective.with_penalties(
+                    loss, penalties, x, samples, optimizer.micro_batches
+                )
                 scaled = optimizer.scale_sum(loss)
             gradients = tape.gradient(scaled, variables)
             if self._comm.size > 1:

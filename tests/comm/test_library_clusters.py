@@ -23,9 +23,11 @@ EVERYWHERE = [
     "auc",
     "losses_never_see_an_empty_batch-native",
     "accumulated_checkpoint-native",
+    "penalties_of_each_worker-native",
 ]
 OF_PROCESSES = [f"of_processes-{name}" for name in ("drift", "refusals", "own_steps")]
-OF_PROCESSES += ["moving_statistics-native"]
+OF_PROCESSES += ["moving_statistics-native", "overlap-native"]
+MORE_OVERLAP = ["overlap-portable", "overlap-native-clipped"]
 AS_ONE = [
     f"as_one_worker-{kernels}-{i}-{i + 6}"
     for i, kernels in zip(range(0, 36, 6), KERNELS * 3, strict=True)
@@ -40,8 +42,22 @@ CLUSTERS = {
         *EVERYWHERE,
         AS_ONE[1],
     ],
-    ("run_sok_mpi", 3): ["features-native-adam", ORDER[0], *EVERYWHERE, *OF_PROCESSES, *AS_ONE[:4]],
-    ("run_sok_horovod", 3): [*ALL_RULES, ORDER[1], *EVERYWHERE, *OF_PROCESSES, *AS_ONE[4:]],
+    ("run_sok_mpi", 3): [
+        "features-native-adam",
+        ORDER[0],
+        *EVERYWHERE,
+        *OF_PROCESSES,
+        *MORE_OVERLAP,
+        *AS_ONE[:4],
+    ],
+    ("run_sok_horovod", 3): [
+        *ALL_RULES,
+        ORDER[1],
+        "clipping_adds_one_collective-native",
+        *EVERYWHERE,
+        *OF_PROCESSES,
+        *AS_ONE[4:],
+    ],
 }
 USUAL = {
     ("run_sok_mirrored", 1): ["features-native-sgd-all", "features-portable-adagrad"],
@@ -51,6 +67,7 @@ USUAL = {
         "fit-native",
         "batch_statistics-native",
         "accumulated_checkpoint-native",
+        "penalties_of_each_worker-native",
     ],
     ("run_sok_mpi", 3): [
         "features-native-adam",

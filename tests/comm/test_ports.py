@@ -7,11 +7,10 @@ import pytest
 
 from densedemo.comm import mpi
 from densedemo.runtime.launch import Launch, split_address
-from densedemo.runtime.settings import Settings
 
 
 def test_the_port_is_still_held_when_grpc_binds_it(monkeypatch):
-    def start_server(devices, addresses, world):
+    def start_server(devices, rank, addresses):
         _, port = split_address(addresses[0])
         with socket.socket() as rival, pytest.raises(OSError, match="in use"):
             rival.bind(("127.0.0.1", port))
@@ -19,7 +18,6 @@ def test_the_port_is_still_held_when_grpc_binds_it(monkeypatch):
             return "listening"
 
     world = SimpleNamespace(allgather=lambda own: [own, own])
-    monkeypatch.setattr(mpi, "_world", lambda launch: world)
-    monkeypatch.setattr(mpi, "MpiTransportCommunicator", start_server)
+    monkeypatch.setattr(mpi, "start_strategy", start_server)
     monkeypatch.setenv("no_grpc_proxy", "")
-    assert mpi.join(Launch(launcher="openmpi", size=2), None, Settings()) == "listening"
+    assert mpi._connect(Launch(launcher="openmpi", size=2), None, world) == "listening"

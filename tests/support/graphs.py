@@ -4,7 +4,7 @@ import functools
 
 from tensorflow.python.framework import kernels
 
-COLLECTIVES = ("Horovod", "Collective", "PyFunc")  # MPI is called from Python
+COLLECTIVES = ("Horovod", "Collective", "PyFunc", "DenseDemoNccl")  # MPI is called from Python
 # The runtime resolves these itself; the ops inside them are checked.
 CALLS = {"If", "StatelessIf", "PartitionedCall", "StatefulPartitionedCall"}
 
@@ -52,6 +52,15 @@ def collectives(graph):
     return [op.type for op in ops], chained
 
 
+def critical_path(graph):
+    """The most collectives of which each takes the result of the one before."""
+    depths = {}
+    for op in graph.get_operations():
+        before = max((depths[tensor.op] for tensor in op.inputs), default=0)
+        depths[op] = before + op.type.startswith(COLLECTIVES)
+    return max(depths.values())
+
+
 def sources_of_index_keys(graph):
     """For each use of a host-side key index, the op that its keys are a selection or reordering of."""
     selections = {"GatherV2", "Identity", "Reshape", "SplitV", "Bitcast", "EnsureShape"}
@@ -68,7 +77,7 @@ def sources_of_index_keys(graph):
 def collective_types(graph):
     """The types that cross between workers."""
     ops = [op for op in graph.get_operations() if op.type.startswith(COLLECTIVES)]
-    return sorted({op.inputs[0].dtype.name for op in ops})
+    return sorted({op.inputs[0].dtype.name for op in ops if op.inputs})
 
 
 def devices_of_row_ops(graph):

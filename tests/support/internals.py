@@ -3,8 +3,10 @@
 Imports wait until they are needed, because `join` must come before TensorFlow is loaded.
 """
 
+from contextlib import nullcontext
 from types import SimpleNamespace
-from unittest import mock
+
+from tests.support import nccl
 
 
 def join(runner, workers=1, device="cpu", transport="auto", table_device="auto", verbose=True):
@@ -13,7 +15,8 @@ def join(runner, workers=1, device="cpu", transport="auto", table_device="auto",
 
     flags = [f"--device={device}", f"--transport={transport}", f"--table_device={table_device}"]
     flags += [f"--num_devices={workers}"] * (runner == "run_sok_mirrored") + ["--verbose"] * verbose
-    return backends.join(parse(flags, runner).settings())
+    with nccl.standing_in() if (transport, device) == ("nccl", "cpu") else nullcontext():
+        return backends.join(parse(flags, runner).settings())
 
 
 def use_engine(kernels, seed=0):
@@ -48,19 +51,17 @@ def train(flags, runner="run_sok_mirrored"):
 
 def traced_step(flags, runner):
     """The graph of the training step that these flags give."""
-    job = prepare(flags, runner)
-    return job.trainer.traced_step(*next(job.reader.train()))
+    return step_function(prepare(flags, runner))[0].graph
 
 
-def step_function(comm, flags):
-    """The same step on this communicator, as a concrete function with what it captures."""
+def step_function(job):
+    """The step that the job's loop runs, as a concrete function with what it captures; and a batch."""
     from densedemo.training.inputs import batches
 
-    with mock.patch("densedemo.comm.backends.join", lambda _: comm):
-        job = prepare(flags)
-    batch = batches.as_tensors(next(job.reader.train()))
-    job.trainer._prepare(batch, training=True)
-    return job.trainer._train.traced(batch)
+    trainer, batch = job.trainer, batches.as_tensors(next(job.training_batches()))
+    trainer._prepare(batch, training=True)
+    step = trainer._train_ahead if trainer._peekable([]) else trainer._train
+    return step.traced(batch), batch
 
 
 def train_and_predict(flags, samples):

@@ -38,6 +38,7 @@ class Cluster:
 
 BASELINE, MIRRORED, MPI, HOROVOD = (Cluster(runner, 2) for runner in RUNNERS)
 MPI_OVER_TENSORFLOW = Cluster("run_sok_mpi", 2, transport="tensorflow")
+MPI_OVER_NCCL = Cluster("run_sok_mpi", 3, transport="nccl")  # on CPUs, a stand-in for it
 # Every way for two workers to exchange data.
 PAIRS = [BASELINE, MIRRORED, MPI, MPI_OVER_TENSORFLOW, HOROVOD]
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import densedemo
 from densedemo.hashing import initial_values
-from tests.support import bags, graphs, internals, process_checks, whole_batch
+from tests.support import bags, graphs, internals, overlap_checks, process_checks, whole_batch
 
 cluster = densedemo.init().comm
 FOLDER = Path(sys.argv[1])
@@ -164,10 +164,9 @@ def collectives(kernels):
         traced(layer_of("a", 1), layer_of("b", 2)),
     )
     assert one == many
-    assert (len(one[0]), len(independent[0])) == (
-        5,
-        9,
-    )  # counts, keys, vectors, gradients; all-reduce
+    # Headers, keys, vectors and gradients for each layer, and an all-reduce. MPI waits for two apart.
+    each = 6 if "MPI" in cluster.name else 4
+    assert (len(one[0]), len(independent[0])) == (each + 1, 2 * each + 1)
     assert one[1] and independent[1]
 
 
@@ -280,6 +279,23 @@ def as_one_worker(kernels, first, last):
         whole_batch.check(use(kernels), whole_batch.draw_case(number), number)
 
 
+def penalties_of_each_worker(kernels):
+    """Before and after a lookup, beside a layer that changes its weights."""
+    engine, table = use(kernels), densedemo.Table("t", 1)
+    with cluster.scope():
+        keys, norm = keras.Input((), dtype="int64"), keras.layers.BatchNormalization(momentum=0.5)
+        early = whole_batch.Penalty(tf.reduce_sum)(keras.ops.cast(keys[:, None], "float32"))
+        vectors = densedemo.Embedding(table)(keras.ops.cast(early[:, 0], "int64"))
+        model = keras.Model(keys, whole_batch.Penalty(tf.reduce_mean)(vectors) + 0 * norm(early))
+    whole = np.arange(7)
+    own = whole[cluster.process_index :: cluster.process_count]
+    loss = densedemo.Trainer(model, densedemo.Optimizer(), "mse").train_step(own, 0.0 * own)
+    rows = engine.initial_values(table, whole)
+    penalties = 0.05 * (np.sum((whole - 0.3) ** 2) + np.mean((rows - 0.3) ** 2))
+    assert loss == pytest.approx(np.mean(rows**2) + penalties, rel=1e-5)
+    assert norm.moving_mean.numpy() == pytest.approx([whole.mean() / 2])
+
+
 def moving_statistics(kernels):
     """Under `fit` too, an empty batch brings in no NaN, and the moving mean is the whole batch's."""
     use(kernels)
@@ -306,6 +322,19 @@ def losses_never_see_an_empty_batch(kernels):
     trainer = densedemo.Trainer(model, densedemo.Optimizer("sgd"), in_batch_softmax)
     assert np.isfinite(losses := list(trainer.train(uneven_dataset()[0]))).all()
     assert len(losses) == 3
+
+
+def overlap(kernels, clipnorm=None):
+    overlap_checks.same_steps(cluster, lambda: use(kernels), weights_of, clipnorm and 0.05)
+
+
+def clipping_adds_one_collective(kernels):
+    use(kernels)
+    for clipnorm, length in ((None, 2), (1.0, 3)):
+        optimizer = densedemo.Optimizer(global_clipnorm=clipnorm)
+        trainer = densedemo.Trainer(tiny_model(layer_of("a", 2)), optimizer, "mse")
+        list(trainer.train(uneven_dataset()[0]))
+        assert graphs.critical_path(trainer._train_ahead._function.graph) == length
 
 
 def of_processes(name):

@@ -1,7 +1,7 @@
-"""Where TensorFlow would run the real training step on GPUs: `python -m tests.support.placement FOLDER`.
+"""Where TensorFlow would run the real training step on GPUs: `-m tests.support.placement FOLDER RUNNER`.
 
-FOLDER/jobs.json maps names to [workers, flags], and each gets FOLDER/<name>.tsv. The step is traced on
-logical CPUs with the emulated kernels, and then renamed to GPUs and the real ones.
+FOLDER/jobs.json maps names to [workers, flags], and each gets FOLDER/<name>.tsv. The step is traced under
+the runner's launcher on logical CPUs with the emulated kernels, and then renamed to GPUs and the real ones.
 """
 
 import ctypes
@@ -34,28 +34,36 @@ def read(path):
     return ops
 
 
-def sent_to_host(ops):
-    """The names of the ops whose results the host takes from a GPU, and so has to wait for."""
-    return {
-        name
+def copies(ops):
+    """Each tensor that moves, as (op, output, from, to). A place is "host" or a GPU."""
+
+    def place(op, memory):
+        return op.device if memory == "D" else "host"
+
+    edges = [
+        (name, output, place(ops[name], ops[name].output_memory[output]), place(op, memory))
         for op in ops.values()
         for (name, output), memory in zip(op.inputs, op.input_memory, strict=True)
-        if (ops[name].output_memory[output], memory) == ("D", "H")
-    }
+    ]
+    return {edge for edge in edges if edge[2] != edge[3]}
+
+
+def sent_to_host(ops):
+    """The names of the ops whose results the host takes from a GPU, and so has to wait for."""
+    return {name for name, _, _, target in copies(ops) if target == "host"}
 
 
 def _placer():
-    import tensorflow as tf
+    """Its library also gives the kernels' ops their GPU side, which is compiled in haste."""
+    from densedemo.embedding.kernels import compilers
+    from densedemo.runtime import libraries
 
-    from densedemo.embedding.kernels import build, compilers
-
-    source = Path(__file__).with_name("placer.cc")
-    flags = ["-O0", "-DNDEBUG", "-w", "-fPIC", "-shared", *tf.sysconfig.get_compile_flags()]
-    command = [*compilers.cxx(), *flags, str(source), *tf.sysconfig.get_link_flags()]
-    library = build.Library.of(
-        "placer", "ops", [tf.__version__, source.read_text()], lambda: command
-    )
-    build.KernelSet("placer", library, []).build(print)
+    source, ops = Path(__file__).with_name("placer.cc"), compilers.SOURCES / "ops"
+    flags = ["-O0", "-w", str(ops / "gpu.cc")]
+    sources = [source, *ops.iterdir(), *compilers.SOURCES.glob("common/*")]
+    library = libraries.op_library("placer", source, sources, flags)
+    library.build()
+    libraries.load_ops(library.path)
     place = ctypes.CDLL(str(library.path)).place
     place.restype = ctypes.c_char_p
     return place
@@ -65,23 +73,26 @@ def _as_gpu(device):
     return re.sub(r"CPU:([1-9])", lambda match: f"GPU:{int(match[1]) - 1}", device)
 
 
-def _place(place, function, workers, folder):
+def _place(place, function, batch, gpus, folder):
+    import tensorflow as tf
+
     library = function.graph.as_graph_def().library
     library.function.append(function.function_def)
     for node in (node for each in library.function for node in each.node_def):
         node.device = _as_gpu(node.device)
-        if node.op.startswith("DenseDemo") and node.attr["core"].s == b"cuda-emulated":
+        if "core" in node.attr and node.attr["core"].s == b"cuda-emulated":
             node.attr["core"].s = b"cuda"
     (folder / "functions.pb").write_bytes(library.SerializeToString())
-    # A batch comes from the host, and what was captured is where it was made.
-    devices = ["CPU:0"] * (len(function.inputs) - len(function.captured_inputs))
-    devices += [_as_gpu(t.device.rpartition("device:")[2]) for t in function.captured_inputs]
+    fed = [t for t in tf.nest.flatten(batch, expand_composites=True) if t is not None]
+    with tf.device("/device:CPU:0"):
+        inputs = [*fed, tf.identity(0.0), *function.captured_inputs]  # the flags come second
+    devices = [_as_gpu(tensor.device.rpartition("device:")[2]) for tensor in inputs]
     name = function.function_def.signature.name
-    error = place(bytes(folder), name.encode(), " ".join(devices).encode(), workers)
+    error = place(bytes(folder), name.encode(), " ".join(devices).encode(), gpus)
     assert not error, error.decode()
 
 
-def main(folder):
+def main(folder, runner):
     import tensorflow as tf
 
     (cpu,) = tf.config.list_physical_devices("CPU")
@@ -92,7 +103,8 @@ def main(folder):
 
     from densedemo.comm import base, mirrored
     from densedemo.embedding.engines import sharded
-    from densedemo.embedding.kernels import build, compilers
+    from densedemo.embedding.kernels import build
+    from densedemo.embedding.kernels.portable.lookup import PortableKernels
     from densedemo.runtime import devices
     from tests.support import internals
 
@@ -110,28 +122,39 @@ def main(folder):
             return super().submit(on_first)
 
     def kernels(choice, *_):
-        return chosen[choice].load() if choice in chosen else sharded.PortableKernels()
+        return chosen[choice].load() if choice in chosen else PortableKernels()
 
+    def on_gpus(workers, table_device):
+        count = 1 if joined else workers
+        gpus = LogicalGpus(tuple(range(count)), count, 1, 1, None, table_device)
+        if not joined:
+            return mirrored.join(None, gpus, None)
+        hosts = getattr(joined, "_hosts", joined)
+        hosts.devices = joined.devices = gpus
+        hosts.run = lambda function: [function()]  # the strategy would name the CPU
+        return joined
+
+    transport = "nccl" if runner == "run_sok_mpi" else "auto"
+    joined = runner != "run_sok_mirrored" and internals.join(runner, transport=transport)
     chosen = {"cuda": build.emulated(), "native": build.native_for_this_cpu()}
-    real = build.cuda_for(compilers.COMMON_GPUS, None)
-    for each in (*chosen.values(), real):
+    for each in chosen.values():
         each.build(print)
-    real.load()
+        each.load()
     place = _placer()
-    with (
-        mock.patch.object(sharded, "choose_kernels", kernels),
-        mock.patch.object(base, "ThreadPoolExecutor", Threads),
-    ):
-        for name, (workers, words) in json.loads((folder / "jobs.json").read_text()).items():
-            flags = internals.parse(words)
-            gpus = LogicalGpus(
-                tuple(range(workers)), workers, 1, 1, None, flags.system.table_device
-            )
-            with tf.device("/device:CPU:1"):
-                step = internals.step_function(mirrored.join(None, gpus, None), words)
-            _place(place, step, workers, folder)
-            (folder / "placed.tsv").rename(folder / f"{name}.tsv")
+    for name, (workers, words) in json.loads((folder / "jobs.json").read_text()).items():
+        comm = on_gpus(workers, internals.parse(words, runner).system.table_device)
+        with (
+            mock.patch("densedemo.comm.backends.join", return_value=comm),
+            mock.patch.object(sharded, "choose_kernels", kernels),
+            mock.patch.object(sharded, "choose_for_gpus", return_value=kernels("cuda")),
+            mock.patch.object(base, "ThreadPoolExecutor", Threads),
+            tf.device("/device:CPU:1"),
+        ):
+            step, batch = internals.step_function(internals.prepare(words, runner))
+        (own := folder / str(comm.process_index)).mkdir(exist_ok=True)
+        _place(place, step, batch, comm.devices.count, own)
+        (own / "placed.tsv").replace(folder / f"{name}.tsv")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -20,6 +20,7 @@ def describe_graph(flags, runner):
         "host_only": graphs.host_only_ops(graph),
         "index_key_sources": graphs.sources_of_index_keys(graph),
         "collectives": graphs.collectives(graph),
+        "critical_path": graphs.critical_path(graph),
         "collective_types": graphs.collective_types(graph),
         "row_devices": graphs.devices_of_row_ops(graph),
     }

@@ -21,6 +21,7 @@ from densedemo.data.schema import Schema
 from densedemo.embedding.kernels import compilers
 from densedemo.embedding.kernels.conformance import cases
 from densedemo.runtime.host import machine
+from densedemo.runtime.host.compiler import compile_library, cxx
 from tools.gpu_check import array_kernels, workloads
 from tools.gpu_check.ctypes_core import Core
 
@@ -51,7 +52,7 @@ def describe_machine(xp: Any, _core: Path, _names: list[str]) -> Iterator[Record
 
 def build(xp: Any, core: Path, _names: list[str]) -> Iterator[Record]:
     if xp is np:
-        command = [*compilers.cxx(), *compilers.EMULATED_CORE]
+        command = [*cxx(), *compilers.EMULATED_CORE]
     else:
         capability = int(xp.cuda.Device(0).compute_capability)
         toolkit = compilers.choose_toolkit([capability], compilers.driver_cuda())
@@ -59,7 +60,7 @@ def build(xp: Any, core: Path, _names: list[str]) -> Iterator[Record]:
         yield {"nvcc": f"{toolkit}, for sm_{capability}"}
     log = core.with_suffix(".log")
     try:
-        printed = compilers.compile_library(command, core, log)
+        printed = compile_library(command, core, log)
     finally:
         print(log.read_text() if log.exists() else "")
     if spills := re.findall(r"(\d+) bytes spill stores", printed):

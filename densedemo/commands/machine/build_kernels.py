@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cuda",
         action="store_true",
-        help="also the CUDA kernels, for sm_80 and sm_90; this needs nvcc, but no GPU",
+        help="also the NCCL ops, and the CUDA kernels for sm_80 and sm_90; this needs nvcc, but no GPU",
     )
 
 
@@ -38,6 +38,18 @@ def run(args: argparse.Namespace) -> None:
             console.info(f"The {name} kernels are in {kernels.core.path}")
     except DenseDemoError as error:
         raise DenseDemoError(f"the {name} kernels cannot be built: {error}.") from error
+    if args.cuda:
+        _build_nccl_ops()
+
+
+def _build_nccl_ops() -> None:
+    from densedemo.comm.nccl import library
+
+    try:
+        (ops := library.for_gpus()).build()
+        console.info(f"The NCCL ops are in {ops.path}")
+    except DenseDemoError as error:
+        console.warn(f"run_sok_mpi will go through the hosts, for want of the NCCL ops: {error}.")
 
 
 def _toolkit_of_each_cuda() -> dict[int, Toolkit]:

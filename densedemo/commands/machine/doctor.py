@@ -15,6 +15,7 @@ from densedemo.errors import DenseDemoError, SharedError
 from densedemo.install.horovod import MPI_PACKAGES
 from densedemo.runtime import exits, loading, watchdog
 from densedemo.runtime.host import machine, nvml
+from densedemo.runtime.host.compiler import cxx
 from densedemo.runtime.host.cuda_toolkits import output_of
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import Settings
@@ -152,7 +153,7 @@ def _kernels(gpus: int) -> dict[str, Finding]:
     from densedemo.embedding.kernels import build
 
     try:
-        compiler = Finding(True, str(shutil.which(compilers.cxx()[0])))
+        compiler = Finding(True, str(shutil.which(cxx()[0])))
     except DenseDemoError as error:
         compiler = Finding(False, str(error), "sudo apt-get install g++")
     later = "they compile on first use" if compiler.works else "the slower portable ones will run"

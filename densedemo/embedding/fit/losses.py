@@ -69,7 +69,7 @@ class JobLoss:
         samples: tf.Tensor,
         training: bool,
     ) -> None:
-        count = probe.count_penalties(model)
+        count = probe.count_penalties(model, model.losses)
         self._penalties = [tf.cast(tf.reduce_sum(term), tf.float32) for term in model.losses]
         known = _known.setdefault(model.metrics[0], {})
         if (training, count) not in known:
@@ -166,7 +166,7 @@ def _terms_of(
 
     ranks: list[int] = []  # of the loss before Keras weighs and reduces it
 
-    def terms(made_up: Any) -> list[Any]:
+    def terms(made_up: Any, _: Any) -> list[Any]:
         x, y, weights = made_up
         outputs = model(x, training=training)
         found = model.losses[:penalties]

@@ -1,58 +1,32 @@
-"""Compiles the kernels on first use, into a cache keyed by their source and by what they are for.
+"""The libraries that make up each set of kernels.
 
 A set of kernels is a core, which knows no framework, and TensorFlow's ops around it.
 """
 
 import ctypes
-import functools
-import hashlib
 import os
 import platform
-import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
-from filelock import FileLock
 
 from densedemo.embedding.kernels import compilers
 from densedemo.embedding.kernels.compiled import CompiledKernels
 from densedemo.embedding.kernels.compilers import COMMON_GPUS, SOURCES
 from densedemo.errors import DenseDemoError
-from densedemo.files import cache_dir, staged
+from densedemo.runtime import libraries
+from densedemo.runtime.host.compiler import cxx
 from densedemo.runtime.host.cuda_toolkits import OLDEST_CUDA, Toolkit
 from densedemo.runtime.host.machine import cpu_field, cpu_name, usable_cores
+from densedemo.runtime.libraries import Library
 
 _X86 = platform.machine() == "x86_64"
 _FOR_THIS_CPU = ["-march=native", "-mprefer-vector-width=512"] if _X86 else ["-mcpu=native"]
 _FOR_ANY_CPU, _ANY_CPU_HAS = (["-mavx2", "-mfma"], {"avx2", "fma"}) if _X86 else ([], set())
 _NEWEST_CUDA_SOUGHT = 20  # in the cache of a machine that has no driver
-_OPS_FLAGS = [*compilers.LIBRARY_FLAGS, "-O2"]
-
-
-@dataclass(frozen=True)
-class Library:
-    path: Path
-    command: Callable[[], list[str]]  # so that a library in the cache needs no compiler
-
-    @classmethod
-    def of(
-        cls, name: str, folder: str, facts: Iterable[Any], command: Callable[[], list[str]]
-    ) -> "Library":
-        words = [str(fact).replace(str(SOURCES), "") for fact in (platform.machine(), *facts)]
-        digest = hashlib.sha256(repr(words).encode())
-        for source in sorted([*SOURCES.glob("common/*"), *SOURCES.glob(f"{folder}/**/*.*")]):
-            digest.update(source.read_bytes())
-        try:
-            return cls(cache_dir("kernels") / f"{name}-{digest.hexdigest()[:16]}.so", command)
-        except OSError as error:
-            raise _no_cache(error) from error
-
-    def is_built(self) -> bool:
-        return os.path.exists(self.path)
 
 
 @dataclass(frozen=True)
@@ -67,10 +41,11 @@ class KernelSet:
     def build(self, announce: Callable[[str], None]) -> None:
         missing = [library for library in (self.core, *self.ops) if not library.is_built()]
         if missing:
-            commands = [library.command() for library in missing]
+            for library in missing:
+                library.command()  # raises without a compiler
             announce(f"Compiling the {self.name} kernels; this takes about a minute, once.")
             with ThreadPoolExecutor(usable_cores()) as threads:
-                list(threads.map(_compile, missing, commands))
+                list(threads.map(Library.build, missing))
 
     def load(self) -> CompiledKernels:
         """Takes a built set."""
@@ -78,7 +53,7 @@ class KernelSet:
 
 
 def load(name: str, core: Path, ops: Sequence[Path]) -> CompiledKernels:
-    module, *_ = (_load_ops(path) for path in ops)
+    module, *_ = (libraries.load_ops(path) for path in ops)
     add_core = ctypes.CDLL(str(ops[-1])).dd_add_core
     add_core.restype = ctypes.c_char_p
     if reason := add_core(name.encode(), bytes(core)):
@@ -89,7 +64,7 @@ def load(name: str, core: Path, ops: Sequence[Path]) -> CompiledKernels:
 def native(any_cpu: bool = False) -> KernelSet:
     flags = [*(_FOR_ANY_CPU if any_cpu else _FOR_THIS_CPU), *compilers.NATIVE_CORE]
     facts = flags if any_cpu else [cpu_name(), _cpu_features(), *flags]
-    core = Library.of("native", "cpu", facts, lambda: [*compilers.cxx(), *flags])
+    core = Library.of("native", _sources("cpu"), facts, lambda: [*cxx(), *flags])
     return KernelSet("native", core, [_ops("cpu")])
 
 
@@ -102,7 +77,7 @@ def native_for_this_cpu() -> KernelSet:
 
 def emulated() -> KernelSet:
     flags = compilers.EMULATED_CORE
-    core = Library.of("cuda-emulated", "cuda", flags, lambda: [*compilers.cxx(), *flags])
+    core = Library.of("cuda-emulated", _sources("cuda"), flags, lambda: [*cxx(), *flags])
     return KernelSet("cuda-emulated", core, [_ops("cpu")])
 
 
@@ -115,7 +90,7 @@ def cuda(capabilities: Iterable[int], version: int, toolkit: Toolkit | None = No
         return compilers.cuda_command(toolkit, targets)
 
     name = f"cuda{version}-" + "-".join(f"sm{target}" for target in targets)
-    core = Library.of(name, "cuda", compilers.CUDA_CORE, command)
+    core = Library.of(name, _sources("cuda"), compilers.CUDA_CORE, command)
     return KernelSet("cuda", core, [_ops("cpu"), _ops("gpu")])
 
 
@@ -143,41 +118,12 @@ def cuda_for_gpus(gpus: Sequence[int]) -> KernelSet:
     return cuda_for(capabilities, compilers.driver_cuda())
 
 
-def ops_flags(device: str) -> list[str]:
-    # As system headers, TensorFlow's give no warnings.
-    own = [re.sub("^-I", "-isystem", flag) for flag in tf.sysconfig.get_compile_flags()]
-    source = str(SOURCES / f"ops/{device}.cc")
-    return [*_OPS_FLAGS, *own, source, *tf.sysconfig.get_link_flags(), "-ldl"]
-
-
 def _ops(device: str) -> Library:
-    facts = [tf.__version__, tf.version.GIT_VERSION, *_OPS_FLAGS]
-    return Library.of(f"ops-{device}", "ops", facts, lambda: [*compilers.cxx(), *ops_flags(device)])
+    return libraries.op_library(f"ops-{device}", SOURCES / f"ops/{device}.cc", _sources("ops"))
 
 
-def _compile(library: Library, command: list[str]) -> None:
-    try:
-        with FileLock(f"{library.path}.lock"):
-            if not library.is_built():
-                with staged(library.path) as output:
-                    compilers.compile_library(command, output, library.path.with_suffix(".log"))
-    except OSError as error:
-        raise _no_cache(error) from error
-
-
-def _no_cache(error: OSError) -> DenseDemoError:
-    return DenseDemoError(
-        f"the kernel cache cannot be used ({error}); set DENSEDEMO_CACHE to a writable folder, or to "
-        "one that `densedemo build-kernels` has filled"
-    )
-
-
-@functools.cache
-def _load_ops(library: Path) -> Any:
-    try:
-        return tf.load_op_library(str(library))
-    except tf.errors.OpError as error:
-        raise DenseDemoError(f"{library} does not load ({error.message}); delete it") from error
+def _sources(folder: str) -> list[Path]:
+    return [*SOURCES.glob("common/*"), *SOURCES.glob(f"{folder}/**/*.*")]
 
 
 def _cpu_features() -> str:

@@ -1,20 +1,15 @@
-"""Finds compilers, and gives the commands that build the cores. It needs only the standard library."""
+"""Finds nvcc, and gives the commands that build the cores. It needs only the standard library."""
 
-import os
-import platform
-import shlex
-import shutil
-import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.host import cuda_toolkits
+from densedemo.runtime.host.compiler import LIBRARY_FLAGS
 from densedemo.runtime.host.cuda_toolkits import OLDEST_CUDA, Toolkit
 
 SOURCES = Path(__file__).parent / "csrc"
-LIBRARY_FLAGS = ["-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"]
 CORE_FLAGS = ["-std=c++17", *LIBRARY_FLAGS, "-pthread", "-fno-math-errno"]
 NATIVE_CORE = [*CORE_FLAGS, "-O3", "-fopenmp-simd", str(SOURCES / "cpu/core.cc")]
 EMULATED_CORE = [*CORE_FLAGS, "-O2", "-x", "c++", str(SOURCES / "cuda/core.cu")]
@@ -25,19 +20,6 @@ CUDA_CORE = [
     str(SOURCES / "cuda/core.cu"),
 ]
 COMMON_GPUS = (80, 90)  # compute capabilities: Ampere, whose code Ada also runs, and Hopper
-
-
-def cxx() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
-    candidates = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
-    compiler = next((words for words in candidates if shutil.which(words[0])), None)
-    if platform.system() != "Linux":
-        raise DenseDemoError("they are written for Linux")
-    if compiler is None:
-        raise DenseDemoError(
-            f"no C++ compiler ({candidates[0][0]}) was found; install g++, or point CXX to one"
-        )
-    return compiler
 
 
 def cuda_command(toolkit: Toolkit, capabilities: Iterable[int]) -> list[str]:
@@ -80,14 +62,3 @@ def driver_cuda() -> int | None:
     """The newest major CUDA version that NVIDIA's driver runs; None without a driver."""
     version = cuda_toolkits.driver_version()
     return version[0] if version else None
-
-
-def compile_library(command: list[str], output: Path, log: Path) -> str:
-    """Returns what the compiler printed."""
-    done = subprocess.run(
-        [*command, "-o", str(output)], capture_output=True, text=True, check=False
-    )
-    if done.returncode:
-        log.write_text(f"{shlex.join(command)}\n{done.stdout}{done.stderr}")
-        raise DenseDemoError(f"{command[0]} failed to compile them; see {log}")
-    return done.stdout + done.stderr

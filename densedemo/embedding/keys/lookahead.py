@@ -34,10 +34,12 @@ class _Slots:
                 empty = tf.zeros([size or 0 for size in spec.shape], spec.dtype)
                 return tf.Variable(empty, trainable=False, shape=spec.shape)
 
+        self._device = device
         self._variables = outside_scopes(lambda: tf.nest.map_structure(create, specs))
 
     def read(self) -> Any:
-        return tf.nest.map_structure(lambda variable: variable.read_value(), self._variables)
+        with tf.device(self._device):
+            return tf.nest.map_structure(lambda variable: variable.read_value(), self._variables)
 
     def write(self, values: Any) -> None:
         pairs = zip(tf.nest.flatten(self._variables), tf.nest.flatten(values), strict=True)

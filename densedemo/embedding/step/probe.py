@@ -18,17 +18,24 @@ from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
 
 _SAMPLES, _REPEATS = 16, 16
+# Calls the model on a batch. The scope collects the penalties of that call.
+Terms = Callable[[Any, keras.StatelessScope], Sequence[Any]]
 
 
-def count_penalties(model: keras.Model) -> int:
+def count_penalties(model: keras.Model, losses: Sequence[Any]) -> int:
     """Of `model.losses`, so many come from the last call. The rest regularise weights."""
-    return len(model.losses) - sum(w.regularizer is not None for w in model.trainable_weights)
+    return len(losses) - sum(w.regularizer is not None for w in model.trainable_weights)
 
 
-def are_sums(
-    model: keras.Model, batch: Any, terms: Callable[[Any], Sequence[Any]], names: Sequence[str]
-) -> list[bool]:
-    """`terms` calls the model on a batch like this one. Afterwards `model.losses` is not what it was."""
+def adds_penalties(model: keras.Model, x: Any) -> bool:
+    """Whether a training call on these inputs does. It changes nothing."""
+    with keras.StatelessScope(collect_losses=True) as scope, answered_by(_vectors_for):
+        model(x, training=True)
+        return bool(scope.losses)
+
+
+def are_sums(model: keras.Model, batch: Any, terms: Terms, names: Sequence[str]) -> list[bool]:
+    """`terms` is given batches like this one. Afterwards `model.losses` is not what it was."""
 
     def measure() -> np.ndarray:
         random = np.random.default_rng(0)
@@ -41,11 +48,13 @@ def are_sums(
         # Those that the step being traced has created have no value yet.
         moved += [(v, tf.zeros(v.shape, v.dtype)) for v in model.metrics_variables]
         results = []
-        with keras.StatelessScope(moved, collect_losses=True), answered_by(_vectors_for):
-            for repeats in (1, 1, _REPEATS):
-                results.append(
-                    [float(tf.reduce_sum(term)) for term in terms(_like(batch, repeats))]
-                )
+        for repeats in (1, 1, _REPEATS):
+            with (
+                keras.StatelessScope(moved, collect_losses=True) as scope,
+                answered_by(_vectors_for),
+            ):
+                found = terms(_like(batch, repeats), scope)
+                results.append([float(tf.reduce_sum(term)) for term in found])
         return np.reshape(results, (3, len(names)))
 
     try:

@@ -11,7 +11,9 @@ import pytest
 
 from densedemo.embedding.kernels import build, compilers, self_check
 from densedemo.errors import DenseDemoError
+from densedemo.runtime import libraries
 from densedemo.runtime.host import cuda_toolkits
+from densedemo.runtime.host.compiler import cxx
 from tests.support import internals
 from tests.support.processes import python, require, run
 from tests.support.tiers import case
@@ -76,8 +78,11 @@ def test_no_kernel_has_a_float_atomic_and_rows_move_16_bytes_at_a_time(toolkit, 
 def test_the_host_code_compiles_with_no_warning(cluster, tmp_path, part):
     cores = {"native": compilers.NATIVE_CORE, "emulated": compilers.EMULATED_CORE}
     # Optimising finds more, but TensorFlow's headers take long enough without it.
-    flags = cores.get(part) or [*build.ops_flags(part), "-fsyntax-only"]
-    assert run([*compilers.cxx(), *flags, *WARNINGS, "-o", tmp_path / "out.so"]).stdout == ""
+    flags = cores.get(part) or [
+        *libraries.ops_flags(compilers.SOURCES / f"ops/{part}.cc"),
+        "-fsyntax-only",
+    ]
+    assert run([*cxx(), *flags, *WARNINGS, "-o", tmp_path / "out.so"]).stdout == ""
 
 
 @pytest.mark.release
@@ -164,7 +169,7 @@ def test_after_a_failed_self_check_auto_says_why_and_cuda_stops(gpu_host, tmp_pa
     flags = [
         f.replace(str(compilers.SOURCES), str(tmp_path / "csrc")) for f in compilers.EMULATED_CORE
     ]
-    run([*compilers.cxx(), *flags, "-O0", "-o", tmp_path / "csrc/faulty.so"])
+    run([*cxx(), *flags, "-O0", "-o", tmp_path / "csrc/faulty.so"])
     use(tmp_path / "csrc/faulty.so")
     said = []
     assert internals.choose_kernels("auto", cluster, said.append).name == "portable"

@@ -14,6 +14,7 @@ from densedemo.embedding.request import Refusal, Request
 from densedemo.embedding.rules import rule_named
 from densedemo.embedding.table import Table
 from densedemo.hashing import initial_values
+from densedemo.runtime.host.compiler import cxx
 from tools.gpu_check import array_kernels, ctypes_core
 from tools.gpu_check.ctypes_core import Call, Core, CoreError, Status, array_of
 
@@ -279,4 +280,4 @@ def test_the_mirror_of_the_c_structures_has_their_sizes(tmp_path):
     lines = [f"static_assert(sizeof(densedemo::{name}) == {size});" for name, size in sizes.items()]
     (tmp_path / "sizes.cc").write_text("\n".join(['#include "common/core.h"', *lines]))
     flags = ["-std=c++17", "-fsyntax-only", f"-I{compilers.SOURCES}"]
-    assert run([*compilers.cxx(), *flags, tmp_path / "sizes.cc"]).stdout == ""
+    assert run([*cxx(), *flags, tmp_path / "sizes.cc"]).stdout == ""

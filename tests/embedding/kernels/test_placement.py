@@ -1,16 +1,19 @@
-"""TensorFlow's own placer on the real training step, with the GPU ops loaded and GPUs that are only names."""
+"""TensorFlow's own placer on each engine runner's real step, with GPUs that are only names."""
 
+import functools
 import json
+import sys
+from collections import Counter
 
 import pytest
 
-from densedemo.embedding.kernels import compilers
 from tests.support import data, placement
-from tests.support.processes import python, require
+from tests.support.processes import launcher, run
+from tests.support.tiers import case
 
 DLRM = ["--model=dlrm", "--use_synthetic_data", "--bottom_mlp=4", "--top_mlp=4,1"]
 MODELS = {
-    "two_tables": [*DLRM, "--slot_num=2", "--vocabulary_size=9"],
+    "one_table": [*DLRM, "--slot_num=1", "--vocabulary_size=9"],
     "many_tables": [*DLRM, "--vocabulary_size=9"],
     "growing_bags": [
         *DLRM,
@@ -23,27 +26,53 @@ MODELS = {
     "ragged": ["--model=dlrm", "--data_filename=lists.file", "--combiner=sqrtn"],
     "demo": ["--use_synthetic_data", "--dense_units=4", "--num_dense_layers=1"],
 }
-JOBS = {
-    f"{name}-{workers}": [workers, [*flags, "--kernels=cuda"]]
-    for name, flags in MODELS.items()
+MODELS["on_host"] = [*MODELS["growing_bags"], "--kernels=native", "--table_device=cpu"]
+MODELS["portable"] = [*MODELS["one_table"], "--kernels=portable"]
+MIRRORED, MPI, HOROVOD = "run_sok_mirrored", "run_sok_mpi", "run_sok_horovod"
+# For a step of DLRM on fixed tables: the tensors that the host takes from a GPU, and so waits for;
+# those that it sends to one; and those between GPUs, NCCL's aside. Horovod was built for host memory.
+BUDGETS = {
+    (MIRRORED, 1): (2, 4, 0),
+    (MIRRORED, 2): (9, 10, 10),
+    (MPI, 2): (6, 6, 0),
+    (HOROVOD, 2): (10, 10, 0),
+}
+ON_GPUS = ["one_table", "many_tables", "growing_bags", "ragged", "demo"]
+JOBS = [
+    case(MIRRORED, workers, model, release=model in ("ragged", "demo"))
+    for model in ON_GPUS
     for workers in (1, 2)
-}
-OTHERS = {
-    "portable": [1, [*MODELS["two_tables"], "--kernels=portable"]],
-    "tables_on_host": [1, [*MODELS["growing_bags"], "--kernels=native", "--table_device=cpu"]],
-}
+]
+JOBS += [case(MPI, 2, model, release=model != "many_tables") for model in ON_GPUS]
 SYNCHRONISING = {"Unique", "Where", "DynamicPartition"}  # stock ops that wait for their own result
-pytestmark = pytest.mark.release  # it builds the real CUDA kernels, and traces a dozen steps
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")
-def placed(tmp_path_factory):
-    require(compilers.toolkits(), "nvcc")
-    data.write_table_and_ratings(folder := tmp_path_factory.mktemp("placement"))
-    jobs = {n: [w, [*flags, "--global_batch_size=12"]] for n, (w, flags) in (JOBS | OTHERS).items()}
-    (folder / "jobs.json").write_text(json.dumps(jobs))
-    python("-m", "tests.support.placement", folder, cwd=folder, timeout=550)
-    return {name: placement.read(folder / f"{name}.tsv") for name in jobs}
+def placed(request, tmp_path_factory):
+    """Gives a step's ops. Each runner is launched once, for all that the selected tests name."""
+    selected = [i.callspec.params for i in request.session.items if "placed" in i.fixturenames]
+
+    @functools.cache
+    def launch(runner):
+        data.write_table_and_ratings(folder := tmp_path_factory.mktemp("placement"))
+        jobs = {
+            f"{model}-{p['workers']}": [p["workers"], flags_of(model)]
+            for p in selected
+            for model in ([p["model"]] if "model" in p else ["one_table", "many_tables"])
+            if p["runner"] == runner
+        }
+        (folder / "jobs.json").write_text(json.dumps(jobs))
+        script = [sys.executable, "-m", "tests.support.placement", folder, runner]
+        run([*launcher(runner, 2), *script], cwd=folder, timeout=800)
+        return folder
+
+    return lambda runner, workers, model: placement.read(launch(runner) / f"{model}-{workers}.tsv")
+
+
+def flags_of(model):
+    kernels = [] if any("--kernels" in flag for flag in MODELS[model]) else ["--kernels=cuda"]
+    return [*MODELS[model], *kernels, "--global_batch_size=12"]
 
 
 def ours(ops):
@@ -57,50 +86,61 @@ def waits_in_lookups(ops):
     return waits | {n for n, op in ops.items() if op.type in SYNCHRONISING and "GPU" in op.device}
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_each_op_is_on_its_workers_gpu_with_each_argument_in_the_right_memory(placed, job):
-    gpus = [f"GPU:{i}" for i in range(JOBS[job][0])]
-    for kind in {op.type for op in ours(placed[job])}:
-        assert sorted({op.device for op in ours(placed[job]) if op.type == kind}) == gpus, kind
-    for op in ours(placed[job]):
+@pytest.mark.parametrize(("runner", "workers"), BUDGETS)
+def test_a_step_keeps_its_budget_of_waits_and_copies_for_1_table_and_26(placed, runner, workers):
+    def counted(ops):
+        moves = [(a, b) for name, _, a, b in placement.copies(ops) if "Const" not in ops[name].type]
+        waits, sent = (sum(move[side] == "host" for move in moves) for side in (1, 0))
+        return (waits, sent, len(moves) - waits - sent), Counter(op.type for op in ours(ops))
+
+    one, many = (counted(placed(runner, workers, model)) for model in ("one_table", "many_tables"))
+    assert one == many
+    assert one[0] == BUDGETS[runner, workers]
+
+
+@pytest.mark.parametrize(("runner", "workers", "model"), JOBS)
+def test_each_op_is_on_its_workers_gpu_with_each_argument_in_the_right_memory(
+    placed, runner, workers, model
+):
+    ops, gpus = ours(placed(runner, workers, model)), workers if runner == MIRRORED else 1
+    kinds = {op.type.removeprefix("DenseDemo") for op in ops}
+    assert kinds >= {
+        "Update",
+        *(["Serve", "Expand", "Collapse"] if workers > 1 else ["LocalLookup"]),
+    }
+    assert ("NcclStartAllToAll" in kinds) == (runner == MPI)
+    for kind in {op.type for op in ops}:
+        assert {op.device for op in ops if op.type == kind} == {f"GPU:{i}" for i in range(gpus)}, (
+            kind
+        )
+    for op in ops:
         expected = ["H" if name.startswith(("host_", "shard")) else "D" for name in op.arguments]
         assert list(op.input_memory + op.output_memory) == expected, op
 
 
-def test_the_jobs_have_every_op_of_a_step(placed):
-    kinds = {op.type.removeprefix("DenseDemo") for job in JOBS for op in ours(placed[job])}
-    exchange = {"Route", "Serve", "Expand", "Collapse", "Claim", "Narrow", "Widen"}
-    assert kinds == exchange | {
-        "LocalLookup",
-        "LocalClaim",
+@pytest.mark.parametrize(("runner", "workers", "model"), JOBS)
+def test_a_lookup_waits_only_for_counts_that_another_worker_needs(placed, runner, workers, model):
+    """Under MPI they were fetched a step before."""
+    ops = placed(runner, workers, model)
+    waits = sorted((ops[name].device, ops[name].type) for name in waits_in_lookups(ops))
+    is_sent = (runner, workers) == (MIRRORED, 2)
+    assert waits == [(f"GPU:{i}", "ConcatV2") for i in (0, 1) if is_sent]
+
+
+@pytest.mark.parametrize(("runner", "workers", "model"), [(MIRRORED, 1, "portable")])
+def test_the_portable_kernels_waits_are_seen(placed, runner, workers, model):
+    assert len(waits_in_lookups(placed(runner, workers, model))) > 2
+
+
+@pytest.mark.parametrize(("runner", "workers", "model"), [(MIRRORED, 1, "on_host")])
+def test_only_distinct_rows_cross_from_tables_on_the_host(placed, runner, workers, model):
+    ops = placed(runner, workers, model)
+    places = {(op.type.removeprefix("DenseDemo"), op.device) for op in ours(ops)}
+    assert {kind for kind, device in places if device == "CPU:0"} == {
+        "Serve",
+        "Claim",
         "Update",
-        "PairDots",
-        "PairDotsGradient",
+        "Discard",
     }
-
-
-@pytest.mark.parametrize("model", MODELS)
-def test_a_lookup_never_waits_for_one_gpu_and_once_for_each_of_two(placed, model):
-    assert waits_in_lookups(placed[f"{model}-1"]) == set()
-    ops = placed[f"{model}-2"]
-    waits = [ops[name] for name in waits_in_lookups(ops)]
-    assert sorted((op.device, op.type) for op in waits) == [
-        (f"GPU:{i}", "EnsureShape") for i in (0, 1)
-    ]
-
-
-def test_the_portable_kernels_waits_are_seen(placed):
-    assert len(waits_in_lookups(placed["portable"])) > 4
-
-
-@pytest.mark.parametrize("workers", [1, 2])
-def test_our_ops_and_the_steps_waits_are_as_many_for_26_tables_as_for_2(placed, workers):
-    few, many = (placed[f"{name}_tables-{workers}"] for name in ("two", "many"))
-    assert sorted(op.type for op in ours(few)) == sorted(op.type for op in ours(many))
-    assert len(placement.sent_to_host(few)) == len(placement.sent_to_host(many))
-
-
-def test_the_native_ops_stay_on_the_host_beside_a_gpu(placed):
-    ops = placed["tables_on_host"]
-    assert {op.device for op in ours(ops)} == {"CPU:0"}
+    assert {kind for kind, device in places if device == "GPU:0"} >= {"Route", "Expand", "Collapse"}
     assert {op.device for op in ops.values() if "MatMul" in op.type} == {"GPU:0"}

@@ -1,0 +1,1 @@
+"""Collectives from GPU to GPU by NCCL, as TensorFlow ops."""

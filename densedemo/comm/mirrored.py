@@ -59,7 +59,8 @@ class MirroredCommunicator(Communicator):
         return tf.concat(self._from_all([value]), axis=0)
 
     def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
-        return tf.distribute.get_replica_context().all_reduce("SUM", value)
+        on_own_device = tf.identity(value)  # the strategy refuses a step's bare argument
+        return tf.distribute.get_replica_context().all_reduce("SUM", on_own_device)
 
     def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
         runs = int64_ops.split(values, splits.sent, num=self.size)

@@ -35,7 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=up_to(limits.FLOATS, console.natural),
         help="float features (default: 0, or Criteo's 13)",
     )
-    add("--distribution", choices=["uniform", "zipf"], default="uniform", help="of a slot's keys")
+    add(
+        "--distribution",
+        choices=["uniform", "zipf", "scattered_zipf"],
+        default="uniform",
+        help="of a slot's keys",
+    )
     add(
         "--labels",
         choices=["learnable", "random"],

@@ -3,6 +3,7 @@
 `make gpu-check` imports this module where only NumPy is installed.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,8 +53,10 @@ class Generator:
         self._lows, self._sizes = xp.asarray(ranges[:, :1]), xp.asarray(sizes[:, None])
         self._zipf = [
             (xp.asarray(np.flatnonzero(sizes == size)), *map(xp.asarray, _zipf_table(int(size))))
-            for size in (np.unique(sizes) if distribution == "zipf" else [])
+            for size in (np.unique(sizes) if distribution != "uniform" else [])
         ]
+        strides = [_stride(int(size)) if distribution == "scattered_zipf" else 1 for size in sizes]
+        self._strides = xp.asarray(np.array(strides, np.uint64)[:, None])
         self._thresholds = xp.asarray(self._noise_table()) if labels == "learnable" else None
 
     def samples(self, start: int, stop: int) -> Samples:
@@ -92,7 +95,7 @@ class Generator:
             drawn = bits[:, slots]
             bucket = self._xp.searchsorted(cumulative, drawn >> np.uint64(11), side="right")
             bits[:, slots] = firsts[bucket] + random_bits(drawn, 0) % widths[bucket]
-        return self._lows + bits
+        return self._lows + bits * self._strides % self._sizes
 
     def _scores(self, keys: Any) -> Any:
         """The sum of a hidden weight for each of a sample's keys. All seeds share the weights."""
@@ -107,6 +110,12 @@ class Generator:
         logistic = np.log(quantiles / (1 - quantiles))
         spread = max(scores.std(), _LOGIT_SPREAD)
         return np.floor(scores.mean() + logistic * spread / _LOGIT_SPREAD).astype(np.int64)
+
+
+def _stride(size: int) -> int:
+    """Its multiples visit every key once, with neighbours far apart, and stay within 64 bits."""
+    start = max(1, min(size * 5 // 8, 2**64 // size))
+    return next(stride for stride in range(start, 0, -1) if math.gcd(stride, size) == 1)
 
 
 def _zipf_table(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

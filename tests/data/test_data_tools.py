@@ -58,6 +58,24 @@ def test_cupy_writes_the_same_bytes(here, distribution):
     assert (here / "cpu").read_bytes() == (here / "gpu").read_bytes()
 
 
+def test_scattered_keys_are_as_frequent_as_zipfs_but_far_apart(here):
+    def counts(distribution):
+        tool(
+            "gen-data",
+            "--slot_num=1",
+            "--vocabulary_size=1000",
+            f"--distribution={distribution}",
+            f"--filename={distribution}",
+        )
+        return np.bincount(
+            open_data_file(distribution).read(slice(None))["keys"].ravel(), minlength=1000
+        )
+
+    plain, scattered = counts("zipf"), counts("scattered_zipf")
+    assert sorted(plain) == sorted(scattered)
+    assert np.diff(np.sort(np.argsort(scattered)[-10:])).min() > 8
+
+
 def test_zipf_keys_follow_the_law_into_the_tail(here):
     tool("gen-data", "--slot_num=1", "--vocabulary_size=1000000", "--distribution=zipf")
     ranks = data.read("data.file")["keys"].ravel().astype(np.int64) + 1

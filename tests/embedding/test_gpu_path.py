@@ -64,7 +64,9 @@ def test_the_portable_step_has_gpu_kernels_and_nccls_types(launched, job, grows)
     if job.cluster != MIRRORED:
         assert {"float32", "int64"} <= set(first["collective_types"]) <= NCCL_TYPES
         kinds, are_chained = first["collectives"]
-        assert first["collectives"] == others[0]["collectives"] and are_chained
+        assert first["collectives"] == others[0]["collectives"]
+        # The others' all-to-alls are matched by name, and overlap. test_overlap.py has their order.
+        assert are_chained == (job.cluster in (BASELINE, MPI))
         assert {kind == "PyFunc" for kind in kinds} == {job.cluster == MPI}
 
 

@@ -5,6 +5,8 @@ import secrets
 import shutil
 import subprocess
 import sys
+import time
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -82,6 +84,35 @@ exec {folder}/bin/on "$host" sh -c "$*"
     def cut(self, host):
         """Its packets vanish, and it is told nothing."""
         ip("-n", f"{self.prefix}-switch", "link", "set", host, "nomaster")
+
+    @contextmanager
+    def delaying(self, host, milliseconds):
+        """Its packets, both ways, go through `wirefilter`, which holds each back."""
+        require(shutil.which("wirefilter"), "vde2")
+        switch, plugs = f"{self.prefix}-switch", [self.folder / f"plug{i}" for i in (0, 1)]
+
+        def start(*command):
+            inside = ["ip", "netns", "exec", switch, *map(str, command)]
+            process = stack.enter_context(
+                subprocess.Popen(inside, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+            )
+            stack.callback(process.terminate)
+
+        with ExitStack() as stack:
+            ip("-n", switch, "link", "add", "bridge1", "up", "type", "bridge")
+            stack.callback(ip, "-n", switch, "link", "delete", "bridge1")
+            ip("-n", switch, "link", "set", host, "master", "bridge1")
+            for i, plug in enumerate(plugs):
+                ip("-n", switch, "tuntap", "add", f"tap{i}", "mode", "tap")
+                stack.callback(ip, "-n", switch, "link", "delete", f"tap{i}")
+                ip("-n", switch, "link", "set", f"tap{i}", "master", f"bridge{i}", "up")
+                start("vde_switch", "--tap", f"tap{i}", "--sock", plug)
+            deadline = time.monotonic() + 10
+            while not all((plug / "ctl").exists() for plug in plugs):
+                assert time.monotonic() < deadline, "vde_switch did not start"
+                time.sleep(0.05)
+            start("wirefilter", "--vde-plug", f"{plugs[0]}:{plugs[1]}", "--delay", milliseconds)
+            yield
 
     def _add(self, name):
         ip("netns", "add", f"{self.prefix}-{name}")

@@ -14,7 +14,7 @@ class Shifted(keras.layers.Layer):
     """Its keys depend on a variable that each step changes, so they cannot be sent early."""
 
     def build(self, shape):
-        self.calls = self.add_weight(shape=(), initializer="zeros", trainable=False)
+        self.calls = self.add_weight(shape=(), initializer="zeros", trainable=False, name="calls")
 
     def call(self, keys):
         self.calls.assign_add(1.0)
@@ -27,7 +27,7 @@ class Model(keras.Model):
         fixed, growing = densedemo.Table("fixed", 3, rows=20), densedemo.Table("growing", 4)
         self.packed = densedemo.Embedding(densedemo.Packed([fixed, growing], [2, 1]), "sum")
         self.bags, self.late = densedemo.Embedding(growing, "mean"), densedemo.Embedding(growing)
-        self.shifted, self.out = Shifted(), keras.layers.Dense(1, name="out")
+        self.shifted, self.out = Shifted(name="shifted"), keras.layers.Dense(1, name="out")
 
     def call(self, x):
         bags = self.bags(x["bags"] * 3, weights=tf.cast(x["bags"] + 1, tf.float32))
@@ -84,5 +84,5 @@ def same_steps(comm, new_engine, weights_of, clipnorm):
         return seen, trainer
 
     (plain, _), (overlapped, trainer) = history(False), history(True)
-    assert plain == overlapped
+    np.testing.assert_equal(overlapped, plain)
     assert len(trainer._train_ahead._lookahead._lookups) == 2

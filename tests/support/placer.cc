@@ -101,7 +101,8 @@ absl::Status Place(const std::string& folder, const char* function, const char* 
 }  // namespace tensorflow
 
 // Reads functions.pb in the folder, and writes placed.tsv. Returns an error message, or an empty one.
-extern "C" [[gnu::visibility("default")]] const char* place(const char* folder, const char* function, const char* input_devices, int gpus) {
+extern "C" [[gnu::visibility("default")]] const char* place(const char* folder, const char* function,
+                                                            const char* input_devices, int gpus) {
   static std::string message;
   message = tensorflow::Place(folder, function, input_devices, gpus).message();
   return message.c_str();

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from densedemo.bench.programs.common import KEY_BATCHES
+from densedemo.bench.programs.workloads import KEY_BATCHES
 from densedemo.embedding.rules import rule_named
 from densedemo.hashing import initial_values
 from tools.gpu_check.ctypes_core import Core

@@ -1,4 +1,4 @@
-"""The matrix products of the demo model's step and nothing else: a floor for its time."""
+"""The matrix products of a model's step and nothing else: a floor for its time."""
 
 from itertools import pairwise
 from typing import Any
@@ -13,15 +13,20 @@ def main() -> None:
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--xla", action="store_true")
+    parser.add_argument("--towers", help="in place of the demo model: widths, such as 13,64/91,8,1")
     args = parser.parse_args()
     loading.load_tensorflow(verbose=False)
     import tensorflow as tf
 
     samples = args.global_batch_size
     widths = [args.inputs, *[args.dense_units] * args.num_dense_layers, 1]
+    towers = (
+        [map(int, each.split(",")) for each in args.towers.split("/")] if args.towers else [widths]
+    )
     layers = [
         [tf.random.normal(shape) for shape in ([samples, a], [a, b], [samples, b])]
-        for a, b in pairwise(widths)
+        for tower in towers
+        for a, b in pairwise(tower)
     ]
 
     @tf.function(autograph=False, jit_compile=args.xla)

@@ -1,6 +1,7 @@
 """TorchRec's DLRM on one of our data files, with fused tables sharded by its own planner."""
 
 import argparse
+import itertools
 import os
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torchrec
+from torchrec.datasets.utils import Batch
+from torchrec.distributed import TrainPipelineSparseDist
 from torchrec.distributed.model_parallel import DistributedModelParallel
-from torchrec.models.dlrm import DLRM
+from torchrec.models.dlrm import DLRM, DLRMTrain
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
@@ -31,7 +34,8 @@ def batches_of(file: DataFile, args: argparse.Namespace, rank: int, names: list[
         lengths = torch.ones(len(keys), dtype=torch.int32)
         sparse = torchrec.KeyedJaggedTensor.from_lengths_sync(names, keys, lengths)
         labels = torch.from_numpy(samples["labels"]).float()
-        batches.append((torch.from_numpy(samples["floats"]), sparse, labels))
+        floats = torch.log1p(torch.from_numpy(samples["floats"]).clamp(min=0))
+        batches.append(Batch(floats, sparse, labels))
     return batches
 
 
@@ -50,18 +54,19 @@ def work(rank: int, args: argparse.Namespace) -> None:
     bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
     model = DLRM(bags, file.schema.floats, [512, 256, 64, width], [512, 256, 1])
     apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": common.RATE})
-    model = DistributedModelParallel(model, device=torch.device("cpu"))
+    model = DistributedModelParallel(DLRMTrain(model), device=(cpu := torch.device("cpu")))
     dense = [parameter for _, parameter in in_backward_optimizer_filter(model.named_parameters())]
     optimizer = torch.optim.Adagrad(
         dense, lr=common.RATE, initial_accumulator_value=0.1, fused=True
     )
-    batches = batches_of(file, args, rank, names)
+    batches = itertools.cycle(batches_of(file, args, rank, names))
+    pipeline = TrainPipelineSparseDist(model, optimizer, cpu) if args.pipelined else None
 
-    def step(number: int) -> float:
-        floats, sparse, labels = batches[number % len(batches)]
+    def step(_: int) -> float:
+        if pipeline:
+            return float(pipeline.progress(batches)[0])
         optimizer.zero_grad()
-        logits = model(torch.log1p(floats.clamp(min=0)), sparse)[:, 0]
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)
+        loss, _ = model(next(batches))
         loss.backward()
         optimizer.step()
         return float(loss.detach())
@@ -82,6 +87,7 @@ def main() -> None:
     add("--data_filename", required=True)
     add("--model", choices=["dlrm"])
     add("--optimizer", choices=["rowwise_adagrad"], required=True)
+    add("--pipelined", action="store_true", help="exchange the next batch's keys during the step")
     for name, default in (("workers", 1), ("global_batch_size", 2048), ("embedding_vec_size", 16)):
         add(f"--{name}", type=int, default=default)
     args = parser.parse_args()

@@ -83,8 +83,8 @@ class NcclCommunicator(Communicator):
             return (sender * self.size + receiver) * 3 + places
 
         sent, due = [run_from(own, i) for i in everyone], [run_from(i, own) for i in everyone]
-        lengths = (tf.constant(list(map(len, runs)), tf.int64) for runs in (sent, due))
-        splits = Splits(*lengths, longest=tf.constant(3, tf.int64))
+        lengths = list(map(len, sent)), list(map(len, due)), 3
+        splits = Splits(*(tf.constant(each, tf.int64) for each in lengths))
         received = self.all_to_all(tf.constant(np.concatenate(sent)), splits)
         sums = self.all_reduce(tf.one_hot(own, self.size, own + 1.0))
         expected = np.concatenate(due), np.arange(self.size) + 1

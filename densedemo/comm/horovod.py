@@ -28,6 +28,8 @@ def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
         ) from error
     # Horovod's own thread polls MPI all the time, on cores that the step needs.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    # Each collective waits for Horovod's next cycle, of 1 ms by default, in the hope of fusing it.
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.2")
     hvd.init()
     if hvd.size() != launch.size and launch.launcher:
         raise DenseDemoError(

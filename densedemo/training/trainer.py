@@ -23,7 +23,7 @@ from densedemo.training.inputs.batches import OnDevices
 from densedemo.training.inputs.source import Peekable, Source
 from densedemo.training.objective import Objective
 from densedemo.training.step import Flags, LookaheadStep, Step
-from densedemo.training.xla import with_compiled_tower
+from densedemo.training.xla import SLOWER_ON_A_CPU, with_compiled_tower
 
 
 class Trainer:
@@ -154,9 +154,8 @@ class Trainer:
                     feeding.inputs_for(self.model, batches.rows(batch[0], 0, 2))
                 )
             self._model_is_ready = True
-            on_cpu = self._comm.is_first and not self._comm.devices.gpus
-            if on_cpu and self._computes_in("bfloat16") and onednn.emulates_bfloat16():
-                console.warn(onednn.SLOW_BFLOAT16)
+            if self._comm.is_first and not self._comm.devices.gpus:
+                self._warn_of_slow_choices()
             self._comm.broadcast(
                 [w for w in without_anchors(self.model.weights) if "float" in w.dtype]
             )
@@ -164,6 +163,12 @@ class Trainer:
             self.optimizer.prepare(self.model.trainable_weights, self._engine)
             if self._computes_in("float16"):
                 self.optimizer.use_loss_scaling()
+
+    def _warn_of_slow_choices(self) -> None:
+        if self._forward is not self.model:
+            console.warn(SLOWER_ON_A_CPU)
+        if self._computes_in("bfloat16") and (warning := onednn.bfloat16_warning()):
+            console.warn(warning)
 
     def _computes_in(self, dtype: str) -> bool:
         return any(layer.compute_dtype == dtype for layer in self.model.layers)

@@ -10,6 +10,11 @@ from densedemo.embedding.layer import Embedding
 from densedemo.errors import DenseDemoError
 from densedemo.layers.interaction import stock_ops_only
 
+SLOWER_ON_A_CPU = (
+    "on a CPU, XLA's matrix products are slower than TensorFlow's own, and it cannot use the fused "
+    "PairwiseDots. Most models step faster without it (--xla, xla=True)."
+)
+
 
 def with_compiled_tower(model: keras.Model) -> Callable[..., Any]:
     """A function that computes what the model does, as a lookup model and then a compiled one."""

@@ -1,5 +1,10 @@
 """What a run says about tables that will be slow."""
 
+from types import SimpleNamespace
+
+import pytest
+
+from densedemo.runtime.host import onednn
 from tests.support import internals
 
 TINY = ["--dense_units=8", "--num_dense_layers=1"]
@@ -16,3 +21,21 @@ def test_a_lopsided_table_is_reported(capsys):
     assert not capsys.readouterr().err
     internals.report_rows({"a": [10, 60, 10], "b": [10, 0, 0]}, "sgd")
     assert "Worker 1 holds 60 rows, and the mean is 30" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "cpu", "warning"),
+    [
+        ("--xla", "avx2", "Most models step faster without it"),
+        ("--precision=bf16", "avx2", "a step takes longer than in float32"),
+        ("--precision=bf16", "avx512f avx512_bf16", None),
+        ("--precision=fp32", "avx2", None),
+    ],
+)
+def test_a_choice_that_slows_a_cpu_says_so(
+    train, small_data, capsys, monkeypatch, flag, cpu, warning
+):
+    monkeypatch.setattr(onednn, "machine", SimpleNamespace(cpu_field=lambda *_: cpu))
+    train("--data_filename=data.file", "--dense_units=4", "--num_dense_layers=1", "--steps=1", flag)
+    said = [line for line in "".join(capsys.readouterr()).splitlines() if "[WARN" in line]
+    assert [warning in line for line in said] == [True] * bool(warning)

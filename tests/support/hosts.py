@@ -92,7 +92,8 @@ exec {folder}/bin/on "$host" sh -c "$*"
         switch, plugs = f"{self.prefix}-switch", [self.folder / f"plug{i}" for i in (0, 1)]
 
         def start(*command):
-            inside = ["ip", "netns", "exec", switch, *map(str, command)]
+            # At real-time priority, because a wire does not wait for a free core.
+            inside = ["ip", "netns", "exec", switch, "chrt", "--fifo", "1", *map(str, command)]
             process = stack.enter_context(
                 subprocess.Popen(inside, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
             )

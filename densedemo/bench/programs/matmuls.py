@@ -29,15 +29,19 @@ def main() -> None:
         for a, b in pairwise(tower)
     ]
 
-    @tf.function(autograph=False, jit_compile=args.xla)
     def products(inputs: Any, kernel: Any, upstream: Any) -> Any:
         kernel_gradient = tf.matmul(inputs, upstream, transpose_a=True)
         input_gradient = tf.matmul(upstream, kernel, transpose_b=True)
         return inputs @ kernel, kernel_gradient, input_gradient
 
+    @tf.function(autograph=False, jit_compile=args.xla)
+    def together(group: list[Any]) -> Any:
+        return [products(*layer) for layer in group]
+
     def step(_: int) -> None:
-        for layer in layers:
-            products(*layer)
+        # Small products fill the cores only if they run side by side.
+        for group in [layers] if args.towers else [[layer] for layer in layers]:
+            together(group)
 
     seconds, _ = common.time_steps(step, args.steps)
     common.write_record(args.output_dir, seconds, samples, ["tensorflow"])

@@ -12,6 +12,10 @@ SLOW_BFLOAT16 = (
     "this CPU has no bfloat16 instructions, and oneDNN's stand-in makes matrix products hundreds "
     f"of times slower. Start the program with {_VARIABLE}=0."
 )
+SLOWER_THAN_FLOAT32 = (
+    "this CPU cannot multiply in bfloat16, so a step takes longer than in float32. It still halves "
+    "the vectors and gradients that workers exchange."
+)
 GROWING_CACHE = (
     "the shape of the batches keeps changing, and oneDNN keeps memory for each shape of this model's "
     f"batched matrix products. Pad batches to a few shapes, or start the program with {_VARIABLE}=0."
@@ -25,8 +29,11 @@ def choose(bfloat16: bool) -> None:
         os.environ.setdefault(_VARIABLE, "0" if bfloat16 and _would_emulate_bfloat16() else "1")
 
 
-def emulates_bfloat16() -> bool:
-    return _is_on() and _would_emulate_bfloat16()
+def bfloat16_warning() -> str | None:
+    """For a model that computes in it on this CPU."""
+    if _is_on() and _would_emulate_bfloat16():
+        return SLOW_BFLOAT16
+    return None if "bf16" in machine.cpu_field("flags", "Features") else SLOWER_THAN_FLOAT32
 
 
 class ShapeBudget:

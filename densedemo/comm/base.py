@@ -66,6 +66,16 @@ def outside_scopes(function: Callable[[], T]) -> T:
         return thread.submit(function).result()
 
 
+def new_token() -> tf.Variable:
+    """A variable in host memory that serves only to order ops."""
+
+    def create() -> tf.Variable:
+        with tf.device("/device:CPU:0"):
+            return tf.Variable(0.0, trainable=False, name="collective_order")
+
+    return outside_scopes(create)
+
+
 class Communicator(ProcessGroup):
     """The workers of a job. A worker is one device; a process has one worker, or all of them.
 
@@ -238,11 +248,7 @@ class Communicator(ProcessGroup):
 
     @cached_property
     def _order_token(self) -> tf.Variable:
-        def create() -> tf.Variable:
-            with tf.device("/device:CPU:0"):
-                return tf.Variable(0.0, trainable=False, name="collective_order")
-
-        return outside_scopes(create)
+        return new_token()
 
     @cached_property
     def _gather_word(self) -> Any:

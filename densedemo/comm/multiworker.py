@@ -3,13 +3,13 @@
 import signal
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.comm.base import Communicator, Splits
+from densedemo.comm.base import Communicator, Splits, new_token
 from densedemo.runtime.devices import Devices, started_too_early
 
 T = TypeVar("T")
@@ -60,6 +60,8 @@ class MultiWorkerCommunicator(Communicator):
         rank = strategy.cluster_resolver.task_id
         super().__init__(devices, rank, strategy.num_replicas_in_sync)
         self.strategy, self._joining_group = strategy, _HOSTS if hosts_only else _DEVICES
+        # TensorFlow would run all stateful ops that take no resource one after another.
+        self._lane_tokens: dict[int, tf.Variable] = {}
         ranks = self.all_gather(tf.constant(rank, tf.int64)).numpy().tolist()
         assert ranks == list(range(self.size)), f"TensorFlow ordered the workers as {ranks}"
 
@@ -102,7 +104,10 @@ class MultiWorkerCommunicator(Communicator):
         gaps = [tf.zeros([gap], values.dtype) for gap in gap_sizes]
         padded = tf.concat([piece for pair in zip(runs, gaps, strict=True) for piece in pair], 0)
         padded = tf.reshape(padded, [self.size, -1])
-        padded = self._collective(tf.raw_ops.CollectiveAllToAllV2, padded, lane, choice, _HOSTS)
+        if lane not in self._lane_tokens:
+            self._lane_tokens[lane] = new_token()
+        op, token = tf.raw_ops.CollectiveAllToAllV2, self._lane_tokens[lane].handle
+        padded = self._collective(op, padded, lane, choice, _HOSTS, [token])
         runs_and_gaps = int64_ops.split(tf.reshape(padded, [-1]), sizes, num=2 * self.size)
         return tf.concat(runs_and_gaps[::2], 0)
 
@@ -113,6 +118,7 @@ class MultiWorkerCommunicator(Communicator):
         shape: object,
         variant: Any,
         group: int,
+        tokens: Sequence[tf.Tensor] = (),
         **options: str,
     ) -> tf.Tensor:
         """An instance key is bound for good to the first shape that it sees, so it comes from one."""
@@ -124,7 +130,7 @@ class MultiWorkerCommunicator(Communicator):
                 group_size=self.size,
                 group_key=group,
                 instance_key=2**30 + family * len(_PADDED_LENGTHS) + tf.cast(variant, tf.int32),
-                ordering_token=[],
+                ordering_token=list(tokens),
                 communication_hint="nccl" if on_gpu else "ring",
                 **options,
             )

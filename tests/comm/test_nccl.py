@@ -49,10 +49,10 @@ def test_overlap_changes_no_bit(launched, job, plain):
 
 @pytest.mark.parametrize("job", [job_on("growing", traces=True)])
 def test_a_step_has_one_order_and_no_python(launched, job):
-    first, *others = (record["collectives"] for record in launched.records(job))
-    assert all(other == first for other in others)
-    kinds, are_chained = first
-    assert are_chained
+    first, *others = launched.records(job)
+    assert all(other["collectives"] == first["collectives"] for other in others)
+    kinds, are_chained = first["collectives"]
+    assert first["critical_path"] == len(kinds) - 1 and not are_chained  # all but the headers
     assert [kind.removeprefix("DenseDemoNccl") for kind in kinds] == [
         "CollectiveAllToAllV2",  # the next batch's headers, between the hosts
         *("StartAllToAll", "Finish"),  # vectors

@@ -28,10 +28,7 @@ FLAGS = [*inputs.flags_for("growing", "adagrad", 0.3), EXACT]
     ],
 )
 def test_two_collectives_stay_on_the_critical_path(launched, job, plain):
-    assert launched.record(job)["critical_path"] == 2
-    assert launched.record(plain)["collectives"][1]  # each waits for the one before
-    # Horovod finds out by itself how many keys will come.
-    assert launched.record(plain)["critical_path"] == (3 if job.cluster == HOROVOD else 4)
+    assert [launched.record(each)["critical_path"] for each in (job, plain)] == [2, 5]
 
 
 @pytest.mark.parametrize(

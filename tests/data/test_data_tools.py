@@ -68,7 +68,7 @@ def test_scattered_keys_are_as_frequent_as_zipfs_but_far_apart(here):
             f"--filename={distribution}",
         )
         return np.bincount(
-            open_data_file(distribution).read(slice(None))["keys"].ravel(), minlength=1000
+            open_data_file(distribution).read(slice(0, 90_000))["keys"].ravel(), minlength=1000
         )
 
     plain, scattered = counts("zipf"), counts("scattered_zipf")

@@ -118,9 +118,12 @@ def test_onednn_is_left_out_where_it_would_emulate_bfloat16(
     environment = {"TF_ENABLE_ONEDNN_OPTS": users} if users else {}
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    monkeypatch.setattr("densedemo.runtime.host.machine.cpu_field", lambda _: flags)
+    monkeypatch.setattr("densedemo.runtime.host.machine.cpu_field", lambda *_: flags)
     onednn.choose(bfloat16)
-    assert (environment["TF_ENABLE_ONEDNN_OPTS"], onednn.emulates_bfloat16()) == (chosen, slow)
+    assert (
+        environment["TF_ENABLE_ONEDNN_OPTS"],
+        onednn.bfloat16_warning() == onednn.SLOW_BFLOAT16,
+    ) == (chosen, slow)
 
 
 # A runner on a CPU that seems to have AVX-512 without bfloat16, whatever this one has.

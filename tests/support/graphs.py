@@ -53,12 +53,11 @@ def collectives(graph):
 
 
 def critical_path(graph):
-    """The most collectives of which each takes the result of the one before."""
-    depths = {}
-    for op in graph.get_operations():
-        before = max((depths[tensor.op] for tensor in op.inputs), default=0)
-        depths[op] = before + op.type.startswith(COLLECTIVES)
-    return max(depths.values())
+    """The most collectives of which each waits for the one before."""
+    depths, ops = {}, [op for op in graph.get_operations() if op.type.startswith(COLLECTIVES)]
+    for op in ops:
+        depths[op] = 1 + max((depths.get(other, 0) for other in ancestors(op)), default=0)
+    return max(depths.values(), default=0)
 
 
 def sources_of_index_keys(graph):

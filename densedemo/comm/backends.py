@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import exits, gpu_choice, loading, watchdog
 from densedemo.runtime.launch import Launch
-from densedemo.runtime.settings import Settings
+from densedemo.runtime.settings import TRANSPORTS, Settings
 
 if TYPE_CHECKING:
     from densedemo.comm.base import Communicator
@@ -47,6 +47,10 @@ def _choose(launch: Launch, settings: Settings) -> str:
         backend = "horovod" if horovod else "mpi" if launch.launcher else "mirrored"
     if backend not in BACKENDS:
         raise DenseDemoError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}.")
+    if (transport := settings.transport) not in TRANSPORTS:
+        raise DenseDemoError(
+            f"unknown transport {transport!r}; choose from {', '.join(TRANSPORTS)}."
+        )
     if backend == "mirrored" and launch.size > 1:
         raise DenseDemoError(
             f"MirroredStrategy drives all devices from one process, but {launch.size} were "

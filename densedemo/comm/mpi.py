@@ -16,15 +16,11 @@ from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import watchdog
 from densedemo.runtime.devices import Devices
 from densedemo.runtime.launch import Launch, split_address
-from densedemo.runtime.settings import TRANSPORTS, Settings
+from densedemo.runtime.settings import Settings
 
 
 def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
     transport = settings.transport
-    if transport not in TRANSPORTS:
-        raise DenseDemoError(
-            f"unknown transport {transport!r}; choose from {', '.join(TRANSPORTS)}."
-        )
     if launch.addresses and transport == "mpi":
         raise DenseDemoError("--transport=mpi needs mpiexec or srun, not TF_CONFIG. Leave it out.")
     world = _world(launch) if launch.launcher and not launch.addresses else None
@@ -59,7 +55,7 @@ def _over_nccl(hosts: MultiWorkerCommunicator, is_required: bool) -> Communicato
     except SharedError as error:
         if is_required:
             raise SharedError(
-                f"--transport=nccl is not available: {error}. Leave it out."
+                f"the nccl transport is not available: {error}. Leave it out."
             ) from error
         announce(f"Keys and vectors go through the hosts, for want of the NCCL ops: {error}.")
         return None

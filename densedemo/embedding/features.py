@@ -36,7 +36,9 @@ class Structure:
         self.combiners = (
             [combiner] * len(self.names) if same else self.optional(combiner, "combiner")
         )
-        for name in self.combiners:
+        for table, name in zip(self.tables, self.combiners, strict=True):
+            if isinstance(table, Packed) and isinstance(name, list | tuple | Mapping):
+                raise DenseDemoError("a Packed takes one combiner. Make one Packed for each.")
             if name not in (None, *COMBINERS):
                 raise DenseDemoError(f"unknown combiner {name!r}; choose {', '.join(COMBINERS)}.")
 
@@ -204,7 +206,8 @@ def _packed_bag_sizes(packed: Packed, combiner: str | None, keys: Any) -> Sequen
         raise DenseDemoError(
             f"the keys for the tables packed with {first!r} must be one dense tensor of shape "
             f"{f'[samples, {sum(sizes)}]' if packed.bag_sizes else wanted}, but have shape "
-            f"{tuple(keys.shape)}. Ragged and sparse keys go beside it, each with its own table."
+            f"{tuple(keys.shape)}. All sizes but the first must be known, and above 0. Ragged and sparse "
+            "keys go beside it, each with its own table."
         )
     if max(sizes) > 1 and not combiner:
         raise DenseDemoError(

@@ -29,8 +29,9 @@ def stock_ops_only() -> Iterator[None]:
 class PairwiseDots(keras.layers.Layer):
     """From a list of n tensors `[samples, width]` to `[samples, n (n - 1) / 2]`.
 
-    A tensor `[samples, k, width]` counts as k of them. The columns are the dot products of the pairs
-    (1, 0), (2, 0), (2, 1), (3, 0) and so on. On the native and CUDA kernels it is one fused op, in float32.
+    A tensor `[samples, k, width]` counts as k of them, and may stand alone. The columns are the dot
+    products of the pairs (1, 0), (2, 0), (2, 1), (3, 0) and so on. On the native and CUDA kernels it is
+    one fused op, in float32.
     """
 
     def __init__(self, **kwargs: Any) -> None:
@@ -38,6 +39,7 @@ class PairwiseDots(keras.layers.Layer):
         self.supports_jit = False
 
     def compute_output_shape(self, shapes: Sequence[Any]) -> tuple[int | None, int]:
+        shapes = shapes if isinstance(shapes[-1], Sequence | tf.TensorShape) else [shapes]
         if not all(len(shape) == 2 or (len(shape) == 3 and shape[1]) for shape in shapes):
             raise DenseDemoError(
                 "PairwiseDots takes a list of [samples, width] or [samples, k, width], with k known, "
@@ -47,10 +49,13 @@ class PairwiseDots(keras.layers.Layer):
         return shapes[0][0], count * (count - 1) // 2
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, vectors: Sequence[tf.Tensor]) -> tf.Tensor:
-        if len({vector.shape[-1] for vector in vectors} - {None}) > 1:
+    def call(self, vectors: Sequence[tf.Tensor] | tf.Tensor) -> tf.Tensor:
+        vectors = tf.nest.flatten(vectors)
+        if any(len({vector.shape[axis] for vector in vectors} - {None}) > 1 for axis in (0, -1)):
             shapes = ", ".join(str(vector.shape) for vector in vectors)
-            raise DenseDemoError(f"PairwiseDots takes vectors of one width, not {shapes}.")
+            raise DenseDemoError(
+                f"PairwiseDots takes vectors of one width and as many samples, not {shapes}."
+            )
         shape = self.compute_output_shape([vector.shape for vector in vectors])
         context = None if _stock_only.get() or vectors[0].dtype != tf.float32 else current_or_none()
         kernels = (context and context.engine.dense_kernels) or PortableKernels()

@@ -72,7 +72,7 @@ def test_a_wrong_answer_at_start_up_stops_every_worker():
 
 
 def test_without_gpus_it_is_refused_if_chosen_and_else_passed_over(cluster, capsys):
-    with pytest.raises(DenseDemoError, match="nccl is not available: the workers are not on GPUs"):
+    with pytest.raises(DenseDemoError, match="transport is not available: the workers are not"):
         mpi._over_nccl(cluster, is_required=True)
     assert mpi._over_nccl(cluster, is_required=False) is None
     assert "go through the hosts" in capsys.readouterr().out

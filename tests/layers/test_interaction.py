@@ -1,5 +1,6 @@
 """`PairwiseDots`."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -26,3 +27,15 @@ def test_pairwise_dots_and_their_gradient(engine, count, width):
     np.testing.assert_allclose(
         tape.gradient(dots, vectors, tf.constant(slopes)), expected, atol=1e-4
     )
+
+
+def test_a_lone_tensor_is_not_taken_for_a_list_of_its_samples(engine):
+    x, (i, j) = (
+        np.random.default_rng(0).normal(size=(8, 5, 4)).astype("float32"),
+        np.tril_indices(5, -1),
+    )
+    model = keras.Sequential([keras.Input((5, 4)), densedemo.PairwiseDots()])
+    for dots in (densedemo.PairwiseDots()(x), model(x)):
+        np.testing.assert_allclose(dots, np.einsum("spw,spw->sp", x[:, i], x[:, j]), atol=1e-5)
+    with pytest.raises(densedemo.DenseDemoError, match="as many samples"):
+        densedemo.PairwiseDots()([x, x[:3]])

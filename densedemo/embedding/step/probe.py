@@ -1,6 +1,7 @@
 """Finds out whether a term of the loss is a mean or a sum over the batch, which Keras does not say.
 
-The model is called on a made-up batch, and on that batch repeated. A mean stays, and a sum grows.
+The model is called on a made-up batch, and on that batch repeated: a mean stays, and a sum grows. Either
+must also follow from its values on the batch's parts, as a maximum or a variance does not.
 """
 
 import math
@@ -17,7 +18,7 @@ from densedemo.embedding import pooling
 from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
 
-_SAMPLES, _REPEATS = 16, 16
+_SAMPLES, _REPEATS, _PARTS = 16, 16, 4
 # Calls the model on a batch. The scope collects the penalties of that call.
 Terms = Callable[[Any, keras.StatelessScope], Sequence[Any]]
 
@@ -47,38 +48,41 @@ def are_sums(model: keras.Model, batch: Any, terms: Terms, names: Sequence[str])
         ]
         # Those that the step being traced has created have no value yet.
         moved += [(v, tf.zeros(v.shape, v.dtype)) for v in model.metrics_variables]
-        results = []
-        for repeats in (1, 1, _REPEATS):
+        results, whole = [], np.arange(_SAMPLES)
+        for samples in (whole, whole, np.tile(whole, _REPEATS), *np.split(whole, _PARTS)):
             with (
                 keras.StatelessScope(moved, collect_losses=True) as scope,
                 answered_by(_vectors_for),
             ):
-                found = terms(_like(batch, repeats), scope)
+                found = terms(_like(batch, samples), scope)
                 results.append([float(tf.reduce_sum(term)) for term in found])
-        return np.reshape(results, (3, len(names)))
+        return np.reshape(results, (len(results), len(names)))
 
     try:
-        once, again, repeated = outside_scopes(measure)
+        once, again, repeated, *parts = outside_scopes(measure)
     except Exception as error:  # the user's code, which may take real data only
         _warn(" and ".join(names), f"the model fails on a made-up batch ({error!r:.200})")
         return [False] * len(names)
-    return list(map(_is_sum, names, once, again, repeated))
+    return list(map(_is_sum, names, once, again, repeated, np.sum(parts, axis=0)))
 
 
-def _is_sum(name: str, once: float, again: float, repeated: float) -> bool:
+def _is_sum(name: str, once: float, again: float, repeated: float, of_parts: float) -> bool:
     tolerance = 0.01 if once == again else 0.3  # dropout and sampling add noise
     power = math.log(repeated / once, _REPEATS) if once * repeated > 0 else math.nan
-    if not (abs(power) < tolerance or abs(power - 1) < tolerance):
+    is_sum = abs(power - 1) < tolerance
+    if not (is_sum or abs(power) < tolerance):
         _warn(
             name, f"it gives {once:.3g} on a batch, and {repeated:.3g} on {_REPEATS} such at once"
         )
-    return abs(power - 1) < tolerance
+    elif not math.isclose(once, joined := of_parts / (1 if is_sum else _PARTS), rel_tol=tolerance):
+        _warn(name, f"it gives {once:.3g} on a batch, and {joined:.3g} on that batch in parts")
+    return is_sum
 
 
 def _warn(name: str, reason: str) -> None:
     warnings.warn(
-        f"Cannot tell whether {name} is a mean or a sum over the samples: {reason}. It is taken for "
-        "a mean of each worker's part, so the result may depend on the number of workers. Make each "
+        f"Cannot tell whether {name} is a mean or a sum over the samples: {reason}. Each worker "
+        "takes it of its own part, so the result may depend on the number of workers. Make each "
         "term one mean or one sum.",
         stacklevel=2,
     )
@@ -90,8 +94,8 @@ def _vectors_for(request: Request) -> tf.Tensor:
     return pooling.pool(tf.sin((keys + 1) * columns) / 2, request)
 
 
-def _like(batch: Any, repeats: int) -> Any:
-    """Values that suit most inputs, labels and weights."""
+def _like(batch: Any, samples: np.ndarray) -> Any:
+    """These samples of one made-up batch, whose values suit most inputs, labels and weights."""
     random = np.random.default_rng(0)
 
     def make(tensor: Any) -> Any:
@@ -101,7 +105,7 @@ def _like(batch: Any, repeats: int) -> Any:
         values: np.ndarray = (
             random.uniform(0.1, 0.9, shape) if dtype.is_floating else random.integers(0, 2, shape)
         )
-        values = np.tile(values, [repeats, *[1] * (len(shape) - 1)])
+        values = values[samples]
         dense = tf.as_string(values) if dtype == tf.string else tf.cast(values, dtype)
         if isinstance(tensor, tf.RaggedTensor):
             return tf.RaggedTensor.from_tensor(dense, ragged_rank=tensor.ragged_rank)

@@ -112,6 +112,8 @@ class Feature:
         self._static_shape = output_shape(keys, table, combiner)
         if weights is not None and not combiner:
             raise DenseDemoError(f"weights for table {table.name!r} need a combiner. Give it one.")
+        if combiner and weights is None and _is_dense(keys) and keys.shape[-1] == 1:
+            keys, combiner = tf.squeeze(keys, -1), None  # every combiner leaves one vector as it is
         flat, splits, self._shape = _flatten(keys, bool(combiner))
         self.weights = misfit = None
         if weights is not None:
@@ -228,13 +230,9 @@ def _take_apart(packed: Packed, combiner: str | None, keys: Any, weights: Any) -
     def columns(values: tf.Tensor) -> list[tf.Tensor]:
         return int64_ops.split(tf.reshape(values, [-1, sum(sizes)]), sizes, len(sizes), axis=1)
 
-    def feature(table: Table, own: tf.Tensor, own_weights: tf.Tensor | None) -> Feature:
-        if own.shape[1] == 1 and own_weights is None:
-            return Feature(table, None, tf.reshape(own, [-1]), None)
-        return Feature(table, combiner, own, own_weights)
-
     by_feature = [None] * len(sizes) if weights is None else columns(weights)
-    return list(map(feature, packed.tables, columns(keys), by_feature))
+    combiners = [combiner or "sum"] * len(sizes)
+    return list(map(Feature, packed.tables, combiners, columns(keys), by_feature))
 
 
 def _flatten(values: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor | None, tf.Tensor]:

@@ -94,7 +94,7 @@ class Packed:
 
     Give it to `Embedding` in the place of a table. The keys are `[samples, features]`, or with a
     combiner `[samples, features, keys in a bag]`. The output is `[samples, the sum of the widths]`.
-    It equals a list of the tables with its outputs joined, and is faster.
+    It equals a list of the tables with its outputs joined, and adds no op for each table.
 
     Attributes:
         tables: one for each feature. A table may stand several times.

@@ -4,7 +4,6 @@ import atexit
 import importlib
 import os
 import sys
-from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -68,10 +67,10 @@ def init(
     if several := Launch.detect().size > 1:
         watchdog.start(timeout, "the program's own code", watchdog.Pace.FREE)
         _end_job_on_uncaught_exception()
-    chosen = Settings(
-        backend, device, count, table_device, kernels=kernels, seed=seed, verbose=True
+    choices = backend, device, count, table_device
+    context = start(
+        Settings(*choices, kernels=kernels, seed=seed, transport=transport, verbose=True)
     )
-    context = start(replace(chosen, transport=transport))
     if several:
         atexit.register(_check_that_all_leave, context.comm)
     if context.devices.warning:

@@ -25,6 +25,7 @@ _MODULES = {
     "init": "startup",
     "load_table": "checkpoint.pretrained",
     "load_weights": "checkpoint.weights",
+    "place_tables": "training.sizing.placing",
     "restore": "checkpoint.api",
     "same_length": "training.inputs.batches",
     "save": "checkpoint.api",

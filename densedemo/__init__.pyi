@@ -16,6 +16,7 @@ from densedemo.training.callback import CheckpointCallback as CheckpointCallback
 from densedemo.training.inputs.batches import same_length as same_length
 from densedemo.training.inputs.reader import Reader as Reader
 from densedemo.training.metrics import AUC as AUC
+from densedemo.training.sizing.placing import place_tables as place_tables
 from densedemo.training.trainer import Trainer as Trainer
 
 __version__: str

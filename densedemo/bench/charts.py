@@ -76,6 +76,33 @@ def lines(
     return _svg(title, 2.6, draw)
 
 
+def log_panels(
+    title: str, x_name: str, panels: Mapping[str, Mapping[str, Mapping[int, float]]]
+) -> str:
+    """Side by side, each with series of y by x. Both axes are logarithmic, and leave out a y of 0."""
+
+    def draw(frame: Axes) -> None:
+        frame.set_axis_off()
+        all_x = [x for series in panels.values() for points in series.values() for x in points]
+        for i, (y_name, series) in enumerate(panels.items()):
+            axes = frame.inset_axes((0.66 * i, 0, 0.54, 0.82), xlabel=x_name)
+            axes.set_title(y_name, fontsize="medium", fontweight="normal")
+            axes.set_xscale("log", base=2)
+            axes.set_xlim(min(all_x) / 1.2, max(all_x) * 1.2)
+            axes.xaxis.set_major_formatter("{x:,.0f}")
+            for name, points in series.items():
+                shown = {x: y for x, y in points.items() if y > 0}
+                axes.plot(list(shown), list(shown.values()), ".-", label=name)
+            if any(y > 0 for points in series.values() for y in points.values()):
+                axes.set_yscale("log")
+                axes.yaxis.set_major_formatter("{x:,g}")
+                low, high = axes.get_ylim()
+                axes.yaxis.set_minor_formatter("{x:,g}" if high < 10 * low else "")
+        axes.legend()
+
+    return _svg(title, 3.0, draw)
+
+
 def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
     axes.set_yticks(range(len(labels)), labels)
     axes.set(ylim=(len(labels) - 0.5, -0.5), xticks=[], frame_on=False)

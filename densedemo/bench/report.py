@@ -10,6 +10,7 @@ from densedemo.bench.cases import PROGRAMS, RUNNERS
 from densedemo.bench.results import CaseResult, Figure, RatioResult, Results
 
 _DECIMALS = {"samples_per_second": 0, "steps_per_second": 2, "latency_ms": 1, "peak_rss_mb": 0}
+_OF_BALANCE = ("busiest_sent_mb", "lookup_skew", "row_skew")
 _MOST_POINTS = 300  # of a loss curve
 
 
@@ -46,6 +47,11 @@ def as_files(results: Results) -> dict[str, str]:
 def _notes(results: list[CaseResult]) -> list[str]:
     lines = [f"{r.case.label} is absent: {r.reason}" for r in results if r.status == "absent"]
     lines += [f"{r.case.label} failed: {r.reason}" for r in results if r.status == "failed"]
+    for result in results:  # these have no column
+        limited = result.case.max.keys() & _OF_BALANCE
+        shown = [n for n in _OF_BALANCE if limited and n in result.figures]
+        figures = ", ".join(f"{name} {result.figures[name].median:,.3f}" for name in shown)
+        lines += [f"{result.case.label}: {figures}"] if figures else []
     return lines + [f"{r.case.label}: {problem}" for r in results for problem in r.problems]
 
 
@@ -71,7 +77,7 @@ def _with_spread(figure: Figure, decimals: int) -> str:
 
 
 def _ratio_rows(ratios: list[RatioResult]) -> list[list[str]]:
-    rows = [["speed ratio", "measured", "target", ""]]
+    rows = [["ratio", "measured", "target", ""]]
     for ratio in ratios:
         value = "not run" if ratio.value is None else f"{ratio.value:.2f}×"
         target = "" if ratio.target is None else f"{ratio.target:g}×"

@@ -140,15 +140,30 @@ def measure_ratio(ratio: Ratio, results: list[CaseResult]) -> RatioResult:
             if r.status == "ok" and r.case.matches(selector)
         ]
 
-    of, over = speeds(ratio.of), speeds(ratio.over)
-    value = of[0] / max(over) if of and over else None
+    def figures(selector: dict[str, Any]) -> list[float]:
+        chosen = [r.figures for r in results if r.case.matches(selector)]
+        return [own[ratio.least].median for own in chosen if ratio.least in own]
+
+    if ratio.least:
+        of, over = figures(ratio.of), figures(ratio.over)
+        value = min(over) / of[0] if of and of[0] and over else None
+    else:
+        of, over = speeds(ratio.of), speeds(ratio.over)
+        value = of[0] / max(over) if of and over else None
     met = None if value is None or ratio.target is None else value >= ratio.target
     return RatioResult(ratio.name, value, ratio.target, met)
 
 
 def _figures_of_run(record: dict[str, Any]) -> dict[str, Any]:
     latency, wait = record["step_ms"]["median"], record.get("input_wait_ms")
+    profile = record.get("profile") or {}
+    sent, rows = (
+        _by_worker(each or {}) for each in (profile.get("bytes_sent"), record.get("table_rows"))
+    )
     return {
+        "busiest_sent_mb": max(sent) / 2**20 if sent else None,
+        "lookup_skew": _most_over_mean(profile.get("lookups", [])),
+        "row_skew": _most_over_mean(rows),
         "samples_per_second": record["samples_per_second"],
         "steps_per_second": 1000 / latency,
         "latency_ms": latency,
@@ -157,3 +172,11 @@ def _figures_of_run(record: dict[str, Any]) -> dict[str, Any]:
         "loss": (record.get("losses") or [None])[-1],
         **record.get("metrics", {}),
     }
+
+
+def _by_worker(lists: dict[str, list[float]]) -> list[float]:
+    return [sum(own) for own in zip(*lists.values(), strict=True)]
+
+
+def _most_over_mean(numbers: list[float]) -> float | None:
+    return max(numbers) / fmean(numbers) if any(numbers) else None

@@ -11,18 +11,23 @@ from densedemo.errors import DenseDemoError
 
 FIGURES = (
     *("samples_per_second", "steps_per_second", "latency_ms", "peak_rss_mb", "input_wait_share"),
+    *("busiest_sent_mb", "lookup_skew", "row_skew"),
     *("loss", "auc", "accuracy", "logloss", "hr_at_10", "ndcg_at_10"),
 )
 
 
 class Ratio(msgspec.Struct, forbid_unknown_fields=True):
-    """The speed of one case over that of the fastest of some others."""
+    """The speed of one case over that of the fastest of some others.
+
+    With `least`, it is the least of that figure among the others, over the one case's.
+    """
 
     name: str
     of: dict[str, Any]
     over: dict[str, Any]
     target: int | float | None = None
     each: dict[str, Any] = {}  # a matrix of settings that both sides share
+    least: str | None = None
 
 
 class Suite(msgspec.Struct):
@@ -82,9 +87,13 @@ def _build(name: str, file: _SuiteFile) -> Suite:
         raise ValueError(f"two cases are both {twice[0]!r}; give them different names")
     ratios = []
     for table in file.ratio:
+        if table.least not in (None, *FIGURES):
+            raise ValueError(f"{table.least!r} is not one of the figures {', '.join(FIGURES)}")
         for shared in combinations(table.each):
             title = " ".join([table.name, *map(str, shared.values())])
-            ratio = Ratio(title, shared | table.of, shared | table.over, table.target)
+            ratio = Ratio(
+                title, shared | table.of, shared | table.over, table.target, least=table.least
+            )
             if sum(case.matches(ratio.of) for case in cases) != 1:
                 raise ValueError(f"`of` must pick one case in the ratio {title!r}")
             if not any(case.matches(ratio.over) for case in cases):

@@ -31,7 +31,7 @@ def load_table(table: Table, path: str | os.PathLike[str]) -> int:
                 check_keys_fit(table, keys)
             except DenseDemoError as error:
                 raise DenseDemoError(f"{path}: {error}") from error
-            own.append(keys[np.isin(engine.placement.owner_of(keys), engine.local_owners)])
+            own.append(keys[np.isin(engine.placements[table].owner_of(keys), engine.local_owners)])
             watchdog.progressed()
         ordered = np.sort(np.concatenate(own))
         for key in ordered[1:][ordered[1:] == ordered[:-1]]:

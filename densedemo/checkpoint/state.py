@@ -3,6 +3,7 @@
 import datetime
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -23,6 +24,8 @@ from densedemo.comm.base import outside_scopes
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engines.base import Engine
 from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.placement.base import Placement
+from densedemo.embedding.placement.registry import placement_named
 from densedemo.embedding.step import preprocessing
 from densedemo.embedding.step.statistics import seeds_of
 from densedemo.embedding.table import Initializer, Table
@@ -57,6 +60,8 @@ def write(
 
     def rows_of(index: int) -> Iterator[parts.TableRows]:
         for number, table in enumerate(tables):
+            if not engine.saves(table, index):
+                continue
             for keys, matrices in engine.read(table, index, state=optimizer is not None):
                 yield number, keys, matrices
                 watchdog.progressed()
@@ -104,6 +109,7 @@ def read(
     """A collective. Without `same_rows`, a table need only have room for the checkpoint's keys."""
     manifest = checkpoint.manifest
     comm, tables = engine.comm, {table.name: table for table in tables_of(model.weights)}
+    keep_placements(engine, manifest, tables.values())
     if optimizer:
         optimizer.prepare(model.trainable_weights, engine)
     comm.collectively(lambda: check_fits(engine, checkpoint, model, optimizer, same_rows))
@@ -113,8 +119,7 @@ def read(
             engine.reseed(tables[name], initializer)
         for table in tables.values():
             engine.clear(table)
-        own = engine.placement.overlapping(engine.local_owners, len(manifest.parts))
-        for number, keys, matrices in checkpoint.rows(own):
+        for number, keys, matrices in _own_rows(engine, checkpoint, tables):
             table = tables[manifest.tables[number].name]
             engine.write(table, keys, *(matrices if optimizer else matrices[:1]))
             watchdog.progressed()
@@ -123,6 +128,35 @@ def read(
             optimizer.accumulator.write_rows(dict(checkpoint.arrays("accumulated/")))
 
     comm.collectively(lambda: outside_scopes(read_own))
+
+
+def keep_placements(engine: Engine, manifest: Manifest, tables: Iterable[Table]) -> None:
+    """On as many workers, tables that are yet to be placed go where they went before."""
+    saved, placements = {info.name: info for info in manifest.tables}, engine.placements
+    for table in (
+        filter(placements.is_open, tables) if len(manifest.parts) == placements.owners else ()
+    ):
+        if (info := saved.get(table.name)) and info.rows == table.rows:
+            asked = placements.asked_for(table)
+            if asked == info.placement or (asked == "auto" and info.planned):
+                placements.settle(table, _placement_of(info, manifest), info.planned)
+
+
+def _placement_of(info: TableInfo, manifest: Manifest) -> Placement:
+    return placement_named(info.placement, len(manifest.parts), info.owner)
+
+
+def _own_rows(
+    engine: Engine, checkpoint: Checkpoint, tables: Mapping[str, Table]
+) -> Iterator[parts.TableRows]:
+    """Only the pieces that can have rows for this process."""
+    wanted: dict[int, set[int]] = defaultdict(set)
+    for number, info in enumerate(checkpoint.manifest.tables):
+        saved = _placement_of(info, checkpoint.manifest)
+        for part in engine.placements[tables[info.name]].parts_to_read(engine.local_owners, saved):
+            wanted[part].add(number)
+    for part in sorted(wanted):
+        yield from checkpoint.rows([part], only=wanted[part])
 
 
 def assign_arrays(checkpoint: Checkpoint, model: keras.Model, optimizer: Optimizer | None) -> None:
@@ -236,8 +270,9 @@ def _unnumbered(array: tuple[str, tuple[int, ...]] | None) -> object:
 
 
 def _info(engine: Engine, table: Table, state: dict[str, int]) -> TableInfo:
-    scale = engine.initializer_of(table).scale
-    return TableInfo(table.name, table.width, table.rows, table.first_key, scale, state)
+    scale, placement = engine.initializer_of(table).scale, engine.placements[table]
+    placed: Any = placement.name, placement.sole_owner, engine.placements.was_planned(table)
+    return TableInfo(table.name, table.width, table.rows, table.first_key, scale, state, *placed)
 
 
 def _shape(info: TableInfo) -> str:

@@ -31,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "with --slot_num, one size serves every slot",
     )
     add(
+        "--bag_sizes",
+        type=console.positive_ints,
+        metavar="N,N,...",
+        help="with --table_sizes: write a list of so many keys for each table, in place of its slot",
+    )
+    add("--key_step", type=positive, default=1, help="make every key a multiple of this")
+    add(
         "--num_floats",
         type=up_to(limits.FLOATS, console.natural),
         help="float features (default: 0, or Criteo's 13)",
@@ -55,6 +62,9 @@ def run(args: argparse.Namespace) -> None:
     schema, samples = _schema(args), args.global_batch_size * args.iter_num
     sample_bytes = sum(
         np.dtype(t).itemsize * math.prod(shape) for t, shape in schema.columns().values()
+    )
+    sample_bytes += (
+        np.dtype(schema.key_type).itemsize * sum(args.bag_sizes or ()) + 8 * schema.lists
     )
     check_room(args.filename, samples * sample_bytes, "Lower --iter_num or --global_batch_size")
     generator = Generator(
@@ -86,6 +96,7 @@ def _schema(args: argparse.Namespace) -> Schema:
                 "Make it at least --slot_num."
             )
         sizes, nnz, floats = (vocabulary // slots,) * slots, 2, 0
+    sizes = [size * args.key_step for size in sizes]
     if sum(sizes) >= 2**63:
         raise DenseDemoError("--table_sizes add up to more keys than an int64 holds. Lower them.")
     source = {
@@ -95,7 +106,13 @@ def _schema(args: argparse.Namespace) -> Schema:
         "labels": args.labels,
         "global_batch_size": args.global_batch_size,
     }
+    source |= {"key_step": args.key_step} if args.key_step > 1 else {}
     floats = floats if args.num_floats is None else args.num_floats
     schema = Schema(len(sizes), args.nnz_per_slot or nnz, floats=floats, source=source)
+    if bags := args.bag_sizes:
+        if not args.table_sizes or len(bags) != len(sizes) or args.nnz_per_slot:
+            raise DenseDemoError("--bag_sizes needs as many --table_sizes, and no --nnz_per_slot.")
+        limits.SAMPLE_KEYS.check(sum(bags), "--bag_sizes")
+        schema = Schema(0, 1, len(bags), floats, source=source | {"bag_sizes": list(bags)})
     limits.SAMPLE_KEYS.check(schema.slots * schema.nnz, "--slot_num times --nnz_per_slot")
     return schema.with_ranges(list(pairwise(accumulate(sizes, initial=0))))

@@ -13,7 +13,6 @@ import msgspec
 
 from densedemo import console
 from densedemo.checkpoint.format import folder
-from densedemo.checkpoint.format.manifest import VERSION
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.datafile import DataFile, MappedFile, open_data_file
 from densedemo.data.paths import expand
@@ -97,7 +96,7 @@ def _checkpoint_facts(path: Path, verify: bool) -> dict[str, Any]:
     weights = [array for array in manifest.arrays if array.name.startswith("weights/")]
     return {
         "checkpoint": str(checkpoint.path),
-        "format": f"densedemo checkpoint version {VERSION}",
+        "format": f"densedemo checkpoint version {manifest.version}",
         "bytes": sum(manifest.file_sizes().values()),
         "step": manifest.step,
         "workers": len(manifest.parts),
@@ -114,6 +113,11 @@ def _checkpoint_facts(path: Path, verify: bool) -> dict[str, Any]:
     }
 
 
+def _placement(table: dict[str, Any]) -> str:
+    texts = {"rows": "", "whole": f", whole on worker {table['owner']}"}
+    return texts.get(table["placement"], f", {table['placement']}")
+
+
 def _checkpoint_lines(facts: dict[str, Any]) -> _Lines:
     run, data, shapes = facts["run"], facts["data"], facts["dense_weights"].values()
     position = " (epoch {:,}, step {:,} of it)".format(*data["position"]) if data else ""
@@ -128,7 +132,12 @@ def _checkpoint_lines(facts: dict[str, Any]) -> _Lines:
     for table in facts["tables"]:
         kind, state = "fixed" if table["rows"] else "growing", " and ".join(table["state"])
         size = f"{table['stored_rows']:,} rows of width {table['width']}"
-        yield "table", f"{table['name']}: {kind}, {size}" + (f", with {state}" if state else "")
+        yield (
+            "table",
+            f"{table['name']}: {kind}, {size}"
+            + (f", with {state}" if state else "")
+            + _placement(table),
+        )
     yield "metrics", ", ".join(f"{n}={v:.4f}" for n, v in (facts["metrics"] or {}).items())
     yield "older", ", ".join(facts["older"])
     yield "best", facts["best"]

@@ -1,15 +1,21 @@
-"""Estimate a job's memory and traffic without training. Takes the runners' flags."""
+"""Estimate a job's memory and traffic, and place its tables, without training. Takes the runners' flags."""
 
 import argparse
 import json
+import math
 from typing import Any
 
 from densedemo import console, limits, startup
+from densedemo.embedding.placement import summary
+from densedemo.errors import DenseDemoError
+from densedemo.files import check_writable, staged
+from densedemo.flags import add_flags, read_flags
 from densedemo.runtime.settings import Settings
 from densedemo.training import parser as training_flags
 from densedemo.training.config import RUNNERS
+from densedemo.training.sizing.cluster import Cluster
 
-_SENT = "Sent by each worker in a step"
+_SENT = "Sent by each worker in a step, on average"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +28,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--runner", choices=RUNNERS, default="run_sok_mpi", help="the runner to size")
     add("--json", action="store_true", help="print the figures as JSON, in bytes")
+    add(
+        "--forecast",
+        nargs="?",
+        const="",
+        metavar="PLOT.svg",
+        help="also forecast 1 to 1,024 workers of this cluster, each with this job's slice of a batch",
+    )
+    add_flags(parser, Cluster)
     training_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     flags = training_flags.from_arguments(RUNNERS[args.runner], args)
+    if args.forecast:
+        if not args.forecast.lower().endswith(".svg"):
+            raise DenseDemoError(f"the plot is an SVG file, so {args.forecast} must end in .svg.")
+        check_writable(args.forecast)
     settings = Settings(
         "mirrored",
         "cpu",
@@ -36,13 +54,19 @@ def run(args: argparse.Namespace) -> None:
         verbose=flags.system.verbose,
     )
     context = startup.start(settings)
-    from densedemo.training.sizing.forecast import forecast  # imports TensorFlow, set up by now
+    from densedemo.training.sizing.figures import figures_for  # imports TensorFlow, set up by now
 
-    figures = forecast(flags, context.comm, args.workers or flags.system.num_devices or 1)
+    workers, cluster = args.workers or flags.system.num_devices or 1, read_flags(args, Cluster)
+    figures = figures_for(flags, context.comm, workers, cluster, args.forecast is not None)
+    if args.forecast:
+        with staged(args.forecast) as temporary:
+            temporary.write_text(_plot(figures["forecast"]), "utf-8")
     print(json.dumps(figures) if args.json else _as_text(figures))
     for name, table in figures["tables"].items():
-        if table["rows"] > (table["max_rows_per_worker"] or table["rows"]) * figures["workers"]:
-            console.warn(f"Table {name} is likely to fill up. Raise --max_vocabulary_size_per_gpu.")
+        if table["most_rows_on_a_worker"] > (table["max_rows_per_worker"] or math.inf):
+            would_fit = table["rows"] <= table["max_rows_per_worker"] * workers
+            cure = "Use --placement hashed" if would_fit else "Raise --max_vocabulary_size_per_gpu"
+            console.warn(f"Table {name} is likely to fill up. {cure}.")
 
 
 def _as_text(figures: dict[str, Any]) -> str:
@@ -57,7 +81,12 @@ def _as_text(figures: dict[str, Any]) -> str:
     ):
         if rows := [table["rows"] for table in tables if table["grows"] == grows]:
             lines.append(kind.format(len(rows), sum(rows)))
-    for title, part in (("Memory per worker", "memory_bytes"), (_SENT, "sent_bytes")):
+    if workers > 1:
+        lines += ["", *summary.as_text(figures["tables"])]
+    for title, part in (
+        ("Memory per worker, on the fullest", "memory_bytes"),
+        (_SENT, "sent_bytes"),
+    ):
         rows = [
             [f"  {n.replace('_', ' ')}", f"{b / 2**20:,.2f} MB"] for n, b in figures[part].items()
         ]
@@ -73,4 +102,51 @@ def _as_text(figures: dict[str, Any]) -> str:
         )
         job = "the rest needs"
     lines.append(f"On one host {job} {needed:,.1f} GB: it {verdict} in {limit:,.1f} GB.")
+    for placement, points in figures.get("forecast", {}).items():
+        lines += [
+            "",
+            f"Forecast for the placement {placement}. It is no measurement.",
+            *_forecast_table(points),
+        ]
     return "\n".join(lines)
+
+
+def _forecast_table(points: list[dict[str, Any]]) -> list[str]:
+    rows = [["  workers", "memory MB", "sent MB", "step ms", "of it compute", "samples/s", ""]]
+    for point in points:
+        ms = point["step_ms"]
+        rows.append(
+            [
+                f"  {point['workers']:,}",
+                f"{point['memory_bytes'] / 2**20:,.0f}",
+                f"{point['sent_bytes'] / 2**20:,.1f}",
+                f"{ms['total']:,.2f}",
+                f"{ms['compute']:,.2f}",
+                f"{point['samples_per_second']:,.0f}",
+                "" if point["fits"] else "does not fit",
+            ]
+        )
+    return [line.rstrip() for line in console.table(rows, [10, 12, 10, 10, 15, 16, 14])]
+
+
+def _plot(curves: dict[str, list[dict[str, Any]]]) -> str:
+    from densedemo.bench import charts  # imports matplotlib
+
+    def series(figure: str, unit: float) -> dict[str, dict[int, float]]:
+        return {
+            name: {
+                p["workers"]: p[figure] / unit
+                for p in points
+                if p["fits"] or figure == "memory_bytes"
+            }
+            for name, points in curves.items()
+        }
+
+    panels = {
+        "Memory of the fullest worker, GB": series("memory_bytes", 2**30),
+        "Sent by the busiest worker, MB a step": series("sent_bytes", 2**20),
+        "Million samples a second": series("samples_per_second", 1e6),
+    }
+    return charts.log_panels(
+        "Forecast, not measured. Traffic and speed are drawn where the job fits.", "workers", panels
+    )

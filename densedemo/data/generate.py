@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from densedemo.data.samples import Samples, slices
+from densedemo.data.samples import Bags, Samples, slices
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import random_bits, salt
@@ -48,7 +48,13 @@ class Generator:
     def __init__(self, schema: Schema, seed: int, distribution: str, labels: str, xp: Any) -> None:
         assert schema.key_ranges
         self._schema, self._seed, self._xp = schema, seed, xp
-        ranges = np.array(schema.key_ranges, np.uint64)
+        # The keys of a bag are drawn as if each had a slot of its own.
+        self._bag_sizes, self._step = (
+            schema.source.get("bag_sizes", []),
+            schema.source.get("key_step", 1),
+        )
+        ranges = np.repeat(np.array(schema.key_ranges, np.uint64), self._bag_sizes or 1, axis=0)
+        ranges //= np.uint64(self._step)
         sizes = ranges[:, 1] - ranges[:, 0]
         self._lows, self._sizes = xp.asarray(ranges[:, :1]), xp.asarray(sizes[:, None])
         self._zipf = [
@@ -66,18 +72,25 @@ class Generator:
             labels = noise & np.uint64(1)
         else:
             labels = self._scores(keys) > self._thresholds[noise.astype(np.int64)]
+        keys = keys * np.uint64(self._step) if self._step > 1 else keys
         columns = {"keys": keys.astype(self._schema.key_type), "labels": labels.astype(np.uint8)}
         if self._schema.floats:  # counts with a long tail, like Criteo's
             bits = self._bits("floats", start, stop, self._schema.floats)
             counts = (bits >> np.uint64(48)) >> (bits & np.uint64(15))
             columns["floats"] = counts.astype(np.float32)
-        return {name: self._to_host(column) for name, column in columns.items()}
+        samples = {name: self._to_host(column) for name, column in columns.items()}
+        return samples | self._as_lists(samples["keys"]) if self._bag_sizes else samples
 
     def chunks(self, start: int, stop: int) -> Iterator[Samples]:
         """The same samples, in chunks of the size that suits the device."""
-        values = self._schema.slots * self._schema.nnz + self._schema.floats
+        values = len(self._lows) * self._schema.nnz + self._schema.floats
         size = max(1, _CHUNK_KEYS["cpu" if self._xp is np else "gpu"] // values)
         return (self.samples(rows.start, rows.stop) for rows in slices(start, stop, size))
+
+    def _as_lists(self, keys: np.ndarray) -> Samples:
+        parts = np.split(keys, np.cumsum(self._bag_sizes)[:-1], axis=1)
+        lists = [Bags(part.ravel(), np.full(len(part), part.shape[1])) for part in parts]
+        return {"keys": keys[:, :0], **dict(zip(self._schema.list_names, lists, strict=True))}
 
     def _to_host(self, array: Any) -> np.ndarray:
         return array if self._xp is np else self._xp.asnumpy(array)
@@ -88,7 +101,7 @@ class Generator:
         return random_bits(counters, salt(self._seed, stream)).reshape(stop - start, *shape)
 
     def _keys(self, start: int, stop: int) -> Any:
-        bits = self._bits("keys", start, stop, self._schema.slots, self._schema.nnz)
+        bits = self._bits("keys", start, stop, len(self._lows), self._schema.nnz)
         if not self._zipf:
             return self._lows + bits % self._sizes
         for slots, cumulative, firsts, widths in self._zipf:

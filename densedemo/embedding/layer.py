@@ -81,7 +81,7 @@ class Embedding(keras.layers.Layer):
         ]
         features = [feature for each in inputs for feature in each.features]
         if stand_in:
-            rows = [stand_in(feature.request) for feature in features]
+            rows = stand_in.look_up(self, [feature.request for feature in features])
         else:
             engine, wire = current().engine, tf.as_dtype(self.compute_dtype)
             step = keras_step.begin(engine.comm)

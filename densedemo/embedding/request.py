@@ -1,7 +1,7 @@
 """What is asked of an engine, and what it answers. Nothing here imports TensorFlow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, ClassVar, TypeAlias
 
@@ -48,6 +48,11 @@ class Request:
         """0 stands for ragged bags."""
         return (1 if self.splits is None else self.bag_size or 0,)
 
+    @property
+    def owners_can_pool(self) -> bool:
+        """Not with weights, whose gradient needs each key's vector."""
+        return self.weights is None and self.bag_sizes != (1,)
+
     def unpooled(self) -> "Request":
         return Request(self.table, self.keys)
 
@@ -71,6 +76,10 @@ class PackedRequest:
     weights: ClassVar[None] = None
     misfit: ClassVar[None] = None
 
+    @property
+    def owners_can_pool(self) -> bool:
+        return max(self.bag_sizes) > 1
+
     def without_keys(self) -> "PackedRequest":
         return replace(self, keys=self.keys[:0])
 
@@ -93,6 +102,8 @@ class RowGradients:
     tables: Sequence[Table]
     refusals: Tensor  # float32 [tables, Refusal]: 1 where this worker could not create rows
     probe: Tensor  # finite if those that this worker has sent are
+    # Those of replicated tables, as a vector that waits for the all-reduce.
+    to_reduce: Tensor | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Snapshot:
     initializer: Initializer | None = None
     state: dict[str, np.ndarray] = field(default_factory=dict)  # the optimizer's, by name
     part: tuple[int, int] = _WHOLE  # the index of the process, and the count
+    placement: str = "rows"  # which decided what a process held
 
     @classmethod
     def take(cls, engine: Engine, table: Table, with_state: bool = False) -> "Snapshot":
@@ -35,7 +36,14 @@ class Snapshot:
         values, *state = (matrix[order] for matrix in matrices)
         named = dict(zip(engine.state_of(table), state, strict=False))
         part = engine.comm.process_index, engine.comm.process_count
-        return cls(keys[order], values, engine.initializer_of(table), named, part)
+        return cls(
+            keys[order],
+            values,
+            engine.initializer_of(table),
+            named,
+            part,
+            str(engine.placements[table]),
+        )
 
     def check_fits(self, engine: Engine, table: Table) -> None:
         keys, comm = self.keys, engine.comm
@@ -44,6 +52,11 @@ class Snapshot:
                 f"these weights have only the rows of table {table.name!r} that process "
                 f"{self.part[0]} of {self.part[1]} held. To move a model to other processes, use "
                 "densedemo.save_weights and densedemo.load_weights."
+            )
+        if self.part != _WHOLE and self.placement != str(placed := engine.placements[table]):
+            raise DenseDemoError(
+                f"these weights have one process's rows of a table placed as {self.placement}, and "
+                f"{table.name!r} is {placed}. Use densedemo.save_weights and densedemo.load_weights."
             )
         shape = (*keys.shape, table.width)
         if keys.ndim != 1 or keys.dtype.kind not in "iu" or self.values.shape != shape:
@@ -55,7 +68,7 @@ class Snapshot:
         if len(np.unique(keys)) < len(keys):
             raise DenseDemoError(f"the rows given for table {table.name!r} repeat a key.")
         check_keys_fit(table, keys)
-        fullest = np.bincount(engine.placement.owner_of(keys), minlength=1).max()
+        fullest = np.bincount(engine.placements[table].owner_of(keys), minlength=1).max()
         if fullest > (table.max_rows_per_worker or fullest):
             raise DenseDemoError(checks.refusal(table, Refusal.TABLE_FULL))
 

@@ -6,26 +6,39 @@
 
 However many tables there are, the forward pass has three collectives and the backward pass one. The
 two of `exchange_keys` can run a step early, and the gradients travel beside the dense all-reduce.
+Those of replicated tables travel in it, and come back through `replicas_from`.
 A lone worker exchanges nothing, and goes through `gather_locally` and `keep_gradients` instead.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from densedemo.comm.base import OUT_OF_STEP, Activity, Communicator
 from densedemo.embedding import checks, phases, pooling
 from densedemo.embedding.kernels import buffers
-from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, RowNumbers, Shard
+from densedemo.embedding.kernels.interface import (
+    Kernels,
+    Local,
+    Received,
+    Route,
+    Routing,
+    RowNumbers,
+    Shard,
+)
 from densedemo.embedding.keys.exchange import ExchangedKeys, Headers, KeyExchange
 from densedemo.embedding.keys.lookahead import EarlyKeys, current_lookahead
-from densedemo.embedding.placement.base import Placement
+from densedemo.embedding.placement.registry import Placements
+from densedemo.embedding.placement.replicated import reduced_floats
 from densedemo.embedding.request import AnyRequest, KeyGradients, Lookup, RowGradients, tables_in
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
+
+_NO_KEY = np.int64(-(2**63))  # outside every fixed table
 
 
 @dataclass(frozen=True)
@@ -33,13 +46,13 @@ class GatheredRows:
     keys: ExchangedKeys
     asked: Received
     rows: RowNumbers
-    vectors: tf.Tensor  # one for each received key
+    vectors: tf.Tensor  # the reply
 
 
 @dataclass(frozen=True)
 class ReturnedVectors(Lookup):
     gathered: GatheredRows
-    vectors: tf.Tensor  # one for each sent key
+    vectors: tf.Tensor  # the owners' replies
     wire: tf.DType  # in which they came, and their gradients will go
     version: int = 0  # the engine's, at which the row numbers held
 
@@ -57,23 +70,37 @@ class ShardGradients(RowGradients):
     asked: Received | Local
     found: RowNumbers  # before the missing rows were created
     rows: RowNumbers  # all of which exist now
-    gradients: Any  # for each received key; of each local output; or, on their way, an `Arrival`
+    gradients: Any  # of the reply; of each local output; or, on their way, an `Arrival`
+    pooled: Collection[Table] = ()  # whose segments may be bags
 
     def arrived(self) -> "ShardGradients":
         return replace(self, gradients=self.gradients()) if callable(self.gradients) else self
 
-    def by_key(self) -> list[KeyGradients]:
-        """For each table."""
+    def by_key(self) -> dict[Table, KeyGradients]:
         asked = self.asked
         if isinstance(asked, Received):
-            keys = buffers.by_table(asked.keys, asked.counts)
-            values = buffers.matrices(self.gradients, asked.counts, [t.width for t in self.tables])
-        else:
-            parts = [p for ps in map(pooling.unpack, asked.requests, self.gradients) for p in ps]
-            requests = [request for request, _ in parts]
-            keys = buffers.join_by_table(requests, [request.keys for request in requests])
-            values = buffers.join_by_table(requests, [pooling.unpool(g, r) for r, g in parts])
-        return list(map(KeyGradients, keys, values))
+            return dict(self._received_by_key(asked))
+        parts = [p for ps in map(pooling.unpack, asked.requests, self.gradients) for p in ps]
+        requests = [request for request, _ in parts]
+        keys = buffers.join_by_table(requests, [request.keys for request in requests])
+        values = buffers.join_by_table(requests, [pooling.unpool(g, r) for r, g in parts])
+        return dict(zip(self.tables, map(KeyGradients, keys, values), strict=True))
+
+    def _received_by_key(self, asked: Received) -> Iterator[tuple[Table, KeyGradients]]:
+        words = buffers.by_table(asked.keys, asked.counts[:, 0])
+        vectors = buffers.matrices(
+            self.gradients, asked.counts[:, 1], [t.width for t in self.tables]
+        )
+        for i, table in enumerate(self.tables):
+            if i in asked.left_out:
+                continue
+            keys, values = words[i], vectors[i]
+            if table in self.pooled:
+                keys, values = buffers.unpool(keys, values, asked.counts[:, :, i : i + 1])
+            if asked.shards[i].spec.placement.is_replicated:
+                touched = tf.where(tf.not_equal(keys, _NO_KEY))[:, 0]
+                keys, values = tf.gather(keys, touched), tf.gather(values, touched)
+            yield table, KeyGradients(keys, values)
 
 
 @dataclass(frozen=True)
@@ -81,14 +108,20 @@ class Stages:
     """Every worker calls these in the same order. Each begins a phase of the profile."""
 
     comm: Communicator
-    placement: Placement
+    placements: Placements
     kernels: Kernels  # of the owners, beside the rows
     asking_kernels: Kernels  # beside the dense layers, which only distinct keys and rows leave
 
-    def exchange_keys(self, requests: Sequence[AnyRequest], training: bool) -> ExchangedKeys:
-        """Sends each distinct key to its owner. It reads no weight."""
+    @property
+    def pools(self) -> bool:
+        return self.comm.size > 1 and self.kernels.pools and self.asking_kernels.pools
+
+    def exchange_keys(
+        self, requests: Sequence[AnyRequest], training: bool, wire: tf.DType = tf.float32
+    ) -> ExchangedKeys:
+        """Sends each owner its distinct keys, or its part of each bag. It reads no weight."""
         requests = phases.mark_keys("key_exchange", requests)
-        exchange, route, guards = KeyExchange(self.comm, requests), self._route(requests), []
+        (exchange, route), guards = self._route(requests, wire), []
         if self.comm.process_count > 1 and not checks.in_lockstep():
             strayed = self.comm.out_of_step(Activity.TRAINING if training else Activity.EVALUATING)
             guards = checks.enforce(strayed[tf.newaxis], [checks.Problem(OUT_OF_STEP)])
@@ -100,11 +133,11 @@ class Stages:
         keys = self.comm.all_to_all(_after(guards, keys), splits)
         return self._begin_lookup(exchange.result(route, headers, keys))
 
-    def early_keys(self, requests: Sequence[AnyRequest]) -> EarlyKeys | None:
+    def early_keys(self, requests: Sequence[AnyRequest], wire: tf.DType) -> EarlyKeys | None:
         """In place of `exchange_keys`, if this step looks ahead and these keys allow it."""
         if (lookahead := current_lookahead()) is None:
             return None
-        return lookahead.take_up(KeyExchange(self.comm, requests), self._route(requests))
+        return lookahead.take_up(*self._route(requests, wire))
 
     def look_up_early(
         self, early: EarlyKeys, shards: Sequence[Shard], wire: tf.DType
@@ -136,13 +169,14 @@ class Stages:
     def return_gradients(
         self, lookup: ReturnedVectors, gradients: list[tf.Tensor]
     ) -> ShardGradients:
-        """Starts each distinct key's summed gradient on its way to the key's owner.
+        """Starts the gradient of each vector of the replies on its way to the vector's owner.
 
         No verdict waits for them. The owner creates missing rows from the keys alone, and the sender
         tests the gradients as they will arrive.
         """
         gathered, keys, wire = lookup.gathered, lookup.gathered.keys, lookup.wire
-        sent = self._narrow(keys.route.collapse(gradients, keys.sent_counts), wire)
+        sums = keys.route.collapse(gradients, keys.sent_counts)
+        sent = self._narrow(sums, wire)
         arrival = self.comm.start_all_to_all(sent, keys.float_splits)
         probe = self.asking_kernels.probe([self._widen(sent, wire)])
         with self._beside_rows():
@@ -155,8 +189,34 @@ class Stages:
             phases.mark("vector_exchange", probe)
             return phases.mark("embedding_update", self._widen(arrival(), wire), traffic)
 
-        tables = tables_in(keys.requests)
-        return ShardGradients(tables, refusals, probe, gathered.asked, gathered.rows, rows, arrive)
+        tables, replicated, dense = keys.routing.tables, keys.routing.replicated, None
+        if replicated:
+            dense = keys.route.densify(sums, keys.sent_counts)
+            dense.set_shape([sum(map(reduced_floats, replicated))])
+        asked = replace(gathered.asked, left_out=frozenset(map(tables.index, replicated)))
+        pooled = keys.routing.pooled(keys.requests)
+        return ShardGradients(
+            tables, refusals, probe, asked, gathered.rows, rows, arrive, pooled, to_reduce=dense
+        )
+
+    def replicas_from(self, sent: ShardGradients, summed: tf.Tensor) -> ShardGradients:
+        """The all-reduced `to_reduce`, as if one worker had asked for the rows that any has touched."""
+        assert isinstance(sent.asked, Received)
+        places = sorted(sent.asked.left_out)
+        tables, shards = [sent.tables[i] for i in places], [sent.asked.shards[i] for i in places]
+        sizes = [len(table.fixed_keys) for table in tables]
+        with tf.init_scope(), self._beside_rows():
+            all_keys = tf.constant(
+                np.concatenate([t.first_key + np.arange(len(t.fixed_keys)) for t in tables])
+            )
+        with self.comm.on_host():
+            counts = tf.constant([[sizes, sizes]], tf.int64)
+        gradients, touched = tf.split(summed, [-1, sum(sizes)])
+        with self._beside_rows():
+            asked = Received(shards, tf.where(touched > 0, all_keys, _NO_KEY), counts)
+            _, rows = self.kernels.serve(asked)
+        refusals = checks.no_refusals(len(tables))
+        return ShardGradients(tables, refusals, sent.probe, asked, rows, rows, gradients)
 
     def update(
         self, arrived: Sequence[ShardGradients], rule: Rule, rate: tf.Tensor, scale: tf.Tensor
@@ -182,7 +242,7 @@ class Stages:
         """Gradients that an owner has kept, as if one worker had just sent them."""
         parts = gradients.values()
         with self.comm.on_host():
-            counts = tf.cast([[tf.size(part.keys) for part in parts]], tf.int64)
+            counts = tf.cast([[[tf.size(part.keys) for part in parts]] * 2], tf.int64)
         asked = Received(shards, tf.concat([part.keys for part in parts], 0), counts)
         flat = tf.concat([tf.reshape(part.values, [-1]) for part in parts], 0)
         _, found = self.kernels.serve(asked)
@@ -198,7 +258,9 @@ class Stages:
         requests = phases.mark_keys("key_exchange", requests)
 
         def counts() -> dict[str, Any]:
-            return _key_counts(requests, self._route(requests).counts, 0)
+            return _key_counts(
+                requests, routed := self._route(requests, tf.float32)[1].counts, routed, 0
+            )
 
         asked = Local(shards, tables, phases.mark_keys("lookup", requests, counts))
         outputs, rows, bounds = self.kernels.serve_locally(asked)
@@ -220,13 +282,17 @@ class Stages:
         devices = self.comm.devices
         return tf.device(devices.table_names[0]) if devices.table_device == "cpu" else nullcontext()
 
-    def _route(self, requests: Sequence[AnyRequest]) -> Route:
-        return self.asking_kernels.route(requests, tables_in(requests), self.placement)
+    def _route(self, requests: Sequence[AnyRequest], wire: tf.DType) -> tuple[KeyExchange, Route]:
+        comm, tables = self.comm, tables_in(requests)
+        placements = {table: self.placements[table].seen_from(comm.rank()) for table in tables}
+        routing = Routing(placements, min(wire.size, 4) * self.pools)
+        exchange = KeyExchange(comm, requests, routing, self.placements.fingerprint(tables))
+        return exchange, self.asking_kernels.route(requests, routing)
 
     def _begin_lookup(self, keys: ExchangedKeys) -> ExchangedKeys:
         def counts() -> dict[str, Any]:
-            sent = self._of_others(tf.reduce_sum(keys.sent_counts, axis=1))
-            return _key_counts(keys.requests, keys.sent_counts, 8 * sent)
+            sent = self._of_others(tf.reduce_sum(keys.sent_counts[:, 0], axis=1))
+            return _key_counts(keys.requests, keys.sent_counts, keys.received_counts, 8 * sent)
 
         return replace(keys, received_keys=phases.mark("lookup", keys.received_keys, counts))
 
@@ -249,10 +315,13 @@ def _after(guards: list[Any], values: Any) -> Any:
         return tf.nest.pack_sequence_as(values, tf.identity_n(tf.nest.flatten(values)))
 
 
-def _key_counts(requests: Sequence[AnyRequest], counts: tf.Tensor, sent: Any) -> dict[str, Any]:
+def _key_counts(
+    requests: Sequence[AnyRequest], sent: tf.Tensor, received: tf.Tensor, key_bytes: Any
+) -> dict[str, Any]:
     """For the profile."""
     return {
-        "key_bytes": sent,
+        "key_bytes": key_bytes,
         "keys": tf.add_n([tf.size(request.keys) for request in requests]),
-        "distinct_keys": tf.reduce_sum(counts),
+        "distinct_keys": tf.reduce_sum(sent[:, 1]),
+        "lookups": tf.reduce_sum(buffers.keys_in(received)),
     }

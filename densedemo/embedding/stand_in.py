@@ -3,19 +3,36 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
 from densedemo.embedding.request import Request
 
-StandIn = Callable[[Request], tf.Tensor]
+Listener = Callable[[Any, list[Request]], None]  # hears of each call of a layer
+
+
+@dataclass(frozen=True)
+class StandIn:
+    answer: Callable[[Request], tf.Tensor]
+    listener: Listener | None
+
+    def look_up(self, layer: Any, requests: list[Request]) -> list[tf.Tensor]:
+        if self.listener:
+            self.listener(layer, requests)
+        return list(map(self.answer, requests))
+
+
 _stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
 
 
 @contextmanager
-def answered_by(function: StandIn) -> Iterator[None]:
+def answered_by(
+    function: Callable[[Request], tf.Tensor], listener: Listener | None = None
+) -> Iterator[None]:
     """Within the block, layers ask this function and no engine."""
-    token = _stand_in.set(function)
+    token = _stand_in.set(StandIn(function, listener))
     try:
         yield
     finally:

@@ -7,6 +7,8 @@ from densedemo import limits
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import salt
 
+PLACEMENTS = ("rows", "hashed", "replicated", "whole", "auto")
+
 
 @dataclass(frozen=True)
 class Initializer:
@@ -33,10 +35,13 @@ class Table:
             error. Without it the table grows: any int64 is a key, and gets a row when first trained on.
         max_rows_per_worker: caps a growing table; a key that finds no room is an error.
         init_scale: initial values are uniform in ±init_scale.
+        placement: who holds the rows, which never changes the answer. "rows" is by key mod workers,
+            "hashed" by a hash of the key, "whole" on one worker, and "replicated", for a small fixed
+            table, on every worker. "auto" chooses from a sample of the keys.
 
     Example:
         items = densedemo.Table("items", width=32)  # grows
-        cities = densedemo.Table("cities", width=4, rows=500)  # keys 0 to 499
+        cities = densedemo.Table("cities", width=4, rows=500, placement="replicated")  # keys 0 to 499
     """
 
     name: str
@@ -46,6 +51,7 @@ class Table:
     first_key: int = 0
     max_rows_per_worker: int | None = None
     init_scale: float = 0.05
+    placement: str = "rows"
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -76,6 +82,7 @@ class Table:
                 f"table {self.name!r}: first_key needs rows, and the keys must lie within ±2^62."
             )
         object.__setattr__(self, "first_key", int(first))
+        check_placement(self, self.placement)
 
     @property
     def fixed_keys(self) -> range:
@@ -86,6 +93,19 @@ class Table:
     def valid_keys(self) -> tuple[int, int]:
         """The lowest and the highest key that the table takes."""
         return (self.first_key, self.fixed_keys[-1]) if self.rows else (-(2**63), 2**63 - 1)
+
+
+def check_placement(table: Table, placement: str) -> None:
+    if placement not in PLACEMENTS:
+        raise DenseDemoError(
+            f"table {table.name!r}: unknown placement {placement!r}; choose from "
+            f"{', '.join(PLACEMENTS)}."
+        )
+    if placement == "replicated" and not table.rows:
+        raise DenseDemoError(
+            f"table {table.name!r} grows, and only a fixed table can be replicated. Give it rows "
+            "(--vocabulary_size), or use the placement auto, which replicates those that gain by it."
+        )
 
 
 @dataclass(frozen=True, eq=False)

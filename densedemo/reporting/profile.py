@@ -10,7 +10,15 @@ from densedemo.reporting.timing import warm_up_steps
 
 # In the other phases a worker may be waiting for the rest.
 _OWN_WORK = ("input_wait", "lookup", "dense_forward_backward", "embedding_update", "dense_update")
-_COUNTS = ("key_bytes", "vector_bytes", "all_reduce_bytes", "keys", "distinct_keys", "marks")
+_COUNTS = (
+    "key_bytes",
+    "vector_bytes",
+    "all_reduce_bytes",
+    "keys",
+    "distinct_keys",
+    "lookups",
+    "marks",
+)
 
 
 def describe(profiler: Profiler) -> dict[str, Any]:
@@ -33,6 +41,7 @@ def describe(profiler: Profiler) -> dict[str, Any]:
                 for kind in ("key", "vector", "all_reduce")
             },
             "distinct_key_share": [w["distinct_keys"] / max(w["keys"], 1) for w in workers],
+            "lookups": [worker["lookups"] for worker in workers],
             "slowest_worker": int(np.argmax(own_work)),
             "own_work_ms": own_work,
             "overhead_ms": marks * profiler.cost_of_a_mark_ms(),
@@ -52,7 +61,7 @@ def summary(record: dict[str, Any]) -> list[str]:
     return [
         *console.table(rows, [26, 10, 8, 10, 10]),
         f"Sent by a worker in a step: {sent}",
-        f"Distinct keys: {np.mean(profile['distinct_key_share']):.1%} of a worker's keys",
+        f"Distinct keys, or pooled bags: {np.mean(profile['distinct_key_share']):.1%} of a worker's keys",
         f"Slowest worker: {slowest}, with {own_work[slowest]:,.2f} ms of its own work "
         f"(mean {np.mean(own_work):,.2f})",
         f"Profiling overhead: about {profile['overhead_ms']:.2f} ms a step "

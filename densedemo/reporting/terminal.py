@@ -90,18 +90,24 @@ class TerminalListener(Listener):
         """A collective: each table's rows by worker. It warns of what makes a job slow."""
         run, warn = self._run, self.printer.warn
         rows = run.engine.rows_by_owner(run.tables)
-        by_worker = [sum(counts) for counts in zip(*rows.values(), strict=True)]
-        total, most = sum(by_worker), max(by_worker, default=0)
-        if run.flags["optimizer"] == "adam" and total > _ADAM_ROWS_WORTH_A_WARNING:
+        divided = [rows[t.name] for t in run.tables if run.engine.placements[t].name == "rows"]
+        by_worker = [sum(counts) for counts in zip(*divided, strict=True)]
+        total, most, stepped = (
+            sum(by_worker),
+            max(by_worker, default=0),
+            sum(map(sum, rows.values())),
+        )
+        if run.flags["optimizer"] == "adam" and stepped > _ADAM_ROWS_WORTH_A_WARNING:
             warn(
-                f"adam steps all {total:,} rows at every step. --optimizer=lazy_adam on a "
+                f"adam steps all {stepped:,} rows at every step. --optimizer=lazy_adam on a "
                 "run_sok_* runner steps only the rows of the batch.",
                 topic="adam",
             )
         if most >= _FEWEST_ROWS_OF_A_SKEW and most * len(by_worker) >= 2 * total:
             warn(
                 f"Worker {by_worker.index(most)} holds {most:,} rows, and the mean is "
-                f"{total / len(by_worker):,.0f}. {run.engine.placement.advice}",
+                f"{total / len(by_worker):,.0f}. A key's owner is key mod workers, and these keys "
+                "share a factor with the worker count. --placement hashed spreads them.",
                 topic="skew",
             )
         return rows

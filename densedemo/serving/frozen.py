@@ -38,7 +38,7 @@ class FrozenTable:
         if table.rows:
             self.variables, count = [], table.rows
         else:
-            pieces = [keys.copy() for _, keys, _ in checkpoint.rows(only=number)]
+            pieces = [keys.copy() for _, keys, _ in checkpoint.rows(only=[number])]
             ordered = np.sort(np.concatenate([np.zeros(0, np.int64), *pieces]))
             self._count, count = len(ordered), max(len(ordered), 1)
             self._keys = tf.Variable(
@@ -47,7 +47,7 @@ class FrozenTable:
             self.variables = [self._keys]
         self._values = tf.Variable(tf.zeros([count, table.width]), trainable=False)
         self.variables.append(self._values)
-        for _, keys, (values, *_) in checkpoint.rows(only=number):
+        for _, keys, (values, *_) in checkpoint.rows(only=[number]):
             rows = keys - table.first_key if table.rows else np.searchsorted(ordered, keys)
             tf.raw_ops.ResourceScatterUpdate(
                 resource=self._values.handle, indices=rows, updates=values

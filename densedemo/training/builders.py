@@ -104,7 +104,7 @@ def build_model(comm: Communicator, config: RunConfig, schema: Schema, task: Tas
     drop_final_sigmoid(flags.model, model, schema)
     if config.stock:
         for table in tables_of(model.weights):
-            BaselineEngine.check_fixed(table, config.stock)
+            BaselineEngine.check_supported(table, config.stock)
     return model
 
 

@@ -9,6 +9,7 @@ from densedemo import console, limits
 from densedemo.console import fraction, natural, positive_float, positive_int, up_to
 from densedemo.embedding.kernels import KERNEL_CHOICES
 from densedemo.embedding.rules import ALIASES, RULES
+from densedemo.embedding.table import PLACEMENTS
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, TRANSPORTS, Settings
@@ -138,6 +139,11 @@ class SystemConfig:
     )
     table_device: str = flag(
         "auto", "cpu keeps tables in host memory, beside GPU workers", choices=["auto", "cpu"]
+    )
+    placement: str | None = flag(
+        None,
+        "of the tables that name none; auto chooses from the keys (default: a resumed run's, or rows)",
+        choices=PLACEMENTS,
     )
     kernels: str = flag(
         "auto",

@@ -7,11 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import keras
+
+from densedemo.checkpoint import state
 from densedemo.checkpoint.directory import CheckpointDirectory
 from densedemo.checkpoint.manager import CheckpointManager, Policy
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
 from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.placement.planner import Plan
 from densedemo.errors import SharedError
 from densedemo.files import check_writable, claimed, claimed_folder, local_path
 from densedemo.reporting.history import HistoryListener
@@ -23,7 +27,10 @@ from densedemo.runtime.group import ProcessGroup
 from densedemo.training import builders, resume
 from densedemo.training.config import FilesConfig, RunConfig
 from densedemo.training.inputs.reader import BatchSource
+from densedemo.training.sizing import placing
 from densedemo.training.sizing.fit import build_if_it_fits
+from densedemo.training.sizing.layout import SampledRun
+from densedemo.training.sizing.probe import ModelProbe
 from densedemo.training.tasks import Task, task_for
 from densedemo.training.trainer import Trainer
 
@@ -73,6 +80,8 @@ def prepare(config: RunConfig, context: Context) -> Job:
     start = resume.find_start(comm, config.checkpoints, manager, reader.batches)
     if config.checkpoints.resume and not start.checkpoint:
         printer.info(f"No checkpoint in {config.checkpoints.checkpoint_dir} yet: starting afresh")
+    config = resume.with_saved_placement(config, start)
+    context.engine.placements.default = config.system.placement
     build = partial(builders.build_model, comm, config, reader.schema, task)
     model = comm.collectively(lambda: build_if_it_fits(build, config, reader, comm))
     tables, steps = tables_of(model.weights), builders.total_steps(config, reader.steps_per_epoch)
@@ -82,6 +91,7 @@ def prepare(config: RunConfig, context: Context) -> Job:
     info = RunInfo(runner, config.flags(), engine, chosen_precision, reader.batches, tables, steps)
     terminal = TerminalListener(info, printer)
     terminal.introduce()
+    _place_tables(config, info, model, reader, start)
     optimizer = builders.make_optimizer(config, reader.steps_per_epoch, start.earlier_updates)
     options = {
         "xla": system.xla,
@@ -96,6 +106,29 @@ def prepare(config: RunConfig, context: Context) -> Job:
     if folder := config.files.output_dir:
         listeners.append(RecordListener(comm, Path(folder)))
     return Job(config, info, reader, task, trainer, optimizer, start, manager, terminal, listeners)
+
+
+def _place_tables(
+    config: RunConfig,
+    info: RunInfo,
+    model: keras.Model,
+    reader: BatchSource,
+    start: resume.StartingPoint,
+) -> None:
+    engine, comm = info.engine, info.engine.comm
+    if start.checkpoint and start.resumed:
+        state.keep_placements(engine, start.checkpoint.manifest, info.tables)
+
+    def plan() -> Plan:
+        kernels = engine.kernels.removesuffix("-emulated") if engine.pools else "portable"
+        run = SampledRun.of(
+            config, kernels, ModelProbe(model, reader), reader, comm.size, info.total_steps
+        )
+        on_gpu = not comm.devices.tables_on_host
+        return run.lay_out(engine.placements, placing.memory_of_a_worker(comm), on_gpu).plan
+
+    if comm.collectively(lambda: any([*map(engine.placements.is_open, info.tables)])):
+        placing.settle(engine, info.tables, plan)
 
 
 def _checkpoint_manager(config: RunConfig, context: Context) -> CheckpointManager | None:

@@ -170,5 +170,6 @@ class _Loop:
             "interrupted": self.signals.stop_signal and self.signals.stop_signal.name,
             "target": target,
             "table_rows": job.terminal.count_rows(),
+            "placements": {t.name: str(job.info.engine.placements[t]) for t in job.info.tables},
             "losses": progress.losses,
         }

@@ -109,6 +109,11 @@ def _refuse_contradictions(config: RunConfig) -> None:
             f"{config.stock} steps rows with stock TensorFlow ops only. Leave out "
             f"--kernels={config.system.kernels}."
         )
+    if config.stock and config.system.placement not in (None, "rows"):
+        raise DenseDemoError(
+            f"{config.stock} places every table by rows. Leave out --placement, or use a run_sok_* "
+            "runner on its own engine."
+        )
     if runner.baseline and flags["max_vocabulary_size_per_gpu"] and not flags["vocabulary_size"]:
         raise DenseDemoError(
             "run_tf has no growing table. Leave out --max_vocabulary_size_per_gpu, or give "

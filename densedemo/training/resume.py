@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -22,7 +22,7 @@ from densedemo.reporting.record import without_nan
 from densedemo.reporting.terminal import Printer
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
-from densedemo.training.config import CheckpointConfig, FilesConfig
+from densedemo.training.config import CheckpointConfig, FilesConfig, RunConfig
 
 _NOT_WORTH_LISTING = ("resume", "init_from", "initial_weights", "initial_table")
 
@@ -69,6 +69,14 @@ def find_start(
         return StartingPoint()
     other = _open_other_run(comm, flags.init_from, batches)
     return StartingPoint(other, int(dict(other.arrays("optimizer/iterations")).get("", 0)))
+
+
+def with_saved_placement(config: RunConfig, start: StartingPoint) -> RunConfig:
+    """A resumed run that is given no --placement goes on with its own, by which its caps were sized."""
+    if not (start.checkpoint and start.resumed) or config.system.placement or config.stock:
+        return config
+    saved = start.checkpoint.manifest.notes["run"]["flags"].get("placement")
+    return replace(config, system=replace(config.system, placement=saved))
 
 
 def restore(

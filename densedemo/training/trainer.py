@@ -1,6 +1,7 @@
 """The training step, the same on every back end."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import keras
@@ -12,9 +13,11 @@ from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.keys.lookahead import Lookahead
 from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.step import preprocessing
 from densedemo.embedding.step.statistics import Statistics
 from densedemo.embedding.step.update import WorkerStep
+from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
 from densedemo.runtime.host import onednn
@@ -22,6 +25,8 @@ from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.batches import OnDevices
 from densedemo.training.inputs.source import Peekable, Source
 from densedemo.training.objective import Objective
+from densedemo.training.sizing.balance import BalanceCheck
+from densedemo.training.sizing.placing import place_from
 from densedemo.training.step import Flags, LookaheadStep, Step
 from densedemo.training.xla import SLOWER_ON_A_CPU, with_compiled_tower
 
@@ -72,13 +77,16 @@ class Trainer:
         self._train_ahead = LookaheadStep(self._train_graph, False, "training step")
         self._overlap, self._looks_ahead = overlap, overlap is not False and not run_eagerly
         self._predict = Step(self._predict_graph, run_eagerly, "evaluation step")
-        self._model_is_ready = False
+        self._model_is_ready, self._tables = False, list[Table]()
+        self._balance = BalanceCheck(self._engine)
 
     def train_step(self, x: Any, y: Any, sample_weights: Any = None) -> float:
         """Takes one step, and returns the loss of the global batch."""
         batch = batches.as_tensors((x, y, sample_weights))
         self._prepare(batch, training=True)
-        return float(self._train(batch, Flags())["loss"])
+        loss = float(self._train(batch, Flags())["loss"])
+        self._balance.after_step(self._tables)
+        return loss
 
     def train(self, data: Iterable[Any]) -> Iterator[float]:
         """Takes a step for each batch as it is iterated, and yields the loss of each.
@@ -115,7 +123,7 @@ class Trainer:
         if not any(have_batches):
             return
         empty = comm.collectively(lambda: _empty_batch(batch, data))
-        self._prepare(empty, training)
+        self._prepare(empty, training, sample=batch)
         while batch or comm.process_count > 1:
             flags = Flags(active=bool(batch), failed=source.failure is not None)
             upcoming = (source.peek() or empty) if all(can_peek) else None
@@ -126,6 +134,8 @@ class Trainer:
                 result = (self._train if training else self._predict)(batch or empty, flags)
             if result["flags"].failed or not result["flags"].active:
                 break
+            if training:
+                self._balance.after_step(self._tables)
             yield batch, result
             batch = source.take()
         source.share_failure()
@@ -140,14 +150,19 @@ class Trainer:
         return Peekable(map(batches.as_tensors, data)) if is_safe else None
 
     @watchdog.phase("building the model")
-    def _prepare(self, batch: Any, training: bool) -> None:
-        """Creates all variables before any step is traced."""
-        batch = batch.part(0) if isinstance(batch, OnDevices) else batch
+    def _prepare(self, batch: Any, training: bool, sample: Any = None) -> None:
+        """Creates all variables before any step is traced. Tables are placed by `sample`, or by `batch`."""
+        batch, sample = (
+            b.part(0) if isinstance(b, OnDevices) else b for b in (batch, sample or batch)
+        )
         if training and (self.optimizer is None or self._objective is None or batch[1] is None):
             raise DenseDemoError("training needs an optimizer, a loss, and batches with labels.")
         if not self._model_is_ready:
-            feeding.build(self._comm, self.model, batch[0])
-            tables_of(self.model.weights)  # checks their names
+            waits = any(map(self._engine.placements.is_open, tables_of(self.model.weights)))
+            with answered_by(feeding.shape_only) if waits else nullcontext():
+                feeding.build(self._comm, self.model, batch[0])
+            self._tables = tables_of(self.model.weights)
+            place_from(self._engine, self.model, [sample[0]], self.optimizer)
             preprocessing.check_adapted_alike(self._comm, self.model)
             if self._objective:
                 self._objective.prepare(

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import densedemo
 from densedemo.comm.base import Communicator
+from densedemo.embedding.kernels.interface import Routing
 from densedemo.embedding.keys.exchange import KeyExchange
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Request
@@ -48,8 +49,10 @@ def test_headers_grow_no_faster_than_the_workers(engine):
     requests = [Request(table, tf.range(50, dtype=tf.int64)) for table in tables]
 
     def words(workers):
-        route = engine.dense_kernels.route(requests, tables, RowWise(workers))
+        route = engine.dense_kernels.route(
+            requests, routing := Routing(dict.fromkeys(tables, RowWise(workers)))
+        )
         comm = Communicator(engine.comm.devices, 0, workers)
-        return np.size(KeyExchange(comm, requests).write_headers(route))
+        return np.size(KeyExchange(comm, requests, routing, 0).write_headers(route))
 
-    assert words(1024) == 512 * words(2) < 100_000
+    assert words(1024) == 512 * words(2) == 1024 * (4 * len(tables) + 3)

@@ -8,6 +8,7 @@ from densedemo import DenseDemoError, Table
 from densedemo.embedding import checks
 from densedemo.embedding.kernels.choice import choose_kernels
 from densedemo.embedding.kernels.interface import ShardSpec
+from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Request
 from densedemo.embedding.rules import Sgd
@@ -20,7 +21,7 @@ SEED = 5
 
 def test_keys_that_were_exchanged_a_step_early_read_that_steps_update(engine):
     kernels = choose_kernels(engine.kernels.removesuffix("-emulated"), engine.comm, print)
-    stages, table = Stages(engine.comm, RowWise(1), kernels, kernels), Table("t", 3)
+    stages, table = Stages(engine.comm, Placements(1), kernels, kernels), Table("t", 3)
     shards = [kernels.new_shard(ShardSpec.of(table, RowWise(1), 0, SEED, "/device:CPU:0"))]
     first, second = (
         stages.exchange_keys([Request(table, tf.constant(keys, tf.int64))], training=True)

@@ -76,11 +76,16 @@ def train_and_predict(flags, samples):
 
 def report_rows(rows_by_table, optimizer):
     """Prints what a run prints about tables with so many rows on each worker."""
-    from densedemo.embedding.placement.row_wise import RowWise
+    from densedemo.embedding.placement.registry import Placements
+    from densedemo.embedding.table import Table
     from densedemo.reporting.terminal import Printer, TerminalListener
 
-    engine = SimpleNamespace(rows_by_owner=lambda _: rows_by_table, placement=RowWise(3))
-    run = SimpleNamespace(engine=engine, tables=[], flags={"optimizer": optimizer})
+    engine = SimpleNamespace(rows_by_owner=lambda _: rows_by_table, placements=Placements(3))
+    run = SimpleNamespace(
+        engine=engine,
+        tables=[Table(name, 1) for name in rows_by_table],
+        flags={"optimizer": optimizer},
+    )
     TerminalListener(run, Printer(is_first=True)).count_rows()
 
 

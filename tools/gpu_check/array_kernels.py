@@ -10,8 +10,16 @@ from typing import Any
 import numpy as np
 
 from densedemo.embedding.kernels.conformance.job import Subject
-from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, Shard, ShardSpec
-from densedemo.embedding.placement.base import Placement
+from densedemo.embedding.kernels.interface import (
+    Kernels,
+    Local,
+    Received,
+    Route,
+    Routing,
+    Shard,
+    ShardSpec,
+)
+from densedemo.embedding.placement.replicated import reduced_floats
 from densedemo.embedding.request import AnyRequest, PackedRequest, Refusal, Request, Rows, Tensor
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
@@ -51,6 +59,27 @@ def _features(
         else:
             features.append(core.feature(numbers[request.table], request, **own))
     return features
+
+
+def _segments(
+    core: Core, counts: Tensor, widths: list[int], **arrays: Tensor
+) -> Iterator[c.Feature]:
+    """A feature for each segment of an exchanged buffer."""
+    word = first_float = 0
+    for of_worker in core.to_host(counts):
+        for table, (words, vectors) in enumerate(of_worker.T):
+            at = {
+                n: core.address(a[first_float if n == "vectors" else word :])
+                for n, a in arrays.items()
+            }
+            if words == vectors:
+                yield c.Feature(table, words, words, 1, distinct=1, **at)
+            else:
+                keys = words - vectors - 1
+                yield c.Feature(
+                    table, keys, vectors, splits=core.address(arrays["keys"][word + keys :]), **at
+                )
+            word, first_float = word + words, first_float + vectors * widths[table]
 
 
 def handles(shards: Sequence["ArrayShard"]) -> Any:
@@ -107,21 +136,21 @@ class ArrayShard(Shard):
 
 
 class ArrayRoute(Route):
-    def __init__(
-        self, core: Core, requests: Sequence[Request], tables: list[Table], workers: int
-    ) -> None:
+    def __init__(self, core: Core, requests: Sequence[Request], routing: Routing) -> None:
+        tables, workers, self._replicated = routing.tables, routing.workers, routing.replicated
         self._core, self._requests, self._tables = core, requests, tables
-        specs = [c.TableSpec(table.width, workers, *table.valid_keys) for table in tables]
+        fields = zip(tables, routing.fields(requests), strict=True)
+        specs = [c.TableSpec(table.width, workers, *own) for table, own in fields]
         self._specs = array_of(c.TableSpec, specs)
         self._positions = [_result(core, np.int32, len(request.keys)) for request in requests]
-        self._keys = _result(core, np.int64, sum(map(len, self._positions)))
-        self.counts = _result(core, np.int64, workers, len(tables))
+        self._keys = _result(core, np.int64, 2 * sum(map(len, self._positions)))
+        self.counts = _result(core, np.int64, workers, 2, len(tables))
         self.bounds = _result(core, np.int64, len(tables), 2)
-        batch = self._batch(requests, positions=self._positions)
+        batch = self._batch(routing.as_routed(requests), positions=self._positions)
         core.run("route", self._specs, batch, self._keys, self.counts, self.bounds)
 
     def keys(self, counts: Tensor) -> Tensor:
-        return self._keys[: self._core.to_host(counts).sum()]
+        return self._keys[: self._core.to_host(counts)[:, 0].sum()]
 
     def expand(self, vectors: Tensor) -> list[Tensor]:
         return self._expand(self._requests, self._positions, vectors)
@@ -132,10 +161,17 @@ class ArrayRoute(Route):
 
     def collapse(self, gradients: list[Tensor], counts: Tensor) -> Tensor:
         host = self._core.to_host(counts)
-        sums = _result(self._core, np.float32, (host * [t.width for t in self._tables]).sum())
+        sums = _result(self._core, np.float32, (host[:, 1] * [t.width for t in self._tables]).sum())
         batch = self._batch(self._requests, positions=self._positions, vectors=gradients)
         self._core.run("collapse", self._specs, batch, c_void_p(host.ctypes.data), sums)
         return sums
+
+    def densify(self, sums: Tensor, counts: Tensor) -> Tensor:
+        core, widths = self._core, [table.width for table in self._tables]
+        dense = _result(core, np.float32, sum(map(reduced_floats, self._replicated)))
+        features = list(_segments(core, counts, widths, keys=self._keys, vectors=sums))
+        core.run("densify", self._specs, core.batch(features, len(widths)), dense)
+        return dense
 
     def _expand(self, requests: Sequence[Request], positions: Any, reply: Tensor) -> list[Tensor]:
         outputs = _outputs(self._core, requests)
@@ -143,14 +179,14 @@ class ArrayRoute(Route):
         self._core.run("expand", self._specs, batch, reply, len(reply))
         return outputs
 
-    def _batch(self, requests: Sequence[Request], **arrays: Sequence[Tensor]) -> c.Batch:
+    def _batch(self, requests: Sequence[AnyRequest], **arrays: Sequence[Tensor]) -> c.Batch:
         numbers = {table: i for i, table in enumerate(self._tables)}
         features = _features(self._core, requests, numbers, **arrays)
         return self._core.batch(features, len(self._tables))
 
 
 class ArrayKernels(Kernels):
-    packs = True
+    packs = pools = True
 
     def __init__(self, core: Core, name: str) -> None:
         self.core, self.name = core, name
@@ -158,10 +194,8 @@ class ArrayKernels(Kernels):
     def new_shard(self, spec: ShardSpec) -> Shard:
         return ArrayShard(self.core, spec)
 
-    def route(
-        self, requests: Sequence[Request], tables: list[Table], placement: Placement
-    ) -> Route:
-        return ArrayRoute(self.core, requests, tables, placement.owners)
+    def route(self, requests: Sequence[Request], routing: Routing) -> Route:
+        return ArrayRoute(self.core, requests, routing)
 
     def unpack_keys(self, packed: Tensor, bag_sizes: Sequence[int]) -> Tensor:
         keys, sizes = _result(self.core, np.int64, packed.size), array_of(c_int64, bag_sizes)
@@ -169,7 +203,9 @@ class ArrayKernels(Kernels):
         return keys
 
     def serve(self, asked: Received) -> tuple[Tensor, Any]:
-        floats = (self.core.to_host(asked.counts) * [s.spec.width for s in asked.shards]).sum()
+        floats = (
+            self.core.to_host(asked.counts)[:, 1] * [s.spec.width for s in asked.shards]
+        ).sum()
         reply = _result(self.core, np.float32, floats)
         rows = _result(self.core, np.int64, len(asked.keys))
         self._run("lookup", asked, None, rows=rows, vectors=reply)
@@ -263,22 +299,14 @@ class ArrayKernels(Kernels):
         """The core's features, for a call on `shards`. Local keys take a list for each array."""
         numbers = [shards.index(shard) for shard in asked.shards]
         if isinstance(asked, Received):
-            return list(self._segments(asked, numbers, arrays))
+            widths = [shard.spec.width for shard in asked.shards]
+            found = _segments(self.core, asked.counts, widths, keys=asked.keys, **arrays)
+            features = [feature for feature in found if feature.table not in asked.left_out]
+            for feature in features:
+                feature.table = numbers[feature.table]
+            return features
         tables = dict(zip(asked.tables, numbers, strict=True))
         return _features(self.core, asked.requests, tables, **arrays)
-
-    def _segments(
-        self, asked: Received, numbers: list[int], arrays: dict[str, Tensor]
-    ) -> Iterator[c.Feature]:
-        keys = floats = 0
-        for (_, column), count in np.ndenumerate(self.core.to_host(asked.counts)):
-            starts = {"vectors": floats}
-            addresses = {
-                name: self.core.address(array[starts.get(name, keys) :])
-                for name, array in (arrays | {"keys": asked.keys}).items()
-            }
-            yield c.Feature(numbers[column], count, count, 1, distinct=1, **addresses)
-            keys, floats = keys + count, floats + count * asked.shards[column].spec.width
 
     def _rows(self, asked: Received | Local) -> Any:
         if isinstance(asked, Received):

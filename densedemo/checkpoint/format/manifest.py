@@ -6,14 +6,14 @@ import re
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
 from densedemo.errors import DenseDemoError
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "checkpoint.json"
 ARRAYS = "arrays.bin"
 ARRAY_TYPES = r"\A(bool|float(16|32|64)|u?int(8|16|32|64))\Z"
@@ -39,6 +39,9 @@ class TableInfo:
     first_key: int
     init_scale: int | float
     state: dict[str, Size]  # the widths of the matrices of optimizer state
+    placement: Literal["rows", "hashed", "whole", "replicated"] = "rows"
+    owner: Size | None = None  # whose part has all the rows, if one has
+    planned: bool = False  # whether the planner chose the placement
 
     @property
     def widths(self) -> list[int]:
@@ -81,6 +84,7 @@ class Manifest:
     parts: Annotated[list[list[Piece]], msgspec.Meta(min_length=1)]  # by worker
     arrays: list[ArrayInfo]
     notes: dict[str, Any]
+    version: int = VERSION
 
     def pieces_of(self, table: int) -> list[Piece]:
         return [piece for part in self.parts for piece in part if piece.table == table]
@@ -95,7 +99,7 @@ class Manifest:
         return sizes
 
     def encode(self) -> bytes:
-        return with_checksum({"version": VERSION, **asdict(self)})
+        return with_checksum({"version": VERSION} | asdict(self))
 
 
 def part_name(rank: int) -> str:
@@ -152,6 +156,10 @@ def read_manifest(folder: Path) -> Manifest:
 def _parse(text: bytes) -> Manifest:
     fields = json.loads(text)  # msgspec's decoder refuses the lone surrogates that names may have
     manifest = msgspec.convert(fields, Manifest)
+    if manifest.version < 2:  # all its tables were placed by rows
+        fields["tables"] = [
+            {"placement": "rows", "owner": None, "planned": False} | t for t in fields["tables"]
+        ]
     for name in ("tables", "parts", "arrays"):  # in a dataclass, msgspec ignores unknown fields
         if msgspec.to_builtins(getattr(manifest, name)) != fields[name]:
             raise ValueError(f"its {name} have unknown fields")
@@ -162,4 +170,10 @@ def _parse(text: bytes) -> Manifest:
         stored = manifest.row_count(number)
         if table.row_bytes > _MAX_PIECE_BYTES or table.rows not in (None, stored):
             raise ValueError(f"the size of table {table.name!r} is not that of its pieces")
+        in_one_part = table.placement in ("whole", "replicated")
+        owned = [p for p in manifest.parts[table.owner or 0] if p.table == number]
+        if in_one_part != (table.owner is not None) or (
+            in_one_part and owned != manifest.pieces_of(number)
+        ):
+            raise ValueError(f"table {table.name!r} is not where its placement says")
     return manifest

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,14 +91,14 @@ class Checkpoint:
             offset += info.bytes
 
     def rows(
-        self, parts: Iterable[int] | None = None, only: int | None = None
+        self, parts: Iterable[int] | None = None, only: Container[int] | None = None
     ) -> Iterator[TableRows]:
-        """The pieces in these workers' files (default: all), of all tables or only one."""
+        """The pieces in these workers' files (default: all), of all tables or only some."""
         for rank in range(len(self.manifest.parts)) if parts is None else parts:
             offset = 0
             for piece in self.manifest.parts[rank]:
                 table, count = self.manifest.tables[piece.table], piece.rows
-                if only in (None, piece.table):
+                if only is None or piece.table in only:
                     data = self._read(part_name(rank), offset, count * table.row_bytes, piece.crc32)
                     floats = np.frombuffer(data, "<f4", offset=8 * count)
                     flat = np.split(floats, np.cumsum(table.widths[:-1], dtype=np.int64) * count)

@@ -32,7 +32,7 @@ def export_table(checkpoint: Checkpoint, table: int, path: Path) -> int:
         if path.suffix.lower() == ".parquet":
             schema = pa.schema({"key": pa.int64(), "vector": pa.list_(pa.float32(), width)})
             with pq.ParquetWriter(temporary, schema, use_dictionary=False) as writer:
-                for _, keys, (values, *_state) in checkpoint.rows(only=table):
+                for _, keys, (values, *_state) in checkpoint.rows(only=[table]):
                     vectors = pa.FixedSizeListArray.from_arrays(values.ravel(), width)
                     writer.write_table(pa.table([keys, vectors], schema))
             return rows
@@ -41,7 +41,7 @@ def export_table(checkpoint: Checkpoint, table: int, path: Path) -> int:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                     header = {"descr": dtype, "fortran_order": False, "shape": shape}
                     npy.write_array_header_1_0(file, header)
-                    for _, keys, (values, *_state) in checkpoint.rows(only=table):
+                    for _, keys, (values, *_state) in checkpoint.rows(only=[table]):
                         file.write((keys if name == "keys" else values).tobytes())
     return rows
 

@@ -12,8 +12,7 @@ from typing_extensions import TypeVar
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks, pooling
 from densedemo.embedding.kernels.interface import Kernels
-from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.placement.row_wise import RowWise
+from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.request import (
     AnyRequest,
     KeyGradients,
@@ -45,12 +44,13 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     name: str
     kernels: str
     description: str  # for the user
+    pools = False  # whether owners pool bags
     dense_kernels: Kernels | None = None  # those that run where the dense layers do
 
     def __init__(self, comm: Communicator, seed: int) -> None:
         self.comm, self.seed = comm, seed
         # The one place that makes every worker an owner of rows.
-        self.placement: Placement = RowWise(comm.size)
+        self.placements = Placements(comm.size)
         self.local_owners = comm.local_ranks
         self.rules: WeakKeyDictionary[Table, Rule] = WeakKeyDictionary()  # of attached tables
         self._restored: WeakKeyDictionary[Table, Initializer] = WeakKeyDictionary()
@@ -81,17 +81,25 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         Linux would grant the memory, and then kill a process that touched it.
         """
         devices = self.comm.devices
-        share = devices.count * devices.processes_on_host / self.placement.owners
-        floats = [
-            (t.rows or 0) * (t.width + sum(rule.state_widths(t.width) if rule else []))
-            for t in tables
-        ]
-        needed, limit = 4 * sum(floats) * share, machine.memory_limit_bytes()
+        here, shared, copied = devices.count * devices.processes_on_host, 0.0, 0
+        by_owner = np.zeros(self.comm.size)
+        for table in tables:
+            state = sum(rule.state_widths(table.width) if rule else [])
+            size, placement = 4 * (table.rows or 0) * (table.width + state), self.placements[table]
+            if placement.is_replicated:
+                copied += size
+            elif placement.sole_owner is None:
+                shared += size / placement.owners
+            else:
+                by_owner[placement.sole_owner] += size
+        whole = max(by_owner.max(), here * by_owner.mean())
+        needed, limit = here * (shared + copied) + whole, machine.memory_limit_bytes()
         if needed > limit and devices.tables_on_host:
             raise DenseDemoError(
                 f"the tables do not fit: this host's part of {', '.join(t.name for t in tables)} "
                 f"needs {needed / 2**30:,.1f} GB, and it has {limit / 2**30:,.1f} GB. Use more "
-                "hosts, fewer rows, narrower vectors, or an optimizer with less state. "
+                "hosts, fewer rows, narrower vectors, or an optimizer with less state"
+                f"{', or the placement auto' * bool(copied or whole)}. "
                 "--memory_limit_gb or DENSEDEMO_MEMORY_LIMIT_GB states another limit."
             )
 
@@ -122,6 +130,10 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     @abstractmethod
     def return_gradients(self, lookup: LookupT, gradients: list[tf.Tensor]) -> GradientsT:
         """A collective that sends the gradients of the lookup's outputs to the rows' owners."""
+
+    def replicas_from(self, sent: GradientsT, summed: tf.Tensor) -> GradientsT:
+        """The gradients of its replicated tables, given the sum of all workers' `to_reduce`."""
+        raise NotImplementedError
 
     def await_gradients(self, sent: GradientsT) -> GradientsT:
         """Call it once, before the gradients are used. Until then they travel beside other work."""
@@ -159,9 +171,21 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         """The rows held by each of `local_owners`."""
 
     def rows_by_owner(self, tables: Sequence[Table]) -> dict[str, list[int]]:
-        """A collective: the rows that each owner in the job holds, by table."""
-        by_process = self.comm.gather(lambda: [self.row_counts(table) for table in tables])
+        """A collective: the rows that each worker owns, by table. Further copies do not count."""
+
+        def owned(table: Table) -> list[int]:
+            return [n * self.saves(table, i) for i, n in enumerate(self.row_counts(table))]
+
+        by_process = self.comm.gather(lambda: list(map(owned, tables)))
         return {t.name: [n for own in by_process for n in own[i]] for i, t in enumerate(tables)}
+
+    def take_lookup_counts(self) -> dict[str, list[int]]:
+        """By table: the keys that training has asked of each of `local_owners` since the last call."""
+        return {}
+
+    def saves(self, table: Table, local_index: int) -> bool:
+        """Whether that worker's shard has rows which no earlier worker's has."""
+        return self.placements[table].sole_owner in (None, self.local_owners[local_index])
 
     @abstractmethod
     def read(self, table: Table, local_index: int, state: bool = False) -> Iterator[Rows]:
@@ -169,7 +193,7 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
 
     @abstractmethod
     def write(self, table: Table, keys: np.ndarray, *matrices: np.ndarray) -> None:
-        """Stores values, and state if given, for those of these distinct, valid keys owned here."""
+        """Stores values, and state if given, for those of these distinct, valid keys held here."""
 
     def erase(self, table: Table, keys: np.ndarray) -> None:
         """These keys read their initial values again. A growing table drops their rows."""
@@ -183,14 +207,15 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         """All rows that this process holds, in no particular order."""
         widths = [table.width, *(self.state_of(table).values() if state else [])]
         pieces = [[np.zeros(0, np.int64), *(np.zeros((0, n), np.float32) for n in widths)]]
-        for i in range(len(self.local_owners)):
-            pieces += ([keys, *matrices] for keys, matrices in self.read(table, i, state))
+        pieces += ([keys, *matrices] for keys, matrices in self._read_each_once(table, state))
         keys, *matrices = map(np.concatenate, zip(*pieces, strict=True))
         return keys, matrices
 
     def read_whole(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """All keys, ascending, and their values, in the first process; none in the others."""
         own_keys, (own_values,) = self.read_own(table)
+        if not any(self.saves(table, i) for i in range(len(self.local_owners))):
+            own_keys, own_values = own_keys[:0], own_values[:0]
         keys, values = (
             np.concatenate([own[:0], *self.comm.gather_arrays(own, first_only=True)])
             for own in (own_keys, own_values)
@@ -204,8 +229,11 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
 
     def keys_held(self, table: Table) -> np.ndarray:
         """The keys that have a row in this process."""
-        pieces = [keys for i in range(len(self.local_owners)) for keys, _ in self.read(table, i)]
-        return np.concatenate([np.zeros(0, np.int64), *pieces])
+        return np.concatenate([np.zeros(0, np.int64), *(k for k, _ in self._read_each_once(table))])
+
+    def _read_each_once(self, table: Table, state: bool = False) -> Iterator[Rows]:
+        for i in range(1 if self.placements[table].is_replicated else len(self.local_owners)):
+            yield from self.read(table, i, state)
 
 
 def check_keys_fit(table: Table, keys: np.ndarray) -> None:

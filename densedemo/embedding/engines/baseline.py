@@ -19,6 +19,7 @@ from densedemo.comm.base import Communicator, outside_scopes
 from densedemo.comm.multiworker import MultiWorkerCommunicator, padded_length
 from densedemo.embedding import checks, phases, pooling
 from densedemo.embedding.engines.base import Engine, rows_per_piece
+from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Lookup, Request, RowGradients, Rows, tables_in
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
@@ -44,6 +45,7 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
 
     def __init__(self, comm: Communicator, seed: int = 0) -> None:
         super().__init__(comm, seed)
+        self.placement = RowWise(comm.size)  # of every table
         self._variables: WeakKeyDictionary[Table, tf.Variable] = WeakKeyDictionary()
         self._optimizers: WeakKeyDictionary[Table, Any] = WeakKeyDictionary()
 
@@ -128,7 +130,12 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
             self.write(table, keys, values, *state)
 
     @staticmethod
-    def check_fixed(table: Table, who: str) -> None:
+    def check_supported(table: Table, who: str) -> None:
+        if table.placement != RowWise.name:
+            raise DenseDemoError(
+                f"{who} places every table by rows, and {table.name!r} asks for {table.placement}. "
+                "Use a run_sok_* runner on its own engine."
+            )
         if not table.rows:
             raise DenseDemoError(
                 f"{who} needs fixed tables, but table {table.name!r} grows. Give it `rows`, or "
@@ -159,7 +166,7 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
             yield np.arange(piece.start, piece.stop, piece.step)
 
     def _own(self, table: Table) -> range:
-        return self.placement.fixed_keys(table, self.local_owners[0])
+        return self.placement.fixed_rows(table, self.local_owners[0])
 
     def _rows(self, table: Table, keys: np.ndarray) -> np.ndarray:
         return self.placement.fixed_row(keys - table.first_key)

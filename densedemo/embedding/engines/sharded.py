@@ -12,6 +12,8 @@ from densedemo.embedding import checks
 from densedemo.embedding.engines.base import Engine, rows_per_piece
 from densedemo.embedding.kernels.choice import choose_for_gpus, choose_kernels
 from densedemo.embedding.kernels.interface import Shard, ShardSpec
+from densedemo.embedding.keys.counts import LookupCounts
+from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.request import AnyRequest, KeyGradients, Request, Rows, tables_in
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.stages import LocalVectors, ReturnedVectors, ShardGradients, Stages
@@ -25,15 +27,22 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
     name = "sharded"
 
     def __init__(
-        self, comm: Communicator, seed: int, kernels: str, announce: Callable[[str], None]
+        self,
+        comm: Communicator,
+        seed: int,
+        kernels: str,
+        announce: Callable[[str], None],
     ) -> None:
         super().__init__(comm, seed)
+        self.placements = Placements(comm.size, warn=announce)
+        self._lookup_counts = LookupCounts(comm)
         self._kernels = chosen = choose_kernels(kernels, comm, announce)
         self.kernels = chosen.name
         self.description = f"densedemo's sharded engine with {chosen.name} kernels"
         self._is_split = bool(comm.devices.gpus and comm.devices.tables_on_host)
         self.dense_kernels = choose_for_gpus(chosen, comm, announce) if self._is_split else chosen
-        self._stages = Stages(comm, self.placement, chosen, self.dense_kernels)
+        self._stages = Stages(comm, self.placements, chosen, self.dense_kernels)
+        self.pools = self._stages.pools
         self._shards: WeakKeyDictionary[Table, list[Shard]] = WeakKeyDictionary()
         # Counts what may create, remove or renumber rows, as it is traced or run eagerly.
         self._version = 0
@@ -47,11 +56,13 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         shards = [self._shards_of(table)[self.comm.local_index()] for table in tables]
         if self.comm.size == 1 and not self._is_split and self._kernels.suits_local(tables):
             return replace(stages.gather_locally(requests, shards), version=self._version)
-        if early := stages.early_keys(requests):
+        if early := stages.early_keys(requests, wire):
             lookup = stages.look_up_early(early, shards, wire)
         else:
-            keys = stages.exchange_keys(requests, training)
+            keys = stages.exchange_keys(requests, training, wire)
             lookup = stages.return_vectors(stages.gather(keys, shards), wire)
+        if training and self.comm.size > 1:
+            self._lookup_counts.add(lookup.gathered.keys)
         return replace(lookup, version=self._version)
 
     def unpooled(self, lookup: ShardedLookup, i: int) -> tf.Tensor:
@@ -69,6 +80,9 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         if isinstance(lookup, ReturnedVectors):
             return self._stages.return_gradients(lookup, gradients)
         return self._stages.keep_gradients(lookup, gradients)
+
+    def replicas_from(self, sent: ShardGradients, summed: tf.Tensor) -> ShardGradients:
+        return self._stages.replicas_from(sent, summed)
 
     def await_gradients(self, sent: ShardGradients) -> ShardGradients:
         return sent.arrived()
@@ -90,7 +104,7 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         self._version += 1
 
     def gradients_by_key(self, arrived: ShardGradients) -> dict[Table, KeyGradients]:
-        return dict(zip(arrived.tables, arrived.by_key(), strict=True))
+        return arrived.by_key()
 
     def from_keys(
         self, local_index: int, gradients: Mapping[Table, KeyGradients]
@@ -111,6 +125,9 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
     def row_counts(self, table: Table) -> list[int]:
         return [shard.row_count() for shard in self._shards_of(table)]
 
+    def take_lookup_counts(self) -> dict[str, list[int]]:
+        return self._lookup_counts.take()
+
     def read(self, table: Table, local_index: int, state: bool = False) -> Iterator[Rows]:
         shard, step = self._shards_of(table)[local_index], rows_per_piece(table)
         rows, matrices = shard.row_count(), 1 + state * len(self.state_of(table))
@@ -121,7 +138,7 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         step = rows_per_piece(table)
         self._version += 1
         for owner, shard in zip(self.local_owners, self._shards_of(table), strict=True):
-            mine = np.flatnonzero(self.placement.owner_of(keys) == owner)
+            mine = np.flatnonzero(self.placements[table].holds(keys, owner))
             for piece in np.split(mine, range(step, len(mine), step)):
                 with checks.memory_for(f"the rows of table {table.name!r}"):
                     refused = shard.write(keys[piece], [matrix[piece] for matrix in matrices])
@@ -159,4 +176,4 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         owner, device = self.local_owners[local_index], self.comm.devices.table_names[local_index]
         initializer = self.initializer_of(table)
         scaled = replace(table, init_scale=initializer.scale)
-        return ShardSpec.of(scaled, self.placement, owner, initializer.stream, device)
+        return ShardSpec.of(scaled, self.placements[table], owner, initializer.stream, device)

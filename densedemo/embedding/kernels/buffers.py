@@ -32,6 +32,27 @@ def matrices(flat: tf.Tensor, counts: tf.Tensor, widths: list[int]) -> list[tf.T
     return [tf.reshape(v, [-1, width]) for v, width in zip(vectors, widths, strict=True)]
 
 
+def keys_in(counts: tf.Tensor) -> tf.Tensor:
+    """[workers, tables]: the keys among each segment's words."""
+    words, vectors = tf.unstack(counts, axis=1)
+    return tf.where(tf.equal(words, vectors), words, words - vectors - 1)
+
+
+def unpool(words: tf.Tensor, vectors: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """One table's keys, each with the vector that it is part of. `counts` is [workers, 2, 1]."""
+    sizes = counts[:, 0, 0], keys_in(counts)[:, 0], counts[:, 1, 0]
+    first_word, first_key, first_vector = (tf.cumsum(each, exclusive=True) for each in sizes)
+    word_counts, key_counts, vector_counts = sizes
+    keys = tf.gather(words, tf.ragged.range(first_word, first_word + key_counts).values)
+    sender = tf.repeat(tf.range(counts.shape[0], dtype=tf.int64), vector_counts)
+    number = tf.range(tf.size(sender, tf.int64)) - tf.gather(first_vector, sender)
+    is_pooled = tf.gather(tf.not_equal(word_counts, vector_counts), sender)
+    split_at = tf.where(is_pooled, tf.gather(first_word + key_counts, sender) + number, 0)
+    starts = tf.gather(first_key, sender) + tf.where(is_pooled, tf.gather(words, split_at), number)
+    places = tf.searchsorted(starts, tf.range(tf.size(keys, tf.int64)), "right", tf.int64) - 1
+    return keys, tf.gather(vectors, places)
+
+
 def join_by_table(requests: Sequence[Request], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """From a tensor for each request to one for each of their tables."""
     pairs = list(zip(requests, tensors, strict=True))

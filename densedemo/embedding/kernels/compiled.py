@@ -9,8 +9,15 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, Shard, ShardSpec
-from densedemo.embedding.placement.base import Placement
+from densedemo.embedding.kernels.interface import (
+    Kernels,
+    Local,
+    Received,
+    Route,
+    Routing,
+    Shard,
+    ShardSpec,
+)
 from densedemo.embedding.request import AnyRequest, Refusal, Request, Rows, tables_in
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
@@ -115,22 +122,23 @@ class _Routed(NamedTuple):
 
 
 class CompiledRoute(Route):
-    def __init__(
-        self, ops: Ops, requests: Sequence[AnyRequest], tables: list[Table], workers: int
-    ) -> None:
-        self._ops, self._requests, self._layout = ops, requests, _layout(requests, tables)
+    def __init__(self, ops: Ops, requests: Sequence[AnyRequest], routing: Routing) -> None:
+        self._ops, self._requests, self._layout = ops, requests, _layout(requests, routing.tables)
+        names = "placements", "owners", "lowest_keys", "highest_keys", "vector_bytes"
+        columns = map(list, zip(*routing.fields(requests), strict=True))
+        self._placing = {"workers": routing.workers, **dict(zip(names, columns, strict=True))}
+        routed = routing.as_routed(requests)
         keys, self.counts, self.bounds, positions = ops.route(
-            [request.keys for request in requests],
-            workers=workers,
-            lowest_keys=[table.valid_keys[0] for table in tables],
-            highest_keys=[table.valid_keys[1] for table in tables],
-            **self._layout,
+            [request.keys for request in routed],
+            **_bags(routed),
+            **_layout(routed, routing.tables),
+            **self._placing,
         )
         self.tensors = _Routed(keys, list(positions))
 
     def keys(self, counts: tf.Tensor) -> tf.Tensor:
         with tf.device(counts.device):
-            start, size = tf.zeros([1], tf.int64), tf.reduce_sum(counts)[tf.newaxis]
+            start, size = tf.zeros([1], tf.int64), tf.reduce_sum(counts[:, 0])[tf.newaxis]
         return tf.slice(self.tensors.keys, start, size)
 
     def expand(self, vectors: tf.Tensor) -> list[tf.Tensor]:
@@ -148,9 +156,13 @@ class CompiledRoute(Route):
         inputs = {"gradients": gradients, "host_counts": counts, **_bags(self._requests)}
         return self._ops.collapse(self.tensors.positions, **inputs, **self._layout)
 
+    def densify(self, sums: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+        widths = self._layout["widths"]
+        return self._ops.densify(self.tensors.keys, sums, counts, widths=widths, **self._placing)
+
 
 class CompiledKernels(Kernels):
-    packs = True
+    packs = pools = True
 
     def __init__(self, module: Any, core: str) -> None:
         self.name, self._ops = core, Ops(module, core)
@@ -162,10 +174,8 @@ class CompiledKernels(Kernels):
     def unpack_keys(self, packed: tf.Tensor, bag_sizes: Sequence[int]) -> tf.Tensor:
         return self._ops.unpack_keys(packed, bag_sizes=list(bag_sizes))
 
-    def route(
-        self, requests: Sequence[AnyRequest], tables: list[Table], placement: Placement
-    ) -> Route:
-        return CompiledRoute(self._ops, requests, tables, placement.owners)
+    def route(self, requests: Sequence[AnyRequest], routing: Routing) -> Route:
+        return CompiledRoute(self._ops, requests, routing)
 
     def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
         return self._ops.serve(**self._describe(asked))
@@ -215,7 +225,13 @@ class CompiledKernels(Kernels):
             settings=tf.stack(rule.settings(rate, scale)),
             rows=[each for _, rows, _ in local for each in rows],
             gradients=[each for _, _, gradients in local for each in gradients],
-            members=[numbers[shard] for asked, _, _ in received for shard in asked.shards],
+            members=[
+                -1 if i in asked.left_out else numbers[shard]
+                for asked, _, _ in received
+                for i, shard in enumerate(asked.shards)
+            ],
+            member_widths=[shard.spec.width for asked, _, _ in received for shard in asked.shards],
+            received_keys=[asked.keys for asked, _, _ in received],
             received_rows=[rows for _, rows, _ in received],
             received_gradients=[gradients for _, _, gradients in received],
             host_counts=[asked.counts for asked, _, _ in received],

@@ -1,7 +1,9 @@
 """What a set of kernels does. Nothing here imports TensorFlow.
 
-Exchanged keys, vectors and gradients are flat, ordered by worker and then by table, with a
-[workers, tables] matrix of counts beside them.
+Exchanged keys, vectors and gradients are flat, ordered by worker and then by table. `counts` is
+[workers, 2, tables]: the words of keys in each such segment, and its vectors. Where the two are equal,
+the words are distinct keys. Otherwise the owner pools: the words are the keys of bags, and then the bags'
+splits. `csrc/common/segments.h` says which form is taken.
 
 `bounds` is [tables, 2]: each table's smallest and largest key. Keys that are valid for the table may
 be left out, and with no keys the two are the wrong way round.
@@ -9,14 +11,15 @@ be left out, and with no keys the two are the wrong way round.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.request import Refusal, Request, Rows, Tensor
+from densedemo.embedding.placement.registry import kernel_fields
+from densedemo.embedding.request import AnyRequest, Refusal, Request, Rows, Tensor
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 from densedemo.hashing import signed
@@ -31,10 +34,10 @@ class ShardSpec:
 
     width: int
     owner: int
-    workers: int
+    placement: Placement
     valid_keys: tuple[int, int]  # the lowest and highest of the whole table
     grows: bool
-    fixed_keys: range  # by row
+    fixed_rows: range  # as the placement gives them
     max_rows: int  # of this shard, if it grows
     seed: int  # of the initial values
     unit: float  # the step between possible initial values
@@ -44,16 +47,69 @@ class ShardSpec:
     def of(
         cls, table: Table, placement: Placement, owner: int, seed: int, device: str
     ) -> "ShardSpec":
-        own, grows = placement.fixed_keys(table, owner), not table.rows
+        own, grows = placement.fixed_rows(table, owner), not table.rows
         most = min(table.max_rows_per_worker or 2**31, 2**31 - 1)
         keys, unit = table.valid_keys, table.init_scale / 2**23
-        place = owner, placement.owners
+        place = owner, placement
         return cls(table.width, *place, keys, grows, own, most, signed(seed), unit, device)
 
     def integers(self) -> list[int]:
         """The integer fields of `TableSpec` in csrc/common/core.h."""
-        shard = self.fixed_keys.start, -1 if self.grows else len(self.fixed_keys), self.max_rows
-        return [self.width, self.workers, *self.valid_keys, *shard, self.seed]
+        place = self.placement.owners, *kernel_fields(self.placement, self.owner)
+        shard = self.fixed_rows.start, -1 if self.grows else len(self.fixed_rows), self.max_rows
+        return [self.width, *place, *self.valid_keys, 0, *shard, self.seed]
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Where one worker sends the keys of a lookup's tables."""
+
+    placements: Mapping[Table, Placement]  # as seen from that worker
+    float_bytes: int = 0  # of a float on the wire, if owners may pool
+
+    @property
+    def tables(self) -> list[Table]:
+        return list(self.placements)
+
+    @property
+    def workers(self) -> int:
+        return next(iter(self.placements.values())).owners
+
+    @property
+    def replicated(self) -> list[Table]:
+        return [table for table, placement in self.placements.items() if placement.is_replicated]
+
+    def pooled(self, requests: Sequence[AnyRequest]) -> set[Table]:
+        """The tables whose owners may be asked to pool."""
+        in_bags = {
+            table
+            for request in requests
+            for table, size in zip(request.tables, request.bag_sizes, strict=True)
+            if request.owners_can_pool and size != 1
+        }
+        return in_bags - set(self.replicated) if self.float_bytes else set()
+
+    def fields(self, requests: Sequence[AnyRequest]) -> list[tuple[int, ...]]:
+        """Those of each table's `TableSpec`, from `placement` to `vector_bytes`."""
+        pooled = self.pooled(requests)
+        return [
+            (
+                *kernel_fields(placement),
+                *t.valid_keys,
+                2 * self.float_bytes * t.width * (t in pooled),
+            )
+            for t, placement in self.placements.items()
+        ]
+
+    def as_routed(self, requests: Sequence[AnyRequest]) -> list[AnyRequest]:
+        """Without the bags that no owner will see."""
+        pooled = self.pooled(requests)
+        return [
+            r.unpooled()
+            if isinstance(r, Request) and not (r.owners_can_pool and r.table in pooled)
+            else r
+            for r in requests
+        ]
 
 
 class Shard(ABC):
@@ -103,21 +159,29 @@ class Route(ABC):
 
     @abstractmethod
     def keys(self, counts: Tensor) -> Tensor:
-        """Distinct within each table, and grouped by owner.
+        """The words for all owners.
 
         Like `collapse`, it takes `counts` back from the caller, who has brought it to the host.
         """
 
     @abstractmethod
     def expand(self, vectors: Tensor) -> list[Tensor]:
-        """From a vector for each of `keys` to each request's output."""
+        """From the owners' reply to each request's output."""
 
     @abstractmethod
-    def unpooled(self, vectors: Tensor, request: int) -> Tensor: ...
+    def unpooled(self, vectors: Tensor, request: int) -> Tensor:
+        """A vector for each key, of a request that owners cannot pool."""
 
     @abstractmethod
     def collapse(self, gradients: list[Tensor], counts: Tensor) -> Tensor:
         """The gradient of `expand`."""
+
+    @abstractmethod
+    def densify(self, sums: Tensor, counts: Tensor) -> Tensor:
+        """From what `collapse` gave to one vector, with a gradient for every row of the replicated tables.
+
+        After all those it has a 1 for each row that was asked for, and a 0 for each other.
+        """
 
 
 @dataclass(frozen=True)
@@ -127,6 +191,7 @@ class Received:
     shards: Sequence[Any]
     keys: Tensor
     counts: Tensor
+    left_out: frozenset[int] = frozenset()  # the places of the shards that `update` passes over
 
 
 @dataclass(frozen=True)
@@ -141,6 +206,7 @@ class Local:
 class Kernels(ABC):
     name: str
     packs = False  # whether a request may be a `PackedRequest`
+    pools = False  # whether it knows the segments in which owners pool
 
     @abstractmethod
     def new_shard(self, spec: ShardSpec) -> Shard: ...
@@ -150,9 +216,7 @@ class Kernels(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def route(
-        self, requests: Sequence[Any], tables: list[Table], placement: Placement
-    ) -> Route: ...
+    def route(self, requests: Sequence[Any], routing: Routing) -> Route: ...
 
     @abstractmethod
     def serve(self, asked: Received) -> tuple[Tensor, RowNumbers]:

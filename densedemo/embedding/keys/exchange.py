@@ -2,7 +2,7 @@
 
 A header has the sender's counts for that owner alone, so that what a worker sends and receives grows
 no faster than the number of workers. The rest of it is the same for all owners: the sender's longest
-runs, and what shows bad input.
+runs, its fingerprint of the placements, and what shows bad input.
 """
 
 from collections.abc import Sequence
@@ -14,8 +14,13 @@ import tensorflow as tf
 from densedemo.comm import int64_ops
 from densedemo.comm.base import Arrival, Communicator, Splits
 from densedemo.embedding import checks
-from densedemo.embedding.kernels.interface import Route
-from densedemo.embedding.request import AnyRequest, tables_in
+from densedemo.embedding.kernels.interface import Route, Routing
+from densedemo.embedding.request import AnyRequest
+
+_PLACED_APART = checks.Problem(
+    "the processes have placed a table differently. All must give it the same placement, and first "
+    "use their tables in the same order."
+)
 
 
 class Headers(NamedTuple):
@@ -27,10 +32,11 @@ class Headers(NamedTuple):
 
 @dataclass(frozen=True)
 class ExchangedKeys:
-    route: Route  # from this worker's requests to its distinct keys, and back
+    route: Route  # from this worker's requests to the owners' reply, and back
+    routing: Routing
     requests: Sequence[AnyRequest]
-    sent_counts: tf.Tensor  # [owner, table]
-    received_counts: tf.Tensor  # [sender, table]
+    sent_counts: tf.Tensor  # [owner, 2, table]
+    received_counts: tf.Tensor  # [sender, 2, table]
     received_keys: tf.Tensor
     float_splits: Splits  # of the gradients
 
@@ -38,8 +44,11 @@ class ExchangedKeys:
 class KeyExchange:
     """For one lookup's requests, or for others that are like them but for their keys."""
 
-    def __init__(self, comm: Communicator, requests: Sequence[AnyRequest]) -> None:
-        self.comm, self.requests, self._tables = comm, requests, tables_in(requests)
+    def __init__(
+        self, comm: Communicator, requests: Sequence[AnyRequest], routing: Routing, fingerprint: int
+    ) -> None:
+        self.comm, self.requests, self._routing = comm, requests, routing
+        self._tables, self._fingerprint = routing.tables, fingerprint
         self._widths = [table.width for table in self._tables]
 
     def write_headers(self, route: Route) -> tf.Tensor:
@@ -48,26 +57,30 @@ class KeyExchange:
         words = tf.concat([tf.reshape(t, [-1]) for t in (route.counts, route.bounds, *flags)], 0)
         with self.comm.on_host():
             tables = len(self._tables)
-            counts, rest = int64_ops.split(words, [workers * tables, 2 * tables + len(flags)], 2)
-            counts = tf.reshape(counts, [workers, tables])
-            longest = tf.reduce_max([self._keys_in(counts), self._floats_in(counts)], axis=1)
-            for_all = tf.concat([longest, rest], axis=0)
+            counts, rest = int64_ops.split(
+                words, [workers * 2 * tables, 2 * tables + len(flags)], 2
+            )
+            counts = tf.reshape(counts, [workers, 2 * tables])
+            longest = tf.reduce_max(self._runs_in(tf.reshape(counts, [workers, 2, tables])), axis=0)
+            for_all = tf.concat([longest, [self._fingerprint], rest], axis=0)
             return tf.concat([counts, tf.broadcast_to(for_all, [workers, *for_all.shape])], axis=1)
 
     def report_bad_input(self, headers: Headers) -> list[Any]:
         """All workers find the same. Returns the ops that raise, unless checks are being collected."""
         tables = len(self._tables)
         with self.comm.on_host():
-            verdicts = headers.received[:, tables + 2 :]
+            differs = tf.not_equal(headers.received[:, 2 * tables + 2], self._fingerprint)
+            guards = checks.report(tf.reduce_any(differs, keepdims=True), [_PLACED_APART])
+            verdicts = headers.received[:, 2 * tables + 3 :]
             bounds = tf.reshape(verdicts[:, : 2 * tables], [-1, tables, 2])
-            guards = checks.report_keys_outside(self._tables, bounds)
+            guards += checks.report_keys_outside(self._tables, bounds)
             return guards + checks.report_misfits(self.requests, verdicts[:, 2 * tables :])
 
     def outgoing_keys(self, route: Route, headers: Headers) -> tuple[tf.Tensor, Splits]:
         """The arguments of the all-to-all."""
         with self.comm.on_host():
             sent, received, longest = self._read(headers)
-            splits = Splits(self._keys_in(sent), self._keys_in(received), longest[0])
+            splits = Splits(self._runs_in(sent)[:, 0], self._runs_in(received)[:, 0], longest[0])
         return route.keys(sent), splits
 
     def start_headers(self, sent: tf.Tensor) -> Arrival:
@@ -76,17 +89,18 @@ class KeyExchange:
     def result(self, route: Route, headers: Headers, keys: tf.Tensor) -> ExchangedKeys:
         with self.comm.on_host():
             sent, received, longest = self._read(headers)
-            floats = Splits(self._floats_in(sent), self._floats_in(received), longest[1])
-        return ExchangedKeys(route, self.requests, sent, received, keys, floats)
+            floats = Splits(self._runs_in(sent)[:, 1], self._runs_in(received)[:, 1], longest[1])
+        return ExchangedKeys(route, self._routing, self.requests, sent, received, keys, floats)
 
     def _read(self, headers: Headers) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The counts sent and received, and the job's longest runs of keys and of floats."""
-        tables = len(self._tables)
-        longest = tf.reduce_max(headers.received[:, tables : tables + 2], axis=0)
-        return headers.sent[:, :tables], headers.received[:, :tables], longest
+        """The counts sent and received, and the job's longest runs of words and of floats."""
+        size = 2 * len(self._tables)
+        longest = tf.reduce_max(headers.received[:, size : size + 2], axis=0)
+        sent, received = (
+            tf.reshape(each[:, :size], [self.comm.size, 2, size // 2]) for each in headers
+        )
+        return sent, received, longest
 
-    def _keys_in(self, counts: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(counts, axis=1)
-
-    def _floats_in(self, counts: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(counts * self._widths, axis=1)
+    def _runs_in(self, counts: tf.Tensor) -> tf.Tensor:
+        """[workers, 2]: the words and the floats for each."""
+        return tf.reduce_sum(counts * [[1] * len(self._widths), self._widths], axis=2)

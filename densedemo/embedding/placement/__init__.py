@@ -1,1 +1,4 @@
-"""Who holds which rows, one file a kind. `csrc/common/placement.h` says the same to the kernels."""
+"""Who holds which rows, one file a kind, and the planner that chooses. Nothing here imports TensorFlow.
+
+`csrc/common/placement.h` tells the kernels the same rules.
+"""

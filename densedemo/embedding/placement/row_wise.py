@@ -1,4 +1,4 @@
-"""Row-wise sharding: the owner of a key is `key mod owners`."""
+"""`rows`: the owner of a key is `key mod owners`."""
 
 import math
 from collections.abc import Collection
@@ -9,21 +9,21 @@ from densedemo.embedding.table import Table
 
 
 class RowWise(Placement):
-    advice = (
-        "A key's owner is key mod workers, so hash keys that share a factor with the worker count, "
-        "or use another count."
-    )
+    name = "rows"
 
     def owner_of(self, keys: Tensor) -> Tensor:
         return keys % self.owners
 
-    def fixed_keys(self, table: Table, owner: int) -> range:
-        return table.fixed_keys[(owner - table.first_key) % self.owners :: self.owners]
+    def fixed_rows(self, table: Table, worker: int) -> range:
+        return table.fixed_keys[(worker - table.first_key) % self.owners :: self.owners]
 
     def fixed_row(self, offsets: Tensor) -> Tensor:
+        """The rows, in their owners' shards, of the keys that lie so far above a table's first."""
         return offsets // self.owners
 
-    def overlapping(self, owners: Collection[int], saved_owners: int) -> list[int]:
-        common = math.gcd(self.owners, saved_owners)
-        wanted = {owner % common for owner in owners}
-        return [shard for shard in range(saved_owners) if shard % common in wanted]
+    def parts_to_read(self, workers: Collection[int], saved: Placement) -> list[int]:
+        if not isinstance(saved, RowWise):
+            return super().parts_to_read(workers, saved)
+        common = math.gcd(self.owners, saved.owners)
+        wanted = {worker % common for worker in workers}
+        return [shard for shard in range(saved.owners) if shard % common in wanted]

@@ -111,7 +111,10 @@ class Accumulator:
         arrays = {}
         for table, waiting in self._rows.items():
             for name in ("keys", "values"):
-                own = np.concatenate([getattr(each.read(), name) for each in waiting])
+                held = [getattr(each.read(), name) for each in waiting]
+                own = np.concatenate(
+                    [a if self._engine.saves(table, i) else a[:0] for i, a in enumerate(held)]
+                )
                 parts = self._engine.comm.gather_arrays(own, first_only=True)
                 arrays[f"{name}/{table.name}"] = np.concatenate([own[:0], *parts])
         return arrays
@@ -122,5 +125,5 @@ class Accumulator:
             keys = arrays.get(f"keys/{table.name}", np.zeros(0, np.int64))
             values = arrays.get(f"values/{table.name}", np.zeros((0, table.width), np.float32))
             for worker, owner in enumerate(self._engine.local_owners):
-                mine = self._engine.placement.owner_of(keys) == owner
+                mine = self._engine.placements[table].holds(keys, owner)
                 self._rows[table][worker].write(KeyGradients(keys[mine], values[mine]))

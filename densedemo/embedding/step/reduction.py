@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -32,6 +32,16 @@ class ReducedGradients(WorkerGradients):
     extras: dict[str, tf.Tensor]  # and of its tensors, which need not be finite
     refusals: tf.Tensor  # those of `rows`, flattened and joined
     overflowed: tf.Tensor  # whether any gradient is not finite
+    replicas: list[tf.Tensor]  # for each of `rows` that has a `to_reduce`
+
+    def with_replicas(self, engine: Engine) -> "ReducedGradients":
+        """`rows` then has the gradients of the replicated tables too."""
+        waiting = [each for each in self.rows if each.to_reduce is not None]
+        added = list(map(engine.replicas_from, waiting, self.replicas))
+        refusals = [self.refusals, *(tf.reshape(each.refusals, [-1]) for each in added)]
+        return replace(
+            self, rows=self.rows + added, refusals=tf.concat(refusals, axis=0), replicas=[]
+        )
 
     def check(self, step: tf.Tensor, loss_scale: LossScale | None) -> None:
         """Reports a table with no room, and numbers that no smaller loss scale can make finite."""
@@ -72,7 +82,7 @@ def all_reduce(
 ) -> ReducedGradients:
     """`numbers`, a float32 vector, and `extras` are summed in the same collective.
 
-    It needs none of the rows' gradients, which may still be on their way.
+    It needs none of the gradients sent to owners, which may still be on their way.
     """
     dense, rows = [gradient for gradient, _ in own.dense], own.rows
     # Zero times what is not finite is NaN.
@@ -80,18 +90,24 @@ def all_reduce(
     refusals = [tf.reshape(each.refusals, [-1]) for each in rows]
     numbers = tf.zeros([0]) if numbers is None else numbers
     status = tf.concat([[samples, probe], numbers, *refusals], axis=0)
-    ring_bytes = 8 * sum(math.prod(g.shape) for g in dense) * (1 - 1 / comm.size)
-    sent = [*dense, status, *extras.values()]
+    replicas = [each.to_reduce for each in rows if each.to_reduce is not None]
+    ring_bytes = 8 * sum(math.prod(g.shape) for g in dense + replicas) * (1 - 1 / comm.size)
+    sent = [*dense, *replicas, status, *extras.values()]
     sent = phases.mark("all_reduce", sent, lambda: {"all_reduce_bytes": ring_bytes})
     received = phases.mark("embedding_update", sum_over_workers(comm, sent))
-    dense, (status, *others) = received[: len(dense)], received[len(dense) :]
+    end = len(dense) + len(replicas)
+    dense, replicas, (status, *others) = (
+        received[: len(dense)],
+        received[len(dense) : end],
+        received[end:],
+    )
     reasons = len(Refusal) * sum(len(each.tables) for each in rows)
     samples, probe, totals, refused = tf.split(status, [1, 1, numbers.shape[0], reasons])
     sums = [tf.cast(tf.reduce_sum(tensor), tf.float32) for tensor in (probe, *dense)]
     overflowed = ~tf.math.is_finite(tf.add_n(sums))
     pairs = [(g, v) for g, (_, v) in zip(dense, own.dense, strict=True)]
     extras = dict(zip(extras, others, strict=True))
-    return ReducedGradients(pairs, rows, samples[0], totals, extras, refused, overflowed)
+    return ReducedGradients(pairs, rows, samples[0], totals, extras, refused, overflowed, replicas)
 
 
 def sum_over_workers(comm: Communicator, tensors: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -61,11 +61,14 @@ class Update:
         reduced = reduction.all_reduce(comm, own, samples, numbers, extras)
         if overlap:
             reduced = replace(reduced, rows=list(map(engine.await_gradients, own.rows)))
+        if reduced.replicas:
+            reduced = reduced.with_replicas(engine)
         if self.accumulator or self.clipnorm:
             earlier = self.accumulator.rows_of(comm.local_index()) if self.accumulator else {}
             by_key = summed_by_key(engine, reduced.rows, 1 / self.loss_factor, earlier)
         if self.clipnorm and by_key:
-            own_squares = _squares([part.values for part in by_key.values()])
+            worker = comm.local_index()
+            own_squares = _squares([p.values for t, p in by_key.items() if engine.saves(t, worker)])
             squares = comm.all_reduce(own_squares[tf.newaxis])[0]
             overflowed = reduced.overflowed | ~tf.math.is_finite(squares)
             extras = reduced.extras | {"squares": squares}

@@ -35,6 +35,14 @@ def gpus() -> list[Gpu]:
     return []
 
 
+def least_memory_bytes() -> int:
+    """Of any GPU; 0 if the driver does not say."""
+    with suppress(pynvml.NVMLError), _initialised():
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return min((pynvml.nvmlDeviceGetMemoryInfo(gpu).total for gpu in handles), default=0)
+    return 0
+
+
 def driver_version() -> str:
     """Empty without a driver."""
     with suppress(pynvml.NVMLError), _initialised():

@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from densedemo.embedding.kernels import memory as kernel_memory
+from densedemo.embedding.placement.replay import Load
 from densedemo.embedding.rules import rule_named
 from densedemo.embedding.table import Table
 from densedemo.runtime.host import nvml
@@ -16,11 +19,15 @@ RUNTIME_BYTES = 780 << 20  # a process that trains a tiny model, on TensorFlow 2
 
 @dataclass(frozen=True)
 class Usage:
-    """What the data does to the tables. Left empty, only what is certain is counted."""
+    """What the data and the placements mean for one worker. Left empty, only what is certain is counted."""
 
-    grown_rows: dict[Table, float] = field(default_factory=dict)  # on all workers, at the end
-    distinct_keys: dict[Table, float] = field(default_factory=dict)  # in one worker's batch
-    keys: dict[Table, int] = field(default_factory=dict)  # the same, with repeats
+    rows: dict[Table, float] = field(default_factory=dict)  # on the worker, at the end of the run
+    keys: dict[Table, float] = field(default_factory=dict)  # in its batch, with repeats
+    lookups: dict[Table, float] = field(default_factory=dict)  # that all workers ask of it
+    vector_bytes: float = (
+        0  # of the replies that it gets or of those that it gives, whichever are more
+    )
+    reduced_bytes: int = 0  # of replicated tables, in the all-reduce
 
 
 def on_gpus(config: RunConfig) -> bool:
@@ -46,17 +53,19 @@ def memory_per_worker(
     reader: BatchSource,
     workers: int,
     usage: Usage,
+    slices: int,
 ) -> dict[str, int]:
-    """Bytes by purpose. The runtime is paid once a process."""
+    """Bytes by purpose, if a batch is cut into so many slices. The runtime is paid once a process."""
     rule = rule_named(config.train.optimizer)
-    rows = {t: math.ceil((t.rows or usage.grown_rows.get(t, 0)) / workers) for t in probe.tables}
+    rows = {t: math.ceil(usage.rows.get(t, (t.rows or 0) / workers)) for t in probe.tables}
     # An owner is asked for distinct keys, but a lone worker's kernels see them all.
-    asked = usage.keys if workers == 1 else usage.distinct_keys
+    asked = usage.keys if workers == 1 else usage.lookups
     growing = [table for table in rows if not table.rows]
     rows |= {t: kernel_memory.rows_held(kernels, t, rows[t], int(asked.get(t, 0))) for t in growing}
     floats = {t: count * (t.width + sum(rule.state_widths(t.width))) for t, count in rows.items()}
     working = sum(
-        kernel_memory.working_bytes(kernels, t, usage.keys.get(t, 0), 4 * floats[t]) for t in rows
+        kernel_memory.working_bytes(kernels, t, int(usage.keys.get(t, 0)), 4 * floats[t])
+        for t in rows
     )
     table_bytes = [4 * count * table.width for table, count in rows.items()]
     trained = 4 * probe.dense_floats(trainable=True)
@@ -65,21 +74,22 @@ def memory_per_worker(
     stock_copies = {"sgd": 0}.get(rule.name, 2) if config.stock else 0
     if kernels == "portable" and rule.name == "adam":
         stock_copies = max(stock_copies, 1)
-    vectors = sum(4 * count * table.width for table, count in usage.distinct_keys.items())
-    in_flight = vectors * (4 * workers if config.runner.baseline else 2 if workers == 1 else 4)
+    in_flight = usage.vector_bytes * (
+        4 * workers if config.runner.baseline else 2 if workers == 1 else 4
+    )
     if kernels == "cuda" and workers == 1:
         in_flight = 0  # nothing is exchanged
     evaluated = min(config.data.eval_batch_size or 0, reader.eval_samples)
     activations = max(
-        probe.activation_bytes(math.ceil(reader.global_batch_size / workers)),
-        probe.activation_bytes(math.ceil(evaluated / workers), training=False),
+        probe.activation_bytes(math.ceil(reader.global_batch_size / slices)),
+        probe.activation_bytes(math.ceil(evaluated / slices), training=False),
     )
     return {
         "rows": sum(table_bytes),
         "key_index": sum(kernel_memory.INDEX_BYTES[kernels] * rows[table] for table in growing),
         "optimizer_state": state + trained * len(rule.state_widths(1)),
         "dense_weights": 4 * probe.dense_floats(trainable=False),
-        "gradients": trained * (2 if workers == 1 else 4)
+        "gradients": (trained + usage.reduced_bytes) * (2 if workers == 1 else 4)
         + stock_copies * max(table_bytes, default=0)
         + working,
         "activations": activations + int(in_flight),
@@ -87,21 +97,21 @@ def memory_per_worker(
     }
 
 
-def bytes_sent_per_step(
-    config: RunConfig, probe: ModelProbe, workers: int, usage: Usage
-) -> dict[str, int]:
-    """By one worker, if keys spread evenly over the owners and all-reduces go round a ring."""
-    keys = sum(8 * count for count in usage.distinct_keys.values())
-    vectors = sum(4 * count * table.width for table, count in usage.distinct_keys.items())
-    to_others = (workers - 1) / workers
-    spread = workers - 1 if config.runner.baseline else to_others  # all-gather, or all-to-all
-    sent = {
-        "keys": keys * spread,
-        "vectors": vectors * spread * (2 if config.runner.baseline else 1),
-        "embedding_gradients": vectors * spread,
-        "dense_gradients": 2 * to_others * 4 * probe.dense_floats(trainable=True),
+def bytes_sent_per_step(config: RunConfig, probe: ModelProbe, load: Load) -> dict[str, np.ndarray]:
+    """By each worker, if all-reduces go round a ring."""
+    workers = len(load.keys)
+    dense = 2 * (1 - 1 / workers) * 4 * probe.dense_floats(trainable=True)
+    keys, vectors, gradients = load.keys, load.vectors, load.gradients
+    if config.runner.baseline:  # it all-gathers keys and gradients, and all-reduces vectors
+        keys, vectors, gradients = (
+            np.full(workers, n.sum()) for n in (keys, 2 * vectors, gradients)
+        )
+    return {
+        "keys": keys,
+        "vectors": vectors,
+        "embedding_gradients": gradients + load.all_reduce,
+        "dense_gradients": np.full(workers, dense),
     }
-    return {name: round(count) for name, count in sent.items()}
 
 
 def gpu_bytes(memory: dict[str, int], kernels: str, tables_on_host: bool) -> int:

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
+from densedemo.embedding.placement.registry import Placements
+from densedemo.embedding.placement.replicated import reduced_floats
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
 from densedemo.runtime.host import machine
@@ -43,8 +45,14 @@ def _check_fits(
 ) -> None:
     """Counts what is certain, and so not the rows that growing tables will add."""
     probe, kernels = ModelProbe(model, reader), estimates.kernels_of(config, gpus=False)
+    placements = Placements(comm.size, config.system.placement)
+    copied = [table for table in probe.tables if placements.asked_for(table) == "replicated"]
+    usage = estimates.Usage(
+        {table: len(table.fixed_keys) for table in copied},
+        reduced_bytes=4 * sum(map(reduced_floats, copied)),
+    )
     memory = estimates.memory_per_worker(
-        config, kernels, probe, reader, comm.size, estimates.Usage()
+        config, kernels, probe, reader, comm.size, usage, comm.size
     )
     processes = comm.devices.processes_on_host
     workers = comm.devices.count * processes

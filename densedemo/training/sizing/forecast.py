@@ -1,104 +1,47 @@
-"""Sizes a job from a sample of its data, in one process and without training."""
+"""Forecasts a step's time from bytes and link speeds. docs/sizing.md states the model and its limits."""
 
 import math
 from typing import Any
 
-import numpy as np
+from densedemo.training.sizing.cluster import Cluster
+from densedemo.training.sizing.layout import Layout
 
-from densedemo.comm.base import Communicator
-from densedemo.embedding.kernels.choice import check_suit
-from densedemo.errors import DenseDemoError
-from densedemo.models import catalog
-from densedemo.runtime.host import machine
-from densedemo.training import builders
-from densedemo.training.config import RunConfig
-from densedemo.training.inputs.reader import BatchSource, as_batch
-from densedemo.training.sizing import estimates
-from densedemo.training.sizing.probe import ModelProbe, input_bytes, without_weights
-from densedemo.training.tasks import task_for
-
-_SAMPLED_KEYS = 1 << 24
-_SAMPLED_STEPS = 512
+WORKER_COUNTS = tuple(2**n for n in range(11))
+_ROW_PASSES = 3  # a row is read for its vector, and then read and written by its step
 
 
-def forecast(config: RunConfig, comm: Communicator, workers: int) -> dict[str, Any]:
-    gpus = estimates.on_gpus(config)
-    kernels = estimates.kernels_of(config, gpus)
-    try:
-        check_suit(kernels, gpus, config.system.table_device)
-    except DenseDemoError as error:
-        raise DenseDemoError(f"the {kernels} kernels do not suit this job: {error}.") from error
-    reader = builders.open_data(comm, config)
-    needed = input_bytes(reader.schema, reader.global_batch_size)
-    if needed > max(machine.memory_limit_bytes(), machine.memory_bytes()):
-        raise DenseDemoError(
-            f"plan reads whole batches, and would need {needed / 2**30:,.1f} GB for that. Lower "
-            "--global_batch_size, or plan on a larger host."
+def step_of(layout: Layout, cluster: Cluster, per_host: int) -> dict[str, Any]:
+    """Every worker has the slice of a batch that it has in the sampled run."""
+    run, load, workers = layout.run, layout.load, layout.workers
+    samples, here = run.reader.global_batch_size / run.workers, min(per_host, workers)
+    hosts = math.ceil(workers / here)
+    link, network = 1e6 * cluster.host_link_gb_per_s, 1e6 * cluster.network_gb_per_s  # bytes a ms
+    latency = cluster.latency_us / 1000 * math.ceil(math.log2(workers))
+
+    def all_to_all(sent: float) -> float:
+        """Both kinds of link work at once."""
+        return latency + sent / max(workers - 1, 1) * max(
+            (here - 1) / link, (workers - here) / network
         )
-    catalog.find_model(config.model.model)  # so that the user's module loads in the main thread
-    return without_weights(lambda: _figures(config, comm, reader, workers, kernels, gpus))
 
-
-def _figures(
-    config: RunConfig,
-    comm: Communicator,
-    reader: BatchSource,
-    workers: int,
-    kernels: str,
-    gpus: bool,
-) -> dict[str, Any]:
-    model = builders.build_model(comm, config, reader.schema, task_for(reader.batches))
-    probe = ModelProbe(model, reader)
-    steps = min(builders.total_steps(config, reader.steps_per_epoch), reader.steps_per_epoch)
-    usage = _usage(probe, reader, workers, steps)
-    memory = estimates.memory_per_worker(config, kernels, probe, reader, workers, usage)
-    tables_on_host = config.system.table_device == "cpu"
-    on_gpu = estimates.gpu_bytes(memory, kernels, tables_on_host) if gpus else 0
-    sent = estimates.bytes_sent_per_step(config, probe, workers, usage)
-    processes = 1 if config.runner.backend == "mirrored" else workers
-    return {
-        "runner": config.runner.name,
-        "workers": workers,
-        "kernels": kernels,
-        "global_batch_size": reader.global_batch_size,
-        "tables": {
-            table.name: {
-                "width": table.width,
-                "grows": not table.rows,
-                "rows": table.rows or round(usage.grown_rows[table]),
-                "max_rows_per_worker": table.max_rows_per_worker,
-            }
-            for table in probe.tables
-        },
-        "memory_bytes": memory | {"total": sum(memory.values())},
-        "sent_bytes": sent | {"total": sum(sent.values())},
-        "gpu_bytes": on_gpu,
-        "one_host_bytes": estimates.host_bytes(memory, workers, processes) - on_gpu * workers,
-        "host_limit_bytes": machine.memory_limit_bytes(),
+    # Within each host, and then each worker's part of the buffer between the hosts.
+    ring = 2 * ((1 - 1 / here) / link + (1 - 1 / hosts) / here / network)
+    reduced = 4 * run.probe.dense_floats(trainable=True)
+    reduced += load.all_reduce[0] / (2 - 2 / workers) if workers > 1 else 0
+    row_bytes = sum(4 * table.width * choice.load.lookups for table, choice in layout.plan.items())
+    compute = cluster.compute_ms or (
+        3 * samples * run.probe.flops_per_sample() / (1e9 * cluster.tflops)
+        + _ROW_PASSES * max(row_bytes + 0 * load.lookups) / (1e6 * cluster.memory_gb_per_s)
+    )
+    keys = latency + all_to_all(max(load.keys.max(), load.keys_received.max()))
+    parts = {
+        "compute": compute,
+        "keys": keys if run.config.system.no_overlap else max(keys - compute, 0),
+        "vectors": 2 * all_to_all(max(load.vectors.max(), load.gradients.max())),
+        "all_reduce": 2 * latency + ring * reduced,
     }
-
-
-def _usage(probe: ModelProbe, reader: BatchSource, workers: int, steps: int) -> estimates.Usage:
-    """Counts keys in batches spread over the run, and extends their growth by a power law."""
-    size = reader.global_batch_size
-    first = reader.batches.train_batch(0, 0)
-    largest_slice = np.arange(size) < math.ceil(size / workers)
-    mine = {name: column[largest_slice] for name, column in first.items()}
-    own_keys = probe.keys(as_batch(mine)[0])
-    distinct = {table: float(len(np.unique(keys))) for table, keys in own_keys.items()}
-    growing = [table for table in probe.tables if not table.rows]
-    per_step = max(1, min(workers, size) * sum(len(keys) for keys in own_keys.values()))
-    sampled = min(steps, _SAMPLED_STEPS, max(2, _SAMPLED_KEYS // per_step)) if growing else 0
-    seen = {table: [np.zeros(0, np.int64)] for table in growing}
-    for i in range(sampled):
-        keys = probe.keys(as_batch(reader.batches.train_batch(0, i * steps // sampled))[0])
-        for table in growing:
-            seen[table].append(np.unique(keys[table]))
-    grown = {}
-    for table, parts in seen.items():
-        half, whole = (len(np.unique(np.concatenate(some))) for some in (parts[::2], parts))
-        grown[table] = float(whole)
-        if half and sampled < steps:
-            exponent = math.log(whole / half) / math.log(sampled / (sampled // 2))
-            grown[table] *= (steps / sampled) ** min(exponent, 1.0)
-    return estimates.Usage(grown, distinct, {table: len(keys) for table, keys in own_keys.items()})
+    total = sum(parts.values())
+    return {
+        "step_ms": {name: float(ms) for name, ms in (parts | {"total": total}).items()},
+        "samples_per_second": 1000 * workers * samples / total if total else 0.0,
+    }

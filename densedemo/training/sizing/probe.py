@@ -1,7 +1,7 @@
 """What a model's graph says of its keys and activations."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -12,6 +12,7 @@ from densedemo.comm.base import outside_scopes
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.features import OUTPUT_NAME
+from densedemo.embedding.placement.replay import Asked, KeySample
 from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.table import Table
@@ -53,30 +54,71 @@ def input_bytes(schema: Schema, samples: int) -> int:
     return samples * (schema.slots * schema.nnz * (3 * 8 + 4) + schema.floats * 3 * 4)
 
 
-class ModelProbe:
-    """The model's forward pass, traced but never run."""
+class KeyProbe:
+    """The model's forward pass on inputs like `x`, traced, and run only as far as its keys."""
+
+    def __init__(self, model: keras.Model, x: Any) -> None:
+        self.model, self.tables = model, tables_of(model.weights)
+        self._lookups: list[tuple[Any, list[Request]]] = []  # each call's layer and requests
+
+        def keys_asked(x: Any) -> Any:
+            with keras.StatelessScope():  # so that no layer changes a weight
+                model(feeding.inputs_for(model, x), training=False)
+            return [[(r.keys, r.splits) for r in requests] for _, requests in self._lookups]
+
+        with (
+            answered_by(feeding.zeros_for, lambda *call: self._lookups.append(call)),
+            stock_ops_only(),
+        ):
+            function = tf.function(keys_asked, autograph=False)
+            self._keys_asked = function.get_concrete_function(batches.spec_of(x))
+
+    def sample(self, inputs: Sequence[Any], pools: bool = True) -> dict[Table, KeySample]:
+        """Takes the `x` of some batches. TensorFlow prunes the dense layers, as nothing needs them."""
+        asked: dict[Table, list[Asked]] = {table: [] for table in self.tables}
+        for x in inputs:
+            for (layer, traced), tensors in zip(self._lookups, self._keys_asked(x), strict=True):
+                wire = min(tf.as_dtype(layer.compute_dtype).size, 4)
+                by_table: dict[Table, list[Request]] = {}
+                for request, (keys, splits) in zip(traced, tensors, strict=True):
+                    bags = splits.numpy() if pools and request.owners_can_pool else None
+                    by_table.setdefault(request.table, []).append(
+                        Request(request.table, keys.numpy(), bags)
+                    )
+                for table, requests in by_table.items():
+                    asked.setdefault(table, []).append(
+                        Asked(*_joined(requests), wire, layer.trainable)
+                    )
+        return {table: KeySample(table, asked[table], len(inputs)) for table in self.tables}
+
+
+def _joined(requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray | None]:
+    """One table's keys, and the numbers of their bags."""
+    keys = np.concatenate([request.keys for request in requests])
+    if all(request.splits is None for request in requests):
+        return keys, None
+    sizes = np.concatenate(
+        [np.ones_like(r.keys) if r.splits is None else np.diff(r.splits) for r in requests]
+    )
+    return keys, np.repeat(np.arange(len(sizes)), sizes)
+
+
+class ModelProbe(KeyProbe):
+    """Adds the sizes of the dense part."""
 
     def __init__(self, model: keras.Model, reader: BatchSource) -> None:
-        self.model, self.tables, self._schema = model, tables_of(model.weights), reader.schema
-        self._requests: list[Request] = []
+        super().__init__(model, as_batch(reader.schema.no_samples())[0])
+        self._schema = reader.schema
 
-        def listen(request: Request) -> tf.Tensor:
-            self._requests.append(request)
-            return feeding.zeros_for(request)
-
-        def keys_asked(x: Any) -> list[tf.Tensor]:
-            model(feeding.inputs_for(model, x), training=False)
-            return [request.keys for request in self._requests]
-
-        specs = batches.spec_of(as_batch(reader.schema.no_samples())[0])
-        with answered_by(listen), stock_ops_only():
-            self._keys_asked = tf.function(keys_asked, autograph=False).get_concrete_function(specs)
-
-    def keys(self, x: Any) -> dict[Table, np.ndarray]:
-        """Each table's keys in a batch. TensorFlow prunes the dense layers, as nothing needs them."""
-        asked = list(zip(self._requests, self._keys_asked(x), strict=True))
-        parts = {t: [keys.numpy() for r, keys in asked if r.table is t] for t in self.tables}
-        return {table: np.concatenate([np.zeros(0, np.int64), *parts[table]]) for table in parts}
+    def flops_per_sample(self) -> int:
+        """Of the forward pass's matrix products, where their shapes are known."""
+        flops = 0
+        for op in self._keys_asked.graph.get_operations():
+            if op.type.startswith(("MatMul", "BatchMatMul")) and op.inputs[0].shape.rank:
+                is_transposed = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
+                depth = op.inputs[0].shape[-2 if is_transposed else -1]
+                flops += 2 * (depth or 0) * (op.outputs[0].shape[1:].num_elements() or 0)
+        return flops
 
     def activation_bytes(self, samples: int, training: bool = True) -> int:
         """The largest result or gradient, the inputs, and what the backward pass keeps."""

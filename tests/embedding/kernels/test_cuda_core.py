@@ -7,7 +7,7 @@ import pytest
 
 from densedemo.embedding.kernels import build, memory
 from densedemo.embedding.kernels.conformance.inputs import UNPOOLED, Draw
-from densedemo.embedding.kernels.conformance.job import Job
+from densedemo.embedding.kernels.conformance.job import Job, alone
 from densedemo.embedding.kernels.interface import Local, Received, ShardSpec
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request
@@ -96,7 +96,7 @@ def test_launches_copies_and_waits_do_not_depend_on_the_number_of_tables(subject
         steps = [activity_of(core, lambda j=job, a=asked: queue_step(j, a)) for _ in range(2)]
 
         def exchange(asked=asked, job=job):
-            route = kernels.route(asked.requests, asked.tables, RowWise(1))
+            route = kernels.route(asked.requests, alone(asked.tables))
             received = Received(asked.shards, route.keys(route.counts), route.counts)
             reply, found = kernels.serve(received)
             sums = route.collapse(route.expand(reply), route.counts)

@@ -27,6 +27,7 @@ MODELS = {
     "demo": ["--use_synthetic_data", "--dense_units=4", "--num_dense_layers=1"],
 }
 MODELS["on_host"] = [*MODELS["growing_bags"], "--kernels=native", "--table_device=cpu"]
+MODELS["replicated"] = [*MODELS["many_tables"], "--placement=replicated"]
 MODELS["portable"] = [*MODELS["one_table"], "--kernels=portable"]
 MIRRORED, MPI, HOROVOD = "run_sok_mirrored", "run_sok_mpi", "run_sok_horovod"
 # For a step of DLRM on fixed tables: the tensors that the host takes from a GPU, and so waits for;
@@ -43,6 +44,7 @@ JOBS = [
     for model in ON_GPUS
     for workers in (1, 2)
 ]
+JOBS += [case(MIRRORED, 2, "replicated", release=True)]
 JOBS += [case(MPI, 2, model, release=model != "many_tables") for model in ON_GPUS]
 SYNCHRONISING = {"Unique", "Where", "DynamicPartition"}  # stock ops that wait for their own result
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from densedemo.embedding.kernels.conformance import arrays, packed, reference
+from densedemo.embedding.kernels.conformance import arrays, packed, placed, reference
 from densedemo.embedding.kernels.conformance.inputs import (
     EXTREME_KEYS,
     KINDS,
@@ -17,7 +17,14 @@ from densedemo.embedding.kernels.conformance.inputs import (
     Kind,
     keys_with_hashes,
 )
-from densedemo.embedding.kernels.conformance.job import RATE, SCALE, Job, Subject, assert_close
+from densedemo.embedding.kernels.conformance.job import (
+    RATE,
+    SCALE,
+    Job,
+    Subject,
+    alone,
+    assert_close,
+)
 from densedemo.embedding.kernels.interface import Local, Received, ShardSpec
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request
@@ -143,7 +150,7 @@ def discard(subject: Subject, draw: Draw) -> None:
     _train(job, draw, pools, 10)
     tables, shards = list(pools), [job.shards[table][0] for table in pools]
     requests = [subject.request(draw.request(table, pool, 30)) for table, pool in pools.items()]
-    route = kernels.route(requests, tables, RowWise(1))
+    route = kernels.route(requests, alone(tables))
     lookups: list[Any] = [Received(shards, route.keys(route.counts), route.counts)]
     for asked in lookups + [Local(shards, tables, requests)] * kernels.suits_local(tables):
         found = (kernels.serve if asked is lookups[0] else kernels.serve_locally)(asked)[1]
@@ -247,6 +254,9 @@ def erase(subject: Subject, draw: Draw) -> None:
 
 for _function in (arrays.sixteen_bit_casts, arrays.probe, arrays.pairwise_dots, packed.as_a_list):
     _case(Cost.QUICK)(_function)
+for _function in (placed.every_placement, placed.owners_pool):
+    _case(Cost.QUICK)(_function)
+_case(Cost.FULL)(placed.many_bags_pooled)
 _case(Cost.FULL)(arrays.many_samples_of_pairwise_dots)
 _case(Cost.FULL)(packed.many_samples_packed)
 
@@ -271,6 +281,8 @@ def random_jobs(subject: Subject, draw: Draw) -> None:
             width, rows = int(pick([1, 4, 6, 16, 35, 64])), int(pick([1, 10, 400]))
             fixed = Table(f"t{i}", width, rows=rows, first_key=int(pick([-5, 0, 2**40])))
             growing = Table(f"t{i}", width, max_rows_per_worker=150 if pick(3) == 0 else None)
+            fixed = replace(fixed, placement=str(pick(["rows", "hashed", "whole", "replicated"])))
+            growing = replace(growing, placement=str(pick(["rows", "hashed", "whole"])))
             pools |= {fixed: fixed.fixed_keys} if pick(2) else {growing: draw.any_keys(rows)}
         job = Job(subject, list(pools), int(pick(5)), str(pick(list(RULES))))
         for _ in range(3):

@@ -7,8 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
-from densedemo.embedding.kernels.conformance import reference
-from densedemo.embedding.kernels.interface import Kernels, Local, Received, Route, ShardSpec
+from densedemo.embedding.kernels.conformance import reference, segments
+from densedemo.embedding.kernels.interface import (
+    Kernels,
+    Local,
+    Received,
+    Route,
+    Routing,
+    ShardSpec,
+)
+from densedemo.embedding.placement.registry import placement_named
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request, Tensor, tables_in
 from densedemo.embedding.rules import rule_named
@@ -48,6 +56,10 @@ def _cut(flat: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
     return np.split(flat, np.cumsum(sizes)[:-1])
 
 
+def alone(tables: Sequence[Table]) -> Routing:
+    return Routing(dict.fromkeys(tables, RowWise(1)))
+
+
 def _tables(lookup: Lookup) -> list[Table]:
     return tables_in(lookup[0])
 
@@ -61,8 +73,8 @@ class _Exchange:
     """A lookup between its forward and its backward pass."""
 
     routes: list[Route]  # by sender
-    counts: np.ndarray  # [sender, owner, table]
-    sent_keys: list[np.ndarray]
+    counts: np.ndarray  # [sender, owner, 2, table]
+    segments: list[list[segments.Segment]]  # by sender, in the buffer's order
     asked: list[Received]  # by owner
     found: list[Any]
 
@@ -74,7 +86,11 @@ class Job:
         self, subject: Subject, tables: Sequence[Table], workers: int = 0, rule: str = "sgd"
     ) -> None:
         self.subject, self.kernels, self.workers = subject, subject.kernels, workers or 1
-        self._alone, self._placement = not workers, RowWise(self.workers)
+        self._alone, self.pooled_segments = not workers, 0
+        self.placements = {
+            table: placement_named(table.placement, self.workers, i % self.workers)
+            for i, table in enumerate(tables, 1)
+        }
         # With a tiny epsilon, Adam would turn the rounding of a sum that cancels into a whole step.
         self.rule = rule_named(rule, 0.8, 0.9, 0.05)
         self.whole = {t: reference.WholeTable(t, salt(t.name), self.rule) for t in tables}
@@ -112,14 +128,20 @@ class Job:
 
     def stored(self, table: Table) -> tuple[np.ndarray, list[np.ndarray]]:
         """All shards' keys and matrices, in the order in which they hold them."""
-        matrices, parts = len(self.whole[table].matrices), []
+        matrices, placement, parts = (
+            len(self.whole[table].matrices),
+            self.placements[table],
+            list[Any](),
+        )
         for rank, shard in enumerate(self.shards[table]):
             rows = shard.row_count()
             pieces = shard.read(0, rows // 3, matrices), shard.read(rows // 3, rows, matrices)
-            assert all((self._placement.owner_of(keys) == rank).all() for keys, _ in pieces), (
-                "a stray row"
-            )
-            parts += [(keys, *values) for keys, values in pieces]
+            assert all(placement.holds(keys, rank).all() for keys, _ in pieces), "a stray row"
+            own = [(keys, *values) for keys, values in pieces]
+            if placement.is_replicated and rank:
+                np.testing.assert_equal(own, parts, "the copies of a replicated table")
+            else:
+                parts += own
         keys, *values = map(np.concatenate, zip(*parts, strict=True))
         return keys, values
 
@@ -135,7 +157,9 @@ class Job:
             whole.matrices = [matrix[order].astype(float) for matrix in matrices]
 
     def _new_shard(self, table: Table, rank: int) -> Any:
-        spec = ShardSpec.of(table, self._placement, rank, salt(table.name), self.subject.device)
+        spec = ShardSpec.of(
+            table, self.placements[table], rank, salt(table.name), self.subject.device
+        )
         shard = self.kernels.new_shard(spec)
         shard.reset_state(self.rule.state_widths(table.width), self.rule.state_fill)
         return shard
@@ -172,42 +196,58 @@ class Job:
         updates: list[list[tuple[Any, Any, Any]]] = [[] for _ in range(self.workers)]
         for lookup, exchange, of_lookup in zip(lookups, exchanges, gradients, strict=True):
             sums = [self._collapse(lookup, exchange, w, of_lookup[w]) for w in range(self.workers)]
-            floats = exchange.counts @ [table.width for table in _tables(lookup)]
+            floats = exchange.counts[:, :, 1] @ [table.width for table in _tables(lookup)]
+            replicated = [
+                table for table in _tables(lookup) if self.placements[table].is_replicated
+            ]
+            left_out = frozenset(map(_tables(lookup).index, replicated))
             for owner, arrived in enumerate(self._all_to_all(sums, floats)):
                 rows, refusals = self.kernels.claim(exchange.asked[owner], exchange.found[owner])
                 sound &= self._check_claim(lookup, owner, refusals)
-                updates[owner].append((exchange.asked[owner], rows, arrived))
+                asked = replace(exchange.asked[owner], left_out=left_out)
+                updates[owner].append((asked, rows, arrived))
+            if replicated:
+                dense = [
+                    self.subject.to_host(route.densify(self.subject.to_device(own), route.counts))
+                    for route, own in zip(exchange.routes, sums, strict=True)
+                ]
+                for owner in range(self.workers):
+                    updates[owner].append(self._replicas(replicated, owner, sum(dense)))
         for of_owner in updates if sound else []:
             self._update(of_owner)
         return sound
 
     def _exchange(self, lookup: Lookup) -> _Exchange:
         subject, tables = self.subject, _tables(lookup)
+        float_bytes = 4 * (self.kernels.pools and self.workers > 1)
+        routings = [
+            Routing({t: self.placements[t].seen_from(sender) for t in tables}, float_bytes)
+            for sender in range(self.workers)
+        ]
         routes = [
-            self.kernels.route(list(map(subject.request, requests)), tables, self._placement)
-            for requests in lookup
+            self.kernels.route(list(map(subject.request, requests)), routing)
+            for requests, routing in zip(lookup, routings, strict=True)
         ]
         counts = np.stack([subject.to_host(route.counts) for route in routes])
         sent = [subject.to_host(route.keys(route.counts)) for route in routes]
-        for sender, requests in enumerate(lookup):
-            self._check_bounds(requests, routes[sender].bounds)
-            for i, part in enumerate(_cut(sent[sender], counts[sender])):
-                keys = np.unique(_keys(requests, tables[i % len(tables)]))
-                owned = keys[self._placement.owner_of(keys) == i // len(tables)]
-                assert_array_equal(np.sort(part), owned, "the keys routed to an owner")
+        found_segments = list(map(segments.check, lookup, routings, counts, sent))
+        self.pooled_segments += (counts[:, :, 0] != counts[:, :, 1]).sum()
+        for requests, route in zip(lookup, routes, strict=True):
+            self._check_bounds(requests, route.bounds)
 
         asked = [
             Received([self.shards[t][owner] for t in tables], keys, subject.to_device(own.copy()))
-            for owner, keys in enumerate(self._all_to_all(sent, counts.sum(axis=2)))
+            for owner, keys in enumerate(self._all_to_all(sent, counts[:, :, 0].sum(axis=2)))
             for own in [counts[:, owner]]
         ]
         replies, found = zip(*map(self.kernels.serve, asked), strict=True)
-        floats = (counts @ [table.width for table in tables]).T
+        floats = (counts[:, :, 1] @ [table.width for table in tables]).T
         for sender, reply in enumerate(self._all_to_all(map(subject.to_host, replies), floats)):
             route, requests = routes[sender], lookup[sender]
             self._check_outputs(requests, route.expand(reply))
-            self._check_outputs([requests[0].unpooled()], [route.unpooled(reply, 0)])
-        return _Exchange(routes, counts, sent, asked, list(found))
+            for i in [i for i, request in enumerate(requests) if not request.owners_can_pool][-1:]:
+                self._check_outputs([requests[i].unpooled()], [route.unpooled(reply, i)])
+        return _Exchange(routes, counts, found_segments, asked, list(found))
 
     def _collapse(
         self, lookup: Lookup, exchange: _Exchange, sender: int, gradients: list[np.ndarray]
@@ -216,17 +256,24 @@ class Job:
         sums = subject.to_host(
             route.collapse(list(map(subject.to_device, gradients)), route.counts)
         )
-        counts, requests = exchange.counts[sender], lookup[sender]
-        parts = _cut(sums, counts * [table.width for table in tables])
-        for i, keys in enumerate(_cut(exchange.sent_keys[sender], counts)):
-            table = tables[i % len(tables)]
-            pairs = zip(requests, gradients, strict=True)
+        parts = _cut(sums, exchange.counts[sender, :, 1] * [table.width for table in tables])
+        pairs = list(zip(lookup[sender], gradients, strict=True))
+        for segment, actual in zip(exchange.segments[sender], parts, strict=True):
+            table = segment.table
             by_key = np.concatenate([reference.unpool(r, g) for r, g in pairs if r.table is table])
-            distinct, places = np.unique(_keys(requests, table), return_inverse=True)
-            expected = reference.sum_by(places, by_key, len(distinct))
-            actual = parts[i].reshape(-1, table.width)
-            assert_close(actual, expected[np.searchsorted(distinct, keys)], f"the sums of {table}")
+            assert_close(
+                actual.reshape(-1, table.width), segment.sums(by_key), f"the sums of {table}"
+            )
         return sums
+
+    def _replicas(self, tables: list[Table], owner: int, summed: Any) -> tuple[Any, Any, Any]:
+        """What `update` takes for the all-reduced gradients."""
+        keys, to_device = np.concatenate([t.fixed_keys for t in tables]), self.subject.to_device
+        counts = np.array([[[table.rows for table in tables]] * 2])
+        touched = np.where(summed[-len(keys) :] > 0, keys, -(2**63))
+        shards = [self.shards[table][owner] for table in tables]
+        asked = Received(shards, to_device(touched), to_device(counts))
+        return asked, self.kernels.serve(asked)[1], to_device(summed[: -len(keys)])
 
     def _all_to_all(self, buffers: Any, splits: np.ndarray) -> list[Tensor]:
         runs = map(_cut, buffers, splits)
@@ -255,8 +302,8 @@ class Job:
         for i, table in enumerate(tables):
             whole = self.whole[table]
             new = np.setdiff1d(_keys(requests, table), whole.keys)
-            new = new[self._placement.owner_of(new) == owner]
-            rows = (self._placement.owner_of(whole.keys) == owner).sum() + len(new)
+            new = new[self.placements[table].holds(new, owner)]
+            rows = self.placements[table].holds(whole.keys, owner).sum() + len(new)
             if rows > (table.max_rows_per_worker or rows):
                 expected[i, Refusal.TABLE_FULL] = 1
             else:

@@ -7,9 +7,15 @@ from numpy.testing import assert_array_equal
 
 from densedemo.embedding.kernels.conformance import reference
 from densedemo.embedding.kernels.conformance.inputs import Draw
-from densedemo.embedding.kernels.conformance.job import RATE, SCALE, Job, Subject, assert_close
+from densedemo.embedding.kernels.conformance.job import (
+    RATE,
+    SCALE,
+    Job,
+    Subject,
+    alone,
+    assert_close,
+)
 from densedemo.embedding.kernels.interface import Local, Received
-from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import PackedRequest, Request, tables_in
 from densedemo.embedding.table import Table
 
@@ -69,7 +75,7 @@ def _local_step(job: Job, request: PackedRequest, gradient: Any) -> tuple[Any, A
 
 
 def _routed_step(job: Job, request: PackedRequest, gradient: Any) -> tuple[Any, Any]:
-    route = job.kernels.route([request], list(job.shards), RowWise(1))
+    route = job.kernels.route([request], alone(list(job.shards)))
     shards = [shard for (shard,) in job.shards.values()]
     asked = Received(shards, route.keys(route.counts), route.counts)
     vectors, found = job.kernels.serve(asked)

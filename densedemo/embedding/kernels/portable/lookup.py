@@ -1,4 +1,4 @@
-"""A lookup in stock TensorFlow ops.
+"""A lookup in stock TensorFlow ops. Owners never pool.
 
 Indices are int64 throughout, because TensorFlow keeps most int32 tensors on the host.
 """
@@ -14,9 +14,15 @@ import tensorflow as tf
 from densedemo.comm import int64_ops
 from densedemo.embedding import pooling
 from densedemo.embedding.kernels import buffers
-from densedemo.embedding.kernels.interface import Kernels, Received, Route, Shard, ShardSpec
+from densedemo.embedding.kernels.interface import (
+    Kernels,
+    Received,
+    Route,
+    Routing,
+    Shard,
+    ShardSpec,
+)
 from densedemo.embedding.kernels.portable.shard import PortableShard
-from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.request import Refusal, Request
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
@@ -41,14 +47,13 @@ def _split_like(joined: tf.Tensor, parts: Sequence[tf.Tensor]) -> list[tf.Tensor
 
 class _Routed(NamedTuple):
     keys: list[tf.Tensor]  # by table
-    counts: tf.Tensor
+    counts: tf.Tensor  # [owner, table]
     positions: dict[int, tf.Tensor]  # by request, into its table's keys
 
 
 class PortableRoute(Route):
-    def __init__(
-        self, requests: Sequence[Request], tables: list[Table], placement: Placement
-    ) -> None:
+    def __init__(self, requests: Sequence[Request], routing: Routing) -> None:
+        tables, self._replicated = routing.tables, routing.replicated
         self._requests, self._tables = requests, tables
         self._members = [[i for i, r in enumerate(requests) if r.table is t] for t in tables]
         by_request: dict[int, tf.Tensor] = {}
@@ -58,7 +63,7 @@ class PortableRoute(Route):
             dense = all(requests[i].splits is None for i in members)
             keys, positions, extremes = _distinct(tf.concat(parts, axis=0), table, dense)
             bounds.append(extremes)
-            groups = [keys]
+            groups, placement = [keys], routing.placements[table]
             if placement.owners > 1:
                 numbers = tf.range(_length(keys))
                 owners = tf.cast(placement.owner_of(keys), tf.int32)
@@ -69,9 +74,9 @@ class PortableRoute(Route):
             by_request.update(zip(members, _split_like(positions, parts), strict=True))
             routed.append(keys)
             counts.append(tf.stack([_length(group) for group in groups]))
-        self.counts = tf.stack(counts, axis=1)
+        self.tensors = _Routed(routed, tf.stack(counts, axis=1), by_request)
+        self.counts = tf.stack([self.tensors.counts] * 2, axis=1)
         self.bounds = tf.stack(bounds)
-        self.tensors = _Routed(routed, self.counts, by_request)
         self._bags = {
             i: pooling.bag_of_key(r) for i, r in enumerate(requests) if r.splits is not None
         }
@@ -107,6 +112,18 @@ class PortableRoute(Route):
             add = _sum_narrow_rows if narrow else tf.math.unsorted_segment_sum
             sums.append(add(values, positions, _length(keys)))
         return buffers.by_worker(sums, routed.counts)
+
+    def densify(self, sums: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+        matrices = buffers.matrices(sums, self.tensors.counts, [t.width for t in self._tables])
+        gradients, flags = [], []
+        for table, keys, own in zip(self._tables, self.tensors.keys, matrices, strict=True):
+            if table in self._replicated:  # a key outside it fails the step, by its bounds
+                rows = (tf.clip_by_value(keys, *table.valid_keys) - table.first_key)[:, tf.newaxis]
+                gradients.append(
+                    tf.reshape(tf.scatter_nd(rows, own, [table.rows, table.width]), [-1])
+                )
+                flags.append(tf.scatter_nd(rows, tf.ones_like(keys, tf.float32), [table.rows]))
+        return tf.concat([*gradients, *flags], axis=0)
 
     def _rows(self, vectors: tf.Tensor) -> list[tf.Tensor]:
         widths = [table.width for table in self._tables]
@@ -194,22 +211,18 @@ class PortableKernels(Kernels):
     def new_shard(self, spec: ShardSpec) -> Shard:
         return PortableShard(spec)
 
-    def route(
-        self, requests: Sequence[Request], tables: list[Table], placement: Placement
-    ) -> Route:
-        return PortableRoute(requests, tables, placement)
+    def route(self, requests: Sequence[Request], routing: Routing) -> Route:
+        return PortableRoute(requests, routing)
 
     def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
-        found, vectors = [], []
-        for shard, received in zip(
-            asked.shards, buffers.by_table(asked.keys, asked.counts), strict=True
-        ):
-            several = shard.spec.workers > 1
+        found, vectors, counts = [], [], asked.counts[:, 0]
+        for shard, received in zip(asked.shards, buffers.by_table(asked.keys, counts), strict=True):
+            several = shard.spec.placement.owners > 1
             keys, positions = tf.unique(received, out_idx=tf.int64) if several else (received, None)
             found.append(_Found(keys, shard.find(keys), positions))
             distinct = shard.gather(keys, found[-1].rows)
             vectors.append(tf.gather(distinct, positions) if several else distinct)
-        return buffers.by_worker(vectors, asked.counts), found
+        return buffers.by_worker(vectors, counts), found
 
     def claim(self, asked: Received, found: Any) -> tuple[Any, tf.Tensor]:
         claims = [s.claim(f.keys, f.rows) for s, f in zip(asked.shards, found, strict=True)]
@@ -235,9 +248,13 @@ class PortableKernels(Kernels):
         parts: dict[PortableShard, list[tuple[tf.Tensor, tf.Tensor]]] = {}
         for asked, claimed, flat in lookups:
             matrices = buffers.matrices(
-                flat, asked.counts, [shard.spec.width for shard in asked.shards]
+                flat, asked.counts[:, 0], [shard.spec.width for shard in asked.shards]
             )
-            for shard, found, received in zip(asked.shards, claimed, matrices, strict=True):
+            for i, (shard, found, received) in enumerate(
+                zip(asked.shards, claimed, matrices, strict=True)
+            ):
+                if i in asked.left_out:
+                    continue
                 sums = received
                 if found.positions is not None:
                     sums = tf.math.unsorted_segment_sum(sums, found.positions, _length(found.rows))
@@ -247,6 +264,9 @@ class PortableKernels(Kernels):
             if len(pairs) > 1:
                 rows, positions = tf.unique(rows, out_idx=tf.int64)
                 sums = tf.math.unsorted_segment_sum(sums, positions, _length(rows))
+            if shard.spec.placement.is_replicated:  # untouched rows come with a key that has none
+                touched = tf.where(rows >= 0)[:, 0]
+                rows, sums = tf.gather(rows, touched), tf.gather(sums, touched)
             shard.step(rows, sums * scale, rule, rate)
 
     def bag_factors(self, request: Request) -> tf.Tensor:

@@ -35,7 +35,7 @@ class PortableShard(Shard):
     """Methods that take keys want them distinct."""
 
     def __init__(self, spec: ShardSpec) -> None:
-        self.spec, self._grows, own = spec, spec.grows, spec.fixed_keys
+        self.spec, self._grows, own = spec, spec.grows, spec.fixed_rows
         self._state: list[tf.Variable] = []
         self._state_fill = 0.0
         # One spare row at least: a key with no row reads row 0, and the result is thrown away.
@@ -63,8 +63,7 @@ class PortableShard(Shard):
                     with tf.device(_HOST):
                         self._index.remove(tf.gather(self._keys, rows)[:, 0])
                 else:
-                    keys = spec.fixed_keys.start + rows * spec.fixed_keys.step
-                    _put(self._values, rows, self._initial_values(keys))
+                    _put(self._values, rows, self._initial_values(self._fixed_keys(rows)))
                 for matrix in self._state:
                     _put(matrix, rows, tf.fill([len(rows), matrix.shape[1]], self._state_fill))
             if self._grows:
@@ -81,7 +80,7 @@ class PortableShard(Shard):
         self.spec = spec
 
     def row_count(self) -> int:
-        return int(self._count) if self._grows else len(self.spec.fixed_keys)
+        return int(self._count) if self._grows else len(self.spec.fixed_rows)
 
     def read(self, start: int, stop: int, matrices: int) -> Rows:
         rows = np.arange(start, stop)
@@ -89,7 +88,7 @@ class PortableShard(Shard):
             values = [tf.gather(m, rows).numpy() for m in (self._values, *self._state)[:matrices]]
             if self._grows:
                 return tf.gather(self._keys, rows).numpy()[:, 0], values
-        return self.spec.fixed_keys.start + rows * self.spec.fixed_keys.step, values
+        return self._fixed_keys(rows), values
 
     def write(self, keys: np.ndarray, matrices: Sequence[np.ndarray]) -> Refusal | None:
         with tf.device(self.spec.device):
@@ -124,7 +123,7 @@ class PortableShard(Shard):
         if self._grows:
             with tf.device(_HOST):
                 return self._index.lookup(keys)
-        own = self.spec.fixed_keys
+        own = self.spec.fixed_rows
         # A GPU's gather checks nothing.
         inside = (keys >= own.start) & (keys < own.start + len(own) * own.step)
         return tf.where(inside, (keys - own.start) // own.step, tf.constant(-1, tf.int64))
@@ -186,6 +185,10 @@ class PortableShard(Shard):
             epsilon=rule.epsilon,
             grad=tf.scatter_nd(rows[:, tf.newaxis], gradients, shape),
         )
+
+    def _fixed_keys(self, rows: Tensor) -> Tensor:
+        starts = self.spec.fixed_rows
+        return self.spec.placement.keys_from(starts.start + rows * starts.step, self.spec.owner)
 
     def _initial_values(self, keys: tf.Tensor) -> tf.Tensor:
         return initial_values(keys, self.spec.width, self._seed, self._unit)

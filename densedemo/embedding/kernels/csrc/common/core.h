@@ -23,6 +23,7 @@ namespace densedemo {
 
 enum class Status : int { kOk, kInvalidArgument, kOutOfMemory, kWrongState, kInternal };
 enum class Combiner : int64_t { kSum, kMean, kSqrtn };
+enum class Placement : int64_t { kRows, kHashed, kWhole, kReplicated };
 enum class WireType : int64_t { kFloat16, kBfloat16 };
 enum Refusal { kTableFull, kNoMemory, kRefusals };  // why rows were not created
 
@@ -52,9 +53,12 @@ struct Call {
 
 struct TableSpec {
   int64_t width, workers;
+  Placement placement;
+  int64_t owner;  // of this shard; or, to route keys, the worker that answers for a table in one piece
   int64_t lowest_key, highest_key;  // of the whole table
+  int64_t vector_bytes;             // what a vector and its gradient take on the wire; 0 if owners must not pool
   // The rest describes one worker's shard, and is not needed to route keys.
-  int64_t first_key;   // of a fixed shard
+  int64_t first_key;   // at which a fixed shard's first row starts
   int64_t fixed_rows;  // -1 if it grows
   int64_t max_rows;    // if it grows
   int64_t seed;        // of the initial values
@@ -74,7 +78,7 @@ struct Feature {
   const float* weights;   // [count], or null
 
   const int64_t* keys;   // [count]
-  int32_t* positions;    // [count]: the float at which each key's vector starts in the owners' reply
+  int32_t* positions;    // [count]: the float at which each key's vector starts in the owners' reply, or kInSum
   const int64_t* found;  // [count]: `rows` as dd_lookup left them
   int64_t* rows;         // [count]: each key's row, or -1
   float* vectors;        // [bags, width]: the vectors, or their gradients
@@ -113,18 +117,23 @@ DD_EXPORT Status dd_unpack_keys(const Call*, const int64_t* packed, int64_t samp
                                 int64_t features, int64_t* keys);
 
 // The asking worker's side of an exchange. Exchanged buffers are ordered by worker, then by table, and
-// `counts` [workers, tables] says how many keys each part has.
+// `counts` [workers, 2, tables] says how many words of keys and how many vectors each part has. segments.h
+// describes the words.
 //
 // `bounds` [tables, 2] receives each table's smallest and largest key. Keys that are valid for the
 // table may be left out of it, and without any keys the two are INT64_MAX and INT64_MIN.
 
-// keys -> positions. `distinct` needs room for all the keys.
-DD_EXPORT Status dd_route(const Call*, const TableSpec*, const Batch*, int64_t* distinct, int64_t* counts,
+// keys -> positions. `words` needs room for all the keys, and twice that where owners may pool. Describe
+// weighted bags as single keys, because owners pool without weights.
+DD_EXPORT Status dd_route(const Call*, const TableSpec*, const Batch*, int64_t* words, int64_t* counts,
                           int64_t* bounds);
 // positions -> vectors.
 DD_EXPORT Status dd_expand(const Call*, const TableSpec*, const Batch*, const float* reply, int64_t floats);
 // positions, vectors -> the gradient of the reply.
 DD_EXPORT Status dd_collapse(const Call*, const TableSpec*, const Batch*, const int64_t* host_counts, float* sums);
+// keys, vectors -> the gradients of all rows of the replicated tables, table after table; and then 1 or 0 for
+// each row, by whether it was asked for. Keys are distinct. Other tables' features are passed over.
+DD_EXPORT Status dd_densify(const Call*, const TableSpec*, const Batch*, float* dense);
 
 // The owner's side, which is all that a lone worker needs.
 

@@ -6,8 +6,8 @@
 #include <new>
 #include <numeric>
 
-#include "bags.h"
 #include "rules.h"
+#include "segments.h"
 #include "wire.h"
 
 namespace densedemo {
@@ -106,10 +106,10 @@ Status dd_unpack_keys(const Call* call, const int64_t* packed, int64_t samples, 
   });
 }
 
-Status dd_route(const Call* call, const TableSpec* tables, const Batch* batch, int64_t* distinct, int64_t* counts,
+Status dd_route(const Call* call, const TableSpec* tables, const Batch* batch, int64_t* words, int64_t* counts,
                 int64_t* bounds) {
-  return Guarded(
-      call, [&](Executor& executor) { Route(executor, tables, FeaturesByTable(*batch), distinct, counts, bounds); });
+  return Guarded(call,
+                 [&](Executor& executor) { Route(executor, tables, FeaturesByTable(*batch), words, counts, bounds); });
 }
 
 Status dd_expand(const Call* call, const TableSpec* tables, const Batch* batch, const float* reply, int64_t floats) {
@@ -124,6 +124,12 @@ Status dd_collapse(const Call* call, const TableSpec* tables, const Batch* batch
     const Segments segments(counts, tables, batch->table_count);
     RequireInt32(segments.floats);
     Collapse(executor, tables, FeaturesByTable(*batch), segments, sums);
+  });
+}
+
+Status dd_densify(const Call* call, const TableSpec* tables, const Batch* batch, float* dense) {
+  return Guarded(call, [&](Executor& executor) {
+    Densify(executor, DenseLayout(tables, batch->table_count), FeaturesByTable(*batch), dense);
   });
 }
 

@@ -1,9 +1,7 @@
-// Who owns a key, and where it lies in a fixed shard. No other kernel knows `key mod workers`.
+// Who owns a key, and where it lies in a fixed shard. No other kernel knows. embedding/placement has the same rules.
 #pragma once
 
-#include <vector>
-
-#include "core.h"
+#include "hashing.h"
 
 namespace densedemo {
 
@@ -15,51 +13,57 @@ DD_INLINE bool IsValidKey(const TableSpec& table, int64_t key) {
   return table.lowest_key <= key && key <= table.highest_key;
 }
 
+DD_INLINE bool IsDivided(const TableSpec& table) {
+  return table.placement == Placement::kRows || table.placement == Placement::kHashed;
+}
+
+DD_INLINE int Log2(int64_t power_of_two) {
+#ifdef __CUDA_ARCH__
+  return __ffsll(power_of_two) - 1;
+#else
+  return __builtin_ctzll(power_of_two);
+#endif
+}
+
+// A block is `workers` consecutive keys, of which each worker owns one.
+struct PlaceInBlock {
+  int64_t block, offset;
+};
+
+DD_INLINE PlaceInBlock BlockOf(int64_t key, int64_t workers) {
+  if (!(workers & (workers - 1))) return {key >> Log2(workers), key & (workers - 1)};
+  const int64_t block = key / workers, offset = key % workers;
+  return offset < 0 ? PlaceInBlock{block - 1, offset + workers} : PlaceInBlock{block, offset};
+}
+
+// How far a hashed table turns a block's keys round the workers. It is unrelated to the key indexes' hash.
+DD_INLINE int64_t RotationOf(int64_t block, int64_t workers) {
+  uint64_t x = uint64_t(block) * kGolden;
+  x = (x ^ uint64_t(int64_t(x) >> 32)) * kMix1;
+  x = (x ^ uint64_t(int64_t(x) >> 29)) * kMix2;
+  return int64_t((x >> 32) * uint64_t(workers) >> 32);
+}
+
 DD_INLINE int OwnerOf(const TableSpec& table, int64_t key) {
-  const int64_t workers = table.workers;
-  if (!(workers & (workers - 1))) return int(key & (workers - 1));
-  const int64_t rest = key % workers;
-  return int(rest < 0 ? rest + workers : rest);
+  if (!IsDivided(table)) return int(table.owner);
+  const auto [block, offset] = BlockOf(key, table.workers);
+  if (table.placement == Placement::kRows) return int(offset);
+  const int64_t turned = offset + RotationOf(block, table.workers);
+  return int(turned < table.workers ? turned : turned - table.workers);
 }
 
 // For a key that this worker owns.
 DD_INLINE int64_t FixedRowOf(const TableSpec& table, int64_t key) {
   uint64_t row = uint64_t(key) - uint64_t(table.first_key);
-  if (table.workers > 1) row /= uint64_t(table.workers);
+  if (table.workers > 1 && IsDivided(table)) row /= uint64_t(table.workers);
   return row < uint64_t(table.fixed_rows) ? int64_t(row) : kNoRow;
 }
 
-DD_INLINE int64_t FixedKeyOf(const TableSpec& table, int64_t row) { return table.first_key + row * table.workers; }
-
-// One worker's keys of one table, in an exchanged buffer.
-struct Segment {
-  int64_t worker, table, count, first_key, first_float;
-};
-
-struct Segments {
-  // `counts` is [workers, tables], on the host.
-  Segments(const int64_t* counts, int64_t workers, const std::vector<int64_t>& widths) {
-    for (int64_t worker = 0; worker < workers; ++worker) {
-      for (size_t table = 0; table < widths.size(); ++table) {
-        const int64_t count = *counts++;
-        all.push_back({worker, int64_t(table), count, keys, floats});
-        keys += count;
-        floats += count * widths[table];
-      }
-    }
-  }
-  Segments(const int64_t* counts, const TableSpec* tables, int64_t table_count)
-      : Segments(counts, tables[0].workers, WidthsOf(tables, table_count)) {}
-
-  std::vector<Segment> all;
-  int64_t keys = 0, floats = 0;
-
- private:
-  static std::vector<int64_t> WidthsOf(const TableSpec* tables, int64_t count) {
-    std::vector<int64_t> widths;
-    for (int64_t i = 0; i < count; ++i) widths.push_back(tables[i].width);
-    return widths;
-  }
-};
+DD_INLINE int64_t FixedKeyOf(const TableSpec& table, int64_t row) {
+  if (!IsDivided(table)) return table.first_key + row;
+  const int64_t workers = table.workers, start = table.first_key + row * workers;
+  if (table.placement == Placement::kRows) return start;
+  return start + (table.owner + workers - RotationOf(start / workers, workers)) % workers;
+}
 
 }  // namespace densedemo

@@ -1,4 +1,4 @@
-// Sums the outputs' gradients for each distinct key, on the asking worker.
+// Sums the outputs' gradients for each vector of the reply, on the asking worker.
 #pragma once
 
 #include "gather.h"
@@ -100,24 +100,44 @@ inline void Collapse(const Threads& all, const TableSpec* tables, const Features
   for (int t = 0; t < batch.tables(); ++t) work.push_back(batch.keys[t] * tables[t].width);
   all.Tasks(work, [&](int t, const Threads& threads) {
     std::vector<Addends> addends;
-    std::deque<std::vector<int32_t>> all_bags;
+    std::deque<std::vector<int32_t>> all_numbers;
     std::deque<std::vector<float>> all_factors;
     for (const Feature& feature : batch.features[t]) {
       Addends& in = addends.emplace_back(Addends{feature.count, feature.positions, feature.vectors,
                                                  PitchOf(feature, tables[t].width), nullptr, nullptr});
       if (!IsPooled(feature)) continue;
       RequireInt32(feature.bags);
-      int32_t* bags = all_bags.emplace_back(feature.count).data();
+      int32_t* offsets = all_numbers.emplace_back(feature.count).data();
+      int32_t* bags = all_numbers.emplace_back(feature.count).data();
       float* factors = ScalesGradients(feature) ? all_factors.emplace_back(feature.count).data() : nullptr;
+      int64_t count = 0;
       ForEachKey(feature, [&](int64_t i, int64_t bag, float factor) {
-        bags[i] = int32_t(bag);
-        if (factors) factors[i] = factor;
+        offsets[count] = feature.positions[i];
+        bags[count] = int32_t(bag);
+        if (factors) factors[count] = factor;
+        count += feature.positions[i] != kInSum;
       });
-      in.sources = bags;
-      in.weights = factors;
+      in = {count, offsets, in.values, in.pitch, bags, factors};
     }
     SumRows(threads, addends, int(tables[t].width), sums, segments.floats);
   });
+}
+
+inline void Densify(const Threads& threads, const DenseLayout& layout, const FeaturesByTable& batch, float* dense) {
+  threads.Ranges(layout.floats, 1, [&](int64_t begin, int64_t end) { std::fill(dense + begin, dense + end, 0.0f); });
+  for (int t = 0; t < batch.tables(); ++t) {
+    const DenseLayout::Part part = layout.parts[t];
+    for (const Feature& feature : batch.features[t]) {
+      threads.Ranges(part.rows ? feature.count : 0, part.width, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) {
+          const int64_t row = part.RowOf(feature.keys[i]);
+          if (row == kNoRow) continue;
+          CopyRow(dense + part.first_float + row * part.width, feature.vectors + i * part.width, part.width);
+          dense[part.first_flag + row] = 1;
+        }
+      });
+    }
+  }
 }
 
 }  // namespace densedemo

@@ -23,6 +23,7 @@ struct FromReply {
     return vector;
   }
   void Compute(int64_t, float*) const {}
+  bool IsInSum(int64_t i) const { return feature->positions[i] == kInSum; }
 
   const Feature* feature;
   int64_t width;
@@ -34,6 +35,7 @@ struct FromShard {
   __attribute__((noinline)) void Compute(int64_t i, float* room) const {
     WriteInitialRow(*table, feature->keys[i], room);
   }
+  bool IsInSum(int64_t) const { return false; }
 
   const Feature* feature;
   int64_t width;
@@ -67,7 +69,9 @@ inline void GatherBags(const Source source, int64_t begin, int64_t end, Width wi
     float* const output = feature.vectors + number * pitch;
     float* const sum = kKnownWidth<Width> ? in_registers : output;
     for (int j = 0; j < width; ++j) sum[j] = 0;
-    for (int64_t i = bag.begin; i < bag.end; ++i) AddRow(sum, vector(i), WeightAt(feature, i), width);
+    for (int64_t i = bag.begin; i < bag.end; ++i) {
+      if (!source.IsInSum(i)) AddRow(sum, vector(i), WeightAt(feature, i), width);
+    }
     const float factor = FactorOf(feature, bag);
     for (int j = 0; j < width; ++j) output[j] = sum[j] * factor;
   }

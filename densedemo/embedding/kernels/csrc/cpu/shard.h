@@ -1,8 +1,7 @@
 // One worker's rows of one table, and the calls that create, read, write and remove them.
 #pragma once
 
-#include "../common/bags.h"
-#include "../common/placement.h"
+#include "../common/segments.h"
 #include "key_index.h"
 #include "row_store.h"
 #include "threads.h"

@@ -1,7 +1,7 @@
 // Copies or pools keys' vectors into the features' outputs, from shards or from the owners' reply.
 #pragma once
 
-#include "../common/bags.h"
+#include "../common/segments.h"
 #include "shard.cuh"
 
 namespace densedemo {
@@ -18,6 +18,11 @@ DD_DEVICE void CheckKey(const TableSpec& table, int64_t key, int64_t* bounds) {
   if (IsValidKey(table, key)) return;
   atomicMin(reinterpret_cast<long long*>(bounds), static_cast<long long>(key));
   atomicMax(reinterpret_cast<long long*>(bounds + 1), static_cast<long long>(key));
+}
+
+DD_DEVICE int BagOfKey(const Feature& feature, int64_t i) {
+  if (!feature.splits) return int(i) / int(feature.bag_size);
+  return PartitionPoint(int(feature.bags - 1), [=, ends = feature.splits + 1](int bag) { return ends[bag] <= i; });
 }
 
 // A source first reads where a key's vector is, and then the vector, so that each can be done for
@@ -46,7 +51,7 @@ struct FromReply {
   DD_DEVICE int width() const { return floats; }
   DD_DEVICE int64_t Locate(int64_t i) const { return positions[i]; }
   DD_DEVICE Quad Load(int64_t, int64_t position, int column) const {
-    return LoadQuad(reply + position, column, floats);
+    return position == kInSum ? Quad{} : LoadQuad(reply + position, column, floats);
   }
 
   const float* reply;

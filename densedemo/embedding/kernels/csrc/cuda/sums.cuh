@@ -135,9 +135,7 @@ DD_KERNEL WriteTerms(Grid<TermJob> grid, Targets target_of, Pairs out) {
   const auto [job, team] = grid.Mine();
   const Feature& feature = job.feature;
   for (int64_t i = team.first; i < feature.count; i += team.stride) {
-    const int64_t* const ends = feature.splits ? feature.splits + 1 : nullptr;
-    const int bag = ends ? PartitionPoint(int(feature.bags - 1), [=](int b) { return ends[b] <= i; })
-                         : int(i) / int(feature.bag_size);
+    const int bag = BagOfKey(feature, i);
     const float factor = WeightAt(feature, i) * (job.bag_factors ? job.bag_factors[bag] : 1.0f);
     const int64_t target = target_of(feature, i);
     out.keys[job.first + i] = job.first_id + uint32_t(Min<uint64_t>(target, job.targets));
@@ -168,7 +166,7 @@ DD_KERNEL_OF(4) SumPieces(Grid<TableTerms> grid, SortedTerms terms, int bits) {
     const bool begins_run = task >= windows;
     const int64_t window = (begins_run ? task - windows : task) << bits;
     const Run run = terms.RunAround(table, begins_run ? Min(window + size, table.count) - 1 : window);
-    if (run.end - run.begin <= size || (run.begin >= window) != begins_run) continue;
+    if (run.id == table.targets || run.end - run.begin <= size || (run.begin >= window) != begins_run) continue;
     const int64_t begin = begins_run ? run.begin : window + ((run.begin - window) & (size - 1));
     if (begin >= run.end) continue;
     float* const partial = terms.Partial(table, run, bits, begin);

@@ -70,8 +70,8 @@ inline absl::Status Route(InferenceContext* c) {
   std::vector<int64_t> widths;
   TF_RETURN_IF_ERROR(c->GetAttr("workers", &workers));
   TF_RETURN_IF_ERROR(c->GetAttr("widths", &widths));
-  TF_RETURN_IF_ERROR(c->set_output("distinct", {c->Vector(kUnknown)}));
-  TF_RETURN_IF_ERROR(c->set_output("counts", {c->Matrix(workers, int64_t(widths.size()))}));
+  TF_RETURN_IF_ERROR(c->set_output("words", {c->Vector(kUnknown)}));
+  TF_RETURN_IF_ERROR(c->set_output("counts", {c->MakeShape({workers, 2, int64_t(widths.size())})}));
   TF_RETURN_IF_ERROR(ByTable(c, "bounds", 2));
   return FlatLike(c, "positions", "keys");
 }
@@ -102,6 +102,14 @@ inline absl::Status PairDotsGradient(InferenceContext* c) { return Like(c, "grad
 // Request i packs parts[i] features, as requests.h describes. `table_of` and `bag_sizes` are by feature.
 #define DD_REQUESTS \
   Attr("requests: int >= 0").Attr("parts: list(int)").Attr("table_of: list(int)").Attr("bag_sizes: list(int)")
+// The fields of TableSpec that say where keys go.
+#define DD_PLACEMENTS                  \
+  Attr("workers: int >= 1")            \
+      .Attr("placements: list(int)")   \
+      .Attr("owners: list(int)")       \
+      .Attr("lowest_keys: list(int)")  \
+      .Attr("highest_keys: list(int)") \
+      .Attr("vector_bytes: list(int)")
 // A feature with a bag size of 0 has splits. Empty weights are all 1.
 #define DD_BAGS \
   Input("splits: requests * int64").Input("weights: requests * float").Attr("combiners: list({'sum', 'mean', 'sqrtn'})")
@@ -132,13 +140,10 @@ DD_OP(Group, ScalarShape)
 
 DD_OP(UnpackKeys, Flat).Attr("bag_sizes: list(int) >= 1").Input("packed: int64").Output("keys: int64");
 
-// `distinct` is as long as all the keys, and filled as far as `counts` says.
+// `words` is as long as it may have to be, and filled as far as `counts` says.
 DD_OP(Route, Route)
-    .DD_TABLES.DD_REQUESTS.Input("keys: requests * int64")
-    .Attr("workers: int >= 1")
-    .Attr("lowest_keys: list(int)")
-    .Attr("highest_keys: list(int)")
-    .Output("distinct: int64")
+    .DD_TABLES.DD_PLACEMENTS.DD_REQUESTS.Input("keys: requests * int64")
+    .DD_BAGS.Output("words: int64")
     .Output("counts: int64")
     .Output("bounds: int64")
     .Output("positions: requests * uint32");
@@ -153,6 +158,13 @@ DD_OP(Collapse, Flat)
     .DD_BAGS.Input("gradients: requests * float")
     .Input("host_counts: int64")
     .Output("sums: float");
+
+// Takes the words of Route and the sums of Collapse.
+DD_OP(Densify, Flat)
+    .DD_TABLES.DD_PLACEMENTS.Input("keys: int64")
+    .Input("sums: float")
+    .Input("host_counts: int64")
+    .Output("dense: float");
 
 // dd_lookup and dd_claim come in two forms: for keys that workers have sent, and for a lone worker's features.
 DD_OP(Serve, Flat)
@@ -185,7 +197,7 @@ DD_OP(Discard, NoOutputs).DD_SHARDS.Input("keys: int64").Input("host_counts: int
 DD_OP(LocalDiscard, NoOutputs).DD_SHARDS.DD_REQUESTS.Input("keys: requests * int64").Input("found: requests * int64");
 
 // Takes both forms at once. `members` lists, exchange after exchange, which of the shards each column of
-// its `host_counts` is for.
+// its `host_counts` is for, or -1 to leave it out; `member_widths` has those columns' widths.
 DD_OP(Update, NoOutputs)
     .DD_SHARDS.Attr("rule: string")
     .Input("settings: float")
@@ -193,6 +205,8 @@ DD_OP(Update, NoOutputs)
     .DD_BAGS.Input("gradients: requests * float")
     .Attr("exchanges: int >= 0")
     .Attr("members: list(int)")
+    .Attr("member_widths: list(int)")
+    .Input("received_keys: exchanges * int64")
     .Input("received_rows: exchanges * int64")
     .Input("received_gradients: exchanges * float")
     .Input("host_counts: exchanges * int64");

@@ -39,18 +39,21 @@ class LookupOp : public CoreOp {
   }
 
   static Segments SegmentsOf(const Invocation& in, const std::vector<int64_t>& widths, int i = 0) {
-    const auto [workers, columns] = in.ShapeOf("host_counts", i);
+    const tensorflow::TensorShape& shape = in.DimensionsOf("host_counts", i);
     const auto [counts, size] = in.HostInput<int64_t>("host_counts", i);
-    Expect(workers > 0 && size_t(columns) == widths.size() &&
+    Expect(shape.dims() == 3 && shape.dim_size(0) > 0 && shape.dim_size(1) == 2 &&
+           size_t(shape.dim_size(2)) == widths.size() &&
            std::all_of(counts, counts + size, [](int64_t n) { return n >= 0; }));
-    return Segments(counts, workers, widths);
+    const Segments segments(counts, shape.dim_size(0), widths);
+    for (const Segment& segment : segments.all) Expect(segment.size.keys() >= segment.size.vectors);
+    return segments;
   }
 
   // The inputs `keys` and `found` of an exchange. `rows` may be null.
   std::vector<Feature> ReceivedAndFound(const Invocation& in, int64_t* rows) const {
     const Segments segments = SegmentsOf(in, widths_);
     const Array<int64_t> keys = in.Input<int64_t>("keys"), found = in.Input<int64_t>("found");
-    Expect(keys.size == segments.keys && found.size == segments.keys);
+    Expect(keys.size == segments.words && found.size == segments.words);
     std::vector<Feature> features;
     Received{keys.data, found.data, rows, nullptr}.AppendTo(features, segments);
     return features;
@@ -77,25 +80,58 @@ class LookupOp : public CoreOp {
   std::vector<Combiner> combiners_;
 };
 
-struct RouteOp : LookupOp {
-  explicit RouteOp(OpKernelConstruction* ctx) : LookupOp(ctx), specs(Specs(Attribute<int64_t>(ctx, "workers"))) {
-    const std::vector<int64_t> lowest = Attribute(ctx, "lowest_keys"), highest = Attribute(ctx, "highest_keys");
-    OP_REQUIRES(ctx, lowest.size() == specs.size() && highest.size() == specs.size(),
-                absl::InvalidArgumentError("every table needs a lowest and a highest key"));
-    for (int t = 0; t < tables(); ++t) specs[t].lowest_key = lowest[t], specs[t].highest_key = highest[t];
+// An op that knows where the tables' keys go.
+struct PlacingOp : LookupOp {
+  explicit PlacingOp(OpKernelConstruction* ctx) : LookupOp(ctx), specs(Specs(Attribute<int64_t>(ctx, "workers"))) {
+    const auto read = [&](const char* name, auto member) {
+      const std::vector<int64_t> values = Attribute(ctx, name);
+      OP_REQUIRES(ctx, values.size() == specs.size(),
+                  absl::InvalidArgumentError(std::string(name) + " does not fit the tables"));
+      for (int t = 0; t < tables(); ++t) specs[t].*member = std::decay_t<decltype(specs[t].*member)>(values[t]);
+    };
+    read("placements", &TableSpec::placement);
+    read("owners", &TableSpec::owner);
+    read("lowest_keys", &TableSpec::lowest_key);
+    read("highest_keys", &TableSpec::highest_key);
+    read("vector_bytes", &TableSpec::vector_bytes);
+    for (const TableSpec& spec : specs) {
+      OP_REQUIRES(ctx, uint64_t(spec.owner) < uint64_t(spec.workers),
+                  absl::InvalidArgumentError("a table's owner is no worker"));
+    }
   }
+
+  std::vector<TableSpec> specs;
+};
+
+struct RouteOp : PlacingOp {
+  using PlacingOp::PlacingOp;
 
   void Invoke(Invocation& in) const override {
     Features features = Requested(in, "keys", &Feature::keys);
     features.Allocate("positions", &Feature::positions);
-    int64_t keys = 0;
-    for (const Feature& feature : features.all) keys += feature.count;
+    int64_t words = 0;
+    for (const Feature& feature : features.all) words += feature.count * (specs[feature.table].vector_bytes ? 2 : 1);
     const Batch batch = BatchOf(features.all);
-    in.Run(in.core.route, specs.data(), &batch, in.Output<int64_t>("distinct", {keys}),
-           in.Output<int64_t>("counts", {specs[0].workers, tables()}), in.Output<int64_t>("bounds", {tables(), 2}));
+    in.Run(in.core.route, specs.data(), &batch, in.Output<int64_t>("words", {words}),
+           in.Output<int64_t>("counts", {specs[0].workers, 2, tables()}), in.Output<int64_t>("bounds", {tables(), 2}));
   }
+};
 
-  std::vector<TableSpec> specs;
+struct DensifyOp : PlacingOp {
+  using PlacingOp::PlacingOp;
+  static constexpr auto kOnHost = {"host_counts"};
+
+  void Invoke(Invocation& in) const override {
+    const Segments segments = SegmentsOf(in, widths_);
+    const Array<int64_t> words = in.Input<int64_t>("keys");
+    const Array<float> sums = in.Input<float>("sums");
+    Expect(words.size >= segments.words && sums.size == segments.floats);
+    std::vector<Feature> features;
+    Received{words.data, nullptr, nullptr, sums.data}.AppendTo(features, segments);
+    const Batch batch = BatchOf(features);
+    in.Run(in.core.densify, specs.data(), &batch,
+           in.Output<float>("dense", {DenseLayout(specs.data(), tables()).floats}));
+  }
 };
 
 struct ExpandOp : LookupOp {
@@ -119,7 +155,7 @@ struct CollapseOp : LookupOp {
     features.ReadGradients();
     const Batch batch = BatchOf(features.all);
     float* const sums = in.Output<float>("sums", {SegmentsOf(in, widths_).floats});
-    in.Run(in.core.collapse, Specs(in.ShapeOf("host_counts").first).data(), &batch,
+    in.Run(in.core.collapse, Specs(in.DimensionsOf("host_counts").dim_size(0)).data(), &batch,
            in.HostInput<int64_t>("host_counts").data, sums);
   }
 };
@@ -136,7 +172,7 @@ struct ServeOp : ReceivedOp {
   void Invoke(Invocation& in) const override {
     const Segments segments = SegmentsOf(in, widths_);
     const Array<int64_t> keys = in.Input<int64_t>("keys");
-    Expect(keys.size == segments.keys);
+    Expect(keys.size == segments.words);
     std::vector<Feature> features;
     Received{keys.data, nullptr, in.Output<int64_t>("rows", {keys.size}), in.Output<float>("reply", {segments.floats})}
         .AppendTo(features, segments);
@@ -201,7 +237,10 @@ struct LocalDiscardOp : LocalOp {
 
 struct UpdateOp : ReceivedOp {
   explicit UpdateOp(OpKernelConstruction* ctx)
-      : ReceivedOp(ctx), rule(Attribute<std::string>(ctx, "rule")), members(Attribute(ctx, "members")) {}
+      : ReceivedOp(ctx),
+        rule(Attribute<std::string>(ctx, "rule")),
+        members(Attribute(ctx, "members")),
+        member_widths(Attribute(ctx, "member_widths")) {}
 
   void Invoke(Invocation& in) const override {
     Features features = Requested(in, "rows", &Feature::rows);
@@ -217,22 +256,23 @@ struct UpdateOp : ReceivedOp {
   void AddReceived(const Invocation& in, std::vector<Feature>& features) const {
     size_t first = 0;
     for (int i = 0; i < in.Count("host_counts"); ++i) {
-      std::vector<int64_t> widths(in.ShapeOf("host_counts", i).second);
-      for (size_t j = 0; j < widths.size(); ++j) {
-        Expect(first + j < members.size() && uint64_t(members[first + j]) < widths_.size());
-        widths[j] = widths_[members[first + j]];
+      const tensorflow::TensorShape& shape = in.DimensionsOf("host_counts", i);
+      const size_t end = first + (shape.dims() == 3 ? shape.dim_size(2) : 0);
+      Expect(end <= members.size() && members.size() == member_widths.size());
+      for (size_t j = first; j < end; ++j) {
+        Expect(members[j] < 0 || (members[j] < tables() && widths_[members[j]] == member_widths[j]));
       }
-      const Segments segments = SegmentsOf(in, widths, i);
-      const Array<int64_t> rows = in.Input<int64_t>("received_rows", i);
+      const Segments segments = SegmentsOf(in, {member_widths.begin() + first, member_widths.begin() + end}, i);
+      const Array<int64_t> words = in.Input<int64_t>("received_keys", i), rows = in.Input<int64_t>("received_rows", i);
       const Array<float> gradients = in.Input<float>("received_gradients", i);
-      Expect(rows.size == segments.keys && gradients.size == segments.floats);
-      Received{nullptr, nullptr, rows.data, gradients.data}.AppendTo(features, segments, members.data() + first);
-      first += widths.size();
+      Expect(words.size == segments.words && rows.size == segments.words && gradients.size == segments.floats);
+      Received{words.data, nullptr, rows.data, gradients.data}.AppendTo(features, segments, members.data() + first);
+      first = end;
     }
   }
 
   const std::string rule;
-  const std::vector<int64_t> members;
+  const std::vector<int64_t> members, member_widths;
 };
 
 struct BagFactorsOp : LookupOp {

@@ -32,6 +32,7 @@ inline bool RegisterKernels(const char* device, const char* core) {
   DD_REGISTER(Route);
   DD_REGISTER(Expand);
   DD_REGISTER(Collapse);
+  DD_REGISTER(Densify);
   DD_REGISTER(Serve);
   DD_REGISTER(Claim);
   DD_REGISTER(LocalLookup);

@@ -4,7 +4,7 @@
 // positions and rows lie one feature after another, and their vectors side by side.
 #pragma once
 
-#include "../common/placement.h"
+#include "../common/segments.h"
 #include "invocation.h"
 
 namespace densedemo {
@@ -147,25 +147,29 @@ class Features {
   std::vector<Feature> all;
 };
 
-// An exchanged buffer's arrays; an op leaves out those that it does not use.
+// An exchanged buffer's arrays; an op leaves out those that it does not use. Rows lie where their keys do.
 struct Received {
-  // Adds a feature for each segment that has keys. tables[i] is the table of the counts' column i.
+  // Adds a feature for each segment that has keys. tables[i] is the table of the counts' column i, or
+  // negative to leave that column out.
   void AppendTo(std::vector<Feature>& features, const Segments& segments, const int64_t* tables = nullptr) const {
     const auto at = [](auto* array, int64_t offset) { return array ? array + offset : nullptr; };
     for (const Segment& segment : segments.all) {
-      if (!segment.count) continue;
+      const int64_t table = tables ? tables[segment.table] : segment.table;
+      if (!segment.size.words || table < 0) continue;
       Feature& feature = features.emplace_back();
-      feature.table = tables ? tables[segment.table] : segment.table;
-      feature.count = feature.bags = segment.count;
-      feature.bag_size = feature.distinct = 1;
-      feature.keys = at(keys, segment.first_key);
-      feature.found = at(found, segment.first_key);
-      feature.rows = at(rows, segment.first_key);
+      feature.table = table;
+      feature.count = segment.size.keys();
+      feature.bags = segment.size.vectors;
+      feature.keys = words + segment.first_word;
+      feature.splits = segment.size.is_pooled() ? feature.keys + feature.count : nullptr;
+      feature.bag_size = feature.distinct = !feature.splits;
+      feature.found = at(found, segment.first_word);
+      feature.rows = at(rows, segment.first_word);
       feature.vectors = at(vectors, segment.first_float);
     }
   }
 
-  const int64_t *keys, *found;
+  const int64_t *words, *found;
   int64_t* rows;
   float* vectors;
 };

@@ -1,6 +1,8 @@
 // The ops on a single shard, and the one that makes a group of shards.
 #pragma once
 
+#include <cstring>
+
 #include "invocation.h"
 
 namespace densedemo {
@@ -12,9 +14,10 @@ struct CreateOp : CoreOp {
   void Invoke(Invocation& in) const override {
     const auto [fields, count] = in.HostInput<int64_t>("host_spec");
     const Array<float> unit = in.HostInput<float>("host_unit");
-    Expect(count == 8 && unit.size == 1);
-    const TableSpec spec{fields[0], fields[1], fields[2], fields[3], fields[4],
-                         fields[5], fields[6], fields[7], *unit.data};
+    TableSpec spec;
+    Expect(count * sizeof(int64_t) == offsetof(TableSpec, unit) && unit.size == 1);
+    std::memcpy(&spec, fields, offsetof(TableSpec, unit));
+    spec.unit = *unit.data;
     Shard* shard;
     in.Run(in.core.create, &spec, &shard);
     in.OutputHandle(new ShardResource(in.core, shard, spec));

@@ -134,7 +134,7 @@ def keep_placements(engine: Engine, manifest: Manifest, tables: Iterable[Table])
     """On as many workers, tables that are yet to be placed go where they went before."""
     saved, placements = {info.name: info for info in manifest.tables}, engine.placements
     for table in (
-        filter(placements.is_open, tables) if len(manifest.parts) == placements.owners else ()
+        filter(placements.is_open, tables) if len(manifest.parts) == placements.workers else ()
     ):
         if (info := saved.get(table.name)) and info.rows == table.rows:
             asked = placements.asked_for(table)
@@ -143,7 +143,8 @@ def keep_placements(engine: Engine, manifest: Manifest, tables: Iterable[Table])
 
 
 def _placement_of(info: TableInfo, manifest: Manifest) -> Placement:
-    return placement_named(info.placement, len(manifest.parts), info.owner)
+    owners = range(info.owners[0], info.owners[1] + 1) if info.owners else None
+    return placement_named(info.placement, len(manifest.parts), owners)
 
 
 def _own_rows(
@@ -271,7 +272,12 @@ def _unnumbered(array: tuple[str, tuple[int, ...]] | None) -> object:
 
 def _info(engine: Engine, table: Table, state: dict[str, int]) -> TableInfo:
     scale, placement = engine.initializer_of(table).scale, engine.placements[table]
-    placed: Any = placement.name, placement.sole_owner, engine.placements.was_planned(table)
+    owners = (
+        [placement.owners[0], placement.owners[-1]]
+        if len(placement.owners) < placement.workers
+        else None
+    )
+    placed: Any = placement.name, owners, engine.placements.was_planned(table)
     return TableInfo(table.name, table.width, table.rows, table.first_key, scale, state, *placed)
 
 

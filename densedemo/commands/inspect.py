@@ -114,8 +114,9 @@ def _checkpoint_facts(path: Path, verify: bool) -> dict[str, Any]:
 
 
 def _placement(table: dict[str, Any]) -> str:
-    texts = {"rows": "", "whole": f", whole on worker {table['owner']}"}
-    return texts.get(table["placement"], f", {table['placement']}")
+    if table["placement"] == "replicated" or not table["owners"]:
+        return "" if table["placement"] == "rows" else f", {table['placement']}"
+    return f", {table['placement']} on {' to '.join(map(str, dict.fromkeys(table['owners'])))}"
 
 
 def _checkpoint_lines(facts: dict[str, Any]) -> _Lines:

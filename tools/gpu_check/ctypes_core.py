@@ -33,8 +33,8 @@ class Call(Structure):
 
 class TableSpec(Structure):
     _fields_ = (
-        *_fields(c_int64, "width workers placement owner lowest_key highest_key vector_bytes"),
-        *_fields(c_int64, "first_key fixed_rows max_rows seed"),
+        *_fields(c_int64, "width workers placement first_owner owners lowest_key highest_key"),
+        *_fields(c_int64, "vector_bytes worker first_key fixed_rows max_rows seed"),
         ("unit", c_float),
     )
 

@@ -40,7 +40,9 @@ class TableInfo:
     init_scale: int | float
     state: dict[str, Size]  # the widths of the matrices of optimizer state
     placement: Literal["rows", "hashed", "whole", "replicated"] = "rows"
-    owner: Size | None = None  # whose part has all the rows, if one has
+    owners: list[Size] | None = (
+        None  # the first and the last part that can have its rows; None for all
+    )
     planned: bool = False  # whether the planner chose the placement
 
     @property
@@ -158,7 +160,7 @@ def _parse(text: bytes) -> Manifest:
     manifest = msgspec.convert(fields, Manifest)
     if manifest.version < 2:  # all its tables were placed by rows
         fields["tables"] = [
-            {"placement": "rows", "owner": None, "planned": False} | t for t in fields["tables"]
+            {"placement": "rows", "owners": None, "planned": False} | t for t in fields["tables"]
         ]
     for name in ("tables", "parts", "arrays"):  # in a dataclass, msgspec ignores unknown fields
         if msgspec.to_builtins(getattr(manifest, name)) != fields[name]:
@@ -170,10 +172,12 @@ def _parse(text: bytes) -> Manifest:
         stored = manifest.row_count(number)
         if table.row_bytes > _MAX_PIECE_BYTES or table.rows not in (None, stored):
             raise ValueError(f"the size of table {table.name!r} is not that of its pieces")
-        in_one_part = table.placement in ("whole", "replicated")
-        owned = [p for p in manifest.parts[table.owner or 0] if p.table == number]
-        if in_one_part != (table.owner is not None) or (
-            in_one_part and owned != manifest.pieces_of(number)
-        ):
+        first, last = table.owners or (0, len(manifest.parts) - 1)
+        counts = {"rows": [len(manifest.parts)], "hashed": range(1, len(manifest.parts) + 1)}
+        owned = [p for part in manifest.parts[first : last + 1] for p in part if p.table == number]
+        is_possible = last < len(manifest.parts) and last + 1 - first in counts.get(
+            table.placement, [1]
+        )
+        if not is_possible or owned != manifest.pieces_of(number):
             raise ValueError(f"table {table.name!r} is not where its placement says")
     return manifest

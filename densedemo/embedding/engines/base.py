@@ -88,10 +88,10 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
             size, placement = 4 * (table.rows or 0) * (table.width + state), self.placements[table]
             if placement.is_replicated:
                 copied += size
-            elif placement.sole_owner is None:
-                shared += size / placement.owners
+            elif len(placement.owners) == placement.workers:
+                shared += size / placement.workers
             else:
-                by_owner[placement.sole_owner] += size
+                by_owner[placement.owners] += size / len(placement.owners)
         whole = max(by_owner.max(), here * by_owner.mean())
         needed, limit = here * (shared + copied) + whole, machine.memory_limit_bytes()
         if needed > limit and devices.tables_on_host:
@@ -185,7 +185,7 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
 
     def saves(self, table: Table, local_index: int) -> bool:
         """Whether that worker's shard has rows which no earlier worker's has."""
-        return self.placements[table].sole_owner in (None, self.local_owners[local_index])
+        return self.local_owners[local_index] in self.placements[table].owners
 
     @abstractmethod
     def read(self, table: Table, local_index: int, state: bool = False) -> Iterator[Rows]:

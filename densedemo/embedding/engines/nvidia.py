@@ -85,7 +85,7 @@ class NvidiaEngine(BaselineEngine):
         return table.first_key - self.placement.owner_of(table.first_key)
 
     def _new_variable(self, table: Table) -> tf.Variable:
-        rows = max(table.fixed_keys.stop - self._origin(table), self.placement.owners)
+        rows = max(table.fixed_keys.stop - self._origin(table), self.placement.workers)
         return self._sok.Variable(
             shape=[rows, table.width], initializer=tf.zeros, dtype=tf.float32, trainable=False
         )

@@ -124,7 +124,14 @@ class _Routed(NamedTuple):
 class CompiledRoute(Route):
     def __init__(self, ops: Ops, requests: Sequence[AnyRequest], routing: Routing) -> None:
         self._ops, self._requests, self._layout = ops, requests, _layout(requests, routing.tables)
-        names = "placements", "owners", "lowest_keys", "highest_keys", "vector_bytes"
+        names = (
+            "placements",
+            "first_owners",
+            "owners",
+            "lowest_keys",
+            "highest_keys",
+            "vector_bytes",
+        )
         columns = map(list, zip(*routing.fields(requests), strict=True))
         self._placing = {"workers": routing.workers, **dict(zip(names, columns, strict=True))}
         routed = routing.as_routed(requests)

@@ -55,9 +55,9 @@ class ShardSpec:
 
     def integers(self) -> list[int]:
         """The integer fields of `TableSpec` in csrc/common/core.h."""
-        place = self.placement.owners, *kernel_fields(self.placement, self.owner)
+        place = self.placement.workers, *kernel_fields(self.placement)
         shard = self.fixed_rows.start, -1 if self.grows else len(self.fixed_rows), self.max_rows
-        return [self.width, *place, *self.valid_keys, 0, *shard, self.seed]
+        return [self.width, *place, *self.valid_keys, 0, self.owner, *shard, self.seed]
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Routing:
 
     @property
     def workers(self) -> int:
-        return next(iter(self.placements.values())).owners
+        return next(iter(self.placements.values())).workers
 
     @property
     def replicated(self) -> list[Table]:

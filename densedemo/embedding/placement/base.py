@@ -11,23 +11,22 @@ from densedemo.embedding.table import Table
 
 @dataclass(frozen=True)
 class Placement(ABC):
-    """Gives each of `owners` a shard of one table, perhaps an empty one. It does not say who trains.
+    """Gives each of a job's `workers` a shard of one table, perhaps an empty one.
 
     Keys are a NumPy array or a tensor, of int64.
     """
 
-    owners: int
+    workers: int
     name: ClassVar[str]
     is_replicated: ClassVar[bool] = False
 
     @property
-    def sole_owner(self) -> int | None:
-        """The worker that answers for every key, if one does."""
-        return None
+    def owners(self) -> range:
+        """The workers that divide the table among them, and save it."""
+        return range(self.workers)
 
     @abstractmethod
-    def owner_of(self, keys: Tensor) -> Tensor:
-        """The worker that answers for each key, and saves its row."""
+    def owner_of(self, keys: Tensor) -> Tensor: ...
 
     @abstractmethod
     def fixed_rows(self, table: Table, worker: int) -> range:
@@ -41,16 +40,20 @@ class Placement(ABC):
         """Where this worker sends its keys."""
         return self
 
+    def has_rows_on(self, worker: int) -> bool:
+        return worker in self.seen_from(worker).owners
+
     def holds(self, keys: Tensor, worker: int) -> Tensor:
         return self.seen_from(worker).owner_of(keys) == worker
 
     def parts_to_read(self, workers: Collection[int], saved: "Placement") -> list[int]:
         """The shards of a table that was placed as `saved` which can have keys for these workers."""
-        if not any(self.seen_from(worker).sole_owner in (None, worker) for worker in workers):
+        if not any(map(self.has_rows_on, workers)):
             return []
-        if saved.sole_owner is not None:
-            return [saved.sole_owner]
-        return list(workers if saved == self else range(saved.owners))
+        return list(workers if saved == self and not self.is_replicated else saved.owners)
 
     def __str__(self) -> str:
-        return self.name
+        first, last = self.owners[0], self.owners[-1]
+        if self.is_replicated or len(self.owners) == self.workers:
+            return self.name
+        return f"{self.name} on {first}" + f" to {last}" * (last > first)

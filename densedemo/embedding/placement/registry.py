@@ -20,27 +20,30 @@ _WITHOUT_KEYS = (
 )
 
 
-def placement_named(name: str, owners: int, owner: int | None = None) -> Placement:
-    return Whole(owners, owner or 0) if name == Whole.name else KINDS[name](owners)
+def placement_named(name: str, workers: int, owners: range | None = None) -> Placement:
+    """`owners` is for the kinds that need not use all workers."""
+    if name == Whole.name:
+        return Whole(workers, owners.start if owners else 0)
+    if name == Hashed.name and owners and len(owners) < workers:
+        return Hashed(workers, owners)
+    return KINDS[name](workers)
 
 
-def kernel_fields(placement: Placement, owner: int | None = None) -> tuple[int, int]:
-    """`placement` and `owner` of TableSpec, for routing keys unless a shard's owner is given."""
-    return list(KINDS).index(placement.name), (
-        placement.sole_owner or 0
-    ) if owner is None else owner
+def kernel_fields(placement: Placement) -> tuple[int, int, int]:
+    """`placement`, `first_owner` and `owners` of TableSpec."""
+    return list(KINDS).index(placement.name), placement.owners.start, len(placement.owners)
 
 
 class Placements:
     """`default` takes the place of "rows", for the runners' --placement."""
 
     def __init__(
-        self, owners: int, default: str | None = None, warn: Callable[[str], None] = lambda _: None
+        self, workers: int, default: str | None = None, warn: Callable[[str], None] = lambda _: None
     ) -> None:
-        self.owners, self.default, self._warn = owners, default, warn
+        self.workers, self.default, self._warn = workers, default, warn
         self._settled: WeakKeyDictionary[Table, Placement] = WeakKeyDictionary()
         self._planned: WeakSet[Table] = WeakSet()
-        self._whole_floats = np.zeros(owners)  # that each worker was given, also by freed tables
+        self._whole_floats = np.zeros(workers)  # that each worker was given, also by freed tables
 
     def __getitem__(self, table: Table) -> Placement:
         if table not in self._settled:
@@ -51,7 +54,7 @@ class Placements:
         """Among one worker, all placements are the same."""
         name = self.default if self.default and table.placement == "rows" else table.placement
         check_placement(table, name)
-        return name if self.owners > 1 else RowWise.name
+        return name if self.workers > 1 else RowWise.name
 
     def is_open(self, table: Table) -> bool:
         """Whether the planner has a choice to make."""
@@ -66,7 +69,7 @@ class Placements:
         if planned:
             self._planned.add(table)
         if placement.name == Whole.name:
-            self._whole_floats[placement.sole_owner] += (table.rows or 2**20) * table.width
+            self._whole_floats[placement.owners.start] += (table.rows or 2**20) * table.width
 
     def fingerprint(self, tables: Sequence[Table]) -> int:
         """Equal in all processes that agree on these tables."""
@@ -77,4 +80,6 @@ class Placements:
         if (name := self.asked_for(table)) == "auto":
             self._warn(_WITHOUT_KEYS)
             self._warn, name = lambda _: None, Hashed.name
-        return placement_named(name, self.owners, int(self._whole_floats.argmin()))
+        if name == Whole.name:
+            return Whole(self.workers, int(self._whole_floats.argmin()))
+        return placement_named(name, self.workers)

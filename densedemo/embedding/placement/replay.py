@@ -78,20 +78,18 @@ class KeySample:
     batches: int
 
     def replay(self, placement: Placement) -> Load:
-        total = sum((self._load(a, placement) for a in self.lookups), Load.none(placement.owners))
+        total = sum((self._load(a, placement) for a in self.lookups), Load.none(placement.workers))
         return Load(*np.divide(astuple(total), max(self.batches, 1)))
 
     def shares(self, placement: Placement) -> np.ndarray:
         """The part of the table's rows that each worker holds. Differences that are chance are left out."""
-        owners, table = placement.owners, self.table
-        if placement.sole_owner is not None:
-            return np.array([placement.seen_from(w).sole_owner == w for w in range(owners)], float)
-        if not table.rows and len(self.distinct):
-            counts = np.bincount(placement.owner_of(self.distinct), minlength=owners)
+        workers = placement.workers
+        if not self.table.rows and len(self.distinct) and len(placement.owners) == workers:
+            counts = np.bincount(placement.owner_of(self.distinct), minlength=workers)
             chi_squared = np.square(counts - counts.mean()).sum() / counts.mean()
-            if chi_squared > owners + 5 * (2 * owners) ** 0.5:
+            if chi_squared > workers + 5 * (2 * workers) ** 0.5:
                 return counts / counts.sum()
-        return np.full(owners, 1 / owners)
+        return np.array(list(map(placement.has_rows_on, range(workers)))) / len(placement.owners)
 
     @cached_property
     def distinct(self) -> np.ndarray:
@@ -100,7 +98,7 @@ class KeySample:
         )
 
     def _load(self, asked: Asked, placement: Placement) -> Load:
-        workers, vector_bytes = placement.owners, asked.float_bytes * self.table.width
+        workers, vector_bytes = placement.workers, asked.float_bytes * self.table.width
         if placement.is_replicated:
             ring = 2 * 4 * reduced_floats(self.table) * (1 - 1 / workers) * asked.trains
             rows = len(asked.distinct)
@@ -119,7 +117,7 @@ class KeySample:
 
 def _segments(asked: Asked, placement: Placement, round_trip_bytes: int) -> np.ndarray:
     """The keys, words and vectors for each owner, in the smaller form of csrc/common/segments.h."""
-    workers = placement.owners
+    workers = placement.workers
     rows = np.bincount(placement.owner_of(asked.distinct), minlength=workers)
     if asked.bags is None or workers == 1:
         return np.array([rows] * 3)

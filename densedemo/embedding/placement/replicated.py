@@ -13,10 +13,7 @@ class Replicated(Whole):
         return table.fixed_keys
 
     def seen_from(self, worker: int) -> "Replicated":
-        return Replicated(self.owners, worker)
-
-    def __str__(self) -> str:
-        return self.name
+        return Replicated(self.workers, worker)
 
 
 def reduced_floats(table: Table) -> int:

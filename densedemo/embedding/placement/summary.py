@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from densedemo import console
+from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.placement.planner import Choice
+from densedemo.embedding.placement.registry import placement_named
 
 _MOST_WORKERS_LISTED = 16
 
@@ -21,10 +23,18 @@ def describe(choice: Choice) -> dict[str, Any]:
     }
     return {
         "placement": placement.name,
-        "owner": None if placement.is_replicated else placement.sole_owner,
+        "first_owner": placement.owners.start,
+        "owner_count": len(placement.owners),
         "reason": choice.reason,
         **{name: [round(n) for n in numbers.tolist()] for name, numbers in by_worker.items()},
     }
+
+
+def placement_of(described: Mapping[str, Any]) -> Placement:
+    first, workers = described["first_owner"], len(described["lookups"])
+    return placement_named(
+        described["placement"], workers, range(first, first + described["owner_count"])
+    )
 
 
 def as_text(tables: Mapping[str, Mapping[str, Any]]) -> list[str]:
@@ -35,8 +45,7 @@ def as_text(tables: Mapping[str, Mapping[str, Any]]) -> list[str]:
     figures = np.array([[table[name] for name in columns] for table in tables.values()], float)
     rows, reasons = [["Table", "placement", "memory MB", "sent MB", "lookups"]], ["why"]
     for (name, table), own in zip(tables.items(), figures, strict=True):
-        owner = "" if table["owner"] is None else f" on {table['owner']}"
-        rows.append([f"  {name}", table["placement"] + owner, *_cells(own.max(axis=1))])
+        rows.append([f"  {name}", str(placement_of(table)), *_cells(own.max(axis=1))])
         reasons.append(table["reason"])
     totals = figures.sum(axis=0)
     listed = range(totals.shape[1]) if totals.shape[1] <= _MOST_WORKERS_LISTED else ()

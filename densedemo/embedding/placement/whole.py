@@ -13,14 +13,11 @@ class Whole(Placement):
     owner: int = 0
 
     @property
-    def sole_owner(self) -> int:
-        return self.owner
+    def owners(self) -> range:
+        return range(self.owner, self.owner + 1)
 
     def owner_of(self, keys: Tensor) -> Tensor:
         return keys * 0 + self.owner
 
     def fixed_rows(self, table: Table, worker: int) -> range:
         return table.fixed_keys if worker == self.owner else range(0)
-
-    def __str__(self) -> str:
-        return f"whole on worker {self.owner}"

@@ -15,7 +15,7 @@ _CURES = {
     "with the worker count, and auto also replicates small tables",
     "whole": "It is whole on that worker. The placement hashed divides it, and auto keeps a table whole "
     "only where the load stays even",
-    "hashed": "A few of its keys take most of the lookups. If it is small, give it the placement replicated",
+    "hashed": "A few of its keys take many of the lookups. If it is small, give it the placement replicated",
 }
 
 

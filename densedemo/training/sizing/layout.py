@@ -60,7 +60,7 @@ class SampledRun:
             others = 0  # they are on the GPU, and the tables are not
         rule = rule_named(self.config.train.optimizer)
         candidates = placing.candidates(placements, self.samples, rule, self.grown_rows)
-        return Layout(self, placements.owners, planner.plan(candidates, worker_memory - others))
+        return Layout(self, placements.workers, planner.plan(candidates, worker_memory - others))
 
     def memory(self, usage: estimates.Usage, workers: int | None = None) -> dict[str, int]:
         return estimates.memory_per_worker(

@@ -14,7 +14,7 @@ from densedemo.embedding.engines.base import Engine
 from densedemo.embedding.kernels.memory import INDEX_BYTES
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.embedding.placement import planner, summary
-from densedemo.embedding.placement.registry import Placements, placement_named
+from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.placement.replay import KeySample
 from densedemo.embedding.rules import Adam, Rule
 from densedemo.embedding.stand_in import answered_by
@@ -101,10 +101,7 @@ def settle(
     with watchdog.phase("placing the tables"):
         chosen = comm.gather(decide)[planning_process]
     for table in filter(engine.placements.is_open, tables):
-        placement = placement_named(
-            chosen[table.name]["placement"], comm.size, chosen[table.name]["owner"]
-        )
-        engine.placements.settle(table, placement, planned=True)
+        engine.placements.settle(table, summary.placement_of(chosen[table.name]), planned=True)
     for line in summary.as_text(chosen) if comm.is_first else []:
         console.info(line)
 
@@ -120,7 +117,7 @@ def candidates(
         row_bytes += 0 if table.rows else INDEX_BYTES["native"]
         rows = table.rows or grown_rows.get(table, len(sample.distinct))
         asked = placements.asked_for(table) if placements.is_open(table) else placements[table]
-        return planner.Candidate(sample, asked, rows * row_bytes, placements.owners)
+        return planner.Candidate(sample, asked, rows * row_bytes, placements.workers)
 
     return [candidate(table, sample) for table, sample in samples.items()]
 

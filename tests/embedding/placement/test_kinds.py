@@ -12,8 +12,11 @@ from densedemo.embedding.placement.row_wise import RowWise
 
 OWNERS = st.integers(1, 12)
 PLACEMENTS = st.builds(
-    lambda name, owners, owner: placement_named(name, owners, owner % owners),
+    lambda name, workers, first, count: placement_named(
+        name, workers, range(workers)[first % workers :][:count]
+    ),
     st.sampled_from(list(KINDS)),
+    OWNERS,
     OWNERS,
     OWNERS,
 )
@@ -29,7 +32,7 @@ def test_the_shards_of_a_fixed_table_have_a_row_for_just_the_keys_that_they_hold
     placement, first, rows
 ):
     table, keys = Table("t", 1, rows=rows, first_key=first), np.arange(first, first + rows)
-    for worker in range(placement.owners):
+    for worker in range(placement.workers):
         starts = placement.fixed_rows(table, worker)
         own = placement.keys_from(np.array(starts, np.int64), worker)
         assert own.tolist() == keys[placement.holds(keys, worker)].tolist()
@@ -61,7 +64,7 @@ def test_hashing_spreads_keys_in_any_step(owners, step):
 @given(PLACEMENTS, PLACEMENTS, st.data())
 def test_a_restore_misses_no_saved_shard(placement, saved, data):
     local, keys = (
-        data.draw(st.sets(st.integers(0, placement.owners - 1), min_size=1)),
+        data.draw(st.sets(st.integers(0, placement.workers - 1), min_size=1)),
         np.arange(-300, 300),
     )
     needed = {
@@ -86,7 +89,7 @@ def test_what_cannot_be_placed_is_refused_by_name():
 def test_without_keys_whole_tables_are_dealt_out_and_auto_says_that_it_hashes():
     placements, said = Placements(3, "whole"), []
     tables = [Table(f"t{rows}", 4, rows=rows) for rows in (90, 20, 30, 5, 7)]
-    assert [placements[table].sole_owner for table in tables] == [0, 1, 2, 1, 1]
+    assert [placements[table].owners.start for table in tables] == [0, 1, 2, 1, 1]
     assert placements[Table("own", 4, placement="hashed")] == Hashed(3)
     placements = Placements(3, "auto", said.append)
     assert {placements[table] for table in tables} == {Hashed(3)}

@@ -41,10 +41,18 @@ def test_each_kind_of_table_gets_its_placement():
         candidate("pinned", 3, 1, "hashed"),
     ]
     plan = planned(*bags, *others)
-    assert sorted(plan[f"bags{i}"].placement.sole_owner for i in range(WORKERS)) == [0, 1, 2, 3]
+    assert sorted(plan[f"bags{i}"].placement.owners.start for i in range(WORKERS)) == [0, 1, 2, 3]
     expected = ["replicated", "rows", "hashed", "rows", "rows", "hashed"]
     assert list(kinds(plan).values())[WORKERS:] == expected
-    assert "too busy" in plan["huge bags"].reason
+    assert "overload" in plan["huge bags"].reason
+
+
+def test_a_table_too_busy_for_one_worker_gets_a_group():
+    plan = planned(
+        candidate("long", 90_000, 20), *(candidate(f"b{i}", 50_000 + i, 10) for i in range(2))
+    )
+    assert str(plan.pop("long").placement) == "hashed on 0 to 1"
+    assert {str(choice.placement) for choice in plan.values()} == {"whole on 2", "whole on 3"}
 
 
 def test_one_table_is_not_gathered_on_one_worker():
@@ -75,7 +83,7 @@ def test_tables_that_must_be_whole_are_dealt_out_by_their_load():
 @on_native_kernels
 @pytest.mark.parametrize("name", ["rows", "hashed", "whole"])
 def test_the_replay_counts_what_the_kernels_send(engine, name):
-    placement, random = placement_named(name, 3, 1), np.random.default_rng(0)
+    placement, random = placement_named(name, 3, range(1, 3)), np.random.default_rng(0)
     for rows, width in ((10_000, 16), (30, 16), (400, 1), (400, 64)):
         table, sizes = Table("t", width), random.integers(0, 12, 60)
         keys, splits = random.integers(0, rows, sizes.sum()), np.cumsum([0, *sizes])

@@ -87,9 +87,10 @@ class Job:
     ) -> None:
         self.subject, self.kernels, self.workers = subject, subject.kernels, workers or 1
         self._alone, self.pooled_segments = not workers, 0
+        # Tables that need not use all workers take turns: the last two, the last one, or all.
         self.placements = {
-            table: placement_named(table.placement, self.workers, i % self.workers)
-            for i, table in enumerate(tables, 1)
+            table: placement_named(table.placement, self.workers, range(self.workers)[-(i % 3) :])
+            for i, table in enumerate(tables, 2)
         }
         # With a tiny epsilon, Adam would turn the rounding of a sum that cancels into a whole step.
         self.rule = rule_named(rule, 0.8, 0.9, 0.05)

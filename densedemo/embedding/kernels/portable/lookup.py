@@ -64,10 +64,10 @@ class PortableRoute(Route):
             keys, positions, extremes = _distinct(tf.concat(parts, axis=0), table, dense)
             bounds.append(extremes)
             groups, placement = [keys], routing.placements[table]
-            if placement.owners > 1:
+            if placement.workers > 1:
                 numbers = tf.range(_length(keys))
                 owners = tf.cast(placement.owner_of(keys), tf.int32)
-                groups = tf.dynamic_partition(numbers, owners, placement.owners)
+                groups = tf.dynamic_partition(numbers, owners, placement.workers)
                 order = tf.concat(groups, axis=0)
                 places = tf.scatter_nd(order[:, tf.newaxis], numbers, tf.shape(keys, tf.int64))
                 keys, positions = tf.gather(keys, order), tf.gather(places, positions)
@@ -217,7 +217,7 @@ class PortableKernels(Kernels):
     def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
         found, vectors, counts = [], [], asked.counts[:, 0]
         for shard, received in zip(asked.shards, buffers.by_table(asked.keys, counts), strict=True):
-            several = shard.spec.placement.owners > 1
+            several = shard.spec.placement.workers > 1
             keys, positions = tf.unique(received, out_idx=tf.int64) if several else (received, None)
             found.append(_Found(keys, shard.find(keys), positions))
             distinct = shard.gather(keys, found[-1].rows)

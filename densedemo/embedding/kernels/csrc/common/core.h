@@ -54,10 +54,12 @@ struct Call {
 struct TableSpec {
   int64_t width, workers;
   Placement placement;
-  int64_t owner;  // of this shard; or, to route keys, the worker that answers for a table in one piece
+  int64_t first_owner,
+      owners;  // the consecutive workers that divide the table; for a replicated one, the asking worker
   int64_t lowest_key, highest_key;  // of the whole table
   int64_t vector_bytes;             // what a vector and its gradient take on the wire; 0 if owners must not pool
   // The rest describes one worker's shard, and is not needed to route keys.
+  int64_t worker;
   int64_t first_key;   // at which a fixed shard's first row starts
   int64_t fixed_rows;  // -1 if it grows
   int64_t max_rows;    // if it grows

@@ -40,7 +40,7 @@ inline void RequireMatrix(const Shard& shard, int64_t matrix, int64_t width) {
 
 Status dd_create(const Call* call, const TableSpec* spec, Shard** shard) {
   return Guarded(call, [&](Executor& executor) {
-    Require(spec->width > 0 && spec->width < INT32_MAX / 2 && spec->workers > 0, "a table's width is out of range");
+    Require(spec->width > 0 && spec->width < INT32_MAX / 2 && spec->owners > 0, "a table's width is out of range");
     if (spec->fixed_rows > INT64_MAX / 16 / spec->width) throw Error(Status::kOutOfMemory, "the table is too large");
     TableSpec capped = *spec;
     capped.max_rows = std::min<int64_t>(spec->max_rows, INT32_MAX);  // the key indexes hold int32 rows

@@ -106,6 +106,7 @@ inline absl::Status PairDotsGradient(InferenceContext* c) { return Like(c, "grad
 #define DD_PLACEMENTS                  \
   Attr("workers: int >= 1")            \
       .Attr("placements: list(int)")   \
+      .Attr("first_owners: list(int)") \
       .Attr("owners: list(int)")       \
       .Attr("lowest_keys: list(int)")  \
       .Attr("highest_keys: list(int)") \

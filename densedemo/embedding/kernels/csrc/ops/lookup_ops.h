@@ -90,13 +90,14 @@ struct PlacingOp : LookupOp {
       for (int t = 0; t < tables(); ++t) specs[t].*member = std::decay_t<decltype(specs[t].*member)>(values[t]);
     };
     read("placements", &TableSpec::placement);
-    read("owners", &TableSpec::owner);
+    read("first_owners", &TableSpec::first_owner);
+    read("owners", &TableSpec::owners);
     read("lowest_keys", &TableSpec::lowest_key);
     read("highest_keys", &TableSpec::highest_key);
     read("vector_bytes", &TableSpec::vector_bytes);
     for (const TableSpec& spec : specs) {
-      OP_REQUIRES(ctx, uint64_t(spec.owner) < uint64_t(spec.workers),
-                  absl::InvalidArgumentError("a table's owner is no worker"));
+      OP_REQUIRES(ctx, spec.first_owner >= 0 && spec.owners > 0 && spec.first_owner + spec.owners <= spec.workers,
+                  absl::InvalidArgumentError("a table's owners are no workers"));
     }
   }
 

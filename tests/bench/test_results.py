@@ -69,6 +69,16 @@ def test_a_ratio_counts_the_work_that_was_done(of, over, batch_sizes, expected):
     assert (ratio.value, ratio.met) == (expected, expected > 2)
 
 
+def test_a_ratio_of_the_least_of_a_figure_is_above_1_for_the_smaller():
+    def result(name, rss):
+        return CaseResult(
+            *cases.expand({"name": name}), records=[record(1) | {"peak_rss_mb": [rss]}]
+        )
+
+    ratio = Ratio("r", {"name": "a"}, {}, 2, least="peak_rss_mb")
+    assert measure_ratio(ratio, [result("a", 8), result("b", 2), result("c", 4)]).value == 0.25
+
+
 def test_a_limit_on_a_figure_that_the_case_lacks_is_broken():
     (case,) = cases.expand({"name": "a", "runner": "run_tf", "min": {"auc": 0.5, "loss": 0.1}})
     problems = CaseResult(case, records=[record(1)]).broken_limits()

@@ -21,7 +21,16 @@ def load(here):
 
 
 def test_the_built_in_suites_load():
-    assert built_in_names() == ["dlrm", "embedding", "ncf", "quick", "scaling", "switches"]
+    assert {
+        "balance",
+        "dlrm",
+        "embedding",
+        "ncf",
+        "placement",
+        "quick",
+        "scaling",
+        "switches",
+    } <= set(built_in_names())
     assert all(load_suite(name).cases for name in built_in_names())
 
 

@@ -22,6 +22,7 @@ from tests.support import checkpoints, data
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "v1"
 DATA, CHECKPOINT = GOLDEN / "data.file", GOLDEN / "step-000000003"
+PLACED = GOLDEN.with_name("v2") / CHECKPOINT.name  # the same steps, hashed over three workers
 FLAGS = ["--model=dlrm", "--bottom_mlp=2", "--top_mlp=3,1", "--global_batch_size=4", "--steps=6"]
 FLAGS += ["--learning_rate=0.05", f"--data_filename={DATA}"]
 
@@ -110,9 +111,9 @@ def lying_data_file(place, value):
     return "lying.file"
 
 
-def lying_checkpoint(place, value):
-    shutil.copytree(CHECKPOINT, "lying", dirs_exist_ok=True)
-    manifest = checkpoints.manifest_of(CHECKPOINT)
+def lying_checkpoint(place, value, original=CHECKPOINT):
+    shutil.copytree(original, "lying", dirs_exist_ok=True)
+    manifest = checkpoints.manifest_of(original)
     del manifest["crc32"]
     with_value(manifest, place, value)
     Path("lying/checkpoint.json").write_bytes(with_checksum(manifest))
@@ -178,6 +179,22 @@ def test_a_wrong_field_of_a_manifest_is_named(here, place, value, named):
         Checkpoint.open(lying_checkpoint(place, value))
 
 
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("owners", [0, 3]),
+        ("owners", [1, 1]),
+        ("owners", [2, 0]),
+        ("owners", [0]),
+        ("placement", "whole"),
+        ("placement", "other"),
+    ],
+)
+def test_owners_that_do_not_fit_the_pieces_are_refused(here, field, value):
+    with pytest.raises(DamagedError, match=r"checkpoint\.json makes no sense"):
+        Checkpoint.open(lying_checkpoint(("tables", 0, field), value, PLACED))
+
+
 def test_names_that_are_not_unicode_open(here):
     """Python gives a byte of a file's name or a flag that is not UTF-8 as a lone surrogate."""
     name = "caf\udce9"
@@ -191,25 +208,26 @@ def test_names_that_are_not_unicode_open(here):
     assert manifest.notes["extra"] == {name: name}
 
 
-def test_the_headers_of_version_1_are_written_byte_for_byte():
-    assert Checkpoint.open(CHECKPOINT).manifest.encode() == (CHECKPOINT / MANIFEST).read_bytes()
+def test_headers_are_written_byte_for_byte_as_in_the_golden_files():
+    assert Checkpoint.open(PLACED).manifest.encode() == (PLACED / MANIFEST).read_bytes()
     assert DATA.read_bytes().startswith(open_data_file(str(DATA)).header.encode())
 
 
 def test_a_newer_version_is_named_and_never_passed_over(here, train):
     for step in (3, 4):
         shutil.copytree(CHECKPOINT, f"ckpt/step-{step:09d}")
-    Path("ckpt/step-000000004/checkpoint.json").write_bytes(with_checksum({"version": 2, "new": 1}))
-    with pytest.raises(DenseDemoError, match=r"format version 2.*Upgrade"):
+    Path("ckpt/step-000000004/checkpoint.json").write_bytes(with_checksum({"version": 3, "new": 1}))
+    with pytest.raises(DenseDemoError, match=r"format version 3.*Upgrade"):
         train(*FLAGS, "--checkpoint_dir=ckpt", "--resume")
 
 
-def test_the_files_of_version_1_open_whole(here, train):
+@pytest.mark.parametrize("saved", [CHECKPOINT, PLACED], ids=["version 1", "version 2"])
+def test_the_files_of_every_version_open_whole(here, train, saved):
     expected = json.loads((GOLDEN / "expected.json").read_text())
     assert read_data(DATA) == expected["samples"]
-    shutil.copytree(CHECKPOINT, "ckpt" / Path(CHECKPOINT.name))
+    shutil.copytree(saved, "ckpt" / Path(saved.name))
     record = train(*FLAGS, "--checkpoint_dir=ckpt", "--resume")
     np.testing.assert_allclose(record["losses"], expected["losses"][3:], rtol=1e-5)
-    train(*FLAGS, "--steps=0", "--init_from", CHECKPOINT, "--checkpoint_dir=copy")
-    checkpoints.assert_identical(checkpoints.newest("copy"), CHECKPOINT)
-    assert data.tool("inspect", DATA, CHECKPOINT) == 0
+    train(*FLAGS, "--steps=0", "--init_from", saved, "--checkpoint_dir=copy")
+    checkpoints.assert_identical(checkpoints.newest("copy"), saved)
+    assert data.tool("inspect", DATA, saved) == 0

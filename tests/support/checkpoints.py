@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
 
 def newest(folder):
     return max(Path(folder).glob("step-*"))
@@ -18,6 +20,19 @@ def steps_in(folder):
 
 def manifest_of(path):
     return json.loads((Path(path) / "checkpoint.json").read_text())
+
+
+def owners_of(keys, table, workers):
+    first, last = table.get("owners") or (0, workers - 1)
+    count, places = last + 1 - first, []
+    for key in keys.tolist():
+        x = key // count * GOLDEN
+        for shift, factor in ((32, MIX_1), (29, MIX_2)):
+            x = (x + 2**63) % 2**64 - 2**63
+            x = (x ^ x >> shift) * factor
+        turn = (x % 2**64 >> 32) * count >> 32
+        places.append(first + (key + turn * (table.get("placement") == "hashed")) % count)
+    return np.array(places)
 
 
 def contents(path):
@@ -33,7 +48,7 @@ def contents(path):
             for piece in part:
                 table, rows = manifest["tables"][piece["table"]], piece["rows"]
                 found = {"keys": np.fromfile(file, "<i8", rows)}
-                assert (found["keys"] % len(manifest["parts"]) == rank).all()
+                assert (owners_of(found["keys"], table, len(manifest["parts"])) == rank).all()
                 for name, width in {"values": table["width"], **table["state"]}.items():
                     found[name] = np.fromfile(file, "<f4", rows * width).reshape(rows, width)
                 assert zlib.crc32(b"".join(a.tobytes() for a in found.values())) == piece["crc32"]

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -40,9 +40,7 @@ class TableInfo:
     init_scale: int | float
     state: dict[str, Size]  # the widths of the matrices of optimizer state
     placement: Literal["rows", "hashed", "whole", "replicated"] = "rows"
-    owners: list[Size] | None = (
-        None  # the first and the last part that can have its rows; None for all
-    )
+    owners: list[Size] | None = None  # the first and last part with its rows; None for all
     planned: bool = False  # whether the planner chose the placement
 
     @property
@@ -101,7 +99,7 @@ class Manifest:
         return sizes
 
     def encode(self) -> bytes:
-        return with_checksum({"version": VERSION} | asdict(self))
+        return with_checksum({"version": VERSION} | asdict(replace(self, version=VERSION)))
 
 
 def part_name(rank: int) -> str:

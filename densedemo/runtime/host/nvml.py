@@ -21,16 +21,13 @@ class Gpu(NamedTuple):
 def gpus() -> list[Gpu]:
     """Those that this process has access to, in the order of the bus. Empty without a driver."""
     with suppress(pynvml.NVMLError), _initialised():
-        count = pynvml.nvmlDeviceGetCount()
-        handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
         return [
             Gpu(
                 _ask(pynvml.nvmlDeviceGetUUID, handle),
                 _ask(lambda gpu: pynvml.nvmlDeviceGetPciInfo(gpu).busId, handle),
                 _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
             )
-            for handle in handles
-            if handle is not None
+            for handle in _handles()
         ]
     return []
 
@@ -38,8 +35,7 @@ def gpus() -> list[Gpu]:
 def least_memory_bytes() -> int:
     """Of any GPU; 0 if the driver does not say."""
     with suppress(pynvml.NVMLError), _initialised():
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return min((pynvml.nvmlDeviceGetMemoryInfo(gpu).total for gpu in handles), default=0)
+        return min((pynvml.nvmlDeviceGetMemoryInfo(gpu).total for gpu in _handles()), default=0)
     return 0
 
 
@@ -57,6 +53,12 @@ def _initialised() -> Iterator[None]:
         yield
     finally:
         pynvml.nvmlShutdown()
+
+
+def _handles() -> list[Any]:
+    count = pynvml.nvmlDeviceGetCount()
+    handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    return [handle for handle in handles if handle is not None]
 
 
 def _ask(query: Callable[[Any], Any], argument: Any) -> Any:

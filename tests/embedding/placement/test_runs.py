@@ -12,7 +12,7 @@ from tests.support.processes import launcher, run, run_runner
 from tests.support.tiers import case
 
 BAGS = [
-    "--table_sizes=9000,3,9000,9000,40000",
+    "--table_sizes=9000,2,9000,9000,40000",
     "--bag_sizes=6,1,6,6,2",
     "--distribution=scattered_zipf",
 ]
@@ -128,7 +128,8 @@ def test_a_forecast_follows_the_links_and_is_plotted(here, bags, planned):
 
 
 def test_what_cannot_be_placed_is_refused(bags, refused, cluster):
-    assert "by rows" in refused("plan", *MODEL, "--runner=run_tf", "--placement=hashed")
+    stock = ["--runner=run_tf", "--optimizer=sgd", "--placement=hashed"]
+    assert "by rows" in refused("plan", *MODEL[:-1], *stock)
     growing = ["--max_vocabulary_size_per_gpu=99", "--placement=replicated"]
     assert "only a fixed table can be replicated" in refused("plan", *MODEL, *growing)
     assert "must end in .svg" in refused("plan", *MODEL, "--forecast=plot.png")

@@ -24,6 +24,10 @@ int nvmlDeviceGetPciInfo_v3(int* gpu, PciInfo* info) {
   strcpy(info->bus_id, "00000000:0A:00.0");
   return *gpu == 2 ? NOT_SUPPORTED : SUCCESS;
 }
+int nvmlDeviceGetMemoryInfo(int* gpu, unsigned long long* total) {
+  *total = (40ull - 8 * *gpu) << 30;
+  return SUCCESS;
+}
 int nvmlDeviceGetCudaComputeCapability(int* gpu, int* major, int* minor) {
   *major = 8, *minor = 3 * *gpu;
   return SUCCESS;

@@ -12,7 +12,7 @@ from tests.support import processes
 ASK = """
 import json
 from densedemo.runtime.host import nvml
-print(json.dumps([nvml.gpus(), nvml.driver_version()]))
+print(json.dumps([nvml.gpus(), nvml.driver_version(), nvml.least_memory_bytes() / 2**30]))
 """
 
 
@@ -23,11 +23,11 @@ def driver(tmp_path_factory):
 
 def test_a_forbidden_gpu_is_left_out_and_one_with_a_fact_missing_is_not(driver):
     gpus = [["GPU-0", "00000000:0A:00.0", [8, 0]], ["GPU-2", None, [8, 6]]]
-    assert json.loads(processes.python("-c", ASK, **driver).stdout) == [gpus, "580.1"]
+    assert json.loads(processes.python("-c", ASK, **driver).stdout) == [gpus, "580.1", 24]
 
 
 def test_without_a_loaded_driver_there_are_no_gpus(driver):
-    assert json.loads(processes.python("-c", ASK, NO_DRIVER="1", **driver).stdout) == [[], ""]
+    assert json.loads(processes.python("-c", ASK, NO_DRIVER="1", **driver).stdout) == [[], "", 0]
 
 
 def test_a_worker_goes_to_its_gpus_node(here, monkeypatch):

@@ -9,14 +9,29 @@ from densedemo.embedding.optimizer import Optimizer as Optimizer
 from densedemo.embedding.table import Packed as Packed
 from densedemo.embedding.table import Table as Table
 from densedemo.errors import DenseDemoError as DenseDemoError
+from densedemo.layers.collectives import all_gather as all_gather
 from densedemo.layers.interaction import PairwiseDots as PairwiseDots
+from densedemo.layers.next_item import NextItemLoss as NextItemLoss
+from densedemo.layers.next_item import SampledItems as SampledItems
+from densedemo.layers.normalization import Dice as Dice
+from densedemo.layers.normalization import SyncBatchNormalization as SyncBatchNormalization
+from densedemo.layers.recurrent import SequenceGRU as SequenceGRU
+from densedemo.layers.retrieval import InBatchSoftmax as InBatchSoftmax
+from densedemo.layers.retrieval import RetrievalLoss as RetrievalLoss
+from densedemo.layers.sequences import JoinSequences as JoinSequences
+from densedemo.layers.sequences import SequenceSum as SequenceSum
+from densedemo.layers.sequences import TargetAttention as TargetAttention
+from densedemo.layers.towers import mlp as mlp
 from densedemo.models.spec import ModelSpec as ModelSpec
+from densedemo.serving.api import export as export
 from densedemo.startup import init as init
-from densedemo.training.callback import CheckpointCallback as CheckpointCallback
+from densedemo.training.callbacks.checkpoint import CheckpointCallback as CheckpointCallback
+from densedemo.training.callbacks.metrics import MetricsCallback as MetricsCallback
 from densedemo.training.inputs.batches import same_length as same_length
 from densedemo.training.inputs.reader import Reader as Reader
-from densedemo.training.metrics import AUC as AUC
+from densedemo.training.metrics.auc import AUC as AUC
 from densedemo.training.sizing.placing import place_tables as place_tables
 from densedemo.training.trainer import Trainer as Trainer
+from densedemo.training.warm_start import warm_start as warm_start
 
 __version__: str

@@ -87,6 +87,7 @@ def number(kind: type, accepts: Callable[[Any], bool], wanted: str) -> Callable[
 positive_int = number(int, lambda n: 0 < n < 2**63, "a whole number above 0")
 natural = number(int, lambda n: 0 <= n < 2**63, "a whole number, 0 or more")
 positive_float = number(float, lambda x: x > 0, "a number above 0")
+not_negative = number(float, lambda x: x >= 0, "a number, 0 or more")
 fraction = number(float, lambda x: 0 <= x < 1, "at least 0 and below 1")
 
 

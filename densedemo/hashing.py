@@ -41,12 +41,23 @@ def random_bits(counters: Any, stream: int) -> Any:
     return mix(counters * np.uint64(GOLDEN) + np.uint64(stream))
 
 
-def initial_values(keys: np.ndarray, width: int, stream: int, scale: float) -> np.ndarray:
-    """The float32 rows that keys start with, uniform in ±scale. All kernels match it."""
+def initial_unit(scale: float, normal: bool) -> float:
+    """The step between the values that a row can start with."""
+    return scale * 3**0.5 / 2**16 if normal else scale / 2**23
+
+
+def initial_values(
+    keys: np.ndarray, width: int, stream: int, scale: float, normal: bool = False
+) -> np.ndarray:
+    """The float32 rows that keys start with: uniform in ±scale, or with that standard deviation.
+
+    The bell is a sum of four uniform numbers, which all kernels can match bit for bit.
+    """
     rows = random_bits(keys.astype(np.int64).view(np.uint64), stream)
     columns = np.arange(1, width + 1, dtype=np.uint64) * np.uint64(GOLDEN)
-    top_24_bits = mix(rows[:, None] + columns).view(np.int64) >> 40
-    return top_24_bits.astype(np.float32) * np.float32(scale / 2**23)
+    bits = mix(rows[:, None] + columns).view(np.int64)
+    units = sum(bits >> i & 0xFFFF for i in range(0, 64, 16)) - 2 * 0xFFFF if normal else bits >> 40
+    return np.asarray(units, np.float32) * np.float32(initial_unit(scale, normal))
 
 
 def permute(indices: np.ndarray, sizes: np.ndarray | int, streams: np.ndarray | int) -> np.ndarray:

@@ -24,6 +24,8 @@ class Limit:
 WIDTH = Limit(2**16, "values in a vector")
 UNITS = Limit(2**20, "units in a layer")
 LAYERS = Limit(800, "layers")  # Keras walks a model by recursion, which ends near 1,000
+CROSSES = Limit(100, "cross layers")
+EXPERTS = Limit(2**8, "experts")
 TABLES = Limit(2**11, "tables")
 
 SLOTS = Limit(2**16, "slots")

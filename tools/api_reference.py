@@ -19,7 +19,7 @@ import densedemo
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/api.md"
 # The classes that these functions return are public, although nobody imports them.
-RETURNING_A_CLASS = ("init", "restore")
+RETURNING_A_CLASS = ("init", "restore", "warm_start")
 INTERNAL = {
     "Optimizer": {
         "prepare",
@@ -30,9 +30,25 @@ INTERNAL = {
     },
     "StopSignals": {"poll", "end_with_caller"},
     "Table": {"fixed_keys", "valid_keys"},
+    **{
+        name: {"ragged", "build"}
+        for name in (
+            "JoinSequences",
+            "NextItemLoss",
+            "SampledItems",
+            "SequenceGRU",
+            "SequenceSum",
+            "TargetAttention",
+        )
+    },
 }
 # Types that only the source names, as a user would write them.
-ALIASES = {"DataSource": "Reader", "Paths": "str | os.PathLike[str] | list"}
+ALIASES = {
+    "DataSource": "Reader",
+    "Paths": "str | os.PathLike[str] | list",
+    "BatchSource": "Reader",
+    "Wanted": "list | dict | None",
+}
 LINE_LENGTH = 100
 INTRODUCTION = """\
 # API reference

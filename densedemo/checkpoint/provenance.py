@@ -9,7 +9,7 @@ import numpy as np
 
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.reader import Batches
-from densedemo.data.schema import Schema, with_common_key_versions
+from densedemo.data.schema import Schema, check_has_features, with_common_key_versions
 from densedemo.errors import DenseDemoError
 
 
@@ -64,8 +64,19 @@ def check_same_keys(checkpoint: Checkpoint, schema: Schema, ids: str | None, nam
     """Refuses data whose keys and floats stand for other things than those trained on."""
     saved = checkpoint.manifest.notes.get("data")
     if not saved:
-        return
+        return None
     trained = Schema.from_json(saved["schema"])
+    if trained.description and schema.description:
+        return check_has_features(
+            schema.description, name, trained.description, str(checkpoint.path)
+        )
+    if trained.description or schema.description:
+        ways = [("by place", "by name")[bool(each.description)] for each in (schema, trained)]
+        raise DenseDemoError(
+            f"the features of {name} go {ways[0]}, and those of {checkpoint.path} {ways[1]}, "
+            "which gives other keys. Convert it with the flags of the training data"
+            f"{'; --by_name or --no_labels can stand in for the labels' * bool(trained.description)}."
+        )
     by_number = any(column.isdecimal() for s in (trained, schema) for column in _columns(s))
     meanings = [_Meaning.of(each, with_names=not by_number) for each in (trained, schema)]
     if meanings[0] != meanings[1]:
@@ -79,6 +90,7 @@ def check_same_keys(checkpoint: Checkpoint, schema: Schema, ids: str | None, nam
             f"{name} numbers other users or items than {saved['name']}, on which {checkpoint.path} "
             "was trained. `densedemo export` gives a model that takes the raw ids."
         )
+    return None
 
 
 def _columns(schema: Schema) -> list[str]:

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,8 @@ from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import watchdog
 
 _BUILD_IT_ALIKE = (
-    "Use the model and optimizer that it was trained with; `densedemo inspect` shows them."
+    "Use the model and optimizer that it was trained with; `densedemo inspect` shows them. To take "
+    "what fits into a changed model, use --warm_start or densedemo.warm_start."
 )
 
 
@@ -119,7 +120,7 @@ def read(
             engine.reseed(tables[name], initializer)
         for table in tables.values():
             engine.clear(table)
-        for number, keys, matrices in _own_rows(engine, checkpoint, tables):
+        for number, keys, matrices in own_rows(engine, checkpoint, tables):
             table = tables[manifest.tables[number].name]
             engine.write(table, keys, *(matrices if optimizer else matrices[:1]))
             watchdog.progressed()
@@ -147,12 +148,14 @@ def _placement_of(info: TableInfo, manifest: Manifest) -> Placement:
     return placement_named(info.placement, len(manifest.parts), owners)
 
 
-def _own_rows(
+def own_rows(
     engine: Engine, checkpoint: Checkpoint, tables: Mapping[str, Table]
 ) -> Iterator[parts.TableRows]:
     """Only the pieces that can have rows for this process."""
     wanted: dict[int, set[int]] = defaultdict(set)
     for number, info in enumerate(checkpoint.manifest.tables):
+        if info.name not in tables:
+            continue
         saved = _placement_of(info, checkpoint.manifest)
         for part in engine.placements[tables[info.name]].parts_to_read(engine.local_owners, saved):
             wanted[part].add(number)
@@ -191,15 +194,22 @@ def check_fits(
     for number, info in enumerate(manifest.tables):
         table = tables[info.name]
         own = _info(engine, table, engine.state_of(table) if optimizer else info.state)
-        keys = [k for p in manifest.pieces_of(number) for k in (p.smallest_key, p.largest_key)]
-        has_room = not table.rows or all(key in table.fixed_keys for key in keys)
         same = (own.rows, own.first_key) == (info.rows, info.first_key)
-        if own.width != info.width or not (same if same_rows else has_room):
+        if own.width != info.width or not (
+            same if same_rows else has_room(table, manifest, number)
+        ):
             raise differs(f"table {info.name!r}", _shape(info), _shape(own))
+        if own.initializer != info.initializer:
+            raise differs(
+                f"the initializer of table {info.name!r}", info.initializer, own.initializer
+            )
         if optimizer and own.state != info.state:
+            rules = manifest.optimizer, optimizer.rule.name
             states = [
-                f"{rule}'s ({', '.join(i.state) or 'none'})"
-                for rule, i in ((manifest.optimizer, info), (optimizer.rule.name, own))
+                ", ".join(i.state) or "none"
+                if table.optimizer or rules[0] == rules[1]
+                else f"{rule}'s ({', '.join(i.state) or 'none'})"
+                for rule, i in zip(rules, (info, own), strict=True)
             ]
             raise differs(f"the optimizer state of table {info.name!r}", *states)
     for group, variables in _groups(model, optimizer).items():
@@ -221,21 +231,28 @@ def check_fits(
                 raise differs("an array", *shown)
 
 
+def has_room(table: Table, manifest: Manifest, number: int) -> bool:
+    """Whether it takes all keys of the saved table with this number."""
+    keys = [k for p in manifest.pieces_of(number) for k in (p.smallest_key, p.largest_key)]
+    return not table.rows or all(key in table.fixed_keys for key in keys)
+
+
 def initializers_in(manifest: Manifest) -> dict[str, Initializer]:
     """What the keys without a row read when the checkpoint was saved, by table."""
     streams = manifest.notes.get("streams", {})
-    return {
-        info.name: Initializer(streams[info.name], info.init_scale)
-        if info.name in streams
-        else Initializer.of(manifest.seed, info.name, info.init_scale)
-        for info in manifest.tables
+    seeded = {
+        t.name: Initializer.of(manifest.seed, t.name, t.init_scale, t.initializer == "normal")
+        for t in manifest.tables
     }
+    return {name: replace(i, stream=streams.get(name, i.stream)) for name, i in seeded.items()}
 
 
 def _streams(engine: Engine, tables: list[Table]) -> dict[str, Any]:
     """The note on tables whose initial values came with an earlier restore, and not from the seed."""
     own = {table.name: engine.initializer_of(table) for table in tables}
-    streams = {n: i.stream for n, i in own.items() if i != Initializer.of(engine.seed, n, i.scale)}
+    streams = {
+        n: i.stream for n, i in own.items() if i.stream != Initializer.of(engine.seed, n, 0).stream
+    }
     return {"streams": streams} if streams else {}
 
 
@@ -277,8 +294,8 @@ def _info(engine: Engine, table: Table, state: dict[str, int]) -> TableInfo:
         if len(placement.owners) < placement.workers
         else None
     )
-    placed: Any = placement.name, owners, engine.placements.was_planned(table)
-    return TableInfo(table.name, table.width, table.rows, table.first_key, scale, state, *placed)
+    rest: Any = placement.name, owners, engine.placements.was_planned(table), table.initializer
+    return TableInfo(table.name, table.width, table.rows, table.first_key, scale, state, *rest)
 
 
 def _shape(info: TableInfo) -> str:

@@ -2,18 +2,33 @@
 
 import argparse
 import io
+import os
 import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-from densedemo import console
-from densedemo.data.convert import criteo, movielens, rating_columns, spelling, table
-from densedemo.data.convert.conversion import Options
+from densedemo import console, limits
+from densedemo.data.convert import criteo, spelling, table
+from densedemo.data.convert.columns import has_column
+from densedemo.data.convert.conversion import Options, open_source
+from densedemo.data.convert.layout import Hints
+from densedemo.data.described import conversion, din
+from densedemo.data.described.recipe import Recipe, read_recipe
+from densedemo.data.header import Header
+from densedemo.data.paths import expand
+from densedemo.data.ratings import histories, movielens, rating_columns
+from densedemo.errors import DenseDemoError
 
 _FORMATS = {
     "criteo": "Criteo click logs: a label, 13 counts and 26 hexadecimal ids a row.",
     "movielens": "MovieLens ratings, or any log of (user, item, rating, time), for the ncf model.",
-    "table": "Any CSV, Parquet or ORC table, with its columns named by flags.",
+    "table": "Any CSV, Parquet or ORC table, with its columns named by flags or in a TOML file.",
+    "din": "The text files of DIN's and DIEN's authors; or a log of events, made into such samples.",
 }
 _ANSWERS = {"auto": None, "yes": True, "no": False}
+_EVENT_ROLES = ("user", "item", "time", "category")
+_EVENT_HISTORY = 50
 _COLUMNS_HELP = "COLS is names in any letter case, or numbers from 1 such as 2,5-9."
 
 
@@ -27,10 +42,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--output", required=True, metavar="FILE", help="the data file to write")
         add("--skip_bad_rows", action="store_true", help="count bad rows instead of stopping")
         add("--encoding", type=_encoding, help="of text, such as cp1250 (default: found out)")
+        add(
+            "--where",
+            action="append",
+            default=[],
+            metavar="TEST",
+            help='take only the rows that pass, such as "date<=20220504"',
+        )
     parser.set_defaults(id_column=None, buckets_per_slot=None)  # movielens has no such flags
     _add_criteo_arguments(formats.choices["criteo"])
     _add_movielens_arguments(formats.choices["movielens"])
     _add_table_arguments(formats.choices["table"])
+    _add_name_arguments(formats.choices["table"])
+    _add_din_arguments(formats.choices["din"])
 
 
 def _add_criteo_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +83,9 @@ def _add_movielens_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_table_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     parser.epilog = _COLUMNS_HELP
-    _add_column(parser, "--label", "0 or 1, true or false; leave it out for unlabelled rows")
+    _add_column(
+        parser, "--label", "0 or 1, true or false; several as a,b,c; none for unlabelled rows"
+    )
     _add_columns(parser, "--categorical", "one id or string each")
     _add_columns(parser, "--numeric", "numbers; a blank counts as 0")
     _add_columns(parser, "--multi_valued", "lists of ids or strings")
@@ -82,6 +108,54 @@ def _add_table_arguments(parser: argparse.ArgumentParser) -> None:
     _add_id_arguments(parser)
 
 
+def _add_name_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "Named features",
+        "With any of these, or several labels, features go by name and not by place.",
+    )
+    add = group.add_argument
+    add(
+        "--features",
+        action=console.Once,
+        metavar="TOML",
+        help="a file with any of the column flags",
+    )
+    add("--by_name", action="store_true", help="where no other flag asks for it")
+    _add_columns(group, "--real_label", "labels that are any number")
+    add("--no_labels", action="store_true", help="leave out the labels, weight and group")
+    add(
+        "--share",
+        action="append",
+        default=[],
+        metavar="COL,COL",
+        help="columns whose ids are the same things; their table has the name of the first",
+    )
+    _add_column(group, "--group", "the user, for per-user metrics")
+    _add_settings(group, "--max_length", "COL=N", "keep a list's newest N items")
+    _add_columns(group, "--newest_first", "lists that are written in that order")
+    _add_columns(group, "--log", "numbers to store as sign(x) log(1 + |x|)")
+    _add_settings(group, "--edges", "COL=X,X", "look up a number's bucket between these edges")
+
+
+def _add_din_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--max_length",
+        type=console.up_to(limits.NNZ),
+        metavar="N",
+        help=f"keep a history's newest N items (default: all, or {_EVENT_HISTORY} of a log of events)",
+    )
+    add("--events", action="store_true", help="the input is a log of (user, item, time)")
+    add("--eval_output", metavar="FILE", help="with --events: for each user's last event")
+    for role in _EVENT_ROLES:
+        _add_column(parser, f"--{role}", f"with --events: the {role}'s column")
+    _add_id_arguments(parser)
+
+
+def _add_settings(parser: Any, flag: str, form: str, holds: str) -> None:
+    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=form, help=holds)
+
+
 def _add_id_arguments(parser: argparse.ArgumentParser) -> None:
     _add_column(
         parser, "--id_column", "a column, by name or number, for `predict` to carry through"
@@ -94,11 +168,11 @@ def _add_id_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_column(parser: argparse.ArgumentParser, flag: str, holds: str) -> None:
+def _add_column(parser: Any, flag: str, holds: str) -> None:
     parser.add_argument(flag, action=console.Once, type=str.strip, metavar="COL", help=holds)
 
 
-def _add_columns(parser: argparse.ArgumentParser, flag: str, holds: str) -> None:
+def _add_columns(parser: Any, flag: str, holds: str) -> None:
     parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLS", help=holds)
 
 
@@ -120,6 +194,7 @@ def run(args: argparse.Namespace) -> None:
         args.id_column,
         args.buckets_per_slot,
         args.encoding,
+        args.where,
     )
     if args.format == "criteo":
         columns = {
@@ -131,6 +206,13 @@ def run(args: argparse.Namespace) -> None:
     elif args.format == "movielens":
         stated = {role: name for role in rating_columns.ROLES if (name := getattr(args, role))}
         file = movielens.convert(options, stated)
+    elif args.format == "din":
+        file = _convert_din(args, options)
+    elif recipe := _recipe_from(args):
+        if args.key_version != spelling.NEWEST:
+            raise DenseDemoError("--key_version 1 is for features that go by place. Leave it out.")
+        hints = Hints(header=_ANSWERS[args.header], blank_rows=args.keep_blank_rows)
+        file = conversion.convert(replace(options, buckets=None), recipe, hints)
     else:
         columns = {
             "label": [args.label] if args.label else [],
@@ -148,6 +230,71 @@ def run(args: argparse.Namespace) -> None:
             args.keep_blank_rows,
         )
     console.info(f"Wrote {file.samples:,} samples ({file.schema.describe()}) to {args.output}")
+
+
+def _convert_din(args: argparse.Namespace, options: Options) -> Header:
+    stated = {role: name for role in _EVENT_ROLES if (name := getattr(args, role))}
+    if not args.events:
+        for flag in [*stated, *["eval_output"] * bool(args.eval_output)]:
+            raise DenseDemoError(
+                f"--{flag} is for a log of events. Pass --events, or leave it out."
+            )
+        return din.convert(options, args.max_length)
+    if args.id_column:
+        raise DenseDemoError("samples made from events have no id. Leave out --id_column.")
+    if args.eval_output and os.path.realpath(args.eval_output) == os.path.realpath(args.output):
+        raise DenseDemoError("--eval_output and --output name the same file. Give two.")
+    return histories.convert(options, stated, args.max_length or _EVENT_HISTORY, args.eval_output)
+
+
+def _recipe_from(args: argparse.Namespace) -> Recipe | None:
+    """None if the flags are those of features that go by place."""
+    labels = _labels_in(args)
+    by_name = {
+        "real_label": _column_names(args.real_label),
+        "share": [_column_names([columns]) for columns in args.share],
+        "group": args.group,
+        "max_length": _settings("max_length", args.max_length, console.positive_int),
+        "newest_first": _column_names(args.newest_first),
+        "log": _column_names(args.log),
+        "edges": _settings("edges", args.edges, lambda text: list(map(float, text.split(",")))),
+    }
+    if not (
+        any(by_name.values()) or len(labels) > 1 or args.features or args.by_name or args.no_labels
+    ):
+        return None
+    fields = {
+        role: _column_names(getattr(args, role))
+        for role in ("categorical", "multi_valued", "numeric")
+    }
+    for name in ("where", "weight", "id_column", "list_separator", "buckets_per_slot"):
+        fields[name] = getattr(args, name)
+    recipe = read_recipe(args.features or {}).joined_with(
+        read_recipe({"label": labels} | by_name | fields)
+    )
+    return recipe.without_labels() if args.no_labels else recipe
+
+
+def _labels_in(args: argparse.Namespace) -> list[str]:
+    """One column may have a comma in its name."""
+    labels = _column_names([args.label or ""])
+    if len(labels) > 1:
+        hints = Hints(names=(args.label.lower(),), header=_ANSWERS[args.header])
+        if has_column(open_source(expand(args.inputs)[0], hints, args.encoding), args.label):
+            return [args.label]
+    return labels
+
+
+def _settings(flag: str, words: list[str], parse: Callable[[str], Any]) -> dict[str, Any]:
+    settings = {}
+    for word in words:
+        column, _, value = word.rpartition("=")
+        try:
+            settings[column.strip()] = parse(value if column else "")
+        except (ValueError, argparse.ArgumentTypeError):
+            example = "history=50" if flag == "max_length" else "price=1,5,20"
+            raise DenseDemoError(f"--{flag} takes the form {example}, not {word!r}.") from None
+    return settings
 
 
 def _column_names(words: list[str]) -> list[str]:

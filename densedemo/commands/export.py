@@ -23,11 +23,16 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--logits",
+        action="store_true",
+        help="a model from densedemo.save gives logits: add probabilities",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     checkpoint = Checkpoint.open(folder.newest(local_path(args.checkpoint)))
-    tensors = export(checkpoint, args.model, args.output)
+    tensors = export(checkpoint, args.model, args.logits, args.output)
     console.info(f"Exported {checkpoint.path} to {args.output}")
     for title, named in tensors.items():
         console.info(

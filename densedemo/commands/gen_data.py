@@ -10,6 +10,7 @@ from densedemo import console, limits
 from densedemo.data.generate import Generator, array_module
 from densedemo.data.reader import DEFAULT_BATCH_SIZE
 from densedemo.data.schema import Schema
+from densedemo.data.synthetic import history_schema
 from densedemo.data.writer import write_samples
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_room, claimed, staged
@@ -35,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=console.positive_ints,
         metavar="N,N,...",
         help="with --table_sizes: write a list of so many keys for each table, in place of its slot",
+    )
+    add(
+        "--history_length",
+        type=up_to(limits.NNZ),
+        metavar="N",
+        help="with --table_sizes USERS,ITEMS,CATEGORIES: write DIN's samples, with histories of 1 to N",
     )
     add("--key_step", type=positive, default=1, help="make every key a multiple of this")
     add(
@@ -64,7 +71,8 @@ def run(args: argparse.Namespace) -> None:
         np.dtype(t).itemsize * math.prod(shape) for t, shape in schema.columns().values()
     )
     sample_bytes += (
-        np.dtype(schema.key_type).itemsize * sum(args.bag_sizes or ()) + 8 * schema.lists
+        np.dtype(schema.key_type).itemsize * sum(schema.source.get("bag_sizes", ()))
+        + 8 * schema.lists
     )
     check_room(args.filename, samples * sample_bytes, "Lower --iter_num or --global_batch_size")
     generator = Generator(
@@ -107,6 +115,17 @@ def _schema(args: argparse.Namespace) -> Schema:
         "global_batch_size": args.global_batch_size,
     }
     source |= {"key_step": args.key_step} if args.key_step > 1 else {}
+    if args.history_length:
+        if (
+            len(args.table_sizes or ()) != 3
+            or args.bag_sizes
+            or args.num_floats
+            or args.nnz_per_slot
+        ):
+            raise DenseDemoError(
+                "--history_length needs --table_sizes USERS,ITEMS,CATEGORIES, and no other shape."
+            )
+        return history_schema(sizes, args.history_length, source)
     floats = floats if args.num_floats is None else args.num_floats
     schema = Schema(len(sizes), args.nnz_per_slot or nnz, floats=floats, source=source)
     if bags := args.bag_sizes:

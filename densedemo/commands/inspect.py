@@ -67,6 +67,8 @@ def _file_lines(file: DataFile, facts: dict[str, Any]) -> _Lines:
     yield "format", f"{file.format}, {facts['bytes']:,} bytes"
     yield "samples", f"{file.samples:,}"
     yield "columns", schema.describe()
+    for name, meaning in schema.description.meanings().items() if schema.description else ():
+        yield "feature", f"{name}: {meaning}"
     yield "key type", schema.key_type
     yield "key ranges", " ".join(ranges) or "not stated"
     yield "source", json.dumps(schema.source, ensure_ascii=False)
@@ -78,6 +80,7 @@ def _file_lines(file: DataFile, facts: dict[str, Any]) -> _Lines:
         yield "keys seen", f"{facts['smallest_key']} to {facts['largest_key']}"
     if facts.get("positives") is not None and file.samples:
         yield "positives", f"{facts['positives']:,} ({facts['positives'] / file.samples:.2%})"
+    yield "labels", ", ".join(f"{n}: mean {m:.4g}" for n, m in facts.get("label_means", {}).items())
     if "positives" in facts and isinstance(file, MappedFile):  # it was scanned
         yield "checksums", f"all {file.header.blocks:,} blocks are sound"
 

@@ -5,9 +5,10 @@ from contextlib import ExitStack, nullcontext
 
 from densedemo import console, limits, startup
 from densedemo.commands.export import add_checkpoint_arguments
-from densedemo.data.datafile import open_data_file
+from densedemo.data.datafile import is_data_file, open_data_file
 from densedemo.data.paths import expand
 from densedemo.embedding.kernels import KERNEL_CHOICES
+from densedemo.errors import DenseDemoError
 from densedemo.files import claimed, local_path
 from densedemo.runtime import exits, watchdog
 from densedemo.runtime.launch import Launch
@@ -25,9 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action=console.LastList,
         metavar="FILE",
-        help="files or globs, in order",
+        help="files or globs, in order; for a model of named features, also logs as they are",
     )
     add("--output", required=True, metavar="FILE", help="ending in .csv or .parquet")
+    add("--where", action="append", default=[], metavar="TEST", help="the rows of logs to score")
+    add("--id_column", action=console.Once, metavar="COL", help="a column of logs to carry through")
+    add("--item_vectors", action="store_true", help="of a two-tower model: each item's, not scores")
     add("--batch_size", type=console.positive_int, default=8192, help="on all workers together")
     add("--device", choices=["auto", "cpu", "gpu"], default="auto", help="auto takes GPUs, if any")
     add("--table_device", choices=["auto", "cpu"], default="auto", help="cpu: in host memory")
@@ -38,6 +42,8 @@ def run(args: argparse.Namespace) -> None:
     several = Launch.detect().size > 1
     with exits.ending_the_job() if several else nullcontext(), ExitStack() as stack:
         check_name(local_path(args.output))
+        if args.item_vectors and not args.output.lower().endswith(".parquet"):
+            raise DenseDemoError(f"vectors go into Parquet, so {args.output} must end in .parquet.")
         _check_batch_size(args.batch_size, args.data_filename)
         if several:
             watchdog.start(DEFAULT_TIMEOUT, "predicting", watchdog.Pace.LONG)
@@ -45,23 +51,29 @@ def run(args: argparse.Namespace) -> None:
             device=args.device, table_device=args.table_device, kernels=args.kernels
         )
         context = startup.start(settings)
-        from densedemo.serving.scoring import score  # imports TensorFlow, set up by now
+        from densedemo.serving.scored_files import ScoredFiles  # imports TensorFlow, set up by now
+        from densedemo.serving.scoring import score
 
         context.comm.on_first(lambda: stack.enter_context(claimed(args.output)))
         samples, path = score(
             context.engine,
             args.checkpoint,
             args.model,
-            args.data_filename,
+            ScoredFiles(args.data_filename, args.where, args.id_column),
             args.output,
             args.batch_size,
+            args.item_vectors,
         )
         if context.is_first:
-            console.info(f"Wrote {samples:,} predictions of {path} to {args.output}")
+            what = "item vectors" if args.item_vectors else "predictions"
+            console.info(f"Wrote {samples:,} {what} of {path} to {args.output}")
 
 
 def _check_batch_size(batch_size: int, files: list[str]) -> None:
     """A batch ends with its file, so any size will do for small files."""
     if batch_size > limits.BATCH.most:
-        largest = max(open_data_file(path).samples for path in expand(files))
+        largest = max(
+            open_data_file(path).samples if is_data_file(path) else batch_size
+            for path in expand(files)
+        )
         limits.BATCH.check(min(batch_size, largest), "--batch_size")

@@ -6,6 +6,7 @@ import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
@@ -14,7 +15,6 @@ from densedemo.data import pickled
 from densedemo.data.header import (
     BLOCK_BYTES,
     MAGIC,
-    VERSION,
     ArrayInfo,
     ShardInfo,
     damaged,
@@ -52,20 +52,30 @@ class DataFile(ABC):
 
     def scan(self, progress: Callable[[int], object]) -> dict[str, Any]:
         """Reads the whole file, which checks it, and returns statistics of its keys and labels."""
-        extremes, positives = [], 0
+        extremes, named = [], self.schema.description
+        sums = np.zeros(len(named.labels) if named else 1)
         for chunk in self.chunks(0, self.samples):
             for keys in (chunk["keys"], *(chunk[name].keys for name in self.schema.list_names)):
                 extremes += [int(keys.min()), int(keys.max())] if keys.size else []
-            positives += int(np.count_nonzero(chunk.get("labels", 0)))
+            sums += chunk["labels"].sum(axis=0, dtype=float) if self.schema.labels else 0
             progress(len(chunk["keys"]))
+        names = [label.name for label in named.labels] if named else []
+        means = dict(zip(names, (sums / max(self.samples, 1)).tolist(), strict=False))
         return {
             "smallest_key": min(extremes, default=None),
             "largest_key": max(extremes, default=None),
-            "positives": positives if self.schema.labels else None,
-        }
+            "positives": int(sums[0]) if self.schema.labels and not named else None,
+        } | ({"label_means": means} if named else {})
 
     def close(self) -> None:  # noqa: B027
         """Lets go of the file until it is read again."""
+
+
+def is_data_file(path: str) -> bool:
+    """Or else it may be a log."""
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(len(MAGIC)).startswith((MAGIC, pickle.PROTO))
+    return False
 
 
 def open_data_file(path: str) -> DataFile:
@@ -88,7 +98,7 @@ def open_data_file(path: str) -> DataFile:
         raise _unreadable(path, error) from error
     raise DenseDemoError(
         f"{path} is not a densedemo data file, or its start is corrupt. Text and Parquet files "
-        "go through `densedemo convert` first."
+        "go through `densedemo convert` first, or need --features to be read as they are."
     )
 
 
@@ -108,11 +118,10 @@ class MappedFile(DataFile):
     file has been written to since.
     """
 
-    format = f"densedemo version {VERSION}"
-
     def __init__(self, path: str, file: BinaryIO) -> None:
         self.path = path
         self.header = header = read_header(file, path)
+        self.format = f"densedemo version {header.version}"
         self.samples, self.schema, self.shard = header.samples, header.schema, header.shard
         self.content_id = f"{header.samples:x}-{header.checksums_crc32:08x}"
         file.seek(header.body_offset + header.body_bytes)

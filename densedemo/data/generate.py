@@ -49,11 +49,10 @@ class Generator:
         assert schema.key_ranges
         self._schema, self._seed, self._xp = schema, seed, xp
         # The keys of a bag are drawn as if each had a slot of its own.
-        self._bag_sizes, self._step = (
-            schema.source.get("bag_sizes", []),
-            schema.source.get("key_step", 1),
-        )
-        ranges = np.repeat(np.array(schema.key_ranges, np.uint64), self._bag_sizes or 1, axis=0)
+        self._bag_sizes = schema.source.get("bag_sizes", [])
+        self._step = schema.source.get("key_step", 1)
+        repeats = [1] * schema.slots + self._bag_sizes
+        ranges = np.repeat(np.array(schema.key_ranges, np.uint64), repeats, axis=0)
         ranges //= np.uint64(self._step)
         sizes = ranges[:, 1] - ranges[:, 0]
         self._lows, self._sizes = xp.asarray(ranges[:, :1]), xp.asarray(sizes[:, None])
@@ -79,7 +78,8 @@ class Generator:
             counts = (bits >> np.uint64(48)) >> (bits & np.uint64(15))
             columns["floats"] = counts.astype(np.float32)
         samples = {name: self._to_host(column) for name, column in columns.items()}
-        return samples | self._as_lists(samples["keys"]) if self._bag_sizes else samples
+        samples |= self._as_lists(samples["keys"]) if self._bag_sizes else {}
+        return self._as_histories(samples, start, stop) if self._schema.description else samples
 
     def chunks(self, start: int, stop: int) -> Iterator[Samples]:
         """The same samples, in chunks of the size that suits the device."""
@@ -88,9 +88,22 @@ class Generator:
         return (self.samples(rows.start, rows.stop) for rows in slices(start, stop, size))
 
     def _as_lists(self, keys: np.ndarray) -> Samples:
-        parts = np.split(keys, np.cumsum(self._bag_sizes)[:-1], axis=1)
+        singles, *parts = np.split(
+            keys, np.cumsum([self._schema.slots, *self._bag_sizes])[:-1], axis=1
+        )
         lists = [Bags(part.ravel(), np.full(len(part), part.shape[1])) for part in parts]
-        return {"keys": keys[:, :0], **dict(zip(self._schema.list_names, lists, strict=True))}
+        return {"keys": singles, **dict(zip(self._schema.list_names, lists, strict=True))}
+
+    def _as_histories(self, samples: Samples, start: int, stop: int) -> Samples:
+        """A sample's lists are cut to one length, from 1 up. Its last single key is its user."""
+        longest = self._bag_sizes[0]
+        lengths = 1 + self._to_host(self._bits("lengths", start, stop) % np.uint64(longest)).astype(
+            int
+        )
+        kept = (np.arange(longest) < lengths[:, None]).ravel()
+        lists = {name: Bags(samples[name].keys[kept], lengths) for name in self._schema.list_names}
+        labels, users = samples["labels"][:, None].astype(np.float32), samples["keys"][:, -1, 0]
+        return samples | lists | {"labels": labels, "groups": users.astype(np.int64)}
 
     def _to_host(self, array: Any) -> np.ndarray:
         return array if self._xp is np else self._xp.asnumpy(array)
@@ -112,6 +125,9 @@ class Generator:
 
     def _scores(self, keys: Any) -> Any:
         """The sum of a hidden weight for each of a sample's keys. All seeds share the weights."""
+        keys = (
+            keys[:, : self._schema.slots] if self._schema.description else keys
+        )  # lists are cut later
         weights = random_bits(keys, salt("weights")) >> np.uint64(52)
         return weights.sum(axis=(1, 2)).astype(np.int64)
 

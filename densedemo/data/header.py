@@ -17,7 +17,7 @@ from densedemo.data.schema import ArrayType, Schema
 from densedemo.errors import DenseDemoError
 
 MAGIC = b"\x89DDEMO\r\n"
-VERSION = 1
+VERSION = 2  # a file without a description is written as version 1, which earlier releases open
 BLOCK_BYTES = 1 << 20
 _PREAMBLE = struct.Struct("<8sIII")  # magic, version, length and CRC-32 of the JSON
 _MAX_JSON_BYTES = 1 << 26
@@ -61,11 +61,17 @@ class Header(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def blocks(self) -> int:
         return -(-self.body_bytes // BLOCK_BYTES)
 
+    @property
+    def version(self) -> int:
+        return VERSION if self.schema.description else 1
+
     def encode(self) -> bytes:
-        room = self.body_offset - _PREAMBLE.size
-        text = json.dumps(msgspec.to_builtins(self)).encode().ljust(room)
+        room, fields = self.body_offset - _PREAMBLE.size, msgspec.to_builtins(self)
+        if self.version == 1:
+            del fields["schema"]["description"]
+        text = json.dumps(fields).encode().ljust(room)
         assert len(text) == room, "the header outgrew the room left for it"
-        return _PREAMBLE.pack(MAGIC, VERSION, room, zlib.crc32(text)) + text
+        return _PREAMBLE.pack(MAGIC, self.version, room, zlib.crc32(text)) + text
 
 
 def room_for_header(schema: Schema, arrays: int) -> int:
@@ -100,9 +106,9 @@ def read_header(file: BinaryIO, path: str) -> Header:
 
     need(_PREAMBLE.size)
     _, version, length, crc = _PREAMBLE.unpack(file.read(_PREAMBLE.size))
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise DenseDemoError(
-            f"{path} has format version {version}, and this densedemo reads version {VERSION}. "
+            f"{path} has format version {version}, and this densedemo reads up to version {VERSION}. "
             "Upgrade densedemo, or copy the file again if it is corrupt."
         )
     if length > _MAX_JSON_BYTES:
@@ -115,6 +121,10 @@ def read_header(file: BinaryIO, path: str) -> Header:
         header = _parse(text)
     except (msgspec.ValidationError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise damaged(path, f"its header makes no sense ({error})") from error
+    if version != header.version:
+        raise damaged(
+            path, f"it claims version {version}, and has the header of version {header.version}"
+        )
     expected = header.body_offset + header.body_bytes + 4 * header.blocks
     need(expected)
     if size > expected:

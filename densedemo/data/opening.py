@@ -20,10 +20,16 @@ def open_batches(
     shuffle: bool = False,
     seed: int = 0,
     eval_negatives: int = 99,
+    names: tuple[str, str] | None = None,
 ) -> Batches:
-    """All processes call this together, and an error is raised in all."""
+    """All processes call this together, and an error is raised in all.
+
+    `names` are what to call the training and the evaluation files, if they are copies of logs.
+    """
     train = open_files(files, peers) if shard_prefix is None else open_shards(shard_prefix, peers)
     evaluation = open_files(eval_files, peers) if eval_files else None
+    for fileset, name in zip(filter(None, (train, evaluation)), names or (), strict=False):
+        fileset.name = name
     if batch_size is None:
         batch_size = train.schema.source.get("global_batch_size", DEFAULT_BATCH_SIZE)
     opened: list[Batches] = []

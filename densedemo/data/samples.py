@@ -23,6 +23,7 @@ class Bags:
 
 
 # "keys" always; "floats", "labels" and "weights" (arrays) and "list_<i>" (Bags) where present.
+# Described data has a column of "labels" for each label, and may have "groups".
 # On the way to a file, also "ids": Bags of UTF-8 bytes.
 Samples = dict[str, Any]
 

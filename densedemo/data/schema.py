@@ -9,10 +9,13 @@ import numpy as np
 
 from densedemo.data.samples import Bags, Samples
 from densedemo.errors import DenseDemoError
+from densedemo.features.description import Description
+from densedemo.features.names import folded
 
 KeyType = Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "int64"]
 ArrayType = KeyType | Literal["float32"]
 ArrayTypes = dict[str, tuple[ArrayType, tuple[int, ...]]]  # each one's type, and shape of a row
+_shape_of = attrgetter("slots", "nnz", "lists", "floats", "labels", "weights")
 
 
 def narrowest_type(low: int, high: int) -> KeyType:
@@ -31,6 +34,7 @@ class Schema:
         key_ranges: `(low, high)`, high excluded, for each slot and then each list; None if unknown.
         source: how the file was made; `kind` names the tool.
         id_column: the name of a text that each sample carries for `predict`, if any.
+        description: the names of its features and labels, if they have any.
     """
 
     slots: int
@@ -43,6 +47,14 @@ class Schema:
     key_ranges: tuple[tuple[int, int], ...] | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
     id_column: str | None = None
+    description: Description | None = None
+
+    @classmethod
+    def described(cls, description: Description, **fields: Any) -> "Schema":
+        d = description
+        shape = len(d.singles), 1, len(d.lists), len(d.numbers), bool(d.labels)
+        schema = cls(*shape, description=d, **fields)
+        return schema.with_ranges(ranges) if (ranges := d.key_ranges()) else schema
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Schema":
@@ -55,6 +67,11 @@ class Schema:
             raise ValueError("impossible shape")
         if schema.key_ranges is not None and len(schema.key_ranges) != schema.slots + schema.lists:
             raise ValueError("not one key range per slot")
+        if (
+            schema.description
+            and _shape_of(schema)[:5] != _shape_of(cls.described(schema.description))[:5]
+        ):
+            raise ValueError("its description is of other columns")
         return schema
 
     def with_ranges(self, ranges: list[tuple[int, int]]) -> "Schema":
@@ -78,9 +95,12 @@ class Schema:
         if self.floats:
             columns["floats"] = ("float32", (self.floats,))
         if self.labels:
-            columns["labels"] = ("uint8", ())
+            named = self.description
+            columns["labels"] = ("float32", (len(named.labels),)) if named else ("uint8", ())
         if self.weights:
             columns["weights"] = ("float32", ())
+        if self.description and self.description.group:
+            columns["groups"] = ("int64", ())
         return columns
 
     def ragged_columns(self) -> dict[str, tuple[str, KeyType]]:
@@ -99,6 +119,8 @@ class Schema:
         return max(1, 2**20 // values)
 
     def describe(self) -> str:
+        if self.description:
+            return str(self.description) + "; sample weights" * self.weights
         parts = [f"{self.slots} slots of {self.nnz} key{'s' * (self.nnz != 1)}"]
         parts += [f"{self.lists} of variable length"] if self.lists else []
         parts += [f"{self.floats} floats"] if self.floats else []
@@ -109,13 +131,14 @@ class Schema:
 def common_schema(schemas: Mapping[str, Schema]) -> Schema:
     """One schema that covers all these files (by name), or an error if they do not go together."""
     (first_name, first), *others = schemas.items()
-    shape_of = attrgetter("slots", "nnz", "lists", "floats", "labels", "weights")
     for name, schema in others:
-        if shape_of(schema) != shape_of(first):
+        if _shape_of(schema) != _shape_of(first) or _names_in(schema) != _names_in(first):
             raise DenseDemoError(
                 f"{name} has {schema.describe()}, but {first_name} has {first.describe()}. "
                 "Files that are read together must have the same columns."
             )
+        if schema.description and first.description:
+            check_has_features(schema.description, name, first.description, first_name)
     meanings = {
         name: ", ".join([s.source["keys"], *(f"float {n}" for n in s.source.get("numeric", []))])
         for name, s in schemas.items()
@@ -135,6 +158,24 @@ def common_schema(schemas: Mapping[str, Schema]) -> Schema:
     all_known = len(known) == len(schemas)
     common = replace(first, key_type=key_type, key_ranges=ranges if all_known else None)
     return with_common_key_versions(common, schemas)
+
+
+def _names_in(schema: Schema) -> object:
+    if not (named := schema.description):
+        return None
+    labels = [(label.name, label.is_real) for label in named.labels]
+    return list(named.meanings()), labels, named.group and folded(named.group)
+
+
+def check_has_features(own: Description, name: str, wanted: Description, wanted_by: str) -> None:
+    """Each of the wanted features must be there, and mean the same."""
+    meanings = own.meanings()
+    for feature, meaning in wanted.meanings().items():
+        if meanings.get(feature) != meaning:
+            raise DenseDemoError(
+                f"{feature!r} is {meaning} in {wanted_by}, but {meanings.get(feature, 'absent')} in "
+                f"{name}. Convert both with the same description."
+            )
 
 
 def with_common_key_versions(schema: Schema, sources: Mapping[str, Schema]) -> Schema:

@@ -1,7 +1,8 @@
 """Batches that come from the generator and no file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from densedemo.data.generate import Generator
 from densedemo.data.reader import Batches
 from densedemo.data.samples import Samples, concatenate
 from densedemo.data.schema import Schema
+from densedemo.features.description import history_samples
 from densedemo.hashing import salt
 
 _MAX_STEPS = 100
@@ -20,8 +22,19 @@ def samples_digest(schema: Schema) -> str:
     """Stands for synthetic samples in a checkpoint. The hashed text is a format: never reword it."""
     columns = f"{schema.slots} slots of {schema.nnz} {'key' if schema.nnz == 1 else 'keys'}"
     columns += f", {schema.floats} floats" if schema.floats else ""
+    columns += f", {schema.source['bag_sizes']}" if schema.lists else ""
     ranges = tuple((int(low), int(high)) for low, high in schema.key_ranges or ())
     return f"{salt(f'{columns}, labels/{ranges}'):016x}"
+
+
+def history_schema(sizes: Sequence[int], longest: int, source: Mapping[str, Any]) -> Schema:
+    """DIN's samples, of so many users, items and categories."""
+    named, size_of = (
+        history_samples(longest, None),
+        dict(zip(("user", "item", "category"), sizes, strict=True)),
+    )
+    schema = Schema.described(named, source={**source, "bag_sizes": [longest] * len(named.lists)})
+    return schema.with_ranges([(0, size_of[feature.table]) for feature in named.features])
 
 
 class SyntheticBatches(Batches):
@@ -37,7 +50,7 @@ class SyntheticBatches(Batches):
             "global_batch_size": batch_size,
             "seed": seed,
         }
-        keys = schema.slots * schema.nnz
+        keys = schema.slots * schema.nnz + sum(schema.source.get("bag_sizes", []))
         self.steps_per_epoch = min(_MAX_STEPS, max(2, _MAX_KEYS // (batch_size * keys)))
         self._seed, self._share = seed, peers.share(batch_size)
         self._batches: dict[int, Samples] = {}

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from densedemo.embedding import phases, pooling
 from densedemo.embedding.engines.base import Engine
-from densedemo.embedding.features import Feature, PackedFeatures
+from densedemo.embedding.inputs.features import Feature, PackedFeatures
 from densedemo.embedding.request import Lookup
 from densedemo.embedding.snapshot import Snapshot, WeightWithRows, restore_all
 from densedemo.embedding.step import recording

@@ -16,8 +16,10 @@ import tensorflow as tf
 from densedemo.embedding import checks, snapshot
 from densedemo.embedding.anchor import Anchor
 from densedemo.embedding.context import current
-from densedemo.embedding.features import Input, Structure, output_shape, tables_under
 from densedemo.embedding.fit import keras_step
+from densedemo.embedding.inputs.features import Input, is_sequence, output_shape, tables_under
+from densedemo.embedding.inputs.sequences import KeyMask, KeyOptions
+from densedemo.embedding.inputs.structure import Structure
 from densedemo.embedding.stand_in import current_stand_in
 from densedemo.embedding.table import Packed, Table
 from densedemo.errors import DenseDemoError
@@ -36,16 +38,28 @@ class Embedding(keras.layers.Layer):
             take the same form. A `Packed` stands for several features in one tensor. All features
             of a call travel in one exchange.
         combiner: None, "sum", "mean" or "sqrtn"; one for all, or one for each feature. It
-            reduces the last axis. Ragged and sparse keys need one.
+            reduces the last axis. Without one, ragged and sparse keys give sequences `[samples, longest,
+            width]`, with the mask that Keras's attention and recurrent layers take.
+        padding_key: a key that stands for none; one for all, or one for each feature. It reads zeros,
+            counts in no bag, is masked in a sequence, and never gets a row.
+        ragged: sequences stay ragged, and so cost by their real lengths.
 
     Example:
         layer = densedemo.Embedding({"item": items, "history": items}, {"history": "mean"})
         vectors = layer({"item": item, "history": history}, weights={"history": recency})
     """
 
-    def __init__(self, tables: Any, combiner: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        tables: Any,
+        combiner: Any = None,
+        *,
+        padding_key: Any = None,
+        ragged: bool = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        self._structure = Structure(tables, combiner)
+        self._structure = Structure(tables, combiner, padding_key, ragged)
         self.supports_jit = False
         with keras.name_scope(self.name):
             self._anchor = Anchor(self.tables, lambda: current().engine)
@@ -71,13 +85,15 @@ class Embedding(keras.layers.Layer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, keys: Any, weights: Any = None, training: bool | None = None) -> Any:
-        """Keys are integers, dense, ragged or sparse. Weights have the kind and shape of their keys."""
+        """Keys are integers or strings: dense, ragged or sparse. Weights have their kind and shape."""
         structure, stand_in = self._structure, current_stand_in()
         given = structure.flatten(keys, "keys"), structure.optional(weights, "weights")
         kernels = None if stand_in else current().engine.packed_kernels
         inputs = [
             Input(*each, kernels)
-            for each in zip(structure.tables, structure.combiners, *given, strict=True)
+            for each in zip(
+                structure.tables, structure.combiners, *given, structure.options, strict=True
+            )
         ]
         features = [feature for each in inputs for feature in each.features]
         if stand_in:
@@ -93,10 +109,23 @@ class Embedding(keras.layers.Layer):
         return structure.pack([tf.cast(output, self.compute_dtype) for output in outputs])
 
     def compute_output_spec(self, keys: Any, weights: Any = None, training: Any = None) -> Any:
-        structure = self._structure
-        inputs = structure.flatten(keys, "keys"), structure.tables, structure.combiners
-        shapes = map(output_shape, *inputs)
-        return structure.pack([keras.KerasTensor(shape, self.compute_dtype) for shape in shapes])
+        def spec(keys: Any, table: Any, combiner: str | None, options: KeyOptions) -> Any:
+            kind = {"ragged": True} if options.ragged and is_sequence(keys, combiner) else {}
+            return keras.KerasTensor(
+                output_shape(keys, table, combiner), self.compute_dtype, **kind
+            )
+
+        return self._structure.map(spec, keys)
+
+    def compute_mask(self, keys: Any, previous_mask: Any = None) -> Any:
+        def mask(keys: Any, table: Any, combiner: str | None, options: KeyOptions) -> Any:
+            if is_sequence(keys, combiner):
+                return None if options.ragged else KeyMask(options.padding_key)(keys)
+            is_padded = options.padding_key is not None and len(keys.shape) > 1
+            has_steps = not combiner and isinstance(table, Table)
+            return KeyMask(options.padding_key)(keys) if is_padded and has_steps else None
+
+        return self._structure.map(mask, keys)
 
     def get_config(self) -> dict[str, Any]:
         structure, numbers = self._structure, {table: i for i, table in enumerate(self.tables)}
@@ -114,6 +143,8 @@ class Embedding(keras.layers.Layer):
             ],
             "features": structure.pack(list(map(describe, structure.tables))),
             "combiner": structure.pack(structure.combiners),
+            "padding_key": structure.pack([each.padding_key for each in structure.options]),
+            "ragged": structure.options[0].ragged,
         }
 
     @classmethod

@@ -39,8 +39,9 @@ class Optimizer(keras.optimizers.Optimizer):
     """Steps tables and dense weights by the gradient of the loss over the global batch.
 
     Args:
-        rule: "sgd", "adagrad", "rowwise_adagrad", "adam" or "lazy_adam" (also "plugin_adam").
-            Dense weights get Keras's SGD, Adagrad or Adam to match.
+        rule: "sgd", "adagrad", "rowwise_adagrad", "adam", "lazy_adam" (also "plugin_adam") or "ftrl".
+            Dense weights get Keras's SGD, Adagrad or Adam to match; with "ftrl", Adagrad. A `Table` may
+            have a rule, a rate and a weight decay of its own.
         learning_rate: a number or a Keras schedule. When it is set later, as by a callback, the
             other rates change by the same factor.
         embedding_learning_rate: the same, for the tables alone.
@@ -50,6 +51,9 @@ class Optimizer(keras.optimizers.Optimizer):
             accumulation and `loss_scale_factor` hold for the tables too.
         global_clipnorm: the most that the norm of the whole model's gradient may be, with each
             row's gradient summed over the global batch.
+        weight_decay: in each step, the dense weights and the rows that it moves lose this part of themselves,
+            times their rate. With `dense` it is the tables' alone.
+        table_schedule: a Keras schedule that multiplies the rates which tables have of their own.
 
     Example:
         densedemo.Optimizer("rowwise_adagrad", 0.05, dense=keras.optimizers.AdamW(0.001))
@@ -69,6 +73,8 @@ class Optimizer(keras.optimizers.Optimizer):
         dense: Any = None,
         global_clipnorm: float | None = None,
         name: str | None = None,
+        weight_decay: float = 0.0,
+        table_schedule: Any = None,
     ) -> None:
         if global_clipnorm is not None and not 0 < global_clipnorm < np.inf:
             raise DenseDemoError(f"global_clipnorm must be above 0, not {global_clipnorm}.")
@@ -77,14 +83,17 @@ class Optimizer(keras.optimizers.Optimizer):
 
         def create() -> None:
             initialise(learning_rate=rate, global_clipnorm=global_clipnorm, name=name)
-            self.rule = rule_named(rule, beta_1, beta_2, epsilon)
+            self.rule = rule_named(rule, beta_1, beta_2, epsilon, weight_decay or 0.0)
             if dense is None:
                 self._dense = self.rule.keras_optimizer(
                     keras.optimizers, lambda: self.learning_rate
                 )
+                self._dense.weight_decay = weight_decay or None
             else:
                 self._dense = dense_half.private_copy(dense)
-            self._rates = dense_half.Rates(self, rate, embedding_learning_rate, dense)
+            self._rates = dense_half.Rates(
+                self, rate, embedding_learning_rate, dense, table_schedule
+            )
             self._scale_state = LossScale()
 
         outside_scopes(create)  # so that its variables stay plain under a strategy
@@ -152,8 +161,9 @@ class Optimizer(keras.optimizers.Optimizer):
                     if self.micro_batches > 1:
                         self.accumulator = Accumulator(engine, self.micro_batches, dense)
             for table in tables:
-                with checks.memory_for(f"the {self.rule.name} state of table {table.name!r}"):
-                    engine.attach(table, self.rule)
+                rule = self.rule.for_table(table)
+                with checks.memory_for(f"the {rule.name} state of table {table.name!r}"):
+                    engine.attach(table, rule)
 
         def start() -> None:
             comm.collectively(allocate)
@@ -301,6 +311,8 @@ class Optimizer(keras.optimizers.Optimizer):
             "dense": rates.dense and keras.optimizers.serialize(rates.dense),
             "global_clipnorm": self.global_clipnorm,
             "name": self.name,
+            "weight_decay": rule.weight_decay,
+            "table_schedule": keras.saving.serialize_keras_object(rates.table_schedule),
         }
         if isinstance(rates.compiled, tf.Variable) and float(rates.compiled) != rate:
             config |= {"compiled_learning_rate": float(rates.compiled)}

@@ -5,15 +5,30 @@ gpu-check` read this file without TensorFlow, so `tf.math` and `keras.optimizers
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import astuple, dataclass
+from typing import Any, ClassVar, Protocol, TypeAlias
 
-from densedemo.embedding.request import Tensor
 from densedemo.errors import DenseDemoError
 
+Tensor: TypeAlias = Any
 RULES: dict[str, type["Rule"]] = {}  # every subclass, by name
 ALIASES = {"plugin_adam": "lazy_adam"}
 Step = tuple[Tensor, list[Tensor]]  # what the rows lose for each unit of rate, and their new state
+
+
+class TableOptions(Protocol):
+    """What a `Table` says of its own training."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def optimizer(self) -> str | None: ...
+    @property
+    def weight_decay(self) -> float | None: ...
+    @property
+    def l1(self) -> float: ...
+    @property
+    def l2(self) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -21,10 +36,14 @@ class Rule(ABC):
     beta_1: float = 0.9
     beta_2: float = 0.999
     epsilon: float = 1e-7
+    weight_decay: float = 0.0
+    l1: float = 0.0
+    l2: float = 0.0
 
     name: ClassVar[str]
     state_fill: ClassVar[float] = 0.0  # what a new row's state starts at
     in_keras: ClassVar[bool] = False  # whether `keras_optimizer` would step rows just as this does
+    is_proximal: ClassVar[bool] = False  # whether it applies the penalties itself
 
     def __init_subclass__(cls) -> None:
         RULES[cls.name] = cls
@@ -47,9 +66,51 @@ class Rule(ABC):
     def state_widths(self, width: int) -> list[int]:
         return list(self.state(width).values())
 
-    def settings(self, rate: Any, scale: Any) -> list[Any]:
+    def for_table(self, table: TableOptions) -> "Rule":
+        """This rule, as far as the table has none of its own."""
+        decay = self.weight_decay if table.weight_decay is None else table.weight_decay
+        rule = rule_named(
+            table.optimizer or self.name, *astuple(self)[:3], decay, table.l1, table.l2
+        )
+        if rule.is_proximal and rule.weight_decay:
+            raise DenseDemoError(
+                f"{rule.name} computes weights anew in each step, so weight decay would do nothing to "
+                f"table {table.name!r}. Give the table a weight decay of 0, and an l2 penalty."
+            )
+        if rule.l1 and not rule.is_proximal:
+            raise DenseDemoError(
+                f"table {table.name!r} has an l1 penalty, which only the optimizer ftrl applies."
+            )
+        return rule
+
+    def moved(
+        self, math: Any, values: Tensor, gradients: Tensor, state: list[Tensor], step: "RowStep"
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The rows and their state after a step."""
+        gradients = gradients + 2 * self.l2 * values if self.l2 else gradients
+        direction, state = self.step(math, gradients, state)
+        values = values - step.decay * values if self.weight_decay else values
+        return values - step.rate * direction, state
+
+
+@dataclass(frozen=True, eq=False)
+class RowStep:
+    """How the rows of some tables move in one step."""
+
+    rule: Rule
+    rate: Tensor  # from `Rule.rate_at`
+    decay: Tensor = 0.0  # the part of itself that a row loses
+
+    @classmethod
+    def of(cls, math: Any, rule: Rule, rate: Tensor, step: Tensor) -> "RowStep":
+        decay = rate * rule.weight_decay if rule.weight_decay else 0.0
+        return cls(rule, rule.rate_at(math, rate, step), decay)
+
+    def settings(self, scale: Tensor) -> list[Any]:
         """The fields of `Step` in rules.h."""
-        return [rate, scale, 1 - self.beta_1, 1 - self.beta_2, self.epsilon]
+        rule = self.rule
+        betas = 1 - rule.beta_1, 1 - rule.beta_2
+        return [self.rate, scale, *betas, rule.epsilon, rule.l1, 2 * rule.l2, self.decay]
 
 
 class Sgd(Rule):
@@ -73,7 +134,7 @@ class Adagrad(Rule):
         return gradients / math.sqrt(squares + self.epsilon), [squares]
 
     def keras_optimizer(self, optimizers: Any, rate: Any) -> Any:
-        return optimizers.Adagrad(rate, self.state_fill, self.epsilon)
+        return optimizers.Adagrad(rate, Adagrad.state_fill, self.epsilon)
 
 
 class RowwiseAdagrad(Adagrad):
@@ -115,12 +176,36 @@ class LazyAdam(Adam):
     name, in_keras = "lazy_adam", False
 
 
-def rule_named(name: str, *betas_and_epsilon: float) -> Rule:
+class Ftrl(Adagrad):
+    """FTRL-Proximal (McMahan et al., 2013). It would zero a dense layer's start, so those get Adagrad."""
+
+    name, in_keras, is_proximal, state_fill = "ftrl", False, True, 0.0
+
+    def state(self, width: int) -> dict[str, int]:
+        return {"squares": width, "linear": width}
+
+    def moved(
+        self, math: Any, values: Tensor, gradients: Tensor, state: list[Tensor], step: RowStep
+    ) -> tuple[Tensor, list[Tensor]]:
+        moves = math.sign(step.rate)  # the formulas divide by the rate
+        rate, gradients = step.rate + (1 - moves), gradients * moves
+        squares = state[0] + math.square(gradients)
+        before, after = (math.sqrt(each + Adagrad.state_fill) for each in (state[0], squares))
+        linear = state[1] + gradients - math.square(gradients) / (after + before) / rate * values
+        clipped = math.minimum(math.maximum(linear, -self.l1), self.l1)
+        new = (clipped - linear) / (after / rate + 2 * self.l2)
+        return moves * new + (1 - moves) * values, [squares, linear]
+
+
+def rule_named(name: str, *numbers: float) -> Rule:
+    """`numbers` are the fields of `Rule`."""
     if not isinstance(name, str) or ALIASES.get(name, name) not in RULES:
         raise DenseDemoError(
             f"unknown optimizer {name!r}; choose from {', '.join((*RULES, *ALIASES))}."
         )
-    rule = RULES[ALIASES.get(name, name)](*betas_and_epsilon)
+    rule = RULES[ALIASES.get(name, name)](*numbers)
     if not (0 <= rule.beta_1 < 1 and 0 <= rule.beta_2 < 1 and rule.epsilon > 0):
         raise DenseDemoError("beta_1 and beta_2 must lie in [0, 1), and epsilon above 0.")
+    if not 0 <= rule.weight_decay < float("inf"):
+        raise DenseDemoError(f"weight_decay must be 0 or more, not {rule.weight_decay}.")
     return rule

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.engines.base import Engine, check_keys_fit
+from densedemo.embedding.engines.base import Engine, check_keys_fit, check_same_initializer
 from densedemo.embedding.request import Refusal
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
@@ -58,6 +58,8 @@ class Snapshot:
                 f"these weights have one process's rows of a table placed as {self.placement}, and "
                 f"{table.name!r} is {placed}. Use densedemo.save_weights and densedemo.load_weights."
             )
+        if self.initializer:
+            check_same_initializer(table, self.initializer)
         shape = (*keys.shape, table.width)
         if keys.ndim != 1 or keys.dtype.kind not in "iu" or self.values.shape != shape:
             raise DenseDemoError(
@@ -109,6 +111,7 @@ def as_arrays(snapshots: Sequence[Snapshot]) -> dict[str, np.ndarray]:
         if snapshot.initializer:
             arrays[f"stream_{i}"] = np.array(snapshot.initializer.stream, np.uint64)
             arrays[f"scale_{i}"] = np.array(snapshot.initializer.scale)
+            arrays[f"normal_{i}"] = np.array(snapshot.initializer.normal)
     return arrays
 
 
@@ -116,7 +119,8 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> list[Snapshot]:
     def snapshot(i: int) -> Snapshot:
         initializer, prefix = None, f"state_{i}_"
         if f"stream_{i}" in arrays:
-            initializer = Initializer(int(arrays[f"stream_{i}"]), float(arrays[f"scale_{i}"]))
+            stream, scale = int(arrays[f"stream_{i}"]), float(arrays[f"scale_{i}"])
+            initializer = Initializer(stream, scale, bool(arrays.get(f"normal_{i}", False)))
         state = {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}
         return Snapshot(arrays[f"keys_{i}"], arrays[f"values_{i}"], initializer, state)
 

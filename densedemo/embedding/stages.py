@@ -10,7 +10,7 @@ Those of replicated tables travel in it, and come back through `replicas_from`.
 A lone worker exchanges nothing, and goes through `gather_locally` and `keep_gradients` instead.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,7 +35,7 @@ from densedemo.embedding.keys.lookahead import EarlyKeys, current_lookahead
 from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.placement.replicated import reduced_floats
 from densedemo.embedding.request import AnyRequest, KeyGradients, Lookup, RowGradients, tables_in
-from densedemo.embedding.rules import Rule
+from densedemo.embedding.rules import RowStep
 from densedemo.embedding.table import Table
 
 _NO_KEY = np.int64(-(2**63))  # outside every fixed table
@@ -219,10 +219,13 @@ class Stages:
         return ShardGradients(tables, refusals, sent.probe, asked, rows, rows, gradients)
 
     def update(
-        self, arrived: Sequence[ShardGradients], rule: Rule, rate: tf.Tensor, scale: tf.Tensor
+        self,
+        arrived: Sequence[ShardGradients],
+        step_of: Callable[[Shard], RowStep],
+        scale: tf.Tensor,
     ) -> None:
         """Steps each row once, by its gradients from all lookups of the step."""
-        self.kernels.update([(a.asked, a.rows, a.gradients) for a in arrived], rule, rate, scale)
+        self.kernels.update([(a.asked, a.rows, a.gradients) for a in arrived], step_of, scale)
 
     def discard(self, arrived: Sequence[ShardGradients]) -> None:
         """In place of `update`: removes the rows that `return_gradients` created."""

@@ -1,13 +1,18 @@
 """The descriptions of a table, and of several that are looked up as one. Rows live in the engine."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Real
+from typing import Any
 
 from densedemo import limits
+from densedemo.embedding.rules import rule_named
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import salt
 
 PLACEMENTS = ("rows", "hashed", "replicated", "whole", "auto")
+INITIALIZERS = ("uniform", "normal")
 
 
 @dataclass(frozen=True)
@@ -16,10 +21,14 @@ class Initializer:
 
     stream: int
     scale: float
+    normal: bool = False
 
     @classmethod
-    def of(cls, seed: int, table_name: str, scale: float) -> "Initializer":
-        return cls(salt(seed, "table", table_name), float(scale))
+    def of(cls, seed: int, table_name: str, scale: float, normal: bool = False) -> "Initializer":
+        return cls(salt(seed, "table", table_name), float(scale), normal)
+
+    def given_to(self, table: "Table") -> "Table":
+        return replace(table, init_scale=self.scale, initializer=INITIALIZERS[self.normal])
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +43,14 @@ class Table:
         rows: makes a fixed table of that many consecutive keys, from `first_key`; any other is an
             error. Without it the table grows: any int64 is a key, and gets a row when first trained on.
         max_rows_per_worker: caps a growing table; a key that finds no room is an error.
-        init_scale: initial values are uniform in ±init_scale.
+        initializer, init_scale: initial values are "uniform" in ±init_scale, "normal" with that standard
+            deviation, or "zeros". Keras's `RandomUniform`, `RandomNormal` and `Zeros` stand for these.
         placement: who holds the rows, which never changes the answer. "rows" is by key mod workers,
             "hashed" by a hash of the key, "whole" on one worker, and "replicated", for a small fixed
             table, on every worker. "auto" chooses from a sample of the keys.
+        optimizer, learning_rate, weight_decay: for this table, in place of the `Optimizer`'s.
+        l2: each row that a step moves adds `l2` times its squared length to what is minimised.
+        l1: the same for its absolute values. Only the rule "ftrl" takes it.
 
     Example:
         items = densedemo.Table("items", width=32)  # grows
@@ -52,6 +65,12 @@ class Table:
     max_rows_per_worker: int | None = None
     init_scale: float = 0.05
     placement: str = "rows"
+    initializer: Any = "uniform"
+    optimizer: str | None = None
+    learning_rate: float | None = None
+    weight_decay: float | None = None
+    l1: float = 0.0
+    l2: float = 0.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -83,6 +102,45 @@ class Table:
             )
         object.__setattr__(self, "first_key", int(first))
         check_placement(self, self.placement)
+        self._settle_initializer()
+        self._check_training()
+
+    def _settle_initializer(self) -> None:
+        given = self.initializer
+        kind = given if isinstance(given, str) else type(given).__name__
+        if kind in ("zeros", "Zeros"):
+            kind, scale = "uniform", 0.0
+        elif kind == "RandomUniform" and getattr(given, "minval", 1) == -getattr(
+            given, "maxval", 1
+        ):
+            kind, scale = "uniform", given.maxval
+        elif kind == "RandomNormal" and getattr(given, "mean", 1) == 0:
+            kind, scale = "normal", given.stddev
+        elif kind in INITIALIZERS:
+            scale = self.init_scale
+        else:
+            raise DenseDemoError(
+                f"table {self.name!r}: the initializer must be uniform, normal or zeros, with a mean of "
+                f"0, not {given!r}."
+            )
+        object.__setattr__(self, "initializer", kind)
+        object.__setattr__(self, "init_scale", scale)
+
+    def _check_training(self) -> None:
+        for field in ("learning_rate", "weight_decay", "l1", "l2"):
+            if (value := getattr(self, field)) is None and field not in ("l1", "l2"):
+                continue
+            if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+                raise DenseDemoError(
+                    f"table {self.name!r}: {field} must be a number, 0 or more, not {value!r}."
+                )
+            object.__setattr__(self, field, float(value))
+        if self.optimizer is not None:
+            rule_named(self.optimizer).for_table(self)
+
+    @property
+    def is_normal(self) -> bool:
+        return bool(self.initializer == "normal")
 
     @property
     def fixed_keys(self) -> range:

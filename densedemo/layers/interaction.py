@@ -25,6 +25,10 @@ def stock_ops_only() -> Iterator[None]:
         _stock_only.reset(token)
 
 
+def only_stock_ops() -> bool:
+    return _stock_only.get()
+
+
 @keras.saving.register_keras_serializable(package="densedemo")
 class PairwiseDots(keras.layers.Layer):
     """From a list of n tensors `[samples, width]` to `[samples, n (n - 1) / 2]`.

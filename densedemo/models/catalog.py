@@ -4,23 +4,29 @@ A module of this package is a model if it has a function `build(spec)`. It may a
 with flags of its own, a `NAME` other than the file's, and a `SYNTHETIC_DATA`.
 """
 
+import argparse
 import functools
 import importlib
 import importlib.util
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, make_dataclass
+from fnmatch import fnmatchcase
 from types import ModuleType
 from typing import Any
 
 from densedemo import limits, models
-from densedemo.console import positive_int, positive_ints, up_to
+from densedemo.console import not_negative, positive_int, positive_ints, up_to
+from densedemo.embedding.rules import ALIASES, RULES
+from densedemo.embedding.table import INITIALIZERS
 from densedemo.errors import DenseDemoError
 from densedemo.flags import flag
 
 DEFAULT_MODEL = "densedemo"
+TABLE_OPTIONS = ("optimizer", "learning_rate", "initializer", "l2", "l1", "weight_decay")
+TableValues = Sequence[tuple[str, Any]] | None
 
 
 def layer_sizes(text: str) -> tuple[int, ...]:
@@ -30,13 +36,45 @@ def layer_sizes(text: str) -> tuple[int, ...]:
     return sizes
 
 
+def names(text: str) -> tuple[str, ...]:
+    """The type of a flag that lists features, such as `video_id,tags`."""
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def names_table(pattern: str, table: str) -> bool:
+    return pattern == table or fnmatchcase(table, pattern)
+
+
+def _by_table(help: str, parse: Callable[[str], Any], form: str) -> Any:
+    """A flag that takes `TABLE=VALUE`, with wildcards, or one value for all tables."""
+
+    def setting(text: str) -> tuple[str, Any]:
+        pattern, _, value = text.rpartition("=")
+        return pattern or "*", parse(value)
+
+    return flag(None, help, setting, nargs="+", action="extend", metavar=f"[TABLE=]{form}")
+
+
+def _rule(text: str) -> str:
+    if text not in (known := [*RULES, *ALIASES]):
+        raise argparse.ArgumentTypeError(f"must be one of {', '.join(known)}, not {text!r}")
+    return text
+
+
+def _initializer(text: str) -> str:
+    kind, colon, scale = text.partition(":")
+    if kind not in INITIALIZERS and text != "zeros":
+        raise argparse.ArgumentTypeError(f"must be uniform, normal or zeros, not {text!r}")
+    return f"{kind}:{not_negative(scale)}" if colon else kind
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """The flags of every model. A model's `Config` adds its own."""
 
     model: str = DEFAULT_MODEL
     embedding_vec_size: int | None = flag(
-        None, "the width of a vector (default: 4, or 16 for dlrm)", up_to(limits.WIDTH)
+        None, "the width of a vector (default: the model's)", up_to(limits.WIDTH)
     )
     vocabulary_size: int | None = flag(
         None, "use a fixed table of this many rows, which keys index", positive_int
@@ -44,6 +82,29 @@ class ModelConfig:
     max_vocabulary_size_per_gpu: int | None = flag(
         None, "use a growing table with at most this many rows a worker", positive_int
     )
+    table_optimizer: TableValues = _by_table("in place of --optimizer", _rule, "RULE")
+    table_learning_rate: TableValues = _by_table(
+        "in place of the tables' rate", not_negative, "RATE"
+    )
+    table_initializer: TableValues = _by_table(
+        "uniform or normal, perhaps with a scale as in normal:0.01; or zeros", _initializer, "KIND"
+    )
+    table_l2: TableValues = _by_table("a penalty on the rows of each step", not_negative, "X")
+    table_l1: TableValues = _by_table("likewise, under ftrl", not_negative, "X")
+    table_weight_decay: TableValues = _by_table("in place of --weight_decay", not_negative, "X")
+
+    def table_options(self, table: str) -> dict[str, Any]:
+        """The arguments of `Table` that the flags give it. Of several values, the last wins."""
+        options = {
+            option: value
+            for option in TABLE_OPTIONS
+            for pattern, value in getattr(self, f"table_{option}") or ()
+            if names_table(pattern, table)
+        }
+        if "initializer" in options:
+            options["initializer"], _, scale = options["initializer"].partition(":")
+            options |= {"init_scale": float(scale)} if scale else {}
+        return options
 
 
 @dataclass(frozen=True)
@@ -54,12 +115,13 @@ class SyntheticData:
     nnz: int = 2
     floats: int = 0
     table_per_slot: bool = False  # or else the slots divide --vocabulary_size among them
+    history: int = 0  # the longest, for DIN's samples in place of the above
 
 
 @functools.cache
 def built_in() -> dict[str, ModuleType]:
-    names = [info.name for info in pkgutil.iter_modules(models.__path__)]
-    modules = {name: importlib.import_module(f"{models.__name__}.{name}") for name in names}
+    files = [info.name for info in pkgutil.iter_modules(models.__path__)]
+    modules = {name: importlib.import_module(f"{models.__name__}.{name}") for name in files}
     return {getattr(m, "NAME", name): m for name, m in modules.items() if hasattr(m, "build")}
 
 
@@ -78,7 +140,8 @@ def all_flags() -> type[ModelConfig]:
                 "their Configs a common base."
             )
     model = flag(DEFAULT_MODEL, f"{', '.join(built_in())}, or your own package.module:function")
-    bases, title = tuple(reversed(configs)), {"__doc__": "Model."}
+    leaves = [c for c in configs if not any(c in other.__mro__[1:] for other in configs)]
+    bases, title = tuple(reversed(leaves)), {"__doc__": "Model."}
     return make_dataclass(
         "Flags", [("model", str, model)], bases=bases, namespace=title, frozen=True
     )

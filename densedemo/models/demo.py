@@ -30,7 +30,5 @@ def build(spec: densedemo.ModelSpec) -> Any:
     keys = spec.input("keys")
     table = spec.table("embedding", flags.embedding_vec_size or 4)
     hidden = keras.layers.Flatten()(densedemo.Embedding(table, name="embedding")(keys))
-    for i in range(flags.num_dense_layers):
-        hidden = keras.layers.Dense(flags.dense_units, "relu", name=f"dense_{i}")(hidden)
-    logit = keras.layers.Dense(1, dtype="float32", name="logit")(hidden)
-    return keras.Model({"keys": keys}, logit, name="densedemo")
+    hidden = densedemo.mlp(hidden, [flags.dense_units] * flags.num_dense_layers, "dense")
+    return keras.Model({"keys": keys}, spec.outputs(hidden), name="densedemo")

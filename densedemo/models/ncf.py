@@ -47,9 +47,6 @@ def build(spec: densedemo.ModelSpec) -> Any:
     vectors = embedding(ops.reshape(ops.concatenate([keys, keys], axis=2), (-1, 4)))
     ends = list(accumulate(table.width for table in tables))
     user_mf, user_mlp, item_mf, item_mlp = ops.split(vectors, ends[:-1], axis=1)
-    hidden = ops.concatenate([user_mlp, item_mlp], axis=1)
-    for i, units in enumerate(layers):
-        hidden = keras.layers.Dense(units, "relu", name=f"mlp_{i}")(hidden)
+    hidden = densedemo.mlp(ops.concatenate([user_mlp, item_mlp], axis=1), layers, "mlp")
     both = ops.concatenate([user_mf * item_mf, hidden], axis=1)
-    logit = keras.layers.Dense(1, dtype="float32", name="logit")(both)
-    return keras.Model({"keys": keys}, logit, name="ncf")
+    return keras.Model({"keys": keys}, spec.outputs(both), name="ncf")

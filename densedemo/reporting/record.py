@@ -88,10 +88,11 @@ class RecordListener(Listener):
 
     def _write(self, record: dict[str, Any]) -> None:
         metrics = record["metrics"]
+        accuracies = [value for name, value in metrics.items() if name.split("/")[0] == "accuracy"]
         figures = [
             ("throughput", record["samples_per_second"], "samples/s"),
             ("latency", record["step_ms"] and record["step_ms"]["median"], "ms"),
-            ("accuracy", metrics.get("accuracy", metrics.get("hr_at_10")), "fraction"),
+            ("accuracy", next(iter(accuracies), metrics.get("hr_at_10")), "fraction"),
             *((name, value, "") for name, value in metrics.items() if name != "accuracy"),
         ]
         results = [{"key": k, "value": v and round(v, 6), "unit": unit} for k, v, unit in figures]

@@ -12,7 +12,9 @@ from densedemo.files import local_path, sync, writing
 from densedemo.runtime.settings import Settings
 
 
-def export(checkpoint: Checkpoint, function: str | None, name: str) -> dict[str, Any]:
+def export(
+    checkpoint: Checkpoint, function: str | None, logits: bool, name: str, engine: Any = None
+) -> dict[str, Any]:
     """Returns the SavedModel's "inputs" and "outputs". TensorFlow loads once the folder is checked."""
     output = Path(os.path.realpath(local_path(name)))
     with writing(name):
@@ -21,14 +23,14 @@ def export(checkpoint: Checkpoint, function: str | None, name: str) -> dict[str,
         output.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent)
     with scratch:
-        context = startup.start(Settings("mirrored", "cpu", kernels="portable"))
+        engine = engine or startup.start(Settings("mirrored", "cpu", kernels="portable")).engine
         import tensorflow as tf
 
         from densedemo.serving import saved_model
 
         unfinished = Path(scratch.name) / "model"
         try:
-            tensors = saved_model.write(context.engine, checkpoint, function, unfinished)
+            tensors = saved_model.write(engine, checkpoint, function, logits, unfinished)
         except (tf.errors.ResourceExhaustedError, tf.errors.PermissionDeniedError) as error:
             raise DenseDemoError(f"cannot write {name}: {error.message}") from error
         with writing(name):

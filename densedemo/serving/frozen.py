@@ -1,7 +1,5 @@
 """A checkpoint's tables, whole and read-only, in stock TensorFlow ops."""
 
-from dataclasses import replace
-
 import numpy as np
 import tensorflow as tf
 
@@ -32,7 +30,7 @@ class FrozenTable:
     """Rows in the order of their keys. A key without a row reads its initial value, as in evaluation."""
 
     def __init__(self, checkpoint: Checkpoint, table: Table, initializer: Initializer) -> None:
-        scaled = replace(table, init_scale=initializer.scale)
+        scaled = initializer.given_to(table)
         self._table, self._spec = table, ShardSpec.of(scaled, RowWise(1), 0, initializer.stream, "")
         number = [info.name for info in checkpoint.manifest.tables].index(table.name)
         if table.rows:
@@ -70,6 +68,7 @@ class FrozenTable:
         if request.misfit is not None:
             guards.append(tf.debugging.Assert(~request.misfit, [checks.weights_misfit(table)]))
         with tf.control_dependencies(guards):
-            fresh = initial_values(unseen_keys, table.width, self._spec.seed, self._spec.unit)
+            spec = self._spec
+            fresh = initial_values(unseen_keys, table.width, spec.seed, spec.normal, spec.unit)
             vectors = tf.tensor_scatter_nd_update(tf.gather(self._values, rows), unseen, fresh)
         return pool(vectors, request)

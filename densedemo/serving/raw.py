@@ -1,7 +1,7 @@
 """What each converter does to a row, in stock TensorFlow ops, so that a served model takes raw values."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ import tensorflow as tf
 from densedemo.data.convert import criteo, spelling
 from densedemo.data.convert.spelling import LIST_SEPARATOR, MISSING, Rewrite, Spelling
 from densedemo.data.schema import Schema
+from densedemo.features.description import Description, Feature
+from densedemo.features.names import identifier, key_prefix
 
 _CODE_POINTS = 1 << 21
 
@@ -28,6 +30,8 @@ class Inputs:
 def raw_inputs(schema: Schema, raw_ids: Mapping[str, np.ndarray]) -> Inputs | None:
     """None if no converter made the data."""
     kind = schema.source.get("kind")
+    if kind == "described" and schema.description:
+        return described_inputs(schema.description)
     if kind == "movielens":
         return _movielens(raw_ids)
     return _criteo(schema) if kind == "criteo" else _table(schema) if kind == "table" else None
@@ -92,26 +96,61 @@ def _table(schema: Schema) -> Inputs:
         for role in ("categorical", "multi_valued", "numeric")
     )
 
-    def prepare(columns: Mapping[str, tf.Tensor]) -> Any:
+    def by_place(values: tf.Tensor, slot: int) -> tf.Tensor:
         buckets = source["buckets_per_slot"]
-        keys = [
-            _hash(_respell(columns[name], rules), slot, buckets)
-            for slot, name in enumerate(singles)
-        ]
+        return _hash(values, f"{slot}:", buckets) + slot * (buckets or 0)
+
+    def prepare(columns: Mapping[str, tf.Tensor]) -> Any:
+        keys = [by_place(_respell(columns[name], rules), slot) for slot, name in enumerate(singles)]
         samples = tf.shape(columns[(singles + lists)[0]])[0]
         x = {"keys": _slots(keys) if keys else tf.zeros([samples, 0, 1], tf.int64)}
         for i, name in enumerate(lists):
             spaced = i in source.get("spaced_lists", ())
             items = _split(_trim(columns[name]), rules, source["list_separator"], spaced)
-            x[f"list_{i}"] = items.with_values(_hash(items.values, len(singles) + i, buckets))
+            x[f"list_{i}"] = items.with_values(by_place(items.values, len(singles) + i))
         return x | ({"floats": _floats([columns[name] for name in numbers])} if numbers else {})
 
     return Inputs(_vectors(tf.string, singles + lists) | _vectors(tf.float32, numbers), prepare)
 
 
+def described_inputs(named: Description) -> Inputs:
+    rules, names = spelling.SPELLINGS[spelling.NEWEST], input_names(named.meanings())
+
+    def keys_of(feature: Feature, cells: tf.Tensor) -> Any:
+        prefix = key_prefix(feature.table)
+        if feature.edges:
+            below = tf.searchsorted(tf.constant(feature.edges), cells, "right", tf.int64)
+            return tf.where(tf.math.is_nan(cells), tf.zeros_like(below), 1 + below)
+        if not feature.is_list:
+            return _hash(_respell(cells, rules), prefix, named.buckets)
+        items = _split(_trim(cells), rules, named.list_separator, feature.spaced)
+        items = tf.reverse(items, [1]) if feature.newest_first else items
+        items = items[:, -feature.max_length :] if feature.max_length else items
+        return items.with_values(_hash(items.values, prefix, named.buckets))
+
+    def prepare(columns: Mapping[str, tf.Tensor]) -> Any:
+        x = {f.name: keys_of(f, columns[names[f.name]]) for f in named.features}
+        for number in named.numbers:
+            values = _floats([columns[names[number.name]]])
+            x[number.name] = (
+                tf.sign(values) * tf.math.log1p(tf.abs(values)) if number.log else values
+            )
+        return x
+
+    texts = [names[feature.name] for feature in named.features if not feature.edges]
+    numbers = [name for name in names.values() if name not in texts]
+    return Inputs(_vectors(tf.string, texts) | _vectors(tf.float32, numbers), prepare)
+
+
+def input_names(columns: Collection[str]) -> dict[str, str]:
+    """Each keeps its name, if a signature can have it."""
+    taken = {name for name in columns if name == identifier(name)}
+    return {n: n if n == identifier(n) else _input_name(n, taken) for n in columns}
+
+
 def _input_name(column: str, taken: set[str]) -> str:
     """A signature's inputs are ASCII identifiers."""
-    base = re.sub(r"[^a-z0-9]+", "_", column).strip("_")
+    base = re.sub(r"[^A-Za-z0-9]+", "_", column).strip("_")
     base = base if base[:1].isalpha() else f"column_{base}".rstrip("_")
     name = next(
         n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken
@@ -189,11 +228,11 @@ def _compose(values: tf.Tensor) -> tf.Tensor:
     return tf.strings.unicode_encode(composed, "UTF-8")
 
 
-def _hash(values: tf.Tensor, slot: int, buckets: int | None) -> tf.Tensor:
+def _hash(values: tf.Tensor, prefix: str, buckets: int | None) -> tf.Tensor:
     for written, meant in spelling.TRUTH.items():
         values = tf.where(tf.equal(values, written), meant, values)
-    keys = tf.bitcast(tf.fingerprint(tf.strings.join([f"{slot}:", values])), tf.int64)
-    return slot * buckets + keys % buckets if buckets else keys
+    keys = tf.bitcast(tf.fingerprint(tf.strings.join([prefix, values])), tf.int64)
+    return keys % buckets if buckets else keys
 
 
 def _split(

@@ -1,6 +1,6 @@
 """Traces a trained model, with its tables and converter, into a SavedModel of stock ops."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,18 @@ from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engines.base import Engine
 from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.step.preprocessing import layers_in
+from densedemo.features.names import GROUP
 from densedemo.layers.interaction import stock_ops_only
+from densedemo.layers.retrieval import retrieval_layer_of
 from densedemo.serving import frozen, raw, trained
+from densedemo.serving.outputs import named_outputs, of_one_tower
 from densedemo.serving.raw import Inputs
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.reader import as_batch
 
 
 def write(
-    engine: Engine, checkpoint: Checkpoint, function: str | None, folder: Path
+    engine: Engine, checkpoint: Checkpoint, function: str | None, logits: bool, folder: Path
 ) -> dict[str, Any]:
     """Returns the inputs and outputs of the default signature."""
     frozen.check_room(checkpoint)
@@ -36,15 +39,20 @@ def write(
     keys = _key_inputs(model, schema)
     main = (schema and raw.raw_inputs(schema, dict(checkpoint.arrays("data/")))) or keys
 
-    def trace(inputs: Inputs) -> Any:
+    def trace(inputs: Inputs, only: str | None = None) -> Any:
         def serve(columns: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
             x = feeding.inputs_for(model, inputs.prepare(columns))
             with stock_ops_only(), answered_by(lambda r: tables[r.table].answer(r, inputs.strict)):
-                return _outputs(model(x, training=False), rebuilt.gives_logits)
+                output = model(x, training=False)
+            outputs = named_outputs(
+                output, rebuilt.gives_logits or logits, schema.description if schema else None
+            )
+            return {only: outputs[only]} if only else outputs
 
         return tf.function(serve, autograph=False).get_concrete_function(inputs.specs)
 
     signatures = {"serving_default": trace(main), "keys": trace(keys)}
+    signatures |= {name: trace(inputs, name) for name, inputs in _towers(model, schema).items()}
     root = tf.Module()
     root.dense = [variable.value for variable in model.variables]
     root.rows = [variable for table in tables.values() for variable in table.variables]
@@ -56,15 +64,26 @@ def write(
     return {"inputs": main.specs, "outputs": signatures["keys"].structured_outputs}
 
 
-def _outputs(output: Any, gives_logits: bool) -> dict[str, tf.Tensor]:
-    if gives_logits:
-        logit = tf.reshape(tf.cast(output, tf.float32), [-1])
-        return {"logit": logit, "probability": tf.sigmoid(logit)}
-    if tf.is_tensor(output):
-        return {"output": output}
-    if isinstance(output, Mapping) and all(map(tf.is_tensor, output.values())):
-        return dict(output)
-    return {f"output_{i}": tensor for i, tensor in enumerate(tf.nest.flatten(output))}
+def _towers(model: keras.Model, schema: Schema | None) -> dict[str, Inputs]:
+    """For a retrieval model on named features: the raw inputs of the query alone, and of the item."""
+    layer, named = retrieval_layer_of(model), schema.description if schema else None
+    if not (
+        layer
+        and layer.item_features
+        and schema
+        and named
+        and schema.source.get("kind") == "described"
+    ):
+        return {}
+
+    def alone(names: Collection[str]) -> Inputs:
+        own = raw.described_inputs(named.only(names))
+        return Inputs(own.specs, lambda columns: of_one_tower(own.prepare(columns), named))
+
+    return {
+        "query": alone(set(named.meanings()) - set(layer.item_features)),
+        "item": alone(layer.item_features),
+    }
 
 
 def _key_inputs(model: keras.Model, schema: Schema | None) -> Inputs:
@@ -80,9 +99,13 @@ def _key_inputs(model: keras.Model, schema: Schema | None) -> Inputs:
 
     else:
         assert schema  # or it could not have been built
-        wanted, arrange = batches.spec_of(as_batch(schema.no_samples())[0]), dict  # type: ignore[assignment]
-    specs = {}
-    for name, spec in wanted.items():
+        wanted, arrange = batches.spec_of(as_batch(schema.no_samples(), schema)[0]), dict  # type: ignore[assignment]
+        wanted.pop(GROUP, None)
+    specs, names = (
+        {},
+        raw.input_names(wanted) if schema and schema.description else {n: n for n in wanted},
+    )
+    for name, spec in zip(names.values(), wanted.values(), strict=True):
         dense = isinstance(spec, tf.TensorSpec)
         specs[name] = tf.TensorSpec(spec.shape if dense else [None], spec.dtype, name)
         if not dense:
@@ -90,8 +113,10 @@ def _key_inputs(model: keras.Model, schema: Schema | None) -> Inputs:
 
     def column(name: str, columns: Mapping[str, tf.Tensor]) -> Any:
         if isinstance(wanted[name], tf.TensorSpec):
-            return columns[name]
-        bags = tf.RaggedTensor.from_row_lengths(columns[name], columns[f"{name}_lengths"])
+            return columns[names[name]]
+        bags = tf.RaggedTensor.from_row_lengths(
+            columns[names[name]], columns[f"{names[name]}_lengths"]
+        )
         return bags.to_sparse() if isinstance(wanted[name], tf.SparseTensorSpec) else bags
 
     return Inputs(specs, lambda columns: arrange({name: column(name, columns) for name in wanted}))

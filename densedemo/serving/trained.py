@@ -1,10 +1,13 @@
 """Builds again the model that a checkpoint was saved from."""
 
+import importlib
+import pkgutil
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import keras
 
+from densedemo import layers
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.comm.base import Communicator
 from densedemo.data.schema import Schema
@@ -53,6 +56,8 @@ def rebuild(
         if schema and "run" in notes:
             drop_final_sigmoid(flags.model, model, schema)
         return Trained(model, "run" in notes)
+    for module in pkgutil.iter_modules(layers.__path__):  # they register themselves with Keras
+        importlib.import_module(f"{layers.__name__}.{module.name}")
     try:
         with comm.scope(), answered_by(feeding.shape_only):
             model = keras.saving.deserialize_keras_object(_uncapped(notes.get("keras")))

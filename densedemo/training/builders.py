@@ -11,21 +11,22 @@ from densedemo.data.fileset import Peers
 from densedemo.data.interactions import holds_interactions
 from densedemo.data.reader import DEFAULT_BATCH_SIZE
 from densedemo.data.schema import Schema
-from densedemo.data.synthetic import SyntheticBatches
+from densedemo.data.synthetic import SyntheticBatches, history_schema
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engines.baseline import BaselineEngine
 from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.rules import rule_named
 from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
 from densedemo.models.catalog import ModelConfig
-from densedemo.models.spec import ModelSpec
 from densedemo.runtime.precision import POLICIES
 from densedemo.training.config import DataConfig, RunConfig
 from densedemo.training.inputs import feeding
-from densedemo.training.inputs.reader import BatchSource, Reader, as_batch
+from densedemo.training.inputs.reader import BatchSource, Reader, as_batch, spec_for
 from densedemo.training.schedule import WarmUpAndDecay
-from densedemo.training.tasks import Task, drop_final_sigmoid
+from densedemo.training.tasks import check_outputs, drop_final_sigmoid
 
 
 def open_data(comm: Communicator, config: RunConfig) -> BatchSource:
@@ -46,6 +47,9 @@ def _files(data: DataConfig) -> BatchSource:
         eval_fraction=data.eval_fraction,
         shuffle=data.shuffle,
         eval_negatives=data.eval_negatives,
+        features=data.features,
+        where=data.where,
+        eval_where=data.eval_where,
     )
 
 
@@ -53,10 +57,11 @@ def _synthetic_data(comm: Communicator, config: RunConfig) -> BatchSource:
     """Uniform keys in the model's usual shape. --vocabulary_size is the size of each table."""
     data, shape = config.data, catalog.synthetic_data_for(config.model.model)
     slots, vocabulary = data.slot_num or shape.slots, config.model.vocabulary_size or 8192
-    size = vocabulary if shape.table_per_slot else max(1, vocabulary // slots)
+    size = vocabulary if shape.table_per_slot or shape.history else max(1, vocabulary // slots)
     schema = Schema(slots, data.nnz_per_slot or shape.nnz, floats=shape.floats)
     comm.collectively(lambda: _check_synthetic(schema, size))
     schema = schema.with_ranges([(slot * size, (slot + 1) * size) for slot in range(slots)])
+    schema = history_schema([size] * 3, shape.history, {}) if shape.history else schema
     batch_size = data.global_batch_size or DEFAULT_BATCH_SIZE
     peers = Peers(comm.process_index, comm.process_count)
     return BatchSource(SyntheticBatches(schema, batch_size, peers, config.train.seed))
@@ -95,12 +100,13 @@ def _check_data(config: RunConfig, schema: Schema, name: str) -> None:
         )
 
 
-def build_model(comm: Communicator, config: RunConfig, schema: Schema, task: Task) -> keras.Model:
+def build_model(comm: Communicator, config: RunConfig, schema: Schema) -> keras.Model:
     flags, cap = config.model, config.model.max_vocabulary_size_per_gpu
     if config.system.engine == "nvidia" and cap and not flags.vocabulary_size:
         flags = replace(flags, vocabulary_size=cap * comm.size)
     model = model_from_flags(comm, flags, schema, config.train.seed, config.system.precision)
-    task.check_output(flags.model, create_weights(comm, model, schema))
+    check_outputs(flags.model, model, create_weights(comm, model, schema), schema)
+    _check_table_flags(flags, tables_of(model.weights))
     drop_final_sigmoid(flags.model, model, schema)
     if config.stock:
         for table in tables_of(model.weights):
@@ -108,13 +114,24 @@ def build_model(comm: Communicator, config: RunConfig, schema: Schema, task: Tas
     return model
 
 
+def _check_table_flags(flags: ModelConfig, tables: list[Table]) -> None:
+    for option in catalog.TABLE_OPTIONS:
+        for pattern, _ in getattr(flags, f"table_{option}") or ():
+            if not any(catalog.names_table(pattern, table.name) for table in tables):
+                names = ", ".join(table.name for table in tables)
+                raise DenseDemoError(f"--table_{option} names {pattern!r}; the model has {names}.")
+    for table in tables:
+        if vars(replace(table, **flags.table_options(table.name))) != vars(table):
+            raise DenseDemoError(
+                f"the --table_* flags reach only the tables of spec.table, and {table.name!r} is none. Make "
+                "it so, or give its Table these options."
+            )
+
+
 def model_from_flags(
     comm: Communicator, flags: ModelConfig, schema: Schema, seed: int, precision: str
 ) -> keras.Model:
-    spec = ModelSpec(
-        schema.slots, schema.nnz, schema.lists, schema.floats, schema.key_ranges, flags
-    )
-    name = flags.model
+    spec, name = spec_for(schema, flags=flags), flags.model
     function = catalog.find_model(name)
     keras.config.set_dtype_policy(POLICIES[precision])
     keras.utils.set_random_seed(seed)
@@ -128,7 +145,7 @@ def model_from_flags(
 def create_weights(comm: Communicator, model: keras.Model, schema: Schema) -> Any:
     """The dense ones: tables wait until they are known to fit. Returns a sample of the output."""
     with answered_by(feeding.shape_only):
-        return feeding.build(comm, model, as_batch(schema.no_samples())[0])
+        return feeding.build(comm, model, as_batch(schema.no_samples(), schema)[0])
 
 
 def make_optimizer(config: RunConfig, steps_per_epoch: int, earlier_updates: int = 0) -> Optimizer:
@@ -139,14 +156,27 @@ def make_optimizer(config: RunConfig, steps_per_epoch: int, earlier_updates: int
     def scheduled(rate: float | None) -> Any:
         if rate is None or (train.lr_schedule == "constant" and not train.warmup_steps):
             return rate
-        return WarmUpAndDecay(
-            rate, train.lr_schedule, train.warmup_steps, decay_steps, earlier_updates
-        )
+        shape = train.lr_schedule, train.warmup_steps, decay_steps
+        return WarmUpAndDecay(rate, *shape, earlier_updates, train.accumulation_steps)
 
+    rate, dense, factor = scheduled(train.learning_rate), None, scheduled(1.0)
+    if train.accumulation_steps > 1:
+        plain = rule_named(
+            train.optimizer, train.beta1, train.beta2, train.epsilon
+        ).keras_optimizer(keras.optimizers, rate)
+        options = {
+            "gradient_accumulation_steps": train.accumulation_steps,
+            "weight_decay": train.weight_decay or None,
+        }
+        dense = type(plain).from_config(plain.get_config() | options)
     return Optimizer(
         train.optimizer,
-        scheduled(train.learning_rate),
+        rate,
         embedding_learning_rate=scheduled(train.embedding_learning_rate),
+        dense=dense,
+        global_clipnorm=train.global_clipnorm,
+        weight_decay=train.weight_decay,
+        table_schedule=factor if callable(factor) else None,
         beta_1=train.beta1,
         beta_2=train.beta2,
         epsilon=train.epsilon,

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from densedemo import console, limits
-from densedemo.console import fraction, natural, positive_float, positive_int, up_to
+from densedemo.console import fraction, natural, not_negative, positive_float, positive_int, up_to
 from densedemo.embedding.kernels import KERNEL_CHOICES
 from densedemo.embedding.rules import ALIASES, RULES
 from densedemo.embedding.table import PLACEMENTS
@@ -48,6 +48,13 @@ class _OneTarget(console.Once):
             super().repeated(earlier[0], later[0])
 
 
+def _loss_weight(text: str) -> tuple[str, float]:
+    label, _, weight = text.rpartition("=")
+    if not label:
+        raise argparse.ArgumentTypeError(f"must be a label, = and a number, not {text!r}")
+    return label, not_negative(weight)
+
+
 def _table_file(text: str) -> tuple[str, str]:
     name, _, path = text.partition("=")
     if not (name and path):
@@ -68,6 +75,21 @@ class DataConfig:
     )
     data_splited: int = flag(0, "1: --data_filename is the prefix of shards", int, choices=[0, 1])
     data_filename_prefix: str | None = flag(None, "read the shards <prefix><i>.file")
+    features: str | None = flag(
+        None, "describes the columns of logs, which are then read as they are", metavar="TOML"
+    )
+    where: Sequence[str] | None = flag(
+        None,
+        'the rows of those logs to train on, such as "date<=20220504"',
+        action="append",
+        metavar="TEST",
+    )
+    eval_where: Sequence[str] | None = flag(
+        None,
+        "the rows to evaluate on, of --eval_filename or else of the same logs",
+        action="append",
+        metavar="TEST",
+    )
     use_synthetic_data: bool = flag(False, "generate batches in memory and read no file")
     global_batch_size: int | None = flag(
         None, "samples a step on all workers (default: the generator's, or 1536)", positive_int
@@ -108,6 +130,23 @@ class TrainConfig:
     beta1: float = flag(0.9, "Adam's decay of the mean", fraction)
     beta2: float = flag(0.999, "Adam's decay of the variance", fraction)
     epsilon: float = flag(1e-7, "of Adam and Adagrad", positive_float)
+    weight_decay: float = flag(
+        0.0, "decoupled, of dense weights and of each step's rows", not_negative
+    )
+    global_clipnorm: float | None = flag(
+        None, "the most for the whole gradient's norm", positive_float
+    )
+    accumulation_steps: int = flag(
+        1, "update once in so many steps, by their mean gradient", positive_int
+    )
+    loss_weights: Sequence[tuple[str, float]] | None = flag(
+        None,
+        "what a label's loss is multiplied by",
+        _loss_weight,
+        nargs="+",
+        action="extend",
+        metavar="LABEL=X",
+    )
     epochs: int | None = flag(None, "passes over the data (default: 1)", positive_int)
     steps: int | None = flag(None, "train this many steps, cycling the data", natural)
     stop_at_iter: int = flag(-1, "stop after this many steps, if above 0", int)
@@ -228,6 +267,9 @@ class CheckpointConfig:
     resume: bool = flag(False, "continue from DIR's newest whole checkpoint, if it has one")
     init_from: str | None = flag(
         None, "take weights and optimizer state on to other data", metavar="CHECKPOINT"
+    )
+    warm_start: str | None = flag(
+        None, "take the tables and layers that fit into a changed model", metavar="CHECKPOINT"
     )
 
 

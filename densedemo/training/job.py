@@ -18,20 +18,21 @@ from densedemo.embedding.optimizer import Optimizer
 from densedemo.embedding.placement.planner import Plan
 from densedemo.errors import SharedError
 from densedemo.files import check_writable, claimed, claimed_folder, local_path
+from densedemo.models import catalog
 from densedemo.reporting.history import HistoryListener
 from densedemo.reporting.listener import Listener, RunInfo
 from densedemo.reporting.record import RUN_JSON, RecordListener
 from densedemo.reporting.terminal import Printer, TerminalListener
 from densedemo.runtime import precision
 from densedemo.runtime.group import ProcessGroup
-from densedemo.training import builders, resume
+from densedemo.training import builders, key_sources, resume
 from densedemo.training.config import FilesConfig, RunConfig
 from densedemo.training.inputs.reader import BatchSource
 from densedemo.training.sizing import placing
 from densedemo.training.sizing.fit import build_if_it_fits
 from densedemo.training.sizing.layout import SampledRun
 from densedemo.training.sizing.probe import ModelProbe
-from densedemo.training.tasks import Task, task_for
+from densedemo.training.tasks import Task
 from densedemo.training.trainer import Trainer
 
 
@@ -74,32 +75,39 @@ def prepare(config: RunConfig, context: Context) -> Job:
     comm.on_first(lambda: _check_outputs(config.files))
     chosen_precision = precision.choose(system.precision, comm)
     reader = builders.open_data(comm, config)
-    task = task_for(reader.batches)
-    _check_evaluation_flags(config, task, reader)
     manager = _checkpoint_manager(config, context)
     start = resume.find_start(comm, config.checkpoints, manager, reader.batches)
     if config.checkpoints.resume and not start.checkpoint:
         printer.info(f"No checkpoint in {config.checkpoints.checkpoint_dir} yet: starting afresh")
     config = resume.with_saved_placement(config, start)
     context.engine.placements.default = config.system.placement
-    build = partial(builders.build_model, comm, config, reader.schema, task)
+    build = partial(builders.build_model, comm, config, reader.schema)
     model = comm.collectively(lambda: build_if_it_fits(build, config, reader, comm))
+    loss_weights = dict(config.train.loss_weights or ())
+    task = comm.collectively(lambda: Task.of(model, reader.batches, loss_weights))
+    _check_evaluation_flags(config, task, reader)
     tables, steps = tables_of(model.weights), builders.total_steps(config, reader.steps_per_epoch)
     reader.batches.preload()
 
+    is_own = config.model.model not in catalog.built_in()
     runner, engine = config.runner.name, context.engine
     info = RunInfo(runner, config.flags(), engine, chosen_precision, reader.batches, tables, steps)
     terminal = TerminalListener(info, printer)
     terminal.introduce()
+    for warning in (
+        key_sources.shared_in_vain(model, reader.schema) if context.is_first and is_own else ()
+    ):
+        printer.warn(warning)
     _place_tables(config, info, model, reader, start)
     optimizer = builders.make_optimizer(config, reader.steps_per_epoch, start.earlier_updates)
-    options = {
+    options: dict[str, Any] = {
+        "loss_weights": loss_weights,
         "xla": system.xla,
         "run_eagerly": system.run_eagerly,
         "overlap": not system.no_overlap,
     }
-    trainer = comm.collectively(lambda: Trainer(model, optimizer, task.loss, **options))
-    resume.restore(info, start, config.files, model, optimizer, printer)
+    trainer = comm.collectively(lambda: Trainer(model, optimizer, task.losses, **options))
+    resume.restore(info, start, config, reader, model, optimizer, printer)
     listeners: list[Listener] = [terminal]
     if folder := config.files.output_dir or config.checkpoints.checkpoint_dir:
         listeners.append(HistoryListener(info, local_path(folder), start.step, terminal.count_rows))
@@ -147,7 +155,7 @@ def _check_outputs(files: FilesConfig) -> None:
 
 
 def _check_evaluation_flags(config: RunConfig, task: Task, reader: BatchSource) -> None:
-    target, names = config.train.target_metric, task.new_metrics().names
+    target, names = config.train.target_metric, task.metric_names()
     metrics = {"target_metric": target and target[0], "keep_best": config.checkpoints.keep_best}
     for flag, value in (metrics | {"eval_every": config.train.eval_every}).items():
         if value and not reader.eval_samples:
@@ -156,3 +164,7 @@ def _check_evaluation_flags(config: RunConfig, task: Task, reader: BatchSource) 
             )
         if value and flag in metrics and value not in names:
             raise SharedError(f"--{flag} names {value!r}, but this data gives {', '.join(names)}.")
+    if target and target[0].startswith("calibration"):
+        raise SharedError(
+            "calibration is best at 1, so it cannot be a --target_metric. Choose another."
+        )

@@ -140,7 +140,7 @@ class _Loop:
         if not progress.metrics:
             with self._saving_on_error(), watchdog.phase("evaluating", watchdog.Pace.BRIEF):
                 try:
-                    metrics = job.task.evaluate(self.comm, job.trainer.predict(batches()))
+                    metrics = job.trainer.measure(batches(), job.task.new_evaluation())
                 except SharedError as error:
                     if isinstance(error, DivergedError) or not self.signals.poll():
                         raise

@@ -11,21 +11,24 @@ from densedemo.comm.base import Communicator
 from densedemo.embedding.fit.losses import ACCUMULATES_MIXED_TERMS, is_stock
 from densedemo.embedding.step import probe
 from densedemo.errors import DenseDemoError
+from densedemo.training.labels import Labels, Term
 
 
 class Objective:
     """Gives a worker's part times the global batch size, which arrives with the all-reduce."""
 
-    def __init__(self, comm: Communicator, model: keras.Model, loss: Any) -> None:
-        self._comm, self._model, loss = comm, model, keras.losses.get(loss)
-        if getattr(loss, "reduction", None) in ("sum", "mean_with_sample_weight"):
-            warnings.warn(
-                f"Trainer ignores reduction={loss.reduction!r}: it minimises the mean over the "
-                "samples of the global batch. model.fit follows the reduction.",
-                stacklevel=3,
-            )
-        self._function = loss.call if isinstance(loss, keras.losses.Loss) else loss
-        self._takes_empty_batches = is_stock(loss)
+    def __init__(self, comm: Communicator, model: keras.Model, labels: Labels) -> None:
+        self._comm, self._model, self._labels = comm, model, labels
+        for loss in labels.losses.values():
+            if (reduction := getattr(loss, "reduction", None)) in (
+                "sum",
+                "mean_with_sample_weight",
+            ):
+                warnings.warn(
+                    f"Trainer ignores reduction={reduction!r}: it minimises the mean over the "
+                    "samples of the global batch. model.fit follows the reduction.",
+                    stacklevel=3,
+                )
         self._sums: dict[int, list[bool]] = {}  # which penalties are sums, by how many there are
         self._keeps_penalties_apart = False
 
@@ -50,9 +53,16 @@ class Objective:
 
     def summed(self, y: Any, prediction: Any, weights: Any, samples: tf.Tensor) -> tf.Tensor:
         """A worker that only serves its rows has no samples, which a user's function never sees."""
-        if self._takes_empty_batches:
-            return self._sum(y, prediction, weights)
-        return tf.cond(samples > 0, lambda: self._sum(y, prediction, weights), lambda: tf.zeros([]))
+
+        def of(term: Term) -> tf.Tensor:
+            if is_stock(term.loss):
+                return _sum(term)
+            return tf.cond(samples > 0, lambda: _sum(term), lambda: tf.zeros([]))
+
+        terms = self._labels.terms(y, prediction, weights)
+        return tf.add_n(
+            [of(term) if term.factor == 1 else term.factor * of(term) for term in terms]
+        )
 
     def with_penalties(
         self, loss: tf.Tensor, penalties: list[Any], x: Any, samples: tf.Tensor, micro_batches: int
@@ -87,17 +97,23 @@ class Objective:
             self._sums[count] = probe.are_sums(model, x, penalties, names)
         return self._sums.get(count, [])
 
-    def _sum(self, y: Any, prediction: Any, weights: Any) -> tf.Tensor:
-        y, prediction = tf.nest.map_structure(lambda t: tf.cast(t, tf.float32), (y, prediction))
-        if tf.is_tensor(y) and tf.is_tensor(prediction):  # [n] against [n, 1] would broadcast
-            prediction = prediction[:, tf.newaxis] if prediction.shape.rank == 1 else prediction
-            y = y[..., tf.newaxis] if prediction.shape[y.shape.rank :] == [1] else y
-        losses = tf.convert_to_tensor(self._function(y, prediction))
-        if not losses.shape.rank:
+
+def _sum(term: Term) -> tf.Tensor:
+    y, prediction = tf.nest.map_structure(lambda t: tf.cast(t, tf.float32), (term.y, term.output))
+    if tf.is_tensor(y) and tf.is_tensor(prediction):  # [n] against [n, 1] would broadcast
+        prediction = prediction[:, tf.newaxis] if prediction.shape.rank == 1 else prediction
+        y = y[..., tf.newaxis] if prediction.shape[y.shape.rank :] == [1] else y
+        if term.label and term.kind and not y.shape.is_compatible_with(prediction.shape):
             raise DenseDemoError(
-                "the loss function must return a value for each sample, not their mean or sum."
+                f"{term} has the shape {y.shape}, and its output {prediction.shape}."
             )
-        losses = tf.reduce_mean(losses, axis=list(range(1, losses.shape.rank)))
-        if weights is not None:
-            losses *= tf.cast(tf.reshape(weights, [-1]), tf.float32)
-        return tf.reduce_sum(losses)
+    function = term.loss.call if isinstance(term.loss, keras.losses.Loss) else term.loss
+    losses = tf.convert_to_tensor(function(y, prediction))
+    if not losses.shape.rank:
+        raise DenseDemoError(
+            "the loss function must return a value for each sample, not their mean or sum."
+        )
+    losses = tf.reduce_mean(losses, axis=list(range(1, losses.shape.rank)))
+    if term.weights is not None:
+        losses *= tf.cast(tf.reshape(term.weights, [-1]), tf.float32)
+    return tf.reduce_sum(losses)

@@ -66,6 +66,9 @@ def _refuse_contradictions(config: RunConfig) -> None:
         ("epochs", "steps"),
         ("xla", "run_eagerly"),
         ("init_from", "initial_weights"),
+        *(("warm_start", name) for name in ("init_from", "initial_weights")),
+        ("eval_where", "eval_fraction"),
+        *(("use_synthetic_data", name) for name in ("features", "where", "eval_where")),
         *(
             ("use_synthetic_data", name)
             for name in ("data_filename", "data_filename_prefix", "data_splited")
@@ -78,7 +81,14 @@ def _refuse_contradictions(config: RunConfig) -> None:
     for name in ("save_steps", "save_minutes", "keep_best", "resume"):
         if flags[name] and not flags["checkpoint_dir"]:
             raise DenseDemoError(f"--{name} needs a folder for checkpoints. Give --checkpoint_dir.")
-    for name in ("checkpoint_dir", "init_from", "initial_weights", "final_weights", "output_dir"):
+    for name in (
+        "checkpoint_dir",
+        "init_from",
+        "warm_start",
+        "initial_weights",
+        "final_weights",
+        "output_dir",
+    ):
         if flags[name]:
             local_path(flags[name])
     if config.data.data_splited and len(config.data.data_filename or ()) > 1:
@@ -101,6 +111,11 @@ def _refuse_contradictions(config: RunConfig) -> None:
         raise DenseDemoError(
             f"{config.stock} uses stock Keras optimizers, which have no {config.train.optimizer}. "
             f"Choose from {', '.join(stock_rules)}, or use a run_sok_* runner on its own engine."
+        )
+    if config.stock and config.train.weight_decay:
+        raise DenseDemoError(
+            f"{config.stock} would decay every row, and not those of the step. Leave out --weight_decay, or "
+            "use a run_sok_* runner on its own engine."
         )
     if config.system.transport in ("mpi", "nccl") and runner.name != "run_sok_mpi":
         raise DenseDemoError("--transport is for run_sok_mpi. Leave it out.")

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from densedemo.checkpoint import provenance, state
+from densedemo.checkpoint.api import DataSource
 from densedemo.checkpoint.directory import open_checkpoint
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.manager import CheckpointManager
@@ -22,9 +23,10 @@ from densedemo.reporting.record import without_nan
 from densedemo.reporting.terminal import Printer
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
-from densedemo.training.config import CheckpointConfig, FilesConfig, RunConfig
+from densedemo.training.config import CheckpointConfig, RunConfig
+from densedemo.training.warm_start import warm_start
 
-_NOT_WORTH_LISTING = ("resume", "init_from", "initial_weights", "initial_table")
+_NOT_WORTH_LISTING = ("resume", "init_from", "warm_start", "initial_weights", "initial_table")
 
 
 @dataclass(frozen=True)
@@ -82,13 +84,14 @@ def with_saved_placement(config: RunConfig, start: StartingPoint) -> RunConfig:
 def restore(
     run: RunInfo,
     start: StartingPoint,
-    files: FilesConfig,
+    config: RunConfig,
+    reader: DataSource,
     model: keras.Model,
     optimizer: Optimizer,
     printer: Printer,
 ) -> None:
     """Gives the model the state that it starts from. A resumed run ignores the other sources."""
-    engine, comm = run.engine, run.engine.comm
+    engine, comm, files = run.engine, run.engine.comm, config.files
     if source := start.checkpoint:
         if start.resumed:
             _warn_of_changes(run, source, printer)
@@ -98,6 +101,9 @@ def restore(
             printer.info(f"Resumed from {source.path}, at step {start.step:,}")
             return
         printer.info(f"Took the weights and optimizer state of {source.path}")
+    elif path := config.checkpoints.warm_start:
+        for line in str(warm_start(path, model, optimizer, data=reader)).splitlines():
+            printer.info(line)
     elif path := files.initial_weights:
         if comm.on_first(lambda: local_path(path).is_dir()):
             other = _open_other_run(comm, path, run.batches)

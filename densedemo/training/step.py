@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from densedemo import console
@@ -34,6 +35,7 @@ class Step:
         self._pace = watchdog.Pace.LONG  # a graph's first run optimises and compiles it
         self._specs: Any = None
         self._function: Any = None
+        self._pads = False  # whether it makes sequences as long as each batch's longest
         self._checks: list[checks.Check] = []
         self._shapes = (
             None if eager or tf.config.get_visible_devices("GPU") else onednn.ShapeBudget()
@@ -48,6 +50,8 @@ class Step:
             with watchdog.phase(f"tracing the {self._name}"):
                 self._function = function.get_concrete_function(specs, tf.TensorSpec([3]))
             self._specs, self._pace = specs, watchdog.Pace.LONG
+            ops = self._function.graph.get_operations()
+            self._pads = any(op.type == "RaggedTensorToTensor" for op in ops)
         return self._function
 
     def __call__(self, batch: Any, flags: Flags) -> dict[str, Any]:
@@ -71,12 +75,20 @@ class Step:
             yield
             return
         was_spent = budget.is_spent
-        with budget.running(_dense_shapes(batch)):
+        with budget.running(_dense_shapes(batch) + self._padded_lengths(batch)):
             yield
         if budget.is_spent and not was_spent:
             ops = self._function.graph.get_operations()
             if any(op.type.startswith(("BatchMatMul", "Einsum")) for op in ops):
                 console.warn(onednn.GROWING_CACHE)
+
+    def _padded_lengths(self, batch: Any) -> tuple[int, ...]:
+        lists = (
+            [t for t in tf.nest.flatten(batch) if isinstance(t, tf.RaggedTensor)]
+            if self._pads
+            else []
+        )
+        return tuple(int(np.diff(each.row_splits).max(initial=0)) for each in lists)
 
     def _graph(self, *args: Any) -> Any:
         result, self._checks = self._build(*args)
@@ -126,7 +138,7 @@ def _as_tensor(flags: Flags) -> tf.Tensor:
 
 
 def _dense_shapes(batch: Any) -> tuple[Any, ...]:
-    """Ragged and sparse keys are pooled, so only their count of samples reaches the dense layers."""
+    """Of ragged and sparse keys that are pooled, only the count of samples reaches the dense layers."""
     dense = [tuple(t.shape) for t in tf.nest.flatten(batch) if isinstance(t, tf.Tensor)]
     return tuple(dense) or (int(batches.size_of(batch)),)
 

@@ -1,59 +1,91 @@
-"""What a run learns from its labels: the model's output, the loss and the metrics."""
+"""What a run learns from its labels: the model's outputs, the losses and the metrics."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
+from densedemo.checkpoint.format.folder import goal_of
 from densedemo.data.reader import Batches
 from densedemo.data.schema import Schema
 from densedemo.embedding.stand_in import answered_by
-from densedemo.errors import DenseDemoError, DivergedError
+from densedemo.errors import DenseDemoError
 from densedemo.layers.interaction import stock_ops_only
+from densedemo.layers.retrieval import RetrievalLoss, retrieval_layer_of
 from densedemo.models import catalog
-from densedemo.runtime.group import ProcessGroup
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.reader import as_batch
-from densedemo.training.metrics import ClickMetrics, RankingMetrics
+from densedemo.training.labels import Labels, losses_for
+from densedemo.training.metrics.evaluation import Evaluation
 
 _KEEPING_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "StridedSlice")
 
 
 @dataclass(frozen=True)
 class Task:
-    """One label, for which the model gives one logit."""
+    losses: dict[str, Any]  # by label
+    labels: Labels
+    batches: Batches
 
-    loss: keras.losses.Loss
-    new_metrics: Callable[[], ClickMetrics | RankingMetrics]
-
-    def check_output(self, model_name: str, output: Any) -> None:
-        if tuple(getattr(output, "shape", (0, 0)))[1:] not in ((), (1,)):
+    @classmethod
+    def of(cls, model: keras.Model, data: Batches, loss_weights: Mapping[str, float]) -> "Task":
+        """A retrieval model learns the first label's positives; any other, each label that it names."""
+        losses, is_functional = (
+            losses_for(data.schema.description),
+            isinstance(model, keras.Function),
+        )
+        outputs = model.output if is_functional else _traced(model, data.schema).structured_outputs
+        if retrieval_layer_of(model):
+            losses = {next(iter(losses)): RetrievalLoss()}
+        elif isinstance(outputs, Mapping):
+            losses = {label: loss for label, loss in losses.items() if label in outputs}
+        for label in (label for label in loss_weights if label not in losses):
             raise DenseDemoError(
-                f"the model of {model_name} must give one logit a sample, but gives {output}."
+                f"--loss_weights names {label!r}; the model learns {', '.join(losses)}."
             )
+        return cls(losses, Labels(model, losses, loss_weights), data)
 
-    def evaluate(self, comm: ProcessGroup, predictions: Iterable[Any]) -> dict[str, float]:
-        """A collective that takes what `Trainer.predict` yields."""
-        metrics, finite = self.new_metrics(), True
-        for logits, labels, weights in predictions:
-            metrics.update(labels, logits, weights)
-            finite &= bool(np.isfinite(logits).all())
-        if not all(comm.gather(lambda: finite)):
-            raise DivergedError("the evaluation loss is not finite. Lower --learning_rate.")
-        return metrics.result(comm)
+    def new_evaluation(self) -> Evaluation:
+        return Evaluation(self.labels, ranked_among=self.batches.eval_group)
+
+    def metric_names(self) -> list[str]:
+        x, y, *_ = as_batch(self.batches.schema.no_samples(), self.batches.schema)
+        return self.new_evaluation().names_for(x, y, dict.fromkeys(self.losses))
 
     def has_reached(self, metrics: dict[str, float], name: str, target: float) -> bool:
-        return metrics[name] <= target if name == "logloss" else metrics[name] >= target
+        return metrics[name] <= target if goal_of(name)[1] else metrics[name] >= target
 
 
-def task_for(batches: Batches) -> Task:
-    """Ranking, if the data comes in groups to be ranked; else click prediction."""
-    group, loss = batches.eval_group, keras.losses.BinaryCrossentropy(from_logits=True)
-    return Task(loss, partial(RankingMetrics, group) if group > 1 else ClickMetrics)
+def check_outputs(name: str, model: keras.Model, outputs: Any, schema: Schema) -> None:
+    if retrieval_layer_of(model):
+        if not (isinstance(outputs, Mapping) and {"query", "item", "item_key"} <= set(outputs)):
+            raise DenseDemoError(
+                f"the model of {name} must give the whole dict of its InBatchSoftmax."
+            )
+        return
+    labels = list(losses_for(schema.description))
+    named = (
+        outputs
+        if isinstance(outputs, Mapping)
+        else dict.fromkeys(labels[: len(labels) == 1], outputs)
+    )
+    if not set(named) & set(labels) and (schema.description or not named):
+        given = f"gives {', '.join(named)}" if named else "its output has no name"
+        raise DenseDemoError(
+            f"the model of {name} must give a dict with outputs for some of the labels "
+            f"{', '.join(labels)}, but {given}. spec.outputs makes one."
+        )
+    for label, output in named.items():
+        if tuple(getattr(output, "shape", (0, 0)))[1:] not in ((), (1,)) or not set(named) & set(
+            labels
+        ):
+            what = f" for {label!r}" * (isinstance(outputs, Mapping) and label in labels)
+            raise DenseDemoError(
+                f"the model of {name} must give one logit a sample{what}, but gives "
+                f"{output if what else outputs}."
+            )
 
 
 def drop_final_sigmoid(name: str, model: keras.Model, schema: Schema) -> None:
@@ -61,7 +93,11 @@ def drop_final_sigmoid(name: str, model: keras.Model, schema: Schema) -> None:
     if name in catalog.built_in() or not _ends_in_sigmoid(model, schema):
         return
     last = model.layers[-1] if isinstance(model, keras.Function | keras.Sequential) else None
-    if last and getattr(last, "activation", None) is keras.activations.sigmoid:
+    if (
+        last
+        and getattr(last, "activation", None) is keras.activations.sigmoid
+        and len(model.outputs) == 1
+    ):
         last.activation = keras.activations.linear
     if _ends_in_sigmoid(model, schema):
         raise DenseDemoError(
@@ -71,12 +107,26 @@ def drop_final_sigmoid(name: str, model: keras.Model, schema: Schema) -> None:
 
 
 def _ends_in_sigmoid(model: keras.Model, schema: Schema) -> bool:
+    """For a real label, a sigmoid is the model's own business."""
+    function, labels = (
+        _traced(model, schema),
+        schema.description.labels if schema.description else (),
+    )
+    outputs = tf.nest.pack_sequence_as(function.structured_outputs, function.outputs)
+    named = outputs if isinstance(outputs, Mapping) else {labels[0].name if labels else "": outputs}
+    for name in set(named) - {label.name for label in labels if label.is_real}:
+        op = named[name].op
+        while op.type in _KEEPING_VALUES:
+            op = op.inputs[0].op
+        if op.type == "Sigmoid":
+            return True
+    return False
+
+
+def _traced(model: keras.Model, schema: Schema) -> Any:
     def forward(x: Any) -> Any:
         return model(feeding.inputs_for(model, x), training=False)
 
-    specs = batches.spec_of(as_batch(schema.no_samples())[0])
+    specs = batches.spec_of(as_batch(schema.no_samples(), schema)[0])
     with answered_by(feeding.zeros_for), stock_ops_only():
-        op = tf.function(forward, autograph=False).get_concrete_function(specs).outputs[0].op
-    while op.type in _KEEPING_VALUES:
-        op = op.inputs[0].op
-    return bool(op.type == "Sigmoid")
+        return tf.function(forward, autograph=False).get_concrete_function(specs)

@@ -1,6 +1,7 @@
 """The training step, the same on every back end."""
 
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from densedemo import console
+from densedemo.data.schema import Schema
 from densedemo.embedding import checks, phases
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
@@ -21,9 +23,12 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
 from densedemo.runtime.host import onednn
+from densedemo.training import key_sources
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.batches import OnDevices
-from densedemo.training.inputs.source import Peekable, Source
+from densedemo.training.inputs.source import Described, Peekable, Source
+from densedemo.training.labels import Labels
+from densedemo.training.metrics.evaluation import Evaluation
 from densedemo.training.objective import Objective
 from densedemo.training.sizing.balance import BalanceCheck
 from densedemo.training.sizing.placing import place_from
@@ -40,7 +45,9 @@ class Trainer:
     Args:
         loss: a Keras loss, its name, or a function of `(y, prediction)` with a value for each
             sample. The step minimises its mean over the global batch, whatever a Keras
-            loss's `reduction` says, plus `model.losses`.
+            loss's `reduction` says, plus `model.losses`. For several labels, `y` and the model's
+            outputs are dicts by label, and this and the sample weights may be too.
+        loss_weights: by label, what its loss is multiplied by.
         xla: compile the dense tower of a functional model with XLA.
         run_eagerly: run steps op by op, for debugging.
         overlap: on several processes, `train` reads a `Reader` or a `tf.data.Dataset` one batch
@@ -60,6 +67,7 @@ class Trainer:
         optimizer: Optimizer | None = None,
         loss: Any = None,
         *,
+        loss_weights: Mapping[str, float] | None = None,
         xla: bool = False,
         run_eagerly: bool = False,
         overlap: bool | None = None,
@@ -71,7 +79,8 @@ class Trainer:
         self.model, self.optimizer = model, optimizer
         self._engine = current().engine
         self._comm = self._engine.comm
-        self._objective = None if loss is None else Objective(self._comm, model, loss)
+        self.labels = Labels(model, loss, loss_weights)
+        self._objective = None if loss is None else Objective(self._comm, model, self.labels)
         self._forward = with_compiled_tower(model) if xla else model
         self._train = Step(self._train_graph, run_eagerly, "training step")
         self._train_ahead = LookaheadStep(self._train_graph, False, "training step")
@@ -79,6 +88,7 @@ class Trainer:
         self._predict = Step(self._predict_graph, run_eagerly, "evaluation step")
         self._model_is_ready, self._tables = False, list[Table]()
         self._balance = BalanceCheck(self._engine)
+        self._schema: Schema | None = None
 
     def train_step(self, x: Any, y: Any, sample_weights: Any = None) -> float:
         """Takes one step, and returns the loss of the global batch."""
@@ -93,6 +103,8 @@ class Trainer:
 
         A process whose data ends early goes on serving its rows until all have ended.
         """
+        if isinstance(data, Described):
+            self._schema = data.schema
         return (float(result["loss"]) for _, result in self._in_lockstep(data, training=True))
 
     def predict(self, data: Iterable[Any]) -> Iterator[tuple[Any, Any, Any]]:
@@ -104,6 +116,28 @@ class Trainer:
             if batch is not None:
                 values = (result["predictions"], *batch[1:])
                 yield tf.nest.map_structure(lambda t: None if t is None else t.numpy(), values)
+
+    def evaluate(
+        self,
+        data: Iterable[Any],
+        metrics: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+        group: str | None = None,
+    ) -> dict[str, float]:
+        """Exact metrics over all processes' samples. With several labels they are named `auc/<label>`.
+
+        Args:
+            metrics: names, or lists of them by label: "auc", "gauc" (per user), "accuracy", "logloss",
+                "ne" (normalised entropy), "calibration", "rmse" and "recall_at_K". By default, those that
+                suit each label's loss.
+            group: the entry of `x` that has each sample's user. A `Reader` brings its own.
+        """
+        return self.measure(data, Evaluation(self.labels, metrics, group))
+
+    def measure(self, data: Iterable[Any], evaluation: Evaluation) -> dict[str, float]:
+        for _, result in self._in_lockstep(data, training=False):
+            x, y, weights = result["batch"]
+            evaluation.update(x, y, weights, result["predictions"])
+        return evaluation.result(self._comm)
 
     def traced_step(self, x: Any, y: Any, sample_weights: Any = None) -> tf.Graph:
         """The graph that `train_step` runs on such a batch."""
@@ -136,7 +170,7 @@ class Trainer:
                 break
             if training:
                 self._balance.after_step(self._tables)
-            yield batch, result
+            yield batch, result | {"batch": batch or empty}
             batch = source.take()
         source.share_failure()
 
@@ -163,6 +197,9 @@ class Trainer:
                 feeding.build(self._comm, self.model, batch[0])
             self._tables = tables_of(self.model.weights)
             place_from(self._engine, self.model, [sample[0]], self.optimizer)
+            if self._schema and self._comm.is_first:
+                for warning in key_sources.shared_in_vain(self.model, self._schema):
+                    warnings.warn(warning, stacklevel=1)
             preprocessing.check_adapted_alike(self._comm, self.model)
             if self._objective:
                 self._objective.prepare(

@@ -7,8 +7,12 @@ import keras
 import tensorflow as tf
 
 from densedemo.embedding.layer import Embedding
+from densedemo.embedding.step.preprocessing import layers_in
 from densedemo.errors import DenseDemoError
 from densedemo.layers.interaction import stock_ops_only
+from densedemo.layers.normalization import SyncBatchNormalization
+from densedemo.layers.retrieval import InBatchSoftmax
+from densedemo.layers.sequences import SequenceLayer
 
 SLOWER_ON_A_CPU = (
     "on a CPU, XLA's matrix products are slower than TensorFlow's own, and it cannot use the fused "
@@ -25,6 +29,12 @@ def with_compiled_tower(model: keras.Model) -> Callable[..., Any]:
     )
     if not isinstance(model, keras.Function) or not lookups:
         raise refusal
+    for layer in layers_in(model):
+        if isinstance(layer, SequenceLayer | SyncBatchNormalization | InBatchSoftmax):
+            raise DenseDemoError(
+                f"XLA cannot compile layer {layer.name!r}, which takes ragged sequences or talks to other "
+                "workers. Leave out --xla."
+            )
     vectors = [vector for layer in lookups for vector in keras.tree.flatten(layer.output)]
     floats = [tensor for tensor in model.inputs if "float" in tensor.dtype and not tensor.ragged]
     try:

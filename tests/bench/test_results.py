@@ -92,7 +92,7 @@ def test_the_terminal_gets_aligned_tables_and_then_the_notes(results):
         "workers=2  1,000 ±0%  1,000.00 ±0%     1.0 ±0%    7 ±0%              loss 0.5000 ±0%",
         "workers=3     failed",
         "",
-        "speed ratio   measured  target",
+        "ratio         measured  target",
         "two over one     2.00×    2.5×  missed",
         "",
         "workers=3 failed: <i>broken</i>",

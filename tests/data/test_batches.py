@@ -255,7 +255,7 @@ def test_the_held_out_item_is_ranked_against_distinct_unseen_ones(seen_items):
 
 @pytest.mark.parametrize("most_seen", [3, 6])
 def test_too_few_negatives_are_not_repeated(here, most_seen):
-    from densedemo.training.metrics import RankingMetrics
+    from densedemo.training.metrics.ranking import RankingMetrics
 
     counts = [most_seen, *[3] * 11]
     rows = [f"{u},{(u + i) % 12},4,{1000 + i}" for u in range(12) for i in range(counts[u])]

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from densedemo.data.convert import movielens, text
+from densedemo.data.convert import text
 from densedemo.data.datafile import open_data_file
 from densedemo.data.fileset import Peers, open_files
+from densedemo.data.ratings import by_user
 from densedemo.data.samples import Bags
 from densedemo.errors import DenseDemoError
 from tests.support import data, processes
@@ -237,7 +238,7 @@ def test_movielens_sorts_in_runs_and_reads_dates(here, monkeypatch):
     random = np.random.default_rng(0)
     rows = [[u, i, 3, 964_000_000 + t] for u, i, t in random.integers(0, [30, 50, 10**6], (500, 3))]
     whole = converted("movielens", as_text(rows))
-    monkeypatch.setattr(movielens, "_SORTED_AT_ONCE", 40)
+    monkeypatch.setattr(by_user, "_SORTED_AT_ONCE", 40)
     dated = [[*row[:3], str(np.datetime64(int(row[3]), "s"))] for row in rows]
     assert converted("movielens", as_text([RATING_NAMES, *dated])) == whole
 

@@ -11,7 +11,7 @@ from densedemo.embedding.kernels.interface import ShardSpec
 from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Request
-from densedemo.embedding.rules import Sgd
+from densedemo.embedding.rules import RowStep, Sgd
 from densedemo.embedding.stages import Stages
 from densedemo.errors import DivergedError
 from densedemo.hashing import initial_values
@@ -31,7 +31,8 @@ def test_keys_that_were_exchanged_a_step_early_read_that_steps_update(engine):
     vectors = stages.return_vectors(stages.gather(first, shards), tf.float32)
     assert shards[0].row_count() == 0
     arrived = stages.return_gradients(vectors, [tf.ones([3, 3])]).arrived()
-    stages.update([arrived], Sgd(), tf.constant(0.5), tf.constant(1.0))
+    step = RowStep(Sgd(), tf.constant(0.5))
+    stages.update([arrived], lambda _: step, tf.constant(1.0))
     assert shards[0].row_count() == 2
 
     (output,) = stages.return_vectors(stages.gather(second, shards), tf.float32).outputs

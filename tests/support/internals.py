@@ -70,7 +70,7 @@ def train_and_predict(flags, samples):
     from densedemo.training.inputs.reader import as_batch
 
     loop.train(job := prepare(flags))
-    ((logits, _, _),) = job.trainer.predict([as_batch(samples)[0]])
+    ((logits, _, _),) = job.trainer.predict([as_batch(samples, job.reader.schema)[0]])
     return logits.reshape(-1)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from densedemo import AUC, DenseDemoError
-from densedemo.training.metrics import RankingMetrics
+from densedemo.training.metrics.ranking import RankingMetrics
 
 
 def test_ranking_loses_ties(cluster):

@@ -21,7 +21,7 @@ from densedemo.embedding.kernels.interface import (
 )
 from densedemo.embedding.placement.replicated import reduced_floats
 from densedemo.embedding.request import AnyRequest, PackedRequest, Refusal, Request, Rows, Tensor
-from densedemo.embedding.rules import Rule
+from densedemo.embedding.rules import RowStep
 from densedemo.embedding.table import Table
 from tools.gpu_check import ctypes_core as c
 from tools.gpu_check.ctypes_core import Core, array_of
@@ -239,7 +239,10 @@ class ArrayKernels(Kernels):
         return verdict
 
     def update(
-        self, lookups: Sequence[tuple[Any, Any, Any]], rule: Rule, rate: Tensor, scale: Tensor
+        self,
+        lookups: Sequence[tuple[Any, Any, Any]],
+        step_of: Callable[[Any], RowStep],
+        scale: Tensor,
     ) -> None:
         shards = list(dict.fromkeys(shard for asked, _, _ in lookups for shard in asked.shards))
         features = [
@@ -247,9 +250,15 @@ class ArrayKernels(Kernels):
             for asked, rows, gradients in lookups
             for feature in self.describe(asked, shards, rows=rows, vectors=gradients)
         ]
-        settings = self.core.xp.array(rule.settings(float(rate), float(scale)), np.float32)
-        optimizer = c.Optimizer(rule.name.encode(), self.core.address(settings))
-        optimizers = array_of(c.Optimizer, [optimizer] * len(shards))
+        steps = list(map(step_of, shards))
+        settings = {
+            step: self.core.xp.array(list(map(float, step.settings(scale))), np.float32)
+            for step in steps
+        }
+        optimizers = array_of(
+            c.Optimizer,
+            [c.Optimizer(s.rule.name.encode(), self.core.address(settings[s])) for s in steps],
+        )
         self.core.run("update", handles(shards), optimizers, self.core.batch(features, len(shards)))
 
     def bag_factors(self, request: Request) -> Tensor:

@@ -34,7 +34,7 @@ class Call(Structure):
 class TableSpec(Structure):
     _fields_ = (
         *_fields(c_int64, "width workers placement first_owner owners lowest_key highest_key"),
-        *_fields(c_int64, "vector_bytes worker first_key fixed_rows max_rows seed"),
+        *_fields(c_int64, "vector_bytes worker first_key fixed_rows max_rows seed normal"),
         ("unit", c_float),
     )
 

@@ -10,7 +10,7 @@ from densedemo.bench.programs.common import RATE
 from densedemo.embedding.kernels.interface import ShardSpec
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request
-from densedemo.embedding.rules import Adagrad, rule_named
+from densedemo.embedding.rules import Adagrad, RowStep, rule_named
 from densedemo.embedding.table import Table
 from tools.gpu_check.array_kernels import ArrayShard, handles
 from tools.gpu_check.ctypes_core import Batch, Core, Optimizer, array_of
@@ -36,8 +36,8 @@ class CoreStep:
         for shard in self._shards:
             shard.reset_state(rule.state_widths(work.width), rule.state_fill)
         self._handles = handles(self._shards)
-        rate = rule.rate_at(np, RATE, 1)  # of the first step, which is the one that is compared
-        self._settings = xp.array(rule.settings(rate, 1.0), np.float32)
+        step = RowStep.of(np, rule, RATE, 1)  # the first, which is the one that is compared
+        self._settings = xp.array(step.settings(1.0), np.float32)
         optimizer = Optimizer(rule.name.encode(), core.address(self._settings))
         self._optimizers = array_of(Optimizer, [optimizer] * len(work.rows))
 

@@ -20,8 +20,9 @@ from densedemo.files import sync, writing
 BEST = "best"
 _NAME = re.compile(r"step-([0-9]+)(?:\.([0-9]+))?")
 _UNFINISHED = ".unfinished-"
-_LOWER_IS_BETTER = r"loss|error|entropy|(^|_)(r?mse|mae)$"
+_LOWER_IS_BETTER = r"loss|error|entropy|(^|_)(r?mse|mae|ne)$"
 _HIGHER_IS_BETTER = r"auc|accuracy|precision|recall|f1|ndcg|hr_at"
+_OF_A_LABEL = r"(val_)?(g?auc|accuracy|logloss|ne|calibration|rmse|recall_at_\d+)(?=/)"
 
 
 def has_step_name(path: Path) -> bool:
@@ -112,8 +113,10 @@ def goal_of(keep_best: str) -> tuple[str, bool]:
     """A metric's name, and whether it should fall."""
     if keep_best.startswith(("min:", "max:")):
         return keep_best[4:], keep_best.startswith("min:")
-    falls = bool(re.search(_LOWER_IS_BETTER, keep_best.lower()))
-    if falls == bool(re.search(_HIGHER_IS_BETTER, keep_best.lower())):
+    name = keep_best.lower()
+    name = match[0] if (match := re.match(_OF_A_LABEL, name)) else name
+    falls = bool(re.search(_LOWER_IS_BETTER, name))
+    if falls == bool(re.search(_HIGHER_IS_BETTER, name)):
         raise DenseDemoError(
             f"it is not known whether {keep_best} should fall or rise. "
             f"Write min:{keep_best} or max:{keep_best}."

@@ -19,6 +19,7 @@ ARRAYS = "arrays.bin"
 ARRAY_TYPES = r"\A(bool|float(16|32|64)|u?int(8|16|32|64))\Z"
 _HEAD = re.compile(rb'\{"crc32": "([0-9a-f]{8})", ("version": ([0-9]{1,9}),)')
 _MAX_MANIFEST_BYTES = _MAX_PIECE_BYTES = 1 << 28
+_IN_VERSION_1 = {"placement": "rows", "owners": None, "planned": False, "initializer": "uniform"}
 
 Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
@@ -42,6 +43,7 @@ class TableInfo:
     placement: Literal["rows", "hashed", "whole", "replicated"] = "rows"
     owners: list[Size] | None = None  # the first and last part with its rows; None for all
     planned: bool = False  # whether the planner chose the placement
+    initializer: Literal["uniform", "normal"] = "uniform"
 
     @property
     def widths(self) -> list[int]:
@@ -156,10 +158,9 @@ def read_manifest(folder: Path) -> Manifest:
 def _parse(text: bytes) -> Manifest:
     fields = json.loads(text)  # msgspec's decoder refuses the lone surrogates that names may have
     manifest = msgspec.convert(fields, Manifest)
-    if manifest.version < 2:  # all its tables were placed by rows
-        fields["tables"] = [
-            {"placement": "rows", "owners": None, "planned": False} | t for t in fields["tables"]
-        ]
+    if manifest.version < 2:
+        fields["tables"] = [_IN_VERSION_1 | table for table in fields["tables"]]
+        manifest = msgspec.convert(fields, Manifest)
     for name in ("tables", "parts", "arrays"):  # in a dataclass, msgspec ignores unknown fields
         if msgspec.to_builtins(getattr(manifest, name)) != fields[name]:
             raise ValueError(f"its {name} have unknown fields")

@@ -77,6 +77,7 @@ class Chunk:
         self._header, self._lines, self._malformed = header, lines, malformed
         self._first_bad: tuple[int, str] | None = None
         self._bad = np.zeros(len(columns[0]), bool)
+        self._unwanted = np.zeros(len(columns[0]), bool)
         self._blank = self._equal_to([""] * len(columns))
         self._ignored = self._blank & (not dialect.blank_rows)
         if header and dialect.repeats_header:
@@ -87,7 +88,11 @@ class Chunk:
         return len(self._bad)
 
     def good_rows(self) -> np.ndarray:
-        return ~(self._bad | self._ignored)
+        return ~(self._bad | self._ignored | self._unwanted)
+
+    def leave_out(self, rows: np.ndarray) -> None:
+        """Whatever else is wrong with these rows is then no fault."""
+        self._unwanted |= rows
 
     def bad_count(self) -> int:
         return int(self._bad.sum()) + len(self._malformed)
@@ -104,7 +109,7 @@ class Chunk:
 
     def reject(self, rows: np.ndarray, column: int, wanted: str) -> None:
         self._ignored |= rows & self._blank  # a blank row has no label, but nothing to mend
-        rows = rows & ~self._ignored
+        rows = rows & ~(self._ignored | self._unwanted)
         if not rows.any():
             return
         self._bad |= rows
@@ -166,7 +171,9 @@ class Chunk:
             self.reject(~as_mask(good), column, "a whole number")
             return pc.cast(pc.if_else(good, cells, "0"), pa.int64()).to_numpy()
 
-    def times(self, column: int) -> tuple[np.ndarray, np.ndarray]:
+    def times(
+        self, column: int, wanted: str = "a time (seconds, or 2018-09-24 14:27:30)"
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Numbers as they are, and ISO 8601 dates as seconds since 1970: whole parts and fractions.
 
         They are kept apart because a float64 cannot tell today's nanoseconds apart.
@@ -188,21 +195,21 @@ class Chunk:
             whole[rows], good[rows] = exact.fill_null(0).to_numpy(), as_mask(exact.is_valid())
             digits = pc.binary_join_element_wise("0.", parts.field("fraction"), "")
             fractions[rows] = digits.cast(pa.float64()).to_numpy()
-        self.reject(~good, column, "a time (seconds, or 2018-09-24 14:27:30)")
+        self.reject(~good, column, wanted)
         return whole, fractions
 
     def expect_no_labels(self, column: int) -> None:
         present = ~is_missing(self._columns[column])
         self.reject(present, column, "blank, though the file's first rows have no labels")
 
-    def labels(self, column: int) -> np.ndarray:
+    def labels(self, column: int, wanted: str = "a label (0 or 1)") -> np.ndarray:
         cells = self._columns[column]
         values, _ = self._parse(cells)
         if np.isnan(values).any():
             lower = pc.utf8_lower(cells)
             for word, digit in LABEL_WORDS.items():
                 values[as_mask(pc.equal(lower, word))] = int(digit)
-        self.reject((values != 0) & (values != 1), column, "a label (0 or 1)")
+        self.reject((values != 0) & (values != 1), column, wanted)
         return np.asarray(values == 1, np.uint8)
 
     def _parse(self, cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:

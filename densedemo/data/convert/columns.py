@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from densedemo import console
 from densedemo.data.convert.columnar import ColumnarSource
-from densedemo.data.convert.layout import folded, untyped
+from densedemo.data.convert.layout import untyped
 from densedemo.data.convert.text import TextSource
 from densedemo.errors import DenseDemoError
+from densedemo.features.names import folded
 
 Source = TextSource | ColumnarSource
 _COLUMNS_SHOWN = 6
@@ -33,6 +34,34 @@ def find_column(source: Source, flag: str, name: str) -> int:
         advice = f"No header was found, so give numbers from 1 to {source.width}."
     advice += " For rows without labels, leave out --label." if flag == "label" else ""
     raise DenseDemoError(f"{source.path} has no column {name!r} for --{flag}. {advice}")
+
+
+def has_column(source: Source, name: str) -> bool:
+    return any(folded(name) in (folded(cell), untyped(cell)) for cell in source.header or [])
+
+
+def is_spaced(source: Source, column: int) -> bool:
+    """Whether the header says, as RecBole's do, that spaces part the column's items."""
+    return folded(source.header[column] if source.header else "").endswith(
+        (":token_seq", ":float_seq")
+    )
+
+
+def check_same_order(sources: Sequence[Source], picked: Sequence[Sequence[int]]) -> None:
+    """A number must not pick another column in a file that has the same columns in another order."""
+    named = [
+        (source, [untyped(name) for name in source.header], columns)
+        for source, columns in zip(sources, picked, strict=True)
+        if source.header
+    ]
+    for source, names, columns in named[1:]:
+        first, first_names, first_columns = named[0]
+        for i, j in zip(first_columns, columns, strict=True):
+            if first_names[i] != names[j] and (first_names[i] in names or names[j] in first_names):
+                raise DenseDemoError(
+                    f"the same flag picks {describe(first, [i])} in {first.path} and "
+                    f"{describe(source, [j])} in {source.path}. Give names instead of numbers."
+                )
 
 
 def describe(source: Source, columns: Sequence[int]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from densedemo import console
+from densedemo.data.convert import where
 from densedemo.data.convert.chunk import Chunk
 from densedemo.data.convert.columnar import ColumnarSource, columnar_format
 from densedemo.data.convert.columns import Source, find_column
@@ -32,6 +33,7 @@ class Options:
     id_column: str | None = None  # by name or number
     buckets: int | None = None  # fold each slot's ids into this many keys
     encoding: str | None = None  # of text; None finds out
+    where: Sequence[str] = ()  # conditions that a row must meet
 
 
 class Conversion:
@@ -39,7 +41,12 @@ class Conversion:
         paths = expand(options.inputs)
         refuse_overwrite(options.output, paths)
         self._options = options
-        self.sources = [_open_source(path, hints, options.encoding) for path in paths]
+        self._conditions = where.parse(options.where)
+        self.sources = [open_source(path, hints, options.encoding) for path in paths]
+        self._tested = {
+            s: [find_column(s, "where", each.column) for each in self._conditions]
+            for s in self.sources
+        }
         self._id_columns: dict[Source, int] = {}
         if name := (options.id_column or "").strip():
             self._id_columns = {s: find_column(s, "id_column", name) for s in self.sources}
@@ -55,6 +62,10 @@ class Conversion:
             for source, size, parse in zip(self.sources, sizes, parsers, strict=True):
                 for chunk, position in source.chunks():
                     if len(chunk):
+                        for each, column in zip(
+                            self._conditions, self._tested[source], strict=True
+                        ):
+                            chunk.leave_out(~each.holds(chunk, column))
                         samples, good = parse(chunk), chunk.good_rows()
                         if self._id_columns:
                             samples["ids"] = chunk.utf8(self._id_columns[source])
@@ -66,7 +77,10 @@ class Conversion:
                     bar.update(done + position - bar.n)
                 done += size
         if not good_rows:
-            raise DenseDemoError(f"the input has no good row. {self._first_bad_row}".strip())
+            meets = " and ".join(map(str, self._conditions))
+            raise DenseDemoError(
+                f"the input has no good row{meets and ' with '}{meets}. {self._first_bad_row}".strip()
+            )
 
     def write(
         self,
@@ -79,7 +93,7 @@ class Conversion:
 
         `findings` gives what else its `source` says, once all rows are read.
         """
-        if buckets := self._options.buckets:
+        if (buckets := self._options.buckets) and not schema.description:
             slots = range(schema.slots + schema.lists)
             schema = schema.with_ranges([(s * buckets, (s + 1) * buckets) for s in slots])
         if self._id_columns:
@@ -122,7 +136,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number > 1)}"
 
 
-def _open_source(path: str, hints: Hints, encoding: str | None) -> Source:
+def open_source(path: str, hints: Hints, encoding: str | None) -> Source:
     if not os.path.exists(path):
         raise DenseDemoError(f"{path} does not exist. Check the name.")
     if not os.path.isfile(path):

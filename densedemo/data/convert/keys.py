@@ -1,6 +1,7 @@
 """Hashes the values of a table into keys, and notes where the versions of the rules part ways."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import farmhash
 import numpy as np
@@ -16,6 +17,11 @@ _Reading = Callable[[pa.Array, Spelling], pa.Array]
 _UNROUNDED = "an id in full: its last digits are lost. Save the column as text"
 
 
+class Salt(NamedTuple):
+    prefix: str  # goes before each value
+    first_key: int = 0  # if keys are folded into buckets
+
+
 class KeyMaker:
     """Reads each cell by every version, so as to know with which files the result can be mixed."""
 
@@ -24,21 +30,30 @@ class KeyMaker:
         # By each version that gives other keys, and by column: the first cell that shows it.
         self._differences: dict[int, dict[str, str]] = {}
 
-    def of_values(self, chunk: Chunk, column: int, slot: int) -> np.ndarray:
+    def by_place(self, slot: int) -> Salt:
+        return Salt(f"{slot}:", slot * (self._buckets or 0))
+
+    def of_values(self, chunk: Chunk, column: int, salt: Salt) -> np.ndarray:
+        return self.hash(self.values_in(chunk, column), salt)
+
+    def of_lists(self, chunk: Chunk, column: int, salt: Salt, spaced: bool) -> Bags:
+        lists = self.lists_in(chunk, column, spaced)
+        return Bags(self.hash(lists.flatten(), salt), lists.value_lengths().to_numpy())
+
+    def values_in(self, chunk: Chunk, column: int) -> pa.Array:
         lists = values.as_mask(pc.starts_with(chunk.text(column), LIST_SEPARATOR))
         chunk.reject(lists, column, "one value; name lists with --multi_valued")
 
         def read(cells: pa.Array, rules: Spelling) -> pa.Array:
             return values.respell(one_item_as_value(cells), rules, chunk.dialect.decimal_comma)
 
-        return self._hash(self._read(chunk, column, read), slot)
+        return self._read(chunk, column, read)
 
-    def of_lists(self, chunk: Chunk, column: int, slot: int, spaced: bool) -> Bags:
+    def lists_in(self, chunk: Chunk, column: int, spaced: bool) -> pa.ListArray:
         def read(cells: pa.Array, rules: Spelling) -> pa.Array:
             return values.split(cells, rules, self._separator, spaced, chunk.dialect.decimal_comma)
 
-        lists = self._read(chunk, column, read)
-        return Bags(self._hash(lists.flatten(), slot), lists.value_lengths().to_numpy())
+        return self._read(chunk, column, read)
 
     def versions(self) -> list[int]:
         """Those that give the keys made so far."""
@@ -79,12 +94,12 @@ class KeyMaker:
                 self._differences.setdefault(version, {})[name] = example
         return own
 
-    def _hash(self, texts: pa.Array, slot: int) -> np.ndarray:
-        """FarmHash's Fingerprint64 of `<slot>:<value>`, which `tf.fingerprint` computes too."""
+    def hash(self, texts: pa.Array, salt: Salt) -> np.ndarray:
+        """FarmHash's Fingerprint64 of the prefix and the value, which `tf.fingerprint` computes too."""
         encoded, buckets = texts.dictionary_encode(), self._buckets
-        distinct = (f"{slot}:{TRUTH.get(text, text)}" for text in encoded.dictionary.to_pylist())
+        distinct = (salt.prefix + TRUTH.get(text, text) for text in encoded.dictionary.to_pylist())
         keys = np.fromiter(map(farmhash.Fingerprint64, distinct), np.uint64).view(np.int64)
-        return (slot * buckets + keys % buckets if buckets else keys)[encoded.indices.to_numpy()]
+        return (salt.first_key + keys % buckets if buckets else keys)[encoded.indices.to_numpy()]
 
 
 def _as_text(column: pa.Array) -> pa.Array:

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from itertools import islice
 
 from densedemo.data.convert.chunk import LABEL_WORDS, NUMBER
 from densedemo.data.convert.spelling import MISSING
+from densedemo.features.names import folded
 
 SAMPLE_ROWS = 200
 MOST_COLUMNS = 100_000
@@ -37,11 +37,6 @@ class Layout:
     lines_before_data: int
     sample: list[list[str]]  # the first rows of the right width
     title: tuple[list[str], ...]  # the rows above the header, or above the data
-
-
-def folded(name: str) -> str:
-    """A column's name, whatever its letter case and its kind of accents and spaces."""
-    return " ".join(unicodedata.normalize("NFC", name).lower().split())
 
 
 def untyped(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Any table, with its columns named by flags."""
+"""Any table, with its columns picked by flags and its keys salted by their places."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +9,16 @@ import numpy as np
 
 from densedemo import console
 from densedemo.data.convert.chunk import Chunk
-from densedemo.data.convert.columns import Source, announce, describe, find_column
+from densedemo.data.convert.columns import (
+    Source,
+    announce,
+    check_same_order,
+    find_column,
+    is_spaced,
+)
 from densedemo.data.convert.conversion import Conversion, Options
 from densedemo.data.convert.keys import KeyMaker
-from densedemo.data.convert.layout import Hints, folded, untyped
+from densedemo.data.convert.layout import Hints
 from densedemo.data.convert.spelling import MISSING, NEWEST
 from densedemo.data.header import Header
 from densedemo.data.samples import Samples
@@ -45,7 +51,7 @@ def convert(
     names = tuple(name for names in lower.values() for name in names if not name.isdecimal())
     conversion, buckets = Conversion(options, Hints(1, names, header, blank_rows)), options.buckets
     recipes = [_find_columns(source, columns) for source in conversion.sources]
-    _check_same_order(conversion.sources, recipes)
+    check_same_order(conversion.sources, [[*chain(*each.columns.values())] for each in recipes])
     announce(conversion.sources, [{r: c for r, c in each.columns.items() if c} for each in recipes])
     schema = Schema(
         slots=len(columns["categorical"]),
@@ -78,28 +84,8 @@ def _find_columns(source: Source, names: Mapping[str, Sequence[str]]) -> _Recipe
         if sum(label in numbers for numbers in columns.values()) > 1:
             raise DenseDemoError(f"the label {name!r} is also named as a feature. Drop it there.")
     labels = [row[column].lower() for column in columns["label"] for row in source.sample]
-    header = source.header or [""] * source.width
-    spaced = [
-        folded(header[i]).endswith((":token_seq", ":float_seq")) for i in columns["multi_valued"]
-    ]
+    spaced = [is_spaced(source, i) for i in columns["multi_valued"]]
     return _Recipe(columns, any(label not in MISSING for label in labels), spaced)
-
-
-def _check_same_order(sources: Sequence[Source], recipes: Sequence[_Recipe]) -> None:
-    """A number must not pick another column in a file that has the same columns in another order."""
-    named = [
-        (source, [untyped(name) for name in source.header], [*chain(*recipe.columns.values())])
-        for source, recipe in zip(sources, recipes, strict=True)
-        if source.header
-    ]
-    for source, names, columns in named[1:]:
-        first, first_names, first_columns = named[0]
-        for i, j in zip(first_columns, columns, strict=True):
-            if first_names[i] != names[j] and (first_names[i] in names or names[j] in first_names):
-                raise DenseDemoError(
-                    f"the same flag picks {describe(first, [i])} in {first.path} and "
-                    f"{describe(source, [j])} in {source.path}. Give names instead of numbers."
-                )
 
 
 def _parse(recipe: _Recipe, keys: KeyMaker, chunk: Chunk) -> Samples:
@@ -118,7 +104,9 @@ def _parse(recipe: _Recipe, keys: KeyMaker, chunk: Chunk) -> Samples:
     slots = len(columns["categorical"])
     samples["keys"] = np.empty((len(chunk), slots, 1), np.int64)
     for slot, column in enumerate(columns["categorical"]):
-        samples["keys"][:, slot, 0] = keys.of_values(chunk, column, slot)
+        samples["keys"][:, slot, 0] = keys.of_values(chunk, column, keys.by_place(slot))
     for i, column in enumerate(columns["multi_valued"]):
-        samples[f"list_{i}"] = keys.of_lists(chunk, column, slots + i, recipe.spaced[i])
+        samples[f"list_{i}"] = keys.of_lists(
+            chunk, column, keys.by_place(slots + i), recipe.spaced[i]
+        )
     return samples

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple
 from typing import Any, Generic
 from weakref import WeakKeyDictionary
 
@@ -22,7 +23,7 @@ from densedemo.embedding.request import (
     Rows,
 )
 from densedemo.embedding.rules import Rule
-from densedemo.embedding.table import Initializer, Table
+from densedemo.embedding.table import INITIALIZERS, Initializer, Table
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import initial_values
 from densedemo.runtime.host import machine
@@ -65,15 +66,16 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         return self.rules[table].state(table.width) if table in self.rules else {}
 
     def initializer_of(self, table: Table) -> Initializer:
-        return self._restored.get(table) or Initializer.of(self.seed, table.name, table.init_scale)
+        return self._restored.get(table) or Initializer.of(
+            self.seed, table.name, table.init_scale, table.is_normal
+        )
 
     def reseed(self, table: Table, initializer: Initializer) -> None:
         """Gives a restored table the initial values that it was trained with. Rows stay as they are."""
         self._restored[table] = initializer
 
     def initial_values(self, table: Table, keys: np.ndarray) -> np.ndarray:
-        initializer = self.initializer_of(table)
-        return initial_values(keys, table.width, initializer.stream, initializer.scale)
+        return initial_values(keys, table.width, *astuple(self.initializer_of(table)))
 
     def check_fits(self, tables: Sequence[Table], rule: Rule | None = None) -> None:
         """Refuses fixed tables that, with their optimizer state, exceed this host's memory.
@@ -84,7 +86,7 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         here, shared, copied = devices.count * devices.processes_on_host, 0.0, 0
         by_owner = np.zeros(self.comm.size)
         for table in tables:
-            state = sum(rule.state_widths(table.width) if rule else [])
+            state = sum(rule.for_table(table).state_widths(table.width) if rule else [])
             size, placement = 4 * (table.rows or 0) * (table.width + state), self.placements[table]
             if placement.is_replicated:
                 copied += size
@@ -147,24 +149,26 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     def update(
         self,
         arrived: Sequence[GradientsT],
-        rule: Rule,
-        rate: tf.Tensor,
+        rules: Mapping[Table, tuple[Rule, tf.Tensor]],
         step: tf.Tensor,
         scale: tf.Tensor,
     ) -> None:
-        """Steps one worker's rows once, by `scale` times their summed gradients. `step` is from 1."""
+        """Steps one worker's rows once, by `scale` times their summed gradients.
+
+        `rules` has each table's rule and rate, and `step` counts from 1.
+        """
 
     @abstractmethod
     def discard(self, arrived: Sequence[GradientsT]) -> None:
         """In place of `update`, for a step that failed: removes the rows that it created."""
 
+    @abstractmethod
     def gradients_by_key(self, arrived: GradientsT) -> dict[Table, KeyGradients]:
         """For the options that need gradients before the update. Keys may repeat."""
-        raise DenseDemoError(f"the {self.name} engine cannot clip or accumulate gradients.")
 
+    @abstractmethod
     def from_keys(self, local_index: int, gradients: Mapping[Table, KeyGradients]) -> GradientsT:
         """The reverse, for distinct keys of one of `local_owners`."""
-        raise NotImplementedError
 
     @abstractmethod
     def row_counts(self, table: Table) -> list[int]:
@@ -234,6 +238,15 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     def _read_each_once(self, table: Table, state: bool = False) -> Iterator[Rows]:
         for i in range(1 if self.placements[table].is_replicated else len(self.local_owners)):
             yield from self.read(table, i, state)
+
+
+def check_same_initializer(table: Table, saved: Initializer) -> None:
+    """Steps that are traced already follow another seed or scale, but not another kind."""
+    if saved.normal != table.is_normal:
+        raise DenseDemoError(
+            f"table {table.name!r} was saved with the initializer {INITIALIZERS[saved.normal]}, and has "
+            f"{table.initializer} here. Give it the one that it was trained with."
+        )
 
 
 def check_keys_fit(table: Table, keys: np.ndarray) -> None:

@@ -5,7 +5,7 @@ rows that it owns, and an all-reduce gives all of them every vector. Gradients a
 and each owner keeps its own. Tables of one width travel together.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,7 +20,7 @@ from densedemo.comm.multiworker import MultiWorkerCommunicator, padded_length
 from densedemo.embedding import checks, phases, pooling
 from densedemo.embedding.engines.base import Engine, rows_per_piece
 from densedemo.embedding.placement.row_wise import RowWise
-from densedemo.embedding.request import Lookup, Request, RowGradients, Rows, tables_in
+from densedemo.embedding.request import KeyGradients, Lookup, Request, RowGradients, Rows, tables_in
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
@@ -76,7 +76,11 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
             checks.report_misfits(requests, self.comm.all_gather(tf.stack(flags)))
 
     def attach(self, table: Table, rule: Rule) -> None:
-        assert rule.in_keras
+        if not rule.in_keras or rule.l2 or rule.weight_decay:
+            raise DenseDemoError(
+                f"the {self.name} engine steps table {table.name!r} with a stock Keras optimizer: sgd, "
+                "adagrad or adam, with no penalty or weight decay. Use a run_sok_* runner on its own engine."
+            )
         optimizer = rule.keras_optimizer(keras.optimizers, 0.0)
         with tf.device(self.comm.devices.table_names[0]):
             optimizer.build([self.variable(table)])
@@ -85,8 +89,7 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
     def update(
         self,
         arrived: Sequence[StockGradients],
-        rule: Rule,
-        rate: tf.Tensor,
+        rules: Mapping[Table, tuple[Rule, tf.Tensor]],
         step: tf.Tensor,
         scale: tf.Tensor,
     ) -> None:
@@ -95,6 +98,7 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
             rows = tf.concat([part.indices for part in parts], axis=0)
             values = tf.concat([part.values for part in parts], axis=0) * scale
             variable, optimizer = self.variable(table), self._optimizers[table]
+            rule, rate = rules[table]
             # Keras optimizers do not merge repeated indices, and only SGD is sparse throughout.
             if rule.name == "sgd":
                 gradient = tf.IndexedSlices(values, rows, tf.shape(variable, tf.int64))
@@ -103,6 +107,24 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
             optimizer.learning_rate = rate
             optimizer.iterations.assign(step - 1)
             optimizer.apply([gradient], [variable])
+
+    def gradients_by_key(self, arrived: StockGradients) -> dict[Table, KeyGradients]:
+        def keyed(table: Table) -> KeyGradients:
+            parts, own = [part for t, part in arrived.slices if t is table], self._own(table)
+            rows = tf.concat([part.indices for part in parts], axis=0)
+            return KeyGradients(
+                own.start + rows * own.step, tf.concat([p.values for p in parts], 0)
+            )
+
+        return {table: keyed(table) for table in arrived.tables}
+
+    def from_keys(
+        self, local_index: int, gradients: Mapping[Table, KeyGradients]
+    ) -> StockGradients:
+        slices = [
+            (t, tf.IndexedSlices(g.values, self._rows(t, g.keys))) for t, g in gradients.items()
+        ]
+        return StockGradients(list(gradients), checks.no_refusals(len(slices)), 0.0, slices)
 
     def discard(self, arrived: Sequence[StockGradients]) -> None:
         """Its tables are fixed, so no step creates a row."""

@@ -52,6 +52,9 @@ class NvidiaEngine(BaselineEngine):
         outputs = list(map(pooling.pool, vectors, requests))
         return StockLookup(requests, outputs, vectors, [backward for _, backward in found])
 
+    def gradients_by_key(self, arrived: Any) -> Any:
+        raise DenseDemoError("NVIDIA's engine cannot clip or accumulate gradients.")
+
     def _ask(self, request: Request, i: int) -> tuple[tf.Tensor, Any]:
         """The vectors of request i, and its entry of `StockLookup.backward`."""
         tape = tf.GradientTape(watch_accessed_variables=False)

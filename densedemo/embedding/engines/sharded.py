@@ -15,7 +15,7 @@ from densedemo.embedding.kernels.interface import Shard, ShardSpec
 from densedemo.embedding.keys.counts import LookupCounts
 from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.request import AnyRequest, KeyGradients, Request, Rows, tables_in
-from densedemo.embedding.rules import Rule
+from densedemo.embedding.rules import RowStep, Rule
 from densedemo.embedding.stages import LocalVectors, ReturnedVectors, ShardGradients, Stages
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
@@ -90,13 +90,17 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
     def update(
         self,
         arrived: Sequence[ShardGradients],
-        rule: Rule,
-        rate: tf.Tensor,
+        rules: Mapping[Table, tuple[Rule, tf.Tensor]],
         step: tf.Tensor,
         scale: tf.Tensor,
     ) -> None:
-        rate = rule.rate_at(tf.math, rate, tf.cast(step, tf.float32))
-        self._stages.update(arrived, rule, rate, scale)
+        number, shared = tf.cast(step, tf.float32), dict[tuple[Rule, int], RowStep]()
+        by_shard: dict[Shard, RowStep] = {}
+        for table, (rule, rate) in rules.items():
+            if (rule, id(rate)) not in shared:
+                shared[rule, id(rate)] = RowStep.of(tf.math, rule, rate, number)
+            by_shard |= dict.fromkeys(self._shards_of(table), shared[rule, id(rate)])
+        self._stages.update(arrived, by_shard.__getitem__, scale)
         self._version += 1
 
     def discard(self, arrived: Sequence[ShardGradients]) -> None:
@@ -175,5 +179,5 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
     def _spec(self, table: Table, local_index: int) -> ShardSpec:
         owner, device = self.local_owners[local_index], self.comm.devices.table_names[local_index]
         initializer = self.initializer_of(table)
-        scaled = replace(table, init_scale=initializer.scale)
+        scaled = initializer.given_to(table)
         return ShardSpec.of(scaled, self.placements[table], owner, initializer.stream, device)

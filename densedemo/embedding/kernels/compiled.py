@@ -19,7 +19,7 @@ from densedemo.embedding.kernels.interface import (
     ShardSpec,
 )
 from densedemo.embedding.request import AnyRequest, Refusal, Request, Rows, tables_in
-from densedemo.embedding.rules import Rule
+from densedemo.embedding.rules import RowStep
 from densedemo.embedding.table import Table
 
 _NARROWEST_LOCAL_ROW = 16  # on a CPU, narrower ones are better gathered into a compact buffer first
@@ -213,8 +213,7 @@ class CompiledKernels(Kernels):
     def update(
         self,
         lookups: Sequence[tuple[Received | Local, Any, Any]],
-        rule: Rule,
-        rate: tf.Tensor,
+        step_of: Callable[[Any], RowStep],
         scale: tf.Tensor,
     ) -> None:
         shards = list(dict.fromkeys(shard for asked, _, _ in lookups for shard in asked.shards))
@@ -227,9 +226,11 @@ class CompiledKernels(Kernels):
             "table_of": [numbers[shard_of[t]] for request in requests for t in request.tables],
             "widths": [shard.spec.width for shard in shards],
         }
+        steps = list(dict.fromkeys(map(step_of, shards)))
         self._ops.update(
-            rule=rule.name,
-            settings=tf.stack(rule.settings(rate, scale)),
+            rules=[step.rule.name for step in steps],
+            rule_of=[steps.index(step_of(shard)) for shard in shards],
+            settings=tf.stack([field for step in steps for field in step.settings(scale)]),
             rows=[each for _, rows, _ in local for each in rows],
             gradients=[each for _, _, gradients in local for each in gradients],
             members=[

@@ -20,9 +20,9 @@ import numpy as np
 from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.placement.registry import kernel_fields
 from densedemo.embedding.request import AnyRequest, Refusal, Request, Rows, Tensor
-from densedemo.embedding.rules import Rule
+from densedemo.embedding.rules import RowStep
 from densedemo.embedding.table import Table
-from densedemo.hashing import signed
+from densedemo.hashing import initial_unit, signed
 
 # Where keys lie in their shards, in a form that only the kernels that found them read.
 RowNumbers: TypeAlias = Any
@@ -40,6 +40,7 @@ class ShardSpec:
     fixed_rows: range  # as the placement gives them
     max_rows: int  # of this shard, if it grows
     seed: int  # of the initial values
+    normal: bool
     unit: float  # the step between possible initial values
     device: str
 
@@ -49,15 +50,17 @@ class ShardSpec:
     ) -> "ShardSpec":
         own, grows = placement.fixed_rows(table, owner), not table.rows
         most = min(table.max_rows_per_worker or 2**31, 2**31 - 1)
-        keys, unit = table.valid_keys, table.init_scale / 2**23
-        place = owner, placement
-        return cls(table.width, *place, keys, grows, own, most, signed(seed), unit, device)
+        keys, unit = table.valid_keys, initial_unit(table.init_scale, table.is_normal)
+        rows = keys, grows, own, most
+        return cls(
+            table.width, owner, placement, *rows, signed(seed), table.is_normal, unit, device
+        )
 
     def integers(self) -> list[int]:
         """The integer fields of `TableSpec` in csrc/common/core.h."""
         place = self.placement.workers, *kernel_fields(self.placement)
         shard = self.fixed_rows.start, -1 if self.grows else len(self.fixed_rows), self.max_rows
-        return [self.width, *place, *self.valid_keys, 0, self.owner, *shard, self.seed]
+        return [self.width, *place, *self.valid_keys, 0, self.owner, *shard, self.seed, self.normal]
 
 
 @dataclass(frozen=True)
@@ -249,11 +252,10 @@ class Kernels(ABC):
     def update(
         self,
         lookups: Sequence[tuple[Any, RowNumbers, Any]],
-        rule: Rule,
-        rate: Tensor,
+        step_of: Callable[[Any], RowStep],
         scale: Tensor,
     ) -> None:
-        """Takes the keys, rows and gradients of each lookup. `rate` is from `Rule.rate_at`.
+        """Takes the keys, rows and gradients of each lookup. `step_of` takes a shard.
 
         The gradients of `Received` keys are collapsed, and those of `Local` ones are the outputs'.
         """

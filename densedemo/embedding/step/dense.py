@@ -74,7 +74,10 @@ class Rates:
         dense: the user's optimizer, which is only read.
     """
 
-    def __init__(self, optimizer: Any, main: Any, tables: Any, dense: Any) -> None:
+    def __init__(
+        self, optimizer: Any, main: Any, tables: Any, dense: Any, table_schedule: Any
+    ) -> None:
+        self.table_schedule = table_schedule
         self._optimizer, self.dense = weakref.proxy(optimizer), dense
         self.compiled = main if callable(main) else tf.Variable(_float32(main), False)
         self._tables_number = tf.Variable(math.nan, trainable=False)
@@ -93,8 +96,12 @@ class Rates:
     def main(self) -> tf.Tensor:
         return tf.cast(self._optimizer.learning_rate, tf.float32)
 
-    def of_tables(self) -> tf.Tensor:
+    def of_tables(self, stated: float | None = None) -> tf.Tensor:
+        """`stated` is a table's own `learning_rate`."""
         step = self._optimizer.iterations
+        if stated is not None:
+            shape = _value_of(self.table_schedule, step) if self.table_schedule else 1.0
+            return stated * shape * self._factor()
         own = tf.cast(
             self.tables(step) if callable(self.tables) else self._tables_number, tf.float32
         )

@@ -131,13 +131,18 @@ class Update:
 
         So the dense weights are stepped here, on the first device, and copied to any others.
         """
-        comm, rate, count = self.engine.comm, self.rates.of_tables(), self.iterations + 1
+        comm, count = self.engine.comm, self.iterations + 1
+        tables = dict.fromkeys(table for own in rows for each in own for table in each.tables)
+        rates = {
+            own: self.rates.of_tables(own) for own in dict.fromkeys(t.learning_rate for t in tables)
+        }
+        rules = {t: (self.rule.for_table(t), rates[t.learning_rate]) for t in tables}
 
         def update_tables() -> None:
             for device, own in zip(comm.devices.table_names, rows, strict=True):
                 if own:
                     with tf.device(device):
-                        self.engine.update(own, self.rule, rate, count, scale)
+                        self.engine.update(own, rules, count, scale)
 
         dense_scale = phases.mark_after("dense_update", scale, update_tables)
         self.rates.give_to(self.dense_optimizer)

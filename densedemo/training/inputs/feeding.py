@@ -9,6 +9,7 @@ import tensorflow as tf
 from densedemo.comm.base import Communicator
 from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
+from densedemo.errors import DenseDemoError
 from densedemo.training.inputs import batches
 
 
@@ -19,7 +20,14 @@ def inputs_for(model: keras.Model, x: Any) -> Any:
     if not isinstance(x, Mapping) or not _is_functional(model):
         return x
     if isinstance(model.input, Mapping):
-        return {name: x[name] for name in model.input} if set(model.input) <= set(x) else x
+        if (missing := [name for name in model.input if name not in x]) and set(model.input) & set(
+            x
+        ):
+            raise DenseDemoError(
+                f"the model takes {', '.join(map(repr, missing))}, and the batch has only "
+                f"{', '.join(map(str, x))}."
+            )
+        return x if missing else {name: x[name] for name in model.input}
     if all(tensor.name in x for tensor in model.inputs):
         return keras.tree.map_structure(lambda tensor: x[tensor.name], model.input)
     return x

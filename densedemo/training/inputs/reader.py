@@ -1,21 +1,26 @@
 """The public reader: this process's batches of data files, as tensors, read ahead of the step."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
 
 from densedemo.checkpoint.api import compare_key_versions
+from densedemo.data.described.columns import inputs_by_name, labels_by_name
 from densedemo.data.fileset import Peers
 from densedemo.data.opening import open_batches
 from densedemo.data.reader import Batches
 from densedemo.data.samples import Bags, Samples
+from densedemo.data.schema import Schema
 from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
+from densedemo.models.spec import ModelSpec
 from densedemo.training.inputs.batches import OnDevices
-from densedemo.training.inputs.source import Peekable
+from densedemo.training.inputs.logs import Logs
+from densedemo.training.inputs.source import Described
+from densedemo.training.labels import losses_for
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -32,12 +37,14 @@ class BatchSource:
     def train(self, epochs: int = 1, *, steps: int | None = None, start: int = 0) -> Iterator[Any]:
         """The batches from step `start` to the end of `epochs`, or up to step `steps` if given."""
         end = epochs * self.steps_per_epoch if steps is None else steps
-        return Peekable(_read_ahead(map(as_batch, self._train_samples(start, end))))
+        return Described(self._as_batches(self._train_samples(start, end)), self.schema)
 
     def train_on(self, devices: Sequence[str], start: int, end: int) -> Iterator[OnDevices]:
         """For the runners: each device has its slice, in the file's key type, before its step begins."""
         samples = self._train_samples(start, end)
-        return _read_ahead(OnDevices.of(as_batch(each, widen=False), devices) for each in samples)
+        return _read_ahead(
+            OnDevices.of(as_batch(each, self.schema, widen=False), devices) for each in samples
+        )
 
     def _train_samples(self, start: int, end: int) -> Iterator[Samples]:
         self.batches.check_trainable()
@@ -47,7 +54,20 @@ class BatchSource:
     def evaluation(self, batch_size: int | None = None) -> Iterator[Any]:
         """Between them the processes get every evaluation sample once. Give it to `Trainer`."""
         samples = self.batches.eval_batches(batch_size or self.global_batch_size)
-        return _read_ahead(map(as_batch, samples))
+        return self._as_batches(samples)
+
+    def _as_batches(self, samples: Iterator[Samples]) -> Iterator[Any]:
+        return _read_ahead(as_batch(each, self.schema) for each in samples)
+
+    @property
+    def spec(self) -> ModelSpec:
+        """For building a model on this data."""
+        return spec_for(self.schema)
+
+    @property
+    def losses(self) -> dict[str, Any]:
+        """For `Trainer`, by label: cross-entropy on a logit, or for a real label the squared error."""
+        return losses_for(self.schema.description)
 
 
 class Reader(BatchSource):
@@ -57,6 +77,9 @@ class Reader(BatchSource):
     "keys" (int64, [samples, slots, nnz]) and, where the file has them, "floats" and the ragged
     "list_0", "list_1" and so on. `y` is float32, [samples, 1], or None without labels.
 
+    With named features, `x` has each under its name: keys as int64 `[samples]`, lists ragged, and numbers
+    `[samples, 1]`; and "_group" has the users, if there is a group. With several labels, `y` is a dict.
+
     Args:
         files: names or globs, read one after another.
         global_batch_size: by default the one the file was generated for, or 1536.
@@ -64,6 +87,10 @@ class Reader(BatchSource):
         eval_files, eval_fraction: evaluate on these files, or on the last part of each file.
         shuffle: give each file a new order every epoch.
         eval_negatives: for interactions, the items that each held-out one is ranked against.
+        features: a TOML file, or a dict like one, that describes the columns of logs. `files` and
+            `eval_files` may then be Parquet, ORC or text, and give the batches that `convert table` would.
+        where, eval_where: the rows of those logs to take, such as "date<=20220504". Without `eval_files`,
+            `eval_where` picks from `files`.
 
     Attributes:
         schema: the columns (`slots`, `nnz`, `lists`, `floats`, `key_ranges`).
@@ -84,28 +111,36 @@ class Reader(BatchSource):
         eval_fraction: float = 0.0,
         shuffle: bool = False,
         eval_negatives: int = 99,
+        features: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        where: str | Sequence[str] | None = None,
+        eval_where: str | Sequence[str] | None = None,
     ) -> None:
         context = current()
         comm = context.comm
         if (files is None) == (shard_prefix is None):
             raise DenseDemoError("give Reader either files or shard_prefix.")
+        logs = Logs(comm, features)
+        parts = [(_names(files), where), (_names(eval_files or (eval_where and files)), eval_where)]
+        (train, name), (evaluation, eval_name) = logs.as_data_files(parts)
         batches = open_batches(
-            _names(files),
+            train,
             shard_prefix,
             Peers(comm.process_index, comm.process_count, comm.gather),
             global_batch_size,
-            eval_files=_names(eval_files),
+            eval_files=evaluation,
             eval_fraction=eval_fraction,
             shuffle=shuffle,
             seed=context.seed,
             eval_negatives=eval_negatives,
+            names=(name, eval_name) if features is not None else None,
         )
+        batches.held = logs
         super().__init__(batches)
         compare_key_versions(batches)
 
 
-def _names(paths: Paths | None) -> list[str]:
-    many = [paths] if isinstance(paths, str | os.PathLike) else paths or []
+def _names(paths: Any) -> list[str]:
+    many = [paths] if paths and isinstance(paths, str | os.PathLike) else paths or []
     return [os.fspath(path) for path in many]
 
 
@@ -117,19 +152,32 @@ def _read_ahead(batches: Iterator[Any]) -> Iterator[Any]:
             yield batch
 
 
-def as_batch(samples: Samples, widen: bool = True) -> Any:
+def spec_for(schema: Schema, **flags: Any) -> ModelSpec:
+    shape = schema.slots, schema.nnz, schema.lists, schema.floats, schema.key_ranges
+    return ModelSpec(*shape, description=schema.description, **flags)
+
+
+def as_batch(samples: Samples, schema: Schema, widen: bool = True) -> Any:
     """Keys of int32 are always widened: TensorFlow would keep them off a GPU."""
 
-    def tensor(name: str, column: Any) -> Any:
+    def tensor(column: Any) -> Any:
         if isinstance(column, Bags):
-            keys, lengths = tensor("keys", column.keys), column.lengths
-            return tf.RaggedTensor.from_row_lengths(keys, lengths, validate=False)
-        if name == "keys" and not widen and column.dtype != "int32":
-            return tf.constant(column)
-        return tf.cast(tf.constant(column), tf.int64 if name == "keys" else tf.float32)
+            return tf.RaggedTensor.from_row_lengths(
+                tensor(column.keys), column.lengths, validate=False
+            )
+        if column.dtype.kind == "f":
+            return tf.constant(column.astype("float32", copy=False))
+        is_narrow = not widen and column.dtype != "int32"
+        return tf.constant(column) if is_narrow else tf.cast(tf.constant(column), tf.int64)
 
+    columns, named = dict(samples), schema.description
+    y, weights = (columns.pop(name, None) for name in ("labels", "weights"))
+    if named:
+        columns, labels = inputs_by_name(samples, named), labels_by_name(samples, named)
+        y = labels if len(labels) > 1 else y
+    elif y is not None:
+        y = y.astype("float32")[:, None]
     with tf.device("/device:CPU:0"):
-        x = {name: tensor(name, column) for name, column in samples.items()}
-        y = x.pop("labels")[:, tf.newaxis] if "labels" in x else None
-    weights = x.pop("weights", None)
-    return (x, y) if weights is None else (x, y, weights)
+        x = {name: tensor(column) for name, column in columns.items()}
+        y = None if y is None else tf.nest.map_structure(tensor, y)
+        return (x, y) if weights is None else (x, y, tensor(weights.astype("float32", copy=False)))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime.group import ProcessGroup
 from densedemo.training.inputs import batches
@@ -31,6 +32,14 @@ class Peekable(Iterator[Any]):
 
     def close(self) -> None:
         getattr(self._source, "close", lambda: None)()
+
+
+class Described(Peekable):
+    """A `Reader`'s batches, which know where their keys came from."""
+
+    def __init__(self, data: Iterable[Any], schema: Schema) -> None:
+        super().__init__(data)
+        self.schema = schema
 
 
 class Source:

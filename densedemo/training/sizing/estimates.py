@@ -62,14 +62,15 @@ def memory_per_worker(
     asked = usage.keys if workers == 1 else usage.lookups
     growing = [table for table in rows if not table.rows]
     rows |= {t: kernel_memory.rows_held(kernels, t, rows[t], int(asked.get(t, 0))) for t in growing}
-    floats = {t: count * (t.width + sum(rule.state_widths(t.width))) for t, count in rows.items()}
+    state_width = {t: sum(rule.for_table(t).state_widths(t.width)) for t in rows}
+    floats = {t: count * (t.width + state_width[t]) for t, count in rows.items()}
     working = sum(
         kernel_memory.working_bytes(kernels, t, int(usage.keys.get(t, 0)), 4 * floats[t])
         for t in rows
     )
     table_bytes = [4 * count * table.width for table, count in rows.items()]
     trained = 4 * probe.dense_floats(trainable=True)
-    state = sum(4 * count * sum(rule.state_widths(t.width)) for t, count in rows.items())
+    state = sum(4 * count * state_width[t] for t, count in rows.items())
     # Stock Keras optimizers take a dense gradient and make temporaries of the table's size.
     stock_copies = {"sgd": 0}.get(rule.name, 2) if config.stock else 0
     if kernels == "portable" and rule.name == "adam":
@@ -87,7 +88,7 @@ def memory_per_worker(
     return {
         "rows": sum(table_bytes),
         "key_index": sum(kernel_memory.INDEX_BYTES[kernels] * rows[table] for table in growing),
-        "optimizer_state": state + trained * len(rule.state_widths(1)),
+        "optimizer_state": state + trained * (1 if rule.is_proximal else len(rule.state_widths(1))),
         "dense_weights": 4 * probe.dense_floats(trainable=False),
         "gradients": (trained + usage.reduced_bytes) * (2 if workers == 1 else 4)
         + stock_copies * max(table_bytes, default=0)

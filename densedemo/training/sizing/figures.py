@@ -17,7 +17,6 @@ from densedemo.training.sizing import estimates, forecast, placing
 from densedemo.training.sizing.cluster import Cluster
 from densedemo.training.sizing.layout import Layout, SampledRun
 from densedemo.training.sizing.probe import ModelProbe, input_bytes, without_weights
-from densedemo.training.tasks import task_for
 
 
 def figures_for(
@@ -43,7 +42,7 @@ def figures_for(
     catalog.find_model(config.model.model)  # so that the user's module loads in the main thread
 
     def work_out() -> dict[str, Any]:
-        model = builders.build_model(comm, config, reader.schema, task_for(reader.batches))
+        model = builders.build_model(comm, config, reader.schema)
         steps = builders.total_steps(config, reader.steps_per_epoch)
         run = SampledRun.of(config, kernels, ModelProbe(model, reader), reader, workers, steps)
         sizer = _Sizer(run, cluster, gpus)

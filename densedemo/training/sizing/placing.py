@@ -113,7 +113,7 @@ def candidates(
     grown_rows: Mapping[Table, float],
 ) -> list[planner.Candidate]:
     def candidate(table: Table, sample: KeySample) -> planner.Candidate:
-        row_bytes = 4 * (table.width + sum(rule.state_widths(table.width)))
+        row_bytes = 4 * (table.width + sum(rule.for_table(table).state_widths(table.width)))
         row_bytes += 0 if table.rows else INDEX_BYTES["native"]
         rows = table.rows or grown_rows.get(table, len(sample.distinct))
         asked = placements.asked_for(table) if placements.is_open(table) else placements[table]

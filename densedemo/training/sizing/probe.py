@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import keras
@@ -11,7 +12,8 @@ import tensorflow as tf
 from densedemo.comm.base import outside_scopes
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of, without_anchors
-from densedemo.embedding.features import OUTPUT_NAME
+from densedemo.embedding.inputs.features import OUTPUT_NAME
+from densedemo.embedding.inputs.sequences import PER_ITEM
 from densedemo.embedding.placement.replay import Asked, KeySample
 from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
@@ -73,6 +75,11 @@ class KeyProbe:
             function = tf.function(keys_asked, autograph=False)
             self._keys_asked = function.get_concrete_function(batches.spec_of(x))
 
+    def keys_by_feature(self, x: Any) -> list[tuple[Table, np.ndarray]]:
+        requests = [request for _, traced in self._lookups for request in traced]
+        keys = [keys.numpy() for tensors in self._keys_asked(x) for keys, _ in tensors]
+        return [(request.table, own) for request, own in zip(requests, keys, strict=True)]
+
     def sample(self, inputs: Sequence[Any], pools: bool = True) -> dict[Table, KeySample]:
         """Takes the `x` of some batches. TensorFlow prunes the dense layers, as nothing needs them."""
         asked: dict[Table, list[Asked]] = {table: [] for table in self.tables}
@@ -107,8 +114,19 @@ class ModelProbe(KeyProbe):
     """Adds the sizes of the dense part."""
 
     def __init__(self, model: keras.Model, reader: BatchSource) -> None:
-        super().__init__(model, as_batch(reader.schema.no_samples())[0])
-        self._schema = reader.schema
+        super().__init__(model, as_batch(reader.schema.no_samples(), reader.schema)[0])
+        self._schema, self._reader = reader.schema, reader
+
+    @cached_property
+    def _items_per_sample(self) -> float:
+        """Of the longest list, on average."""
+        batch = self._reader.batches.train_batch(0, 0)
+        items = max((len(batch[name].keys) for name in self._schema.list_names), default=0)
+        return items / max(len(batch["keys"]), 1)
+
+    def _rows_of(self, op: tf.Operation) -> float:
+        """Of its output, for each sample."""
+        return self._items_per_sample if f"/{PER_ITEM}" in op.name else 1
 
     def flops_per_sample(self) -> int:
         """Of the forward pass's matrix products, where their shapes are known."""
@@ -117,7 +135,8 @@ class ModelProbe(KeyProbe):
             if op.type.startswith(("MatMul", "BatchMatMul")) and op.inputs[0].shape.rank:
                 is_transposed = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
                 depth = op.inputs[0].shape[-2 if is_transposed else -1]
-                flops += 2 * (depth or 0) * (op.outputs[0].shape[1:].num_elements() or 0)
+                columns = op.outputs[0].shape[1:].num_elements() or 0
+                flops += round(2 * (depth or 0) * columns * self._rows_of(op))
         return flops
 
     def activation_bytes(self, samples: int, training: bool = True) -> int:
@@ -128,7 +147,8 @@ class ModelProbe(KeyProbe):
             if (looked_up or op.type.startswith(_ALLOCATING)) and op.outputs[0].dtype.is_floating:
                 shape = op.outputs[0].shape
                 if shape.rank and shape[0] is None and shape[1:].is_fully_defined():
-                    sizes.append(op.outputs[0].dtype.size * samples * math.prod(shape[1:]))
+                    rows = round(samples * self._rows_of(op))
+                    sizes.append(op.outputs[0].dtype.size * rows * math.prod(shape[1:]))
         return training * sum(sizes) + max(sizes) + input_bytes(self._schema, samples)
 
     def dense_floats(self, trainable: bool) -> int:

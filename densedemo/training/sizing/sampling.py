@@ -30,7 +30,7 @@ def sample_keys(
     steps = max(min(steps, reader.steps_per_epoch), 1)
     count = min(steps, _MOST_BATCHES, max(2, _MOST_KEYS // _key_count(first_slice(0))))
     slices = [first_slice((2 * i + 1) * steps // (2 * count)) for i in range(count)]
-    return probe.sample([as_batch(each)[0] for each in slices], pools)
+    return probe.sample([as_batch(each, reader.schema)[0] for each in slices], pools)
 
 
 def grown_rows(probe: KeyProbe, reader: BatchSource, steps: int) -> dict[Table, float]:
@@ -44,7 +44,7 @@ def grown_rows(probe: KeyProbe, reader: BatchSource, steps: int) -> dict[Table, 
     batches = steps * reader.global_batch_size / max(len(first["keys"]), 1)
     seen = {table: [np.zeros(0, np.int64)] * sampled for table in growing}
     for i in range(sampled):
-        x = as_batch(reader.batches.train_batch(0, i * steps // sampled))[0]
+        x = as_batch(reader.batches.train_batch(0, i * steps // sampled), reader.schema)[0]
         samples = probe.sample([x], pools=False)
         for table in growing:
             seen[table][i] = samples[table].distinct

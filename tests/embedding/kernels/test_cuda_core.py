@@ -11,7 +11,7 @@ from densedemo.embedding.kernels.conformance.job import Job, alone
 from densedemo.embedding.kernels.interface import Local, Received, ShardSpec
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request
-from densedemo.embedding.rules import rule_named
+from densedemo.embedding.rules import RowStep, rule_named
 from densedemo.embedding.table import Table
 from densedemo.hashing import initial_values
 from densedemo.runtime.host.compiler import cxx
@@ -56,6 +56,11 @@ def bare(kernels, call=None):
     return array_kernels.subject_of(Core(kernels.core.path, call=call), kernels.name)
 
 
+def stepping(job):
+    step = RowStep(job.rule, 1)
+    return lambda _: step
+
+
 @pytest.fixture
 def allocator():
     return Allocator()
@@ -75,7 +80,7 @@ def queue_step(job, asked):
     """Without looking at any result. Returns the refusals."""
     outputs, found, _ = job.kernels.serve_locally(asked)
     rows, refusals = job.kernels.claim(asked, found)
-    job.kernels.update([(asked, rows, [np.ones_like(o) for o in outputs])], job.rule, 1, 1)
+    job.kernels.update([(asked, rows, [np.ones_like(o) for o in outputs])], stepping(job), 1)
     return refusals
 
 
@@ -100,7 +105,7 @@ def test_launches_copies_and_waits_do_not_depend_on_the_number_of_tables(subject
             received = Received(asked.shards, route.keys(route.counts), route.counts)
             reply, found = kernels.serve(received)
             sums = route.collapse(route.expand(reply), route.counts)
-            kernels.update([(received, kernels.claim(received, found)[0], sums)], job.rule, 1, 1)
+            kernels.update([(received, kernels.claim(received, found)[0], sums)], stepping(job), 1)
 
         seen.append((*steps, activity_of(core, exchange)))
     for of_few, *of_many in zip(*seen, strict=True):
@@ -202,7 +207,7 @@ def test_a_call_that_runs_out_of_scratch_anywhere_changes_nothing(subject, alloc
     outputs, found, _ = job.kernels.serve_locally(asked)
     work = {
         "claim": lambda: job.kernels.claim(asked, found),
-        "update": lambda: job.kernels.update([(asked, found, outputs)], job.rule, 1, 1),
+        "update": lambda: job.kernels.update([(asked, found, outputs)], stepping(job), 1),
         "erase": lambda: asked.shards[0].erase(np.arange(50)),
     }[call]
     for granted in range(100):
@@ -224,7 +229,7 @@ def test_a_hot_keys_gradients_are_summed_as_a_tree_of_pieces(subject):
     keys = random.permutation(np.repeat([0, 1, 2], [7, 40_000, 5]))
     gradient, job = random.standard_normal((len(keys), 1), np.float32), Job(subject, [table])
     asked = local(job, Request(table, keys))
-    job.kernels.update([(asked, job.kernels.serve_locally(asked)[1], [gradient])], job.rule, 1, 1)
+    job.kernels.update([(asked, job.kernels.serve_locally(asked)[1], [gradient])], stepping(job), 1)
     sums = terms = gradient[keys == 1, 0]
     while len(sums) > 1:
         sums = np.array([np.cumsum(sums[i : i + 32])[-1] for i in range(0, len(sums), 32)])

@@ -28,7 +28,7 @@ from densedemo.embedding.kernels.conformance.job import (
 from densedemo.embedding.kernels.interface import Local, Received, ShardSpec
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request
-from densedemo.embedding.rules import RULES, Sgd
+from densedemo.embedding.rules import RULES, RowStep, Sgd
 from densedemo.embedding.table import Table
 from densedemo.hashing import initial_values
 
@@ -101,6 +101,19 @@ def every_optimizer(subject: Subject, draw: Draw) -> None:
         job = Job(subject, list(pools), 2 * (i % 2), rule)
         for _ in range(2):
             _train(job, draw, pools, 8)
+
+
+@_case(Cost.QUICK)
+def tables_with_their_own_rules_penalties_and_starts(subject: Subject, draw: Draw) -> None:
+    pools: dict[Table, Any] = {}
+    for i, (name, rule) in enumerate(RULES.items()):
+        own: dict[str, Any] = {"l1": 0.3} if rule.is_proximal else {"weight_decay": 0.2}
+        own |= {"optimizer": name, "l2": 0.4, "initializer": "normal", "init_scale": 0.5}
+        pools[Table(name, (19, 2)[i // 3 % 2], rows=(None, 9)[i % 2], **own)] = range(9)
+    for workers in (0, 2):
+        job = Job(subject, list(pools), workers)
+        for _ in range(2):
+            _train(job, draw, pools, 6)
 
 
 @_case(Cost.QUICK)
@@ -361,6 +374,7 @@ def more_than_2_31_floats(subject: Subject, draw: Draw) -> None:
     start = initial_values(keys, table.width, 5, table.init_scale)
     assert_array_equal(subject.to_host(vectors), start)
     rate, scale = (subject.to_device(np.array(x, np.float32)) for x in (RATE, SCALE))
-    kernels.update([(asked, rows, [subject.to_device(gradient)])], Sgd(), rate, scale)
+    step = RowStep(Sgd(), rate)
+    kernels.update([(asked, rows, [subject.to_device(gradient)])], lambda _: step, scale)
     stored = np.concatenate([shard.read(key, key + 1, 1)[1][0] for key in keys.tolist()])
     assert_close(stored, start - RATE * SCALE * gradient, "the rows beyond 2^31 floats")

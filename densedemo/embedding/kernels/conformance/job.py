@@ -19,7 +19,7 @@ from densedemo.embedding.kernels.interface import (
 from densedemo.embedding.placement.registry import placement_named
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request, Tensor, tables_in
-from densedemo.embedding.rules import rule_named
+from densedemo.embedding.rules import RowStep, rule_named
 from densedemo.embedding.table import Table
 from densedemo.hashing import salt
 
@@ -94,7 +94,9 @@ class Job:
         }
         # With a tiny epsilon, Adam would turn the rounding of a sum that cancels into a whole step.
         self.rule = rule_named(rule, 0.8, 0.9, 0.05)
-        self.whole = {t: reference.WholeTable(t, salt(t.name), self.rule) for t in tables}
+        self.whole = {
+            t: reference.WholeTable(t, salt(t.name), self.rule.for_table(t)) for t in tables
+        }
         self.shards = {t: [self._new_shard(t, r) for r in range(self.workers)] for t in tables}
 
     def step(self, *lookups: Lookup, draw: Callable[[tuple[int, int]], np.ndarray]) -> bool:
@@ -153,7 +155,7 @@ class Job:
             order = np.argsort(keys)
             assert_array_equal(keys[order], whole.keys, f"the keys of {table}")
             for number, matrix in enumerate(matrices):
-                what = f"matrix {number} of {table} under {self.rule.name}"
+                what = f"matrix {number} of {table} under {whole.rule.name}"
                 assert_close(matrix[order], whole.matrices[number], what)
             whole.matrices = [matrix[order].astype(float) for matrix in matrices]
 
@@ -162,12 +164,18 @@ class Job:
             table, self.placements[table], rank, salt(table.name), self.subject.device
         )
         shard = self.kernels.new_shard(spec)
-        shard.reset_state(self.rule.state_widths(table.width), self.rule.state_fill)
+        rule = self.whole[table].rule
+        shard.reset_state(rule.state_widths(table.width), rule.state_fill)
         return shard
 
-    def _update(self, lookups: list[tuple[Any, Any, Any]]) -> None:
+    def update(self, lookups: list[tuple[Any, Any, Any]]) -> None:
+        """The kernels' half of a step."""
         rate, scale = (self.subject.to_device(np.array(x, np.float32)) for x in (RATE, SCALE))
-        self.kernels.update(lookups, self.rule, rate, scale)
+        steps: dict[Any, RowStep] = {}
+        for table, shards in self.shards.items():
+            rule = self.whole[table].rule
+            steps |= dict.fromkeys(shards, RowStep(rule, rate, RATE * rule.weight_decay))
+        self.kernels.update(lookups, steps.__getitem__, scale)
 
     def _local(self, lookup: Lookup) -> Local:
         tables, requests = _tables(lookup), list(map(self.subject.request, lookup[0]))
@@ -189,7 +197,7 @@ class Job:
             sound &= self._check_claim(lookups[i], 0, refusals)
             updates.append((asked[i], rows, list(map(self.subject.to_device, gradients[i][0]))))
         if sound:
-            self._update(updates)
+            self.update(updates)
         return sound
 
     def _exchanged_step(self, lookups: Sequence[Lookup], gradients: list[Any]) -> bool:
@@ -215,7 +223,7 @@ class Job:
                 for owner in range(self.workers):
                     updates[owner].append(self._replicas(replicated, owner, sum(dense)))
         for of_owner in updates if sound else []:
-            self._update(of_owner)
+            self.update(of_owner)
         return sound
 
     def _exchange(self, lookup: Lookup) -> _Exchange:

@@ -55,8 +55,7 @@ def _check(
         expected = [reference.pool(r, job.whole[r.table].vectors(r.keys)) for r in listed]
         output, lookup = step(job, request, subject.to_device(np.hstack(slopes)))
         assert_close(subject.to_host(output), np.hstack(expected), "the packed output")
-        rate, scale = (subject.to_device(np.array(x, np.float32)) for x in (RATE, SCALE))
-        subject.kernels.update([lookup], job.rule, rate, scale)
+        job.update([lookup])
         for table, whole in job.whole.items():
             own = [(r, g) for r, g in zip(listed, slopes, strict=True) if r.table is table]
             asked = np.concatenate([r.keys for r, _ in own])

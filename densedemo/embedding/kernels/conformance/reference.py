@@ -88,7 +88,17 @@ class WholeTable:
         used = np.arange(len(self.keys)) if rule.name == "adam" else np.unique(rows)
         gradient = sum_by(rows, gradients, len(self.keys))[used]
         values, *state = self.matrices
-        if rule.name in ("adam", "lazy_adam"):
+        if not rule.is_proximal:
+            gradient = gradient + 2 * rule.l2 * values[used]
+            values[used] *= 1 - rate * rule.weight_decay
+        if rule.name == "ftrl":
+            before = np.sqrt(0.1 + state[0][used])
+            state[0][used] += gradient**2
+            after = np.sqrt(0.1 + state[0][used])
+            state[1][used] += gradient - (after - before) / rate * values[used]
+            shrunk = np.sign(state[1][used]) * np.maximum(np.abs(state[1][used]) - rule.l1, 0)
+            values[used] = -shrunk / (after / rate + 2 * rule.l2)
+        elif rule.name in ("adam", "lazy_adam"):
             state[0][used] = rule.beta_1 * state[0][used] + (1 - rule.beta_1) * gradient
             state[1][used] = rule.beta_2 * state[1][used] + (1 - rule.beta_2) * gradient**2
             values[used] -= rate * state[0][used] / (np.sqrt(state[1][used]) + rule.epsilon)
@@ -102,7 +112,8 @@ class WholeTable:
 
     def _fresh(self, keys: np.ndarray) -> list[np.ndarray]:
         table, fill = self.table, float(np.float32(self.rule.state_fill))
-        values = initial_values(keys, table.width, self.stream, table.init_scale).astype(float)
+        start = self.stream, table.init_scale, table.is_normal
+        values = initial_values(keys, table.width, *start).astype(float)
         return [
             values,
             *(np.full((len(keys), n), fill) for n in self.rule.state_widths(table.width)),

@@ -24,7 +24,7 @@ from densedemo.embedding.kernels.interface import (
 )
 from densedemo.embedding.kernels.portable.shard import PortableShard
 from densedemo.embedding.request import Refusal, Request
-from densedemo.embedding.rules import Rule
+from densedemo.embedding.rules import RowStep
 from densedemo.embedding.table import Table
 
 _XLA_WIDEST = 8
@@ -241,8 +241,7 @@ class PortableKernels(Kernels):
     def update(
         self,
         lookups: Sequence[tuple[Received, Any, tf.Tensor]],
-        rule: Rule,
-        rate: tf.Tensor,
+        step_of: Callable[[Any], RowStep],
         scale: tf.Tensor,
     ) -> None:
         parts: dict[PortableShard, list[tuple[tf.Tensor, tf.Tensor]]] = {}
@@ -267,7 +266,7 @@ class PortableKernels(Kernels):
             if shard.spec.placement.is_replicated:  # untouched rows come with a key that has none
                 touched = tf.where(rows >= 0)[:, 0]
                 rows, sums = tf.gather(rows, touched), tf.gather(sums, touched)
-            shard.step(rows, sums * scale, rule, rate)
+            shard.step(rows, sums * scale, step_of(shard))
 
     def bag_factors(self, request: Request) -> tf.Tensor:
         return pooling.bag_factors(request)

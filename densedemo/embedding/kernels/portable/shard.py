@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from densedemo.embedding.kernels.interface import Shard, ShardSpec
 from densedemo.embedding.request import Refusal, Rows, Tensor
-from densedemo.embedding.rules import Rule
+from densedemo.embedding.rules import RowStep
 from densedemo.hashing import GOLDEN, MIX_1, MIX_2, signed
 
 _HOST = "/device:CPU:0"
@@ -15,7 +15,9 @@ _FIRST_CAPACITY = 64
 _PIECE_FLOATS = 1 << 20
 
 
-def initial_values(keys: tf.Tensor, width: int, seed: Tensor, unit: Tensor) -> tf.Tensor:
+def initial_values(
+    keys: tf.Tensor, width: int, seed: Tensor, normal: bool, unit: Tensor
+) -> tf.Tensor:
     """`hashing.initial_values` in stock ops. Int64 arithmetic wraps just as uint64 does."""
 
     def mix(x: tf.Tensor) -> tf.Tensor:
@@ -28,7 +30,12 @@ def initial_values(keys: tf.Tensor, width: int, seed: Tensor, unit: Tensor) -> t
     seeds = mix(keys * signed(GOLDEN) + seed)
     columns = [signed(GOLDEN * (j + 1) % 2**64) for j in range(width)]
     bits = mix(seeds[:, tf.newaxis] + tf.constant(columns, tf.int64))
-    return tf.cast(tf.bitwise.right_shift(bits, 40), tf.float32) * unit
+
+    def bell() -> tf.Tensor:
+        quarters = (tf.bitwise.right_shift(bits, i) for i in range(0, 64, 16))
+        return tf.add_n([tf.bitwise.bitwise_and(q, 0xFFFF) for q in quarters]) - 2 * 0xFFFF
+
+    return tf.cast(bell() if normal else tf.bitwise.right_shift(bits, 40), tf.float32) * unit
 
 
 class PortableShard(Shard):
@@ -156,22 +163,25 @@ class PortableShard(Shard):
         self._count.assign(end)
         return tf.tensor_scatter_nd_update(rows, missing, new_rows), tf.cast(full, tf.float32)
 
-    def step(self, rows: tf.Tensor, gradients: tf.Tensor, rule: Rule, rate: tf.Tensor) -> None:
+    def step(self, rows: tf.Tensor, gradients: tf.Tensor, step: RowStep) -> None:
         """Steps distinct rows, which all exist."""
-        if rule.name == "adam":
-            return self._step_every_row(rows, gradients, rule, rate)
-        direction, new = rule.step(tf.math, gradients, [tf.gather(m, rows) for m in self._state])
-        for matrix, values in zip(self._state, new, strict=True):
-            _put(matrix, rows, values)
-        tf.raw_ops.ResourceScatterSub(
-            resource=self._values.handle, indices=rows, updates=rate * direction
-        )
+        if step.rule.name == "adam":
+            return self._step_every_row(rows, gradients, step)
+        matrices = [self._values, *self._state]
+        values, *state = (tf.gather(matrix, rows) for matrix in matrices)
+        values, state = step.rule.moved(tf.math, values, gradients, state, step)
+        for matrix, new in zip(matrices, [values, *state], strict=True):
+            _put(matrix, rows, new)
         return None
 
-    def _step_every_row(
-        self, rows: tf.Tensor, gradients: tf.Tensor, rule: Rule, rate: tf.Tensor
-    ) -> None:
+    def _step_every_row(self, rows: tf.Tensor, gradients: tf.Tensor, step: RowStep) -> None:
         shape = tf.stack([self._capacity(), self.spec.width])
+        rule, dense = step.rule, tf.scatter_nd(rows[:, tf.newaxis], gradients, shape)
+        if rule.l2:  # a growing table's spare rows must keep their fresh state
+            used = tf.range(shape[0]) < (self._count if self._grows else shape[0])
+            dense += 2 * rule.l2 * self._values * tf.cast(used, tf.float32)[:, tf.newaxis]
+        if rule.weight_decay:
+            self._values.assign_sub(step.decay * self._values)
         # Powers of 0 turn off the op's own bias correction, which `rate` has already.
         tf.raw_ops.ResourceApplyAdam(
             var=self._values.handle,
@@ -179,11 +189,11 @@ class PortableShard(Shard):
             v=self._state[1].handle,
             beta1_power=0.0,
             beta2_power=0.0,
-            lr=rate,
+            lr=step.rate,
             beta1=rule.beta_1,
             beta2=rule.beta_2,
             epsilon=rule.epsilon,
-            grad=tf.scatter_nd(rows[:, tf.newaxis], gradients, shape),
+            grad=dense,
         )
 
     def _fixed_keys(self, rows: Tensor) -> Tensor:
@@ -191,7 +201,7 @@ class PortableShard(Shard):
         return self.spec.placement.keys_from(starts.start + rows * starts.step, self.spec.owner)
 
     def _initial_values(self, keys: tf.Tensor) -> tf.Tensor:
-        return initial_values(keys, self.spec.width, self._seed, self._unit)
+        return initial_values(keys, self.spec.width, self._seed, self.spec.normal, self._unit)
 
     def _capacity(self) -> tf.Tensor:
         return tf.raw_ops.VariableShape(input=self._values.handle, out_type=tf.int64)[0]

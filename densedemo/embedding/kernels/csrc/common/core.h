@@ -64,6 +64,7 @@ struct TableSpec {
   int64_t fixed_rows;  // -1 if it grows
   int64_t max_rows;    // if it grows
   int64_t seed;        // of the initial values
+  int64_t normal;      // 1 if they are bell-shaped, 0 if uniform
   float unit;          // the step between possible initial values
 };
 

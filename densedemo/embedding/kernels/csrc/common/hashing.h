@@ -17,15 +17,19 @@ DD_INLINE uint64_t Mix(uint64_t x) {
 class InitialRow {
  public:
   DD_INLINE InitialRow(const TableSpec& table, int64_t key)
-      : seed_(Mix(uint64_t(key) * kGolden + uint64_t(table.seed))), unit_(table.unit) {}
+      : seed_(Mix(uint64_t(key) * kGolden + uint64_t(table.seed))), unit_(table.unit), normal_(table.normal) {}
 
   DD_INLINE float operator[](int column) const {
-    return float(int32_t(int64_t(Mix(seed_ + uint64_t(column + 1) * kGolden)) >> 40)) * unit_;
+    const uint64_t bits = Mix(seed_ + uint64_t(column + 1) * kGolden);
+    const uint32_t low = uint32_t(bits), high = uint32_t(bits >> 32);
+    const int32_t quarters = int32_t((low & 0xFFFF) + (low >> 16) + (high & 0xFFFF) + (high >> 16));
+    return float(normal_ ? quarters - 2 * 0xFFFF : int32_t(high) >> 8) * unit_;
   }
 
  private:
   uint64_t seed_;
   float unit_;
+  bool normal_;
 };
 
 }  // namespace densedemo

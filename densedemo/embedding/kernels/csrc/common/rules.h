@@ -15,10 +15,12 @@ constexpr int kMostStates = 2;  // matrices of optimizer state that a shard can 
 // Gradients are multiplied by `scale` before a rule sees them. Adam's `rate` is bias-corrected.
 struct Step {
   float rate, scale, one_minus_beta1, one_minus_beta2, epsilon;
+  float l1, twice_l2;  // penalties
+  float decay;         // the part of itself that a weight loses
 };
 
 DD_INLINE Step StepFrom(const float* settings) {
-  return {settings[0], settings[1], settings[2], settings[3], settings[4]};
+  return {settings[0], settings[1], settings[2], settings[3], settings[4], settings[5], settings[6], settings[7]};
 }
 
 // What a rule is unless it says otherwise. Each also has kName, and
@@ -27,7 +29,22 @@ struct RuleDefaults {
   static constexpr int kColumnStates = 0;   // matrices as wide as the table
   static constexpr bool kRowState = false;  // one more, of a float a row: StepRow then comes first
   static constexpr bool kEveryRow = false;  // whether rows outside the batch move too
+  static constexpr bool kProximal = false;  // whether it applies the penalties itself
 };
+
+DD_INLINE float WithPenalty(const Step& step, float gradient, float weight) {
+  return gradient + step.twice_l2 * weight;
+}
+
+// A rule's step, with the L2 penalty and weight decay that all rules share.
+template <typename Rule>
+DD_INLINE void StepWeight(const Step& step, float gradient, float& weight, float& first, float& second) {
+  if constexpr (!Rule::kProximal) {
+    gradient = WithPenalty(step, gradient, weight);
+    weight -= step.decay * weight;
+  }
+  Rule::StepColumn(step, gradient, weight, first, second);
+}
 
 struct Sgd : RuleDefaults {
   static constexpr const char* kName = "sgd";
@@ -70,6 +87,23 @@ struct Adam : LazyAdam {
   static constexpr bool kEveryRow = true;
 };
 
+struct Ftrl : RuleDefaults {
+  static constexpr const char* kName = "ftrl";
+  static constexpr int kColumnStates = 2;
+  static constexpr bool kProximal = true;
+  static constexpr float kFirstSquares = 0.1f;
+  DD_INLINE static void StepColumn(const Step& step, float gradient, float& weight, float& squares, float& linear) {
+    if (!(step.rate > 0)) return;
+    const float before = sqrtf(squares + kFirstSquares);
+    squares += gradient * gradient;
+    const float after = sqrtf(squares + kFirstSquares);
+    // after - before, in a form that does not cancel
+    linear += gradient - gradient * gradient / (after + before) / step.rate * weight;
+    const float clipped = linear < -step.l1 ? -step.l1 : linear > step.l1 ? step.l1 : linear;
+    weight = (clipped - linear) / (after / step.rate + step.twice_l2);
+  }
+};
+
 struct RuleChoice {
   int number;
   bool every_row;
@@ -106,6 +140,6 @@ struct RuleList {
   }
 };
 
-using Rules = RuleList<Sgd, Adagrad, RowwiseAdagrad, LazyAdam, Adam>;
+using Rules = RuleList<Sgd, Adagrad, RowwiseAdagrad, Ftrl, LazyAdam, Adam>;
 
 }  // namespace densedemo

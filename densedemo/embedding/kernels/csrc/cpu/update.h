@@ -19,6 +19,15 @@ class Stepper {
   virtual void StepRows(const int64_t* rows, int64_t count, const float* gradients, int64_t pitch) const = 0;
 };
 
+inline float PenalisedSquares(const Step step, const float* gradient, const float* values, int width) {
+  float sum = 0;
+  for (int j = 0; j < width; ++j) {
+    const float slope = WithPenalty(step, step.scale * gradient[j], values[j]);
+    sum += slope * slope;
+  }
+  return sum;
+}
+
 template <typename Rule, typename Width>
 class StepperOf final : public Stepper {
  public:
@@ -80,7 +89,9 @@ class StepperOf final : public Stepper {
     step.scale *= factor;
     const int width = width_;
     if constexpr (Rule::kRowState) {
-      step.rate = Rule::StepRow(step, SumOfSquares(gradient, step.scale, width_) / float(width), state_[kStates][row]);
+      const float squares = step.twice_l2 ? PenalisedSquares(step, gradient, values_ + row * width, width)
+                                          : SumOfSquares(gradient, step.scale, width_);
+      step.rate = Rule::StepRow(step, squares / float(width), state_[kStates][row]);
     }
     const auto state = [&](int i) { return i < kStates ? state_[i] + row * width : nullptr; };
     StepColumns(step, gradient, values_ + row * width, state(0), state(1), width_);
@@ -91,7 +102,7 @@ class StepperOf final : public Stepper {
     float unused[2] = {};
 #pragma omp simd
     for (int j = 0; j < int(width); ++j) {
-      Rule::StepColumn(step, step.scale * gradient[j], values[j], kStates > 0 ? first[j] : unused[0],
+      StepWeight<Rule>(step, step.scale * gradient[j], values[j], kStates > 0 ? first[j] : unused[0],
                        kStates > 1 ? second[j] : unused[1]);
     }
   }

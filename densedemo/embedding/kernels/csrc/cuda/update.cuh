@@ -28,8 +28,12 @@ DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int6
     float held = team.lane == 0 ? *state : 0.0f, squares = 0;
     for (int column = own; column < width; column += team.column_stride()) {
       gradient = ScaleQuad(gradient_at(column), step.scale);
+      const Quad values = step.twice_l2 ? LoadQuad(shard.values.Row(row), column, width) : Quad{};
       DD_UNROLL
-      for (int j = 0; j < kQuad; ++j) squares += gradient.at[j] * gradient.at[j];
+      for (int j = 0; j < kQuad; ++j) {
+        const float slope = WithPenalty(step, gradient.at[j], values.at[j]);
+        squares += slope * slope;
+      }
     }
     step.rate = team.FromLaneZero(Rule::StepRow(step, team.Sum(squares) / float(width), held));
     if (team.lane == 0) *state = held;
@@ -42,7 +46,7 @@ DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int6
     if (!still_held) gradient = ScaleQuad(gradient_at(column), step.scale);
     DD_UNROLL
     for (int j = 0; j < kQuad; ++j)
-      Rule::StepColumn(step, gradient.at[j], values.at[j], state[0].at[j], state[1].at[j]);
+      StepWeight<Rule>(step, gradient.at[j], values.at[j], state[0].at[j], state[1].at[j]);
     StoreQuad(shard.values.Row(row), column, width, values);
     DD_UNROLL
     for (int i = 0; i < Rule::kColumnStates; ++i) StoreQuad(shard.state[i].Row(row), column, width, state[i]);

@@ -200,7 +200,9 @@ DD_OP(LocalDiscard, NoOutputs).DD_SHARDS.DD_REQUESTS.Input("keys: requests * int
 // Takes both forms at once. `members` lists, exchange after exchange, which of the shards each column of
 // its `host_counts` is for, or -1 to leave it out; `member_widths` has those columns' widths.
 DD_OP(Update, NoOutputs)
-    .DD_SHARDS.Attr("rule: string")
+    .DD_SHARDS
+    .Attr("rules: list(string)")  // `settings` has a Step for each
+    .Attr("rule_of: list(int)")   // by table
     .Input("settings: float")
     .DD_REQUESTS.Input("rows: requests * int64")
     .DD_BAGS.Input("gradients: requests * float")

@@ -239,7 +239,8 @@ struct LocalDiscardOp : LocalOp {
 struct UpdateOp : ReceivedOp {
   explicit UpdateOp(OpKernelConstruction* ctx)
       : ReceivedOp(ctx),
-        rule(Attribute<std::string>(ctx, "rule")),
+        rules(Attribute<std::vector<std::string>>(ctx, "rules")),
+        rule_of(Attribute(ctx, "rule_of")),
         members(Attribute(ctx, "members")),
         member_widths(Attribute(ctx, "member_widths")) {}
 
@@ -248,8 +249,13 @@ struct UpdateOp : ReceivedOp {
     features.ReadGradients();
     AddReceived(in, features.all);
     const Array<float> settings = in.Input<float>("settings");
-    Expect(settings.size == sizeof(Step) / sizeof(float));
-    const std::vector<Optimizer> optimizers(tables(), {rule.c_str(), settings.data});
+    constexpr int64_t kFields = sizeof(Step) / sizeof(float);
+    Expect(settings.size == kFields * int64_t(rules.size()) && int64_t(rule_of.size()) == tables());
+    std::vector<Optimizer> optimizers;
+    for (const int64_t number : rule_of) {
+      Expect(number >= 0 && number < int64_t(rules.size()));
+      optimizers.push_back({rules[number].c_str(), settings.data + number * kFields});
+    }
     const Batch batch = BatchOf(features.all);
     in.Run(in.core.update, in.Shards(Access::kChange, widths_).data(), optimizers.data(), &batch);
   }
@@ -272,8 +278,8 @@ struct UpdateOp : ReceivedOp {
     }
   }
 
-  const std::string rule;
-  const std::vector<int64_t> members, member_widths;
+  const std::vector<std::string> rules;
+  const std::vector<int64_t> rule_of, members, member_widths;
 };
 
 struct BagFactorsOp : LookupOp {

@@ -1,4 +1,4 @@
-"""Metrics over the samples of all workers. They are exact, so the worker count does not matter."""
+"""The area under the ROC curve: of all samples, and of each user's."""
 
 from typing import Any
 
@@ -6,10 +6,13 @@ import numpy as np
 
 from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
+from densedemo.hashing import mix
 from densedemo.runtime.group import ProcessGroup
 
+_GROUPED = np.dtype([("group", "i8"), ("score", "f4"), ("label", "u1"), ("weight", "f4")])
 
-def _sum_over(comm: ProcessGroup, values: Any) -> np.ndarray:
+
+def sum_over(comm: ProcessGroup, values: Any) -> np.ndarray:
     rows = np.asarray(values, np.float64)[np.newaxis]
     return np.asarray(np.concatenate(comm.gather_arrays(rows)).sum(axis=0))
 
@@ -54,7 +57,7 @@ class AUC:
         """Every process calls this, and gets the same. NaN if a class is absent or a score is NaN."""
         comm = current().comm
         local = [np.concatenate(self._samples[label]) for label in (0, 1)]
-        rare = int(_sum_over(comm, [len(rows) for rows in local]).argmin())
+        rare = int(sum_over(comm, [len(rows) for rows in local]).argmin())
         everyone = np.concatenate(comm.gather_arrays(local[rare]))
         scores, weights = everyone[np.argsort(everyone[:, 0])].T
         below = np.concatenate([[0], np.cumsum(weights, dtype=np.float64)])
@@ -62,7 +65,7 @@ class AUC:
         beaten = (
             below[np.searchsorted(scores, mine)] + below[np.searchsorted(scores, mine, "right")]
         )
-        wins, total, nans = _sum_over(
+        wins, total, nans = sum_over(
             comm, [beaten @ my_weights / 2, my_weights.sum(dtype=np.float64), np.isnan(mine).sum()]
         )
         if nans or np.isnan(scores).any() or not total * below[-1]:
@@ -71,45 +74,43 @@ class AUC:
         return 1 - share if rare else share
 
 
-class ClickMetrics:
-    """AUC, accuracy and log loss, from logits."""
-
-    names = ("auc", "accuracy", "logloss")
+class GroupAUC:
+    """The mean of each user's own AUC, weighed by that user's samples. Users of one class are left out."""
 
     def __init__(self) -> None:
-        self._auc, self._sums = AUC(), np.zeros(3)
+        self._samples = [np.zeros(0, _GROUPED)]
 
-    def update(self, labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None) -> None:
-        self._auc.update(labels, logits, weights)
-        clicked, z = labels.ravel() > 0, logits.ravel().astype(np.float64)
-        w = np.ones_like(z) if weights is None else weights.astype(np.float64)
-        with np.errstate(invalid="ignore"):
-            losses = np.logaddexp(0, np.where(clicked, -z, z))
-        self._sums += [w.sum(), w @ ((z > 0) == clicked), w @ losses]
+    def update(self, labels: Any, scores: Any, weights: Any, groups: np.ndarray) -> None:
+        self._samples.append(np.rec.fromarrays([groups, scores, labels, weights], dtype=_GROUPED))
 
-    def result(self, comm: ProcessGroup) -> dict[str, float]:
-        total, *sums = _sum_over(comm, self._sums)
-        means = [float(value / total) if total else float("nan") for value in sums]
-        return dict(zip(self.names, [self._auc.result(), *means], strict=True))
+    def result(self, comm: ProcessGroup) -> float:
+        """Each process takes a share of the users."""
+        local = np.concatenate(self._samples)
+        owners = mix(local["group"].astype(np.uint64)) % np.uint64(comm.process_count)
+        for owner in range(comm.process_count):
+            parts = comm.gather_arrays(local[owners == owner])
+            if owner == comm.process_index:
+                own = np.concatenate(parts)
+        weighted, total = sum_over(comm, _sums_of_users(own))
+        return float(weighted / total) if total else float("nan")
 
 
-class RankingMetrics:
-    """Hit rate and NDCG at 10, for groups of a positive and then its negatives. Ties are lost."""
-
-    names = ("hr_at_10", "ndcg_at_10")
-
-    def __init__(self, group: int) -> None:
-        self._group, self._sums = group, np.zeros(3)
-
-    def update(self, labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None) -> None:
-        scores = logits.reshape(-1, self._group)
-        beats = scores >= scores[:, :1]
-        if weights is not None:  # 0 marks padding, where a user has too few negatives
-            beats &= weights.reshape(scores.shape) > 0
-        ranks = beats[:, 1:].sum(axis=1)
-        hits = ranks[ranks < 10]
-        self._sums += [len(ranks), len(hits), (1 / np.log2(hits + 2)).sum()]
-
-    def result(self, comm: ProcessGroup) -> dict[str, float]:
-        users, *sums = _sum_over(comm, self._sums)
-        return {name: float(total / users) for name, total in zip(self.names, sums, strict=True)}
+def _sums_of_users(samples: np.ndarray) -> tuple[float, float]:
+    """Of their AUCs times their weights, and of the weights."""
+    if not len(samples):
+        return 0, 0
+    samples = samples[np.lexsort((samples["score"], samples["group"]))]
+    new_user, new_score = (
+        np.append(True, samples[n][1:] != samples[n][:-1]) for n in ("group", "score")
+    )
+    ties = np.flatnonzero(new_user | new_score)
+    users, weights = np.cumsum(new_user)[ties] - 1, samples["weight"].astype(np.float64)
+    hits, misses = (np.add.reduceat(weights * (samples["label"] == n), ties) for n in (1, 0))
+    below = np.cumsum(misses) - misses
+    below -= below[new_user[ties]][users]
+    wins, positive, negative = (
+        np.bincount(users, w) for w in (hits * (below + misses / 2), hits, misses)
+    )
+    both = positive * negative > 0
+    total = (positive + negative)[both]
+    return total @ (wins[both] / (positive * negative)[both]), total.sum()

@@ -61,11 +61,6 @@ def find_roles(source: Source, stated: Mapping[str, str]) -> Roles:
             f"the user, item and time of {source.path} need a column each. Name them with --user, "
             "--item and --time."
         )
-    if roles.get("time") is None and "time" not in stated:
-        console.warn(
-            f"{source.path} has no column known as a time, so a user's last row is held out. "
-            "--time names one."
-        )
     return {role: roles.get(role) for role in ROLES}
 
 

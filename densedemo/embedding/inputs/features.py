@@ -1,80 +1,21 @@
 """Turns a layer's dense, ragged, sparse or packed keys into requests, and the answers into outputs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
 from densedemo.embedding import checks, pooling
+from densedemo.embedding.inputs import sequences
+from densedemo.embedding.inputs.sequences import KeyOptions
 from densedemo.embedding.kernels.interface import Kernels
 from densedemo.embedding.request import COMBINERS, PackedRequest, Request
 from densedemo.embedding.table import Packed, Table
 from densedemo.errors import DenseDemoError
 
 OUTPUT_NAME = "looked_up"  # of the op that gives a feature's vectors
-
-
-class Structure:
-    """A table, a list of tables or a dict of them, and values given in the same form."""
-
-    def __init__(self, tables: Any, combiner: Any) -> None:
-        self.names: list[Any] = [None]
-        self.kind: type | None = None
-        if isinstance(tables, Mapping):
-            self.kind, self.names = dict, list(tables)
-        elif isinstance(tables, list | tuple):
-            self.kind, self.names = list, list(range(len(tables)))
-        self.tables: list[Table | Packed] = self.flatten(tables, "tables")
-        if not self.tables or not all(isinstance(t, Table | Packed) for t in self.tables):
-            raise DenseDemoError(
-                "Embedding takes a densedemo.Table, or a list or dict of them. A densedemo.Packed "
-                "may stand for a table."
-            )
-        same = combiner is None or isinstance(combiner, str)
-        self.combiners = (
-            [combiner] * len(self.names) if same else self.optional(combiner, "combiner")
-        )
-        for table, name in zip(self.tables, self.combiners, strict=True):
-            if isinstance(table, Packed) and isinstance(name, list | tuple | Mapping):
-                raise DenseDemoError("a Packed takes one combiner. Make one Packed for each.")
-            if name not in (None, *COMBINERS):
-                raise DenseDemoError(f"unknown combiner {name!r}; choose {', '.join(COMBINERS)}.")
-
-    def flatten(self, values: Any, what: str) -> list[Any]:
-        if self.kind is None and not isinstance(values, Mapping):
-            return [values]
-        if self.kind is dict and isinstance(values, Mapping) and set(values) == set(self.names):
-            return [values[name] for name in self.names]
-        if (
-            self.kind is list
-            and isinstance(values, list | tuple)
-            and len(values) == len(self.names)
-        ):
-            return list(values)
-        wanted: dict[type, str] = {
-            dict: f"a dict of {self.names}",
-            list: f"a list of {len(self.names)}",
-        }
-        given = list(values) if isinstance(values, Mapping) else f"a {type(values).__name__}"
-        raise DenseDemoError(
-            f"{what} must be {wanted[self.kind] if self.kind else 'one value'}, like the layer's "
-            f"tables, not {given}."
-        )
-
-    def optional(self, values: Any, what: str) -> list[Any]:
-        """As `flatten`, but all may be None, and a dict may leave features out."""
-        if values is None:
-            return [None] * len(self.names)
-        if self.kind is dict and isinstance(values, Mapping):
-            return self.flatten(dict.fromkeys(self.names) | dict(values), what)
-        return self.flatten(values, what)
-
-    def pack(self, values: list[Any]) -> Any:
-        if self.kind is dict:
-            return dict(zip(self.names, values, strict=True))
-        return values if self.kind else values[0]
 
 
 def tables_under(table: Table | Packed) -> Sequence[Table]:
@@ -84,19 +25,21 @@ def tables_under(table: Table | Packed) -> Sequence[Table]:
 def output_shape(keys: Any, table: Table | Packed, combiner: str | None) -> tuple[int | None, ...]:
     """Takes a tensor or a KerasTensor, and checks that the feature can take it."""
     dtype, shape = tf.as_dtype(keys.dtype), tuple(keys.shape)
-    if not dtype.is_integer:
+    if not (dtype.is_integer or dtype == tf.string):
         raise DenseDemoError(
-            f"keys for table {tables_under(table)[0].name!r} must be integers, not {dtype.name}. Start a "
-            "functional or Sequential model with keras.Input(shape, dtype='int64')."
+            f"keys for table {tables_under(table)[0].name!r} must be integers or strings, not {dtype.name}. "
+            "Start a functional or Sequential model with keras.Input(shape, dtype='int64')."
         )
     if isinstance(table, Packed):
         _packed_bag_sizes(table, combiner, keys)
         return shape[0], table.width
-    if not _is_dense(keys) and (not combiner or len(shape) != 2):
+    if not _is_dense(keys) and len(shape) != 2:
         raise DenseDemoError(
-            f"ragged or sparse keys for table {table.name!r} must have two dimensions and a "
-            f"combiner ({', '.join(COMBINERS)}), but have shape {shape} and combiner {combiner}."
+            f"ragged or sparse keys for table {table.name!r} must have two dimensions, but have "
+            f"shape {shape}."
         )
+    if is_sequence(keys, combiner):
+        return shape[0], None, table.width
     if combiner and len(shape) < 2:
         raise DenseDemoError(
             f"a combiner reduces the last axis, but the keys for table {table.name!r} have shape "
@@ -105,21 +48,35 @@ def output_shape(keys: Any, table: Table | Packed, combiner: str | None) -> tupl
     return (*(shape[:-1] if combiner else shape), table.width)
 
 
+def is_sequence(keys: Any, combiner: str | None) -> bool:
+    return not (combiner or _is_dense(keys))
+
+
 class Feature:
     """One table's keys in one call of a layer, in the form that every engine takes."""
 
-    def __init__(self, table: Table, combiner: str | None, keys: Any, weights: Any) -> None:
-        self._static_shape = output_shape(keys, table, combiner)
+    def __init__(
+        self, table: Table, combiner: str | None, keys: Any, weights: Any, options: KeyOptions
+    ) -> None:
+        self._static_shape, self._options = output_shape(keys, table, combiner), options
         if weights is not None and not combiner:
             raise DenseDemoError(f"weights for table {table.name!r} need a combiner. Give it one.")
         if combiner and weights is None and _is_dense(keys) and keys.shape[-1] == 1:
             keys, combiner = tf.squeeze(keys, -1), None  # every combiner leaves one vector as it is
         flat, splits, self._shape = _flatten(keys, bool(combiner))
+        self._sequence_splits = splits if is_sequence(keys, combiner) else None
+        splits = splits if combiner else None
         self.weights = misfit = None
         if weights is not None:
             self.weights, misfit = _flat_weights(weights, keys, flat, table)
+        bag_size, self._present = keys.shape[-1] if combiner and _is_dense(keys) else None, None
+        if options.padding_key is not None:
+            (flat, splits), bag_size = (
+                self._without_padding(flat, splits, options.padding_key),
+                None,
+            )
         fixed_weights = None if self.weights is None else tf.stop_gradient(self.weights)
-        bag_size = keys.shape[-1] if combiner and _is_dense(keys) else None
+        flat = sequences.hashed(flat, table) if flat.dtype == tf.string else flat
         flat, combiner = tf.cast(flat, tf.int64), combiner or "sum"
         self.request = Request(table, flat, splits, fixed_weights, combiner, bag_size, misfit)
 
@@ -128,10 +85,34 @@ class Feature:
 
     def shaped(self, rows: tf.Tensor, name: str | None = OUTPUT_NAME) -> tf.Tensor:
         """Takes the engine's output."""
-        shape = tf.concat([self._shape, [self.request.table.width]], axis=0)
-        output = tf.reshape(rows, shape, name=name)
+        width, present = self.request.table.width, self._present
+        if present is not None and self.request.splits is None:
+            size = tf.stack([tf.size(present, tf.int64), width])
+            rows = tf.scatter_nd(tf.where(present), rows, size)
+        if self._sequence_splits is not None:
+            return self._as_sequences(rows, name)
+        output = tf.reshape(rows, tf.concat([self._shape, [width]], axis=0), name=name)
         output.set_shape(self._static_shape)
         return output
+
+    def _without_padding(
+        self, flat: tf.Tensor, splits: tf.Tensor | None, padding_key: int | str
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        self._present = present = sequences.is_present(flat, padding_key)
+        kept = tf.where(present)[:, 0]
+        self.weights = None if self.weights is None else tf.gather(self.weights, kept)
+        splits = None if splits is None else tf.searchsorted(kept, splits, out_type=tf.int64)
+        return tf.gather(flat, kept), splits
+
+    def _as_sequences(self, rows: tf.Tensor, name: str | None) -> Any:
+        with tf.name_scope(sequences.PER_ITEM):
+            rows = tf.reshape(rows, [-1, self.request.table.width], name=name)
+        output = tf.RaggedTensor.from_row_splits(rows, self._sequence_splits, validate=False)
+        if not self._options.ragged:
+            return sequences.padded(output)
+        if self._present is None:
+            return output
+        return tf.ragged.boolean_mask(output, output.with_values(self._present))
 
 
 class PackedFeatures:
@@ -170,16 +151,17 @@ class Input:
         combiner: str | None,
         keys: Any,
         weights: Any,
+        options: KeyOptions,
         kernels: Kernels | None,
     ) -> None:
         self.features: list[Any]
         is_plain = weights is None and _is_dense(keys) and keys.shape.rank and all(keys.shape[1:])
-        if kernels and is_plain:
+        if kernels and is_plain and options.padding_key is None and keys.dtype != tf.string:
             self.features = [PackedFeatures(table, combiner, keys, kernels)]
         elif isinstance(table, Packed):
-            self.features = _take_apart(table, combiner, keys, weights)
+            self.features = _take_apart(table, combiner, keys, weights, options)
         else:
-            self.features = [Feature(table, combiner, keys, weights)]
+            self.features = [Feature(table, combiner, keys, weights, options)]
 
     def finish(self, rows: Sequence[tf.Tensor]) -> tf.Tensor:
         """Takes the engine's output for each of `features`."""
@@ -188,7 +170,7 @@ class Input:
         else:
             parts = [f.shaped(own, None) for f, own in zip(self.features, rows, strict=True)]
             output = tf.concat(parts, axis=1)
-        if output.shape[0] == 0 and not tf.executing_eagerly():
+        if isinstance(output, tf.Tensor) and output.shape[0] == 0 and not tf.executing_eagerly():
             # Keras does not reduce a loss that is known to be empty, and then cannot add penalties.
             return tf.compat.v1.placeholder_with_default(output, [None, *output.shape[1:]])
         return output
@@ -219,7 +201,9 @@ def _packed_bag_sizes(packed: Packed, combiner: str | None, keys: Any) -> Sequen
     return sizes
 
 
-def _take_apart(packed: Packed, combiner: str | None, keys: Any, weights: Any) -> list[Feature]:
+def _take_apart(
+    packed: Packed, combiner: str | None, keys: Any, weights: Any, options: KeyOptions
+) -> list[Feature]:
     output_shape(keys, packed, combiner)
     sizes, first = list(_packed_bag_sizes(packed, combiner, keys)), packed.tables[0]
     if weights is not None and not combiner:
@@ -231,8 +215,8 @@ def _take_apart(packed: Packed, combiner: str | None, keys: Any, weights: Any) -
         return int64_ops.split(tf.reshape(values, [-1, sum(sizes)]), sizes, len(sizes), axis=1)
 
     by_feature = [None] * len(sizes) if weights is None else columns(weights)
-    combiners = [combiner or "sum"] * len(sizes)
-    return list(map(Feature, packed.tables, combiners, columns(keys), by_feature))
+    parts = zip(packed.tables, columns(keys), by_feature, strict=True)
+    return [Feature(table, combiner or "sum", own, weighs, options) for table, own, weighs in parts]
 
 
 def _flatten(values: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor | None, tf.Tensor]:

@@ -1,0 +1,84 @@
+"""`--where`: which rows of a log to take."""
+
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from densedemo.data.convert.chunk import LABEL_WORDS, NUMBER, Chunk, Dialect
+from densedemo.data.convert.values import as_mask, matches
+from densedemo.errors import DenseDemoError
+
+_OPERATORS = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+    "=": operator.eq,
+}
+_CONDITION = re.compile(
+    rf"""\s*([^<>=!]*[^<>=!\s])\s*({"|".join(_OPERATORS)})\s*("[^"]*"|'[^']*'|[^<>=!"']*?)"""
+    r"\s*(?:\s(?:and|AND)\s|$)"
+)
+_DATE = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}"
+_DAY_SECONDS = 86_400
+
+
+@dataclass(frozen=True)
+class Condition:
+    column: str
+    operator: str
+    value: str
+
+    def __str__(self) -> str:
+        return f"{self.column}{self.operator}{self.value}"
+
+    def holds(self, chunk: Chunk, column: int) -> np.ndarray:
+        """A cell that cannot be compared makes a bad row."""
+        compare, is_equality = _OPERATORS[self.operator], self.operator in ("=", "==", "!=")
+        wanted = Chunk([pa.array([self.value])], None, lambda: [1], [], Dialect(blank_rows=True))
+        is_date = bool(re.match(_DATE, self.value))
+        if is_equality and not is_date:
+            value = wanted.ids(0)[0].as_py()
+            if (digit := LABEL_WORDS.get(value.lower(), value)) in ("0", "1"):  # as labels are read
+                words = [digit, *(word for word, each in LABEL_WORDS.items() if each == digit)]
+                found = pc.is_in(pc.utf8_lower(chunk.ids(column)), pa.array(words))
+                return compare(as_mask(found), True)
+            if not re.match(NUMBER, value) or float(value).is_integer():
+                return compare(as_mask(pc.equal(chunk.ids(column), value)), True)
+        (whole,), (fraction,) = wanted.times(0)
+        if wanted.bad_count():
+            raise DenseDemoError(
+                f"--where {self} needs a number, or a date such as 2022-05-04. Text takes only == and !=."
+            )
+        kind = "a date such as 2022-05-04" if is_date else "a number"
+        other_kind = matches(chunk.text(column), _DATE) != is_date
+        chunk.reject(other_kind, column, f"{kind}, which --where {self} compares it with")
+        wholes, fractions = chunk.times(column, f"{kind}, for --where {self}")
+        if is_date and re.fullmatch(_DATE, self.value):  # it stands for that whole day
+            return compare(wholes // _DAY_SECONDS, whole // _DAY_SECONDS)
+        return np.where(wholes == whole, compare(fractions, fraction), compare(wholes, whole))
+
+
+def parse(texts: Sequence[str]) -> list[Condition]:
+    """Each text is one condition, or several joined by `and`."""
+    conditions = []
+    for text in texts:
+        position = 0
+        while position < len(text) or not position:
+            match = _CONDITION.match(text, position)
+            if not match or not match[3] or re.search(r"(?i)^[^\"'].*\sor\s", match[3]):
+                raise DenseDemoError(
+                    f"--where takes a column, one of {' '.join(_OPERATORS)} and a value, such as "
+                    f'"date<=20220504", or several joined by `and`; not {text!r}.'
+                )
+            value = match[3][1:-1] if match[3][0] in "\"'" else match[3]
+            conditions.append(Condition(match[1], match[2], value))
+            position = match.end()
+    return conditions

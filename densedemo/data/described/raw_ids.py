@@ -1,0 +1,80 @@
+"""Finds the ids that keys stand for, by hashing a log's values once more."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from densedemo.data.convert.columns import find_column, is_spaced
+from densedemo.data.convert.conversion import open_source
+from densedemo.data.convert.keys import KeyMaker, Salt
+from densedemo.data.convert.layout import Hints
+from densedemo.data.convert.spelling import NEWEST
+from densedemo.data.described.conversion import salt_of
+from densedemo.data.paths import expand
+from densedemo.data.schema import Schema
+from densedemo.errors import DenseDemoError
+
+
+class _Column(NamedTuple):
+    name: str  # or number
+    salt: Salt
+    is_list: bool
+
+
+def ids_in_logs(logs: Sequence[str], schema: Schema, table: str) -> pa.Table:
+    """`key` and `id` for each distinct value that the logs have for this table's columns."""
+    maker, columns = _columns_for(schema, table)
+    found, waiting = (
+        pa.table({"key": pa.array([], pa.int64()), "id": pa.array([], pa.string())}),
+        [],
+    )
+    for part in _hashed(logs, maker, columns):
+        waiting.append(part)
+        if sum(map(len, waiting)) > max(len(found), 2**20):
+            found, waiting = _distinct([found, *waiting]), []
+    return _distinct([found, *waiting])
+
+
+def _columns_for(schema: Schema, table: str) -> tuple[KeyMaker, list[_Column]]:
+    """A key that a table has is proof enough, unless buckets give all tables the same keys."""
+    if named := schema.description:
+        logged = [f for f in named.features if not f.edges and f.column != ""]
+        own = [f for f in logged if table in (f.table, f"wide_{f.table}")]
+        if not own and named.buckets:
+            tables = ", ".join(dict.fromkeys(feature.table for feature in logged))
+            raise DenseDemoError(
+                f"it is not known which column the buckets of table {table!r} are of. Name a table as "
+                f"its features do: {tables}."
+            )
+        columns = [_Column(f.column or f.name, salt_of(f), f.is_list) for f in own or logged]
+        return KeyMaker(NEWEST, named.buckets, named.list_separator), columns
+    source = schema.source
+    if source.get("kind") != "table":
+        raise DenseDemoError(
+            "--raw_ids reads logs for a model that was trained on `convert table` or `convert din`."
+        )
+    maker = KeyMaker(max(schema.key_versions), source["buckets_per_slot"], source["list_separator"])
+    names = enumerate(source["categorical"] + source["multi_valued"])
+    return maker, [_Column(name, maker.by_place(i), i >= schema.slots) for i, name in names]
+
+
+def _hashed(logs: Sequence[str], maker: KeyMaker, columns: list[_Column]) -> Iterator[pa.Table]:
+    names = tuple(each.name.lower() for each in columns if not each.name.isdecimal())
+    widest = max((int(each.name) for each in columns if each.name.isdecimal()), default=1)
+    for path in expand(logs):
+        source = open_source(path, Hints(widest, names), None)
+        numbers = [find_column(source, "raw_ids", each.name) for each in columns]
+        for chunk, _ in source.chunks():
+            for each, i in zip(columns, numbers, strict=True) if len(chunk) else ():
+                if each.is_list:
+                    ids = pc.unique(maker.lists_in(chunk, i, is_spaced(source, i)).flatten())
+                else:
+                    ids = pc.unique(maker.values_in(chunk, i))
+                yield pa.table({"key": np.asarray(maker.hash(ids, each.salt), np.int64), "id": ids})
+
+
+def _distinct(parts: list[pa.Table]) -> pa.Table:
+    return pa.concat_tables(parts).group_by(["key", "id"], use_threads=False).aggregate([])

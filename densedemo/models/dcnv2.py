@@ -1,0 +1,44 @@
+"""MLPerf's DLRM-DCNv2: DLRM with the low-rank cross layers of Wang et al. (2021) as its interaction."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import densedemo
+from densedemo import limits
+from densedemo.console import up_to
+from densedemo.flags import flag
+from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+
+SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
+
+
+@dataclass(frozen=True)
+class Config(ModelConfig):
+    dcnv2_bottom: tuple[int, ...] = flag(
+        (512, 256), "dcnv2: layers on the numbers, before one of the width", layer_sizes
+    )
+    dcnv2_crosses: int = flag(3, "dcnv2: cross layers", up_to(limits.CROSSES))
+    dcnv2_rank: int = flag(512, "dcnv2: the rank of each", up_to(limits.UNITS))
+    dcnv2_top: tuple[int, ...] = flag(
+        (1024, 1024, 512, 256), "dcnv2: layers on the crosses", layer_sizes
+    )
+
+
+def build(spec: densedemo.ModelSpec) -> Any:
+    import keras
+    from keras import layers
+
+    flags: Config = spec.flags
+    inputs, width = spec.inputs(), flags.embedding_vec_size or 128
+    first = layers.Flatten()(spec.embed(inputs, width, "sum").stacked())
+    for numbers in spec.numbers(inputs):
+        first = layers.Concatenate()(
+            [densedemo.mlp(numbers, (*flags.dcnv2_bottom, width), "bottom"), first]
+        )
+    crossed = first
+    for i in range(flags.dcnv2_crosses):
+        low = layers.Dense(flags.dcnv2_rank, use_bias=False, name=f"cross_{i}_down")(crossed)
+        crossed += first * layers.Dense(first.shape[1], name=f"cross_{i}_up")(low)
+    return keras.Model(
+        inputs, spec.outputs(densedemo.mlp(crossed, flags.dcnv2_top, "top")), name="dcnv2"
+    )

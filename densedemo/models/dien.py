@@ -1,0 +1,44 @@
+"""DIEN (Zhou et al., 2019): DIN with a GRU for the user's interests, and a second for how they evolve."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import densedemo
+from densedemo.console import not_negative
+from densedemo.flags import flag
+from densedemo.models import din
+from densedemo.models.catalog import layer_sizes
+
+SYNTHETIC_DATA = din.SYNTHETIC_DATA
+
+
+@dataclass(frozen=True)
+class Config(din.Config):
+    dien_auxiliary: tuple[int, ...] = flag(
+        (100, 50), "dien: the auxiliary loss's layers", layer_sizes
+    )
+    dien_auxiliary_weight: float = flag(1.0, "dien: what that loss is multiplied by", not_negative)
+
+
+def build(spec: densedemo.ModelSpec) -> Any:
+    flags: Config = spec.flags
+    inputs, candidates = spec.inputs(), din.candidates_by_history(spec)
+    lists = list(candidates)
+    drawn = dict(
+        zip(lists, densedemo.SampledItems()([inputs[name] for name in lists]), strict=True)
+    )
+    vectors = spec.embed(inputs, flags.embedding_vec_size or 18, sequences=lists, sampled=drawn)
+    item, history = din.item_and_history(vectors, candidates)
+    negatives, units = densedemo.JoinSequences(lists)(list(vectors.sampled.values())), item.shape[1]
+
+    states = densedemo.SequenceGRU(units, name="extractor")([history])
+    auxiliary = densedemo.NextItemLoss(
+        flags.dien_auxiliary, flags.dien_auxiliary_weight, name="auxiliary"
+    )
+    states = auxiliary([states, history, negatives])
+    attention = densedemo.TargetAttention(
+        flags.din_attention, return_weights=True, name="attention"
+    )
+    evolver = densedemo.SequenceGRU(units, return_sequences=False, name="evolver")
+    interest = evolver([states, attention([din.query(item), states])])
+    return din.on_top(spec, inputs, vectors.joined(), item, history, interest)

@@ -1,0 +1,59 @@
+"""Two towers (Huang et al., 2013), trained by a softmax over the batch's items (Yi et al., 2019)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import densedemo
+from densedemo.console import positive_float
+from densedemo.flags import flag
+from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes, names
+
+SYNTHETIC_DATA = SyntheticData(history=50)
+
+
+@dataclass(frozen=True)
+class Config(ModelConfig):
+    dssm_item: tuple[str, ...] | None = flag(
+        None,
+        "dssm: the item's id, then its other features; the rest describe the query "
+        "(default: the keys that share a table with a list, or the second of two slots)",
+        names,
+    )
+    dssm_tower: tuple[int, ...] = flag(
+        (128, 64), "dssm: each tower's layers; the last is linear", layer_sizes
+    )
+    dssm_temperature: float = flag(0.1, "dssm: what the cosines are divided by", positive_float)
+
+
+def build(spec: densedemo.ModelSpec) -> Any:
+    import keras
+
+    flags: Config = spec.flags
+    inputs = spec.inputs()
+    vectors = spec.embed(inputs, flags.embedding_vec_size or 16)
+    of_item, singles = flags.dssm_item or _usual_item(spec), list(vectors)[: spec.slots]
+    of_query = [name for name in dict.fromkeys([*vectors, *inputs]) if name not in of_item]
+    of_query = [name for name in of_query if spec.description or name != "keys"]
+    if not (of_item and of_item[0] in singles and spec.nnz == 1 and of_query):
+        raise densedemo.DenseDemoError(
+            f"dssm needs --dssm_item: the item's id, one of {', '.join(singles)}, and then its other "
+            "features. At least one feature must be left for the query."
+        )
+
+    def tower(features: Any, name: str) -> Any:
+        hidden = densedemo.mlp(vectors.joined(features), flags.dssm_tower[:-1], name)
+        return keras.layers.Dense(flags.dssm_tower[-1], name=f"{name}_vector")(hidden)
+
+    key = inputs[of_item[0]] if spec.description else inputs["keys"][:, singles.index(of_item[0])]
+    softmax = densedemo.InBatchSoftmax(flags.dssm_temperature, of_item, name="softmax")
+    return keras.Model(
+        inputs, softmax([tower(of_query, "query"), tower(of_item, "item"), key]), name="dssm"
+    )
+
+
+def _usual_item(spec: densedemo.ModelSpec) -> tuple[str, ...]:
+    shared = {feature.table for feature in spec.features if feature.is_list}
+    found = [f.name for f in spec.features if not f.is_list and f.table in shared]
+    if len(found) > 1:  # only `convert din`'s names say which is the id
+        return ("item", "category") if found == ["category", "item"] else ()
+    return tuple(found) or ("slot_1",) * (not spec.description and spec.slots == 2)

@@ -1,0 +1,36 @@
+"""MMoE (Ma et al., 2018): each label mixes shared experts by a gate of its own, and has its own tower."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import densedemo
+from densedemo import limits
+from densedemo.console import up_to
+from densedemo.features.names import identifier
+from densedemo.flags import flag
+from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+
+SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
+
+
+@dataclass(frozen=True)
+class Config(ModelConfig):
+    mmoe_experts: int = flag(4, "mmoe: how many experts", up_to(limits.EXPERTS))
+    mmoe_expert: tuple[int, ...] = flag((128, 64), "mmoe: the layers of each", layer_sizes)
+    mmoe_tower: tuple[int, ...] = flag((32,), "mmoe: the layers for each label", layer_sizes)
+
+
+def build(spec: densedemo.ModelSpec) -> Any:
+    import keras
+    from keras import layers, ops
+
+    flags: Config = spec.flags
+    inputs, count = spec.inputs(), flags.mmoe_experts
+    features = spec.embed(inputs, flags.embedding_vec_size or 16).joined()
+    experts = [densedemo.mlp(features, flags.mmoe_expert, f"expert_{i}") for i in range(count)]
+    stacked, towers = ops.stack(experts, axis=1), []
+    for label in (identifier(label.name) for label in spec.labels):
+        gate = ops.softmax(layers.Dense(count, use_bias=False, name=f"gate_{label}")(features))
+        mixed = ops.sum(stacked * ops.expand_dims(gate, 2), axis=1)
+        towers.append(densedemo.mlp(mixed, flags.mmoe_tower, f"tower_{label}"))
+    return keras.Model(inputs, spec.outputs(towers), name="mmoe")

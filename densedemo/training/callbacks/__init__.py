@@ -1,0 +1,1 @@
+"""Callbacks for Keras's `model.fit`."""

@@ -1,0 +1,185 @@
+"""Starts a changed model from what fits of a checkpoint."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from densedemo.checkpoint import provenance, state
+from densedemo.checkpoint.api import DataSource
+from densedemo.checkpoint.directory import open_checkpoint
+from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.weights import dense_weights
+from densedemo.comm.base import outside_scopes
+from densedemo.data.reader import Batches
+from densedemo.data.schema import Schema
+from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.context import current
+from densedemo.embedding.engines.base import Engine
+from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.step import preprocessing
+from densedemo.embedding.table import Table
+from densedemo.errors import DenseDemoError
+from densedemo.runtime import watchdog
+from densedemo.training import key_sources
+
+
+@dataclass
+class WarmStart:
+    """What became of each table and layer. Printing it gives the lists.
+
+    Attributes:
+        taken: from the checkpoint at `path`.
+        fresh: the model's that keep their initial values, each with the reason.
+        unused: the checkpoint's that the model lacks.
+    """
+
+    path: Path
+    taken: list[str] = field(default_factory=list)
+    fresh: dict[str, str] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lists = {
+            f"Taken from {self.path}": self.taken,
+            "Not taken, and starting afresh": [
+                f"{name} ({why})" for name, why in self.fresh.items()
+            ],
+            "Not taken, as the model lacks them": self.unused,
+        }
+        return "\n".join(
+            f"{title}: {', '.join(names) or 'nothing'}" for title, names in lists.items()
+        )
+
+
+def warm_start(
+    path: str | os.PathLike[str],
+    model: keras.Model,
+    optimizer: Optimizer | None = None,
+    *,
+    data: DataSource | None = None,
+) -> WarmStart:
+    """Gives a new model those tables and layers of a checkpoint that it has too. Every process calls this.
+
+    They go by name, so name the layers yourself. A layer is taken whole or not at all.
+
+    Args:
+        optimizer: rows keep their state, if it is of the same kind. Its step count and the dense weights'
+            state start afresh.
+        data: the Reader that the model will train on. If the checkpoint was saved with one too, a table
+            whose keys have changed their meaning is refused, and nothing is taken.
+
+    Example:
+        print(densedemo.warm_start("yesterday", model, optimizer, data=data))
+    """
+    engine = current().engine
+    comm, checkpoint = engine.comm, open_checkpoint(engine.comm, os.fspath(path))
+    report = WarmStart(checkpoint.path)
+    tables = comm.collectively(lambda: _tables_to_take(checkpoint, model, report))
+    weights = comm.collectively(lambda: _weights_to_take(checkpoint, model, report))
+    if data:
+        comm.collectively(lambda: _check_meanings(checkpoint, model, tables, data.batches))
+    state.keep_placements(engine, checkpoint.manifest, tables.values())
+    if optimizer:
+        optimizer.prepare(model.trainable_weights, engine)
+
+    def read_own() -> None:
+        _read_rows(engine, checkpoint, tables)
+        for name, array in checkpoint.arrays("weights/"):
+            if name in weights:
+                weights[name].assign(array)
+        preprocessing.after_loading(model)
+
+    with watchdog.phase("restoring a checkpoint"):
+        comm.collectively(lambda: outside_scopes(read_own))
+    return report
+
+
+def _tables_to_take(
+    checkpoint: Checkpoint, model: keras.Model, report: WarmStart
+) -> dict[str, Table]:
+    manifest, own, taken = checkpoint.manifest, tables_of(model.weights), {}
+    numbers = {info.name: number for number, info in enumerate(manifest.tables)}
+    for table in own:
+        title, number = f"table {table.name}", numbers.pop(table.name, None)
+        if number is None:
+            report.fresh[title] = "new"
+        elif (width := manifest.tables[number].width) != table.width:
+            report.fresh[title] = f"its width was {width}"
+        elif not state.has_room(table, manifest, number):
+            report.fresh[title] = "it had keys that it has no row for"
+        else:
+            report.taken.append(title)
+            taken[table.name] = table
+    report.unused += [f"table {name}" for name in numbers]
+    return taken
+
+
+def _weights_to_take(
+    checkpoint: Checkpoint, model: keras.Model, report: WarmStart
+) -> dict[str, Any]:
+    weights, arrays = dense_weights(model), checkpoint.manifest.arrays
+    own = _by_layer({name: weight.shape for name, weight in weights.items()})
+    saved = _by_layer({a.name[8:]: a.shape for a in arrays if a.name.startswith("weights/")})
+    taken: dict[str, Any] = {}
+    for layer, shapes in own.items():
+        if shapes == saved.get(layer):
+            report.taken.append(f"layer {layer}")
+            taken |= {name: weights[name] for name in shapes}
+        else:
+            report.fresh[f"layer {layer}"] = "its shape has changed" if layer in saved else "new"
+    report.unused += [f"layer {layer}" for layer in saved if layer not in own]
+    return taken
+
+
+def _by_layer(shapes: Mapping[str, Any]) -> dict[str, dict[str, tuple[int, ...]]]:
+    layers: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
+    for name, shape in shapes.items():
+        layers[name.split("/")[0]][name] = tuple(shape)
+    return dict(layers)
+
+
+def _check_meanings(
+    checkpoint: Checkpoint, model: keras.Model, tables: Mapping[str, Table], batches: Batches
+) -> None:
+    """A table may gain columns. But one that it had must be there still, and none may mean something else."""
+    if not (saved := checkpoint.manifest.notes.get("data")):
+        return
+    before = key_sources.sources_in(Schema.from_json(saved["schema"]), saved["ids"])
+    now = key_sources.sources_in(batches.schema, provenance.ids_digest(batches.raw_ids))
+    meant, columns = (
+        {s.salt: s.meaning for s in before},
+        key_sources.columns_by_table(model, batches.schema),
+    )
+    for name, table in tables.items():
+        sources = [now[i] for i in sorted(set().union(*columns.get(table, [])))] or now
+        known = [source for source in sources if source.salt in meant]
+        for source in [s for s in known if s.meaning != meant[s.salt]] if known else sources:
+            was = meant.get(source.salt) or next(
+                (s.meaning for s in before if s.column == source.column), "others"
+            )
+            raise DenseDemoError(
+                f"the keys of table {name!r} have changed their meaning: they are {source.meaning} in "
+                f"{batches.name}, and were {was} in {checkpoint.path}. Convert the data as before, or give "
+                "the table another name to start it afresh."
+            )
+    provenance.inherit_key_versions(checkpoint, batches)
+
+
+def _read_rows(engine: Engine, checkpoint: Checkpoint, tables: Mapping[str, Table]) -> None:
+    manifest = checkpoint.manifest
+    for name, initializer in state.initializers_in(manifest).items():
+        if name in tables:
+            if initializer.normal == tables[name].is_normal:
+                engine.reseed(tables[name], initializer)
+            engine.clear(tables[name])
+    for number, keys, matrices in state.own_rows(engine, checkpoint, tables):
+        table = tables[(info := manifest.tables[number]).name]
+        engine.write(
+            table, keys, *(matrices if info.state == engine.state_of(table) else matrices[:1])
+        )
+        watchdog.progressed()

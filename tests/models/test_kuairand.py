@@ -1,0 +1,68 @@
+"""Learning on KuaiRand, with the protocol of docs/models.md; and the examples that use it."""
+
+import json
+import re
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support.data import tool
+from tests.support.processes import ROOT, launcher, run, run_runner
+from tests.support.tiers import case
+
+pytestmark = pytest.mark.slow
+FEATURES = ROOT / "examples/kuairand.toml"
+
+
+@pytest.mark.parametrize(
+    ("model", "lowest"),
+    [
+        ("mmoe", {"is_click": 0.725, "long_view": 0.725, "is_like": 0.76}),
+        case("din", {"is_click": 0.725}, release=True),
+    ],
+)
+def test_one_convert_for_each_part_and_one_runner_command(here, real_data, model, lowest):
+    for part, where in (("train", "date<=20220504"), ("test", "date>20220504")):
+        flags = ["--features", FEATURES, "--where", where, "--output", part]
+        assert tool("convert", "table", real_data / "kuairand.parquet", *flags) == 0
+    flags = [
+        "--data_filename=train",
+        "--eval_filename=test",
+        "--global_batch_size=512",
+        "--shuffle",
+    ]
+    run_runner("run_sok_mirrored", 1, f"--model={model}", *flags, "--output_dir=.")
+    metrics = json.loads((here / "run.json").read_text())["metrics"]
+    for label, auc in lowest.items():
+        assert metrics[f"auc/{label}"] >= auc
+
+
+def example(name, real_data):
+    path = ROOT / f"examples/{name}.py"
+    assert len(path.read_text().splitlines()) < 60
+    command = [
+        *launcher("run_sok_mpi", 2),
+        sys.executable,
+        path,
+        real_data / "kuairand.parquet",
+        "out",
+    ]
+    printed = re.findall(r"^(.+?):? (0\.\d+)$", run(command, timeout=400).stdout, re.MULTILINE)
+    return {name: float(value) for name, value in printed}
+
+
+def test_din_with_three_tasks_from_parquet_to_a_served_model(here, real_data):
+    printed = example("din_three_tasks", real_data)
+    assert min(printed[f"auc/{label}"] for label in ("is_click", "long_view", "is_like")) > 0.72
+    assert 0.05 < printed["The chance of a click"] < 0.95
+
+
+def test_two_towers_retrieve_and_give_every_videos_vector(here, real_data):
+    log = real_data / "kuairand.parquet"
+    videos = set(pq.read_table(log)["video_id"].to_pylist())
+    assert example("two_towers", real_data)["recall_at_100"] > 5 * 100 / len(videos)
+    assert (
+        tool("predict", "out", "--item_vectors", "--data_filename", log, "--output=v.parquet") == 0
+    )
+    assert sorted(map(int, pq.read_table("v.parquet")["video_id"].to_pylist())) == sorted(videos)

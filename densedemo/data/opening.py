@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from densedemo import limits
-from densedemo.data.fileset import Peers, open_files, open_shards
+from densedemo.data.fileset import FileSet, Peers, open_files, open_shards
 from densedemo.data.interactions import InteractionBatches, holds_interactions
 from densedemo.data.reader import DEFAULT_BATCH_SIZE, Batches, FileBatches
 from densedemo.errors import DenseDemoError
+
+_STATISTICS_ROWS = 1 << 16
 
 
 def open_batches(
@@ -55,4 +59,21 @@ def open_batches(
             opened.append(InteractionBatches(file, batch_size, peers, seed, eval_negatives))
 
     peers.gather(open_own)  # for its errors: the batches themselves stay in each process
+    if train.schema.description and train.schema.floats:
+        opened[0].statistics = peers.gather(
+            lambda: peers.index or _statistics(train, eval_fraction)
+        )[0]
     return opened[0]
+
+
+def _statistics(train: FileSet, eval_fraction: float) -> dict[str, list[float]]:
+    """Each number's mean and standard deviation, in the first training rows of the first process."""
+    assert train.schema.description
+    parts, wanted = [np.zeros((0, train.schema.floats))], _STATISTICS_ROWS
+    for file in list(train.files.values())[: 1 if train.interleaved else None]:
+        if rows := min(wanted, file.samples - round(file.samples * eval_fraction)):
+            parts += (chunk["floats"] for chunk in file.chunks(0, rows))
+            wanted -= rows
+            file.close()
+    columns = zip(train.schema.description.numbers, np.concatenate(parts).T, strict=True)
+    return {n.name: [c.mean(), c.std() or max(abs(c.mean()), 1.0)] for n, c in columns if len(c)}

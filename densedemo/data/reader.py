@@ -35,6 +35,7 @@ class Batches(ABC):
     order: dict[str, Any]  # all that decides which samples a step gets; checkpoints store it
     raw_ids: Mapping[str, np.ndarray] = MappingProxyType({})  # the ids that keys stand for
     eval_identity: str | None = None  # names evaluation samples that `order` does not; also stored
+    statistics: Mapping[str, list[float]] = MappingProxyType({})  # of each named number
     held: object = None  # what must last as long as its files are read
     eval_group = 1  # consecutive evaluation samples that are ranked against each other
 

@@ -25,6 +25,7 @@ class ModelSpec:
         flags: the command-line flags of all models, by name.
         features, labels: each has a `name`. A feature also has `table` and `is_list`. Data without
             names has `slot_<i>`, `list_<i>` and `label`.
+        statistics: each named number's mean and standard deviation, in the first rows of the data.
 
     Example:
         inputs = spec.inputs()
@@ -39,6 +40,8 @@ class ModelSpec:
     key_ranges: tuple[tuple[int, int], ...] | None = None
     flags: Any = field(default_factory=lambda: catalog.all_flags()())
     description: Description | None = None
+    statistics: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    _layers: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def features(self) -> Sequence[Feature]:
@@ -90,14 +93,24 @@ class ModelSpec:
     def numbers(self, inputs: Mapping[str, Any], names: Iterable[str] | None = None) -> list[Any]:
         """One tensor `[samples, n]` of the numbers, or of those among `names`; none if there are none.
 
-        Floats without names are taken for counts, and become `log(1 + x)`, with negatives as 0.
+        Named numbers are standardised. Floats without names are taken for counts, and become
+        `log(1 + x)`, with negatives as 0.
         """
         from keras import ops
+
+        from densedemo.layers.normalization import Standardization
 
         if not self.description:
             is_wanted = self.floats and (names is None or "floats" in names)
             return [ops.log1p(ops.maximum(inputs["floats"], 0.0))] if is_wanted else []
-        own = [inputs[n.name] for n in self.description.numbers if names is None or n.name in names]
+        own = []
+        for number in (n for n in self.description.numbers if names is None or n.name in names):
+            title = f"standard_{'log_' * number.log}{identifier(number.name)}"
+            if title not in self._layers:
+                self._layers[title] = Standardization(
+                    *self.statistics.get(number.name, ()), name=title
+                )
+            own.append(self._layers[title](inputs[number.name]))
         return [ops.concatenate(own, axis=1)] if len(own) > 1 else own
 
     def outputs(self, hidden: Any, plus: Any = None) -> Any:

@@ -16,6 +16,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
 from densedemo.training import builders
 from densedemo.training.inputs import feeding
+from densedemo.training.inputs.reader import spec_for
 from densedemo.training.tasks import drop_final_sigmoid
 
 _NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers that trained
@@ -45,7 +46,9 @@ def rebuild(
         cap = flags.max_vocabulary_size_per_gpu and _NO_CAP
         flags = replace(flags, model=function or flags.model, max_vocabulary_size_per_gpu=cap)
         seed = checkpoint.manifest.seed
-        model = builders.model_from_flags(comm, flags, schema or Schema(0, 0), seed, "fp32")
+        model = builders.model_from_flags(
+            comm, flags, spec_for(schema or Schema(0, 0)), seed, "fp32"
+        )
         if schema:
             builders.create_weights(comm, model, schema)
         elif not isinstance(model, keras.Function | keras.Sequential):

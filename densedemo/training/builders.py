@@ -21,10 +21,11 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
 from densedemo.models.catalog import ModelConfig
+from densedemo.models.spec import ModelSpec
 from densedemo.runtime.precision import POLICIES
 from densedemo.training.config import DataConfig, RunConfig
 from densedemo.training.inputs import feeding
-from densedemo.training.inputs.reader import BatchSource, Reader, as_batch, spec_for
+from densedemo.training.inputs.reader import BatchSource, Reader, as_batch
 from densedemo.training.schedule import WarmUpAndDecay
 from densedemo.training.tasks import check_outputs, drop_final_sigmoid
 
@@ -100,11 +101,12 @@ def _check_data(config: RunConfig, schema: Schema, name: str) -> None:
         )
 
 
-def build_model(comm: Communicator, config: RunConfig, schema: Schema) -> keras.Model:
+def build_model(comm: Communicator, config: RunConfig, reader: BatchSource) -> keras.Model:
+    schema = reader.schema
     flags, cap = config.model, config.model.max_vocabulary_size_per_gpu
     if config.system.engine == "nvidia" and cap and not flags.vocabulary_size:
         flags = replace(flags, vocabulary_size=cap * comm.size)
-    model = model_from_flags(comm, flags, schema, config.train.seed, config.system.precision)
+    model = model_from_flags(comm, flags, reader.spec, config.train.seed, config.system.precision)
     check_outputs(flags.model, model, create_weights(comm, model, schema), schema)
     _check_table_flags(flags, tables_of(model.weights))
     drop_final_sigmoid(flags.model, model, schema)
@@ -129,9 +131,9 @@ def _check_table_flags(flags: ModelConfig, tables: list[Table]) -> None:
 
 
 def model_from_flags(
-    comm: Communicator, flags: ModelConfig, schema: Schema, seed: int, precision: str
+    comm: Communicator, flags: ModelConfig, data: ModelSpec, seed: int, precision: str
 ) -> keras.Model:
-    spec, name = spec_for(schema, flags=flags), flags.model
+    spec, name = replace(data, flags=flags), flags.model
     function = catalog.find_model(name)
     keras.config.set_dtype_policy(POLICIES[precision])
     keras.utils.set_random_seed(seed)

@@ -81,7 +81,7 @@ def prepare(config: RunConfig, context: Context) -> Job:
         printer.info(f"No checkpoint in {config.checkpoints.checkpoint_dir} yet: starting afresh")
     config = resume.with_saved_placement(config, start)
     context.engine.placements.default = config.system.placement
-    build = partial(builders.build_model, comm, config, reader.schema)
+    build = partial(builders.build_model, comm, config, reader)
     model = comm.collectively(lambda: build_if_it_fits(build, config, reader, comm))
     loss_weights = dict(config.train.loss_weights or ())
     task = comm.collectively(lambda: Task.of(model, reader.batches, loss_weights))

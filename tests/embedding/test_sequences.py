@@ -37,10 +37,12 @@ def test_keras_layers_see_each_sequence_as_if_it_were_alone(engine, kind):
     table, lists = densedemo.Table("t", 3, init_scale=1.0), tf.ragged.constant(LISTS, tf.int64)
     keys = {"ragged": lists, "sparse": lists.to_sparse(), "padded": lists.to_tensor(-1)}[kind]
     given = keras.Input((None,), dtype="int64", **({} if kind == "padded" else {kind: True}))
-    steps = densedemo.Embedding(table, padding_key=-1 if kind == "padded" else None)(given)
+    # MultiHeadAttention takes the mask off its inputs, so each layer gets its own.
+    layer = densedemo.Embedding([table] * 2, padding_key=-1 if kind == "padded" else None)
+    first, steps = layer([given, given])
     gru, attention = keras.layers.GRU(2), keras.layers.MultiHeadAttention(1, 2)
-    model = keras.Model(given, [gru(steps), attention(steps, steps)])
-    for each in (model, tf.function(model), keras.models.clone_model(model)):
+    model = keras.Model(given, [gru(first), attention(steps, steps)])
+    for each in (model, tf.function(model), keras.Model.from_config(model.get_config())):
         if each is not model and isinstance(each, keras.Model):
             each.set_weights(model.get_weights())
         states, attended = each(keys)

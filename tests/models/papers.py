@@ -29,7 +29,10 @@ class Papers:
         for i, name in enumerate(LISTS):
             bags = samples[f"list_{i}"]
             self.ids[name] = np.split(bags.keys, np.cumsum(bags.lengths))[:-1]
-        self.numbers = tf.constant(samples["floats"], tf.float64)
+        mean, deviation = (
+            float(weights[f"standard_log_duration/{n}"]) for n in ("mean", "deviation")
+        )
+        self.numbers = tf.constant(samples["floats"] - mean, tf.float64) / deviation
         self.labels = dict(zip(LABELS, samples["labels"].astype(float).T, strict=True))
 
     @staticmethod
@@ -153,7 +156,8 @@ class Papers:
     def attention(self, query, h):
         q = tf.broadcast_to(query, h.shape)
         hidden = self.sigmoid_layers(join(q, h, q - h, q * h), "attention/hidden", 2)
-        return tf.nn.softmax((hidden @ self.w["attention/score"])[:, 0])
+        raised = tf.exp((hidden @ self.w["attention/score"])[:, 0])
+        return raised / tf.reduce_sum(raised)
 
     def on_top(self, item, interests):
         def standard(x, epsilon):

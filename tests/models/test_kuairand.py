@@ -32,7 +32,9 @@ def test_one_convert_for_each_part_and_one_runner_command(here, real_data, model
         "--global_batch_size=512",
         "--shuffle",
     ]
-    run_runner("run_sok_mirrored", 1, f"--model={model}", *flags, "--output_dir=.")
+    run_runner(
+        "run_sok_mirrored", 1, f"--model={model}", *flags, "--optimizer=adam", "--output_dir=."
+    )
     metrics = json.loads((here / "run.json").read_text())["metrics"]
     for label, auc in lowest.items():
         assert metrics[f"auc/{label}"] >= auc

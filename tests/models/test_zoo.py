@@ -60,7 +60,10 @@ def test_loss_and_gradients_are_the_papers(run, model):
     for name, array in weights.items():
         if not name.endswith("/keys"):
             weights[name] = random.normal(0, 0.5, array.shape).astype("f") * ("counts" not in name)
-            weights[name] = np.abs(weights[name]) if "moving" in name else weights[name]
+            weights[name] = array if "moving" in name or "standard" in name else weights[name]
+    assert weights["standard_log_duration/mean"] == pytest.approx(
+        data.read("feed.file")["floats"].mean()
+    )
     np.savez("before.npz", **weights)
     (loss,) = run(model, *flags, "--initial_weights=before.npz")["losses"]
     samples = {name: column[np.arange(90) < 20] for name, column in data.read("feed.file").items()}
@@ -68,7 +71,7 @@ def test_loss_and_gradients_are_the_papers(run, model):
     assert loss == pytest.approx(expected, rel=1e-5)
     after = np.load("after.npz")
     assert set(gradients) == {
-        n for n in after if not any(w in n for w in ("/keys", "moving", "counts"))
+        n for n in after if not any(w in n for w in ("/keys", "moving", "counts", "standard"))
     }
     for name, gradient in gradients.items():
         assert np.abs(gradient).max() > 1e-5, f"{name} has hardly any gradient to compare"

@@ -62,7 +62,7 @@ class BatchSource:
     @property
     def spec(self) -> ModelSpec:
         """For building a model on this data."""
-        return spec_for(self.schema)
+        return spec_for(self.schema, statistics=self.batches.statistics)
 
     @property
     def losses(self) -> dict[str, Any]:
@@ -152,9 +152,9 @@ def _read_ahead(batches: Iterator[Any]) -> Iterator[Any]:
             yield batch
 
 
-def spec_for(schema: Schema, **flags: Any) -> ModelSpec:
+def spec_for(schema: Schema, **more: Any) -> ModelSpec:
     shape = schema.slots, schema.nnz, schema.lists, schema.floats, schema.key_ranges
-    return ModelSpec(*shape, description=schema.description, **flags)
+    return ModelSpec(*shape, description=schema.description, **more)
 
 
 def as_batch(samples: Samples, schema: Schema, widen: bool = True) -> Any:

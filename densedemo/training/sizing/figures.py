@@ -42,7 +42,7 @@ def figures_for(
     catalog.find_model(config.model.model)  # so that the user's module loads in the main thread
 
     def work_out() -> dict[str, Any]:
-        model = builders.build_model(comm, config, reader.schema)
+        model = builders.build_model(comm, config, reader)
         steps = builders.total_steps(config, reader.steps_per_epoch)
         run = SampledRun.of(config, kernels, ModelProbe(model, reader), reader, workers, steps)
         sizer = _Sizer(run, cluster, gpus)

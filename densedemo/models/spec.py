@@ -1,5 +1,7 @@
 """What a model function is told: the shape of the data, and the model's flags."""
 
+import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -67,6 +69,8 @@ class ModelSpec:
                 f"the model asks for the column {name!r}, which the data lacks. It has {', '.join(columns)}."
                 + " Use a model that takes named features, such as --model=dlrm." * (name == "keys")
             )
+        if identifier(name) != name:  # Keras would ask for a name that TensorFlow refuses
+            warnings.filterwarnings("ignore", f".*Received key '{re.escape(name)}' mapping")
         shape, dtype = columns.get(name, ((0, self.nnz), "int64"))
         return keras.Input(shape, dtype=dtype, ragged=shape == (None,), name=identifier(name))
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,9 @@ class Inputs:
     prepare: Callable[[Mapping[str, tf.Tensor]], Any]
     variables: tuple[tf.Variable, ...] = ()
     strict: bool = True  # whether a key outside a fixed table is an error
+    columns: Mapping[str, str] = field(
+        default_factory=dict
+    )  # the column of each input that has another name
 
 
 def raw_inputs(schema: Schema, raw_ids: Mapping[str, np.ndarray]) -> Inputs | None:
@@ -139,13 +142,17 @@ def described_inputs(named: Description) -> Inputs:
 
     texts = [names[feature.name] for feature in named.features if not feature.edges]
     numbers = [name for name in names.values() if name not in texts]
-    return Inputs(_vectors(tf.string, texts) | _vectors(tf.float32, numbers), prepare)
+    renamed = {name: column for column, name in names.items() if name != column}
+    return Inputs(
+        _vectors(tf.string, texts) | _vectors(tf.float32, numbers), prepare, columns=renamed
+    )
 
 
 def input_names(columns: Collection[str]) -> dict[str, str]:
     """Each keeps its name, if a signature can have it."""
     taken = {name for name in columns if name == identifier(name)}
-    return {n: n if n == identifier(n) else _input_name(n, taken) for n in columns}
+    legible = {n: n if re.search("[A-Za-z0-9]", n) else identifier(n) for n in columns}
+    return {n: n if n == identifier(n) else _input_name(legible[n], taken) for n in columns}
 
 
 def _input_name(column: str, taken: set[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from densedemo import console
 from densedemo.checkpoint import state
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.schema import Schema
@@ -61,6 +62,8 @@ def write(
         layer.lookup_table for layer in layers_in(model) if hasattr(layer, "lookup_table")
     ]
     tf.saved_model.save(root, str(folder), signatures)
+    for name, column in main.columns.items():
+        console.info(f"The input {name} is the column {column!r}.")
     return {"inputs": main.specs, "outputs": signatures["keys"].structured_outputs}
 
 

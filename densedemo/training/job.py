@@ -98,6 +98,10 @@ def prepare(config: RunConfig, context: Context) -> Job:
         key_sources.shared_in_vain(model, reader.schema) if context.is_first and is_own else ()
     ):
         printer.warn(warning)
+    if is_own and (unlearnt := [e.name for e in reader.spec.labels if e.name not in task.losses]):
+        printer.warn(
+            f"The model does not learn {', '.join(unlearnt)}: it has no output of that name."
+        )
     _place_tables(config, info, model, reader, start)
     optimizer = builders.make_optimizer(config, reader.steps_per_epoch, start.earlier_updates)
     options: dict[str, Any] = {

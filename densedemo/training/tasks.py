@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 import keras
@@ -12,6 +13,7 @@ from densedemo.data.reader import Batches
 from densedemo.data.schema import Schema
 from densedemo.embedding.stand_in import answered_by
 from densedemo.errors import DenseDemoError
+from densedemo.features.names import folded
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.layers.retrieval import RetrievalLoss, retrieval_layer_of
 from densedemo.models import catalog
@@ -77,6 +79,14 @@ def check_outputs(name: str, model: keras.Model, outputs: Any, schema: Schema) -
             f"the model of {name} must give a dict with outputs for some of the labels "
             f"{', '.join(labels)}, but {given}. spec.outputs makes one."
         )
+    for output in (set(named) - set(labels)) if schema.description else ():
+        for label in get_close_matches(
+            folded(output), map(folded, set(labels) - set(named)), 1, 0.8
+        ):
+            meant = next(each for each in labels if folded(each) == label)
+            raise DenseDemoError(
+                f"the model of {name} gives {output!r}, which would not be trained: the label is {meant!r}."
+            )
     for label, output in named.items():
         if tuple(getattr(output, "shape", (0, 0)))[1:] not in ((), (1,)) or not set(named) & set(
             labels

@@ -26,7 +26,7 @@ from densedemo.runtime.host import onednn
 from densedemo.training import key_sources
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.batches import OnDevices
-from densedemo.training.inputs.source import Described, Peekable, Source
+from densedemo.training.inputs.source import Peekable, Source, schema_behind
 from densedemo.training.labels import Labels
 from densedemo.training.metrics.evaluation import Evaluation
 from densedemo.training.objective import Objective
@@ -103,8 +103,7 @@ class Trainer:
 
         A process whose data ends early goes on serving its rows until all have ended.
         """
-        if isinstance(data, Described):
-            self._schema = data.schema
+        self._schema = schema_behind(data) or self._schema
         return (float(result["loss"]) for _, result in self._in_lockstep(data, training=True))
 
     def predict(self, data: Iterable[Any]) -> Iterator[tuple[Any, Any, Any]]:
@@ -127,8 +126,8 @@ class Trainer:
 
         Args:
             metrics: names, or lists of them by label: "auc", "gauc" (per user), "accuracy", "logloss",
-                "ne" (normalised entropy), "calibration", "rmse" and "recall_at_K". By default, those that
-                suit each label's loss.
+                "ne" (normalised entropy), "calibration", "rmse" and "recall_at_K". Each label gets those of a
+                list that suit its loss, and by default all that do.
             group: the entry of `x` that has each sample's user. A `Reader` brings its own.
         """
         return self.measure(data, Evaluation(self.labels, metrics, group))
@@ -178,8 +177,8 @@ class Trainer:
         """The data, if its keys are to be exchanged a step early."""
         if not (self._looks_ahead and self._comm.process_count > 1):
             return None
-        if isinstance(data, Peekable):
-            return data
+        if schema_behind(data):
+            return Peekable(data)
         is_safe = self._overlap or isinstance(data, tf.data.Dataset)
         return Peekable(map(batches.as_tensors, data)) if is_safe else None
 

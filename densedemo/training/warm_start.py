@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from densedemo import console
 from densedemo.checkpoint import provenance, state
 from densedemo.checkpoint.api import DataSource
 from densedemo.checkpoint.directory import open_checkpoint
@@ -83,6 +84,8 @@ def warm_start(
     weights = comm.collectively(lambda: _weights_to_take(checkpoint, model, report))
     if data:
         comm.collectively(lambda: _check_meanings(checkpoint, model, tables, data.batches))
+    if comm.is_first and (warning := _shifted_inputs(report)):
+        console.warn(warning)
     state.keep_placements(engine, checkpoint.manifest, tables.values())
     if optimizer:
         optimizer.prepare(model.trainable_weights, engine)
@@ -134,6 +137,21 @@ def _weights_to_take(
             report.fresh[f"layer {layer}"] = "its shape has changed" if layer in saved else "new"
     report.unused += [f"layer {layer}" for layer in saved if layer not in own]
     return taken
+
+
+def _shifted_inputs(report: WarmStart) -> str | None:
+    """With one feature in place of another, a layer that takes them side by side keeps its shape."""
+    lost, gained = (
+        [name for name in names if name.startswith(("table ", "layer standard_"))]
+        for names in (report.unused, [name for name, why in report.fresh.items() if why == "new"])
+    )
+    if not (lost and gained) or "its shape has changed" in report.fresh.values():
+        return None
+    return (
+        f"The model has lost {', '.join(lost)} and gained {', '.join(gained)}, and its layers have kept "
+        "their shapes. The first that takes the features side by side now has weights that were learnt for "
+        "others. Give it a new name to start it afresh."
+    )
 
 
 def _by_layer(shapes: Mapping[str, Any]) -> dict[str, dict[str, tuple[int, ...]]]:

@@ -158,6 +158,7 @@ def test_where_picks_rows_and_ignores_the_faults_of_the_others(where, rows):
     [
         (["--where=day<=20220504"], "row 1, column 1 (day): '2022-05-01' is not a number"),
         (["--where=duration<2022-05-04"], "is not a date such as"),
+        (["--where=day!=20220504"], "row 1, column 1 (day): '2022-05-01' is not a number"),
         (["--where=price<3"], "(price): '' is not a number"),
         (["--where=user<u3"], "Text takes only == and !="),
         (["--where=user==u1 or user==u2"], "joined by `and`"),
@@ -318,3 +319,12 @@ def test_generated_histories_are_ragged_and_in_range():
     assert set(map(len, got["item_history"])) == set(range(1, 7))
     assert list(map(len, got["item_history"])) == list(map(len, got["category_history"]))
     assert max(map(max, got["category_history"])) == 2 and 40 <= max(got["user"]) < 50
+
+
+def test_the_order_of_conditions_does_not_matter_and_one_that_does_nothing_warns(capsys):
+    Path("a.csv").write_text("y,city,n\n1,a,1\n0,b,\n1,c,5\n")
+    flags = ["--by_name", "--label=y", "--categorical=city", "--numeric=n"]
+    assert converted(*flags, "--where=n<3", '--where=n!=""', source="a.csv")["n"] == [1]
+    assert "left out no row" not in capsys.readouterr().err
+    assert len(converted(*flags, "--where=city!=a,b", source="a.csv")["n"]) == 3
+    assert "--where city!=a,b left out no row" in capsys.readouterr().err

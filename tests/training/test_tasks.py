@@ -1,6 +1,7 @@
 """Several labels, exact metrics, shared tables and warm starts, through the library."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -102,6 +103,38 @@ def test_a_table_for_columns_that_were_salted_apart_warns(engine, here, flags, r
     )
     warned = [each for each in recwarn if "--share video,seen" in str(each.message)]
     assert len(warned) == (flags != ["--share=video,seen"])
+
+
+@on_native_kernels
+def test_fit_takes_a_reader_and_each_label_gets_the_metrics_that_suit_it(engine, here):
+    import keras
+
+    feed.write(here)
+    convert("--label=click", "--real_label=watched", "--categorical=video", "--multi_valued=seen")
+    reader = densedemo.Reader("data.file", 30, eval_fraction=1 / 3)
+    inputs = reader.spec.inputs()
+    model = keras.Model(inputs, reader.spec.outputs(reader.spec.embed(inputs, 2).joined()))
+    model.compile(densedemo.Optimizer(), reader.losses)
+    metrics = densedemo.MetricsCallback(reader, ["auc", "rmse"])
+    logs = model.fit(
+        reader.train(2), steps_per_epoch=2, epochs=2, callbacks=[metrics], verbose=0
+    ).history
+    assert {name for name in logs if "val_" in name} == {"val_auc/click", "val_rmse/watched"}
+    assert int(model.optimizer.iterations) == 4
+
+
+def test_an_output_that_misspells_its_label_is_refused(here):
+    from densedemo.data.datafile import open_data_file
+    from densedemo.training.tasks import check_outputs
+
+    feed.write(here)
+    outputs = dict.fromkeys(("Click", "like"), np.zeros((2, 1)))
+    with pytest.raises(
+        DenseDemoError, match="'Click', which would not be trained: the label is 'click'"
+    ):
+        check_outputs(
+            "own", SimpleNamespace(layers=[]), outputs, open_data_file("feed.file").schema
+        )
 
 
 @pytest.mark.slow

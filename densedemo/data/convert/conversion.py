@@ -41,10 +41,10 @@ class Conversion:
         paths = expand(options.inputs)
         refuse_overwrite(options.output, paths)
         self._options = options
-        self._conditions = where.parse(options.where)
+        self._filter = where.Filter(options.where)
         self.sources = [open_source(path, hints, options.encoding) for path in paths]
         self._tested = {
-            s: [find_column(s, "where", each.column) for each in self._conditions]
+            s: [find_column(s, "where", each.column) for each in self._filter.conditions]
             for s in self.sources
         }
         self._id_columns: dict[Source, int] = {}
@@ -62,10 +62,7 @@ class Conversion:
             for source, size, parse in zip(self.sources, sizes, parsers, strict=True):
                 for chunk, position in source.chunks():
                     if len(chunk):
-                        for each, column in zip(
-                            self._conditions, self._tested[source], strict=True
-                        ):
-                            chunk.leave_out(~each.holds(chunk, column))
+                        self._filter.apply(chunk, self._tested[source])
                         samples, good = parse(chunk), chunk.good_rows()
                         if self._id_columns:
                             samples["ids"] = chunk.utf8(self._id_columns[source])
@@ -77,7 +74,7 @@ class Conversion:
                     bar.update(done + position - bar.n)
                 done += size
         if not good_rows:
-            meets = " and ".join(map(str, self._conditions))
+            meets = " and ".join(map(str, self._filter.conditions))
             raise DenseDemoError(
                 f"the input has no good row{meets and ' with '}{meets}. {self._first_bad_row}".strip()
             )
@@ -102,7 +99,7 @@ class Conversion:
         with staged(self._options.output) as path:
             written = write_samples(path, schema, chunks, extras=extras)
             written = amend_source(path, written, findings())
-        for warning in self._warnings:
+        for warning in (*self._warnings, *self._filter.warnings()):
             console.warn(warning)
         if self._ignored_rows:
             console.warn(

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -46,6 +46,9 @@ class Condition:
         is_date = bool(re.match(_DATE, self.value))
         if is_equality and not is_date:
             value = wanted.ids(0)[0].as_py()
+            if re.match(NUMBER, value):
+                dates = matches(chunk.text(column), _DATE + r"(?:[T ][0-9]{2}:|$)")
+                chunk.reject(dates, column, f"a number, which --where {self} compares it with")
             if (digit := LABEL_WORDS.get(value.lower(), value)) in ("0", "1"):  # as labels are read
                 words = [digit, *(word for word, each in LABEL_WORDS.items() if each == digit)]
                 found = pc.is_in(pc.utf8_lower(chunk.ids(column)), pa.array(words))
@@ -66,7 +69,36 @@ class Condition:
         return np.where(wholes == whole, compare(fractions, fraction), compare(wholes, whole))
 
 
-def parse(texts: Sequence[str]) -> list[Condition]:
+class Filter:
+    """Applies conditions to chunks. Their order makes no difference."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self.conditions = _parse(texts)
+        self._idle = {each for each in self.conditions if each.operator == "!="}
+
+    def apply(self, chunk: Chunk, columns: Sequence[int]) -> None:
+        """A cell that cannot be compared is a fault only if no other condition leaves its row out."""
+        undecided = []
+        for each, column in zip(self.conditions, columns, strict=True):
+            alone = Chunk(
+                [chunk.as_written[column]], None, list, [], replace(chunk.dialect, blank_rows=True)
+            )
+            fails = ~each.holds(alone, 0) & alone.good_rows()
+            chunk.leave_out(fails)
+            self._idle -= {each} if fails.any() else set()
+            undecided += [(each, column)] if alone.bad_count() else []
+        for each, column in undecided:
+            each.holds(chunk, column)
+
+    def warnings(self) -> list[str]:
+        return [
+            f'--where {each} left out no row: no cell has that value. A blank is written "".'
+            for each in self.conditions
+            if each in self._idle and each.value
+        ]
+
+
+def _parse(texts: Sequence[str]) -> list[Condition]:
     """Each text is one condition, or several joined by `and`."""
     conditions = []
     for text in texts:

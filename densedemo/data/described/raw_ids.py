@@ -41,6 +41,12 @@ def ids_in_logs(logs: Sequence[str], schema: Schema, table: str) -> pa.Table:
 def _columns_for(schema: Schema, table: str) -> tuple[KeyMaker, list[_Column]]:
     """A key that a table has is proof enough, unless buckets give all tables the same keys."""
     if named := schema.description:
+        for feature in (
+            f for f in named.features if f.edges and table in (f.table, f"wide_{f.table}")
+        ):
+            raise DenseDemoError(
+                f"the keys of table {table!r} are the buckets of {feature.name}, not hashes. Drop --raw_ids."
+            )
         logged = [f for f in named.features if not f.edges and f.column != ""]
         own = [f for f in logged if table in (f.table, f"wide_{f.table}")]
         if not own and named.buckets:

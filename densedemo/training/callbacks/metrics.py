@@ -35,6 +35,8 @@ class MetricsCallback(keras.callbacks.Callback):
                 "MetricsCallback reads its data after every epoch, and an iterator would be used up. Give "
                 "it the Reader itself, a list or a tf.data.Dataset."
             )
+        if isinstance(data, tuple) and data and not isinstance(data[0], tuple | list):
+            raise DenseDemoError("MetricsCallback takes batches. For a single one, pass [(x, y)].")
         self._data, self._metrics, self._group = data, metrics, group
 
     @cached_property

@@ -19,7 +19,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.models.spec import ModelSpec
 from densedemo.training.inputs.batches import OnDevices
 from densedemo.training.inputs.logs import Logs
-from densedemo.training.inputs.source import Described
+from densedemo.training.inputs.source import FROM_READERS
 from densedemo.training.labels import losses_for
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -37,7 +37,9 @@ class BatchSource:
     def train(self, epochs: int = 1, *, steps: int | None = None, start: int = 0) -> Iterator[Any]:
         """The batches from step `start` to the end of `epochs`, or up to step `steps` if given."""
         end = epochs * self.steps_per_epoch if steps is None else steps
-        return Described(self._as_batches(self._train_samples(start, end)), self.schema)
+        batches = self._as_batches(self._train_samples(start, end))
+        FROM_READERS[batches] = self.schema
+        return batches
 
     def train_on(self, devices: Sequence[str], start: int, end: int) -> Iterator[OnDevices]:
         """For the runners: each device has its slice, in the file's key type, before its step begins."""

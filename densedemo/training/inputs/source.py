@@ -1,7 +1,9 @@
 """One process's batches for a loop that all processes go through together."""
 
 from collections.abc import Iterable, Iterator
+from types import GeneratorType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError, SharedError
@@ -30,16 +32,13 @@ class Peekable(Iterator[Any]):
                 self._held.append(error)
         return None if isinstance(self._held[0], Exception) else self._held[0]
 
-    def close(self) -> None:
-        getattr(self._source, "close", lambda: None)()
+
+# The generators of `Reader.train`, with their data's schema. They stay generators, which is what Keras takes.
+FROM_READERS: WeakKeyDictionary[Any, Schema] = WeakKeyDictionary()
 
 
-class Described(Peekable):
-    """A `Reader`'s batches, which know where their keys came from."""
-
-    def __init__(self, data: Iterable[Any], schema: Schema) -> None:
-        super().__init__(data)
-        self.schema = schema
+def schema_behind(data: Iterable[Any]) -> Schema | None:
+    return FROM_READERS.get(data) if isinstance(data, GeneratorType) else None
 
 
 class Source:

@@ -80,9 +80,12 @@ class Evaluation:
             if isinstance(wanted, Mapping) and term.label not in wanted:
                 continue
             names = wanted[term.label or ""] if isinstance(wanted, Mapping) else wanted
-            chosen[term.label] = self._metrics_for(
-                term, [names] if isinstance(names, str) else names
-            )
+            names = [names] if isinstance(names, str) else names
+            if names and not isinstance(wanted, Mapping):
+                names = [name for name in names if term.label in _suited(terms, name)]
+                if not names:
+                    continue
+            chosen[term.label] = self._metrics_for(term, names)
         self._metrics = chosen
 
     def _metrics_for(self, term: Term, names: Sequence[str] | None) -> Any:
@@ -109,6 +112,12 @@ class Evaluation:
                 "gauc needs each sample's user: pass `group`, or convert with --group."
             )
         return pointwise.LabelMetrics(names, term.kind, str(term))
+
+
+def _suited(terms: Sequence[Term], metric: str) -> list[str | None]:
+    """The labels whose losses call for this metric; or all, if none does."""
+    suited = [term for term in terms if metric in pointwise.DEFAULTS.get(term.kind or "", [metric])]
+    return [term.label for term in suited or terms]
 
 
 def _as_array(tensor: Any) -> Any:

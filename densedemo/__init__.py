@@ -44,6 +44,7 @@ _MODULES = {
     "same_length": "training.inputs.batches",
     "save": "checkpoint.api",
     "save_weights": "checkpoint.weights",
+    "wait_for_save": "checkpoint.api",
     "warm_start": "training.warm_start",
 }
 __all__ = list(_MODULES)

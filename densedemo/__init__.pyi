@@ -1,6 +1,7 @@
 from densedemo.checkpoint.api import StopSignals as StopSignals
 from densedemo.checkpoint.api import restore as restore
 from densedemo.checkpoint.api import save as save
+from densedemo.checkpoint.api import wait_for_save as wait_for_save
 from densedemo.checkpoint.pretrained import load_table as load_table
 from densedemo.checkpoint.weights import load_weights as load_weights
 from densedemo.checkpoint.weights import save_weights as save_weights

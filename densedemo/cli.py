@@ -12,7 +12,7 @@ from densedemo.commands import abbreviations
 # docstring is its help.
 COMMANDS = (
     *("gen-data", "split-data", "convert", "inspect"),
-    *("plan", "predict", "export", "export-table"),
+    *("plan", "predict", "export", "export-table", "fold"),
     *("bench", "machine.doctor", "machine.build-kernels", "machine.install-horovod"),
 )
 

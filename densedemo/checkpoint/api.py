@@ -63,6 +63,8 @@ def save(
     keep_best: str | None = None,
     metrics: dict[str, float] | None = None,
     extra: Any = None,
+    full_every: int = 1,
+    background: bool = False,
 ) -> Path:
     """Adds a checkpoint to a folder, and returns its path. Every process calls this.
 
@@ -77,14 +79,21 @@ def save(
         keep_best: and the one with the best value of this entry of `metrics`. Put "min:" or
             "max:" before a name that is not a usual loss or score.
         extra: JSON of your own, which `restore` returns.
+        full_every: one save in so many is full. Those between are deltas, with only the rows that changed.
+        background: return once the state is frozen, and write it while training goes on. The checkpoint
+            appears, or its failure is raised, at a later step of a `Trainer`, in `wait_for_save`, at the
+            next save or restore, or when the program ends.
 
     Example:
         densedemo.save("ckpt", model, optimizer, step=step, data=data, keep=3)
     """
     context = current()
-    policy = context.comm.collectively(lambda: Policy(keep=keep, keep_best=keep_best))
+    policy = context.comm.collectively(
+        lambda: Policy(keep=keep, keep_best=keep_best, full_every=full_every)
+    )
     notes = context.comm.collectively(lambda: notes_for(model, optimizer, policy, metrics, extra))
     place = directory_at(context, directory)
+    wait_for_save()
     if step is None and optimizer:
         step = optimizer.batches_taken()
     elif step is None:
@@ -92,7 +101,12 @@ def save(
     notes["data"] = data and provenance.describe(data.batches, step)
     manager = CheckpointManager(context.engine, place, policy)
     ids = data.batches.raw_ids if data else {}
-    return manager.save(model, optimizer, (int(step), 0), notes, ids)
+    return manager.save(model, optimizer, (int(step), 0), notes, ids, background)
+
+
+def wait_for_save() -> None:
+    """Returns once a checkpoint that is being written in the background is there. All processes call it."""
+    current().engine.finish_saving()
 
 
 def notes_for(
@@ -140,6 +154,7 @@ def restore(
     comm = context.comm
     comm.collectively(lambda: _check_optimizer(optimizer))
     directory = directory_at(context, path)
+    wait_for_save()
     if missing_ok and not comm.on_first(lambda: folder.is_checkpoint(directory.path)):
         directory.lock()
     before, checkpoint = directory.newest, directory.find()

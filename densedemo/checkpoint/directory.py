@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from densedemo import console
+from densedemo.checkpoint.chain import Chain
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.manifest import DamagedError
 from densedemo.checkpoint.format.parts import Checkpoint
@@ -24,7 +25,7 @@ class CheckpointDirectory:
         self._comm, self.path = comm, comm.collectively(lambda: local_path(path))
         self.newest: Path | None = None  # that this job wrote or resumed from
         self._damaged: list[Path] = []
-        self._locked = False
+        self._locked, self.chain = False, Chain()
 
     def lock(self) -> None:
         """Checks that all processes can write one and the same folder, and that no other job does."""

@@ -1,20 +1,23 @@
 """The one place that decides when to save and what to keep, for runners, `save` and `fit` alike."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from densedemo.checkpoint import state
+from densedemo.checkpoint.chain import moves_every_row
 from densedemo.checkpoint.directory import CheckpointDirectory
 from densedemo.checkpoint.format import folder
+from densedemo.checkpoint.saving import Contents, Save
+from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engines.base import Engine
 from densedemo.embedding.optimizer import Optimizer
-from densedemo.errors import DenseDemoError
+from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import watchdog
 from densedemo.runtime.signals import Signals
 
@@ -27,8 +30,13 @@ class Policy:
     save_minutes: float | None = None
     keep: int | None = None  # so many of the newest; None for all
     keep_best: str | None = None  # and the best by this metric
+    full_every: int = 1  # one save in so many is full, and the others are deltas
 
     def __post_init__(self) -> None:
+        if not hasattr(self.full_every, "__index__") or self.full_every < 1:
+            raise DenseDemoError(
+                f"full_every must be a whole number above 0, not {self.full_every!r}."
+            )
         if self.keep is not None and self.keep < 1:
             raise DenseDemoError(f"keep must be 1 or more, or None for all, not {self.keep}.")
         if self.keep_best:
@@ -43,6 +51,11 @@ class CheckpointManager:
     """Every process makes one and calls the same methods."""
 
     def __init__(self, engine: Engine, directory: CheckpointDirectory, policy: Policy) -> None:
+        if policy.full_every > 1 and not engine.freezes:
+            raise SharedError(
+                f"full_every needs the native or CUDA kernels, and this is {engine.description}. "
+                "Leave it out, or use a run_sok_* runner on those."
+            )
         self._engine, self.directory, self.policy = engine, directory, policy
         self.saved: Position | None = None  # where the job stood at its newest checkpoint
         self._saved_metrics = False
@@ -82,21 +95,45 @@ class CheckpointManager:
         position: Position,
         notes: Mapping[str, Any],
         data_arrays: Mapping[str, np.ndarray],
+        background: bool = False,
+        announce: Callable[[Path], object] = str,
     ) -> Path:
-        """Adds a checkpoint, and removes those that the policy does not keep. `notes` has "metrics"."""
-        comm, policy, directory = self._engine.comm, self.policy, self.directory
-        step, metrics = position[0], notes["metrics"]
+        """Adds a checkpoint, and removes those that the policy does not keep. `notes` has "metrics".
+
+        In the `background` it may return before the checkpoint is there; `announce` is called once it is.
+        """
+        engine, policy, directory = self._engine, self.policy, self.directory
+        step, metrics, tables = position[0], notes["metrics"], tables_of(model.weights)
+        engine.finish_saving()
+        before = self.saved, self._saved_metrics, self._best
+
+        def done(path: Path | None, crc32: int) -> None:
+            if path:
+                directory.newest = path
+                directory.chain.complete(path, crc32)
+                announce(path)
+            else:
+                self.saved, self._saved_metrics, self._best = before
+
         with watchdog.phase("saving a checkpoint"):
             directory.prepare_to_save(step)
             # A step that is saved again keeps the metrics that it had.
-            kept = comm.on_first(lambda: metrics or folder.metrics_at(directory.path, step))
-            notes = {**notes, "metrics": kept}
-            directory.newest = path = state.write(
-                self._engine, directory.path, model, optimizer, step, notes, data_arrays
+            kept = engine.comm.on_first(lambda: metrics or folder.metrics_at(directory.path, step))
+            if optimizer:
+                optimizer.prepare(model.trainable_weights, engine)
+            delta = directory.chain.begin(
+                engine, tables, optimizer is not None, step, policy.full_every
             )
-            comm.on_first(lambda: folder.prune(directory.path, policy.keep, policy.keep_best))
+            contents = Contents(
+                model, optimizer, step, {**notes, "metrics": kept}, data_arrays, delta
+            )
+            background = background and engine.freezes and not moves_every_row(engine, tables)
+            prune = partial(folder.prune, directory.path, policy.keep, policy.keep_best)
+            path = Save(engine, directory.path, contents, background, prune, done).path
         self.saved, self._saved_metrics = position, bool(metrics)
         self._best = metrics[policy.metric] if self.is_best(metrics) else self._best
+        if not background:
+            engine.finish_saving()
         if self._clock:
             self._clock.poll()
             self._saved_at = self._clock.seconds

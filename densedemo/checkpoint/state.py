@@ -1,103 +1,38 @@
-"""Saves a model and its optimizer as a checkpoint, and restores them on any number of workers."""
+"""What a checkpoint holds of a model and its optimizer, and restoring that on any number of workers."""
 
-import datetime
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
-from itertools import chain
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 
-from densedemo import __version__
 from densedemo.checkpoint import migration
-from densedemo.checkpoint.format import folder, parts
-from densedemo.checkpoint.format.manifest import ArrayInfo, Manifest, Piece, TableInfo
+from densedemo.checkpoint.format import parts
+from densedemo.checkpoint.format.manifest import Manifest, TableInfo
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.weights import dense_weights
 from densedemo.comm.base import outside_scopes
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.engines.base import Engine
+from densedemo.embedding.engines.base import Engine, TableHistory
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.placement.registry import placement_named
+from densedemo.embedding.request import SavedRows
 from densedemo.embedding.step import preprocessing
 from densedemo.embedding.step.statistics import seeds_of
 from densedemo.embedding.table import Initializer, Table
-from densedemo.errors import DenseDemoError, SharedError
+from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
 
 _BUILD_IT_ALIKE = (
     "Use the model and optimizer that it was trained with; `densedemo inspect` shows them. To take "
     "what fits into a changed model, use --warm_start or densedemo.warm_start."
 )
-
-
-def write(
-    engine: Engine,
-    directory: Path,
-    model: keras.Model,
-    optimizer: Optimizer | None,
-    step: int,
-    notes: Mapping[str, Any],
-    data_arrays: Mapping[str, np.ndarray],
-) -> Path:
-    """A collective. Each worker writes its own rows, and the first process all the rest."""
-    tables = tables_of(model.weights)
-    comm, names = engine.comm, [table.name for table in tables]
-    if optimizer:
-        optimizer.prepare(model.trainable_weights, engine)
-    groups = _groups(model, optimizer).items()
-    variables = {f"{group}/{name}": v for group, named in groups for name, v in named.items()}
-    others = {f"data/{name}": array for name, array in data_arrays.items()}
-    if optimizer and optimizer.accumulator:
-        others |= {f"accumulated/{n}": a for n, a in optimizer.accumulator.read_rows().items()}
-    unfinished = Path(comm.on_first(lambda: str(folder.begin(directory))))
-
-    def rows_of(index: int) -> Iterator[parts.TableRows]:
-        for number, table in enumerate(tables):
-            if not engine.saves(table, index):
-                continue
-            for keys, matrices in engine.read(table, index, state=optimizer is not None):
-                yield number, keys, matrices
-                watchdog.progressed()
-
-    def write_own() -> dict[str, Any]:
-        owners = enumerate(engine.local_owners)
-        pieces = [parts.write_part(unfinished, owner, names, rows_of(i)) for i, owner in owners]
-        written = []
-        if comm.is_first:
-            arrays = ((name, np.asarray(variable.numpy())) for name, variable in variables.items())
-            written = parts.write_arrays(unfinished, chain(arrays, others.items()))
-        return {
-            "parts": [list(map(asdict, part)) for part in pieces],
-            "arrays": list(map(asdict, written)),
-        }
-
-    def commit(written: list[dict[str, Any]]) -> str:
-        created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        manifest = Manifest(
-            step,
-            engine.seed,
-            optimizer.rule.name if optimizer else None,
-            [_info(engine, table, engine.state_of(table) if optimizer else {}) for table in tables],
-            [[Piece(**piece) for piece in part] for own in written for part in own["parts"]],
-            [ArrayInfo(**array) for array in written[0]["arrays"]],
-            {"created": created, "densedemo": __version__, **notes, **_streams(engine, tables)},
-        )
-        return str(folder.commit(unfinished, manifest))
-
-    try:
-        written = comm.gather(write_own)
-        return Path(comm.on_first(lambda: commit(written)))
-    except SharedError:
-        comm.on_first(lambda: folder.abandon(unfinished))
-        raise
 
 
 def read(
@@ -120,10 +55,7 @@ def read(
             engine.reseed(tables[name], initializer)
         for table in tables.values():
             engine.clear(table)
-        for number, keys, matrices in own_rows(engine, checkpoint, tables):
-            table = tables[manifest.tables[number].name]
-            engine.write(table, keys, *(matrices if optimizer else matrices[:1]))
-            watchdog.progressed()
+        read_rows(engine, checkpoint, tables, with_state=optimizer is not None)
         assign_arrays(checkpoint, model, optimizer)
         if optimizer and optimizer.accumulator:
             optimizer.accumulator.write_rows(dict(checkpoint.arrays("accumulated/")))
@@ -148,9 +80,26 @@ def _placement_of(info: TableInfo, manifest: Manifest) -> Placement:
     return placement_named(info.placement, len(manifest.parts), owners)
 
 
-def own_rows(
+def read_rows(
+    engine: Engine, checkpoint: Checkpoint, tables: Mapping[str, Table], with_state: bool
+) -> None:
+    """Fills tables that were just cleared. They take optimizer state only of their own kind."""
+    infos = checkpoint.manifest.tables
+    for info in (info for info in infos if info.name in tables):
+        engine.take_up(
+            tables[info.name],
+            TableHistory(info.clock, info.lifetimes.tally if info.lifetimes else {}),
+        )
+    for number, keys, matrices, marks in _own_pieces(engine, checkpoint, tables):
+        table = tables[infos[number].name]
+        takes_state = with_state and infos[number].state == engine.state_of(table)
+        engine.write_saved(table, SavedRows(keys, matrices if takes_state else matrices[:1], marks))
+        watchdog.progressed()
+
+
+def _own_pieces(
     engine: Engine, checkpoint: Checkpoint, tables: Mapping[str, Table]
-) -> Iterator[parts.TableRows]:
+) -> Iterator[parts.StoredRows]:
     """Only the pieces that can have rows for this process."""
     wanted: dict[int, set[int]] = defaultdict(set)
     for number, info in enumerate(checkpoint.manifest.tables):
@@ -160,11 +109,11 @@ def own_rows(
         for part in engine.placements[tables[info.name]].parts_to_read(engine.local_owners, saved):
             wanted[part].add(number)
     for part in sorted(wanted):
-        yield from checkpoint.rows([part], only=wanted[part])
+        yield from checkpoint.pieces([part], only=wanted[part])
 
 
 def assign_arrays(checkpoint: Checkpoint, model: keras.Model, optimizer: Optimizer | None) -> None:
-    for group, variables in _groups(model, optimizer).items():
+    for group, variables in variable_groups(model, optimizer).items():
         for place, (name, array) in enumerate(_arrays(checkpoint, group, optimizer)):
             variable = variables[name] if group == "optimizer" else list(variables.values())[place]
             variable.assign(array)
@@ -193,10 +142,10 @@ def check_fits(
         raise differs("the optimizer", "missing", optimizer.rule.name)
     for number, info in enumerate(manifest.tables):
         table = tables[info.name]
-        own = _info(engine, table, engine.state_of(table) if optimizer else info.state)
+        own = table_info(engine, table, engine.state_of(table) if optimizer else info.state)
         same = (own.rows, own.first_key) == (info.rows, info.first_key)
         if own.width != info.width or not (
-            same if same_rows else has_room(table, manifest, number)
+            same if same_rows else has_room(table, checkpoint, number)
         ):
             raise differs(f"table {info.name!r}", _shape(info), _shape(own))
         if own.initializer != info.initializer:
@@ -212,7 +161,7 @@ def check_fits(
                 for rule, i in zip(rules, (info, own), strict=True)
             ]
             raise differs(f"the optimizer state of table {info.name!r}", *states)
-    for group, variables in _groups(model, optimizer).items():
+    for group, variables in variable_groups(model, optimizer).items():
         saved = [
             (a.name, tuple(a.shape)) for a in manifest.arrays if a.name.startswith(f"{group}/")
         ]
@@ -231,10 +180,9 @@ def check_fits(
                 raise differs("an array", *shown)
 
 
-def has_room(table: Table, manifest: Manifest, number: int) -> bool:
+def has_room(table: Table, checkpoint: Checkpoint, number: int) -> bool:
     """Whether it takes all keys of the saved table with this number."""
-    keys = [k for p in manifest.pieces_of(number) for k in (p.smallest_key, p.largest_key)]
-    return not table.rows or all(key in table.fixed_keys for key in keys)
+    return not table.rows or all(key in table.fixed_keys for key in checkpoint.key_range(number))
 
 
 def initializers_in(manifest: Manifest) -> dict[str, Initializer]:
@@ -245,15 +193,6 @@ def initializers_in(manifest: Manifest) -> dict[str, Initializer]:
         for t in manifest.tables
     }
     return {name: replace(i, stream=streams.get(name, i.stream)) for name, i in seeded.items()}
-
-
-def _streams(engine: Engine, tables: list[Table]) -> dict[str, Any]:
-    """The note on tables whose initial values came with an earlier restore, and not from the seed."""
-    own = {table.name: engine.initializer_of(table) for table in tables}
-    streams = {
-        n: i.stream for n, i in own.items() if i.stream != Initializer.of(engine.seed, n, 0).stream
-    }
-    return {"streams": streams} if streams else {}
 
 
 def _arrays(
@@ -274,7 +213,7 @@ def keras_config(model: keras.Model) -> Any:
     return None
 
 
-def _groups(model: keras.Model, optimizer: Optimizer | None) -> dict[str, dict[str, Any]]:
+def variable_groups(model: keras.Model, optimizer: Optimizer | None) -> dict[str, dict[str, Any]]:
     groups = {"weights": dense_weights(model)}
     if optimizer:
         groups["optimizer"] = optimizer.state_variables()
@@ -287,14 +226,20 @@ def _unnumbered(array: tuple[str, tuple[int, ...]] | None) -> object:
     return array and (re.sub(r"_[0-9]+(?=/)|#[0-9]+$", "", array[0]), array[1])
 
 
-def _info(engine: Engine, table: Table, state: dict[str, int]) -> TableInfo:
+def table_info(engine: Engine, table: Table, state: dict[str, int]) -> TableInfo:
     scale, placement = engine.initializer_of(table).scale, engine.placements[table]
     owners = (
         [placement.owners[0], placement.owners[-1]]
         if len(placement.owners) < placement.workers
         else None
     )
-    rest: Any = placement.name, owners, engine.placements.was_planned(table), table.initializer
+    rest: Any = (
+        placement.name,
+        owners,
+        engine.placements.was_planned(table),
+        table.initializer,
+        table.dtype,
+    )
     return TableInfo(table.name, table.width, table.rows, table.first_key, scale, state, *rest)
 
 

@@ -101,6 +101,7 @@ def _checkpoint_facts(path: Path, verify: bool) -> dict[str, Any]:
         "checkpoint": str(checkpoint.path),
         "format": f"densedemo checkpoint version {manifest.version}",
         "bytes": sum(manifest.file_sizes().values()),
+        "parents": [parent.path.name for parent in checkpoint.parents],
         "step": manifest.step,
         "workers": len(manifest.parts),
         "optimizer": manifest.optimizer,
@@ -122,10 +123,18 @@ def _placement(table: dict[str, Any]) -> str:
     return f", {table['placement']} on {' to '.join(map(str, dict.fromkeys(table['owners'])))}"
 
 
+def _turnover(lifetimes: dict[str, Any]) -> str:
+    tally = lifetimes["tally"]
+    rows = ", ".join(f"{tally[name]:,} {name}" for name in ("admitted", "expired", "evicted"))
+    missed = tally["missed"] / max(tally["seen"], 1)
+    return f"{rows}, {lifetimes['waiting']:,} waiting; {missed:.1%} of lookups found no row"
+
+
 def _checkpoint_lines(facts: dict[str, Any]) -> _Lines:
     run, data, shapes = facts["run"], facts["data"], facts["dense_weights"].values()
     position = " (epoch {:,}, step {:,} of it)".format(*data["position"]) if data else ""
     yield "format", f"{facts['format']}, {facts['bytes']:,} bytes"
+    yield "delta of", ", ".join(facts["parents"])
     yield "step", f"{facts['step']:,}{position}"
     yield "written", f"{facts['created']}; workers: {facts['workers']}"
     yield "model", run and f"{run['flags']['model']}, trained by {run['runner']}"
@@ -140,8 +149,10 @@ def _checkpoint_lines(facts: dict[str, Any]) -> _Lines:
             "table",
             f"{table['name']}: {kind}, {size}"
             + (f", with {state}" if state else "")
+            + f", in {table['dtype']}" * (table["dtype"] != "float32")
             + _placement(table),
         )
+        yield "", table["lifetimes"] and _turnover(table["lifetimes"])
     yield "metrics", ", ".join(f"{n}={v:.4f}" for n, v in (facts["metrics"] or {}).items())
     yield "older", ", ".join(facts["older"])
     yield "best", facts["best"]

@@ -44,7 +44,9 @@ class Anchor(keras.Variable):
         requests = [feature.request for feature in features]
         if not engine.comm.in_worker():
             return engine.lookup_for_process(requests)
-        lookup = engine.lookup(requests, training, wire)
+        # Training reads expiring keys as of the next step, which a frozen table never takes.
+        is_frozen = not self.trainable and any(table.expire_after for table in self.tables)
+        lookup = engine.lookup(requests, training and not is_frozen, wire)
         lookup = replace(lookup, outputs=phases.mark("dense_forward_backward", lookup.outputs))
         forward = recording.ForwardPass.of(engine, lookup, features[0].samples())
         weighted = [i for i, feature in enumerate(features) if feature.weights is not None]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from densedemo.embedding.table import Table
 Tensor: TypeAlias = Any
 # Keys, and their rows in each of a table's matrices: the values, then the optimizer state.
 Rows = tuple[np.ndarray, list[np.ndarray]]
+# For each key: 1 + the last step that looked it up, or 0 if it is absent; and its count. uint32 [keys, 2].
+Marks: TypeAlias = np.ndarray
 COMBINERS = ("sum", "mean", "sqrtn")
 
 
@@ -21,6 +23,14 @@ class Refusal(IntEnum):
 
     TABLE_FULL = 0
     NO_MEMORY = 1
+
+
+class SavedRows(NamedTuple):
+    """Some rows as a checkpoint has them. Without matrices, these are keys that wait for admission."""
+
+    keys: np.ndarray
+    matrices: list[np.ndarray]
+    marks: Marks | None = None  # if the table's keys come and go
 
 
 @dataclass(frozen=True)

@@ -140,18 +140,20 @@ class Stages:
         return lookahead.take_up(*self._route(requests, wire))
 
     def look_up_early(
-        self, early: EarlyKeys, shards: Sequence[Shard], wire: tf.DType
+        self, early: EarlyKeys, shards: Sequence[Shard], training: bool, wire: tf.DType
     ) -> ReturnedVectors:
         """The next batch's headers travel beside the vectors, and its keys beside the dense layers."""
         keys = self._begin_lookup(early.exchanged())
         early.send_headers()
-        lookup = self.return_vectors(self.gather(keys, shards), wire)
+        lookup = self.return_vectors(self.gather(keys, shards, training), wire)
         early.send_keys()
         return lookup
 
-    def gather(self, keys: ExchangedKeys, shards: Sequence[Shard]) -> GatheredRows:
+    def gather(
+        self, keys: ExchangedKeys, shards: Sequence[Shard], training: bool = False
+    ) -> GatheredRows:
         """Reads the rows that were asked of this worker. It creates none."""
-        asked = Received(shards, keys.received_keys, keys.received_counts)
+        asked = Received(shards, keys.received_keys, keys.received_counts, training=training)
         with self._beside_rows():
             vectors, rows = self.kernels.serve(asked)
         return GatheredRows(keys, asked, rows, vectors)
@@ -237,7 +239,10 @@ class Stages:
         if isinstance(lookup, LocalVectors):
             return replace(lookup, rows=self.kernels.serve_locally(lookup.asked)[1])
         gathered = lookup.gathered
-        return replace(lookup, gathered=self.gather(gathered.keys, gathered.asked.shards))
+        return replace(
+            lookup,
+            gathered=self.gather(gathered.keys, gathered.asked.shards, gathered.asked.training),
+        )
 
     def from_keys(
         self, gradients: Mapping[Table, KeyGradients], shards: Sequence[Shard]
@@ -254,7 +259,7 @@ class Stages:
         return ShardGradients(list(gradients), refusals, probe, asked, found, rows, flat)
 
     def gather_locally(
-        self, requests: Sequence[AnyRequest], shards: Sequence[Shard]
+        self, requests: Sequence[AnyRequest], shards: Sequence[Shard], training: bool = False
     ) -> LocalVectors:
         """A lone worker's whole forward pass, in which no size has to come back from a GPU."""
         tables = tables_in(requests)
@@ -265,7 +270,7 @@ class Stages:
                 requests, routed := self._route(requests, tf.float32)[1].counts, routed, 0
             )
 
-        asked = Local(shards, tables, phases.mark_keys("lookup", requests, counts))
+        asked = Local(shards, tables, phases.mark_keys("lookup", requests, counts), training)
         outputs, rows, bounds = self.kernels.serve_locally(asked)
         guards = checks.report_keys_outside(tables, bounds[tf.newaxis])
         if flags := checks.misfit_flags(requests):

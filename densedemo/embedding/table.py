@@ -13,6 +13,11 @@ from densedemo.hashing import salt
 
 PLACEMENTS = ("rows", "hashed", "replicated", "whole", "auto")
 INITIALIZERS = ("uniform", "normal")
+DTYPES = ("float32", "float16", "bfloat16")
+DTYPE_ALIASES = dict(zip(("fp32", "fp16", "bf16"), DTYPES, strict=True))
+EVICTIONS = ("lru", "lfu")
+LIFETIME_OPTIONS = ("admit_after", "expire_after", "capacity", "evict", "cut_every", "max_waiting")
+_COUNTS = ("admit_after", "expire_after", "capacity", "cut_every", "max_waiting")
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Initializer:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A table of float32 vectors, whose rows are divided among the workers.
+    """A table of vectors, whose rows are divided among the workers.
 
     Features and layers share rows by using the same Table object.
 
@@ -51,10 +56,19 @@ class Table:
         optimizer, learning_rate, weight_decay: for this table, in place of the `Optimizer`'s.
         l2: each row that a step moves adds `l2` times its squared length to what is minimised.
         l1: the same for its absolute values. Only the rule "ftrl" takes it.
+        dtype: "float16" or "bfloat16" keeps values in 16 bits, and rounds their steps stochastically.
+        admit_after: a key of a growing table gets its row in the step that is the Nth to look it up.
+        expire_after: a key that no step has looked up for more than so many loses its row.
+        capacity, evict: the table is cut back to so many rows over all workers. Those go that were
+            seen longest ago ("lru", the default) or least often ("lfu").
+        cut_every: the steps from one cut to the next: by default 1 for each 16,384 rows of capacity,
+            and at least 10.
+        max_waiting: the capacity for keys that wait for admission: by default `capacity`, or 2^22.
 
     Example:
         items = densedemo.Table("items", width=32)  # grows
         cities = densedemo.Table("cities", width=4, rows=500, placement="replicated")  # keys 0 to 499
+        users = densedemo.Table("users", width=16, admit_after=2, capacity=10_000_000)
     """
 
     name: str
@@ -71,11 +85,18 @@ class Table:
     weight_decay: float | None = None
     l1: float = 0.0
     l2: float = 0.0
+    dtype: Any = "float32"
+    admit_after: int | None = None
+    expire_after: int | None = None
+    capacity: int | None = None
+    evict: str | None = None
+    cut_every: int | None = None
+    max_waiting: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise DenseDemoError(f"a table's first argument is its name, not {self.name!r}.")
-        for field in ("width", "rows", "max_rows_per_worker"):
+        for field in ("width", "rows", "max_rows_per_worker", *_COUNTS):
             value = getattr(self, field)
             if value is None and field != "width":
                 continue
@@ -104,6 +125,40 @@ class Table:
         check_placement(self, self.placement)
         self._settle_initializer()
         self._check_training()
+        self._settle_dtype()
+        self._check_lifetimes()
+
+    def _settle_dtype(self) -> None:
+        given = getattr(self.dtype, "name", None) or getattr(
+            self.dtype, "__name__", str(self.dtype)
+        )
+        if (name := DTYPE_ALIASES.get(given, given)) not in DTYPES:
+            raise DenseDemoError(
+                f"table {self.name!r}: dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}."
+            )
+        object.__setattr__(self, "dtype", name)
+
+    def _check_lifetimes(self) -> None:
+        needs = {
+            "evict": (self.capacity, "a capacity"),
+            "cut_every": (self.has_lifetimes, "admit_after, expire_after or a capacity"),
+            "max_waiting": (self.admits, "an admit_after of 2 or more"),
+        }
+        for option in (option for option in LIFETIME_OPTIONS if getattr(self, option) is not None):
+            what, value = f"table {self.name!r}: {option}", getattr(self, option)
+            if self.rows:
+                raise DenseDemoError(
+                    f"{what} is for a growing table, and a fixed one keeps all its rows. Leave out rows "
+                    "(--vocabulary_size)."
+                )
+            if option in needs and not needs[option][0]:
+                raise DenseDemoError(f"{what} needs {needs[option][1]}.")
+            if option == "evict" and value not in EVICTIONS:
+                raise DenseDemoError(f"{what} must be lru or lfu, not {value!r}.")
+            if option != "evict" and value >= (
+                2**62 if option in ("capacity", "max_waiting") else 2**31
+            ):
+                raise DenseDemoError(f"{what} is too large: {value}.")
 
     def _settle_initializer(self) -> None:
         given = self.initializer
@@ -141,6 +196,36 @@ class Table:
     @property
     def is_normal(self) -> bool:
         return bool(self.initializer == "normal")
+
+    @property
+    def value_bytes(self) -> int:
+        """Of a row in memory, which is whole words of four bytes."""
+        return 4 * (self.width if self.dtype == "float32" else (self.width + 1) // 2)
+
+    @property
+    def has_lifetimes(self) -> bool:
+        """Whether its keys come and go."""
+        return bool(self.admit_after or self.expire_after or self.capacity)
+
+    @property
+    def admits(self) -> bool:
+        """Whether keys wait for their rows."""
+        return (self.admit_after or 1) > 1
+
+    @property
+    def waiting_capacity(self) -> int:
+        return self.max_waiting or self.capacity or 2**22
+
+    @property
+    def cut_period(self) -> int:
+        """A cut reads every key's counters, so a larger table has fewer."""
+        return self.cut_every or max(10, (self.capacity or self.waiting_capacity) // 16384)
+
+    @property
+    def needs_a_core(self) -> str | None:
+        """The first of its options that only the native and CUDA kernels have."""
+        given = (option for option in LIFETIME_OPTIONS if getattr(self, option))
+        return next(given, None if self.dtype == "float32" else "dtype")
 
     @property
     def fixed_keys(self) -> range:

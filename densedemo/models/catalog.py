@@ -20,12 +20,23 @@ from typing import Any
 from densedemo import limits, models
 from densedemo.console import not_negative, positive_int, positive_ints, up_to
 from densedemo.embedding.rules import ALIASES, RULES
-from densedemo.embedding.table import INITIALIZERS
+from densedemo.embedding.table import DTYPE_ALIASES, EVICTIONS, INITIALIZERS, LIFETIME_OPTIONS
 from densedemo.errors import DenseDemoError
 from densedemo.flags import flag
 
 DEFAULT_MODEL = "densedemo"
-TABLE_OPTIONS = ("optimizer", "learning_rate", "initializer", "l2", "l1", "weight_decay")
+_PREFIXED = (
+    "optimizer",
+    "learning_rate",
+    "initializer",
+    "l2",
+    "l1",
+    "weight_decay",
+    "dtype",
+    "capacity",
+)
+# The flag for each argument of `Table`.
+TABLE_FLAGS = {option: option for option in LIFETIME_OPTIONS} | {o: f"table_{o}" for o in _PREFIXED}
 TableValues = Sequence[tuple[str, Any]] | None
 
 
@@ -55,10 +66,13 @@ def _by_table(help: str, parse: Callable[[str], Any], form: str) -> Any:
     return flag(None, help, setting, nargs="+", action="extend", metavar=f"[TABLE=]{form}")
 
 
-def _rule(text: str) -> str:
-    if text not in (known := [*RULES, *ALIASES]):
-        raise argparse.ArgumentTypeError(f"must be one of {', '.join(known)}, not {text!r}")
-    return text
+def _one_of(*known: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in known:
+            raise argparse.ArgumentTypeError(f"must be one of {', '.join(known)}, not {text!r}")
+        return text
+
+    return parse
 
 
 def _initializer(text: str) -> str:
@@ -82,7 +96,9 @@ class ModelConfig:
     max_vocabulary_size_per_gpu: int | None = flag(
         None, "use a growing table with at most this many rows a worker", positive_int
     )
-    table_optimizer: TableValues = _by_table("in place of --optimizer", _rule, "RULE")
+    table_optimizer: TableValues = _by_table(
+        "in place of --optimizer", _one_of(*RULES, *ALIASES), "RULE"
+    )
     table_learning_rate: TableValues = _by_table(
         "in place of the tables' rate", not_negative, "RATE"
     )
@@ -92,13 +108,32 @@ class ModelConfig:
     table_l2: TableValues = _by_table("a penalty on the rows of each step", not_negative, "X")
     table_l1: TableValues = _by_table("likewise, under ftrl", not_negative, "X")
     table_weight_decay: TableValues = _by_table("in place of --weight_decay", not_negative, "X")
+    table_dtype: TableValues = _by_table(
+        "fp32, fp16 or bf16: how values are stored", _one_of(*DTYPE_ALIASES), "TYPE"
+    )
+    admit_after: TableValues = _by_table(
+        "a key gets its row once N steps have seen it", positive_int, "N"
+    )
+    expire_after: TableValues = _by_table(
+        "a key unseen for longer loses its row", positive_int, "STEPS"
+    )
+    table_capacity: TableValues = _by_table(
+        "cut back to this many rows over all workers", positive_int, "ROWS"
+    )
+    evict: TableValues = _by_table(
+        "which rows a cut takes: lru (default) or lfu", _one_of(*EVICTIONS), "ORDER"
+    )
+    cut_every: TableValues = _by_table("the steps from one cut to the next", positive_int, "STEPS")
+    max_waiting: TableValues = _by_table(
+        "the capacity for keys that wait for admission", positive_int, "KEYS"
+    )
 
     def table_options(self, table: str) -> dict[str, Any]:
         """The arguments of `Table` that the flags give it. Of several values, the last wins."""
         options = {
             option: value
-            for option in TABLE_OPTIONS
-            for pattern, value in getattr(self, f"table_{option}") or ()
+            for option, name in TABLE_FLAGS.items()
+            for pattern, value in getattr(self, name) or ()
             if names_table(pattern, table)
         }
         if "initializer" in options:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from densedemo.embedding.table import Table
+from densedemo.embedding.table import LIFETIME_OPTIONS, Table
 from densedemo.errors import DenseDemoError
 from densedemo.features.description import Description, Feature, Label
 from densedemo.features.names import identifier
@@ -146,7 +146,7 @@ class ModelSpec:
         rows, cap = self.flags.vocabulary_size, self.flags.max_vocabulary_size_per_gpu
         options = self.flags.table_options(name)
         options.setdefault("init_scale", init_scale or _INIT_SCALE * ("initializer" in options))
-        if not rows and (cap or not self.key_ranges):
+        if not rows and (cap or not self.key_ranges or set(options) & set(LIFETIME_OPTIONS)):
             return Table(name, width, max_rows_per_worker=cap, **options)
         first = 0
         if self.key_ranges:

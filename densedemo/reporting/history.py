@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean
@@ -30,6 +31,8 @@ class HistoryListener(Listener):
     ) -> None:
         self._run, self._count_rows = run, count_rows
         self._history, self._logged_step = History(folder, first_step), first_step
+        self._changing = [table for table in run.tables if table.has_lifetimes]
+        self._earlier = run.engine.histories(self._changing) if self._changing else []
 
     def on_last_step(self, progress: Progress) -> None:
         self._log(progress, {})
@@ -50,10 +53,24 @@ class HistoryListener(Listener):
                 "samples_per_second": samples / sum(progress.step_seconds[-steps:]),
                 "table_rows": {name: sum(rows) for name, rows in self._count_rows().items()},
                 "rss_mb": max(comm.gather(machine.rss_mb)),
+                **self._turnover(),
             } | figures
         self._logged_step = progress.step
         if figures:
             comm.on_first(lambda: self._history.add(progress.step, figures))
+
+    def _turnover(self) -> dict[str, dict[str, float]]:
+        """For the tables whose keys come and go: what has happened since the last line."""
+        figures: dict[str, dict[str, float]] = defaultdict(dict)
+        latest = self._run.engine.histories(self._changing) if self._changing else []
+        for table, now, then in zip(self._changing, latest, self._earlier, strict=True):
+            since = {name: count - then.tally[name] for name, count in now.tally.items()}
+            for name in ("admitted", "expired", "evicted"):
+                figures[f"rows_{name}"][table.name] = since[name]
+            figures["keys_waiting"][table.name] = now.waiting
+            figures["miss_rate"][table.name] = since["missed"] / max(since["seen"], 1)
+        self._earlier = latest
+        return figures
 
 
 class History:

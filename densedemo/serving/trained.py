@@ -12,6 +12,7 @@ from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.comm.base import Communicator
 from densedemo.data.schema import Schema
 from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.table import LIFETIME_OPTIONS
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
 from densedemo.training import builders
@@ -19,6 +20,7 @@ from densedemo.training.inputs import feeding
 from densedemo.training.inputs.reader import spec_for
 from densedemo.training.tasks import drop_final_sigmoid
 
+_OF_TRAINING = (*LIFETIME_OPTIONS, "dtype")  # which change no score, and which not all kernels have
 _NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers that trained
 
 
@@ -45,7 +47,10 @@ def rebuild(
         flags = config(**known)
         cap = flags.max_vocabulary_size_per_gpu and _NO_CAP
         flags = replace(flags, model=function or flags.model, max_vocabulary_size_per_gpu=cap)
-        seed = checkpoint.manifest.seed
+        plain: Any = dict.fromkeys(catalog.TABLE_FLAGS[option] for option in _OF_TRAINING)
+        if any(getattr(flags, catalog.TABLE_FLAGS[option]) for option in LIFETIME_OPTIONS):
+            plain["max_vocabulary_size_per_gpu"] = _NO_CAP  # so that its tables still grow
+        flags, seed = replace(flags, **plain), checkpoint.manifest.seed
         model = builders.model_from_flags(
             comm, flags, spec_for(schema or Schema(0, 0)), seed, "fp32"
         )
@@ -77,5 +82,8 @@ def rebuild(
 
 def _uncapped(config: Any) -> Any:
     if isinstance(config, dict):
-        return {k: None if k == "max_rows_per_worker" else _uncapped(v) for k, v in config.items()}
+        dropped = (
+            ("max_rows_per_worker", *_OF_TRAINING) if "first_key" in config else ()
+        )  # of a Table
+        return {name: _uncapped(value) for name, value in config.items() if name not in dropped}
     return list(map(_uncapped, config)) if isinstance(config, list) else config

@@ -117,15 +117,15 @@ def build_model(comm: Communicator, config: RunConfig, reader: BatchSource) -> k
 
 
 def _check_table_flags(flags: ModelConfig, tables: list[Table]) -> None:
-    for option in catalog.TABLE_OPTIONS:
-        for pattern, _ in getattr(flags, f"table_{option}") or ():
+    for name in catalog.TABLE_FLAGS.values():
+        for pattern, _ in getattr(flags, name) or ():
             if not any(catalog.names_table(pattern, table.name) for table in tables):
                 names = ", ".join(table.name for table in tables)
-                raise DenseDemoError(f"--table_{option} names {pattern!r}; the model has {names}.")
+                raise DenseDemoError(f"--{name} names {pattern!r}; the model has {names}.")
     for table in tables:
         if vars(replace(table, **flags.table_options(table.name))) != vars(table):
             raise DenseDemoError(
-                f"the --table_* flags reach only the tables of spec.table, and {table.name!r} is none. Make "
+                f"the flags for tables reach only the tables of spec.table, and {table.name!r} is none. Make "
                 "it so, or give its Table these options."
             )
 

@@ -260,6 +260,9 @@ class CheckpointConfig:
     save_minutes: float | None = flag(
         None, "also save every M minutes", positive_float, metavar="M"
     )
+    full_every: int = flag(
+        1, "one save in K is full, and the others are deltas", positive_int, metavar="K"
+    )
     keep_checkpoints: int = flag(3, "how many of the newest stay", positive_int, metavar="K")
     keep_best: str | None = flag(
         None, "also keep the best by this evaluation metric, as DIR/best", metavar="METRIC"

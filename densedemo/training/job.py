@@ -147,7 +147,13 @@ def _checkpoint_manager(config: RunConfig, context: Context) -> CheckpointManage
     flags = config.checkpoints
     if not flags.checkpoint_dir:
         return None
-    policy = Policy(flags.save_steps, flags.save_minutes, flags.keep_checkpoints, flags.keep_best)
+    policy = Policy(
+        flags.save_steps,
+        flags.save_minutes,
+        flags.keep_checkpoints,
+        flags.keep_best,
+        flags.full_every,
+    )
     directory = CheckpointDirectory(context.comm, flags.checkpoint_dir)
     return CheckpointManager(context.engine, directory, policy)
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from densedemo.checkpoint.weights import save_weights
@@ -75,11 +76,13 @@ class _Loop:
             self.printer.info(f"After {step:,} steps: {format_metrics(metrics)}")
             saves = saves or (manager and manager.is_best(metrics))
         if saves:
-            self._save()
+            self._save(background=True)
 
     def _finish(self) -> None:
         """Weights are written before the last evaluation, which may yet meet bad data."""
         self._notify(lambda listener: listener.on_last_step(self.progress))
+        with self._saving_on_error():
+            self.job.info.engine.finish_saving()
         self._save()
         if (path := self.job.config.files.final_weights) and not self.signals.stop_signal:
             with watchdog.phase("writing the final weights"):
@@ -88,13 +91,18 @@ class _Loop:
             self._evaluate()
         self._save()
 
-    def _save(self) -> None:
+    def _save(self, background: bool = False) -> None:
         job, progress, position = self.job, self.progress, (self.progress.step, 0)
         if (manager := job.checkpoints) and manager.has_news(position, progress.metrics):
             best = f", the best by {manager.policy.keep_best}" * manager.is_best(progress.metrics)
             notes, ids = resume.notes_for(job.info, progress, job.start), job.info.batches.raw_ids
-            path = manager.save(job.trainer.model, job.optimizer, position, notes, ids)
-            self.printer.info(f"Saved {path}{best}")
+
+            def announce(path: Path) -> None:
+                self.printer.info(f"Saved {path}{best}")
+
+            manager.save(
+                job.trainer.model, job.optimizer, position, notes, ids, background, announce
+            )
 
     def _notify(self, event: Callable[[Listener], None]) -> None:
         with self._saving_on_error():
@@ -107,9 +115,13 @@ class _Loop:
         try:
             yield
         except SharedError as error:
-            if self.progress.losses and not isinstance(error, DivergedError):
+            is_sound = self.progress.losses and not isinstance(error, DivergedError)
+            for attempt in (
+                self.job.info.engine.finish_saving,
+                *([self._save] if is_sound else []),
+            ):
                 try:
-                    self._save()
+                    attempt()
                 except SharedError as second:
                     self.printer.warn(f"No last checkpoint: {second}")
             raise

@@ -81,6 +81,8 @@ def _refuse_contradictions(config: RunConfig) -> None:
     for name in ("save_steps", "save_minutes", "keep_best", "resume"):
         if flags[name] and not flags["checkpoint_dir"]:
             raise DenseDemoError(f"--{name} needs a folder for checkpoints. Give --checkpoint_dir.")
+    if flags["full_every"] > 1 and not flags["checkpoint_dir"]:
+        raise DenseDemoError("--full_every needs a folder for checkpoints. Give --checkpoint_dir.")
     for name in (
         "checkpoint_dir",
         "init_from",

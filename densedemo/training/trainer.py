@@ -94,6 +94,7 @@ class Trainer:
         """Takes one step, and returns the loss of the global batch."""
         batch = batches.as_tensors((x, y, sample_weights))
         self._prepare(batch, training=True)
+        self._engine.finish_saving(wait=False)
         loss = float(self._train(batch, Flags())["loss"])
         self._balance.after_step(self._tables)
         return loss
@@ -158,6 +159,7 @@ class Trainer:
         empty = comm.collectively(lambda: _empty_batch(batch, data))
         self._prepare(empty, training, sample=batch)
         while batch or comm.process_count > 1:
+            self._engine.finish_saving(wait=False)
             flags = Flags(active=bool(batch), failed=source.failure is not None)
             upcoming = (source.peek() or empty) if all(can_peek) else None
             phases.enter("other")

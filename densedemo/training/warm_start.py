@@ -78,6 +78,7 @@ def warm_start(
         print(densedemo.warm_start("yesterday", model, optimizer, data=data))
     """
     engine = current().engine
+    engine.finish_saving()
     comm, checkpoint = engine.comm, open_checkpoint(engine.comm, os.fspath(path))
     report = WarmStart(checkpoint.path)
     tables = comm.collectively(lambda: _tables_to_take(checkpoint, model, report))
@@ -113,7 +114,7 @@ def _tables_to_take(
             report.fresh[title] = "new"
         elif (width := manifest.tables[number].width) != table.width:
             report.fresh[title] = f"its width was {width}"
-        elif not state.has_room(table, manifest, number):
+        elif not state.has_room(table, checkpoint, number):
             report.fresh[title] = "it had keys that it has no row for"
         else:
             report.taken.append(title)
@@ -195,9 +196,4 @@ def _read_rows(engine: Engine, checkpoint: Checkpoint, tables: Mapping[str, Tabl
             if initializer.normal == tables[name].is_normal:
                 engine.reseed(tables[name], initializer)
             engine.clear(tables[name])
-    for number, keys, matrices in state.own_rows(engine, checkpoint, tables):
-        table = tables[(info := manifest.tables[number]).name]
-        engine.write(
-            table, keys, *(matrices if info.state == engine.state_of(table) else matrices[:1])
-        )
-        watchdog.progressed()
+    state.read_rows(engine, checkpoint, tables, with_state=True)

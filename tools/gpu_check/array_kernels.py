@@ -1,10 +1,8 @@
 """A bare core as a set of kernels: what `compiled.py` and the ops are to TensorFlow, for arrays."""
 
-import ctypes
 import math
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_float, c_int64, c_void_p
+from ctypes import c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -20,21 +18,16 @@ from densedemo.embedding.kernels.interface import (
     ShardSpec,
 )
 from densedemo.embedding.placement.replicated import reduced_floats
-from densedemo.embedding.request import AnyRequest, PackedRequest, Refusal, Request, Rows, Tensor
+from densedemo.embedding.request import AnyRequest, PackedRequest, Refusal, Request, Tensor
 from densedemo.embedding.rules import RowStep
 from densedemo.embedding.table import Table
 from tools.gpu_check import ctypes_core as c
+from tools.gpu_check.array_shard import ArrayShard, handles, result
 from tools.gpu_check.ctypes_core import Core, array_of
-
-_UNWRITTEN = 77  # what results hold beforehand, so that a gap in them shows
 
 
 def subject_of(core: Core, name: str) -> Subject:
     return Subject(ArrayKernels(core, name), core.xp.array, core.to_host)
-
-
-def _result(core: Core, dtype: Any, *shape: int) -> Tensor:
-    return core.xp.full(shape, _UNWRITTEN, dtype)
 
 
 def _outputs(core: Core, requests: Sequence[AnyRequest]) -> list[Tensor]:
@@ -42,7 +35,7 @@ def _outputs(core: Core, requests: Sequence[AnyRequest]) -> list[Tensor]:
         len(r.keys) // sum(r.bag_sizes) if r.splits is None else len(r.splits) - 1 for r in requests
     ]
     widths = [sum(table.width for table in request.tables) for request in requests]
-    return [_result(core, np.float32, *shape) for shape in zip(bags, widths, strict=True)]
+    return [result(core, np.float32, *shape) for shape in zip(bags, widths, strict=True)]
 
 
 def _features(
@@ -82,59 +75,6 @@ def _segments(
             word, first_float = word + words, first_float + vectors * widths[table]
 
 
-def handles(shards: Sequence["ArrayShard"]) -> Any:
-    return array_of(c_void_p, [shard.handle for shard in shards])
-
-
-class ArrayShard(Shard):
-    def __init__(self, core: Core, spec: ShardSpec) -> None:
-        self._core, self.spec, self.handle, self._widths = core, spec, c_void_p(), [spec.width]
-        core.run("create", c.TableSpec(*spec.integers(), spec.unit), ctypes.byref(self.handle))
-        weakref.finalize(self, core.library.dd_destroy, self.handle).atexit = False
-
-    def reset_state(self, widths: list[int], fill: float) -> None:
-        state = array_of(c_int64, widths), len(widths), c_float(fill)
-        self._core.run("reset_state", self.handle, *state)
-        self._widths = [self.spec.width, *widths]
-
-    def clear(self) -> None:
-        self._core.run("clear", self.handle)
-
-    def reseed(self, spec: ShardSpec) -> None:
-        self._core.run("reseed", self.handle, spec.seed, c_float(spec.unit))
-        self.spec = spec
-
-    def row_count(self) -> int:
-        count = c_int64()
-        self._core.run("row_count", self.handle, ctypes.byref(count))
-        return count.value
-
-    def read(self, start: int, stop: int, matrices: int) -> Rows:
-        core, count = self._core, stop - start
-        keys = _result(core, np.int64, count)
-        found = [_result(core, np.float32, count, width) for width in self._widths[:matrices]]
-        for number, values in enumerate(found):
-            core.run("read", self.handle, number, values.shape[1], start, count, keys, values)
-        return core.to_host(keys), list(map(core.to_host, found))
-
-    def write(self, keys: np.ndarray, matrices: Sequence[np.ndarray]) -> Refusal | None:
-        core, count = self._core, len(keys)
-        rows, refusals = _result(core, np.int64, count), _result(core, np.float32, len(Refusal))
-        arrays = {"keys": core.xp.array(keys), "found": core.xp.full(count, -1, np.int64)}
-        addresses = {name: core.address(a) for name, a in (arrays | {"rows": rows}).items()}
-        batch = core.batch([c.Feature(0, count, count, 1, **addresses)], 1)
-        core.run("claim", handles([self]), batch, refusals)
-        for reason in np.flatnonzero(core.to_host(refusals)):
-            return Refusal(int(reason))
-        for number, values in enumerate(matrices):
-            written = core.xp.array(values)
-            core.run("write", self.handle, number, values.shape[1], rows, count, written)
-        return None
-
-    def erase(self, keys: np.ndarray) -> None:
-        self._core.run("erase", self.handle, self._core.xp.array(keys), None, len(keys))
-
-
 class ArrayRoute(Route):
     def __init__(self, core: Core, requests: Sequence[Request], routing: Routing) -> None:
         tables, workers, self._replicated = routing.tables, routing.workers, routing.replicated
@@ -142,10 +82,10 @@ class ArrayRoute(Route):
         fields = zip(tables, routing.fields(requests), strict=True)
         specs = [c.TableSpec(table.width, workers, *own) for table, own in fields]
         self._specs = array_of(c.TableSpec, specs)
-        self._positions = [_result(core, np.int32, len(request.keys)) for request in requests]
-        self._keys = _result(core, np.int64, 2 * sum(map(len, self._positions)))
-        self.counts = _result(core, np.int64, workers, 2, len(tables))
-        self.bounds = _result(core, np.int64, len(tables), 2)
+        self._positions = [result(core, np.int32, len(request.keys)) for request in requests]
+        self._keys = result(core, np.int64, 2 * sum(map(len, self._positions)))
+        self.counts = result(core, np.int64, workers, 2, len(tables))
+        self.bounds = result(core, np.int64, len(tables), 2)
         batch = self._batch(routing.as_routed(requests), positions=self._positions)
         core.run("route", self._specs, batch, self._keys, self.counts, self.bounds)
 
@@ -161,14 +101,14 @@ class ArrayRoute(Route):
 
     def collapse(self, gradients: list[Tensor], counts: Tensor) -> Tensor:
         host = self._core.to_host(counts)
-        sums = _result(self._core, np.float32, (host[:, 1] * [t.width for t in self._tables]).sum())
+        sums = result(self._core, np.float32, (host[:, 1] * [t.width for t in self._tables]).sum())
         batch = self._batch(self._requests, positions=self._positions, vectors=gradients)
         self._core.run("collapse", self._specs, batch, c_void_p(host.ctypes.data), sums)
         return sums
 
     def densify(self, sums: Tensor, counts: Tensor) -> Tensor:
         core, widths = self._core, [table.width for table in self._tables]
-        dense = _result(core, np.float32, sum(map(reduced_floats, self._replicated)))
+        dense = result(core, np.float32, sum(map(reduced_floats, self._replicated)))
         features = list(_segments(core, counts, widths, keys=self._keys, vectors=sums))
         core.run("densify", self._specs, core.batch(features, len(widths)), dense)
         return dense
@@ -186,7 +126,7 @@ class ArrayRoute(Route):
 
 
 class ArrayKernels(Kernels):
-    packs = pools = True
+    packs = pools = is_core = True
 
     def __init__(self, core: Core, name: str) -> None:
         self.core, self.name = core, name
@@ -198,7 +138,7 @@ class ArrayKernels(Kernels):
         return ArrayRoute(self.core, requests, routing)
 
     def unpack_keys(self, packed: Tensor, bag_sizes: Sequence[int]) -> Tensor:
-        keys, sizes = _result(self.core, np.int64, packed.size), array_of(c_int64, bag_sizes)
+        keys, sizes = result(self.core, np.int64, packed.size), array_of(c_int64, bag_sizes)
         self.core.run("unpack_keys", packed, len(packed), sizes, len(bag_sizes), keys)
         return keys
 
@@ -206,8 +146,8 @@ class ArrayKernels(Kernels):
         floats = (
             self.core.to_host(asked.counts)[:, 1] * [s.spec.width for s in asked.shards]
         ).sum()
-        reply = _result(self.core, np.float32, floats)
-        rows = _result(self.core, np.int64, len(asked.keys))
+        reply = result(self.core, np.float32, floats)
+        rows = result(self.core, np.int64, len(asked.keys))
         self._run("lookup", asked, None, rows=rows, vectors=reply)
         return reply, rows
 
@@ -216,13 +156,13 @@ class ArrayKernels(Kernels):
 
     def serve_locally(self, asked: Local) -> tuple[list[Tensor], Any, Tensor]:
         outputs, rows = _outputs(self.core, asked.requests), self._rows(asked)
-        bounds = _result(self.core, np.int64, len(asked.shards), 2)
+        bounds = result(self.core, np.int64, len(asked.shards), 2)
         self._run("lookup", asked, bounds, rows=rows, vectors=outputs)
         return outputs, rows, bounds
 
     def claim(self, asked: Received | Local, found: Any) -> tuple[Any, Tensor]:
         rows = self._rows(asked)
-        refusals = _result(self.core, np.float32, len(asked.shards), len(Refusal))
+        refusals = result(self.core, np.float32, len(asked.shards), len(Refusal))
         self._run("claim", asked, refusals, found=found, rows=rows)
         return rows, refusals
 
@@ -233,7 +173,7 @@ class ArrayKernels(Kernels):
                 self.core.run("erase", shard.handle, *arrays, feature.count)
 
     def probe(self, arrays: Sequence[Tensor]) -> Tensor:
-        verdict = _result(self.core, np.float32)
+        verdict = result(self.core, np.float32)
         floats = array_of(c.Floats, [c.Floats(self.core.address(a), a.size) for a in arrays])
         self.core.run("probe", floats, len(arrays), verdict)
         return verdict
@@ -263,17 +203,17 @@ class ArrayKernels(Kernels):
 
     def bag_factors(self, request: Request) -> Tensor:
         feature = self.core.feature(0, request)
-        factors = _result(self.core, np.float32, feature.bags)
+        factors = result(self.core, np.float32, feature.bags)
         self.core.run("bag_factors", feature, factors)
         return factors
 
     def narrow(self, values: Tensor, wire: str) -> Tensor:
-        bits = _result(self.core, np.float16, len(values))
+        bits = result(self.core, np.float16, len(values))
         self.core.run("narrow", c.WIRE_TYPES.index(wire), values, len(values), bits)
         return bits
 
     def widen(self, bits: Tensor, wire: str) -> Tensor:
-        values = _result(self.core, np.float32, len(bits))
+        values = result(self.core, np.float32, len(bits))
         self.core.run("widen", c.WIRE_TYPES.index(wire), bits, len(bits), values)
         return values
 
@@ -292,13 +232,13 @@ class ArrayKernels(Kernels):
             return array_of(c.Columns, found)
 
         def backward(upstream: Tensor) -> list[Tensor]:
-            gradients = [_result(core, np.float32, *each.shape) for each in vectors]
+            gradients = [result(core, np.float32, *each.shape) for each in vectors]
             inputs = c.VectorList(columns(vectors), count, samples, width)
             core.run("pair_dots_gradient", inputs, upstream, columns(gradients))
             return gradients
 
         count = len(columns(vectors))
-        dots = _result(core, np.float32, samples, count * (count - 1) // 2)
+        dots = result(core, np.float32, samples, count * (count - 1) // 2)
         core.run("pair_dots", c.VectorList(columns(vectors), count, samples, width), dots)
         return dots, backward
 
@@ -319,9 +259,10 @@ class ArrayKernels(Kernels):
 
     def _rows(self, asked: Received | Local) -> Any:
         if isinstance(asked, Received):
-            return _result(self.core, np.int64, len(asked.keys))
-        return [_result(self.core, np.int64, len(request.keys)) for request in asked.requests]
+            return result(self.core, np.int64, len(asked.keys))
+        return [result(self.core, np.int64, len(request.keys)) for request in asked.requests]
 
-    def _run(self, name: str, asked: Received | Local, result: Tensor, **arrays: Any) -> None:
-        batch = self.core.batch(self.describe(asked, asked.shards, **arrays), len(asked.shards))
-        self.core.run(name, handles(asked.shards), batch, result)
+    def _run(self, name: str, asked: Received | Local, found_out: Tensor, **arrays: Any) -> None:
+        features = self.describe(asked, asked.shards, **arrays)
+        batch = self.core.batch(features, len(asked.shards), int(asked.training))
+        self.core.run(name, handles(asked.shards), batch, found_out)

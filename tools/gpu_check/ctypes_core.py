@@ -34,7 +34,8 @@ class Call(Structure):
 class TableSpec(Structure):
     _fields_ = (
         *_fields(c_int64, "width workers placement first_owner owners lowest_key highest_key"),
-        *_fields(c_int64, "vector_bytes worker first_key fixed_rows max_rows seed normal"),
+        *_fields(c_int64, "vector_bytes worker first_key fixed_rows max_rows seed"),
+        *_fields(c_int64, "storage admit_after expire_after by_count most_alive clock normal"),
         ("unit", c_float),
     )
 
@@ -50,7 +51,7 @@ class Feature(Structure):
 class Batch(Structure):
     _fields_ = (
         ("features", ctypes.POINTER(Feature)),
-        *_fields(c_int64, "feature_count table_count"),
+        *_fields(c_int64, "feature_count table_count purpose"),
     )
 
 
@@ -148,8 +149,8 @@ class Core:
             first_key, first_column = first_key + bags * size, first_column + width
         return features
 
-    def batch(self, features: Sequence[Feature], tables: int) -> Batch:
-        return Batch(array_of(Feature, features), len(features), tables)
+    def batch(self, features: Sequence[Feature], tables: int, purpose: int = 0) -> Batch:
+        return Batch(array_of(Feature, features), len(features), tables, purpose)
 
     def to_host(self, array: Tensor) -> np.ndarray:
         self.synchronize()

@@ -85,13 +85,16 @@ def abandon(unfinished: Path) -> None:
     shutil.rmtree(unfinished, ignore_errors=True)
 
 
+def path_for(folder: Path, step: int) -> Path:
+    """A step that is saved again gets a new name, so that there is never a moment without it."""
+    same_step = _saves_of(folder, step)
+    return folder / (f"step-{step:09d}" + (f".{order(same_step[0])[1] + 1}" if same_step else ""))
+
+
 def commit(unfinished: Path, manifest: Manifest) -> Path:
     """Writes the manifest, once all other files are synced. One rename publishes the checkpoint."""
     folder = unfinished.parent
-    # A step that is saved again gets a new name, so that there is never a moment without it.
-    same_step = _saves_of(folder, manifest.step)
-    again = f".{order(same_step[0])[1] + 1}" if same_step else ""
-    final = folder / f"step-{manifest.step:09d}{again}"
+    same_step, final = _saves_of(folder, manifest.step), path_for(folder, manifest.step)
     with writing(final):
         (unfinished / MANIFEST).write_bytes(manifest.encode())
         sync(unfinished / MANIFEST)
@@ -147,7 +150,7 @@ def best_in(folder: Path, metric: str) -> tuple[Path | None, float | None]:
 
 
 def prune(folder: Path, keep: int | None, keep_best: str | None) -> None:
-    """Leaves the newest `keep`, and the one that the link `best` names."""
+    """Leaves the newest `keep`, the one that the link `best` names, and the parents of those."""
     link, best = folder / BEST, best_in(folder, keep_best)[0] if keep_best else None
     if not best and link.is_symlink() and _NAME.fullmatch(os.readlink(link)):
         step = step_of(Path(os.readlink(link)))  # which may have been saved again, under a new name
@@ -156,10 +159,18 @@ def prune(folder: Path, keep: int | None, keep_best: str | None) -> None:
         with suppress(OSError):  # some file systems have no links
             (fresh := _hidden_name(folder)).symlink_to(best.name)
             fresh.replace(link)
-    with writing(folder):
-        for path in checkpoints_in(folder)[keep:] if keep else []:
-            if path != best:
+    found = checkpoints_in(folder)
+    kept = {best, *found[:keep]}
+    for path in found if keep else []:  # a parent is older than its delta
+        if path not in kept:
+            with writing(folder):
                 _remove(path)
+            continue
+        try:
+            if parent := read_manifest(path).parent:
+                kept.add(folder / parent.name)
+        except DenseDemoError:  # it may need any of the older ones
+            return
 
 
 def _saves_of(folder: Path, step: int) -> list[Path]:

@@ -19,7 +19,7 @@ ARRAYS = "arrays.bin"
 ARRAY_TYPES = r"\A(bool|float(16|32|64)|u?int(8|16|32|64))\Z"
 _HEAD = re.compile(rb'\{"crc32": "([0-9a-f]{8})", ("version": ([0-9]{1,9}),)')
 _MAX_MANIFEST_BYTES = _MAX_PIECE_BYTES = 1 << 28
-_IN_VERSION_1 = {"placement": "rows", "owners": None, "planned": False, "initializer": "uniform"}
+MARKED_KEY_BYTES = 16
 
 Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
@@ -30,6 +30,20 @@ class DamagedError(DenseDemoError):
     def __init__(self, path: Path, what: str) -> None:
         super().__init__(f"{path} {what}. Copy the checkpoint again, or use an older one.")
         self.fact = f"{path} {what}"  # the message without its advice
+
+
+@dataclass(frozen=True)
+class Lifetimes:
+    """Of a table whose keys come and go. Its pieces have marks."""
+
+    admit_after: Size
+    expire_after: Size | None
+    capacity: Size | None
+    evict: Literal["lru", "lfu"]
+    tally: dict[str, Size]
+    waiting: Size  # the keys that have no row yet
+    # In a delta, each cut since the parent: its step, and the halves of the lowest rank that stayed.
+    cuts: list[Annotated[list[Size], msgspec.Meta(min_length=3, max_length=3)]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,10 @@ class TableInfo:
     owners: list[Size] | None = None  # the first and last part with its rows; None for all
     planned: bool = False  # whether the planner chose the placement
     initializer: Literal["uniform", "normal"] = "uniform"
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"  # in memory; files have float32
+    clock: Annotated[int, msgspec.Meta(ge=0, lt=2**31 - 1)] = 0  # the steps that have trained it
+    lifetimes: Lifetimes | None = None
+    total_rows: Size | None = None  # in a delta: with those that its parents hold
 
     @property
     def widths(self) -> list[int]:
@@ -51,18 +69,27 @@ class TableInfo:
 
     @property
     def row_bytes(self) -> int:
-        return 8 + 4 * sum(self.widths)
+        return (MARKED_KEY_BYTES if self.lifetimes else 8) + 4 * sum(self.widths)
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Some rows of one table: their keys, then each matrix."""
+    """Some rows of one table: their keys, each matrix, and their marks if the table has those."""
 
     table: Size
     rows: Size
     smallest_key: int
     largest_key: int
     crc32: int
+    waiting: bool = False  # keys that have no rows yet, and so no matrices
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The checkpoint, in the same folder, that a delta changes."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"\Astep-[0-9]+(\.[0-9]+)?\Z")]
+    crc32: int  # of its manifest
 
 
 @dataclass(frozen=True)
@@ -87,21 +114,35 @@ class Manifest:
     arrays: list[ArrayInfo]
     notes: dict[str, Any]
     version: int = VERSION
+    parent: Parent | None = None
+    crc32: int = 0  # of the file that it was read from
 
     def pieces_of(self, table: int) -> list[Piece]:
-        return [piece for part in self.parts for piece in part if piece.table == table]
+        return [
+            piece
+            for part in self.parts
+            for piece in part
+            if piece.table == table and not piece.waiting
+        ]
 
     def row_count(self, table: int) -> int:
-        return sum(piece.rows for piece in self.pieces_of(table))
+        total = self.tables[table].total_rows
+        return sum(piece.rows for piece in self.pieces_of(table)) if total is None else total
+
+    def bytes_of(self, piece: Piece) -> int:
+        return piece.rows * (
+            MARKED_KEY_BYTES if piece.waiting else self.tables[piece.table].row_bytes
+        )
 
     def file_sizes(self) -> dict[str, int]:
         sizes = {ARRAYS: sum(array.bytes for array in self.arrays)}
         for rank, part in enumerate(self.parts):
-            sizes[part_name(rank)] = sum(p.rows * self.tables[p.table].row_bytes for p in part)
+            sizes[part_name(rank)] = sum(map(self.bytes_of, part))
         return sizes
 
     def encode(self) -> bytes:
-        return with_checksum({"version": VERSION} | asdict(replace(self, version=VERSION)))
+        fields = {"version": VERSION} | asdict(replace(self, version=VERSION))
+        return with_checksum({name: value for name, value in fields.items() if name != "crc32"})
 
 
 def part_name(rank: int) -> str:
@@ -157,18 +198,19 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _parse(text: bytes) -> Manifest:
     fields = json.loads(text)  # msgspec's decoder refuses the lone surrogates that names may have
-    manifest = msgspec.convert(fields, Manifest)
-    if manifest.version < 2:
-        fields["tables"] = [_IN_VERSION_1 | table for table in fields["tables"]]
-        manifest = msgspec.convert(fields, Manifest)
+    manifest = msgspec.convert(fields | {"crc32": int(fields["crc32"], 16)}, Manifest)
     for name in ("tables", "parts", "arrays"):  # in a dataclass, msgspec ignores unknown fields
-        if msgspec.to_builtins(getattr(manifest, name)) != fields[name]:
+        if not _is_within(fields[name], msgspec.to_builtins(getattr(manifest, name))):
             raise ValueError(f"its {name} have unknown fields")
     pieces = [piece for part in manifest.parts for piece in part]
-    if any(max(p.rows, 1) * manifest.tables[p.table].row_bytes > _MAX_PIECE_BYTES for p in pieces):
+    if any(manifest.bytes_of(piece) > _MAX_PIECE_BYTES for piece in pieces):
         raise ValueError("a piece is too large")
+    if any(piece.waiting and not manifest.tables[piece.table].lifetimes for piece in pieces):
+        raise ValueError("keys wait for a table that admits all")
     for number, table in enumerate(manifest.tables):
         stored = manifest.row_count(number)
+        if (table.total_rows is None) != (manifest.parent is None):
+            raise ValueError(f"table {table.name!r} has total_rows only in a delta")
         if table.row_bytes > _MAX_PIECE_BYTES or table.rows not in (None, stored):
             raise ValueError(f"the size of table {table.name!r} is not that of its pieces")
         first, last = table.owners or (0, len(manifest.parts) - 1)
@@ -177,6 +219,15 @@ def _parse(text: bytes) -> Manifest:
         is_possible = last < len(manifest.parts) and last + 1 - first in counts.get(
             table.placement, [1]
         )
-        if not is_possible or owned != manifest.pieces_of(number):
+        if not is_possible or len(owned) != sum(piece.table == number for piece in pieces):
             raise ValueError(f"table {table.name!r} is not where its placement says")
     return manifest
+
+
+def _is_within(given: Any, known: Any) -> bool:
+    """Whether all that was given is known. Version 1 leaves the later fields out."""
+    if isinstance(given, dict):
+        return all(
+            name in known and _is_within(value, known[name]) for name, value in given.items()
+        )
+    return all(map(_is_within, given, known)) if isinstance(given, list) else True

@@ -2,14 +2,16 @@
 
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from densedemo.checkpoint.format import deltas
 from densedemo.checkpoint.format.manifest import (
     ARRAY_TYPES,
     ARRAYS,
@@ -27,17 +29,28 @@ from densedemo.files import sync, writing
 TableRows = tuple[int, np.ndarray, list[np.ndarray]]  # a table's number, keys, and matrices
 
 
-def write_part(
-    folder: Path, rank: int, names: Sequence[str], rows: Iterable[TableRows]
-) -> list[Piece]:
-    pieces = []
-    with _durable_file(folder / part_name(rank)) as file:
-        for table, keys, matrices in rows:
+class StoredRows(NamedTuple):
+    table: int
+    keys: np.ndarray
+    matrices: list[np.ndarray]  # none for keys that wait for admission
+    marks: np.ndarray | None = None  # uint32 [keys, 2]
+
+
+def write_parts(
+    folder: Path, ranks: Sequence[int], names: Sequence[str], rows: Iterable[tuple[int, StoredRows]]
+) -> list[list[Piece]]:
+    """Each of `rows` comes with its place in `ranks`, in any order."""
+    pieces: list[list[Piece]] = [[] for _ in ranks]
+    with ExitStack() as stack:
+        files = [stack.enter_context(_durable_file(folder / part_name(rank))) for rank in ranks]
+        for place, (table, keys, matrices, marks) in rows:
             crc = 0
-            for array in (keys, *matrices):
-                file.write(data := _finite_bytes(array, f"table {names[table]!r}"))
+            for array in (keys, *matrices, *([] if marks is None else [marks])):
+                files[place].write(data := _finite_bytes(array, f"table {names[table]!r}"))
                 crc = zlib.crc32(data, crc)
-            pieces.append(Piece(table, len(keys), int(keys.min()), int(keys.max()), crc))
+            pieces[place].append(
+                Piece(table, len(keys), int(keys.min()), int(keys.max()), crc, not matrices)
+            )
     return pieces
 
 
@@ -69,16 +82,55 @@ def _finite_bytes(array: np.ndarray, name: str) -> memoryview:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).ravel().view(np.uint8).data
 
 
+def _layout(manifest: Manifest) -> object:
+    """What all links of a chain have in common."""
+    return len(manifest.parts), [(t.name, t.widths, bool(t.lifetimes)) for t in manifest.tables]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint whose manifest is sound. Each piece is checked as it is read."""
 
     path: Path
     manifest: Manifest
+    parents: tuple["Checkpoint", ...] = ()  # of a delta, back to a full checkpoint
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        return cls(path, read_manifest(path))
+        links = [(path, read_manifest(path))]
+        while parent := links[-1][1].parent:
+            place = path.resolve().with_name(parent.name)
+            if not place.is_dir():
+                raise DamagedError(
+                    path,
+                    f"is a delta, and needs {parent.name} beside it",
+                )
+            manifest = read_manifest(place)
+            if (
+                manifest.crc32 != parent.crc32
+                or _layout(manifest) != _layout(links[0][1])
+                or place in dict(links)
+            ):
+                raise DamagedError(
+                    path, f"is a delta of another {parent.name} than the one beside it"
+                )
+            links.append((place, manifest))
+        opened: tuple[Checkpoint, ...] = ()
+        for link in reversed(links):
+            opened = (cls(*link, opened), *opened)
+        return opened[0]
+
+    @property
+    def chain(self) -> tuple["Checkpoint", ...]:
+        return (self, *self.parents)
+
+    @property
+    def version(self) -> str:
+        """Names its contents, which folding does not change."""
+        return (
+            self.manifest.notes.get("folded_from")
+            or f"step {self.manifest.step} ({self.manifest.crc32:08x})"
+        )
 
     def arrays(self, prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
         """Those whose names start with `prefix`, which is cut off."""
@@ -93,27 +145,78 @@ class Checkpoint:
     def rows(
         self, parts: Iterable[int] | None = None, only: Container[int] | None = None
     ) -> Iterator[TableRows]:
-        """The pieces in these workers' files (default: all), of all tables or only some."""
+        """The same as `pieces`, without marks and waiting keys."""
+        return (piece[:3] for piece in self.pieces(parts, only) if piece.matrices)
+
+    def pieces(
+        self, parts: Iterable[int] | None = None, only: Container[int] | None = None
+    ) -> Iterator[StoredRows]:
+        """Of these workers and tables (default: all). A delta gives what a full save would."""
         for rank in range(len(self.manifest.parts)) if parts is None else parts:
-            offset = 0
-            for piece in self.manifest.parts[rank]:
-                table, count = self.manifest.tables[piece.table], piece.rows
-                if only is None or piece.table in only:
-                    data = self._read(part_name(rank), offset, count * table.row_bytes, piece.crc32)
-                    floats = np.frombuffer(data, "<f4", offset=8 * count)
-                    flat = np.split(floats, np.cumsum(table.widths[:-1], dtype=np.int64) * count)
-                    matrices = [
-                        m.reshape(count, w) for m, w in zip(flat, table.widths, strict=True)
-                    ]
-                    yield piece.table, np.frombuffer(data, "<i8", count), matrices
-                offset += count * table.row_bytes
+            newer: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(0, np.int64))
+            for age, link in enumerate(self.chain):
+                added = defaultdict(list)
+                for piece in link._own_pieces(rank, only):
+                    if link.parents and piece.matrices:
+                        added[piece.table].append(piece.keys.copy())
+                    if not age:
+                        yield piece
+                    elif piece.matrices and len(
+                        (left := self._left_of(piece, age, newer[piece.table])).keys
+                    ):
+                        yield left
+                newer |= {
+                    table: np.sort(np.concatenate([newer[table], *keys]))
+                    for table, keys in added.items()
+                }
+
+    def key_range(self, table: int) -> list[int]:
+        """Bounds on its keys; empty without any."""
+        pieces = [piece for link in self.chain for piece in link.manifest.pieces_of(table)]
+        return (
+            [min(p.smallest_key for p in pieces), max(p.largest_key for p in pieces)]
+            if pieces
+            else []
+        )
 
     def verify(self, index: int = 0, count: int = 1) -> None:
         """Reads one of `count` equal shares of the files."""
         for _ in self.arrays() if index == 0 else ():
             pass
-        for _ in self.rows(range(index, len(self.manifest.parts), count)):
-            pass
+        for link in self.chain:
+            for rank in range(index, len(self.manifest.parts), count):
+                for _ in link._own_pieces(rank, None):
+                    pass
+
+    def _left_of(self, piece: StoredRows, age: int, replaced: np.ndarray) -> StoredRows:
+        number, keys, matrices, marks = piece
+        left = ~deltas.are_among(keys, replaced)
+        if marks is not None:
+            later = [link.manifest.tables[number].lifetimes for link in self.chain[age - 1 :: -1]]
+            cuts = [cut for each in later if each for cut in each.cuts]
+            alive, marks = deltas.replay(self.manifest.tables[number], cuts, keys, marks)
+            marks = marks[left := left & alive]
+        return StoredRows(number, keys[left], [matrix[left] for matrix in matrices], marks)
+
+    def _own_pieces(self, rank: int, only: Container[int] | None) -> Iterator[StoredRows]:
+        offset = 0
+        for piece in self.manifest.parts[rank]:
+            table, count, size = (
+                self.manifest.tables[piece.table],
+                piece.rows,
+                self.manifest.bytes_of(piece),
+            )
+            if only is None or piece.table in only:
+                data = self._read(part_name(rank), offset, size, piece.crc32)
+                widths, floats = (
+                    [] if piece.waiting else table.widths,
+                    np.frombuffer(data, "<f4", offset=8 * count),
+                )
+                *flat, rest = np.split(floats, np.cumsum(widths, dtype=np.int64) * count)
+                matrices = [m.reshape(count, w) for m, w in zip(flat, widths, strict=True)]
+                marks = rest.view("<u4").reshape(count, 2) if table.lifetimes else None
+                yield StoredRows(piece.table, np.frombuffer(data, "<i8", count), matrices, marks)
+            offset += size
 
     def _read(self, name: str, offset: int, length: int, crc32: int) -> bytes:
         try:

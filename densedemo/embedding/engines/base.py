@@ -1,9 +1,9 @@
 """What the layer, the optimizer and checkpoints ask of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple
-from typing import Any, Generic
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+from typing import Any, Generic, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -21,6 +21,7 @@ from densedemo.embedding.request import (
     Request,
     RowGradients,
     Rows,
+    SavedRows,
 )
 from densedemo.embedding.rules import Rule
 from densedemo.embedding.table import INITIALIZERS, Initializer, Table
@@ -39,6 +40,42 @@ def rows_per_piece(table: Table) -> int:
     return max(1, _PIECE_FLOATS // (table.width + 1))
 
 
+@dataclass(frozen=True)
+class TableHistory:
+    """What has happened to a table, on all workers."""
+
+    clock: int = 0  # the steps that have trained it
+    tally: dict[str, int] = field(
+        default_factory=dict
+    )  # if its keys come and go: see `lifetimes.TALLIES`
+    rows: int = 0
+    waiting: int = 0  # keys
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """How a table stood at a save, which tells the rows that have changed since."""
+
+    clock: int
+    rows: list[int]  # in each of this process's shards
+    cuts: int
+    edits: int
+
+
+# A worker of this process and a table, by their numbers; and rows.
+Saved = Generator[tuple[int, int, SavedRows], None, None]
+
+
+class PendingSave(Protocol):
+    """A checkpoint that is being written while training goes on."""
+
+    def advance(self, wait: bool) -> None:
+        """A collective that moves it on, with `wait` until it is complete. It raises if the write failed."""
+
+    def await_rows(self) -> None:
+        """Returns once this process's rows are written."""
+
+
 class Engine(ABC, Generic[LookupT, GradientsT]):
     """Stores tables and moves their rows. Lookups and their gradients run inside `Communicator.run`."""
 
@@ -47,6 +84,8 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     description: str  # for the user
     pools = False  # whether owners pool bags
     dense_kernels: Kernels | None = None  # those that run where the dense layers do
+    freezes = False  # whether it can tell changed rows, and keep rows for saving while steps go on
+    pending_save: PendingSave | None = None
 
     def __init__(self, comm: Communicator, seed: int) -> None:
         self.comm, self.seed = comm, seed
@@ -87,7 +126,10 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         by_owner = np.zeros(self.comm.size)
         for table in tables:
             state = sum(rule.for_table(table).state_widths(table.width) if rule else [])
-            size, placement = 4 * (table.rows or 0) * (table.width + state), self.placements[table]
+            size, placement = (
+                (table.rows or 0) * (table.value_bytes + 4 * state),
+                self.placements[table],
+            )
             if placement.is_replicated:
                 copied += size
             elif len(placement.owners) == placement.workers:
@@ -158,6 +200,9 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         `rules` has each table's rule and rate, and `step` counts from 1.
         """
 
+    def cut_if_due(self, tables: Sequence[Table]) -> None:
+        """A collective, after all of this process's workers have updated these tables."""
+
     @abstractmethod
     def discard(self, arrived: Sequence[GradientsT]) -> None:
         """In place of `update`, for a step that failed: removes the rows that it created."""
@@ -206,6 +251,40 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     @abstractmethod
     def clear(self, table: Table) -> None:
         """Returns the table and its optimizer state to how they were before any training."""
+
+    def finish_saving(self, wait: bool = True) -> None:
+        """A collective, for the checkpoint that is being written in the background, if any."""
+        if self.pending_save:
+            self.pending_save.advance(wait)
+
+    def histories(self, tables: Sequence[Table]) -> list[TableHistory]:
+        """A collective."""
+        return [TableHistory(rows=sum(rows)) for rows in self.rows_by_owner(tables).values()]
+
+    def take_up(self, table: Table, history: TableHistory) -> None:
+        """Gives a table that was just cleared the clock and the tally of a saved one."""
+
+    def baseline(self, table: Table) -> Baseline:
+        """If it `freezes`. From now on the table notes which rows change."""
+        raise NotImplementedError
+
+    def cuts_since(self, table: Table, baseline: Baseline) -> list[list[int]] | None:
+        """The step and the rank of each. None if the table has also changed in a way that no delta holds."""
+        return None
+
+    def rows_to_save(
+        self, tables: Sequence[Table], state: bool, since: Sequence[Baseline] | None = None
+    ) -> Saved:
+        """This process's rows, or those that have changed. If it `freezes`, as they are at this call."""
+        for index in range(len(self.local_owners)):
+            for number, table in enumerate(tables):
+                for rows in self.read(table, index, state) if self.saves(table, index) else ():
+                    yield index, number, SavedRows(*rows)
+
+    def write_saved(self, table: Table, rows: SavedRows) -> None:
+        """Takes what the table has a place for."""
+        if rows.matrices:
+            self.write(table, rows.keys, *rows.matrices)
 
     def read_own(self, table: Table, state: bool = False) -> Rows:
         """All rows that this process holds, in no particular order."""

@@ -158,6 +158,11 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
                 f"{who} places every table by rows, and {table.name!r} asks for {table.placement}. "
                 "Use a run_sok_* runner on its own engine."
             )
+        if option := table.needs_a_core:
+            raise DenseDemoError(
+                f"{who} does not have the option {option} of table {table.name!r}. Use a run_sok_* runner "
+                "on its own engine."
+            )
         if not table.rows:
             raise DenseDemoError(
                 f"{who} needs fixed tables, but table {table.name!r} grows. Give it `rows`, or "

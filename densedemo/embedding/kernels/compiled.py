@@ -1,7 +1,7 @@
 """The native and the CUDA kernels, through the TensorFlow ops of `csrc/ops`."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,15 +10,17 @@ import tensorflow as tf
 
 from densedemo.embedding import checks
 from densedemo.embedding.kernels.interface import (
+    CoreShard,
     Kernels,
     Local,
+    Purpose,
     Received,
     Route,
     Routing,
     Shard,
     ShardSpec,
 )
-from densedemo.embedding.request import AnyRequest, Refusal, Request, Rows, tables_in
+from densedemo.embedding.request import AnyRequest, Refusal, Request, tables_in
 from densedemo.embedding.rules import RowStep
 from densedemo.embedding.table import Table
 
@@ -75,15 +77,15 @@ class _Groups:
         return {"shard_group": self._groups[key], "shard_order": self._orders[worker]}
 
 
-class CompiledShard(Shard):
+class CompiledShard(CoreShard):
     def __init__(self, ops: Ops, groups: _Groups, spec: ShardSpec) -> None:
-        self._ops, self._groups, self.spec, self._widths = ops, groups, spec, [spec.width]
+        self._ops, self._groups, self.spec, self.widths = ops, groups, spec, [spec.width]
         with tf.device(spec.device):
             self.handle = ops.create(np.array(spec.integers(), np.int64), spec.unit)
 
     def reset_state(self, widths: list[int], fill: float) -> None:
         self._ops.reset_state(self.handle, np.array(widths, np.int64), fill)
-        self._widths = [self.spec.width, *widths]
+        self.widths = [self.spec.width, *widths]
 
     def clear(self) -> None:
         self._ops.clear(self.handle)
@@ -95,22 +97,52 @@ class CompiledShard(Shard):
     def row_count(self) -> int:
         return int(self._ops.row_count(self.handle))
 
-    def read(self, start: int, stop: int, matrices: int) -> Rows:
-        parts = [[i, self._widths[i], start, stop - start] for i in range(matrices)]
-        found = [self._ops.read(self.handle, np.array(part, np.int64)) for part in parts]
-        return found[0].keys.numpy(), [each.values.numpy() for each in found]
+    def call(self, function: str, words: Any) -> tf.Tensor:
+        words, shards = tf.cast(words, tf.int64), self._groups.of([self])
+        with tf.device(self.spec.device):
+            result = getattr(self._ops, function)(
+                host_words=words, widths=[self.spec.width], **shards
+            )
+        result.set_shape([self.RESULTS[function]])
+        return result
 
-    def write(self, keys: np.ndarray, matrices: Sequence[np.ndarray]) -> Refusal | None:
-        unknown = np.full(len(keys), -1, np.int64)
-        layout = {"parts": [1], "table_of": [0], "bag_sizes": [1], "widths": [self.spec.width]}
-        (rows,), refusals = self._ops.local_claim(
-            keys=[keys], found=[unknown], **layout, **self._groups.of([self])
+    def _read(
+        self, matrix: int, width: int, start: int, count: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        keys, values = self._ops.read(
+            self.handle, np.array([matrix, width, start, count], np.int64)
         )
+        return keys.numpy(), values.numpy()
+
+    def _write(
+        self, keys: np.ndarray, matrices: Mapping[int, np.ndarray], purpose: Purpose
+    ) -> Refusal | None:
+        layout = {"parts": [1], "table_of": [0], "bag_sizes": [1], "widths": [self.spec.width]}
+        asked = {
+            "keys": [keys],
+            "found": [np.full(len(keys), -1, np.int64)],
+            **layout,
+            **self._groups.of([self]),
+        }
+        (rows,), refusals = self._ops.local_claim(purpose=purpose.value, **asked)
         for reason in np.flatnonzero(refusals):
+            if self.spec.admit_after:
+                self._ops.local_discard(**asked)
             return Refusal(int(reason))
-        for number, values in enumerate(matrices):
+        for number, values in matrices.items():
             self._ops.write(self.handle, number, rows, values)
         return None
+
+    def freeze(self, wanted: np.ndarray, piece_rows: int = 0, budget: int = 0) -> None:
+        self._ops.snapshot(self.handle, wanted, np.array([piece_rows, budget], np.int64))
+
+    def _take(
+        self, only_copies: bool, piece_rows: int
+    ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+        sizes = np.array([only_copies, piece_rows, sum(self.widths)], np.int64)
+        count, *arrays = self._ops.take(self.handle, sizes)
+        rows, keys, values = (np.asarray(memoryview(each)) for each in arrays)  # not copied
+        return int(count), rows, keys, values
 
     def erase(self, keys: tf.Tensor) -> None:
         self._ops.erase(self.handle, keys)
@@ -169,7 +201,7 @@ class CompiledRoute(Route):
 
 
 class CompiledKernels(Kernels):
-    packs = pools = True
+    packs = pools = is_core = True
 
     def __init__(self, module: Any, core: str) -> None:
         self.name, self._ops = core, Ops(module, core)
@@ -185,14 +217,14 @@ class CompiledKernels(Kernels):
         return CompiledRoute(self._ops, requests, routing)
 
     def serve(self, asked: Received) -> tuple[tf.Tensor, Any]:
-        return self._ops.serve(**self._describe(asked))
+        return self._ops.serve(purpose=int(asked.training), **self._describe(asked))
 
     def suits_local(self, tables: list[Table]) -> bool:
         return self.name != "native" or max(t.width for t in tables) >= _NARROWEST_LOCAL_ROW
 
     def serve_locally(self, asked: Local) -> tuple[list[tf.Tensor], Any, tf.Tensor]:
         inputs = self._describe(asked) | _bags(asked.requests)
-        vectors, rows, bounds = self._ops.local_lookup(**inputs)
+        vectors, rows, bounds = self._ops.local_lookup(purpose=int(asked.training), **inputs)
         return vectors, rows, bounds
 
     def claim(self, asked: Received | Local, found: Any) -> tuple[Any, tf.Tensor]:
@@ -231,6 +263,7 @@ class CompiledKernels(Kernels):
             rules=[step.rule.name for step in steps],
             rule_of=[steps.index(step_of(shard)) for shard in shards],
             settings=tf.stack([field for step in steps for field in step.settings(scale)]),
+            keys=[request.keys for request in requests],
             rows=[each for _, rows, _ in local for each in rows],
             gradients=[each for _, _, gradients in local for each in gradients],
             members=[

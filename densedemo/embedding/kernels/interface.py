@@ -13,19 +13,23 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from enum import IntEnum
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.placement.registry import kernel_fields
-from densedemo.embedding.request import AnyRequest, Refusal, Request, Rows, Tensor
+from densedemo.embedding.request import AnyRequest, Marks, Refusal, Request, Rows, Tensor
 from densedemo.embedding.rules import RowStep
-from densedemo.embedding.table import Table
+from densedemo.embedding.table import DTYPES, Table
 from densedemo.hashing import initial_unit, signed
 
 # Where keys lie in their shards, in a form that only the kernels that found them read.
 RowNumbers: TypeAlias = Any
+DIGIT_BITS = 12  # of the ranks by which a cut orders keys
+DIGITS = 1 << DIGIT_BITS
+_MARKS, _WAITING_MARKS = -1, -2  # the numbers of those matrices
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ class ShardSpec:
     normal: bool
     unit: float  # the step between possible initial values
     device: str
+    dtype: str = "float32"
+    admit_after: int = 0  # from 1, if keys come and go
+    expire_after: int = 0
+    by_count: bool = False  # whether cuts go by a key's count, and not by its last step
 
     @classmethod
     def of(
@@ -52,15 +60,36 @@ class ShardSpec:
         most = min(table.max_rows_per_worker or 2**31, 2**31 - 1)
         keys, unit = table.valid_keys, initial_unit(table.init_scale, table.is_normal)
         rows = keys, grows, own, most
+        start = signed(seed), table.is_normal, unit
+        steps = table.admit_after or int(table.has_lifetimes), table.expire_after or 0
         return cls(
-            table.width, owner, placement, *rows, signed(seed), table.is_normal, unit, device
+            table.width,
+            owner,
+            placement,
+            *rows,
+            *start,
+            device,
+            table.dtype,
+            *steps,
+            table.evict == "lfu",
         )
 
     def integers(self) -> list[int]:
         """The integer fields of `TableSpec` in csrc/common/core.h."""
         place = self.placement.workers, *kernel_fields(self.placement)
         shard = self.fixed_rows.start, -1 if self.grows else len(self.fixed_rows), self.max_rows
-        return [self.width, *place, *self.valid_keys, 0, self.owner, *shard, self.seed, self.normal]
+        life = DTYPES.index(self.dtype), self.admit_after, self.expire_after, self.by_count, 0, 0
+        return [
+            self.width,
+            *place,
+            *self.valid_keys,
+            0,
+            self.owner,
+            *shard,
+            self.seed,
+            *life,
+            self.normal,
+        ]
 
 
 @dataclass(frozen=True)
@@ -147,6 +176,73 @@ class Shard(ABC):
         """Removes rows of a growing table. Others take their numbers, so call it between steps."""
 
 
+class Purpose(IntEnum):
+    """What keys are looked up or claimed for, as in csrc/common/core.h."""
+
+    READING = 0
+    TRAINING = 1
+    LOADING = 2
+    LOADING_WAITING = 3
+
+
+class CoreShard(Shard):
+    """A shard of the native or CUDA kernels, whose keys may come and go and whose rows can be frozen.
+
+    It stores absent keys until a cut, and the methods of `Shard` count those too.
+    """
+
+    widths: list[int]  # of its matrices
+    # The words that each of `call`'s functions gives.
+    RESULTS: ClassVar = {"clock": 1, "tally": 6, "histogram": DIGITS + 2, "cut": 0}
+
+    @abstractmethod
+    def call(self, function: str, words: Tensor) -> Tensor:
+        """One of the `ShardCall`s that csrc/common/core.h describes. It may be traced."""
+
+    @abstractmethod
+    def _read(
+        self, matrix: int, width: int, start: int, count: int
+    ) -> tuple[np.ndarray, np.ndarray]: ...
+
+    @abstractmethod
+    def _write(
+        self, keys: np.ndarray, matrices: Mapping[int, np.ndarray], purpose: Purpose
+    ) -> Refusal | None: ...
+
+    @abstractmethod
+    def freeze(self, wanted: np.ndarray, piece_rows: int = 0, budget: int = 0) -> None:
+        """Keeps the wanted rows as they are, until `take` has given them. An empty mask ends that."""
+
+    @abstractmethod
+    def _take(
+        self, only_copies: bool, piece_rows: int
+    ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]: ...
+
+    def read(self, start: int, stop: int, matrices: int) -> Rows:
+        found = [self._read(i, self.widths[i], start, stop - start) for i in range(matrices)]
+        return found[0][0], [values for _, values in found]
+
+    def read_marks(self, start: int, stop: int, waiting: bool = False) -> tuple[np.ndarray, Marks]:
+        keys, words = self._read(_WAITING_MARKS if waiting else _MARKS, 2, start, stop - start)
+        return keys, words.view(np.uint32)
+
+    def write(
+        self, keys: np.ndarray, matrices: Sequence[np.ndarray], marks: Marks | None = None
+    ) -> Refusal | None:
+        """Where keys come and go they need marks. With no matrices, they are keys that wait."""
+        numbered = dict(enumerate(matrices))
+        if marks is not None:
+            numbered[_MARKS if matrices else _WAITING_MARKS] = marks.view(np.float32)
+        waits = marks is not None and not matrices
+        return self._write(keys, numbered, Purpose.LOADING_WAITING if waits else Purpose.LOADING)
+
+    def take(self, only_copies: bool, piece_rows: int) -> tuple[np.ndarray, Rows]:
+        """Some frozen rows, and their numbers: first those that steps have had to copy."""
+        count, rows, keys, values = self._take(only_copies, piece_rows)
+        flat = np.split(values, piece_rows * np.cumsum(self.widths[:-1], dtype=np.int64))
+        return rows[:count], (keys[:count], [each.reshape(piece_rows, -1)[:count] for each in flat])
+
+
 class Route(ABC):
     """The asking worker's side of one lookup."""
 
@@ -195,6 +291,9 @@ class Received:
     keys: Tensor
     counts: Tensor
     left_out: frozenset[int] = frozenset()  # the places of the shards that `update` passes over
+    training: bool = (
+        False  # whether they are for the next step, which some keys may not live to see
+    )
 
 
 @dataclass(frozen=True)
@@ -204,12 +303,14 @@ class Local:
     shards: Sequence[Any]
     tables: list[Table]
     requests: Sequence[Any]
+    training: bool = False
 
 
 class Kernels(ABC):
     name: str
     packs = False  # whether a request may be a `PackedRequest`
     pools = False  # whether it knows the segments in which owners pool
+    is_core = False  # whether its shards are `CoreShard`s
 
     @abstractmethod
     def new_shard(self, spec: ShardSpec) -> Shard: ...

@@ -143,6 +143,7 @@ class Update:
                 if own:
                     with tf.device(device):
                         self.engine.update(own, rules, count, scale)
+            self.engine.cut_if_due(list(tables))
 
         dense_scale = phases.mark_after("dense_update", scale, update_tables)
         self.rates.give_to(self.dense_optimizer)

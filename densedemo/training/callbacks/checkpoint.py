@@ -22,6 +22,8 @@ class CheckpointCallback(keras.callbacks.Callback):
     Args:
         keep: how many of the newest checkpoints stay; None for all.
         keep_best: a name in Keras's logs, such as "val_loss".
+        full_every: as for `save`.
+        background: write the saves of `save_steps` and `save_minutes` while training goes on.
 
     Attributes:
         step, epoch, batch: the batches taken in all, the epochs finished, and the batches since.
@@ -39,9 +41,12 @@ class CheckpointCallback(keras.callbacks.Callback):
         save_minutes: float | None = None,
         keep: int | None = 3,
         keep_best: str | None = None,
+        full_every: int = 1,
+        background: bool = False,
     ) -> None:
         super().__init__()
-        self._directory, self._policy = directory, Policy(save_steps, save_minutes, keep, keep_best)
+        self._directory, self._background = directory, background
+        self._policy = Policy(save_steps, save_minutes, keep, keep_best, full_every)
         self._every_epoch = bool(keep_best) or not (save_steps or save_minutes)
         self.step = self.epoch = self.batch = 0
         self._compiled_rate: float | None = None
@@ -86,10 +91,11 @@ class CheckpointCallback(keras.callbacks.Callback):
         self.step, self.batch = self.step + batch + 1 - self.batch, batch + 1
         watchdog.at_step(self.step)
         watchdog.progressed()
+        current().engine.finish_saving(wait=False)
         if self._signals.received():
             self.on_train_end()
         elif self._manager.is_due(self.step):
-            self._save()
+            self._save(background=self._background)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.epoch, self.batch, policy = epoch + 1, 0, self._policy
@@ -106,10 +112,11 @@ class CheckpointCallback(keras.callbacks.Callback):
             self._save(current().comm.on_first(metrics))
 
     def on_train_end(self, logs: Any = None) -> None:
+        api.wait_for_save()
         self._save()
         self._signals.__exit__(None, None, None)
 
-    def _save(self, metrics: dict[str, float] | None = None) -> None:
+    def _save(self, metrics: dict[str, float] | None = None, background: bool = False) -> None:
         model, position = self.model, (self.step, self.epoch)
         if position != self._manager.saved:
             rates = [self._compiled_rate, _plain_rate(model)]
@@ -117,7 +124,7 @@ class CheckpointCallback(keras.callbacks.Callback):
             notes = current().comm.collectively(
                 lambda: api.notes_for(model, model.optimizer, self._policy, metrics, extra)
             )
-            self._manager.save(model, model.optimizer, position, notes, {})
+            self._manager.save(model, model.optimizer, position, notes, {}, background)
 
 
 def _plain_rate(model: keras.Model) -> float | None:

@@ -5,8 +5,8 @@
 //
 // Pointers are to the core's own memory (a GPU's, for CUDA) unless marked `host`. Descriptors, which
 // are the structures below, are always on the host. A CUDA call only queues work on its stream, and
-// none waits for it but dd_row_count, dd_synchronize, and dd_claim when memory is short. Calls that change a shard must
-// not overlap with any other call on that shard.
+// none waits for it but dd_row_count, dd_synchronize, dd_claim when memory is short, and dd_update in a snapshot. Calls
+// that change a shard must not overlap with any other call on that shard.
 #pragma once
 
 #include <cstddef>
@@ -25,7 +25,11 @@ enum class Status : int { kOk, kInvalidArgument, kOutOfMemory, kWrongState, kInt
 enum class Combiner : int64_t { kSum, kMean, kSqrtn };
 enum class Placement : int64_t { kRows, kHashed, kWhole, kReplicated };
 enum class WireType : int64_t { kFloat16, kBfloat16 };
-enum Refusal { kTableFull, kNoMemory, kRefusals };  // why rows were not created
+enum class Storage : int64_t { kFloat32, kFloat16, kBfloat16 };  // of a table's values
+// What a batch is for. It matters only to tables whose keys come and go: see lifetime.h.
+enum class Purpose : int64_t { kReading, kTraining, kLoading, kLoadingWaiting };
+enum Tally { kSeen, kMissed, kAdmitted, kExpired, kEvicted, kTallies };  // keys, summed over steps
+enum Refusal { kTableFull, kNoMemory, kRefusals };                       // why rows were not created
 
 class Shard;  // one worker's rows of one table
 
@@ -64,8 +68,14 @@ struct TableSpec {
   int64_t fixed_rows;  // -1 if it grows
   int64_t max_rows;    // if it grows
   int64_t seed;        // of the initial values
-  int64_t normal;      // 1 if they are bell-shaped, 0 if uniform
-  float unit;          // the step between possible initial values
+  Storage storage;
+  int64_t admit_after;   // steps, from 1; or 0 if keys have rows for ever
+  int64_t expire_after;  // steps, or 0
+  int64_t by_count;      // 1 if cuts go by a key's count, and 0 if by its last step
+  int64_t most_alive;    // the core's own, as is the next: `max_rows` of a table whose keys come and go
+  int64_t clock;         // the updates so far
+  int64_t normal;        // 1 if they are bell-shaped, 0 if uniform
+  float unit;            // the step between possible initial values
 };
 
 // Keys of one table, in bags that each give one vector. It is either a model's feature, or the keys
@@ -91,6 +101,7 @@ struct Feature {
 struct Batch {
   const Feature* features;
   int64_t feature_count, table_count;
+  Purpose purpose;
 };
 
 // How one table is stepped.
@@ -100,6 +111,8 @@ struct Optimizer {
 };
 
 // Shards. Matrix 0 holds the values, and the optimizer state follows; `width` must be the matrix's.
+// Values of any storage are read and written as floats. Two more matrices have the bits of a Mark as two floats.
+constexpr int64_t kMarks = -1, kWaitingMarks = -2;
 DD_EXPORT Status dd_create(const Call*, const TableSpec*, Shard** shard);
 DD_EXPORT void dd_destroy(Shard*);
 DD_EXPORT Status dd_reset_state(const Call*, Shard*, const int64_t* host_widths, int64_t matrices, float fill);
@@ -114,6 +127,30 @@ DD_EXPORT Status dd_write(const Call*, Shard*, int64_t matrix, int64_t width, co
 // Removes those of the keys that have rows. The last rows move into the gaps, so row numbers change.
 // Unless `found` is null, only the keys go for which dd_lookup found no row: that undoes dd_claim.
 DD_EXPORT Status dd_erase(const Call*, Shard*, const int64_t* keys, const int64_t* found, int64_t count);
+
+// The lifetime of keys. Each takes a few words and gives a few, all on the host, and may wait for the stream.
+using ShardCall = Status(const Call*, Shard*, const int64_t* host_words, int64_t* host_result);
+constexpr int kDigitBits = 12, kDigits = 1 << kDigitBits;
+// [the new clock, or -1; 1 to keep marks from now on] -> [the clock]. It does not wait.
+DD_EXPORT ShardCall dd_clock;
+// [] -> each Tally since dd_clear, and then the rows of kWaitingMarks.
+DD_EXPORT ShardCall dd_tally;
+// [1 for the waiting keys, a place, the two halves of a Rank] -> for each digit, the keys whose ranks have it in that
+// place and agree in all before; and then those that have expired, and all that are absent.
+DD_EXPORT ShardCall dd_histogram;
+// [1 for the waiting keys, the two halves of a Rank] -> []. Evicts the keys below that, and frees what is absent.
+// Unless the rank is 0, it halves the counts of a table that goes by them.
+DD_EXPORT ShardCall dd_cut;
+
+// Keeps the `wanted` rows as they are now until they are taken. No rows end a snapshot. While one lasts, only steps and
+// cuts may change the shard. `budget` is the bytes that the copies of all shards may take before dd_await_writer waits.
+DD_EXPORT Status dd_snapshot(const Call*, Shard*, const bool* host_wanted, int64_t rows, int64_t piece_rows,
+                             int64_t budget);
+// Gives up to `piece_rows` of them: those that steps have had to copy first, or only those. `values` has each
+// matrix in turn, with room for `piece_rows`.
+DD_EXPORT Status dd_take(const Call*, Shard*, bool only_copies, int64_t piece_rows, int64_t floats_per_row,
+                         int64_t* host_count, int64_t* host_rows, int64_t* host_keys, float* host_values);
+DD_EXPORT void dd_await_writer();  // before dd_update, and with no shard locked
 
 // From [samples, the sum of the bag sizes] to one feature's keys after another's.
 DD_EXPORT Status dd_unpack_keys(const Call*, const int64_t* packed, int64_t samples, const int64_t* host_bag_sizes,
@@ -145,7 +182,7 @@ DD_EXPORT Status dd_lookup(const Call*, Shard* const*, const Batch*, int64_t* bo
 // keys, found -> rows. Creates all of a table's missing rows or none, and then sets the reason in
 // `refusals` [tables, kRefusals] to 1.
 DD_EXPORT Status dd_claim(const Call*, Shard* const*, const Batch*, float* refusals);
-// rows, vectors. Steps each row once, by the sum of its gradients.
+// keys, rows, vectors. Steps each row once, by the sum of its gradients, and advances the shards' clocks.
 DD_EXPORT Status dd_update(const Call*, Shard* const*, const Optimizer*, const Batch*);
 
 // What each bag's weighted sum is multiplied by.

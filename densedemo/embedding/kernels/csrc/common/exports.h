@@ -6,8 +6,10 @@
 #include <new>
 #include <numeric>
 
+#include "lifetime.h"
 #include "rules.h"
 #include "segments.h"
+#include "snapshot.h"
 #include "wire.h"
 
 namespace densedemo {
@@ -32,20 +34,39 @@ Status Guarded(const Call* call, Body body) {
   }
 }
 
-inline void RequireMatrix(const Shard& shard, int64_t matrix, int64_t width) {
-  std::vector<int64_t> widths = shard.state_widths();
-  widths.insert(widths.begin(), shard.spec.width);
-  Require(uint64_t(matrix) < widths.size() && widths[matrix] == width, "the shard has no such matrix");
+// The shard that has this matrix, which for kWaitingMarks is another's kMarks.
+inline Shard& OwnerOf(Shard& shard, int64_t& matrix, int64_t width) {
+  if (matrix == kWaitingMarks && shard.waiting) return OwnerOf(*shard.waiting, matrix = kMarks, width);
+  const std::vector<int64_t> widths = WidthsOf(shard);
+  const bool are_marks = matrix == kMarks && shard.has_marks() && width * sizeof(float) == sizeof(Mark);
+  Require(are_marks || (uint64_t(matrix) < widths.size() && widths[matrix] == width), "the shard has no such matrix");
+  return shard;
 }
 
-Status dd_create(const Call* call, const TableSpec* spec, Shard** shard) {
+inline void RequireNoSnapshot(const Shard& shard) {
+  if (shard.snapshot) throw Error(Status::kWrongState, "the table is being saved, and only steps may change it");
+}
+
+inline std::unique_ptr<Shard> NewShard(Executor& executor, const TableSpec& spec, bool with_marks) {
+  auto shard = std::make_unique<Shard>(executor, spec);
+  Clear(executor, *shard);
+  if (with_marks) AddMarks(executor, *shard);
+  return shard;
+}
+
+Status dd_create(const Call* call, const TableSpec* given, Shard** shard) {
   return Guarded(call, [&](Executor& executor) {
-    Require(spec->width > 0 && spec->width < INT32_MAX / 2 && spec->owners > 0, "a table's width is out of range");
-    if (spec->fixed_rows > INT64_MAX / 16 / spec->width) throw Error(Status::kOutOfMemory, "the table is too large");
-    TableSpec capped = *spec;
-    capped.max_rows = std::min<int64_t>(spec->max_rows, INT32_MAX);  // the key indexes hold int32 rows
-    auto created = std::make_unique<Shard>(executor, capped);
-    Clear(executor, *created);
+    TableSpec spec = *given;
+    Require(spec.width > 0 && spec.width < INT32_MAX / 2 && spec.owners > 0, "a table's width is out of range");
+    Require(Grows(spec) || !ComesAndGoes(spec), "a fixed table keeps all its rows");
+    if (spec.fixed_rows > INT64_MAX / 16 / spec.width) throw Error(Status::kOutOfMemory, "the table is too large");
+    spec.most_alive = std::min<int64_t>(spec.max_rows, INT32_MAX);  // the key indexes hold int32 rows
+    spec.max_rows = ComesAndGoes(spec) ? INT32_MAX : spec.most_alive;
+    std::unique_ptr<Shard> created = NewShard(executor, spec, ComesAndGoes(spec));
+    if (spec.admit_after > 1) {
+      spec.width = 1, spec.storage = Storage::kFloat32;
+      created->waiting = NewShard(executor, spec, true);
+    }
     *shard = created.release();
   });
 }
@@ -54,13 +75,19 @@ void dd_destroy(Shard* shard) { delete shard; }
 
 Status dd_reset_state(const Call* call, Shard* shard, const int64_t* widths, int64_t matrices, float fill) {
   return Guarded(call, [&](Executor& executor) {
+    RequireNoSnapshot(*shard);
     Require(matrices <= kMostStates, "too many matrices of optimizer state");
     ResetState(executor, *shard, std::vector<int64_t>(widths, widths + matrices), fill);
   });
 }
 
 Status dd_clear(const Call* call, Shard* shard) {
-  return Guarded(call, [&](Executor& executor) { Clear(executor, *shard); });
+  return Guarded(call, [&](Executor& executor) {
+    RequireNoSnapshot(*shard);
+    Clear(executor, *shard);
+    if (shard->waiting) Clear(executor, *shard->waiting);
+    shard->spec.clock = 0;
+  });
 }
 
 Status dd_reseed(const Call* call, Shard* shard, int64_t seed, float unit) {
@@ -74,17 +101,18 @@ Status dd_row_count(const Call* call, Shard* shard, int64_t* count) {
 Status dd_read(const Call* call, Shard* shard, int64_t matrix, int64_t width, int64_t first_row, int64_t count,
                int64_t* keys, float* values) {
   return Guarded(call, [&](Executor& executor) {
-    RequireMatrix(*shard, matrix, width);
-    Require(first_row >= 0 && first_row + count <= shard->most_rows(), "the shard has no such rows");
-    Read(executor, *shard, int(matrix), first_row, count, keys, values);
+    const Shard& owner = OwnerOf(*shard, matrix, width);
+    Require(first_row >= 0 && first_row + count <= owner.most_rows(), "the shard has no such rows");
+    Read(executor, owner, int(matrix), first_row, count, keys, values);
   });
 }
 
 Status dd_write(const Call* call, Shard* shard, int64_t matrix, int64_t width, const int64_t* rows, int64_t count,
                 const float* values) {
   return Guarded(call, [&](Executor& executor) {
-    RequireMatrix(*shard, matrix, width);
-    Write(executor, *shard, int(matrix), rows, count, values);
+    RequireNoSnapshot(*shard);
+    const Shard& owner = OwnerOf(*shard, matrix, width);
+    Write(executor, owner, int(matrix), rows, count, values);
   });
 }
 
@@ -92,9 +120,59 @@ Status dd_erase(const Call* call, Shard* shard, const int64_t* keys, const int64
   return Guarded(call, [&](Executor& executor) {
     Require(Grows(shard->spec), "a fixed table keeps all its rows");
     RequireInt32(count);
+    if (found && HasLifetimes(*shard)) return Unclaim(executor, *shard, keys, count);
+    if (!found) RequireNoSnapshot(*shard);  // a claim's rows are newer than any snapshot's
     Erase(executor, *shard, keys, found, count);
   });
 }
+
+Status dd_clock(const Call* call, Shard* shard, const int64_t* words, int64_t* result) {
+  return Guarded(call, [&](Executor& executor) {
+    Require(words[0] < INT32_MAX, "a table's clock is out of range");
+    if (words[0] >= 0) shard->spec.clock = words[0];
+    if (words[1] && !shard->has_marks()) AddMarks(executor, *shard);
+    *result = shard->spec.clock;
+  });
+}
+
+Status dd_tally(const Call* call, Shard* shard, const int64_t*, int64_t* result) {
+  return Guarded(call, [&](Executor& executor) {
+    Require(shard->has_marks(), "the shard has no marks");
+    std::copy_n(executor.Download(ViewOf(*shard).tally, kTallies).begin(), int(kTallies), result);
+    result[kTallies] = shard->waiting ? RowCount(executor, *shard->waiting) : 0;
+  });
+}
+
+Status dd_histogram(const Call* call, Shard* shard, const int64_t* words, int64_t* result) {
+  return Guarded(call, [&](Executor& executor) { Histogram(executor, *shard, words, result); });
+}
+
+Status dd_cut(const Call* call, Shard* shard, const int64_t* words, int64_t*) {
+  return Guarded(call, [&](Executor& executor) { Cut(executor, *shard, words); });
+}
+
+Status dd_snapshot(const Call* call, Shard* shard, const bool* wanted, int64_t rows, int64_t piece_rows,
+                   int64_t budget) {
+  return Guarded(call, [&](Executor&) {
+    shard->snapshot.reset();
+    if (!rows) return;
+    Require(rows <= shard->most_rows() && piece_rows > 0 && budget >= 0, "the shard has no such rows");
+    auto snapshot = std::make_shared<Snapshot>();
+    snapshot->pending.assign(wanted, wanted + rows), snapshot->piece_rows = piece_rows;
+    shard->snapshot = snapshot, copy_budget = budget;
+  });
+}
+
+Status dd_take(const Call* call, Shard* shard, bool only_copies, int64_t piece_rows, int64_t floats_per_row,
+               int64_t* count, int64_t* rows, int64_t* keys, float* values) {
+  return Guarded(call, [&](Executor& executor) {
+    Require(shard->snapshot && shard->snapshot->piece_rows == piece_rows && FloatsPerRow(*shard) == floats_per_row,
+            "the shard has no such snapshot");
+    *count = Take(executor, *shard, only_copies, rows, keys, values);
+  });
+}
+
+void dd_await_writer() { AwaitWriter(); }
 
 Status dd_unpack_keys(const Call* call, const int64_t* packed, int64_t samples, const int64_t* bag_sizes,
                       int64_t features, int64_t* keys) {
@@ -134,11 +212,21 @@ Status dd_densify(const Call* call, const TableSpec* tables, const Batch* batch,
 }
 
 Status dd_lookup(const Call* call, Shard* const* shards, const Batch* batch, int64_t* bounds) {
-  return Guarded(call, [&](Executor& executor) { Lookup(executor, shards, FeaturesByTable(*batch), bounds); });
+  return Guarded(call, [&](Executor& executor) {
+    const FeaturesByTable features(*batch);
+    Lookup(executor, shards, features, bounds, [&] { HideAbsentRows(executor, shards, features, batch->purpose); });
+  });
 }
 
 Status dd_claim(const Call* call, Shard* const* shards, const Batch* batch, float* refusals) {
-  return Guarded(call, [&](Executor& executor) { Claim(executor, shards, FeaturesByTable(*batch), refusals); });
+  return Guarded(call, [&](Executor& executor) {
+    if (batch->purpose != Purpose::kLoadingWaiting) {
+      return ClaimWithLifetimes(executor, shards, FeaturesByTable(*batch), batch->purpose, refusals);
+    }
+    Require(batch->table_count == 1 && shards[0]->waiting, "no keys wait for this table");
+    Shard* const waiting = shards[0]->waiting.get();
+    Claim(executor, &waiting, FeaturesByTable(*batch), refusals);
+  });
 }
 
 Status dd_update(const Call* call, Shard* const* shards, const Optimizer* optimizers, const Batch* batch) {
@@ -147,7 +235,15 @@ Status dd_update(const Call* call, Shard* const* shards, const Optimizer* optimi
     for (int64_t t = 0; t < batch->table_count; ++t) {
       rules.push_back(Rules::Choose(optimizers[t].rule, shards[t]->spec.width, shards[t]->state_widths()));
     }
-    Update(executor, shards, optimizers, rules, FeaturesByTable(*batch));
+    const FeaturesByTable features(*batch);
+    bool every_row = false;
+    for (int t = 0; t < features.tables(); ++t) {
+      if (shards[t]->snapshot) Preserve(executor, *shards[t], features.features[t], rules[t].every_row);
+      every_row |= rules[t].every_row;
+      ++shards[t]->spec.clock;
+    }
+    NoteKeys(executor, shards, features, every_row);
+    Update(executor, shards, optimizers, rules, features);
   });
 }
 

@@ -32,4 +32,20 @@ class InitialRow {
   bool normal_;
 };
 
+// The random bits that round a 16-bit row in this step. They follow from the seed, table, key, step and column.
+class Dither {
+ public:
+  DD_INLINE Dither(const TableSpec& table, int64_t key)
+      : seed_(uint32_t(Mix(uint64_t(key) * kGolden + uint64_t(table.seed) + uint64_t(table.clock) * kMix1))) {}
+
+  DD_INLINE uint32_t operator[](int column) const {
+    uint32_t x = seed_ + uint32_t(column) * uint32_t(kGolden >> 32);
+    x = (x ^ (x >> 16)) * uint32_t(kMix1);
+    return (x ^ (x >> 15)) * uint32_t(kMix2) >> 16;
+  }
+
+ private:
+  uint32_t seed_;
+};
+
 }  // namespace densedemo

@@ -6,6 +6,7 @@
 namespace densedemo {
 
 constexpr int64_t kNoRow = -1;
+constexpr int64_t kUnwanted = -2;  // in `found`, for a key that a claim is to give no row
 
 DD_INLINE bool Grows(const TableSpec& table) { return table.fixed_rows < 0; }
 

@@ -1,4 +1,6 @@
-// The 16-bit floats in which vectors and gradients may cross between workers. Ties round to even.
+// The 16-bit floats in which vectors and gradients may cross between workers, and rows may be stored.
+//
+// Narrow rounds ties to even. Round goes up or down by 16 random bits, so that it is right on average.
 #pragma once
 
 #include <cstring>
@@ -33,6 +35,7 @@ struct Bfloat16 {
     const uint32_t bits = BitsOf(value);
     return uint16_t((bits & kMagnitudeBits) > kInfinityBits ? 0x7FC0 : RoundOff(bits, 16));
   }
+  DD_INLINE static uint16_t Round(float value, uint32_t random) { return uint16_t((BitsOf(value) + random) >> 16); }
   DD_INLINE static float Widen(uint16_t bits) { return FloatOf(uint32_t(bits) << 16); }
 };
 
@@ -52,6 +55,15 @@ struct Float16 {
     return uint16_t(bits | (BitsOf(value) >> 31 << 15));
   }
 
+  DD_INLINE static uint16_t Round(float value, uint32_t random) {
+    const uint32_t magnitude = BitsOf(value) & kMagnitudeBits, least = kRebias + (kSmallestNormal << 13);
+    const float small = FloatOf(magnitude < least ? magnitude : least);
+    const uint32_t subnormal = (uint32_t(int32_t(small * 0x1p40f)) + random) >> 16;
+    const uint32_t normal = (magnitude - kRebias + (random >> 3)) >> 13;
+    const uint32_t bits = magnitude < least ? subnormal : normal > kInfinity ? kInfinity : normal;
+    return uint16_t(bits | (BitsOf(value) >> 31 << 15));
+  }
+
   DD_INLINE static float Widen(uint16_t half) {
     const uint32_t magnitude = half & 0x7FFFu;
     const uint32_t bits = magnitude < kSmallestNormal ? BitsOf(float(int32_t(magnitude)) * 0x1p-24f)
@@ -60,5 +72,10 @@ struct Float16 {
     return FloatOf(bits | (uint32_t(half) >> 15 << 31));
   }
 };
+
+// The 4-byte words that a row of values takes.
+DD_INLINE int64_t WordsOf(const TableSpec& table) {
+  return table.storage == Storage::kFloat32 ? table.width : (table.width + 1) / 2;
+}
 
 }  // namespace densedemo

@@ -3,11 +3,11 @@
 #include "collapse.h"
 #include "pair_dots.h"
 #include "route.h"
+#include "shared/executor.h"
 #include "update.h"
 
 namespace densedemo {
 
-using Executor = Threads;
 constexpr bool kOnGpu = false;
 
 }  // namespace densedemo

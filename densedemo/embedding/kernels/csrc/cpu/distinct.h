@@ -30,7 +30,7 @@ class DistinctKeys {
     if (!direct_) {
       KeyIndex index(std::min<int64_t>(total_, 1 << 17));
       for (const Array& array : arrays_) index.InsertAll(array.keys, array.count, array.positions);
-      keys = index.keys();
+      keys.assign(index.keys().begin(), index.keys().end());
       offsets_.resize(keys.size());
       return;
     }

@@ -44,6 +44,24 @@ struct FromShard {
   const float* values;
 };
 
+template <typename Wire>
+struct FromNarrowShard {
+  const float* Stored(int64_t) const { return nullptr; }
+  void Compute(int64_t i, float* room) const {
+    const int64_t words = (width + 1) / 2, later = i + kAhead < feature->count ? rows[i + kAhead] : kNoRow;
+    if (later != kNoRow) PrefetchRow(values + later * words, int(words));
+    if (rows[i] == kNoRow) return WriteInitialRow(*table, feature->keys[i], room);
+    WidenRow<Wire>(room, values + rows[i] * words, width);
+  }
+  bool IsInSum(int64_t) const { return false; }
+
+  const Feature* feature;
+  int64_t width;
+  const TableSpec* table;
+  const int64_t* rows;
+  const float* values;
+};
+
 template <typename Source, typename Width>
 inline void GatherBags(const Source source, int64_t begin, int64_t end, Width width, float* room) {
   const Feature feature = *source.feature;
@@ -135,16 +153,27 @@ inline void FindRows(const Threads& all, Shard* const* shards, const FeaturesByT
   });
 }
 
-inline void Lookup(const Threads& all, Shard* const* shards, const FeaturesByTable& batch, int64_t* bounds) {
-  FindRows(all, shards, batch, bounds);
-  std::vector<FromShard> sources;
-  for (const std::vector<Feature>& features : batch.features) {
-    for (const Feature& feature : features) {
-      const Shard& shard = *shards[feature.table];
+template <typename Source>
+void GatherStored(const Threads& all, Shard* const* shards, const FeaturesByTable& batch, Storage storage) {
+  std::vector<Source> sources;
+  for (int t = 0; t < batch.tables(); ++t) {
+    const Shard& shard = *shards[t];
+    if (shard.spec.storage != storage) continue;
+    for (const Feature& feature : batch.features[t]) {
       sources.push_back({&feature, shard.spec.width, &shard.spec, feature.rows, shard.store.values.Row(0)});
     }
   }
-  Gather(all, std::move(sources));
+  if (!sources.empty()) Gather(all, std::move(sources));
+}
+
+// `once_found` may change the rows before they are read.
+template <typename Hook>
+void Lookup(const Threads& all, Shard* const* shards, const FeaturesByTable& batch, int64_t* bounds, Hook once_found) {
+  FindRows(all, shards, batch, bounds);
+  once_found();
+  GatherStored<FromShard>(all, shards, batch, Storage::kFloat32);
+  GatherStored<FromNarrowShard<Float16>>(all, shards, batch, Storage::kFloat16);
+  GatherStored<FromNarrowShard<Bfloat16>>(all, shards, batch, Storage::kBfloat16);
 }
 
 inline void BagFactors(const Threads&, const Feature& feature, float* factors) {

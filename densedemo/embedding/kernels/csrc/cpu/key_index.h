@@ -1,6 +1,8 @@
 // A hash table that numbers int64 keys from 0, in the order of their first appearance.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <new>
 #include <vector>
 
@@ -9,17 +11,46 @@
 
 namespace densedemo {
 
-// Linear probing, at most half full. A free slot has no number, so no key value is reserved.
+// Large blocks that last get pages of their own, which go back to the system when they are freed.
+template <typename T>
+struct BlockAllocator {
+  using value_type = T;
+  using propagate_on_container_move_assignment = std::true_type;
+
+  T* allocate(size_t count) const {
+    if (!IsMapped(count)) return std::allocator<T>().allocate(count);
+    void* block = mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (block == MAP_FAILED) throw std::bad_alloc();
+    madvise(block, count * sizeof(T), MADV_HUGEPAGE);
+    return static_cast<T*>(block);
+  }
+  void deallocate(T* block, size_t count) const {
+    IsMapped(count) ? void(munmap(block, count * sizeof(T))) : std::allocator<T>().deallocate(block, count);
+  }
+  bool IsMapped(size_t count) const { return lasts && count * sizeof(T) >= 1 << 20; }
+  bool operator==(const BlockAllocator& other) const { return lasts == other.lasts; }
+  bool operator!=(const BlockAllocator& other) const { return lasts != other.lasts; }
+
+  bool lasts;
+};
+
+// Linear probing. A free slot has no number, so no key value is reserved.
 class KeyIndex {
  public:
-  explicit KeyIndex(int64_t expected = 0) {
+  using Keys = std::vector<int64_t, BlockAllocator<int64_t>>;
+
+  // For one batch's keys: at most half full, for speed.
+  explicit KeyIndex(int64_t expected) : slots_(BlockAllocator<Slot>{false}), keys_(BlockAllocator<int64_t>{false}) {
     size_t slots = 16;
     while (slots < 2 * size_t(expected)) slots *= 2;
     Rebuild(slots);
   }
 
+  // For a shard's keys: once it is large, from 54% to 75% full, for its size.
+  KeyIndex() : slots_(BlockAllocator<Slot>{true}), keys_(BlockAllocator<int64_t>{true}) { Rebuild(16); }
+
   int64_t size() const { return keys_.size(); }
-  const std::vector<int64_t>& keys() const { return keys_; }
+  const Keys& keys() const { return keys_; }
   __attribute__((always_inline)) void Prefetch(int64_t key) const { __builtin_prefetch(&slots_[Home(key)]); }
 
   // The key's number, or -1.
@@ -31,7 +62,7 @@ class KeyIndex {
     const int32_t number = int32_t(keys_.size());
     keys_.push_back(key);
     slot = {key, number};
-    if (2 * keys_.size() > slots_.size()) Grow();
+    if (keys_.size() > most_) Grow();
     return number;
   }
 
@@ -51,8 +82,8 @@ class KeyIndex {
     keys_[number] = keys_.back();
     keys_.pop_back();
     // Keys that had probed past the gap move back into it.
-    for (size_t at = (gap + 1) & mask_; slots_[at].number >= 0; at = (at + 1) & mask_) {
-      if (((at - Home(slots_[at].key)) & mask_) < ((at - gap) & mask_)) continue;
+    for (size_t at = Next(gap); slots_[at].number >= 0; at = Next(at)) {
+      if (Distance(Home(slots_[at].key), at) < Distance(gap, at)) continue;
       slots_[gap] = slots_[at];
       gap = at;
     }
@@ -66,18 +97,21 @@ class KeyIndex {
     int32_t number;
   };
 
-  size_t Home(int64_t key) const { return Mix(key) & mask_; }
+  size_t Home(int64_t key) const { return size_t(__uint128_t{Mix(key)} * size_ >> 64); }
+  size_t Next(size_t at) const { return at + 1 == size_ ? 0 : at + 1; }
+  size_t Distance(size_t from, size_t to) const { return to >= from ? to - from : to + size_ - from; }
+  bool IsCompact(size_t slots) const { return slots_.get_allocator().lasts && slots >= 1 << 20; }
 
   size_t Probe(int64_t key) const {
     size_t at = Home(key);
-    while (slots_[at].number >= 0 && slots_[at].key != key) at = (at + 1) & mask_;
+    while (slots_[at].number >= 0 && slots_[at].key != key) at = Next(at);
     return at;
   }
 
   void Grow() {
     const size_t slots = slots_.size();
     try {
-      Rebuild(2 * slots);
+      Rebuild(IsCompact(slots) ? slots * 7 / 5 : 2 * slots);
     } catch (const std::bad_alloc&) {
       Rebuild(slots);
       throw;
@@ -85,18 +119,18 @@ class KeyIndex {
   }
 
   void Rebuild(size_t slots) {
-    slots_ = std::vector<Slot>();  // freed first: the keys alone are enough to rebuild from
+    slots_ = decltype(slots_)(slots_.get_allocator());  // freed first: the keys alone are enough to rebuild from
     slots_.assign(slots, Slot{0, -1});
-    mask_ = slots - 1;
+    size_ = slots, most_ = IsCompact(slots) ? slots * 3 / 4 : slots / 2;
     for (size_t i = 0; i < keys_.size(); ++i) {
       if (i + kAhead < keys_.size()) Prefetch(keys_[i + kAhead]);
       slots_[Probe(keys_[i])] = {keys_[i], int32_t(i)};
     }
   }
 
-  std::vector<Slot> slots_;
-  std::vector<int64_t> keys_;
-  size_t mask_ = 0;
+  std::vector<Slot, BlockAllocator<Slot>> slots_;
+  Keys keys_;
+  size_t size_ = 0, most_ = 0;
 };
 
 }  // namespace densedemo

@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <deque>
+#include <memory>
 #include <new>
 #include <vector>
 
+#include "../common/wire.h"
 #include "rows.h"
 
 namespace densedemo {
@@ -45,13 +47,14 @@ class Matrix {
 
 class RowStore {
  public:
-  explicit RowStore(int64_t width) : values(width) {}
+  explicit RowStore(const TableSpec& spec) : values(WordsOf(spec)) {}
 
   // 0 is the values, and the optimizer state follows.
-  const Matrix& MatrixAt(int number) const { return number ? state[number - 1] : values; }
+  const Matrix& MatrixAt(int number) const { return number == kMarks ? *marks : number ? state[number - 1] : values; }
 
   void Reserve(int64_t rows) {
     values.Reserve(rows);
+    if (marks) marks->Reserve(rows);
     for (Matrix& matrix : state) matrix.Reserve(rows);
   }
 
@@ -68,12 +71,18 @@ class RowStore {
     for (const Matrix& matrix : state) std::fill(matrix.Row(begin), matrix.Row(end), state_fill_);
   }
 
+  void ClearMarks(int64_t begin, int64_t end) const {
+    if (marks) std::fill(marks->Row(begin), marks->Row(end), 0.0f);
+  }
+
   void MoveRow(int64_t from, int64_t to) const {
+    if (marks) CopyRow(marks->Row(to), marks->Row(from), marks->width);
     CopyRow(values.Row(to), values.Row(from), values.width);
     for (const Matrix& matrix : state) CopyRow(matrix.Row(to), matrix.Row(from), matrix.width);
   }
 
-  Matrix values;
+  Matrix values;  // 16-bit values lie two to a float
+  std::unique_ptr<Matrix> marks;
   std::deque<Matrix> state;
 
  private:

@@ -1,6 +1,7 @@
 // One worker's rows of one table, and the calls that create, read, write and remove them.
 #pragma once
 
+#include "../common/marks.h"
 #include "../common/segments.h"
 #include "key_index.h"
 #include "row_store.h"
@@ -13,9 +14,16 @@ inline void WriteInitialRow(const TableSpec& table, int64_t key, float* row) {
   for (int j = 0, width = int(table.width); j < width; ++j) row[j] = initial[j];
 }
 
-class Shard {
+using Half __attribute__((may_alias)) = uint16_t;
+
+template <typename Wire, typename Width>
+inline void WidenRow(float* __restrict to, const float* __restrict words, Width width) {
+  for (int j = 0; j < int(width); ++j) to[j] = Wire::Widen(reinterpret_cast<const Half*>(words)[j]);
+}
+
+class Shard : public ShardExtras {
  public:
-  Shard(const Threads&, const TableSpec& spec) : spec(spec), store(spec.width) { store.Reserve(rows()); }
+  Shard(const Threads&, const TableSpec& spec) : spec(spec), store(spec) { store.Reserve(rows()); }
 
   int64_t rows() const { return Grows(spec) ? index.size() : spec.fixed_rows; }
   int64_t most_rows() const { return rows(); }
@@ -25,6 +33,36 @@ class Shard {
     std::vector<int64_t> widths;
     for (const Matrix& matrix : store.state) widths.push_back(matrix.width);
     return widths;
+  }
+
+  bool has_marks() const { return bool(store.marks); }
+
+  // As floats, whatever the storage.
+  void ReadRow(int number, int64_t row, float* to) const {
+    const Matrix& matrix = store.MatrixAt(number);
+    if (number || spec.storage == Storage::kFloat32) return CopyRow(to, matrix.Row(row), matrix.width);
+    (spec.storage == Storage::kFloat16 ? WidenRow<Float16, int> : WidenRow<Bfloat16, int>)(to, matrix.Row(row),
+                                                                                           spec.width);
+  }
+
+  // `from[column]` gives floats.
+  template <typename Floats>
+  void WriteValues(int64_t row, const Floats& from) const {
+    float* const words = store.values.Row(row);
+    Half* const halves = reinterpret_cast<Half*>(words);
+    const int width = int(spec.width);
+    if (spec.storage == Storage::kFloat32) {
+      for (int j = 0; j < width; ++j) words[j] = from[j];
+    } else if (spec.storage == Storage::kFloat16) {
+      for (int j = 0; j < width; ++j) halves[j] = Float16::Narrow(from[j]);
+    } else {
+      for (int j = 0; j < width; ++j) halves[j] = Bfloat16::Narrow(from[j]);
+    }
+  }
+
+  void ResetRow(int64_t row) const {
+    WriteValues(row, InitialRow(spec, KeyOf(row)));
+    store.FillState(row, row + 1);
   }
 
   int64_t Find(int64_t key) const { return Grows(spec) ? index.Find(key) : FixedRowOf(spec, key); }
@@ -47,6 +85,7 @@ class Shard {
   TableSpec spec;
   KeyIndex index;  // empty in a fixed shard
   RowStore store;
+  mutable Counter tally[kTallies] = {};
 };
 
 // How long each table's keys will take, for Threads::Tasks.
@@ -60,11 +99,16 @@ inline std::vector<int64_t> WorkOf(const FeaturesByTable& batch, Shard* const* s
 inline void Clear(const Threads& threads, Shard& shard) {
   shard.index = KeyIndex();
   threads.Ranges(shard.rows(), shard.spec.width, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      WriteInitialRow(shard.spec, shard.KeyOf(row), shard.store.values.Row(row));
-    }
-    shard.store.FillState(begin, end);
+    for (int64_t row = begin; row < end; ++row) shard.ResetRow(row);
+    shard.store.ClearMarks(begin, end);
   });
+  std::fill_n(shard.tally, int(kTallies), 0);
+}
+
+inline void AddMarks(const Threads&, Shard& shard) {
+  auto marks = std::make_unique<Matrix>(sizeof(Mark) / sizeof(float));
+  marks->Reserve(shard.rows());  // fresh pages are zeros
+  shard.store.marks = std::move(marks);
 }
 
 inline void ResetState(const Threads& threads, Shard& shard, const std::vector<int64_t>& widths, float fill) {
@@ -79,19 +123,25 @@ inline void Read(const Threads&, const Shard& shard, int number, int64_t first_r
                  float* values) {
   const Matrix& matrix = shard.store.MatrixAt(number);
   for (int64_t i = 0; i < count; ++i) keys[i] = shard.KeyOf(first_row + i);
-  std::copy(matrix.Row(first_row), matrix.Row(first_row + count), values);
+  if (number || shard.spec.storage == Storage::kFloat32) {
+    return void(std::copy(matrix.Row(first_row), matrix.Row(first_row + count), values));
+  }
+  for (int64_t i = 0; i < count; ++i) shard.ReadRow(0, first_row + i, values + i * shard.spec.width);
 }
 
 inline void Write(const Threads&, const Shard& shard, int number, const int64_t* rows, int64_t count,
                   const float* values) {
   const Matrix& matrix = shard.store.MatrixAt(number);
   for (int64_t i = 0; i < count; ++i) {
-    if (rows[i] != kNoRow) CopyRow(matrix.Row(rows[i]), values + i * matrix.width, matrix.width);
+    if (rows[i] == kNoRow) continue;
+    number ? CopyRow(matrix.Row(rows[i]), values + i * matrix.width, matrix.width)
+           : shard.WriteValues(rows[i], values + i * shard.spec.width);
   }
 }
 
 inline void Erase(const Threads&, Shard& shard, const int64_t* keys, const int64_t* found, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
+    if (i + kAhead < count && (!found || found[i + kAhead] == kNoRow)) shard.index.Prefetch(keys[i + kAhead]);
     if (found && found[i] != kNoRow) continue;
     const int64_t row = shard.index.Erase(keys[i]);
     if (row != kNoRow && row != shard.rows()) shard.store.MoveRow(shard.rows(), row);
@@ -102,17 +152,17 @@ inline void Erase(const Threads&, Shard& shard, const int64_t* keys, const int64
 inline bool CreateMissingRows(Shard& shard, const Feature& feature) {
   const int64_t* keys = feature.keys;
   int64_t signs = 0;
-  for (int64_t i = 0; i < feature.count; ++i) signs |= feature.rows[i] = feature.found[i];
+  for (int64_t i = 0; i < feature.count; ++i) signs |= feature.rows[i] = std::max(feature.found[i], kNoRow);
   for (int64_t i = 0; signs < 0 && i < feature.count; ++i) {
     if (i + kAhead < feature.count && feature.found[i + kAhead] == kNoRow) shard.index.Prefetch(keys[i + kAhead]);
-    int64_t& row = feature.rows[i];
-    row = feature.found[i] != kNoRow ? feature.found[i] : shard.Find(keys[i]);
+    if (feature.found[i] != kNoRow) continue;
+    int64_t& row = feature.rows[i] = shard.Find(keys[i]);
     if (row != kNoRow || !Grows(shard.spec)) continue;
     if (shard.rows() >= shard.spec.max_rows) return false;
     shard.store.Reserve(shard.rows() + 1);
     row = shard.index.Insert(keys[i]);
-    WriteInitialRow(shard.spec, keys[i], shard.store.values.Row(row));
-    shard.store.FillState(row, row + 1);
+    shard.ResetRow(row);
+    shard.store.ClearMarks(row, row + 1);
   }
   return true;
 }

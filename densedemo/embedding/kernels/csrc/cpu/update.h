@@ -19,20 +19,12 @@ class Stepper {
   virtual void StepRows(const int64_t* rows, int64_t count, const float* gradients, int64_t pitch) const = 0;
 };
 
-inline float PenalisedSquares(const Step step, const float* gradient, const float* values, int width) {
-  float sum = 0;
-  for (int j = 0; j < width; ++j) {
-    const float slope = WithPenalty(step, step.scale * gradient[j], values[j]);
-    sum += slope * slope;
-  }
-  return sum;
-}
-
-template <typename Rule, typename Width>
+// `Wire` is the type of 16-bit values, or void.
+template <typename Rule, typename Width, typename Wire = void>
 class StepperOf final : public Stepper {
  public:
   StepperOf(const Shard& shard, const Step& step, Width width)
-      : step_(step), width_(width), values_(shard.store.values.Row(0)) {
+      : shard_(shard), step_(step), width_(width), values_(shard.store.values.Row(0)) {
     for (size_t i = 0; i < shard.store.state.size(); ++i) state_[i] = shard.store.state[i].Row(0);
   }
 
@@ -61,6 +53,23 @@ class StepperOf final : public Stepper {
 
  private:
   static constexpr int kStates = Rule::kColumnStates;
+  static constexpr bool kNarrow = !std::is_void_v<Wire>;
+
+  int words() const { return kNarrow ? (width_ + 1) / 2 : width_; }
+
+  static float ValueAt(const float* values, int column) {
+    if constexpr (kNarrow) return Wire::Widen(reinterpret_cast<const Half*>(values)[column]);
+    return values[column];
+  }
+
+  float PenalisedSquares(const Step step, const float* gradient, const float* values) const {
+    float sum = 0;
+    for (int j = 0; j < int(width_); ++j) {
+      const float slope = WithPenalty(step, step.scale * gradient[j], ValueAt(values, j));
+      sum += slope * slope;
+    }
+    return sum;
+  }
 
   template <typename Body>
   __attribute__((always_inline)) void ForTerms(const Feature& feature, TermRange& terms, int64_t end, Body body) const {
@@ -79,7 +88,8 @@ class StepperOf final : public Stepper {
   }
 
   __attribute__((always_inline)) void Prefetch(int64_t row) const {
-    PrefetchRow(values_ + row * width_, width_);
+    PrefetchRow(values_ + row * words(), words());
+    if (kNarrow && Grows(shard_.spec)) __builtin_prefetch(&shard_.index.keys()[row]);
     for (int i = 0; i < kStates; ++i) PrefetchRow(state_[i] + row * width_, width_);
     if constexpr (Rule::kRowState) __builtin_prefetch(state_[kStates] + row);
   }
@@ -89,12 +99,29 @@ class StepperOf final : public Stepper {
     step.scale *= factor;
     const int width = width_;
     if constexpr (Rule::kRowState) {
-      const float squares = step.twice_l2 ? PenalisedSquares(step, gradient, values_ + row * width, width)
+      const float squares = step.twice_l2 ? PenalisedSquares(step, gradient, values_ + row * words())
                                           : SumOfSquares(gradient, step.scale, width_);
       step.rate = Rule::StepRow(step, squares / float(width), state_[kStates][row]);
     }
     const auto state = [&](int i) { return i < kStates ? state_[i] + row * width : nullptr; };
-    StepColumns(step, gradient, values_ + row * width, state(0), state(1), width_);
+    if constexpr (kNarrow) {
+      const Dither dither(shard_.spec, shard_.KeyOf(row));
+      StepHalves(step, dither, gradient, reinterpret_cast<Half*>(values_ + row * words()), state(0), state(1), width_);
+    } else {
+      StepColumns(step, gradient, values_ + row * width, state(0), state(1), width_);
+    }
+  }
+
+  static void StepHalves(const Step step, const Dither dither, const float* __restrict gradient,
+                         Half* __restrict values, float* __restrict first, float* __restrict second, Width width) {
+    float unused[2] = {};
+#pragma omp simd
+    for (int j = 0; j < int(width); ++j) {
+      float value = Wire::Widen(values[j]);
+      StepWeight<Rule>(step, step.scale * gradient[j], value, kStates > 0 ? first[j] : unused[0],
+                       kStates > 1 ? second[j] : unused[1]);
+      values[j] = Wire::Round(value, dither[j]);
+    }
   }
 
   static void StepColumns(const Step step, const float* __restrict gradient, float* __restrict values,
@@ -107,6 +134,7 @@ class StepperOf final : public Stepper {
     }
   }
 
+  const Shard& shard_;
   const Step step_;
   const Width width_;
   float* const values_;
@@ -116,9 +144,15 @@ class StepperOf final : public Stepper {
 inline std::unique_ptr<Stepper> StepperFor(const Shard& shard, RuleChoice choice, const Step& step) {
   std::unique_ptr<Stepper> stepper;
   Rules::With(choice.number, [&](auto rule) {
-    WithWidth(shard.spec.width, [&](auto width) {
-      stepper = std::make_unique<StepperOf<decltype(rule), decltype(width)>>(shard, step, width);
-    });
+    using Rule = decltype(rule);
+    if (shard.spec.storage == Storage::kFloat16) {
+      stepper = std::make_unique<StepperOf<Rule, int, Float16>>(shard, step, shard.spec.width);
+    } else if (shard.spec.storage == Storage::kBfloat16) {
+      stepper = std::make_unique<StepperOf<Rule, int, Bfloat16>>(shard, step, shard.spec.width);
+    } else {
+      WithWidth(shard.spec.width,
+                [&](auto width) { stepper = std::make_unique<StepperOf<Rule, decltype(width)>>(shard, step, width); });
+    }
   });
   return stepper;
 }

@@ -27,7 +27,7 @@ DD_KERNEL FindAgain(Grid<PlacedFeature> grid, const ShardView* shards, MissingKe
   for (int64_t i = team.first; i < job.feature.count; i += team.stride) {
     int64_t row = job.feature.found[i];
     if (row == kNoRow) row = shard.Find(missing.keys[job.first + i] = job.feature.keys[i]);
-    job.feature.rows[i] = row;
+    job.feature.rows[i] = row == kUnwanted ? kNoRow : row;
     missing.firsts[job.first + i] = row == kNoRow && Grows(shard.spec) ? 0 : kNowhere;
   }
 }
@@ -111,12 +111,13 @@ DD_KERNEL InsertKeys(Grid<PlacedFeature> grid, const ShardView* shards, MissingK
   }
 }
 
-DD_KERNEL InitialiseNewRows(Grid<int> grid, const ShardView* shards, const Admission* admissions) {
+DD_KERNEL_OF(4) InitialiseNewRows(Grid<int> grid, const ShardView* shards, const Admission* admissions) {
   const auto [table, team] = grid.Mine();
   const Admission admission = admissions[table];
   for (int64_t row = admission.first_row + team.first; row < admission.end_row; row += team.stride) {
     shards[table].InitialiseValues(team, row);
     shards[table].InitialiseState(team, row);
+    shards[table].InitialiseMark(team, row);
   }
 }
 

@@ -5,14 +5,10 @@
 #include "maintenance.cuh"
 #include "pair_dots.cuh"
 #include "route.cuh"
+#include "shared/executor.cuh"
 #include "update.cuh"
 
-namespace densedemo {
-
-using Executor = Stream;
-
-}  // namespace densedemo
-
+// Last, as it calls all of the above.
 #include "../common/exports.h"
 
 namespace densedemo {

@@ -27,14 +27,15 @@ DD_DEVICE int BagOfKey(const Feature& feature, int64_t i) {
 
 // A source first reads where a key's vector is, and then the vector, so that each can be done for
 // several keys at once.
+template <bool kMayBeNarrow>
 struct FromShard {
   using Tables = const ShardView*;
+  static constexpr int kHeavy = kMayBeNarrow;  // it needs more registers
   DD_DEVICE FromShard(Tables shards, const Feature& feature) : shard(shards[feature.table]), feature(feature) {}
   DD_DEVICE int width() const { return shard.width(); }
   DD_DEVICE int64_t Locate(int64_t i) const { return feature.rows[i]; }
   DD_DEVICE Quad Load(int64_t i, int64_t row, int column) const {
-    return row == kNoRow ? shard.InitialQuad(feature.keys[i], column)
-                         : LoadQuad(shard.values.Row(row), column, width());
+    return row == kNoRow ? shard.InitialQuad(feature.keys[i], column) : shard.LoadValues<kMayBeNarrow>(row, column);
   }
 
   const ShardView shard;
@@ -42,6 +43,7 @@ struct FromShard {
 };
 
 struct FromReply {
+  static constexpr int kHeavy = 0;
   struct Tables {
     const TableSpec* specs;
     const float* reply;
@@ -73,7 +75,7 @@ DD_DEVICE void LoadSeveral(const Source& source, int64_t first, int64_t stride, 
 }
 
 template <typename Source>
-DD_KERNEL_OF(4)
+DD_KERNEL_OF(4 - Source::kHeavy)
 CopyVectors(Grid<Feature> grid, typename Source::Tables tables) {
   const auto [feature, team] = grid.Mine();
   const Source source(tables, feature);
@@ -93,7 +95,7 @@ CopyVectors(Grid<Feature> grid, typename Source::Tables tables) {
 
 // A kernel cannot raise an error without the host waiting for it, so a malformed bag gives NaN.
 template <typename Source>
-DD_KERNEL_OF(3)
+DD_KERNEL_OF(3 - Source::kHeavy)
 PoolVectors(Grid<Feature> grid, typename Source::Tables tables) {
   const auto [feature, team] = grid.Mine();
   const Source source(tables, feature);
@@ -148,7 +150,9 @@ DD_KERNEL FindRows(Grid<Feature> grid, const ShardView* shards, int64_t* bounds)
   }
 }
 
-inline void Lookup(Stream& stream, Shard* const* shards, const FeaturesByTable& batch, int64_t* bounds) {
+// `once_found` may change the rows before they are read.
+template <typename Hook>
+void Lookup(Stream& stream, Shard* const* shards, const FeaturesByTable& batch, int64_t* bounds, Hook once_found) {
   JobList<Feature> jobs;
   for (const std::vector<Feature>& features : batch.features) {
     for (const Feature& feature : features) jobs.Add(feature, Spread::Threads(feature.count));
@@ -156,7 +160,10 @@ inline void Lookup(Stream& stream, Shard* const* shards, const FeaturesByTable& 
   const ShardView* views = UploadViews(stream, shards, batch.tables());
   if (bounds) stream.LaunchOver(ResetBounds, batch.tables(), bounds);
   stream.Launch(FindRows, stream.Upload(jobs), views, bounds);
-  Gather<FromShard>(stream, batch, views, [&](int t) { return shards[t]->spec.width; });
+  once_found();
+  const auto width_of = [&](int t) { return shards[t]->spec.width; };
+  AnyIsNarrow(shards, batch.tables()) ? Gather<FromShard<true>>(stream, batch, views, width_of)
+                                      : Gather<FromShard<false>>(stream, batch, views, width_of);
 }
 
 struct FactorJob {

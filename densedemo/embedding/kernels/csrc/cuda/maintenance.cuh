@@ -8,7 +8,7 @@ namespace densedemo {
 DD_KERNEL_OF(3) InitialiseRows(Grid<ShardView> grid, bool values_too) {
   const auto [shard, team] = grid.Mine();
   for (int64_t row = team.first, rows = shard.RowCount(); row < rows; row += team.stride) {
-    if (values_too) shard.InitialiseValues(team, row);
+    if (values_too) shard.InitialiseValues(team, row), shard.InitialiseMark(team, row);
     shard.InitialiseState(team, row);
   }
 }
@@ -17,7 +17,23 @@ DD_KERNEL ForgetRows(ShardView shard) {
   if (threadIdx.x == 0) shard.SetRowCount(0);
 }
 
+DD_KERNEL InitialiseMarks(Grid<ShardView> grid) {
+  const auto [shard, team] = grid.Mine();
+  for (int64_t row = team.first, rows = shard.RowCount(); row < rows; row += team.stride) {
+    shard.InitialiseMark(team, row);
+  }
+}
+
+inline void AddMarks(Stream& stream, Shard& shard) {
+  shard.tally = stream.Allocate(kTallies * sizeof(Counter));
+  stream.FillBytes(shard.View().tally, 0, kTallies);
+  shard.store.AddMarks(stream);
+  EnterNewChunks(stream, {&shard});
+  stream.Launch(InitialiseMarks, GridOf(stream, shard.View(), Spread::Threads(shard.most_rows())));
+}
+
 inline void Clear(Stream& stream, Shard& shard) {
+  if (shard.tally) stream.FillBytes(shard.View().tally, 0, kTallies);
   if (Grows(shard.spec)) {
     shard.index = KeyIndex();
     stream.LaunchBlocks(ForgetRows, 1, 0, shard.View());
@@ -47,33 +63,44 @@ inline int64_t RowCount(Stream& stream, const Shard& shard) {
   return Grows(shard.spec) ? stream.Download(shard.View().row_count, 1)[0] : shard.spec.fixed_rows;
 }
 
-DD_KERNEL ReadRows(Grid<ShardView> grid, ArrayView matrix, int64_t first_row, int64_t count, int64_t* keys,
-                   float* values) {
+DD_KERNEL_OF(4)
+ReadRows(Grid<ShardView> grid, ArrayView matrix, bool are_values, int64_t first_row, int64_t count, int64_t* keys,
+         float* values) {
   const auto [shard, team] = grid.Mine();
   for (int64_t i = team.first; i < count; i += team.stride) {
     if (team.lane == 0) keys[i] = shard.KeyOf(first_row + i);
-    CopyRow(team, values + i * matrix.width(), matrix.Row(first_row + i), matrix.width());
+    if (!are_values) CopyRow(team, values + i * matrix.width(), matrix.Row(first_row + i), matrix.width());
+    for (int column = team.first_column(); are_values && column < shard.width(); column += team.column_stride()) {
+      StoreQuad(values + i * shard.width(), column, shard.width(), shard.LoadValues(first_row + i, column));
+    }
   }
 }
 
 inline void Read(Stream& stream, const Shard& shard, int number, int64_t first_row, int64_t count, int64_t* keys,
                  float* values) {
   const ArrayView matrix = shard.MatrixAt(number);
-  stream.Launch(ReadRows, GridOf(stream, shard.View(), Spread::Rows(count, matrix.width())), matrix, first_row, count,
-                keys, values);
+  stream.Launch(ReadRows, GridOf(stream, shard.View(), Spread::Rows(count, matrix.width())), matrix, number == 0,
+                first_row, count, keys, values);
 }
 
-DD_KERNEL WriteRows(Grid<ArrayView> grid, const int64_t* rows, int64_t count, const float* values) {
-  const auto [matrix, team] = grid.Mine();
+DD_KERNEL_OF(4)
+WriteRows(Grid<ShardView> grid, ArrayView matrix, bool are_values, const int64_t* rows, int64_t count,
+          const float* values) {
+  const auto [shard, team] = grid.Mine();
   for (int64_t i = team.first; i < count; i += team.stride) {
-    if (rows[i] != kNoRow) CopyRow(team, matrix.Row(rows[i]), values + i * matrix.width(), matrix.width());
+    if (rows[i] == kNoRow) continue;
+    if (!are_values) CopyRow(team, matrix.Row(rows[i]), values + i * matrix.width(), matrix.width());
+    for (int column = team.first_column(); are_values && column < shard.width(); column += team.column_stride()) {
+      shard.StoreValues(rows[i], column, LoadQuad(values + i * shard.width(), column, shard.width()));
+    }
   }
 }
 
 inline void Write(Stream& stream, const Shard& shard, int number, const int64_t* rows, int64_t count,
                   const float* values) {
   const ArrayView matrix = shard.MatrixAt(number);
-  stream.Launch(WriteRows, GridOf(stream, matrix, Spread::Rows(count, matrix.width())), rows, count, values);
+  stream.Launch(WriteRows, GridOf(stream, shard.View(), Spread::Rows(count, matrix.width())), matrix, number == 0, rows,
+                count, values);
 }
 
 // The rows of erased keys, ascending. Keys that had none give kAbsent, and so come last.
@@ -105,7 +132,7 @@ DD_KERNEL_OF(3) FillGaps(Grid<ShardView> grid, ErasedRows erased) {
     const int before = erased.CountBelow(row);
     if (before < erased.keys && erased.rows[before] == row) continue;
     const int64_t gap = erased.rows[row - new_end - (before - gaps)];
-    CopyRow(team, shard.values.Row(gap), shard.values.Row(row), shard.width());
+    CopyRow(team, shard.values.Row(gap), shard.values.Row(row), shard.values.width());
     DD_UNROLL
     for (int i = 0; i < kMostStates; ++i) {
       if (shard.state[i].width())
@@ -114,6 +141,7 @@ DD_KERNEL_OF(3) FillGaps(Grid<ShardView> grid, ErasedRows erased) {
     if (team.lane == 0) {
       const int64_t key = *shard.index.keys.Row<int64_t>(gap) = shard.KeyOf(row);
       shard.index.Renumber(key, row, gap);
+      if (shard.marks.row_bytes) *shard.MarkAt(gap) = *shard.MarkAt(row);
     }
   }
 }

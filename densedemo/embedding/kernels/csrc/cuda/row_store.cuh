@@ -3,8 +3,10 @@
 
 #include <numeric>
 
+#include "../common/marks.h"
 #include "../common/placement.h"
 #include "../common/rules.h"
+#include "../common/wire.h"
 #include "runtime/quad.cuh"
 #include "runtime/stream.cuh"
 
@@ -57,11 +59,10 @@ DD_KERNEL EnterChunks(int64_t count, const ChunkEntry* entries) {
   for (int64_t i = team.first; i < count; i += team.stride) *entries[i].place = entries[i].chunk;
 }
 
-// Whatever else a row comes to have, such as counters, is one more Array.
 class RowStore {
  public:
   RowStore(Stream& stream, const TableSpec& spec) : spec_(spec) {
-    arrays_.push_back(NewArray(stream, spec.width * sizeof(float)));
+    arrays_.push_back(NewArray(stream, WordsOf(spec) * sizeof(float)));
     if (Grows(spec)) arrays_.push_back(NewArray(stream, sizeof(int64_t)));
     first_state_ = arrays_.size();
     if (!Grows(spec) && InChunks() && !TryReserve(stream, spec.fixed_rows)) {
@@ -72,6 +73,8 @@ class RowStore {
   ArrayView values() const { return ViewOf(0); }
   ArrayView keys() const { return Grows(spec_) ? ViewOf(1) : ArrayView{}; }
   ArrayView state(size_t number) const { return ViewOf(first_state_ + number); }
+
+  ArrayView marks() const { return has_marks_ ? ViewOf(first_state_ - 1) : ArrayView{}; }
 
   // The rows in chunks.
   int64_t capacity() const { return std::accumulate(chunk_rows_.begin(), chunk_rows_.end(), int64_t{0}); }
@@ -109,6 +112,12 @@ class RowStore {
 
   void DropState() { arrays_.erase(arrays_.begin() + first_state_, arrays_.end()); }
 
+  // They are not yet filled, nor their chunks entered.
+  void AddMarks(Stream& stream) {
+    arrays_.insert(arrays_.begin() + first_state_, NewArray(stream, sizeof(Mark)));
+    ++first_state_, has_marks_ = true;
+  }
+
   // The new matrix is not yet filled, nor its chunks entered.
   void AddState(Stream& stream, int64_t width) { arrays_.push_back(NewArray(stream, width * sizeof(float))); }
 
@@ -144,6 +153,7 @@ class RowStore {
   const TableSpec spec_;
   std::vector<Array> arrays_;
   size_t first_state_;
+  bool has_marks_ = false;
   std::vector<int64_t> chunk_rows_;
 };
 

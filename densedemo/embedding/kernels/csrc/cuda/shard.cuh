@@ -6,6 +6,8 @@
 // unused. That number only rises, so however late the host reads it, the bound holds.
 #pragma once
 
+#include <algorithm>
+
 #include "key_index.cuh"
 
 namespace densedemo {
@@ -29,11 +31,68 @@ struct ShardView {
     return {{row[column], row[column + 1], row[column + 2], row[column + 3]}};
   }
 
+  DD_DEVICE bool IsNarrow() const { return spec.storage != Storage::kFloat32; }
+
+  // Columns past the width read 0.
+  template <bool kMayBeNarrow = true>
+  DD_DEVICE Quad LoadValues(int64_t row, int column) const {
+    if (!kMayBeNarrow || !IsNarrow()) return LoadQuad(values.Row(row), column, width());
+    const uint32_t* const words = values.Row<uint32_t>(row) + column / 2;
+    const uint32_t pairs[2] = {words[0], column + 2 < width() ? words[1] : 0};
+    Quad quad;
+    DD_UNROLL
+    for (int j = 0; j < kQuad; ++j) {
+      const uint16_t half = uint16_t(pairs[j / 2] >> 16 * (j % 2));
+      quad.at[j] = spec.storage == Storage::kFloat16 ? Float16::Widen(half) : Bfloat16::Widen(half);
+    }
+    return quad;
+  }
+
+  // narrow(wire, value, column) gives a value's 16 bits.
+  template <typename Narrow>
+  DD_DEVICE void StoreHalves(int64_t row, int column, const Quad& quad, Narrow narrow) const {
+    uint32_t pairs[2] = {};
+    DD_UNROLL
+    for (int j = 0; j < kQuad; ++j) {
+      const uint32_t half = spec.storage == Storage::kFloat16 ? narrow(Float16(), quad.at[j], column + j)
+                                                              : narrow(Bfloat16(), quad.at[j], column + j);
+      pairs[j / 2] |= (column + j < width() ? half : 0) << 16 * (j % 2);
+    }
+    uint32_t* const words = values.Row<uint32_t>(row) + column / 2;
+    words[0] = pairs[0];
+    if (column + 2 < width()) words[1] = pairs[1];
+  }
+
+  DD_DEVICE void StoreValues(int64_t row, int column, const Quad& quad) const {
+    if (!IsNarrow()) return StoreQuad(values.Row(row), column, width(), quad);
+    StoreHalves(row, column, quad, [](auto wire, float value, int) { return wire.Narrow(value); });
+  }
+
   DD_DEVICE void InitialiseValues(const Team& team, int64_t row) const {
     const int64_t key = KeyOf(row);
     for (int column = team.first_column(); column < width(); column += team.column_stride()) {
-      StoreQuad(values.Row(row), column, width(), InitialQuad(key, column));
+      StoreValues(row, column, InitialQuad(key, column));
     }
+  }
+
+  DD_DEVICE void InitialiseMark(const Team& team, int64_t row) const {
+    if (marks.row_bytes && team.lane == 0) *MarkAt(row) = {0, 0};
+  }
+
+  // For the jobs of common/lifetime.h and common/snapshot.h, where a thread has a whole row.
+  DD_DEVICE Mark* MarkAt(int64_t row) const { return marks.Row<Mark>(row); }
+  DD_DEVICE void Prefetch(int64_t) const {}
+  DD_DEVICE void PrefetchKey(int64_t) const {}
+
+  DD_DEVICE void ResetRow(int64_t row) const {
+    InitialiseValues(Team::OfOne(), row);
+    InitialiseState(Team::OfOne(), row);
+  }
+
+  DD_DEVICE void ReadRow(int64_t matrix, int64_t row, float* to) const {
+    const ArrayView from = matrix == 1 ? state[0] : state[1];
+    if (matrix) return CopyRow(Team::OfOne(), to, from.Row(row), from.width());
+    for (int column = 0; column < width(); column += kQuad) StoreQuad(to, column, width(), LoadValues(row, column));
   }
 
   DD_DEVICE void InitialiseState(const Team& team, int64_t row) const {
@@ -53,9 +112,12 @@ struct ShardView {
   int64_t* row_count;
   int64_t* host_unused;
   int64_t promised;
+  // Of a shard with marks:
+  ArrayView marks;
+  Counter* tally;
 };
 
-class Shard {
+class Shard : public ShardExtras {
  public:
   Shard(Stream& stream, const TableSpec& spec) : spec(spec), store(stream, spec) {
     if (!Grows(spec)) return;
@@ -85,12 +147,23 @@ class Shard {
     return widths;
   }
 
-  ArrayView MatrixAt(int number) const { return number ? store.state(number - 1) : store.values(); }
+  ArrayView MatrixAt(int number) const {
+    return number == kMarks ? store.marks() : number ? store.state(number - 1) : store.values();
+  }
+
+  bool has_marks() const { return store.marks().row_bytes; }
 
   ShardView View() const {
-    ShardView view{
-        spec,    store.values(), {}, state_fill, index.View(store.keys()), reinterpret_cast<int64_t*>(row_count_.get()),
-        unused_, promised_};
+    ShardView view{spec,
+                   store.values(),
+                   {},
+                   state_fill,
+                   index.View(store.keys()),
+                   reinterpret_cast<int64_t*>(row_count_.get()),
+                   unused_,
+                   promised_,
+                   store.marks(),
+                   reinterpret_cast<Counter*>(tally.get())};
     for (int i = 0; i < kMostStates; ++i) view.state[i] = store.state(i);
     return view;
   }
@@ -99,12 +172,18 @@ class Shard {
   RowStore store;
   KeyIndex index;
   float state_fill = 0;
+  Buffer tally;
 
  private:
   Buffer row_count_;
   int64_t* unused_ = nullptr;
   int64_t promised_ = 0;
 };
+
+// Kernels for float32 alone do not pay for the registers that 16-bit rows take.
+inline bool AnyIsNarrow(Shard* const* shards, int count) {
+  return std::any_of(shards, shards + count, [](Shard* shard) { return shard->spec.storage != Storage::kFloat32; });
+}
 
 inline const ShardView* UploadViews(Stream& stream, Shard* const* shards, int count) {
   std::vector<ShardView> views;

@@ -19,7 +19,7 @@ struct Trained {
 };
 
 // The whole team calls this. gradient_at(column) is a quad of the row's summed gradient.
-template <typename Rule, typename GradientAt>
+template <typename Rule, bool kMayBeNarrow, typename GradientAt>
 DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int64_t row, GradientAt gradient_at) {
   const int width = shard.width(), own = team.first_column();
   Quad gradient{};
@@ -28,7 +28,7 @@ DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int6
     float held = team.lane == 0 ? *state : 0.0f, squares = 0;
     for (int column = own; column < width; column += team.column_stride()) {
       gradient = ScaleQuad(gradient_at(column), step.scale);
-      const Quad values = step.twice_l2 ? LoadQuad(shard.values.Row(row), column, width) : Quad{};
+      const Quad values = step.twice_l2 ? shard.LoadValues<kMayBeNarrow>(row, column) : Quad{};
       DD_UNROLL
       for (int j = 0; j < kQuad; ++j) {
         const float slope = WithPenalty(step, gradient.at[j], values.at[j]);
@@ -40,14 +40,20 @@ DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int6
   }
   const bool still_held = Rule::kRowState && width <= team.column_stride();
   for (int column = own; column < width; column += team.column_stride()) {
-    Quad values = LoadQuad(shard.values.Row(row), column, width), state[kMostStates] = {};
+    Quad values = shard.LoadValues<kMayBeNarrow>(row, column), state[kMostStates] = {};
     DD_UNROLL
     for (int i = 0; i < Rule::kColumnStates; ++i) state[i] = LoadQuad(shard.state[i].Row(row), column, width);
     if (!still_held) gradient = ScaleQuad(gradient_at(column), step.scale);
     DD_UNROLL
     for (int j = 0; j < kQuad; ++j)
       StepWeight<Rule>(step, gradient.at[j], values.at[j], state[0].at[j], state[1].at[j]);
-    StoreQuad(shard.values.Row(row), column, width, values);
+    if (kMayBeNarrow && shard.IsNarrow()) {
+      const Dither dither(shard.spec, shard.KeyOf(row));
+      shard.StoreHalves(row, column, values,
+                        [=](auto wire, float value, int j) { return wire.Round(value, dither[j]); });
+    } else {
+      StoreQuad(shard.values.Row(row), column, width, values);
+    }
     DD_UNROLL
     for (int i = 0; i < Rule::kColumnStates; ++i) StoreQuad(shard.state[i].Row(row), column, width, state[i]);
   }
@@ -55,8 +61,8 @@ DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int6
 
 // There is a kernel for each rule, so that a light rule does not pay for a heavy one's registers.
 // `touched` has a byte for each id, for rules that step every row.
-template <typename Rule>
-DD_KERNEL_OF(Rule::kColumnStates ? 2 : 3)
+template <typename Rule, bool kMayBeNarrow>
+DD_KERNEL_OF(Rule::kColumnStates || kMayBeNarrow ? 2 : 3)
 StepRows(Grid<TableTerms> grid, SortedTerms terms, const Trained* tables, int rule, uint8_t* touched) {
   const auto share = grid.Mine();
   const TableTerms& table = share.job;
@@ -68,20 +74,22 @@ StepRows(Grid<TableTerms> grid, SortedTerms terms, const Trained* tables, int ru
        number += team.stride) {
     const Run run = terms.RunAt(table, number);
     if (run.id == table.targets) continue;
-    StepRow<Rule>(team, trained.shard, step, run.id, [&](int column) { return terms.Total(table, run, column); });
+    StepRow<Rule, kMayBeNarrow>(team, trained.shard, step, run.id,
+                                [&](int column) { return terms.Total(table, run, column); });
     if (Rule::kEveryRow && team.lane == 0) touched[table.first_id + run.id] = 1;
   }
 }
 
-template <typename Rule>
-DD_KERNEL_OF(4)
+template <typename Rule, bool kMayBeNarrow>
+DD_KERNEL_OF(kMayBeNarrow ? 3 : 4)
 StepUntouchedRows(Grid<TableTerms> grid, const Trained* tables, int rule, const uint8_t* touched) {
   const auto [table, team] = grid.Mine();
   const Trained& trained = tables[table.table];
   if (trained.rule.number != rule) return;
   const Step step = StepFrom(trained.settings);
   for (int64_t row = team.first, rows = trained.shard.RowCount(); row < rows; row += team.stride) {
-    if (!touched[table.first_id + row]) StepRow<Rule>(team, trained.shard, step, row, [](int) { return Quad{}; });
+    if (!touched[table.first_id + row])
+      StepRow<Rule, kMayBeNarrow>(team, trained.shard, step, row, [](int) { return Quad{}; });
   }
 }
 
@@ -105,12 +113,18 @@ inline void Update(Stream& stream, Shard* const* shards, const Optimizer* optimi
   uint8_t* const touched = by_row.blocks ? stream.FillBytes(stream.Scratch<uint8_t>(sums.ids), 0, sums.ids) : nullptr;
   const Trained* tables = stream.Upload(trained);
 
+  const bool narrow = AnyIsNarrow(shards, batch.tables());
+
   // Nothing is allocated from here on, so all rows are stepped or none.
   for (int number : rules_in_use) {
     Rules::With(number, [&](auto rule) {
       using Rule = decltype(rule);
-      stream.Launch(StepRows<Rule>, sums.by_run, sums.terms, tables, number, touched);
-      if constexpr (Rule::kEveryRow) stream.Launch(StepUntouchedRows<Rule>, by_row, tables, number, touched);
+      stream.Launch(narrow ? StepRows<Rule, true> : StepRows<Rule, false>, sums.by_run, sums.terms, tables, number,
+                    touched);
+      if constexpr (Rule::kEveryRow) {
+        stream.Launch(narrow ? StepUntouchedRows<Rule, true> : StepUntouchedRows<Rule, false>, by_row, tables, number,
+                      touched);
+      }
     });
   }
 }

@@ -97,6 +97,7 @@ inline absl::Status PairDotsGradient(InferenceContext* c) { return Like(c, "grad
 #define DD_OP(name, shape) \
   REGISTER_OP("DenseDemo" #name).Attr("core: {'native', 'cuda', 'cuda-emulated'}").SetShapeFn(shape)
 #define DD_TABLES Attr("widths: list(int) >= 1")
+#define DD_PURPOSE Attr("purpose: int >= 0 = 0")  // as in core.h
 // Groups may overlap. All of a worker's ops take the same `shard_order`, so TensorFlow keeps them in program order.
 #define DD_SHARDS Input("shard_group: resource").Input("shard_order: resource").DD_TABLES
 // Request i packs parts[i] features, as requests.h describes. `table_of` and `bag_sizes` are by feature.
@@ -133,6 +134,20 @@ DD_OP(Write, NoOutputs)
     .Input("rows: int64")
     .Input("values: float");
 DD_OP(Erase, NoOutputs).Input("shard: resource").Input("keys: int64");
+#define DD_SHARD_CALL(name) DD_OP(name, Flat).DD_SHARDS.Input("host_words: int64").Output("host_result: int64")
+DD_SHARD_CALL(Clock);
+DD_SHARD_CALL(Tally);
+DD_SHARD_CALL(Histogram);
+DD_SHARD_CALL(Cut);
+// `host_sizes` are the last arguments of dd_snapshot, and the first of dd_take.
+DD_OP(Snapshot, NoOutputs).Input("shard: resource").Input("host_wanted: bool").Input("host_sizes: int64");
+DD_OP(Take, tensorflow::shape_inference::UnknownShape)
+    .Input("shard: resource")
+    .Input("host_sizes: int64")
+    .Output("host_count: int64")
+    .Output("host_rows: int64")
+    .Output("host_keys: int64")
+    .Output("host_values: float");
 DD_OP(Group, ScalarShape)
     .Attr("count: int >= 0")
     .Input("shards: count * resource")
@@ -169,7 +184,7 @@ DD_OP(Densify, Flat)
 
 // dd_lookup and dd_claim come in two forms: for keys that workers have sent, and for a lone worker's features.
 DD_OP(Serve, Flat)
-    .DD_SHARDS.Input("keys: int64")
+    .DD_PURPOSE.DD_SHARDS.Input("keys: int64")
     .Input("host_counts: int64")
     .Output("reply: float")
     .Output("rows: int64");
@@ -182,13 +197,13 @@ DD_OP(Claim, Claim)
     .Output("refusals: float");
 
 DD_OP(LocalLookup, LocalLookup)
-    .DD_SHARDS.DD_REQUESTS.Input("keys: requests * int64")
+    .DD_PURPOSE.DD_SHARDS.DD_REQUESTS.Input("keys: requests * int64")
     .DD_BAGS.Output("vectors: requests * float")
     .Output("rows: requests * int64")
     .Output("bounds: int64");
 
 DD_OP(LocalClaim, Claim)
-    .DD_SHARDS.DD_REQUESTS.Input("keys: requests * int64")
+    .DD_PURPOSE.DD_SHARDS.DD_REQUESTS.Input("keys: requests * int64")
     .Input("found: requests * int64")
     .Output("rows: requests * int64")
     .Output("refusals: float");
@@ -204,7 +219,8 @@ DD_OP(Update, NoOutputs)
     .Attr("rules: list(string)")  // `settings` has a Step for each
     .Attr("rule_of: list(int)")   // by table
     .Input("settings: float")
-    .DD_REQUESTS.Input("rows: requests * int64")
+    .DD_REQUESTS.Input("keys: requests * int64")
+    .Input("rows: requests * int64")
     .DD_BAGS.Input("gradients: requests * float")
     .Attr("exchanges: int >= 0")
     .Attr("members: list(int)")

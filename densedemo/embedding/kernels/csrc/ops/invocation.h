@@ -122,8 +122,8 @@ class Invocation {
   }
 
   template <typename T>
-  T* HostOutput(std::string_view name) const {
-    return ArrayOf<T>(AllocateOutput(name, {}, 0, true)).data;
+  T* HostOutput(std::string_view name, const tensorflow::TensorShape& shape = {}) const {
+    return ArrayOf<T>(AllocateOutput(name, shape, 0, true)).data;
   }
 
   template <typename T>

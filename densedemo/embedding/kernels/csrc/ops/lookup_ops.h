@@ -11,6 +11,7 @@ class LookupOp : public CoreOp {
   explicit LookupOp(OpKernelConstruction* ctx)
       : CoreOp(ctx),
         widths_(Attribute(ctx, "widths")),
+        purpose_(Purpose(Attribute<int64_t>(ctx, "purpose"))),
         layout_(Attribute(ctx, "parts"), Attribute(ctx, "table_of"), Attribute(ctx, "bag_sizes"), widths_) {
     for (const std::string& name : Attribute<std::vector<std::string>>(ctx, "combiners")) {
       combiners_.push_back(name == "sum" ? Combiner::kSum : name == "mean" ? Combiner::kMean : Combiner::kSqrtn);
@@ -20,7 +21,7 @@ class LookupOp : public CoreOp {
  protected:
   int64_t tables() const { return widths_.size(); }
   Batch BatchOf(const std::vector<Feature>& features) const {
-    return {features.data(), int64_t(features.size()), tables()};
+    return {features.data(), int64_t(features.size()), tables(), purpose_};
   }
 
   // What the asking worker knows of the tables.
@@ -76,6 +77,7 @@ class LookupOp : public CoreOp {
   const std::vector<int64_t> widths_;
 
  private:
+  const Purpose purpose_;
   const RequestLayout layout_;
   std::vector<Combiner> combiners_;
 };
@@ -245,7 +247,9 @@ struct UpdateOp : ReceivedOp {
         member_widths(Attribute(ctx, "member_widths")) {}
 
   void Invoke(Invocation& in) const override {
+    in.core.await_writer();
     Features features = Requested(in, "rows", &Feature::rows);
+    features.Read("keys", &Feature::keys);
     features.ReadGradients();
     AddReceived(in, features.all);
     const Array<float> settings = in.Input<float>("settings");

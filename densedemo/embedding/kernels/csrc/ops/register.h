@@ -27,6 +27,12 @@ inline bool RegisterKernels(const char* device, const char* core) {
   DD_REGISTER(Read);
   DD_REGISTER(Write);
   DD_REGISTER(Erase);
+  DD_REGISTER(Clock);
+  DD_REGISTER(Tally);
+  DD_REGISTER(Histogram);
+  DD_REGISTER(Cut);
+  DD_REGISTER(Snapshot);
+  DD_REGISTER(Take);
   DD_REGISTER(Group);
   DD_REGISTER(UnpackKeys);
   DD_REGISTER(Route);

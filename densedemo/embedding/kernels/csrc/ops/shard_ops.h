@@ -111,4 +111,52 @@ struct EraseOp : CoreOp {
   }
 };
 
+// A ShardCall on the one shard of a group, so that it keeps its place among a worker's ops.
+template <auto Function, int64_t kWords, int64_t kResults>
+struct ShardCallOp : CoreOp {
+  explicit ShardCallOp(OpKernelConstruction* ctx) : CoreOp(ctx), widths(Attribute(ctx, "widths")) {}
+  static constexpr auto kOnHost = {"shard_group", "shard_order", "host_words", "host_result"};
+
+  void Invoke(Invocation& in) const override {
+    const Array<int64_t> words = in.HostInput<int64_t>("host_words");
+    Expect(words.size == kWords && widths.size() == 1);
+    in.Run(in.core.*Function, in.Shards(Access::kChange, widths)[0], words.data,
+           in.HostOutput<int64_t>("host_result", {kResults}));
+  }
+
+  const std::vector<int64_t> widths;
+};
+
+using ClockOp = ShardCallOp<&Core::clock, 2, 1>;
+using TallyOp = ShardCallOp<&Core::tally, 0, kTallies + 1>;
+using HistogramOp = ShardCallOp<&Core::histogram, 4, kDigits + 2>;
+using CutOp = ShardCallOp<&Core::cut, 3, 0>;
+
+struct SnapshotOp : CoreOp {
+  using CoreOp::CoreOp;
+  static constexpr auto kOnHost = {"shard", "host_wanted", "host_sizes"};
+
+  void Invoke(Invocation& in) const override {
+    const Array<bool> wanted = in.HostInput<bool>("host_wanted");
+    const auto [sizes, count] = in.HostInput<int64_t>("host_sizes");
+    Expect(count == 2);
+    in.Run(in.core.snapshot, in.OnlyShard(Access::kChange), wanted.data, wanted.size, sizes[0], sizes[1]);
+  }
+};
+
+// One thread takes a snapshot's rows, so lookups may go on beside it.
+struct TakeOp : CoreOp {
+  using CoreOp::CoreOp;
+  static constexpr auto kOnHost = {"shard", "host_sizes", "host_count", "host_rows", "host_keys", "host_values"};
+
+  void Invoke(Invocation& in) const override {
+    const auto [sizes, count] = in.HostInput<int64_t>("host_sizes");
+    Expect(count == 3 && sizes[1] > 0 && sizes[2] > 0);
+    const int64_t rows = sizes[1], floats = sizes[2];
+    in.Run(in.core.take, in.OnlyShard(Access::kRead), sizes[0] != 0, rows, floats, in.HostOutput<int64_t>("host_count"),
+           in.HostOutput<int64_t>("host_rows", {rows}), in.HostOutput<int64_t>("host_keys", {rows}),
+           in.HostOutput<float>("host_values", {rows * floats}));
+  }
+};
+
 }  // namespace densedemo

@@ -68,6 +68,16 @@ T atomicCAS(T* word, T expected, T value) {
 }
 
 template <typename T>
+T atomicExch(T* word, T value) {
+  return Atomically(word, [=](T) { return value; });
+}
+
+template <typename T>
+T atomicAdd(T* word, T amount) {
+  return Atomically(word, [=](T old) { return old + amount; });
+}
+
+template <typename T>
 T atomicMin(T* word, T value) {
   return Atomically(word, [=](T old) { return std::min(old, value); });
 }

@@ -75,6 +75,15 @@ class Stream {
     return copy;
   }
 
+  // fill(memory) writes the items on the device.
+  template <typename T, typename Fill>
+  void IntoHost(T* host, int64_t count, Fill fill) {
+    T* const items = Scratch<T>(count);
+    fill(items);
+    runtime::Download(stream_, host, items, count * sizeof(T));
+    ++activity.copies, ++activity.waits;
+  }
+
   void Synchronize() {
     runtime::Synchronize(stream_);
     ++activity.waits;

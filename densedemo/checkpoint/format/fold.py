@@ -1,0 +1,42 @@
+"""Turns a chain of deltas into one full checkpoint."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from densedemo.checkpoint.format import folder, parts
+from densedemo.checkpoint.format.manifest import TableInfo
+from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.errors import DenseDemoError
+from densedemo.files import lock_folder
+
+
+def fold(checkpoint: Checkpoint, directory: Path) -> Path:
+    """Writes it into a folder that has no checkpoints yet, one piece at a time."""
+    if folder.candidates(directory):
+        raise DenseDemoError(f"{directory} holds a checkpoint already. Name a new folder.")
+    lock_folder(directory)
+    manifest, unfinished = checkpoint.manifest, folder.begin(directory)
+    names = [table.name for table in manifest.tables]
+    try:
+        pieces = [
+            parts.write_parts(
+                unfinished, [rank], names, ((0, piece) for piece in checkpoint.pieces([rank]))
+            )[0]
+            for rank in range(len(manifest.parts))
+        ]
+        parts.write_arrays(unfinished, checkpoint.arrays())
+        tables, notes = (
+            list(map(_in_full, manifest.tables)),
+            manifest.notes | {"folded_from": checkpoint.version},
+        )
+        return folder.commit(
+            unfinished, replace(manifest, tables=tables, parts=pieces, notes=notes, parent=None)
+        )
+    finally:
+        folder.abandon(unfinished)
+
+
+def _in_full(table: TableInfo) -> TableInfo:
+    return replace(
+        table, total_rows=None, lifetimes=table.lifetimes and replace(table.lifetimes, cuts=[])
+    )

@@ -1,0 +1,26 @@
+"""Write a delta, with its parents, as one full checkpoint."""
+
+import argparse
+
+from densedemo import console
+from densedemo.checkpoint.format import folder
+from densedemo.checkpoint.format.fold import fold
+from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.files import local_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a folder for its newest"
+    )
+    parser.add_argument(
+        "--output", required=True, metavar="DIR", help="a folder without checkpoints"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    checkpoint = Checkpoint.open(folder.newest(local_path(args.checkpoint)))
+    path = fold(checkpoint, local_path(args.output))
+    console.info(
+        f"Folded {', '.join(link.path.name for link in checkpoint.chain[::-1])} into {path}"
+    )

@@ -1,0 +1,65 @@
+// What a shard knows of each key's past, if its keys come and go or its changes are to be saved.
+#pragma once
+
+#include <memory>
+
+#include "hashing.h"
+
+namespace densedemo {
+
+using Counter = unsigned long long;  // what atomicAdd takes
+
+struct Mark {
+  static constexpr uint32_t kClaimed = 1u << 31;  // in `count`, from a claim to its update
+
+  uint32_t seen;   // 1 + the last step that looked the key up; 0 if none has, or the key was evicted
+  uint32_t count;  // of such steps. With `seen` at 0, anything but 0 says that the row's values are stale.
+};
+
+DD_INLINE bool ComesAndGoes(const TableSpec& table) { return table.admit_after > 0; }
+
+// An absent key may still take up memory, until the next sweep.
+DD_INLINE bool IsAlive(const TableSpec& table, uint32_t seen, int64_t step) {
+  return seen && (!table.expire_after || step + 1 - seen <= table.expire_after);
+}
+
+// The order in which a cut takes keys: 32 bits of score, and then a hash of the key, in two halves of 48 bits.
+struct Rank {
+  static constexpr int kHalfBits = 48, kPlaces = 2 * kHalfBits / kDigitBits;
+
+  // It is not the index's hash, or the keys that stay would crowd there.
+  DD_INLINE static Rank Of(uint32_t score, int64_t key) {
+    const uint64_t hash = Mix(uint64_t(key) * kGolden + 1);
+    return {uint64_t(score) << 16 | hash >> kHalfBits, hash << 16 >> 16};
+  }
+
+  DD_INLINE bool operator<(const Rank& other) const { return high != other.high ? high < other.high : low < other.low; }
+
+  DD_INLINE int DigitAt(int place) const {
+    const int shift = kHalfBits - kDigitBits * (place % (kPlaces / 2) + 1);
+    return int((place < kPlaces / 2 ? high : low) >> shift) & (kDigits - 1);
+  }
+
+  DD_INLINE bool AgreesBefore(int place, const Rank& other) const {
+    const int bits = place * kDigitBits;
+    if (bits <= kHalfBits) return (high ^ other.high) >> (kHalfBits - bits) == 0;
+    return high == other.high && (low ^ other.low) >> (2 * kHalfBits - bits) == 0;
+  }
+
+  uint64_t high, low;
+};
+
+// What one thread adds to a job's tally.
+struct Sums {
+  uint32_t at[kTallies];
+};
+
+struct Snapshot;
+
+// The part of a shard that lifetime.h and snapshot.h look after.
+struct ShardExtras {
+  std::shared_ptr<Shard> waiting;  // the keys that wait for admission: marks, and no values to speak of
+  std::shared_ptr<Snapshot> snapshot;
+};
+
+}  // namespace densedemo

@@ -1,0 +1,88 @@
+// What the code that both cores share asks of this one, under the names that the CUDA core has for it.
+#pragma once
+
+#include "../shard.h"
+
+#define DD_DEVICE inline
+
+namespace densedemo {
+
+constexpr bool kOnCpu = true;
+
+class Executor : public Threads {
+ public:
+  using Threads::Threads;
+
+  // Memory until the end of the call.
+  template <typename T>
+  T* Scratch(int64_t count) {
+    return reinterpret_cast<T*>(scratch_.emplace_back(new char[count * sizeof(T)]).get());
+  }
+
+  template <typename T>
+  T* FillBytes(T* items, int byte, int64_t count) const {
+    return static_cast<T*>(std::memset(items, byte, count * sizeof(T)));
+  }
+
+  template <typename T>
+  const T* Upload(const std::vector<T>& items) const {
+    return items.data();
+  }
+
+  template <typename T>
+  std::vector<T> Download(const T* items, int64_t count) const {
+    return {items, items + count};
+  }
+
+  template <typename T, typename Fill>
+  void IntoHost(T* host, int64_t, Fill fill) const {
+    fill(host);
+  }
+
+ private:
+  std::vector<std::unique_ptr<char[]>> scratch_;
+};
+
+inline uint32_t LoadRelaxed(const uint32_t* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
+inline void StoreRelaxed(uint32_t* word, uint32_t value) { __atomic_store_n(word, value, __ATOMIC_RELAXED); }
+inline uint32_t Exchange(uint32_t* word, uint32_t value) { return __atomic_exchange_n(word, value, __ATOMIC_RELAXED); }
+inline void Add(Counter* counter, Counter amount) { __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED); }
+
+struct ShardView {
+  int64_t RowCount() const { return shard->rows(); }
+  int64_t Find(int64_t key) const { return shard->Find(key); }
+  int64_t KeyOf(int64_t row) const { return shard->KeyOf(row); }
+  Mark* MarkAt(int64_t row) const { return marks + row; }
+  void ResetRow(int64_t row) const { shard->ResetRow(row); }
+  void ReadRow(int64_t matrix, int64_t row, float* to) const { shard->ReadRow(int(matrix), row, to); }
+  __attribute__((always_inline)) void Prefetch(int64_t row) const { __builtin_prefetch(marks + row); }
+  __attribute__((always_inline)) void PrefetchKey(int64_t key) const { shard->index.Prefetch(key); }
+
+  const Shard* shard;
+  TableSpec spec;
+  Mark* marks;
+  Counter* tally;
+};
+
+inline ShardView ViewOf(const Shard& shard) {
+  Mark* const marks = shard.has_marks() ? reinterpret_cast<Mark*>(shard.store.marks->Row(0)) : nullptr;
+  return {&shard, shard.spec, marks, shard.tally};
+}
+
+template <typename Job>
+void ForEach(const Executor& all, const std::vector<Job>& jobs) {
+  constexpr int64_t kCost = 8;
+  if (jobs.empty()) return;
+  std::vector<int64_t> work;
+  for (const Job& job : jobs) work.push_back(kCost * job.count);
+  all.Tasks(work, [&](int number, const Threads& threads) {
+    threads.Ranges(jobs[number].count, kCost, [&](int64_t begin, int64_t end) {
+      const Job job = jobs[number];  // in registers
+      Sums sums{};
+      for (int64_t i = begin; i < end; ++i) job(i, sums);
+      for (int k = 0; job.tally && k < kTallies; ++k) Add(job.tally + k, sums.at[k]);
+    });
+  });
+}
+
+}  // namespace densedemo

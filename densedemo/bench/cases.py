@@ -21,6 +21,7 @@ RUNNERS = {
 PROGRAMS = {
     **dict.fromkeys(("native", "portable", "keras", "keras_xla"), "tf_embedding"),
     **dict.fromkeys(("pytorch", "fbgemm"), "torch_embedding"),
+    **dict.fromkeys(("stream", "save"), "lifetime"),
     "torchrec": "torchrec_dlrm",
     "matmuls": "matmuls",
 }

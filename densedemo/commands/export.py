@@ -7,6 +7,7 @@ from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.files import local_path
 from densedemo.serving.export import export
+from densedemo.serving.options import QUANTIZATIONS, Options
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +29,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="a model from densedemo.save gives logits: add probabilities",
     )
+    parser.add_argument(
+        "--quantize", choices=QUANTIZATIONS, help="store rows so, and say how far scores move"
+    )
+    parser.add_argument(
+        "--data_filename", metavar="FILE", help="compare those scores on this data file"
+    )
+    parser.add_argument(
+        "--since",
+        metavar="OLDER",
+        help="write an update for the model of that checkpoint, and no SavedModel",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     checkpoint = Checkpoint.open(folder.newest(local_path(args.checkpoint)))
-    tensors = export(checkpoint, args.model, args.logits, args.output)
-    console.info(f"Exported {checkpoint.path} to {args.output}")
-    for title, named in tensors.items():
-        console.info(
-            f"{title.title()}: " + ", ".join(f"{n} ({t.dtype.name})" for n, t in named.items())
-        )
+    options = Options(args.model, args.logits, args.quantize, args.since, args.data_filename)
+    for line in [
+        f"Exported {checkpoint.path} to {args.output}",
+        *export(checkpoint, args.output, options),
+    ]:
+        console.info(line)

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from densedemo import startup
+from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path, sync, writing
 from densedemo.runtime.settings import Settings
+from densedemo.serving.options import Options
 
 
-def export(
-    checkpoint: Checkpoint, function: str | None, logits: bool, name: str, engine: Any = None
-) -> dict[str, Any]:
-    """Returns the SavedModel's "inputs" and "outputs". TensorFlow loads once the folder is checked."""
+def export(checkpoint: Checkpoint, name: str, options: Options, engine: Any = None) -> list[str]:
+    """Returns lines that describe the result. TensorFlow loads once the folder is checked."""
+    older = _open_older(options.since) if options.since else None
     output = Path(os.path.realpath(local_path(name)))
     with writing(name):
         if output.exists() and not (output.is_dir() and not any(output.iterdir())):
@@ -26,15 +27,28 @@ def export(
         engine = engine or startup.start(Settings("mirrored", "cpu", kernels="portable")).engine
         import tensorflow as tf
 
-        from densedemo.serving import saved_model
+        from densedemo.serving import drift, updates
+        from densedemo.serving.saved_model import ServedModel
 
         unfinished = Path(scratch.name) / "model"
+        if older:
+            updates.check_same_model(older, checkpoint)
+        served = ServedModel(engine, checkpoint, options)
+        moved = drift.report(served, options.samples) if options.quantize else []
         try:
-            tensors = saved_model.write(engine, checkpoint, function, logits, unfinished)
+            lines = served.write_update(unfinished, older) if older else served.write(unfinished)
         except (tf.errors.ResourceExhaustedError, tf.errors.PermissionDeniedError) as error:
             raise DenseDemoError(f"cannot write {name}: {error.message}") from error
         with writing(name):
             for part in (*unfinished.rglob("*"), unfinished):
                 sync(part)
             unfinished.replace(output)
-    return tensors
+    return lines + moved
+
+
+def _open_older(name: str) -> Checkpoint:
+    if not folder.candidates(path := local_path(name)) and os.path.exists(path):
+        raise DenseDemoError(
+            f"--since takes the checkpoint that the served model has, and {name} holds none."
+        )
+    return Checkpoint.open(folder.newest(path))

@@ -2,10 +2,22 @@
 
 from densedemo.embedding.table import Table
 
-# Of a growing table's row. Native: its key, and slots of 12 bytes in an index that is a quarter to half
+# Of a growing table's row. Native: its key, and slots of 12 bytes in an index that is 54% to 75%
 # full. CUDA: its key, and slots of 8 bytes in one that is a third to half full.
-INDEX_BYTES = {"native": 48, "portable": 48, "cuda": 32}
+INDEX_BYTES = {"native": 28, "portable": 48, "cuda": 32}
 _CUDA_BYTES_PER_KEY = 48  # its row, twice; the two buffers of the sort; and the runs
+
+
+MARK_BYTES = 8  # of a row that comes and goes, or whose changes are saved as deltas
+
+
+def bookkeeping_bytes(kernels: str, table: Table, deltas: bool = False) -> int:
+    """What a row takes beside its values and state."""
+    return INDEX_BYTES[kernels] * (not table.rows) + MARK_BYTES * (deltas or table.has_lifetimes)
+
+
+def waiting_key_bytes(kernels: str) -> int:
+    return INDEX_BYTES[kernels] + MARK_BYTES + 4
 
 
 def rows_held(kernels: str, table: Table, rows: int, keys: int) -> int:

@@ -28,6 +28,9 @@ class Usage:
         0  # of the replies that it gets or of those that it gives, whichever are more
     )
     reduced_bytes: int = 0  # of replicated tables, in the all-reduce
+    waiting: dict[Table, float] = field(
+        default_factory=dict
+    )  # keys on the worker that wait for admission
 
 
 def on_gpus(config: RunConfig) -> bool:
@@ -68,7 +71,8 @@ def memory_per_worker(
         kernel_memory.working_bytes(kernels, t, int(usage.keys.get(t, 0)), 4 * floats[t])
         for t in rows
     )
-    table_bytes = [4 * count * table.width for table, count in rows.items()]
+    table_bytes = [count * table.value_bytes for table, count in rows.items()]
+    deltas = config.checkpoints.full_every > 1
     trained = 4 * probe.dense_floats(trainable=True)
     state = sum(4 * count * state_width[t] for t, count in rows.items())
     # Stock Keras optimizers take a dense gradient and make temporaries of the table's size.
@@ -87,7 +91,12 @@ def memory_per_worker(
     )
     return {
         "rows": sum(table_bytes),
-        "key_index": sum(kernel_memory.INDEX_BYTES[kernels] * rows[table] for table in growing),
+        "key_index": sum(
+            n * kernel_memory.bookkeeping_bytes(kernels, t, deltas)
+            for t, n in rows.items()
+            if kernels != "stock"
+        )
+        + sum(int(n * kernel_memory.waiting_key_bytes(kernels)) for n in usage.waiting.values()),
         "optimizer_state": state + trained * (1 if rule.is_proximal else len(rule.state_widths(1))),
         "dense_weights": 4 * probe.dense_floats(trainable=False),
         "gradients": (trained + usage.reduced_bytes) * (2 if workers == 1 else 4)

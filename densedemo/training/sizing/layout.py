@@ -28,7 +28,7 @@ class SampledRun:
     reader: BatchSource
     workers: int  # that divide its global batch
     samples: Mapping[Table, KeySample]
-    grown_rows: Mapping[Table, float]
+    growth: Mapping[Table, sampling.Growth]
 
     @classmethod
     def of(
@@ -49,8 +49,12 @@ class SampledRun:
             reader,
             workers,
             samples,
-            sampling.grown_rows(probe, reader, steps),
+            sampling.growth(probe, reader, steps),
         )
+
+    @property
+    def grown_rows(self) -> dict[Table, float]:
+        return {table: each.rows for table, each in self.growth.items()}
 
     def lay_out(self, placements: Placements, worker_memory: float, on_gpu: bool) -> "Layout":
         """`worker_memory` is where the tables are: on a GPU, or a share of a host."""
@@ -104,6 +108,11 @@ class Layout:
             {table: choice.load.lookups[worker] for table, choice in self.plan.items()},
             max(load.vectors_received[worker], load.vectors[worker]),
             sum(4 * reduced_floats(t) for t, c in self.plan.items() if c.placement.is_replicated),
+            {
+                t: g.waiting * samples[t].shares(self.plan[t].placement)[worker]
+                for t, g in self.run.growth.items()
+                if g.waiting
+            },
         )
         return self.run.memory(usage, self.workers)
 

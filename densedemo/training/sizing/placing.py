@@ -11,7 +11,7 @@ from densedemo.comm.base import Communicator
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import current
 from densedemo.embedding.engines.base import Engine
-from densedemo.embedding.kernels.memory import INDEX_BYTES
+from densedemo.embedding.kernels.memory import bookkeeping_bytes
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.embedding.placement import planner, summary
 from densedemo.embedding.placement.registry import Placements
@@ -113,8 +113,8 @@ def candidates(
     grown_rows: Mapping[Table, float],
 ) -> list[planner.Candidate]:
     def candidate(table: Table, sample: KeySample) -> planner.Candidate:
-        row_bytes = 4 * (table.width + sum(rule.for_table(table).state_widths(table.width)))
-        row_bytes += 0 if table.rows else INDEX_BYTES["native"]
+        row_bytes = table.value_bytes + 4 * sum(rule.for_table(table).state_widths(table.width))
+        row_bytes += bookkeeping_bytes("native", table)
         rows = table.rows or grown_rows.get(table, len(sample.distinct))
         asked = placements.asked_for(table) if placements.is_open(table) else placements[table]
         return planner.Candidate(sample, asked, rows * row_bytes, placements.workers)

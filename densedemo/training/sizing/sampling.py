@@ -1,6 +1,7 @@
 """Samples a run's data for `plan` and for the planner, which therefore choose alike."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,8 +34,16 @@ def sample_keys(
     return probe.sample([as_batch(each, reader.schema)[0] for each in slices], pools)
 
 
-def grown_rows(probe: KeyProbe, reader: BatchSource, steps: int) -> dict[Table, float]:
+class Growth(NamedTuple):
+    """The most that a growing table holds during a run."""
+
+    rows: float
+    waiting: float = 0  # keys
+
+
+def growth(probe: KeyProbe, reader: BatchSource, steps: int) -> dict[Table, Growth]:
     """Counts the growing tables' keys in batches spread over the run, and extends that by a power law."""
+    epochs = steps / max(reader.steps_per_epoch, 1)
     growing, steps = [t for t in probe.tables if not t.rows], min(steps, reader.steps_per_epoch)
     if not growing:
         return {}
@@ -54,11 +63,33 @@ def grown_rows(probe: KeyProbe, reader: BatchSource, steps: int) -> dict[Table, 
             len(np.unique(np.concatenate([np.zeros(0, np.int64), *some])))
             for some in (parts[1::2], parts)
         )
-        grown[table] = float(whole)
-        if half and sampled < batches:
-            exponent = math.log(whole / half) / math.log(sampled / (sampled // 2))
-            grown[table] *= (batches / sampled) ** min(exponent, 1.0)
+        exponent = (
+            min(math.log(whole / half) / math.log(sampled / (sampled // 2)), 1) if half else 0
+        )
+        keys = whole * max(batches / sampled, 1) ** exponent
+        grown[table] = (
+            _bounded(table, keys, exponent, steps, epochs) if table.has_lifetimes else Growth(keys)
+        )
     return grown
+
+
+def _bounded(table: Table, keys: float, exponent: float, steps: int, epochs: float) -> Growth:
+    """A share of so many steps has that share of the keys, to the power of the exponent."""
+
+    def within(window: float) -> float:
+        return float(keys * min(window / steps, 1) ** exponent)
+
+    # Under such a law, the keys seen in n steps or more are these among all.
+    needed = math.ceil((table.admit_after or 1) / max(epochs, 1))
+    admitted = math.prod(1 - exponent / n for n in range(1, min(needed, 1000)))
+    alive = within(table.expire_after + table.cut_period) if table.expire_after else keys
+    between_cuts = within(table.cut_period)
+
+    def held(share: float, capacity: float) -> float:
+        return min(share * alive, capacity + share * between_cuts)
+
+    waiting = held(1, table.waiting_capacity) if table.admits else 0
+    return Growth(held(admitted, table.capacity or math.inf), waiting)
 
 
 def _key_count(samples: Samples) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from densedemo.embedding.kernels.conformance import arrays, packed, placed, reference
+from densedemo.embedding.kernels.conformance import arrays, lifetimes, packed, placed, reference
 from densedemo.embedding.kernels.conformance.inputs import (
     EXTREME_KEYS,
     KINDS,
@@ -268,6 +268,12 @@ def erase(subject: Subject, draw: Draw) -> None:
 for _function in (arrays.sixteen_bit_casts, arrays.probe, arrays.pairwise_dots, packed.as_a_list):
     _case(Cost.QUICK)(_function)
 for _function in (placed.every_placement, placed.owners_pool):
+    _case(Cost.QUICK)(_function)
+for _function in (
+    lifetimes.sixteen_bit_rows,
+    lifetimes.keys_come_and_go,
+    lifetimes.snapshot_beside_steps,
+):
     _case(Cost.QUICK)(_function)
 _case(Cost.FULL)(placed.many_bags_pooled)
 _case(Cost.FULL)(arrays.many_samples_of_pairwise_dots)

@@ -25,11 +25,19 @@ FLAGS = [
     *("--embedding_vec_size=16", "--dense_units=16", "--num_dense_layers=1", "--resume"),
     *(f"--save_steps={SAVE_STEPS}", "--keep_checkpoints=2"),
 ]
+# Every other round of the sharded runners has these too. Under exact Adam, saves are full and training waits.
+LONG_LIVED = [
+    *("--optimizer=lazy_adam", "--full_every=3", "--table_dtype=bf16", "--admit_after=2"),
+    *("--expire_after=12", "--table_capacity=3000", "--evict=lfu", "--cut_every=3"),
+]
 MOMENTS = ("in a save", "in a step", "in a save", "near a save's end", "in start-up")
 
 
-def command(runner, folder):
-    return [*launcher(runner, 2), *runner_command(runner, 2, *FLAGS, f"--checkpoint_dir={folder}")]
+def command(runner, folder, more):
+    return [
+        *launcher(runner, 2),
+        *runner_command(runner, 2, *FLAGS, *more, f"--checkpoint_dir={folder}"),
+    ]
 
 
 def prepare(folder):
@@ -40,11 +48,13 @@ def prepare(folder):
 def trial(folder, number, seed=0):
     """Returns what was done, and whether the kill left half a checkpoint behind."""
     draw, runner = random.Random(f"{seed}/{number}"), RUNNERS[number % len(RUNNERS)]
-    moment, straight, killed = MOMENTS[number % len(MOMENTS)], folder / runner, folder / "killed"
+    more = LONG_LIVED if runner != "run_tf" and number // len(RUNNERS) % 2 else []
+    name = runner + ", with deltas in the background" * bool(more)
+    moment, straight, killed = MOMENTS[number % len(MOMENTS)], folder / name, folder / "killed"
     if not straight.exists():
-        run(command(runner, straight), cwd=folder)
+        run(command(runner, straight, more), cwd=folder)
     shutil.rmtree(killed, ignore_errors=True)
-    with Job(command(runner, killed), cwd=folder) as job:
+    with Job(command(runner, killed, more), cwd=folder) as job:
         job.until(lambda: len(job.workers()) == (1 if runner == "run_sok_mirrored" else 2))
         victims = draw.choice([[draw.choice(job.workers())], job.processes()])
         if moment == "in start-up":
@@ -66,12 +76,13 @@ def trial(folder, number, seed=0):
                 victim.kill()
         assert job.wait() != 0, job.output
     torn = any(killed.glob(".unfinished-*/*"))
-    output = run(command(runner, killed), cwd=folder).stdout
+    output = run(command(runner, killed, more), cwd=folder).stdout
     assert "FALLING BACK" not in output, output
     checkpoints.assert_identical(checkpoints.newest(killed), checkpoints.newest(straight))
-    assert checkpoints.steps_in(killed) == [STEPS - SAVE_STEPS, STEPS]
+    steps = checkpoints.steps_in(killed)
+    assert steps[-2:] == [STEPS - SAVE_STEPS, STEPS] and len(steps) <= (4 if more else 2)
     assert not any(killed.glob(".unfinished-*"))
-    return f"{runner}, {'one worker' if len(victims) == 1 else 'all processes'}, {moment}", torn
+    return f"{name}, {'one worker' if len(victims) == 1 else 'all processes'}, {moment}", torn
 
 
 def main():

@@ -4,9 +4,11 @@ import json
 import re
 import sys
 
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
+from tests.support import checkpoints
 from tests.support.data import tool
 from tests.support.processes import ROOT, launcher, run, run_runner
 from tests.support.tiers import case
@@ -68,3 +70,22 @@ def test_two_towers_retrieve_and_give_every_videos_vector(here, real_data):
         tool("predict", "out", "--item_vectors", "--data_filename", log, "--output=v.parquet") == 0
     )
     assert sorted(map(int, pq.read_table("v.parquet")["video_id"].to_pylist())) == sorted(videos)
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(("days", "lowest"), [(3, 0.55), case(14, 0.68, release=True)])
+def test_a_day_at_a_time_within_a_capacity(here, real_data, days, lowest):
+    log = pq.read_table(real_data / "kuairand.parquet")
+    last = sorted(set(log["date"].to_pylist()))[days - 1]
+    pq.write_table(log.filter(pc.field("date") <= last), "log.parquet")
+    flags = ["--table_capacity=3000", "--admit_after=2", "--cut_every=1"]
+    printed = run(
+        [sys.executable, ROOT / "examples/daily.py", "log.parquet", "out", *flags], timeout=1100
+    ).stdout
+    *daily, overall = map(float, re.findall(r"AUC (\S+)", printed))
+    assert len(daily) == days - 1 and overall > lowest
+    saved = checkpoints.newest(here / f"out/checkpoints/{last}")
+    assert (
+        max(len(a) for name, a in checkpoints.contents(saved).items() if name.endswith("/keys"))
+        == 3000
+    )

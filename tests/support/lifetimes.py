@@ -5,14 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.support.checkpoints import GOLDEN, MIX_1, MIX_2
-
-
-def hash_of(key):
-    x = (key * GOLDEN + 1) % 2**64
-    for shift, factor in ((30, MIX_1), (27, MIX_2), (31, 1)):
-        x = (x ^ x >> shift) * factor % 2**64
-    return x
+from tests.support.checkpoints import hash_of
 
 
 @dataclass

@@ -25,8 +25,9 @@ from densedemo.reporting.record import RUN_JSON, RecordListener
 from densedemo.reporting.terminal import Printer, TerminalListener
 from densedemo.runtime import precision
 from densedemo.runtime.group import ProcessGroup
-from densedemo.training import builders, key_sources, resume
+from densedemo.training import builders, resume
 from densedemo.training.config import FilesConfig, RunConfig
+from densedemo.training.inputs import key_sources
 from densedemo.training.inputs.reader import BatchSource
 from densedemo.training.sizing import placing
 from densedemo.training.sizing.fit import build_if_it_fits

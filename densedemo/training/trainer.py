@@ -23,8 +23,7 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
 from densedemo.runtime.host import onednn
-from densedemo.training import key_sources
-from densedemo.training.inputs import batches, feeding
+from densedemo.training.inputs import batches, feeding, key_sources
 from densedemo.training.inputs.batches import OnDevices
 from densedemo.training.inputs.source import Peekable, Source, schema_behind
 from densedemo.training.labels import Labels

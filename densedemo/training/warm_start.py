@@ -26,7 +26,7 @@ from densedemo.embedding.step import preprocessing
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
-from densedemo.training import key_sources
+from densedemo.training.inputs import key_sources
 
 
 @dataclass

@@ -53,6 +53,14 @@ class Check:
     ) -> "Check":
         return cls(failed, tf.zeros_like(failed, tf.int64) if values is None else values, problems)
 
+    @classmethod
+    def joined(cls, found: Sequence["Check"]) -> "Check":
+        failed, values = (
+            tf.concat([c.failed for c in found], 0),
+            tf.concat([c.values for c in found], 0),
+        )
+        return cls(failed, values, [problem for check in found for problem in check.problems])
+
     def raise_if_failed(self) -> None:
         """For a check whose tensors have values."""
         for i in self.failed.numpy().nonzero()[0]:
@@ -122,9 +130,8 @@ def enforce(
 def enforce_after(found: Sequence[Check], variables: Sequence[Any]) -> list[Any]:
     """Raises the first problem, once the ops that change these variables have run."""
     with tf.control_dependencies(list(map(tf.convert_to_tensor, variables))):
-        failed = tf.concat([check.failed for check in found], 0)
-    problems = [problem for check in found for problem in check.problems]
-    return enforce(failed, problems, tf.concat([check.values for check in found], 0))
+        check = Check.joined(found)
+    return enforce(check.failed, check.problems, check.values)
 
 
 def misfit_flags(requests: Sequence[AnyRequest]) -> list[tf.Tensor]:

@@ -26,6 +26,7 @@ def all_gather(values: tf.Tensor, return_start: bool = False) -> Any:
         return_start: also return the place of this worker's first row, as an int64.
 
     Example:
+        queries, own_items = tf.random.normal([2, 8, 16])
         items, start = densedemo.all_gather(own_items, return_start=True)
         logits = tf.matmul(queries, items, transpose_b=True)  # query i belongs to item start + i
     """

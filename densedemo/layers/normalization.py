@@ -17,7 +17,7 @@ class SyncBatchNormalization(keras.layers.Layer):
     begin as the plain mean of the batches so far, so they are right from the first step.
 
     Example:
-        hidden = densedemo.SyncBatchNormalization()(keras.layers.Dense(200)(features))
+        hidden = densedemo.SyncBatchNormalization()(keras.layers.Dense(200)(keras.Input((90,))))
     """
 
     def __init__(

@@ -26,7 +26,8 @@ class SequenceGRU(SequenceLayer):
         return_sequences: or else give each sample's last state, and zeros if it has no item.
 
     Example:
-        states = densedemo.SequenceGRU(36)([history])
+        seen = densedemo.Embedding(items, ragged=True)(history)
+        states = densedemo.SequenceGRU(36)([seen])
     """
 
     def __init__(self, units: int, return_sequences: bool = True, **kwargs: Any) -> None:

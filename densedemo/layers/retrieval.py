@@ -29,7 +29,8 @@ class InBatchSoftmax(keras.layers.Layer):
         decay: what the counts are multiplied by in each step.
 
     Example:
-        outputs = densedemo.InBatchSoftmax(item_features=["video_id"])([query, item, inputs["video_id"]])
+        query, item, key = keras.Input((32,)), keras.Input((32,)), keras.Input((), dtype="int64")
+        outputs = densedemo.InBatchSoftmax(item_features=["video_id"])([query, item, key])
     """
 
     def __init__(

@@ -126,7 +126,8 @@ class TargetAttention(SequenceLayer):
         return_weights: give those, as sequences of width 1, in place of the sum.
 
     Example:
-        interest = densedemo.TargetAttention()([vectors["video_id"], vectors["history"]])
+        vectors = densedemo.Embedding([items, items], ragged=True)([item, history])
+        interest = densedemo.TargetAttention()(vectors)
     """
 
     def __init__(

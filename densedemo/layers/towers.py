@@ -15,7 +15,7 @@ def mlp(hidden: Any, sizes: Sequence[int], name: str, activation: Any = "relu") 
         activation: as for Keras's `Dense`, or the class of a layer such as `Dice`.
 
     Example:
-        hidden = densedemo.mlp(features, (200, 80), "top")
+        hidden = densedemo.mlp(keras.Input((90,)), (200, 80), "top")
     """
     limits.LAYERS.check(len(sizes), name)
     is_layer = isinstance(activation, type)

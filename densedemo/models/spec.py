@@ -30,6 +30,7 @@ class ModelSpec:
         statistics: each named number's mean and standard deviation, in the first rows of the data.
 
     Example:
+        spec = data.spec  # of a Reader
         inputs = spec.inputs()
         hidden = spec.embed(inputs, width=16).joined()
         model = keras.Model(inputs, spec.outputs(keras.layers.Dense(64, "relu")(hidden)))

@@ -75,6 +75,7 @@ def warm_start(
             whose keys have changed their meaning is refused, and nothing is taken.
 
     Example:
+        densedemo.save("yesterday", model, optimizer, data=data)
         print(densedemo.warm_start("yesterday", model, optimizer, data=data))
     """
     engine = current().engine

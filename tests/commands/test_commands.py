@@ -73,7 +73,7 @@ def test_the_first_worker_alone_prints_and_writes_the_record(shards):
     assert 0 < record["step_ms"]["p10"] <= record["step_ms"]["median"] <= record["step_ms"]["p90"]
     assert record["samples_per_second"] > 0
     assert [peak > 100 for peak in record["peak_rss_mb"]] == [True, True]
-    assert set(record["metrics"]) == {"auc", "accuracy", "logloss"}
+    assert set(record["metrics"]) == {"auc", "accuracy", "logloss", "ne", "calibration"}
     assert record["versions"]["tensorflow"] and record["hardware"]["cpu"]
 
 

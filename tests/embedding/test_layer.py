@@ -248,10 +248,9 @@ def test_tables_too_large_for_the_machine_are_refused(engine):
         (lambda: Table("t", 0), "width must be"),
         (lambda: Table("t", 2, rows=5, max_rows_per_worker=5), "only one"),
         (lambda: densedemo.PairwiseDots()([tf.ones((2, 3)), tf.ones((2, 4))]), "of one width"),
-        (lambda: Optimizer("ftrl"), "unknown optimizer"),
+        (lambda: Optimizer("nadam"), "unknown optimizer"),
         (lambda: Embedding(Table("t", 2), "max"), "unknown combiner"),
         (lambda: Embedding(Table("t", 2))(keras.Input((3,))), "must be integers"),
-        (lambda: Embedding(Table("t", 2))(tf.ragged.constant([[1], []])), "a combiner"),
         (lambda: Embedding(Table("t", 2))(np.arange(2), weights=np.ones(2)), "need a combiner"),
         (
             lambda: Embedding(Table("t", 2), "sum")([[1, 2]], weights=np.ones((1, 3))),

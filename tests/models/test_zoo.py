@@ -56,7 +56,7 @@ def test_loss_and_gradients_are_the_papers(run, model):
         "--final_weights=after.npz",
     ]
     run(model, *flags)
-    random, weights = np.random.default_rng(0), dict(np.load("after.npz"))
+    random, weights = np.random.default_rng(1), dict(np.load("after.npz"))
     for name, array in weights.items():
         if not name.endswith("/keys"):
             weights[name] = random.normal(0, 0.5, array.shape).astype("f") * ("counts" not in name)

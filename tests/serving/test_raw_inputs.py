@@ -48,7 +48,10 @@ def test_the_exported_converter_gives_the_converters_keys(cluster, cells, versio
     separator, buckets, spaced = flags
     maker = KeyMaker(version, buckets, separator)
     chunk = Chunk([pa.array(cells)], None, list, [], Dialect())
-    keys, bags = maker.of_values(chunk, 0, 0), maker.of_lists(chunk, 0, 1, spaced)
+    keys, bags = (
+        maker.of_values(chunk, 0, maker.by_place(0)),
+        maker.of_lists(chunk, 0, maker.by_place(1), spaced),
+    )
     x = exported(version, *flags)(cells)
     np.testing.assert_array_equal(x["keys"][:, 0, 0], keys)
     np.testing.assert_array_equal(x["list_0"].row_lengths(), bags.lengths)

@@ -11,7 +11,9 @@ class Stepper:
 
     def __init__(self, rule, shape, is_table, beta_1=0.9, beta_2=0.999, epsilon=1e-7):
         rule = {"plugin_adam": "lazy_adam"}.get(rule, rule)
-        dense_rule = {"lazy_adam": "adam", "rowwise_adagrad": "adagrad"}.get(rule, rule)
+        dense_rule = {"lazy_adam": "adam", "rowwise_adagrad": "adagrad", "ftrl": "adagrad"}.get(
+            rule, rule
+        )
         self.rule = rule if is_table else dense_rule
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
         self.m, self.v, self.squares, self.t = (
@@ -25,6 +27,11 @@ class Stepper:
         self.t += 1
         if self.rule == "sgd":
             weights -= rate * gradient
+        elif self.rule == "ftrl":  # McMahan et al. (2013), with `m` for their z
+            before = np.sqrt(self.squares)
+            self.squares += gradient**2
+            self.m += gradient - (np.sqrt(self.squares) - before) / rate * weights
+            weights[used] = (-self.m * rate / np.sqrt(self.squares))[used]
         elif self.rule.endswith("adagrad"):
             squares = gradient**2
             self.squares += squares if self.rule == "adagrad" else squares.mean(1, keepdims=True)

@@ -108,6 +108,8 @@ def test_training_matches_the_reference(launched, job, kernels, rule, name):
             "accuracy": accuracy_score(labels, logits > 0),
             "logloss": log_loss(labels, 1 / (1 + np.exp(-logits))),
         }
+        expected["ne"] = expected["logloss"] / log_loss(labels, np.full(EVAL, labels.mean()))
+        expected["calibration"] = np.mean(1 / (1 + np.exp(-logits))) / labels.mean()
         assert records[-1]["metrics"] == pytest.approx(expected, rel=1e-4)
 
 

@@ -30,10 +30,11 @@ def arguments() -> argparse.Namespace:
     for option in ("admit_after", "expire_after", "capacity"):
         add(f"--{option}", type=int)
     add("--evict")
+    add("--intra", type=int, help="threads for the steps")
     add(
         "--ids",
         type=int,
-        help="stream: draw from so many by a power law; without it all keys are new",
+        help="draw from so many by a power law; without it a batch repeats no key",
     )
     add(
         "--batches",
@@ -50,7 +51,9 @@ class Training:
     """One growing table, with no dense layers."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self.engine = startup.start(Settings("mirrored", "cpu", kernels="native")).engine
+        self.engine = startup.start(
+            Settings("mirrored", "cpu", kernels="native", intra=args.intra)
+        ).engine
         import keras
         import tensorflow as tf
 
@@ -84,14 +87,16 @@ class Training:
         return time.perf_counter() - started
 
 
+def _skewed(random: np.random.Generator, args: argparse.Namespace) -> np.ndarray:
+    tail = args.ids ** (1 - _EXPONENT)
+    return (tail + (1 - tail) * random.random(args.keys)) ** (1 / (1 - _EXPONENT))
+
+
 def stream(args: argparse.Namespace, training: Training) -> tuple[list[float], dict[str, float]]:
     random, seconds, memory = np.random.default_rng(0), [], list[float]()
 
     def ids(batch: int) -> np.ndarray:
-        if not args.ids:
-            return np.arange(args.keys) + batch * args.keys
-        tail = args.ids ** (1 - _EXPONENT)
-        return (tail + (1 - tail) * random.random(args.keys)) ** (1 / (1 - _EXPONENT))
+        return _skewed(random, args) if args.ids else np.arange(args.keys) + batch * args.keys
 
     training.timed_step(ids(0))  # the step's own buffers are no part of a row
     before = machine.rss_mb()
@@ -113,7 +118,9 @@ def save(args: argparse.Namespace, training: Training) -> tuple[list[float], dic
     random, seconds, engine = np.random.default_rng(0), [], training.engine
 
     def step() -> float:
-        return training.timed_step(random.choice(args.rows, args.keys, replace=False))
+        return training.timed_step(
+            _skewed(random, args) if args.ids else random.choice(args.rows, args.keys, False)
+        )
 
     def timed(function: Callable[[], Any]) -> float:
         return common.time_steps(lambda _: function(), 1)[0][0]

@@ -25,7 +25,9 @@ from densedemo.runtime.libraries import Library
 
 _X86 = platform.machine() == "x86_64"
 _FOR_THIS_CPU = ["-march=native", "-mprefer-vector-width=512"] if _X86 else ["-mcpu=native"]
-_FOR_ANY_CPU, _ANY_CPU_HAS = (["-mavx2", "-mfma"], {"avx2", "fma"}) if _X86 else ([], set())
+_FOR_ANY_CPU, _ANY_CPU_HAS = (
+    (["-mavx2", "-mfma", "-mf16c"], {"avx2", "fma", "f16c"}) if _X86 else ([], set())
+)
 _NEWEST_CUDA_SOUGHT = 20  # in the cache of a machine that has no driver
 
 

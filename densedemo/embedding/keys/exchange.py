@@ -68,13 +68,16 @@ class KeyExchange:
     def report_bad_input(self, headers: Headers) -> list[Any]:
         """All workers find the same. Returns the ops that raise, unless checks are being collected."""
         tables = len(self._tables)
-        with self.comm.on_host():
+        with self.comm.on_host(), checks.collected([]) as found:
             differs = tf.not_equal(headers.received[:, 2 * tables + 2], self._fingerprint)
-            guards = checks.report(tf.reduce_any(differs, keepdims=True), [_PLACED_APART])
+            checks.report(tf.reduce_any(differs, keepdims=True), [_PLACED_APART])
             verdicts = headers.received[:, 2 * tables + 3 :]
             bounds = tf.reshape(verdicts[:, : 2 * tables], [-1, tables, 2])
-            guards += checks.report_keys_outside(self._tables, bounds)
-            return guards + checks.report_misfits(self.requests, verdicts[:, 2 * tables :])
+            checks.report_keys_outside(self._tables, bounds)
+            checks.report_misfits(self.requests, verdicts[:, 2 * tables :])
+            all_in_one = checks.Check.joined(found)  # as each verdict is copied to a GPU and back
+        with self.comm.on_host():
+            return checks.report(all_in_one.failed, all_in_one.problems, all_in_one.values)
 
     def outgoing_keys(self, route: Route, headers: Headers) -> tuple[tf.Tensor, Splits]:
         """The arguments of the all-to-all."""

@@ -48,7 +48,6 @@ def place_tables(
 
     Example:
         densedemo.place_tables(model, data.train())
-        model.fit(...)
     """
     engine = current().engine
     inputs = engine.comm.collectively(

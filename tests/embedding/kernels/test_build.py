@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from densedemo.embedding.kernels import build, compilers, self_check
+from densedemo.embedding.rules import RULES
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import libraries
 from densedemo.runtime.host import cuda_toolkits
@@ -66,7 +67,8 @@ def test_no_kernel_has_a_float_atomic_and_rows_move_16_bytes_at_a_time(toolkit, 
     assert types and set(types) <= {"b", "s", "u"}
     kernels = (tmp_path / "core.ptx").read_text().split(".entry ")
     movers = [k for k in kernels if re.match(r"\w*(CopyVectors|PoolVectors|StepRows|SumPieces)", k)]
-    assert len(movers) == 10
+    movers = [k for k in movers if not re.match(r"\w*Lb1E", k)]  # without those for 16-bit rows
+    assert len(movers) == 5 + len(RULES)
     for kernel in movers:
         assert re.search(r"ld\.[\w.]*v4\.", kernel) and re.search(r"st\.[\w.]*v4\.", kernel)
 

@@ -256,7 +256,8 @@ def test_each_table_has_its_own_rule_and_rate_and_an_unknown_rule_is_an_error(co
     asked = Local(shards, tables, [Request(table, np.array([1])) for table in tables])
     arrays = {"rows": kernels.serve_locally(asked)[1], "vectors": [np.full((1, 4), 3, "f")] * 2}
     settings = [
-        np.array(rule.settings(rate, 1), "f") for rule, rate in zip(rules, (1, 10), strict=True)
+        np.array(RowStep(rule, rate).settings(1), "f")
+        for rule, rate in zip(rules, (1, 10), strict=True)
     ]
 
     def update(*names):
@@ -267,7 +268,7 @@ def test_each_table_has_its_own_rule_and_rate_and_an_unknown_rule_is_an_error(co
 
     update(b"sgd", b"adagrad")
     for names, phrase in [
-        ((b"sgd", b"ftrl"), "no optimizer called ftrl"),
+        ((b"sgd", b"nadam"), "no optimizer called nadam"),
         ((b"sgd", b"sgd"), "another"),
     ]:
         with pytest.raises(CoreError, match=phrase):

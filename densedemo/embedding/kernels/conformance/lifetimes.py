@@ -36,7 +36,7 @@ def _caller(job: Job, table: Table) -> Callable[..., Any]:
 
 def sixteen_bit_rows(subject: Subject, draw: Draw) -> None:
     """A step ends on one of the two neighbours of its exact result, and is right on average."""
-    for dtype, bits, width in [("float16", 10, 7), ("bfloat16", 7, 18)] * subject.kernels.is_core:
+    for dtype, bits, width in [("float16", 10, 11), ("bfloat16", 7, 18)] * subject.kernels.is_core:
         table, keys = Table("t", width, dtype=dtype), np.sort(draw.any_keys(300))
         job, gradient = Job(subject, [table]), np.abs(draw.normal((300, width))) * 2e-5
         first = job.whole[table].vectors(keys)

@@ -27,7 +27,15 @@ struct KeyJob {
   }
 
   DD_DEVICE void PrefetchMark(const int64_t* numbers, int64_t i) const {
-    if (kOnCpu && i + 16 < count && numbers[i + 16] >= 0) rows.Prefetch(numbers[i + 16]);
+    if (kOnCpu && i + 32 < count) rows.Prefetch(numbers[i + 32]);  // of no row, it does no harm
+  }
+
+  // For keys without a row: first a key's slot in the index of those that wait, and then its mark.
+  DD_DEVICE void PrefetchWaiting(const int64_t* numbers, int64_t i) const {
+    if (!kOnCpu || i + 64 >= count || !Admits()) return;
+    if (numbers[i + 64] < 0) waiting.PrefetchKey(feature.keys[i + 64]);
+    if (numbers[i + 24] >= 0) return;
+    if (const int64_t entry = waiting.Find(feature.keys[i + 24]); entry >= 0) waiting.Prefetch(entry);
   }
 
   ShardView rows, waiting;
@@ -66,7 +74,7 @@ inline void HideAbsentRows(Executor& executor, Shard* const* shards, const Featu
 // Says where each key is to be claimed: among the rows if this step admits it, and else among the waiting keys.
 struct Triage : KeyJob {
   DD_DEVICE void operator()(int64_t i, Sums&) const {
-    if (kOnCpu && i + 16 < count && feature.found[i + 16] < 0) waiting.PrefetchKey(feature.keys[i + 16]);
+    PrefetchMark(feature.found, i), PrefetchWaiting(feature.found, i);
     to_rows[i] = feature.found[i], to_waiting[i] = kUnwanted;
     if (IsAliveIn(rows, feature.found[i])) return;
     const int64_t entry = waiting.Find(feature.keys[i]);
@@ -177,7 +185,7 @@ inline void Unclaim(Executor& executor, const Shard& shard, const int64_t* keys,
 // Marks each of a step's keys once. Of the threads that meet a key, the one that changes `seen` does the rest.
 struct Note : KeyJob {
   DD_DEVICE void operator()(int64_t i, Sums& sums) const {
-    PrefetchMark(feature.rows, i);
+    PrefetchMark(feature.rows, i), PrefetchWaiting(feature.rows, i);
     const int64_t row = feature.rows[i];
     const bool waits = row == kNoRow;
     const int64_t entry = waits && Admits() ? waiting.Find(feature.keys[i]) : row;

@@ -41,26 +41,36 @@ struct Bfloat16 {
 
 struct Float16 {
   static constexpr uint32_t kInfinity = 0x7C00, kNan = 0x7E00, kSmallestNormal = 0x0400;
-  static constexpr uint32_t kRebias = (127 - 15) << 23;
+  static constexpr uint32_t kRebias = (127 - 15) << 23, kLeastNormal = kRebias + (kSmallestNormal << 13);
 
   DD_INLINE static uint16_t Narrow(float value) {
     const uint32_t magnitude = BitsOf(value) & kMagnitudeBits;
     // The floats above a half are 2^-24 apart, like float16's subnormals, so the adder rounds for us.
     const uint32_t subnormal = BitsOf(FloatOf(magnitude) + 0.5f) - BitsOf(0.5f);
     const uint32_t normal = RoundOff(magnitude - kRebias, 13);
-    const uint32_t bits = magnitude > kInfinityBits                       ? kNan
-                          : magnitude < kRebias + (kSmallestNormal << 13) ? subnormal
-                          : normal > kInfinity                            ? kInfinity
-                                                                          : normal;
+    const uint32_t bits = magnitude > kInfinityBits  ? kNan
+                          : magnitude < kLeastNormal ? subnormal
+                          : normal > kInfinity       ? kInfinity
+                                                     : normal;
     return uint16_t(bits | (BitsOf(value) >> 31 << 15));
   }
 
-  DD_INLINE static uint16_t Round(float value, uint32_t random) {
-    const uint32_t magnitude = BitsOf(value) & kMagnitudeBits, least = kRebias + (kSmallestNormal << 13);
-    const float small = FloatOf(magnitude < least ? magnitude : least);
-    const uint32_t subnormal = (uint32_t(int32_t(small * 0x1p40f)) + random) >> 16;
-    const uint32_t normal = (magnitude - kRebias + (random >> 3)) >> 13;
-    const uint32_t bits = magnitude < least ? subnormal : normal > kInfinity ? kInfinity : normal;
+  DD_INLINE static uint16_t Round(float value, uint32_t random) { return Truncate(Dithered(value, random)); }
+
+  // Adds a random part of the step between float16's there, away from zero. What overflows becomes infinite.
+  DD_INLINE static float Dithered(float value, uint32_t random) {
+    const uint32_t magnitude = BitsOf(value) & kMagnitudeBits, is_small = -uint32_t(magnitude < kLeastNormal);
+    const uint32_t small = BitsOf(FloatOf(magnitude) + float(int32_t(random)) * 0x1p-40f);
+    const uint32_t sum = (small & is_small) | ((magnitude + (random >> 3)) & ~is_small);
+    return FloatOf((sum < kRebias + (kInfinity << 13) ? sum : kInfinityBits) | (BitsOf(value) >> 31 << 31));
+  }
+
+  // Towards zero, of what Dithered gives.
+  DD_INLINE static uint16_t Truncate(float value) {
+    const uint32_t magnitude = BitsOf(value) & kMagnitudeBits;
+    const uint32_t bits = magnitude < kLeastNormal    ? uint32_t(int32_t(FloatOf(magnitude) * 0x1p24f))
+                          : magnitude < kInfinityBits ? (magnitude - kRebias) >> 13
+                                                      : kInfinity;
     return uint16_t(bits | (BitsOf(value) >> 31 << 15));
   }
 

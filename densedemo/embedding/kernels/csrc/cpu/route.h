@@ -45,7 +45,8 @@ class TableRoute {
   void ForKeysInBags(Body body) const {
     const TableSpec table = table_;
     std::vector<int64_t> latest(table.workers);
-    for (const Feature feature : features_) {
+    for (const Feature& each : features_) {
+      const Feature feature = each;  // in registers
       std::fill(latest.begin(), latest.end(), -1);
       ForEachKey(feature, [&](int64_t i, int64_t bag, float) {
         const int owner = OwnerOf(table, feature.keys[i]);

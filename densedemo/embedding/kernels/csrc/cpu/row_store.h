@@ -2,6 +2,9 @@
 #pragma once
 
 #include <sys/mman.h>
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
 
 #include <algorithm>
 #include <deque>
@@ -13,6 +16,38 @@
 #include "rows.h"
 
 namespace densedemo {
+
+using Half __attribute__((may_alias)) = uint16_t;
+
+template <typename Wire>
+inline void WidenHalves(float* __restrict to, const Half* __restrict from, int count) {
+  int j = 0;
+#ifdef __F16C__
+  for (; std::is_same_v<Wire, Float16> && j + 8 <= count; j += 8) {
+    _mm256_storeu_ps(to + j, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + j))));
+  }
+#endif
+  for (; j < count; ++j) to[j] = Wire::Widen(from[j]);
+}
+
+template <typename Wire, typename Width>
+inline void WidenRow(float* __restrict to, const float* __restrict words, Width width) {
+  WidenHalves<Wire>(to, reinterpret_cast<const Half*>(words), int(width));
+}
+
+// By Float16::Truncate, or else to the nearest.
+template <bool kTruncates>
+inline void ToFloat16(Half* __restrict to, const float* __restrict from, int count) {
+  int j = 0;
+#ifdef __F16C__
+  for (constexpr int kMode = kTruncates ? _MM_FROUND_TO_ZERO : _MM_FROUND_TO_NEAREST_INT; j + 8 <= count; j += 8) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + j), _mm256_cvtps_ph(_mm256_loadu_ps(from + j), kMode));
+  }
+#endif
+  for (; j < count; ++j) to[j] = kTruncates ? Float16::Truncate(from[j]) : Float16::Narrow(from[j]);
+}
+
+constexpr int kColumnsAtOnce = 64;  // of a float16 row, which go through a buffer of floats
 
 // It grows by remapping its pages, which copies nothing, and takes memory only for the rows in use.
 class Matrix {

@@ -14,13 +14,6 @@ inline void WriteInitialRow(const TableSpec& table, int64_t key, float* row) {
   for (int j = 0, width = int(table.width); j < width; ++j) row[j] = initial[j];
 }
 
-using Half __attribute__((may_alias)) = uint16_t;
-
-template <typename Wire, typename Width>
-inline void WidenRow(float* __restrict to, const float* __restrict words, Width width) {
-  for (int j = 0; j < int(width); ++j) to[j] = Wire::Widen(reinterpret_cast<const Half*>(words)[j]);
-}
-
 class Shard : public ShardExtras {
  public:
   Shard(const Threads&, const TableSpec& spec) : spec(spec), store(spec) { store.Reserve(rows()); }
@@ -54,7 +47,12 @@ class Shard : public ShardExtras {
     if (spec.storage == Storage::kFloat32) {
       for (int j = 0; j < width; ++j) words[j] = from[j];
     } else if (spec.storage == Storage::kFloat16) {
-      for (int j = 0; j < width; ++j) halves[j] = Float16::Narrow(from[j]);
+      for (int first = 0; first < width; first += kColumnsAtOnce) {
+        const int count = std::min(kColumnsAtOnce, width - first);
+        float wide[kColumnsAtOnce];
+        for (int j = 0; j < count; ++j) wide[j] = from[first + j];
+        ToFloat16<false>(halves + first, wide, count);
+      }
     } else {
       for (int j = 0; j < width; ++j) halves[j] = Bfloat16::Narrow(from[j]);
     }

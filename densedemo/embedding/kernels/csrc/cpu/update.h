@@ -115,12 +115,23 @@ class StepperOf final : public Stepper {
   static void StepHalves(const Step step, const Dither dither, const float* __restrict gradient,
                          Half* __restrict values, float* __restrict first, float* __restrict second, Width width) {
     float unused[2] = {};
-#pragma omp simd
-    for (int j = 0; j < int(width); ++j) {
-      float value = Wire::Widen(values[j]);
+    const auto stepped = [&](int j, float value) {
       StepWeight<Rule>(step, step.scale * gradient[j], value, kStates > 0 ? first[j] : unused[0],
                        kStates > 1 ? second[j] : unused[1]);
-      values[j] = Wire::Round(value, dither[j]);
+      return value;
+    };
+    if constexpr (std::is_same_v<Wire, Float16>) {
+      for (int start = 0; start < int(width); start += kColumnsAtOnce) {
+        const int count = std::min(kColumnsAtOnce, int(width) - start);
+        float wide[kColumnsAtOnce];
+        WidenHalves<Wire>(wide, values + start, count);
+#pragma omp simd
+        for (int j = 0; j < count; ++j) wide[j] = Wire::Dithered(stepped(start + j, wide[j]), dither[start + j]);
+        ToFloat16<true>(values + start, wide, count);
+      }
+    } else {
+#pragma omp simd
+      for (int j = 0; j < int(width); ++j) values[j] = Wire::Round(stepped(j, Wire::Widen(values[j])), dither[j]);
     }
   }
 

@@ -62,7 +62,7 @@ DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int6
 // There is a kernel for each rule, so that a light rule does not pay for a heavy one's registers.
 // `touched` has a byte for each id, for rules that step every row.
 template <typename Rule, bool kMayBeNarrow>
-DD_KERNEL_OF(Rule::kColumnStates || kMayBeNarrow ? 2 : 3)
+DD_KERNEL_OF(Rule::kColumnStates || Rule::kRowState || kMayBeNarrow ? 2 : 3)
 StepRows(Grid<TableTerms> grid, SortedTerms terms, const Trained* tables, int rule, uint8_t* touched) {
   const auto share = grid.Mine();
   const TableTerms& table = share.job;

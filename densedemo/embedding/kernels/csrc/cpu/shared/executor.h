@@ -55,7 +55,9 @@ struct ShardView {
   Mark* MarkAt(int64_t row) const { return marks + row; }
   void ResetRow(int64_t row) const { shard->ResetRow(row); }
   void ReadRow(int64_t matrix, int64_t row, float* to) const { shard->ReadRow(int(matrix), row, to); }
-  __attribute__((always_inline)) void Prefetch(int64_t row) const { __builtin_prefetch(marks + row); }
+  __attribute__((always_inline)) void Prefetch(int64_t row) const {
+    __builtin_prefetch(marks + std::max<int64_t>(row, 0));
+  }
   __attribute__((always_inline)) void PrefetchKey(int64_t key) const { shard->index.Prefetch(key); }
 
   const Shard* shard;

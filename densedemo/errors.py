@@ -14,3 +14,7 @@ class SharedError(DenseDemoError):
 
 class DivergedError(SharedError):
     """Numbers are no longer finite. The weights that led there are not worth a checkpoint."""
+
+
+class UnreachableError(DenseDemoError):
+    """A parameter server or the chief does not answer, or has been started again."""

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from densedemo import console, limits
 from densedemo.comm import backends
@@ -35,8 +35,9 @@ def init(
     """Joins the job. Every process calls it before it creates a tensor, dataset or model.
 
     Args:
-        backend: "mirrored", "mpi" or "horovod". "auto" is "mirrored" without a launcher,
-            "horovod" under horovodrun, and "mpi" under mpiexec, srun or TF_CONFIG.
+        backend: "mirrored", "mpi", "horovod" or "ps". "auto" is "mirrored" without a launcher,
+            "horovod" under horovodrun, "ps" if TF_CONFIG lists parameter servers, and else "mpi".
+            On a server this call never returns.
         device: "cpu", "gpu", or "auto" for GPUs where there are any.
         num_devices: the workers under MirroredStrategy; by default `$DENSEDEMO_NUM_DEVICES`,
             else all GPUs, else one.
@@ -64,7 +65,12 @@ def init(
     if not timeout >= 5:
         raise DenseDemoError(f"timeout must be 5 seconds or more, not {timeout}.")
     count = _device_count(num_devices)
-    if several := Launch.detect().size > 1:
+    launch = Launch.detect()
+    if launch.pod and launch.pod.role == "evaluator":
+        raise DenseDemoError(
+            "only run_ps has an evaluator. In a program, the chief calls trainer.evaluate."
+        )
+    if (several := launch.size > 1) or launch.pod:
         watchdog.start(timeout, "the program's own code", watchdog.Pace.FREE)
         _end_job_on_uncaught_exception()
     choices = backend, device, count, table_device
@@ -95,14 +101,40 @@ def start(settings: Settings) -> "Context":
 
 
 def _new_engine(comm: "Communicator", settings: Settings) -> "Engine":
-    from densedemo.embedding.engines import baseline, nvidia, sharded
+    from densedemo.embedding.engines import baseline, nvidia, plain, sharded
 
+    announce = console.info if comm.is_first else lambda _: None
+    if comm.pod and comm.pod.role != "evaluator":
+        return _engine_among_servers(comm, settings)
+    if settings.engine == "plain":
+        if comm.size > 1:
+            raise SharedError(
+                "--tf is for one worker, or for parameter servers. For several workers, use run_tf."
+            )
+        return plain.PlainEngine(comm, settings.seed)
     if settings.engine == "baseline":
         return baseline.BaselineEngine(comm, settings.seed)
     if settings.engine == "nvidia":
         return nvidia.NvidiaEngine(comm, settings.seed)
-    announce = console.info if comm.is_first else lambda _: None
     return sharded.ShardedEngine(comm, settings.seed, settings.kernels, announce)
+
+
+def _engine_among_servers(comm: Any, settings: Settings) -> "Engine":
+    """Pods that need no model go to work from here."""
+    from densedemo.embedding.kernels.choice import choose_kernels
+    from densedemo.embedding.servers import engine, server, strategy
+
+    role, is_stock = comm.pod.role, settings.engine == "plain"
+    if role != "chief" and is_stock:
+        strategy.serve(comm)
+    if role == "ps":
+        server.serve(comm.follower, choose_kernels("native", comm, lambda _: None))
+    if role == "worker":
+        comm.follower.join()
+        return engine.ServedEngine(comm, settings.seed, lambda _: None)
+    served = None if is_stock else engine.ServedEngine(comm, settings.seed, console.info)
+    comm.chief.await_servers()
+    return served or strategy.StrategyEngine(comm, settings.seed)
 
 
 def _device_count(stated: int | None) -> int | None:

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 BUILT_IN_SUITES = Path(__file__).parent / "suites"
-# A case's `runner` is one of the four that train, here with their default optimizers, ...
+# A case's `runner` is one of those that train, here with their default optimizers, ...
 RUNNERS = {
     "run_tf": "adam",
     "run_sok_mirrored": "plugin_adam",
     "run_sok_mpi": "plugin_adam",
     "run_sok_horovod": "plugin_adam",
+    "run_ps": "plugin_adam",
 }
 # ... or the name of something that a module of `programs` times.
 PROGRAMS = {
@@ -42,7 +43,7 @@ class Case:
 
     @property
     def workers(self) -> int:
-        return int(self.settings.get("workers", 1))
+        return int(self.settings.get("workers", self.settings.get("num_ps") or 1))
 
     @property
     def label(self) -> str:
@@ -50,7 +51,8 @@ class Case:
 
     def variant(self, omit: Collection[str] = ()) -> str:
         """Its runner, its axes and always its optimizer: lazy and exact Adam are different work."""
-        default = "adam" if self.settings.get("engine") == "nvidia" else RUNNERS.get(self.runner)
+        is_stock = self.settings.get("engine") == "nvidia" or self.settings.get("tf")
+        default = "adam" if is_stock else RUNNERS.get(self.runner)
         words = {"runner": self.runner} | ({"optimizer": default} if default else {})
         for key, value in self.settings.items():
             if key == "optimizer" and value is not False:

@@ -15,7 +15,7 @@ import densedemo
 from densedemo.bench import processes
 from densedemo.bench.cases import PROGRAMS, Case
 from densedemo.errors import DenseDemoError
-from densedemo.runtime.host import machine
+from densedemo.runtime.host import allocator, machine
 
 _PEER_MODULES = {"pytorch": "torch", "fbgemm": "fbgemm_gpu", "torchrec": "torchrec"}
 _OPEN_MPI_DEFAULTS = {
@@ -40,6 +40,8 @@ class Executor:
         needs_sok = case.settings.get("engine") == "nvidia"
         if needs_sok and not machine.try_import("sparse_operation_kit")[0]:
             return "NVIDIA's sparse_operation_kit does not import"
+        if (name := case.settings.get("allocator")) and allocator.is_missing(name):
+            return f"{name} is not installed"
         if case.runner == "run_sok_horovod":
             return None if importlib.util.find_spec("horovod") else "Horovod is not installed"
         if case.runner in ("run_tf", "run_sok_mpi") and case.workers > 1:
@@ -72,6 +74,8 @@ class Executor:
         command = [sys.executable, "-m", f"densedemo.{runner}", *flags]
         if runner == "run_sok_mirrored":
             return [*command, f"--num_devices={workers}"]
+        if runner == "run_ps" and (case.settings.get("num_ps") or case.workers > 1):
+            return [*command, f"--num_workers={workers}"]
         if case.workers == 1:
             return command
         if runner == "run_sok_horovod":

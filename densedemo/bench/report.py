@@ -56,16 +56,28 @@ def _notes(results: list[CaseResult]) -> list[str]:
 
 
 def _case_rows(results: list[CaseResult]) -> list[list[str]]:
-    rows = [["case", "samples/s", "steps/s", "latency ms", "peak MB", "input wait", "quality"]]
+    rows = [
+        [
+            "case",
+            "samples/s",
+            "steps/s",
+            "latency ms",
+            "peak MB",
+            "input wait",
+            "quality",
+            "accuracy",
+        ]
+    ]
     for result in results:
         if not (figures := result.figures):
-            rows.append([result.case.label, result.status, *[""] * 5])
+            rows.append([result.case.label, result.status, *[""] * 6])
             continue
         row = [result.case.label, *(_with_spread(figures[n], d) for n, d in _DECIMALS.items())]
         wait = figures.get("input_wait_share")
         quality = next((name for name in ("auc", "hr_at_10", "loss") if name in figures), None)
         row.append(f"{wait.median:.1%}" if wait else "")
         row.append(f"{quality} {_with_spread(figures[quality], 4)}" if quality else "")
+        row.append(_with_spread(figures["accuracy"], 4) if "accuracy" in figures else "")
         rows.append(row)
     return rows
 

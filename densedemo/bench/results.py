@@ -156,6 +156,8 @@ def measure_ratio(ratio: Ratio, results: list[CaseResult]) -> RatioResult:
 
 def _figures_of_run(record: dict[str, Any]) -> dict[str, Any]:
     latency, wait = record["step_ms"]["median"], record.get("input_wait_ms")
+    if record.get("servers"):  # their steps end in bursts, of which a median says nothing
+        latency = 1000 * record["config"]["global_batch_size"] / record["samples_per_second"]
     profile = record.get("profile") or {}
     sent, rows = (
         _by_worker(each or {}) for each in (profile.get("bytes_sent"), record.get("table_rows"))

@@ -88,6 +88,10 @@ def save(
         densedemo.save("ckpt", model, optimizer, step=step, data=data, keep=3)
     """
     context = current()
+    if _only_trains(context):
+        return Path(directory)
+    ahead = context.engine.settle()
+    step = None if step is None else step + ahead
     policy = context.comm.collectively(
         lambda: Policy(keep=keep, keep_best=keep_best, full_every=full_every)
     )
@@ -151,6 +155,8 @@ def restore(
         step = densedemo.restore("ckpt", model, optimizer, data=data, missing_ok=True).step
     """
     context = current()
+    if _only_trains(context):
+        return Restored()
     comm = context.comm
     comm.collectively(lambda: _check_optimizer(optimizer))
     directory = directory_at(context, path)
@@ -215,6 +221,11 @@ class StopSignals(Signals):
                 raise SystemExit(128 + self.stop_signal)
         finally:
             super().__exit__(kind, error, trace)
+
+
+def _only_trains(context: Context) -> bool:
+    """A worker of parameter servers leaves the state to its chief."""
+    return context.engine.is_remote and not context.is_first
 
 
 def _check_optimizer(optimizer: object) -> None:

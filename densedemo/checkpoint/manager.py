@@ -105,6 +105,7 @@ class CheckpointManager:
         engine, policy, directory = self._engine, self.policy, self.directory
         step, metrics, tables = position[0], notes["metrics"], tables_of(model.weights)
         engine.finish_saving()
+        engine.settle()
         before = self.saved, self._saved_metrics, self._best
 
         def done(path: Path | None, crc32: int) -> None:

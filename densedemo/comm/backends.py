@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from densedemo.errors import DenseDemoError
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from densedemo.comm.base import Communicator
 
 # Each is a module of this package with a function `join(launch, devices, settings)`.
-BACKENDS = ("mirrored", "mpi", "horovod")
+BACKENDS = ("mirrored", "mpi", "horovod", "ps")
 _joined: list["Communicator"] = []
 
 
@@ -24,6 +25,10 @@ def join(settings: Settings) -> "Communicator":
         return _joined[0]
     launch = Launch.detect()
     backend = _choose(launch, settings)
+    if launch.pod:  # each request that a pod answers, or holds, takes one of these threads
+        inter = (settings.inter or 0) + 2 * launch.pod.count("worker") + launch.pod.count("ps") + 8
+        is_busy = launch.pod.role in ("chief", "ps") and settings.engine != "plain"
+        settings = replace(settings, device="cpu", inter=inter if is_busy else settings.inter)
     loading.load_tensorflow(settings.verbose, settings.bfloat16)
     from densedemo.runtime import devices
 
@@ -36,12 +41,27 @@ def join(settings: Settings) -> "Communicator":
         # For workers that could not compare GPUs beforehand, such as pods on one node.
         gpu_choice.check_distinct(comm.gather(lambda: chosen.gpu_uuid))
     _joined.append(comm)
-    exits.leave_with(comm)
+    if launch.leads or not launch.pod:
+        exits.leave_with(comm)
     return comm
 
 
 def _choose(launch: Launch, settings: Settings) -> str:
     backend = settings.backend
+    if launch.pod and backend not in ("auto", "ps"):
+        raise DenseDemoError(
+            "TF_CONFIG lists parameter servers, which would have nothing to do: here the workers hold the "
+            "tables' rows and all-reduce the rest. Use run_ps, or remove the ps replicas."
+        )
+    if launch.pod and (settings.device == "gpu" or settings.kernels not in ("auto", "native")):
+        raise DenseDemoError("parameter servers and their workers run the native kernels, on CPUs.")
+    if backend == "ps" and not launch.pod and launch.size > 1:
+        raise DenseDemoError(
+            "this job has several processes and no parameter server. List some in TF_CONFIG, start it "
+            "with --num_ps and no launcher, or use run_sok_mpi."
+        )
+    if backend == "ps" or launch.pod:
+        backend = "ps" if launch.pod else "mirrored"
     if backend == "auto":
         horovod = launch.by_horovodrun and importlib.util.find_spec("horovod")
         backend = "horovod" if horovod else "mpi" if launch.launcher else "mirrored"

@@ -16,6 +16,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
 from densedemo.runtime.devices import Devices
 from densedemo.runtime.group import ProcessGroup
+from densedemo.runtime.launch import Pod
 
 T = TypeVar("T")
 _MESSAGE_WORDS = 1 << 20  # host messages travel in pieces of this many int64
@@ -88,6 +89,7 @@ class Communicator(ProcessGroup):
     """
 
     name = "one process"
+    pod: Pod | None = None  # in a job with parameter servers
 
     def __init__(self, devices: Devices, process_index: int = 0, process_count: int = 1) -> None:
         self.devices = devices

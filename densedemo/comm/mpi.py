@@ -1,9 +1,6 @@
 """Starts MultiWorkerMirroredStrategy, with hosts and ports agreed through MPI or from TF_CONFIG."""
 
 import os
-import socket
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from densedemo import console
@@ -12,10 +9,11 @@ from densedemo.comm.mpi_transport import MpiTransportCommunicator
 from densedemo.comm.multiworker import MultiWorkerCommunicator, start_strategy
 from densedemo.comm.nccl import library
 from densedemo.comm.nccl.communicator import NcclCommunicator
+from densedemo.comm.ports import reserved_port, unproxied
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import watchdog
 from densedemo.runtime.devices import Devices
-from densedemo.runtime.launch import Launch, split_address
+from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import Settings
 
 
@@ -40,10 +38,10 @@ def _connect(launch: Launch, devices: Devices, world: Any) -> Any:
     if launch.size == 1:
         return start_strategy(devices, 0, [])
     if launch.addresses:
-        return start_strategy(devices, launch.rank, _unproxied(launch.addresses))
+        return start_strategy(devices, launch.rank, unproxied(launch.addresses))
     with reserved_port() as port:  # until the strategy's gRPC server listens on it
         addresses = _gather_addresses(launch, world, port)
-        return start_strategy(devices, launch.rank, _unproxied(addresses))
+        return start_strategy(devices, launch.rank, unproxied(addresses))
 
 
 def _over_nccl(hosts: MultiWorkerCommunicator, is_required: bool) -> Communicator | None:
@@ -66,22 +64,6 @@ def _over_nccl(hosts: MultiWorkerCommunicator, is_required: bool) -> Communicato
             f"the GPUs cannot exchange data: {error}. --transport=mpi goes through the hosts, and "
             "so does --transport=tensorflow under TF_CONFIG."
         ) from error
-
-
-@contextmanager
-def reserved_port() -> Iterator[int]:
-    """A free port that the kernel gives to no other socket meanwhile, but that gRPC can bind.
-
-    Linux lets two sockets bind one port if both set SO_REUSEADDR, as gRPC does, and the first does
-    not listen. gRPC listens on IPv4 and IPv6, so the port must be free in both.
-    """
-    both = socket.has_dualstack_ipv6()
-    with socket.socket(socket.AF_INET6 if both else socket.AF_INET) as holder:
-        if both:
-            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        holder.bind(("", 0))
-        yield holder.getsockname()[1]
 
 
 def _world(launch: Launch) -> Any:
@@ -112,11 +94,3 @@ def _gather_addresses(launch: Launch, world: Any, own_port: int) -> list[str]:
     everyone = world.allgather((launch.own_host(), own_port))
     local = len({host for host, _ in everyone}) == 1
     return [f"{'localhost' if local else host}:{port}" for host, port in everyone]
-
-
-def _unproxied(addresses: Sequence[str]) -> list[str]:
-    """gRPC would send even the connections between workers to an HTTP proxy."""
-    hosts = sorted({split_address(address)[0] for address in addresses})
-    before = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
-    os.environ["no_grpc_proxy"] = ",".join(filter(None, [before, *hosts]))  # noqa: SIM112
-    return list(addresses)

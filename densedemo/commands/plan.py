@@ -26,7 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="default: --num_devices, or 1",
     )
-    add("--runner", choices=RUNNERS, default="run_sok_mpi", help="the runner to size")
+    add(
+        "--runner",
+        choices=[name for name in RUNNERS if name != "run_ps"],
+        default="run_sok_mpi",
+        help="the runner to size",
+    )
     add("--json", action="store_true", help="print the figures as JSON, in bytes")
     add(
         "--forecast",
@@ -57,6 +62,7 @@ def run(args: argparse.Namespace) -> None:
     from densedemo.training.sizing.figures import figures_for  # imports TensorFlow, set up by now
 
     workers, cluster = args.workers or flags.system.num_devices or 1, read_flags(args, Cluster)
+    flags = flags.with_batch_of(workers)
     figures = figures_for(flags, context.comm, workers, cluster, args.forecast is not None)
     if args.forecast:
         with staged(args.forecast) as temporary:

@@ -1,27 +1,55 @@
 """The entry point of every runner: parse, start, train."""
 
 import signal
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
 from densedemo import startup
+from densedemo.comm.cluster import local
+from densedemo.errors import DenseDemoError
 from densedemo.runtime import exits, watchdog
 from densedemo.runtime.host.allocator import use_allocator
-from densedemo.training.config import RUNNERS
+from densedemo.runtime.launch import Launch
+from densedemo.training.config import RUNNERS, RunConfig
 from densedemo.training.parser import parse
 
 
 def main(runner: str, argv: Sequence[str] | None = None) -> None:
     with exits.ending_the_job():
         config = parse(RUNNERS[runner], argv)
+        pod = Launch.detect().pod
+        if config.servers.num_ps and not pod:
+            exits.leave(_run_on_this_host(config, argv))
+        local.end_with_the_launcher()
         system = replace(config.system, allocator=use_allocator(config.system.allocator))
         watchdog.start(system.timeout, "set-up", watchdog.Pace.LONG)
         context = startup.start(config.settings())
         from densedemo.training import job, loop  # these import TensorFlow, set up by now
+        from densedemo.training.pods import evaluator, worker
 
+        if pod and pod.role != "chief":
+            (worker.work if pod.role == "worker" else evaluator.evaluate)(config, context)
+            exits.leave(0, all_workers=True)
         with job.claiming_outputs(config.files, context.comm):
             record = loop.train(job.prepare(replace(config, system=system), context))
         with watchdog.phase("leaving", watchdog.Pace.BRIEF):
             context.comm.barrier()  # the first has printed and written everything
         if record["interrupted"]:
             exits.leave(128 + signal.Signals[record["interrupted"]], all_workers=True)
+        if pod:
+            exits.leave(0, all_workers=True)
+
+
+def _run_on_this_host(config: RunConfig, argv: Sequence[str] | None) -> int:
+    if Launch.detect().size > 1:
+        raise DenseDemoError(
+            "--num_ps starts the job's processes itself. Run it without a launcher."
+        )
+    command = ["-m", f"densedemo.{config.runner.name}", *(sys.argv[1:] if argv is None else argv)]
+    counts = {
+        "ps": config.servers.num_ps or 1,
+        "worker": config.servers.num_workers or 1,
+        "chief": 1,
+    }
+    return local.run(command, counts, can_resume=bool(config.checkpoints.checkpoint_dir))

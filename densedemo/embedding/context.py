@@ -20,7 +20,10 @@ class Context:
 
     def __init__(self, comm: Communicator, engine: Engine) -> None:
         self.comm, self.engine, self.devices = comm, engine, comm.devices
-        self.size, self.is_first = comm.size, comm.is_first
+        self.size, self.is_first = (
+            comm.size,
+            comm.is_first and (not comm.pod or comm.pod.role == "chief"),
+        )
         self.process_index, self.process_count = comm.process_index, comm.process_count
         self.together = comm.collectively  # its name in version 0.1
 

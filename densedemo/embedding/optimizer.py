@@ -344,6 +344,10 @@ def _take_apart(
 
 def _engine_outside_strategies() -> Engine:
     context = current()
+    if context.engine.is_remote:
+        raise DenseDemoError(
+            "on parameter servers, train with densedemo.Trainer, and not with fit or apply."
+        )
     if len(context.comm.local_ranks) > 1 or tf.distribute.has_strategy():
         raise DenseDemoError(
             "model.fit and optimizer.apply cannot train sharded tables under a tf.distribute "

@@ -1,6 +1,9 @@
 """Collectives for a model's own layers, with gradients. Every worker calls them in the same order."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +16,8 @@ from densedemo.embedding.stand_in import current_stand_in
 from densedemo.embedding.step import recording
 from densedemo.errors import DenseDemoError
 from densedemo.layers.interaction import only_stock_ops
+
+_uses: ContextVar[list[bool]] = ContextVar("uses")
 
 
 def all_gather(values: tf.Tensor, return_start: bool = False) -> Any:
@@ -40,6 +45,7 @@ def all_gather(values: tf.Tensor, return_start: bool = False) -> Any:
             f"all_gather takes numbers with a first axis and all other sizes known, not {values.dtype.name} "
             f"of shape {values.shape}."
         )
+    _note_use()
     comm, start = _among_workers(), tf.constant(0, tf.int64)
     if comm:
         with comm.on_host():
@@ -51,6 +57,7 @@ def all_gather(values: tf.Tensor, return_start: bool = False) -> Any:
 
 def stack_over_workers(value: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """`[workers, ...]` of a float32 tensor of known shape, which sums up so many rows of a batch."""
+    _note_use()
     if not (comm := _among_workers()):
         return value[tf.newaxis]
     rank, weight = comm.rank(), _weight_of_loss(comm, rows)
@@ -72,6 +79,20 @@ def report_anywhere(failed: tf.Tensor, message: str) -> None:
     flag = tf.cast(failed, tf.float32)[tf.newaxis]
     flag = comm.all_reduce(flag) if (comm := _among_workers()) else flag
     checks.report(flag > 0, [checks.Problem(message)])
+
+
+@contextmanager
+def noting_uses() -> Iterator[list[bool]]:
+    """The list gets an item whenever a layer looks beyond its worker's samples."""
+    token = _uses.set([])
+    try:
+        yield _uses.get()
+    finally:
+        _uses.reset(token)
+
+
+def _note_use() -> None:
+    _uses.get([]).append(True)
 
 
 def _among_workers() -> Communicator | None:

@@ -86,21 +86,6 @@ class Dice(SyncBatchNormalization):
         return inputs * (gate + (1 - gate) * tf.cast(self.alpha, inputs.dtype))
 
 
-@keras.saving.register_keras_serializable(package="densedemo")
-class Standardization(keras.layers.Layer):
-    """`(x - mean) / deviation`. The two are weights, so a restored model keeps those that it learnt with."""
-
-    def __init__(self, mean: float = 0.0, deviation: float = 1.0, **kwargs: Any) -> None:
-        super().__init__(**kwargs | {"dtype": "float32"})
-        self.mean, self.deviation = (
-            self.add_weight((), keras.initializers.Constant(value), trainable=False, name=name)
-            for name, value in (("mean", mean), ("deviation", deviation))
-        )
-
-    def call(self, numbers: tf.Tensor) -> tf.Tensor:
-        return (numbers - self.mean) / self.deviation
-
-
 def _moments(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """The count, mean and variance over all workers. Each centres its own rows, so nothing cancels."""
     own = tf.cast(tf.shape(rows)[0], tf.float32)

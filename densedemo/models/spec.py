@@ -103,7 +103,7 @@ class ModelSpec:
         """
         from keras import ops
 
-        from densedemo.layers.normalization import Standardization
+        from densedemo.layers.standardization import Standardization
 
         if not self.description:
             is_wanted = self.floats and (names is None or "floats" in names)

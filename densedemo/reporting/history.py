@@ -3,7 +3,7 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -28,7 +28,10 @@ class HistoryListener(Listener):
         folder: Path,
         first_step: int,
         count_rows: Callable[[], dict[str, list[int]]],
+        staleness: Sequence[int] = (),
     ) -> None:
+        """`staleness` grows as parameter servers apply batches."""
+        self._staleness, self._stale_steps = staleness, 0
         self._run, self._count_rows = run, count_rows
         self._history, self._logged_step = History(folder, first_step), first_step
         self._changing = [table for table in run.tables if table.has_lifetimes]
@@ -55,7 +58,9 @@ class HistoryListener(Listener):
                 "rss_mb": max(comm.gather(machine.rss_mb)),
                 **self._turnover(),
             } | figures
-        self._logged_step = progress.step
+        if recent := self._staleness[self._stale_steps :]:
+            figures["staleness"] = {"mean": fmean(recent), "max": max(recent)}
+        self._logged_step, self._stale_steps = progress.step, self._stale_steps + len(recent)
         if figures:
             comm.on_first(lambda: self._history.add(progress.step, figures))
 
@@ -81,9 +86,13 @@ class History:
         self._first_step = first_step
         self._writer: Any = None
 
+    def last_step(self) -> int:
+        return max((line["step"] for line in self._lines()), default=-1)
+
     def _open(self) -> None:
         """At the first new line, so that a run which fails before it changes nothing."""
         with writing(self._path.parent):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
             kept = [line for line in self._lines() if 0 < line["step"] <= self._first_step]
             with staged(self._path) as temporary:
                 temporary.write_text("".join(map(_text, kept)))

@@ -32,7 +32,7 @@ def describe(run: RunInfo, progress: Progress) -> dict[str, Any]:
     waits = progress.wait_seconds[warm_up_steps(len(progress.wait_seconds)) :]
     return {
         "runner": run.runner,
-        "workers": comm.size,
+        "workers": comm.pod.count("worker") if comm.pod else comm.size,
         "engine": run.engine.name,
         "kernels": run.engine.kernels,
         "precision": run.precision.used,

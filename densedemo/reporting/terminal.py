@@ -44,7 +44,10 @@ class TerminalListener(Listener):
         run, info = self._run, self.printer.info
         comm, batches, tables = run.engine.comm, run.batches, run.tables
         gpus, threads = comm.devices.gpus, _count(comm.devices.threads, "thread")
-        workers = _count(comm.size, "GPU worker" if gpus else "CPU worker")
+        workers = _count(
+            comm.pod.count("worker") if comm.pod else comm.size,
+            "GPU worker" if gpus else "CPU worker",
+        )
         detail = run.precision.used if gpus else f"{threads} a process"
         info(f"{run.runner}: {run.engine.description} on {workers} ({comm.name}, {detail})")
         for note in batches.notes:
@@ -134,6 +137,12 @@ def _summary(record: dict[str, Any]) -> list[str]:
         )
         steps = record["first_step"] + len(losses)
         lines.append(f"Interrupted by {record['interrupted']} after {steps:,} steps; {cure}")
+    if (servers := record.get("servers")) and servers["staleness"]:
+        lines.append(
+            "Staleness: {mean:.1f} batches on average, and {max} at most".format(
+                **servers["staleness"]
+            )
+        )
     if record["skipped_steps"]:
         lines.append(
             f"Loss scaling skipped {record['skipped_steps']:,} steps whose gradients overflowed"

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from densedemo import console
-from densedemo.errors import DenseDemoError, SharedError
+from densedemo.errors import DenseDemoError, SharedError, UnreachableError
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
 from densedemo.runtime.launch import Launch
@@ -22,6 +22,10 @@ from densedemo.runtime.launch import Launch
 _PATIENCE_SECONDS = 6
 _SECONDS_FOR_A_VERDICT = 3
 _group: list[ProcessGroup] = []  # once this process has joined the others
+farewells: list[
+    Callable[[int], None]
+] = []  # each is told the status with which this process leaves
+LOST = 75  # the status of a job that has lost a server or its chief, and should be started again
 
 
 def leave_with(group: ProcessGroup) -> None:
@@ -31,6 +35,8 @@ def leave_with(group: ProcessGroup) -> None:
 def leave(status: int, all_workers: bool = False) -> NoReturn:
     """`all_workers` says that the others are leaving too, so that none has to be ended."""
     try:
+        for farewell in farewells:
+            farewell(status)
         watchdog.stop(failed=not all_workers)
         sys.stdout.flush()
         sys.stderr.flush()
@@ -43,7 +49,7 @@ def fail(error: DenseDemoError) -> NoReturn:
         launch = Launch.detect()
     except DenseDemoError:
         launch = Launch()
-    speaks = launch.rank == 0 or not launch.shares_output
+    speaks = launch.leads or not launch.shares_output
     if _group and isinstance(error, SharedError):
         _group[0].gather(lambda: console.report_error(error) if speaks else None)
         leave(1, all_workers=True)
@@ -52,8 +58,8 @@ def fail(error: DenseDemoError) -> NoReturn:
     else:
         # Most mistakes are met by all. Then the first worker reports it and ends the job meanwhile.
         time.sleep(min(_PATIENCE_SECONDS, watchdog.timeout() / 3))
-        console.report_error(f"on worker {launch.rank}: {error}")
-    leave(1)
+        console.report_error(f"on {launch.name}: {error}")
+    leave(LOST if isinstance(error, UnreachableError) else 1)
 
 
 def crash(report: Callable[[], object]) -> NoReturn:

@@ -28,6 +28,30 @@ _HOROVODRUN_OPTIONS = {
 _JOB_NAMES = ("HOROVOD_GLOO_RENDEZVOUS_PORT", "PMIX_NAMESPACE", "SLURM_JOB_ID")
 
 
+LOCAL_CLUSTER = "DENSEDEMO_LOCAL_CLUSTER"  # set for the pods that --num_ps starts
+
+
+@dataclass(frozen=True)
+class Pod:
+    """One process of a job with parameter servers."""
+
+    role: str  # "chief", "worker", "ps" or "evaluator"
+    index: int
+    addresses: dict[str, list[str]]  # by role
+
+    def __str__(self) -> str:
+        return {"chief": "the chief", "ps": f"server {self.index}"}.get(
+            self.role, f"{self.role} {self.index}"
+        )
+
+    @property
+    def address(self) -> str:
+        return self.addresses[self.role][self.index]
+
+    def count(self, role: str) -> int:
+        return len(self.addresses.get(role, ()))
+
+
 @dataclass(frozen=True)
 class Launch:
     launcher: str | None = None
@@ -36,6 +60,7 @@ class Launch:
     local_rank: int = 0
     local_size: int = 1
     addresses: tuple[str, ...] = ()  # by rank, from TF_CONFIG
+    pod: Pod | None = None  # with parameter servers, where no process has peers for collectives
 
     @classmethod
     def detect(cls) -> "Launch":
@@ -58,7 +83,16 @@ class Launch:
     @property
     def shares_output(self) -> bool:
         """Whether all workers print to one place. An operator gives each its own log."""
-        return self.launcher != "tf_config"
+        return self.launcher != "tf_config" or LOCAL_CLUSTER in os.environ
+
+    @property
+    def name(self) -> str:
+        return str(self.pod or f"worker {self.rank}")
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process reports the mistakes that all meet."""
+        return self.pod.role == "chief" if self.pod else self.rank == 0
 
     @property
     def job(self) -> str | None:
@@ -145,7 +179,7 @@ class _TfConfig(msgspec.Struct):
 
 
 def _from_tf_config(text: str) -> Launch:
-    """The chief, if any, is worker 0 and trains like the others."""
+    """Without servers the chief, if any, is worker 0 and trains like the others."""
     try:
         fields = json.loads(text)
         listed = msgspec.convert(fields, _AnyJobs).cluster
@@ -154,10 +188,7 @@ def _from_tf_config(text: str) -> Launch:
         config = msgspec.convert(fields | {"cluster": jobs}, _TfConfig)
         role, index = config.task.type, int(config.task.index)
         if "ps" in jobs:
-            raise DenseDemoError(
-                "TF_CONFIG lists parameter servers, which would have nothing to do: here the workers "
-                "hold the tables' rows and all-reduce the rest. Remove the ps replicas."
-            )
+            return _with_servers(msgspec.convert(jobs, dict[str, list[str]]), role, index)
         if role == "evaluator":
             raise DenseDemoError(
                 "TF_CONFIG makes this process an evaluator, but the workers evaluate together, as "
@@ -179,3 +210,26 @@ def _from_tf_config(text: str) -> Launch:
     rank = addresses.index(tasks[role, index])
     local_rank, local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
     return Launch("tf_config", rank, len(tasks), local_rank, local_size, addresses)
+
+
+def _with_servers(jobs: dict[str, list[str]], role: str, index: int) -> Launch:
+    jobs = {"chief" if job == "master" else job: tasks for job, tasks in jobs.items()}
+    pod = Pod("chief" if role == "master" else role, index, jobs)
+    if pod.count("chief") != 1 or not pod.count("worker"):
+        raise DenseDemoError(
+            "with parameter servers, TF_CONFIG needs one chief, which hands out the batches, and at least "
+            "one worker, which trains on them."
+        )
+    if unknown := {*jobs, pod.role} - {"chief", "worker", "ps", "evaluator"}:
+        raise ValueError(f"it has the unknown role {min(unknown)}")
+    if pod.role == "evaluator":  # which an operator may leave out of the cluster
+        return Launch("tf_config", pod=pod)
+    if index not in range(pod.count(pod.role)):
+        raise ValueError(f"its cluster has no {role} {index}")
+    addresses = [address for tasks in jobs.values() for address in tasks]
+    if len(set(addresses)) < len(addresses):
+        raise ValueError("two tasks have one address")
+    hosts, rank = [split_address(address)[0] for address in addresses], addresses.index(pod.address)
+    return Launch(
+        "tf_config", 0, 1, hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]), pod=pod
+    )

@@ -55,6 +55,7 @@ class Settings:
     shares_output: bool  # a launcher joins the workers' output, so one of them speaks
     launcher: int | None  # the id of mpiexec, or of its daemon on this host
     addresses: list[Any]  # by rank, where a worker that has started accepts a connection
+    name: str  # of this process, in messages
 
 
 @dataclass
@@ -125,13 +126,13 @@ class Sentinel:
         self.selector.register(peer.connection, selectors.EVENT_READ, peer)
 
     def worker_has_gone(self) -> NoReturn:
-        status, rank = self.status(), self.settings.rank
+        status, name = self.status(), self.settings.name
         if status.pace == Pace.ENDED:
             self.tell({"status": status})
         elif status.pace == Pace.FAILED:
-            self.tell({"end": f"worker {rank} failed {status}; its log says why.", "grace": 2})
+            self.tell({"end": f"{name} failed {status}; its log says why.", "grace": 2})
         else:
-            verdict = f"worker {rank} died {status}. It crashed or was killed, perhaps for lack of memory."
+            verdict = f"{name} died {status}. It crashed or was killed, perhaps for lack of memory."
             if not self.signalled:  # otherwise the launcher or the user is ending the job
                 _say(verdict)
             self.tell({"end": verdict, "grace": 0})
@@ -165,7 +166,7 @@ class Sentinel:
         if not self.is_stopped():
             self.running_at = self.now
         elif self.now - self.running_at >= self.silence() + self.tick:
-            self.end(f"worker {self.settings.rank} is frozen {self.status()}. {self.after()}")
+            self.end(f"{self.settings.name} is frozen {self.status()}. {self.after()}")
 
     def suspected(self) -> bool:
         statuses = [self.status(), *(peer.status for peer in self.peers.values())]
@@ -239,7 +240,7 @@ class Sentinel:
         if own or not self.settings.shares_output:
             _say(verdict)
         elif self.is_stopped():
-            _say(f"worker {self.settings.rank} is frozen {self.status()}.")
+            _say(f"{self.settings.name} is frozen {self.status()}.")
         with suppress(OSError):
             self.control.send(b"x")  # the first process of a container ignores SIGKILL from within
         if not self.wait_for_worker(0.3) and os.getppid() == self.settings.pid:

@@ -8,11 +8,11 @@ TRANSPORTS = ("auto", "nccl", "mpi", "tensorflow")
 
 @dataclass(frozen=True)
 class Settings:
-    backend: str = "auto"  # "mirrored", "mpi" or "horovod"
+    backend: str = "auto"  # "mirrored", "mpi", "horovod" or "ps"
     device: str = "auto"
     num_devices: int | None = None
     table_device: str = "auto"
-    engine: str = "densedemo"  # or "baseline", or "nvidia"
+    engine: str = "densedemo"  # or "baseline", "plain" or "nvidia"
     kernels: str = "auto"
     seed: int = 0
     transport: str = "auto"  # of the mpi backend

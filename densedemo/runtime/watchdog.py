@@ -39,6 +39,7 @@ class _Watchdog:
             launch.shares_output,
             _launcher(launch),
             _addresses(launch),
+            launch.name,
         )
         with theirs, _nameless_file() as descriptor:
             os.ftruncate(descriptor, STATUS.size)

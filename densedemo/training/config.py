@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from densedemo import console, limits
@@ -33,6 +33,7 @@ RUNNERS = {
         Runner("run_sok_mirrored", "mirrored"),
         Runner("run_sok_mpi", "mpi"),
         Runner("run_sok_horovod", "horovod"),
+        Runner("run_ps", "ps"),
     )
 }
 
@@ -94,6 +95,9 @@ class DataConfig:
     global_batch_size: int | None = flag(
         None, "samples a step on all workers (default: the generator's, or 1536)", positive_int
     )
+    batch_size: int | None = flag(
+        None, "samples a step on each worker, in place of that", positive_int
+    )
     slot_num: int | None = flag(None, "checked against the data", up_to(limits.SLOTS))
     nnz_per_slot: int | None = flag(None, "checked against the data", up_to(limits.NNZ))
     eval_filename: Sequence[str] | None = flag(
@@ -103,6 +107,7 @@ class DataConfig:
     eval_negatives: int = flag(
         99, "the items that a held-out one is ranked against", up_to(limits.NEGATIVES)
     )
+    no_eval: bool = flag(False, "do not evaluate at the end")
     shuffle: bool = flag(False, "give each file a new order every epoch")
     eval_batch_size: int | None = flag(None, "default: --global_batch_size", positive_int)
 
@@ -194,6 +199,8 @@ class SystemConfig:
         "of computing; weights stay float32. auto is tf32 on GPUs that have it, else fp32",
         choices=["auto", "fp32", "tf32", "bf16", "fp16"],
     )
+    bf16: bool = flag(False, "the same as --precision=bf16")
+    tf: bool = flag(False, "the stock baseline: plain TensorFlow variables and ops")
     xla: bool = flag(False, "compile the dense part with XLA")
     no_overlap: bool = flag(False, "run a step's collectives one after another, to compare")
     run_eagerly: bool = flag(False, "run steps op by op, for debugging")
@@ -276,6 +283,39 @@ class CheckpointConfig:
     )
 
 
+def _protocol(text: str) -> str:
+    if text != "grpc":
+        whose = " is DeepRec's own, and stock TensorFlow lacks it" * (
+            text in ("grpc++", "star_server")
+        )
+        raise argparse.ArgumentTypeError(f"must be grpc; {text}{whose or ' is unknown'}")
+    return text
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    """Parameter servers (run_ps)."""
+
+    num_ps: int | None = flag(
+        None, "start a job with so many servers on this host", up_to(limits.DEVICES)
+    )
+    num_workers: int | None = flag(None, "and so many workers (default: 1)", up_to(limits.DEVICES))
+    sync: bool = flag(False, "divide each batch among the workers, for the other runners' answer")
+    max_staleness: int | None = flag(
+        None,
+        "the most batches applied between a worker's weights and its gradients",
+        natural,
+        metavar="N",
+    )
+    protocol: str = flag("grpc", "how pods talk", _protocol)
+    input_layer_partitioner: int = flag(
+        0, "the smallest slice of a fixed table", natural, metavar="MiB"
+    )
+    dense_layer_partitioner: int = flag(
+        0, "the smallest slice of the dense weights", natural, metavar="KiB"
+    )
+
+
 @dataclass(frozen=True)
 class RunConfig:
     runner: Runner
@@ -285,13 +325,21 @@ class RunConfig:
     system: SystemConfig
     files: FilesConfig
     checkpoints: CheckpointConfig
+    servers: ServerConfig
 
     @property
     def stock(self) -> str | None:
         """What makes this a run of fixed tables and Keras optimizers, if anything does."""
         if self.system.engine == "nvidia":
             return "--engine=nvidia"
-        return "run_tf" if self.runner.baseline else None
+        return "run_tf" if self.runner.baseline else "--tf" if self.system.tf else None
+
+    def with_batch_of(self, workers: int) -> "RunConfig":
+        """Turns --batch_size into the batch of a step that so many workers share."""
+        own = self.data.batch_size
+        return (
+            replace(self, data=replace(self.data, global_batch_size=own * workers)) if own else self
+        )
 
     def settings(self) -> Settings:
         """The flags of these names, but `run_tf` has an engine and a transport of its own."""
@@ -302,8 +350,18 @@ class RunConfig:
         }
         if self.runner.baseline:
             flags |= {"engine": "baseline", "transport": "tensorflow"}
+        elif self.system.tf:
+            flags |= {"engine": "plain"}
         return Settings(**{item.name: flags[item.name] for item in fields(Settings)})
 
     def flags(self) -> dict[str, Any]:
-        parts = (self.data, self.model, self.train, self.system, self.files, self.checkpoints)
+        parts = (
+            self.data,
+            self.model,
+            self.train,
+            self.system,
+            self.files,
+            self.checkpoints,
+            self.servers,
+        )
         return {name: value for part in parts for name, value in asdict(part).items()}

@@ -16,6 +16,7 @@ from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
 from densedemo.embedding.optimizer import Optimizer
 from densedemo.embedding.placement.planner import Plan
+from densedemo.embedding.servers import slicing
 from densedemo.errors import SharedError
 from densedemo.files import check_writable, claimed, claimed_folder, local_path
 from densedemo.models import catalog
@@ -71,6 +72,9 @@ def claiming_outputs(files: FilesConfig, comm: ProcessGroup) -> Iterator[None]:
 def prepare(config: RunConfig, context: Context) -> Job:
     """Every process calls this."""
     comm, system, printer = context.comm, config.system, Printer(context.is_first)
+    config = config.with_batch_of(
+        comm.pod.count("worker") if comm.pod and config.servers.sync else comm.size
+    )
     for warning in filter(None, comm.gather(lambda: comm.devices.warning)):
         printer.warn(warning)
     comm.on_first(lambda: _check_outputs(config.files))
@@ -105,20 +109,37 @@ def prepare(config: RunConfig, context: Context) -> Job:
         )
     _place_tables(config, info, model, reader, start)
     optimizer = builders.make_optimizer(config, reader.steps_per_epoch, start.earlier_updates)
-    options: dict[str, Any] = {
-        "loss_weights": loss_weights,
-        "xla": system.xla,
-        "run_eagerly": system.run_eagerly,
-        "overlap": not system.no_overlap,
-    }
-    trainer = comm.collectively(lambda: Trainer(model, optimizer, task.losses, **options))
+    trainer = comm.collectively(lambda: make_trainer(config, model, optimizer, task))
     resume.restore(info, start, config, reader, model, optimizer, printer)
     listeners: list[Listener] = [terminal]
+    staleness = trainer.dispatcher.tally.staleness if trainer.dispatcher else []
     if folder := config.files.output_dir or config.checkpoints.checkpoint_dir:
-        listeners.append(HistoryListener(info, local_path(folder), start.step, terminal.count_rows))
+        listeners.append(
+            HistoryListener(info, local_path(folder), start.step, terminal.count_rows, staleness)
+        )
     if folder := config.files.output_dir:
         listeners.append(RecordListener(comm, Path(folder)))
     return Job(config, info, reader, task, trainer, optimizer, start, manager, terminal, listeners)
+
+
+def make_trainer(
+    config: RunConfig, model: keras.Model, optimizer: Optimizer, task: Task
+) -> Trainer:
+    system, servers = config.system, config.servers
+    trainer = Trainer(
+        model,
+        optimizer,
+        task.losses,
+        loss_weights=dict(config.train.loss_weights or ()),
+        xla=system.xla,
+        run_eagerly=system.run_eagerly,
+        overlap=not system.no_overlap,
+        sync=servers.sync,
+        max_staleness=servers.max_staleness,
+    )
+    if trainer.dispatcher:
+        trainer.dispatcher.options.dense_slice_bytes = servers.dense_layer_partitioner << 10
+    return trainer
 
 
 def _place_tables(
@@ -129,6 +150,9 @@ def _place_tables(
     start: resume.StartingPoint,
 ) -> None:
     engine, comm = info.engine, info.engine.comm
+    if engine.is_remote:
+        slicing.place(engine, info.tables, config.servers.input_layer_partitioner << 20)
+        return
     if start.checkpoint and start.resumed:
         state.keep_placements(engine, start.checkpoint.manifest, info.tables)
 

@@ -1,9 +1,11 @@
-"""The one training loop of all four runners."""
+"""The one training loop of all runners."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from densedemo.checkpoint.weights import save_weights
@@ -53,27 +55,56 @@ class _Loop:
     def _take_steps(self) -> None:
         job, progress, total = self.job, self.progress, self.job.info.total_steps
         losses = job.trainer.train(self._timed(job.training_batches()))
+        if dispatcher := job.trainer.dispatcher:
+            dispatcher.pauses_after = lambda count: self._stops_at(progress.first_step + count)
         # An interruption may have cut this step's evaluation short.
         if progress.step and self._evaluation_is_due() and self._evaluate():
             self._save()  # which does nothing, unless this is the best so far
+        ended = time.perf_counter()
         while progress.step < total and not (self.signals.stop_signal or self._target_is_met()):
             watchdog.at_step(progress.step)
             phases = self.profiler.step() if self.profiler else nullcontext()
             started = time.perf_counter()
             with self._saving_on_error(), nvtx_range(f"Iteration_{progress.step}"), phases:
                 progress.losses.append(next(losses))
-            progress.step_seconds.append(time.perf_counter() - started)
+            # Workers of parameter servers go on between the chief's steps.
+            progress.step_seconds.append(time.perf_counter() - (ended if dispatcher else started))
+            ended = time.perf_counter()
             with watchdog.phase("between steps", watchdog.Pace.BRIEF):
                 self._notify(lambda listener: listener.on_step(progress))
                 if not self.signals.received():
                     self._evaluate_and_save_if_due()
+            ended = time.perf_counter() if self._stops_at(progress.step) else ended
+        with self._saving_on_error():
+            self._settle()
+
+    def _stops_at(self, step: int) -> bool:
+        """Whether it saves or evaluates after so many steps, by their count."""
+        return any(
+            every and step % every == 0
+            for every in (self.eval_every, self.job.config.checkpoints.save_steps)
+        )
+
+    def _settle(self) -> None:
+        """With parameter servers: lets the batches in flight finish, and counts them."""
+        if dispatcher := self.job.trainer.dispatcher:
+            dispatcher.settle()
+            while dispatcher.losses:
+                self.progress.losses.append(dispatcher.losses.popleft())
+                self.progress.step_seconds.append(
+                    fmean(self.progress.step_seconds[-100:] or [math.ulp(1)])
+                )
+                for listener in self.job.listeners:
+                    listener.on_step(self.progress)
 
     def _evaluate_and_save_if_due(self) -> None:
-        manager, step = self.job.checkpoints, self.progress.step
-        saves = manager and manager.is_due(step)
+        manager = self.job.checkpoints
+        if saves := manager and manager.is_due(self.progress.step):
+            with self._saving_on_error():
+                self._settle()
         to_compare = saves and self.job.config.checkpoints.keep_best
         if (self._evaluation_is_due() or to_compare) and (metrics := self._evaluate()):
-            self.printer.info(f"After {step:,} steps: {format_metrics(metrics)}")
+            self.printer.info(f"After {self.progress.step:,} steps: {format_metrics(metrics)}")
             saves = saves or (manager and manager.is_best(metrics))
         if saves:
             self._save(background=True)
@@ -87,11 +118,15 @@ class _Loop:
         if (path := self.job.config.files.final_weights) and not self.signals.stop_signal:
             with watchdog.phase("writing the final weights"):
                 save_weights(self.job.trainer.model, path)
-        if self.job.reader.eval_samples and not self.signals.stop_signal:
+        if self.job.reader.eval_samples and not (
+            self.signals.stop_signal or self.job.config.data.no_eval
+        ):
             self._evaluate()
         self._save()
 
     def _save(self, background: bool = False) -> None:
+        if self.job.checkpoints:
+            self._settle()
         job, progress, position = self.job, self.progress, (self.progress.step, 0)
         if (manager := job.checkpoints) and manager.has_news(position, progress.metrics):
             best = f", the best by {manager.policy.keep_best}" * manager.is_best(progress.metrics)
@@ -183,5 +218,6 @@ class _Loop:
             "target": target,
             "table_rows": job.terminal.count_rows(),
             "placements": {t.name: str(job.info.engine.placements[t]) for t in job.info.tables},
+            **(job.trainer.dispatcher.describe() if job.trainer.dispatcher else {}),
             "losses": progress.losses,
         }

@@ -1,6 +1,7 @@
 """The one parser of all four runners, which also refuses flags that do not go together."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NoReturn
@@ -11,12 +12,14 @@ from densedemo.errors import DenseDemoError
 from densedemo.files import local_path
 from densedemo.flags import add_flags, read_flags
 from densedemo.models import catalog
+from densedemo.runtime.launch import Launch
 from densedemo.training.config import (
     CheckpointConfig,
     DataConfig,
     FilesConfig,
     RunConfig,
     Runner,
+    ServerConfig,
     SystemConfig,
     TrainConfig,
 )
@@ -30,7 +33,15 @@ class _Parser(argparse.ArgumentParser):
 
 def _parts() -> tuple[type, ...]:
     """In the order of RunConfig's fields."""
-    return DataConfig, catalog.all_flags(), TrainConfig, SystemConfig, FilesConfig, CheckpointConfig
+    return (
+        DataConfig,
+        catalog.all_flags(),
+        TrainConfig,
+        SystemConfig,
+        FilesConfig,
+        CheckpointConfig,
+        ServerConfig,
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,8 +65,59 @@ def from_arguments(runner: Runner, args: argparse.Namespace) -> RunConfig:
     config = RunConfig(runner, *(read_flags(args, part) for part in _parts()))
     optimizer = config.train.optimizer or ("adam" if config.stock else runner.default_optimizer)
     config = replace(config, train=replace(config.train, optimizer=optimizer))
+    config = _with_deeprecs_flags(config)
     _refuse_contradictions(config)
+    _refuse_for_servers(config)
     return config
+
+
+def _with_deeprecs_flags(config: RunConfig) -> RunConfig:
+    system, saving, folder = config.system, config.checkpoints, config.files.output_dir
+    if system.bf16 and system.precision not in ("auto", "bf16"):
+        raise DenseDemoError(
+            f"--bf16 contradicts --precision={system.precision}. Give one of them."
+        )
+    if saving.save_steps and folder and not saving.checkpoint_dir:
+        saving = replace(saving, checkpoint_dir=os.path.join(folder, "checkpoints"), resume=True)
+    return replace(
+        config,
+        system=replace(system, precision="bf16") if system.bf16 else system,
+        checkpoints=saving,
+    )
+
+
+def _refuse_for_servers(config: RunConfig) -> None:
+    servers, flags = config.servers, config.flags()
+    for name in ("num_ps", "num_workers", "max_staleness"):
+        if flags[name] is not None and config.runner.backend != "ps":
+            raise DenseDemoError(f"--{name} is for run_ps. Leave it out.")
+    if config.runner.backend != "ps":
+        return
+    has_pod = "TF_CONFIG" in os.environ and Launch.detect().pod
+    if not (has_pod or servers.num_ps):
+        if servers.num_workers:
+            raise DenseDemoError("--num_workers needs servers for them. Give --num_ps.")
+        return
+    lacking = {
+        "--profile": config.system.profile,
+        "--run_eagerly": config.system.run_eagerly,
+        "--num_devices": config.system.num_devices,
+        "--accumulation_steps": config.train.accumulation_steps > 1,
+        "--precision=fp16": config.system.precision == "fp16",
+        f"--placement={config.system.placement}": config.system.placement in ("auto", "replicated"),
+        f"--kernels={config.system.kernels}": config.system.kernels not in ("auto", "native"),
+        "--device=gpu": config.system.device == "gpu",
+    }
+    if config.system.tf:
+        names = ("sync", "max_staleness", "global_clipnorm")
+        lacking |= {
+            f"--{name} with --tf": flags[name] is not None and flags[name] is not False
+            for name in names
+        }
+    for what in (what for what, is_given in lacking.items() if is_given):
+        raise DenseDemoError(
+            f"parameter servers do not take {what}. Leave it out, or use a run_sok_* runner."
+        )
 
 
 def _refuse_contradictions(config: RunConfig) -> None:
@@ -64,6 +126,9 @@ def _refuse_contradictions(config: RunConfig) -> None:
         ("data_filename", "data_filename_prefix"),
         ("eval_filename", "eval_fraction"),
         ("epochs", "steps"),
+        ("batch_size", "global_batch_size"),
+        ("sync", "max_staleness"),
+        *(("no_eval", name) for name in ("eval_every", "target_metric", "keep_best")),
         ("xla", "run_eagerly"),
         ("init_from", "initial_weights"),
         *(("warm_start", name) for name in ("init_from", "initial_weights")),
@@ -131,8 +196,12 @@ def _refuse_contradictions(config: RunConfig) -> None:
             f"{config.stock} places every table by rows. Leave out --placement, or use a run_sok_* "
             "runner on its own engine."
         )
-    if runner.baseline and flags["max_vocabulary_size_per_gpu"] and not flags["vocabulary_size"]:
+    if (
+        (runner.baseline or config.system.tf)
+        and flags["max_vocabulary_size_per_gpu"]
+        and not flags["vocabulary_size"]
+    ):
         raise DenseDemoError(
-            "run_tf has no growing table. Leave out --max_vocabulary_size_per_gpu, or give "
+            f"{config.stock} has no growing table. Leave out --max_vocabulary_size_per_gpu, or give "
             "--vocabulary_size."
         )

@@ -75,7 +75,12 @@ def find_start(
 
 def with_saved_placement(config: RunConfig, start: StartingPoint) -> RunConfig:
     """A resumed run that is given no --placement goes on with its own, by which its caps were sized."""
-    if not (start.checkpoint and start.resumed) or config.system.placement or config.stock:
+    if (
+        not (start.checkpoint and start.resumed)
+        or config.system.placement
+        or config.stock
+        or config.runner.backend == "ps"
+    ):
         return config
     saved = start.checkpoint.manifest.notes["run"]["flags"].get("placement")
     return replace(config, system=replace(config.system, placement=saved))

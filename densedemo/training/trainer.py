@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import keras
@@ -29,6 +30,9 @@ from densedemo.training.inputs.source import Peekable, Source, schema_behind
 from densedemo.training.labels import Labels
 from densedemo.training.metrics.evaluation import Evaluation
 from densedemo.training.objective import Objective
+from densedemo.training.servers.dispatch import Dispatcher, Options
+from densedemo.training.servers.learner import Learner
+from densedemo.training.servers.roles import take_part
 from densedemo.training.sizing.balance import BalanceCheck
 from densedemo.training.sizing.placing import place_from
 from densedemo.training.step import Flags, LookaheadStep, Step
@@ -53,6 +57,8 @@ class Trainer:
             ahead, and exchanges its keys during the step before. True does so with any data, which
             must then not depend on that step. False runs all collectives one after another. The
             results are the same.
+        sync, max_staleness: for parameter servers, where training is otherwise asynchronous. There only
+            the chief goes on from here: on a worker, making a Trainer with an optimizer never returns.
 
     Example:
         trainer = densedemo.Trainer(model, densedemo.Optimizer("lazy_adam"), "mse")
@@ -70,6 +76,8 @@ class Trainer:
         xla: bool = False,
         run_eagerly: bool = False,
         overlap: bool | None = None,
+        sync: bool = False,
+        max_staleness: int | None = None,
     ) -> None:
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise DenseDemoError(
@@ -88,10 +96,17 @@ class Trainer:
         self._model_is_ready, self._tables = False, list[Table]()
         self._balance = BalanceCheck(self._engine)
         self._schema: Schema | None = None
+        self.dispatcher: Dispatcher | None = None  # on the chief of parameter servers
+        if self._engine.is_remote and optimizer and self._objective:
+            prepare = partial(self._prepare, training=True)
+            learner = Learner(model, self._forward, optimizer, self._objective, prepare)
+            self.dispatcher = take_part(self._engine, learner, Options(sync, max_staleness))
 
     def train_step(self, x: Any, y: Any, sample_weights: Any = None) -> float:
         """Takes one step, and returns the loss of the global batch."""
         batch = batches.as_tensors((x, y, sample_weights))
+        if self.dispatcher:
+            return sum(self.dispatcher.train([batch]), 0.0)
         self._prepare(batch, training=True)
         self._engine.finish_saving(wait=False)
         loss = float(self._train(batch, Flags())["loss"])
@@ -104,6 +119,8 @@ class Trainer:
         A process whose data ends early goes on serving its rows until all have ended.
         """
         self._schema = schema_behind(data) or self._schema
+        if self.dispatcher:
+            return self.dispatcher.train(data)
         return (float(result["loss"]) for _, result in self._in_lockstep(data, training=True))
 
     def predict(self, data: Iterable[Any]) -> Iterator[tuple[Any, Any, Any]]:
@@ -146,6 +163,7 @@ class Trainer:
 
     def _in_lockstep(self, data: Iterable[Any], training: bool) -> Iterator[tuple[Any, Any]]:
         """Runs a step while any process has a batch. Each step tells all who has, and who failed."""
+        self._engine.settle()
         comm, peekable = self._comm, self._peekable(data) if training else None
         source = Source(comm, peekable or data)
         batch = source.take()
@@ -196,8 +214,9 @@ class Trainer:
             with answered_by(feeding.shape_only) if waits else nullcontext():
                 feeding.build(self._comm, self.model, batch[0])
             self._tables = tables_of(self.model.weights)
-            place_from(self._engine, self.model, [sample[0]], self.optimizer)
-            if self._schema and self._comm.is_first:
+            if not self._engine.is_remote:
+                place_from(self._engine, self.model, [sample[0]], self.optimizer)
+            if self._schema and current().is_first:
                 for warning in key_sources.shared_in_vain(self.model, self._schema):
                     warnings.warn(warning, stacklevel=1)
             preprocessing.check_adapted_alike(self._comm, self.model)
@@ -206,7 +225,7 @@ class Trainer:
                     feeding.inputs_for(self.model, batches.rows(batch[0], 0, 2))
                 )
             self._model_is_ready = True
-            if self._comm.is_first and not self._comm.devices.gpus:
+            if current().is_first and not self._comm.devices.gpus:
                 self._warn_of_slow_choices()
             self._comm.broadcast(
                 [w for w in without_anchors(self.model.weights) if "float" in w.dtype]

@@ -14,6 +14,7 @@ from tests.support import checkpoints
 from tests.support.background import Job
 from tests.support.data import tool
 from tests.support.hosts import Hosts
+from tests.support.pods import RUN_PS, Pods, last_step, take_steps
 from tests.support.processes import PYTHONPATH, ROOT, project_launcher, run, runner_command
 from tests.support.tiers import case
 
@@ -131,6 +132,70 @@ def test_the_tfjob_resumes_after_losing_a_pod_and_only_its_chief_restarts(hosts,
         assert f"at step {step}" in chief.output and "Iteration" not in worker.output
     train(*MODEL, f"--steps={step + 3}", "--checkpoint_dir=alone")
     checkpoints.assert_close(checkpoints.newest("checkpoints"), checkpoints.newest("alone"))
+
+
+@pytest.mark.release
+def test_the_tfjob_with_servers_outlives_each_kind_of_pod(hosts):
+    specs = {
+        role.lower(): spec
+        for role, spec in replicas("tfjob_servers.yaml", "tfReplicaSpecs").items()
+    }
+    assert {role: spec["replicas"] for role, spec in specs.items()} == {
+        "chief": 1,
+        "worker": 10,
+        "ps": 4,
+        "evaluator": 1,
+    }
+    cluster = {
+        "chief": ["alpha:2222"],
+        "ps": ["beta:2222"],
+        "worker": ["gamma:2222", "alpha:2223"],
+        "evaluator": ["beta:2223"],
+    }
+
+    def pod(role, index=0, steps=100000000):
+        host = cluster[role][index].partition(":")[0]
+        command = container_command(
+            hosts, specs[role]["template"], f"--steps={steps}", "--timeout=60"
+        )
+        return pods.start(role, index, [*hosts.on(host), *command])
+
+    with Pods(cluster) as pods:
+        chief, server, *workers = pod("chief"), pod("ps"), pod("worker"), pod("worker", 1)
+        take_steps(chief, 50)
+        hosts.cut("gamma")  # a worker's node is gone
+        take_steps(chief, 50)
+        server.process.terminate()  # as in a drain: it holds on for a checkpoint
+        assert (chief.wait(), server.wait()) == (143, 143), chief.output[-2000:] + server.output
+        (step,) = checkpoints.steps_in("checkpoints")
+        assert step == last_step(chief) + 1
+        # Kubeflow counts the chief's restart. The other containers have none to count.
+        workers[1].until("starts again")
+    cluster["worker"][0] = "beta:2224"
+    with Pods(cluster) as pods:
+        started = [
+            pod(role, i, step + 30) for role, own in cluster.items() for i in range(len(own))
+        ]
+        assert [each.wait() for each in started] == [0] * 5, [
+            each.output[-2000:] for each in started
+        ]
+        chief, evaluator = started[0].output, started[-1].output
+    assert f"at step {step:,}" in chief
+    assert re.findall(r"auc=.*", evaluator)[-1] == re.findall(r"auc=.*", chief)[-1]
+
+
+def test_parameter_server_strategy_gives_one_workers_answer(hosts, train):
+    """TensorFlow's own servers listen on all interfaces, so they get a host of their own."""
+    flags = [
+        *MODEL,
+        "--optimizer=adagrad",
+        "--learning_rate=0.3",
+        "--eval_fraction=0.2",
+        "--eval_every=1",
+    ]
+    train(*flags, "--checkpoint_dir=alone")  # evaluating after each step leaves nothing stale
+    run([*hosts.on("alpha"), *RUN_PS, *flags, "--tf", "--num_ps=2", "--checkpoint_dir=ckpt"])
+    checkpoints.assert_close(checkpoints.newest("ckpt"), checkpoints.newest("alone"))
 
 
 @pytest.mark.release

@@ -47,7 +47,7 @@ def check(value, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mpijob.yaml", "tfjob.yaml"])
+@pytest.mark.parametrize("name", ["mpijob.yaml", "tfjob.yaml", "tfjob_servers.yaml"])
 def test_the_manifests_fit_the_schemas(name):
     import kubernetes_validate
 
@@ -59,7 +59,7 @@ def test_the_manifests_fit_the_schemas(name):
     )
     check(job, f"KubeflowOrgV1{job['kind']}")
     kubernetes_validate.validate(volume, "1.33", strict=True)
-    for misspelt in ("backoffLimit", "topologyKey"):
+    for misspelt in ("backoffLimit", "topologyKey" if "topologyKey" in text else "mountPath"):
         with pytest.raises((KeyError, kubernetes_validate.ValidationError)):
             check(
                 yaml.safe_load(text.replace(misspelt, misspelt.lower())),

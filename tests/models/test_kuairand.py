@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import checkpoints
 from tests.support.data import tool
+from tests.support.pods import train_on_servers
 from tests.support.processes import ROOT, launcher, run, run_runner
 from tests.support.tiers import case
 
@@ -89,3 +90,24 @@ def test_a_day_at_a_time_within_a_capacity(here, real_data, days, lowest):
         max(len(a) for name, a in checkpoints.contents(saved).items() if name.endswith("/keys"))
         == 3000
     )
+
+
+@pytest.mark.release
+def test_asynchronous_training_is_as_good_as_synchronous(here, real_data):
+    flags = [
+        "--model=mmoe",
+        "--features",
+        FEATURES,
+        "--data_filename",
+        real_data / "kuairand.parquet",
+    ]
+    flags += [
+        "--where=date<=20220504",
+        "--eval_where=date>20220504",
+        "--global_batch_size=512",
+        "--shuffle",
+    ]
+    sync, stale = (train_on_servers(2, 3, *flags, *more) for more in (["--sync"], []))
+    print(sync["metrics"], stale["metrics"], stale["servers"])
+    assert stale["servers"]["staleness"]["mean"] > 1
+    assert stale["metrics"]["auc/is_click"] > sync["metrics"]["auc/is_click"] - 0.005 > 0.72

@@ -25,9 +25,9 @@ def test_tf_config_puts_the_chief_first(monkeypatch):
 
 @pytest.mark.parametrize("role", ["worker", "ps"])
 def test_parameter_servers_are_refused_with_the_reason(role):
-    config = tf_config(role, worker=["localhost:1"], ps=["localhost:2"])
+    config = tf_config(role, chief=["localhost:3"], worker=["localhost:1"], ps=["localhost:2"])
     done = python("-m", "densedemo.run_tf", check=False, TF_CONFIG=config)
-    assert_one_clear_error(done, "parameter servers", "workers hold the tables' rows")
+    assert_one_clear_error(done, "parameter servers", "workers hold the tables' rows", "Use run_ps")
 
 
 def test_slurms_binding_decides_a_tasks_gpu(monkeypatch):

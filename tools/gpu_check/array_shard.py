@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from densedemo.embedding.kernels.interface import CoreShard, Purpose, ShardSpec
-from densedemo.embedding.request import Refusal, Tensor
+from densedemo.embedding.request import Refusal, Rows, Tensor
 from tools.gpu_check import ctypes_core as c
 from tools.gpu_check.ctypes_core import Core, array_of
 
@@ -59,7 +59,7 @@ class ArrayShard(CoreShard):
         self._core.run(function, self.handle, _on_host(np.array(words, np.int64)), _on_host(found))
         return found
 
-    def _read(
+    def read_matrix(
         self, matrix: int, width: int, start: int, count: int
     ) -> tuple[np.ndarray, np.ndarray]:
         core = self._core
@@ -67,7 +67,7 @@ class ArrayShard(CoreShard):
         core.run("read", self.handle, matrix, width, start, count, keys, values)
         return core.to_host(keys), core.to_host(values)
 
-    def _write(
+    def write_matrices(
         self, keys: np.ndarray, matrices: Mapping[int, np.ndarray], purpose: Purpose
     ) -> Refusal | None:
         core, count = self._core, len(keys)
@@ -87,13 +87,21 @@ class ArrayShard(CoreShard):
     def freeze(self, wanted: np.ndarray, piece_rows: int = 0, budget: int = 0) -> None:
         self._core.run("snapshot", self.handle, _on_host(wanted), len(wanted), piece_rows, budget)
 
-    def _take(
-        self, only_copies: bool, piece_rows: int
-    ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
-        count, (rows, keys) = c_int64(), np.zeros((2, piece_rows), np.int64)
+    def take(self, only_copies: bool, piece_rows: int) -> tuple[np.ndarray, Rows]:
+        count, rows, keys = (
+            c_int64(),
+            np.zeros(piece_rows, np.int64),
+            np.zeros(piece_rows, np.int64),
+        )
         values = np.zeros(piece_rows * sum(self.widths), np.float32)
         sizes = c_bool(only_copies), piece_rows, sum(self.widths)
         self._core.run(
-            "take", self.handle, *sizes, ctypes.byref(count), *map(_on_host, (rows, keys, values))
+            "take",
+            self.handle,
+            *sizes,
+            ctypes.byref(count),
+            _on_host(rows),
+            _on_host(keys),
+            _on_host(values),
         )
-        return count.value, rows, keys, values
+        return self._taken(count.value, rows, keys, values)

@@ -12,7 +12,7 @@ from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request
 from densedemo.embedding.rules import Adagrad, RowStep, rule_named
 from densedemo.embedding.table import Table
-from tools.gpu_check.array_kernels import ArrayShard, handles
+from tools.gpu_check.array_shard import ArrayShard, handles
 from tools.gpu_check.ctypes_core import Batch, Core, Optimizer, array_of
 from tools.gpu_check.workloads import Workload
 

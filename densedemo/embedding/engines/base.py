@@ -1,7 +1,7 @@
 """What the layer, the optimizer and checkpoints ask of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any, Generic, Protocol
 from weakref import WeakKeyDictionary
@@ -86,6 +86,8 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     dense_kernels: Kernels | None = None  # those that run where the dense layers do
     freezes = False  # whether it can tell changed rows, and keep rows for saving while steps go on
     pending_save: PendingSave | None = None
+    is_remote = False  # whether its rows are on parameter servers
+    settler: Callable[[], int] | None = None  # what `settle` calls, while they train
 
     def __init__(self, comm: Communicator, seed: int) -> None:
         self.comm, self.seed = comm, seed
@@ -251,6 +253,13 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     @abstractmethod
     def clear(self, table: Table) -> None:
         """Returns the table and its optimizer state to how they were before any training."""
+
+    def settle(self) -> int:
+        """With parameter servers: lets the batches in flight finish, and fetches the dense weights.
+
+        Returns how many have been applied beyond those whose losses `Trainer.train` has given.
+        """
+        return self.settler() if self.settler else 0
 
     def finish_saving(self, wait: bool = True) -> None:
         """A collective, for the checkpoint that is being written in the background, if any."""

@@ -38,6 +38,14 @@ class StockGradients(RowGradients):
     slices: list[tuple[Table, tf.IndexedSlices]]
 
 
+def check_stock_rule(engine: str, table: Table, rule: Rule) -> None:
+    if not rule.in_keras or rule.l2 or rule.weight_decay:
+        raise DenseDemoError(
+            f"the {engine} engine steps table {table.name!r} with a stock Keras optimizer: sgd, "
+            "adagrad or adam, with no penalty or weight decay. Use a run_sok_* runner on its own engine."
+        )
+
+
 class BaselineEngine(Engine[StockLookup, StockGradients]):
     name = "baseline"
     kernels = "portable"
@@ -76,11 +84,7 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
             checks.report_misfits(requests, self.comm.all_gather(tf.stack(flags)))
 
     def attach(self, table: Table, rule: Rule) -> None:
-        if not rule.in_keras or rule.l2 or rule.weight_decay:
-            raise DenseDemoError(
-                f"the {self.name} engine steps table {table.name!r} with a stock Keras optimizer: sgd, "
-                "adagrad or adam, with no penalty or weight decay. Use a run_sok_* runner on its own engine."
-            )
+        check_stock_rule(self.name, table, rule)
         optimizer = rule.keras_optimizer(keras.optimizers, 0.0)
         with tf.device(self.comm.devices.table_names[0]):
             optimizer.build([self.variable(table)])

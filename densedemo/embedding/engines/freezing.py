@@ -39,8 +39,8 @@ class FrozenShard:
             since and not table.has_lifetimes
         ):  # a micro-batch creates rows that no step has marked yet
             self._wanted[since.rows[place[0]] :] = True
-        self._left = np.count_nonzero(self._wanted)
-        self._piece_rows = int(min(rows_per_piece(table), self._left))
+        self._left = int(np.count_nonzero(self._wanted))
+        self._piece_rows = min(rows_per_piece(table), self._left)
         self.waiting = [
             SavedRows(keys[alive], [], marks[alive])
             for keys, marks in (lifetimes.marks_of(shard, waiting=True) if table.admits else ())

@@ -34,7 +34,7 @@ ShardedLookup = ReturnedVectors | LocalVectors
 
 
 @dataclass
-class _Past:
+class Past:
     """What this process knows of a table's past, beside what its shards do."""
 
     edits: int = 0  # the changes that were no steps
@@ -62,7 +62,7 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         self.dense_kernels = choose_for_gpus(chosen, comm, announce) if self._is_split else chosen
         self._stages = Stages(comm, self.placements, chosen, self.dense_kernels)
         self.pools, self.freezes = self._stages.pools, chosen.is_core
-        self._pasts: WeakKeyDictionary[Table, _Past] = WeakKeyDictionary()
+        self._pasts: WeakKeyDictionary[Table, Past] = WeakKeyDictionary()
         self._cut_logs: WeakKeyDictionary[Table, cuts.CutLog] = WeakKeyDictionary()
         self._shards: WeakKeyDictionary[Table, list[Shard]] = WeakKeyDictionary()
         # Counts what may create, remove or renumber rows, as it is traced or run eagerly.
@@ -179,7 +179,7 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
 
     def write_saved(self, table: Table, rows: SavedRows) -> None:
         (keys, matrices, marks), step, past = rows, rows_per_piece(table), self._edit(table)
-        if not (matrices or table.admits):
+        if not (matrices or table.admits) or not self.local_owners:
             return
         if table.has_lifetimes:
             shards = self._cores_of(table)
@@ -209,7 +209,7 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         return None
 
     def clear(self, table: Table) -> None:
-        self._pasts[table] = _Past(self._edit(table).edits)
+        self._pasts[table] = Past(self._edit(table).edits)
         for shard in self._shards.get(table, []):
             shard.clear()
 
@@ -264,7 +264,7 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         ]
         return frozen_rows(shards, state)
 
-    def _edit(self, table: Table) -> _Past:
+    def _edit(self, table: Table) -> Past:
         """Before any change that is no step."""
         if self.pending_save:
             self.pending_save.await_rows()
@@ -272,8 +272,8 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         self._past_of(table).edits += 1
         return self._past_of(table)
 
-    def _past_of(self, table: Table) -> _Past:
-        return self._pasts.setdefault(table, _Past())
+    def _past_of(self, table: Table) -> Past:
+        return self._pasts.setdefault(table, Past())
 
     def _cores_of(self, table: Table) -> list[CoreShard]:
         return cast(list[CoreShard], self._shards_of(table))
@@ -282,11 +282,10 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         """This process's shards of a table, allocated at its first use."""
 
         def allocate() -> list[Shard]:
-            specs = [self._spec(table, i) for i in range(len(self.local_owners))]
             if table.capacity:
                 self._cut_logs[table] = cuts.CutLog()
             with checks.memory_for(f"table {table.name!r}"):
-                return list(map(self._kernels.new_shard, specs))
+                return [self._new_shard(table, i) for i in range(len(self.local_owners))]
 
         if table not in self._shards:
             if not self.freezes and (option := table.needs_a_core):
@@ -298,8 +297,14 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
             self._shards[table] = outside_scopes(allocate)
         return self._shards[table]
 
+    def _new_shard(self, table: Table, local_index: int) -> Shard:
+        return self._kernels.new_shard(self._spec(table, local_index))
+
+    def _device_of(self, local_index: int) -> str:
+        return self.comm.devices.table_names[local_index]
+
     def _spec(self, table: Table, local_index: int) -> ShardSpec:
-        owner, device = self.local_owners[local_index], self.comm.devices.table_names[local_index]
+        owner, device = self.local_owners[local_index], self._device_of(local_index)
         initializer = self.initializer_of(table)
         scaled = initializer.given_to(table)
         return ShardSpec.of(scaled, self.placements[table], owner, initializer.stream, device)

@@ -20,7 +20,7 @@ from densedemo.embedding.kernels.interface import (
     Shard,
     ShardSpec,
 )
-from densedemo.embedding.request import AnyRequest, Refusal, Request, tables_in
+from densedemo.embedding.request import AnyRequest, Refusal, Request, Rows, tables_in
 from densedemo.embedding.rules import RowStep
 from densedemo.embedding.table import Table
 
@@ -106,7 +106,7 @@ class CompiledShard(CoreShard):
         result.set_shape([self.RESULTS[function]])
         return result
 
-    def _read(
+    def read_matrix(
         self, matrix: int, width: int, start: int, count: int
     ) -> tuple[np.ndarray, np.ndarray]:
         keys, values = self._ops.read(
@@ -114,7 +114,7 @@ class CompiledShard(CoreShard):
         )
         return keys.numpy(), values.numpy()
 
-    def _write(
+    def write_matrices(
         self, keys: np.ndarray, matrices: Mapping[int, np.ndarray], purpose: Purpose
     ) -> Refusal | None:
         layout = {"parts": [1], "table_of": [0], "bag_sizes": [1], "widths": [self.spec.width]}
@@ -136,13 +136,11 @@ class CompiledShard(CoreShard):
     def freeze(self, wanted: np.ndarray, piece_rows: int = 0, budget: int = 0) -> None:
         self._ops.snapshot(self.handle, wanted, np.array([piece_rows, budget], np.int64))
 
-    def _take(
-        self, only_copies: bool, piece_rows: int
-    ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+    def take(self, only_copies: bool, piece_rows: int) -> tuple[np.ndarray, Rows]:
         sizes = np.array([only_copies, piece_rows, sum(self.widths)], np.int64)
         count, *arrays = self._ops.take(self.handle, sizes)
         rows, keys, values = (np.asarray(memoryview(each)) for each in arrays)  # not copied
-        return int(count), rows, keys, values
+        return self._taken(int(count), rows, keys, values)
 
     def erase(self, keys: tf.Tensor) -> None:
         self._ops.erase(self.handle, keys)

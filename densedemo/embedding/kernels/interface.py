@@ -200,12 +200,12 @@ class CoreShard(Shard):
         """One of the `ShardCall`s that csrc/common/core.h describes. It may be traced."""
 
     @abstractmethod
-    def _read(
+    def read_matrix(
         self, matrix: int, width: int, start: int, count: int
     ) -> tuple[np.ndarray, np.ndarray]: ...
 
     @abstractmethod
-    def _write(
+    def write_matrices(
         self, keys: np.ndarray, matrices: Mapping[int, np.ndarray], purpose: Purpose
     ) -> Refusal | None: ...
 
@@ -214,16 +214,17 @@ class CoreShard(Shard):
         """Keeps the wanted rows as they are, until `take` has given them. An empty mask ends that."""
 
     @abstractmethod
-    def _take(
-        self, only_copies: bool, piece_rows: int
-    ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]: ...
+    def take(self, only_copies: bool, piece_rows: int) -> tuple[np.ndarray, Rows]:
+        """Some frozen rows, and their numbers: first those that steps have had to copy."""
 
     def read(self, start: int, stop: int, matrices: int) -> Rows:
-        found = [self._read(i, self.widths[i], start, stop - start) for i in range(matrices)]
+        found = [self.read_matrix(i, self.widths[i], start, stop - start) for i in range(matrices)]
         return found[0][0], [values for _, values in found]
 
     def read_marks(self, start: int, stop: int, waiting: bool = False) -> tuple[np.ndarray, Marks]:
-        keys, words = self._read(_WAITING_MARKS if waiting else _MARKS, 2, start, stop - start)
+        keys, words = self.read_matrix(
+            _WAITING_MARKS if waiting else _MARKS, 2, start, stop - start
+        )
         return keys, words.view(np.uint32)
 
     def write(
@@ -234,13 +235,16 @@ class CoreShard(Shard):
         if marks is not None:
             numbered[_MARKS if matrices else _WAITING_MARKS] = marks.view(np.float32)
         waits = marks is not None and not matrices
-        return self._write(keys, numbered, Purpose.LOADING_WAITING if waits else Purpose.LOADING)
+        return self.write_matrices(
+            keys, numbered, Purpose.LOADING_WAITING if waits else Purpose.LOADING
+        )
 
-    def take(self, only_copies: bool, piece_rows: int) -> tuple[np.ndarray, Rows]:
-        """Some frozen rows, and their numbers: first those that steps have had to copy."""
-        count, rows, keys, values = self._take(only_copies, piece_rows)
-        flat = np.split(values, piece_rows * np.cumsum(self.widths[:-1], dtype=np.int64))
-        return rows[:count], (keys[:count], [each.reshape(piece_rows, -1)[:count] for each in flat])
+    def _taken(
+        self, count: int, rows: np.ndarray, keys: np.ndarray, values: np.ndarray
+    ) -> tuple[np.ndarray, Rows]:
+        """From the buffers that dd_take has filled."""
+        flat = np.split(values, len(rows) * np.cumsum(self.widths[:-1], dtype=np.int64))
+        return rows[:count], (keys[:count], [each.reshape(len(rows), -1)[:count] for each in flat])
 
 
 class Route(ABC):

@@ -16,6 +16,10 @@ _LIBRARIES = {
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
 
+def is_missing(name: str) -> bool:
+    return name in _LIBRARIES and not ctypes.util.find_library(_LIBRARIES[name][0])
+
+
 def use_allocator(name: str = "auto") -> str:
     """Returns the allocator in use. To load another one, it starts the process again."""
     preloaded = os.environ.get("LD_PRELOAD", "")

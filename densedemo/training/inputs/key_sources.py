@@ -10,8 +10,8 @@ from densedemo.data.samples import Bags
 from densedemo.data.schema import Schema
 from densedemo.embedding.table import Table
 from densedemo.features.names import folded
+from densedemo.training.inputs.key_probe import KeyProbe
 from densedemo.training.inputs.reader import as_batch
-from densedemo.training.sizing.probe import KeyProbe
 
 _FIRST_MARK = 7 * 10**15
 

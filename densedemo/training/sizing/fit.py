@@ -29,7 +29,7 @@ def build_if_it_fits(
     stopped as soon as its weights alone pass the limit.
     """
     with checks.memory_for("the model's dense weights", "Use fewer or smaller layers"):
-        if comm.devices.gpus:
+        if comm.devices.gpus or comm.pod:  # servers see to their own memory
             return build()
         if config.model.model in catalog.built_in():
             without_weights(lambda: _check_fits(build(), config, reader, comm))

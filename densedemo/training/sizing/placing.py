@@ -23,8 +23,8 @@ from densedemo.errors import SharedError
 from densedemo.runtime import watchdog
 from densedemo.runtime.host import machine, nvml
 from densedemo.training.inputs import batches, feeding
+from densedemo.training.inputs.key_probe import KeyProbe
 from densedemo.training.sizing.estimates import RUNTIME_BYTES
-from densedemo.training.sizing.probe import KeyProbe
 
 _SAMPLED_BATCHES = 8
 _PART_FOR_TABLES = 0.75  # of a worker's memory, where the rest of the model has not been sized

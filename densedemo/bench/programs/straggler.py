@@ -1,0 +1,49 @@
+"""Models for `run_ps` whose steps wait, to show what a slow worker costs the others."""
+
+import time
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import densedemo
+from densedemo.runtime.launch import Launch
+
+_COMPUTE_SECONDS = 0.1  # of waiting, which stands for work on cores that no other worker shares
+_SLOWED_BY = 4  # steps' time, in each step
+
+
+def even(spec: densedemo.ModelSpec) -> keras.Model:
+    return _model(spec, is_slow=False)
+
+
+def slowed(spec: densedemo.ModelSpec) -> keras.Model:
+    """The first worker is the slow one."""
+    pod = Launch.detect().pod
+    return _model(spec, is_slow=bool(pod and (pod.role, pod.index) == ("worker", 0)))
+
+
+def _model(spec: densedemo.ModelSpec, is_slow: bool) -> keras.Model:
+    inputs = spec.inputs()
+    vectors = _Waiting(is_slow)(spec.embed(inputs, 16).joined())
+    return keras.Model(inputs, spec.outputs(densedemo.mlp(vectors, (64,), "top")))
+
+
+class _Waiting(keras.layers.Layer):
+    def __init__(self, is_slow: bool) -> None:
+        super().__init__()
+        self._is_slow, self._woken_at = is_slow, 0.0
+
+    def call(self, values: tf.Tensor, training: bool = False) -> tf.Tensor:
+        if not training:
+            return values
+        return values + tf.ensure_shape(tf.numpy_function(self._wait, [], tf.float32), [])
+
+    def _wait(self) -> Any:
+        time.sleep(_COMPUTE_SECONDS)
+        if self._is_slow and self._woken_at:
+            step_seconds = min(time.monotonic() - self._woken_at, 2 * _COMPUTE_SECONDS)
+            time.sleep(_SLOWED_BY * step_seconds)
+        self._woken_at = time.monotonic()
+        return np.float32(0)

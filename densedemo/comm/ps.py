@@ -1,0 +1,30 @@
+"""A job with parameter servers. Its pods share no collectives: to this interface each is a lone worker."""
+
+import atexit
+
+from densedemo.comm.base import Communicator
+from densedemo.comm.cluster.membership import Chief, Follower
+from densedemo.runtime import watchdog
+from densedemo.runtime.devices import Devices
+from densedemo.runtime.launch import Launch, Pod
+from densedemo.runtime.settings import Settings
+
+
+def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
+    assert launch.pod
+    return PodCommunicator(devices, launch.pod)
+
+
+class PodCommunicator(Communicator):
+    """A follower joins later, once it is ready for what the chief will then ask of it."""
+
+    name = "parameter servers"
+
+    def __init__(self, devices: Devices, pod: Pod) -> None:
+        super().__init__(devices)
+        self.pod = pod
+        if pod.role == "chief":
+            self.chief = Chief(pod, watchdog.timeout())
+            atexit.register(self.chief.close)
+        else:
+            self.follower = Follower(pod, watchdog.timeout())

@@ -1,0 +1,1 @@
+"""Tables and dense weights on parameter servers."""

@@ -1,0 +1,67 @@
+"""What the chief and the workers send to a server."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from densedemo.embedding.placement.base import Placement
+from densedemo.embedding.placement.registry import placement_named
+
+T = TypeVar("T")
+Array = Any  # NumPy's
+
+
+class Asked(msgspec.Struct):
+    """One lookup's distinct keys for one server, table after table."""
+
+    tables: list[int]  # by the numbers that the chief gave them
+    counts: Array  # [1, 2, tables], as in `kernels/interface.py`
+    keys: Array
+    gradients: Array = None
+
+
+class Gradients(msgspec.Struct):
+    """One server's share of the gradients of a batch's summed loss, or of a part of the batch."""
+
+    round: int
+    batch: int
+    part: int
+    parts: int
+    samples: int  # of the whole batch
+    version: int  # of the dense weights that they were computed on
+    rates: dict[int, float]  # by table, and -1 for the dense weights
+    lookups: list[Asked]
+    dense: Array
+    statistics: Array  # how the forward pass changed them, times its samples
+
+
+class Dense(msgspec.Struct):
+    """One server's slice of the dense weights, laid end to end."""
+
+    weights: Array
+    statistics: Array  # weights that the forward pass changes. The first server has them all.
+    version: int  # the batches applied, since the job began
+    state: dict[str, Array] = {}  # the optimizer's, by kind
+
+
+class Round(msgspec.Struct):
+    """Training from one time that the chief had the dense weights to the next."""
+
+    number: int
+    dense: Dense
+    optimizer: Any  # the config of the dense weights' Keras optimizer
+    iterations: int
+    rules: dict[int, list[Any]]  # by table: the name and the fields
+
+
+def read(kind: type[T], fields: Mapping[str, Any]) -> T:
+    return msgspec.convert(fields, kind)
+
+
+def describe(placement: Placement) -> list[Any]:
+    return [placement.name, placement.workers, placement.owners.start, placement.owners.stop]
+
+
+def placement_from(name: str, servers: int, first: int, stop: int) -> Placement:
+    return placement_named(name, servers, range(first, stop))

@@ -1,0 +1,50 @@
+"""The pods of `--tf`, which are the tasks of TensorFlow's ParameterServerStrategy."""
+
+import time
+from typing import Any, NoReturn
+
+import tensorflow as tf
+
+from densedemo.comm.ports import reserved_port, unproxied
+from densedemo.comm.ps import PodCommunicator
+from densedemo.embedding.engines.plain import PlainEngine
+from densedemo.runtime import watchdog
+from densedemo.runtime.launch import Pod
+
+
+def _tasks(pod: Pod) -> dict[str, list[str]]:
+    return {role: unproxied(pod.addresses[role]) for role in ("worker", "ps")}
+
+
+def serve(comm: PodCommunicator) -> NoReturn:
+    """A worker or a server runs what the chief sends it, until the follower ends the process."""
+    pod, threads = comm.follower.pod, tf.config.threading
+    config = tf.compat.v1.ConfigProto(
+        intra_op_parallelism_threads=comm.devices.threads,
+        inter_op_parallelism_threads=threads.get_inter_op_parallelism_threads(),
+    )
+    _server = tf.distribute.Server(_tasks(pod), pod.role, pod.index, "grpc", config)
+    comm.follower.join()
+    while True:
+        watchdog.progressed()
+        time.sleep(1)
+
+
+class StrategyEngine(PlainEngine):
+    """The chief's."""
+
+    def __init__(self, comm: PodCommunicator, seed: int) -> None:
+        pod = comm.chief.pod
+        with reserved_port() as port:  # its own address is taken by the heartbeats
+            host = pod.address.rpartition(":")[0]
+            cluster = tf.train.ClusterSpec(_tasks(pod) | {"chief": unproxied([f"{host}:{port}"])})
+            resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+                cluster, task_type="chief", task_id=0, rpc_layer="grpc"
+            )
+            self.strategy: Any = tf.distribute.ParameterServerStrategy(resolver)
+        super().__init__(
+            comm, seed, [f"/job:ps/replica:0/task:{i}/device:CPU:0" for i in range(pod.count("ps"))]
+        )
+        self.description = (
+            f"ParameterServerStrategy, with plain variables on {pod.count('ps')} servers,"
+        )

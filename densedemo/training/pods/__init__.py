@@ -1,0 +1,1 @@
+"""The pods of `run_ps` that have a model, beside the chief."""

@@ -1,0 +1,259 @@
+"""The chief: it fills the queue, cuts the tables, and holds the dense weights between rounds."""
+
+from collections import defaultdict
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from densedemo import console
+from densedemo.comm.cluster.membership import Chief
+from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.servers import dense, messages
+from densedemo.embedding.servers.dense import DenseLayout
+from densedemo.embedding.servers.engine import ServedEngine
+from densedemo.embedding.servers.messages import Dense, Round
+from densedemo.embedding.step import preprocessing, probe
+from densedemo.errors import DivergedError, SharedError, UnreachableError
+from densedemo.layers import collectives
+from densedemo.runtime import watchdog
+from densedemo.training.inputs import batches, feeding
+from densedemo.training.servers import wire
+from densedemo.training.servers.dispatch import Dispatcher, Options
+from densedemo.training.servers.learner import Learner
+from densedemo.training.servers.queue import Queue, Result, Ticket
+
+_SECONDS_BETWEEN_CHECKS = 0.25
+
+
+class QueueDispatcher(Dispatcher):
+    """Batches are numbered from the start of this process. A server's version counts those it has applied."""
+
+    def __init__(
+        self, engine: ServedEngine, chief: Chief, learner: Learner, options: Options
+    ) -> None:
+        super().__init__(engine, learner, options)
+        self._servers, self._chief, self._workers = engine, chief, chief.pod.count("worker")
+        self._queue = Queue(
+            lambda index: chief.is_there("worker", index), chief.timeout / 2, self._workers
+        )
+        self._queue.max_staleness = 0 if options.sync else options.max_staleness
+        self._next, self._parts = 0, 0  # the next batch's number, and how many parts a batch has
+        self._sizes: dict[
+            int, tuple[int, int]
+        ] = {}  # the parts and samples of each outstanding batch
+        self._results: dict[int, list[Result]] = defaultdict(list)
+        self._damage: str | None = None  # why the servers' state is that of no step
+        self._rates_at: Any = None
+
+    def settle(self) -> int:
+        ahead = super().settle()
+        if self._damage:
+            raise SharedError(
+                f"{self._damage}, so the state is that of no step. Resume from the last checkpoint."
+            )
+        return ahead
+
+    def _begin_round(self) -> None:
+        model, engine, queue = self._learner.model, self._servers, self._queue
+        self._update = update = self._learner.optimizer.update_on(engine)
+        size, servers = DenseLayout(model, 1).size, engine.placements.workers
+        holders = min(servers, max(1, 4 * size // (self.options.dense_slice_bytes or 1)))
+        self._layout = layout = DenseLayout(model, holders)
+        config = dense.config_for_servers(update.dense_optimizer, layout.weights)
+        self._trained = tables_of(model.trainable_weights)
+        histories = engine.histories(tables := tables_of(model.weights))  # which also creates them
+        # By what must be added to the count of applied batches:
+        self._first_iteration = int(update.iterations) - queue.applied
+        self._clocks = {
+            t: h.clock - queue.applied
+            for t, h in zip(tables, histories, strict=True)
+            if t in self._trained and t.has_lifetimes
+        }
+        rules = {
+            engine.directory[t][0]: [engine.rules[t].name, *astuple(engine.rules[t])]
+            for t in self._trained
+        }
+        weights, statistics = (
+            dense.flatten(own).numpy() for own in (layout.weights, layout.statistics)
+        )
+        state = {
+            kind: dense.flatten(own).numpy()
+            for kind, own in dense.slots_of(update.dense_optimizer).items()
+        }
+
+        def share(i: int) -> list[Round]:
+            slices = {kind: layout.slice_of(flat, i) for kind, flat in state.items()}
+            own = Dense(
+                layout.slice_of(weights, i),
+                statistics[: len(statistics) * (i == 0)],
+                queue.applied,
+                slices,
+            )
+            return [Round(queue.round + 1, own, config, int(update.iterations), rules)]
+
+        engine.on_servers("begin", share)
+        plan = {
+            "model": [
+                {t.name: t.width for t in tables},
+                sorted(t.name for t in self._trained),
+                layout.shapes(),
+            ],
+            "tables": {
+                t.name: [engine.directory[t][0], messages.describe(engine.placements[t])]
+                for t in tables
+            },
+            "dense_servers": holders,
+            "constants": [weight.numpy() for weight in layout.constants],
+        }
+        queue.round += 1
+        self._chief.answers = {"take": queue.take, "plan": lambda: plan}
+        queue.set_open(True)
+
+    def _end_round(self) -> None:
+        self._queue.set_open(False)
+        while not self._queue.is_quiet:
+            self._collect()
+        self._fetch_dense()
+
+    def _fetch_dense(self) -> None:
+        slices = [
+            messages.read(Dense, own) for own in self._servers.on_servers("pull", lambda _: [True])
+        ]
+        if {own.version for own in slices} != {self._queue.applied}:
+            self._damage = "some servers have applied a batch that others have not"
+        update, model = self._update, self._learner.model
+        dense.assign(self._layout.weights, np.concatenate([own.weights for own in slices]))
+        dense.assign(self._layout.statistics, slices[0].statistics)
+        for kind, slots in dense.slots_of(update.dense_optimizer).items():
+            dense.assign(slots, np.concatenate([own.state[kind] for own in slices]))
+        for counter in (update.iterations, update.dense_optimizer.iterations):
+            counter.assign(self._first_iteration + self._queue.applied)
+        preprocessing.after_loading(model)
+
+    def _can_take_more(self) -> bool:
+        return self._queue.waiting < self._workers and not self._cuts_after(self._next)
+
+    def _cuts_after(self, count: int) -> bool:
+        return any((clock + count) % table.cut_period == 0 for table, clock in self._clocks.items())
+
+    def _send(self, batch: Any) -> None:
+        self._parts = self._parts or self._choose_parts(batch)
+        samples, numbers = (
+            int(batches.size_of(batch)),
+            [self._servers.directory[t][0] for t in self._trained],
+        )
+        rates = dict(
+            zip([-1, *numbers], self._rates(self._first_iteration + self._next), strict=True)
+        )
+        parts = batches.divide(batch, min(self._parts, samples))
+        self._sizes[self._next] = len(parts), samples
+        self._queue.add(
+            [
+                Ticket(self._next, i, len(parts), samples, rates, wire.pack(p))
+                for i, p in enumerate(parts)
+            ]
+        )
+        self._next += 1
+
+    def _choose_parts(self, batch: Any) -> int:
+        """Workers do not talk to each other, so a batch whose samples bear on each other stays whole."""
+        if not self.options.sync or self._workers == 1:
+            return 1
+        model = self._learner.model
+        with collectives.noting_uses() as uses:
+            has_penalties = probe.adds_penalties(
+                model, feeding.inputs_for(model, batches.rows(batch[0], 0, 2))
+            )
+        if not (uses or has_penalties or self._learner.optimizer.global_clipnorm):
+            return self._workers
+        console.warn(
+            "This model's gradient needs the whole batch, for a layer that spans workers, a penalty or "
+            "clipping. So each synchronous step runs on one worker. run_sok_mpi divides it."
+        )
+        return 1
+
+    def _rates(self, iteration: int) -> list[float]:
+        update = self._update
+
+        def rates(count: tf.Tensor) -> tf.Tensor:
+            update.iterations.assign(count)
+            update.rates.give_to(update.dense_optimizer)
+            own = {
+                rate: update.rates.of_tables(rate)
+                for rate in {t.learning_rate for t in self._trained}
+            }
+            dense_rate = tf.cast(update.dense_optimizer.learning_rate, tf.float32)
+            return tf.stack([dense_rate, *(own[table.learning_rate] for table in self._trained)])
+
+        self._rates_at = self._rates_at or tf.function(
+            rates, autograph=False
+        ).get_concrete_function(tf.TensorSpec([], tf.int64))
+        return self._rates_at(tf.constant(iteration, tf.int64)).numpy().tolist()
+
+    def _await_one(self) -> None:
+        while not self.losses:
+            self._collect()
+
+    def _collect(self) -> None:
+        worker, result = self._next_result()
+        if result.error:
+            self._fail(result)
+        self.tally.batches_by_worker[worker] += 1
+        (parts, samples), done = self._sizes[result.batch], self._results[result.batch]
+        done.append(result)
+        if len(done) < parts:
+            return
+        del self._sizes[result.batch], self._results[result.batch]
+        self.tally.staleness += [each.staleness for each in done if each.staleness is not None][:1]
+        if self._cuts_after(self._queue.applied + 1):
+            self._servers.cut_if_due(list(self._clocks))
+        self._queue.count_applied()
+        self._done(sum(each.loss for each in sorted(done, key=lambda each: each.part)) / samples)
+
+    def _next_result(self) -> tuple[int, Result]:
+        timeout, alone, waited = self._chief.timeout, 0.0, 0.0
+        while not (found := self._queue.collect(_SECONDS_BETWEEN_CHECKS)):
+            watchdog.progressed()
+            is_alone = not any(self._chief.is_there("worker", i) for i in range(self._workers))
+            alone, waited = (
+                (alone + _SECONDS_BETWEEN_CHECKS) * is_alone,
+                waited + _SECONDS_BETWEEN_CHECKS,
+            )
+            if alone > timeout or waited > max(10 * timeout, 600):
+                self._is_in_a_round, self._damage = False, "batches were still in flight"
+                what = "there has been no worker" if is_alone else "no worker has finished a batch"
+                raise UnreachableError(
+                    f"{what} for {alone or waited:g} seconds. Their logs may say why."
+                )
+        return found
+
+    def _fail(self, result: Result) -> None:
+        """The batches before it are finished first, so that they can be saved if no later one was applied."""
+        assert result.error
+        failed, queue = [result], self._queue
+        queue.drop_waiting()
+        while not queue.is_quiet:
+            _, other = self._next_result()
+            if other.error:
+                failed.append(other)
+            elif self._sizes[other.batch][0] == 1:
+                queue.count_applied()
+                self._done(other.loss / self._sizes.pop(other.batch)[1])
+        first = min(failed, key=lambda each: each.batch)
+        self._is_in_a_round = False
+        self._fetch_dense()
+        if queue.applied != first.batch or any(each.was_pushed for each in failed):
+            self._damage = "later batches were applied, or a part of the failed one"
+        self._forget_waiting()
+        assert first.error
+        raise (DivergedError if first.error[0] == DivergedError.__name__ else SharedError)(
+            first.error[1]
+        )
+
+    def _forget_waiting(self) -> None:
+        self._queue.drop_waiting()
+        self._sizes.clear()
+        self._results.clear()
+        self._next, self._outstanding = self._queue.applied, 0

@@ -1,0 +1,48 @@
+"""What the chief and the workers need of a `Trainer`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from densedemo.embedding.anchor import without_anchors
+from densedemo.embedding.engines.base import Engine
+from densedemo.embedding.optimizer import Optimizer
+from densedemo.training.inputs import batches, feeding
+from densedemo.training.objective import Objective
+
+
+@dataclass(frozen=True)
+class Learner:
+    model: keras.Model
+    forward: Callable[..., Any]
+    optimizer: Optimizer
+    objective: Objective
+    prepare: Callable[[Any], None]  # creates all variables, from a batch
+
+    def gradients(
+        self, engine: Engine, batch: Any, scope: keras.StatelessScope | None = None
+    ) -> tuple[tf.Tensor, list[tf.Tensor], list[Any]]:
+        """The summed loss, its gradient for every trained dense weight, and the rows' for each lookup.
+
+        `scope` is one that is open, collects losses, and has tensors in the place of all weights.
+        """
+        (x, y, weights), variables = batch, self.model.trainable_weights
+        x, samples = feeding.inputs_for(self.model, x), tf.cast(batches.size_of(batch), tf.float32)
+        sources = (
+            [scope.get_current_value(variable) for variable in variables] if scope else variables
+        )
+        with tf.GradientTape() as tape:
+            tape.watch(sources if scope else [])
+            outputs, penalties = self.objective.call(self.forward, x)
+            loss = self.objective.summed(y, outputs, weights, samples)
+            loss = self.objective.with_penalties(loss, penalties, x, samples, 1)
+        own = self.optimizer.send_to_owners(engine, tape.gradient(loss, sources), variables)
+        found = {id(variable): gradient for gradient, variable in own.dense}
+        dense = [
+            found[id(w)] if id(w) in found else tf.zeros(w.shape)
+            for w in without_anchors(variables)
+        ]
+        return loss, dense, own.rows

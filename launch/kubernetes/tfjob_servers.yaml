@@ -1,0 +1,75 @@
+# Asynchronous training on CPUs: a chief, ten workers, four parameter servers and an evaluator.
+# Every pod runs the same command, and takes its role from the operator's TF_CONFIG.
+apiVersion: kubeflow.org/v1
+kind: TFJob
+metadata:
+  name: densedemo-ps
+spec:
+  runPolicy:
+    cleanPodPolicy: Running # or the pods of a failed job would go on retrying
+    backoffLimit: 20 # failures of the job; see retry.sh
+  tfReplicaSpecs:
+    Chief:
+      replicas: 1
+      restartPolicy: OnFailure # after losing a server it ends, starts again and resumes
+      template:
+        metadata: &metadata
+          labels: {app: densedemo-ps}
+          annotations: {sidecar.istio.io/inject: "false"}
+        spec:
+          terminationGracePeriodSeconds: &grace 300 # for the last checkpoint
+          containers:
+            - name: tensorflow # the operator looks for this name
+              image: &image densedemo
+              args: &args
+                - python
+                - -m
+                - densedemo.run_ps
+                - --data_filename=/data/data.file
+                - --eval_fraction=0.1
+                - --checkpoint_dir=/data/checkpoints
+                - --resume
+                - --save_minutes=15
+                - --intra=4 # the CPUs below; TensorFlow would count the whole node's
+              resources: &small
+                limits: {cpu: "4", memory: 8Gi}
+              volumeMounts: &mounts
+                - {name: data, mountPath: /data}
+          volumes: &volumes
+            - name: data
+              persistentVolumeClaim: {claimName: densedemo}
+    Worker: # these may lie on pre-emptible nodes
+      replicas: 10
+      restartPolicy: OnFailure # so that the operator replaces an evicted pod
+      template:
+        metadata: *metadata
+        spec:
+          terminationGracePeriodSeconds: *grace
+          containers:
+            - name: tensorflow
+              image: *image
+              command: &retrying [tini, --, /opt/densedemo/launch/kubernetes/retry.sh]
+              args: *args
+              resources: *small
+              volumeMounts: *mounts
+          volumes: *volumes
+    PS:
+      replicas: 4
+      restartPolicy: OnFailure
+      template: &large
+        metadata: *metadata
+        spec:
+          terminationGracePeriodSeconds: *grace
+          containers:
+            - name: tensorflow
+              image: *image
+              command: *retrying
+              args: *args
+              resources:
+                limits: {cpu: "4", memory: 32Gi} # a quarter of the rows and their optimizer state
+              volumeMounts: *mounts
+          volumes: *volumes
+    Evaluator: # it holds all rows, without their state. Remove it if no pod has room for that.
+      replicas: 1
+      restartPolicy: OnFailure
+      template: *large

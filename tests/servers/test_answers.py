@@ -1,0 +1,112 @@
+"""What training on parameter servers computes, on real processes."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import checkpoints, inputs, reference
+from tests.support.data import tool
+from tests.support.pods import COUNTING, MODEL, Pods, counts_in, on_this_host, train_on_servers
+from tests.support.processes import ROOT, assert_one_clear_error, run
+from tests.support.tiers import case
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "servers", "workers"),
+    [
+        case("plugin_adam", "growing", 2, 2),
+        case("sgd", "two_rows", 3, 1, release=True),
+        case("adagrad", "fixed", 1, 3, release=True),
+        case("rowwise_adagrad", "growing", 2, 1, release=True),
+        case("adam", "fixed", 2, 2, release=True),
+        case("ftrl", "fixed", 1, 2, release=True),
+    ],
+)
+def test_sync_matches_the_reference(here, rule, name, servers, workers):
+    inputs.write_all(here)
+    rate, dataset = 0.01 if "adam" in rule else 0.3, inputs.dataset(name)
+    flags = [*inputs.flags_for(name, rule, rate), "--sync", "--final_weights=final.npz"]
+    record = train_on_servers(servers, workers, *flags)
+    model, losses = dataset.train_reference(rule, rate)
+    np.testing.assert_allclose(record["losses"], losses, rtol=2e-5)
+    final = np.load("final.npz")
+    for array, expected in model.weights.items():
+        reference.assert_same_change(array, dataset.weights[array], final[array], expected)
+    owners = np.bincount(dataset.table_keys % servers, minlength=servers)
+    assert record["table_rows"] == {"embedding": owners.tolist()}
+
+
+def test_checkpoints_pass_both_ways_with_evictions_and_deltas(here, train):
+    tool("gen-data", "--global_batch_size=32", "--iter_num=30", "--vocabulary_size=900")
+    flags = [*MODEL, "--max_vocabulary_size_per_gpu=1000", "--admit_after=2", "--expire_after=9"]
+    flags += ["--table_capacity=300", "--evict=lfu", "--cut_every=4", "--steps=24", "--shuffle"]
+    flags += ["--lr_schedule=cosine", "--eval_fraction=0.2", "--eval_every=8"]
+    alone = train(*flags, "--checkpoint_dir=alone")
+    flags += ["--checkpoint_dir=ckpt", "--resume", "--save_steps=3", "--full_every=9"]
+    train(*flags, "--stop_at_iter=5", "--checkpoint_dir=first")
+    shutil.copytree("first", "ckpt")  # this process keeps its lock
+    record = train_on_servers(2, 2, *flags, "--stop_at_iter=18", "--sync", "--placement=hashed")
+    np.testing.assert_allclose(record["losses"], alone["losses"][5:18], rtol=1e-5)
+    assert record["evaluations"][0]["metrics"] == pytest.approx(
+        alone["evaluations"][0]["metrics"], rel=1e-4
+    )
+    manifest = checkpoints.manifest_of(checkpoints.newest("ckpt"))
+    assert manifest["parent"] and manifest["tables"][0]["lifetimes"]["tally"]["evicted"]
+    train(*flags)
+    checkpoints.assert_close(checkpoints.newest("ckpt"), checkpoints.newest("alone"))
+
+
+@pytest.mark.parametrize(
+    "model", [case("din"), case("dlrm", release=True), case("dien", release=True)]
+)
+def test_sync_gives_the_other_runners_answer_on_the_zoo(here, train, model):
+    flags = [f"--model={model}", "--use_synthetic_data", "--steps=4", "--global_batch_size=32"]
+    flags += [
+        "--optimizer=sgd",
+        "--learning_rate=0.1",
+        *["--global_clipnorm=0.1"] * (model != "dlrm"),
+    ]
+    train(*flags, "--checkpoint_dir=alone")
+    train_on_servers(
+        2, 2, *flags, "--sync", "--checkpoint_dir=ckpt", "--dense_layer_partitioner=16"
+    )
+    checkpoints.assert_close(checkpoints.newest("ckpt"), checkpoints.newest("alone"))
+
+
+def test_each_checkpoint_has_the_first_batches_once_and_staleness_is_bounded(here, train):
+    tool("gen-data", "--global_batch_size=8", "--iter_num=100", "--vocabulary_size=900")
+    flags = [*MODEL, *COUNTING, "--batch_size=8", "--save_steps=40"]
+    record = train_on_servers(2, 3, *flags, "--max_staleness=1", "--log_every=50", "--no_eval")
+    assert len(record["losses"]) == sum(record["servers"]["batches_by_worker"]) == 100
+    assert record["servers"]["staleness"]["max"] == 1
+    lines = map(json.loads, Path("out/metrics.jsonl").read_text().splitlines())
+    assert [line["staleness"]["max"] for line in lines] == [1, 1]
+    train(*flags, "--checkpoint_dir=alone")
+    assert checkpoints.steps_in("out/checkpoints") == [40, 80, 100]
+    for _ in range(3):
+        assert counts_in("out/checkpoints") == counts_in("alone")
+        for folder in ("out/checkpoints", "alone"):
+            checkpoints.newest(folder).rename(Path(folder, f"old{_}"))
+
+
+def test_bad_data_is_one_clear_error_and_the_steps_before_it_are_saved(here):
+    inputs.write_all(here)
+    flags = [*inputs.SHAPE, "--data_filename=bad_key.file", "--vocabulary_size=40", "--sync"]
+    done = run(on_this_host(1, 2, *flags, "--checkpoint_dir=ckpt"), check=False)
+    assert_one_clear_error(done, "key 77 is outside table 'embedding'")
+    assert (done.returncode, checkpoints.steps_in("ckpt")) == (1, [1])
+
+
+def test_a_program_of_ones_own_runs_on_every_pod(here):
+    tool("gen-data", "--iter_num=30")
+    with Pods(chief=1, worker=2, ps=1) as pods:
+        started = pods.start_all([sys.executable, ROOT / "examples/own_model.py"])
+        assert [pod.wait() for pod in started.values()] == [0] * 4, started["chief", 0].output
+        assert float(started["chief", 0].output.split("AUC ")[1].split()[0]) > 0.6
+    assert len(np.load("weights.npz")["ids/keys"]) > 8000

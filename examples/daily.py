@@ -29,6 +29,7 @@ def as_input(values, spec):
     return tf.constant(values, spec.dtype)
 
 
+densedemo.init(device="cpu")  # for its AUC
 served, yesterday, overall = None, None, densedemo.AUC()
 for number, day in enumerate(days):
     if served:  # it has not seen this day yet

@@ -267,6 +267,11 @@ def test_the_files_of_dins_authors(refused):
     Path("train").write_text(DIN + "1\tA2\t5\tBooks\t1\x022\tBooks\n")
     assert "line 3, column 6" in refused("convert", "din", "train", "--output=b")
     assert "--events" in refused("convert", "din", "feed.parquet", "--output=b")
+    Path("train").write_text("yes!\tA2\tB5\tBooks\tB1\tBooks\n" + DIN)
+    assert "begins with 'yes!'" in refused("convert", "din", "train", "--output=b")
+    rows = "".join(f"{line}\t\n" for line in ["Label\tu\ti\tc\tis\tcs", *DIN.split("\n")[:2]])
+    Path("train").write_text(rows)
+    assert data.tool("convert", "din", "train", "--output=c") == 0 and by_name("c") == got
 
 
 def test_events_become_samples_with_no_future_in_any_history(monkeypatch):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from densedemo.data.convert.chunk import Chunk
 from densedemo.data.convert.conversion import Conversion, Options
 from densedemo.data.convert.layout import Hints
+from densedemo.data.convert.text import TextSource
 from densedemo.data.described.conversion import Columns, convert_as
 from densedemo.data.header import Header
 from densedemo.data.samples import Samples
@@ -16,11 +17,22 @@ _FIELDS = ("label", "user", "item", "category", "item_history", "category_histor
 
 def convert(options: Options, max_length: int | None) -> Header:
     conversion = Conversion(options, Hints(min_columns=len(_FIELDS)))
-    for source in (source for source in conversion.sources if source.width != len(_FIELDS)):
-        raise DenseDemoError(
-            f"{source.path} has {source.width} columns, not the six of DIN's files: "
-            f"{', '.join(_FIELDS)}. For a log of events, pass --events."
-        )
+    for source in conversion.sources:
+        if source.width < len(_FIELDS) or any(any(row[len(_FIELDS) :]) for row in source.sample):
+            raise DenseDemoError(
+                f"{source.path} has {source.width} columns, not the six of DIN's files: "
+                f"{', '.join(_FIELDS)}. For a log of events, pass --events."
+            )
+        # The other fields are words, so a row with a bad label looks like a header. pandas numbers one.
+        if (
+            isinstance(source, TextSource)
+            and source.header
+            and source.header[0].lower() not in ("label", "0")
+        ):
+            raise DenseDemoError(
+                f"{source.path}: its first row begins with {source.header[0]!r}, which is neither 0, 1 nor "
+                "the heading label. Mend or remove the row."
+            )
     columns = {name: str(i + 1) for i, name in enumerate(_FIELDS)}
     described = history_samples(max_length, options.buckets)
     described = replace(

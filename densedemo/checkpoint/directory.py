@@ -126,7 +126,7 @@ def _find_whole(
                     f"lost: {'; '.join(damage)}."
                 )
             return comm.collectively(lambda: Checkpoint.open(candidate)), candidates[:number]  # noqa: B023
-        damage.append(facts[0])
+        damage += [facts[0]] * (facts[0] not in damage)  # deltas share their parent's
     if damage:
         raise SharedError(f"{'; '.join(damage)}. Copy the checkpoint again, or name a whole one.")
     return None, []

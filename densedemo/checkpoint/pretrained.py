@@ -8,7 +8,7 @@ from densedemo import console
 from densedemo.checkpoint.format import sok_dump
 from densedemo.checkpoint.format.table_files import read_vectors
 from densedemo.embedding.context import current
-from densedemo.embedding.engines.base import check_keys_fit
+from densedemo.embedding.engines.base import check_keys_fit, check_values_fit
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path
@@ -26,9 +26,10 @@ def load_table(table: Table, path: str | os.PathLike[str]) -> int:
 
     def check() -> int:
         own = [np.zeros(0, np.int64)]
-        for keys, _ in read_vectors(local_path(path), table.name, table.width):
+        for keys, values in read_vectors(local_path(path), table.name, table.width):
             try:
                 check_keys_fit(table, keys)
+                check_values_fit(table, values)
             except DenseDemoError as error:
                 raise DenseDemoError(f"{path}: {error}") from error
             own.append(keys[np.isin(engine.placements[table].owner_of(keys), engine.local_owners)])

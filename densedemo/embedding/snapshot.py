@@ -10,7 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.engines.base import Engine, check_keys_fit, check_same_initializer
+from densedemo.embedding.engines.base import (
+    Engine,
+    check_keys_fit,
+    check_same_initializer,
+    check_values_fit,
+)
 from densedemo.embedding.request import Refusal
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
@@ -70,6 +75,7 @@ class Snapshot:
         if len(np.unique(keys)) < len(keys):
             raise DenseDemoError(f"the rows given for table {table.name!r} repeat a key.")
         check_keys_fit(table, keys)
+        check_values_fit(table, self.values)
         fullest = np.bincount(engine.placements[table].owner_of(keys), minlength=1).max()
         if fullest > (table.max_rows_per_worker or fullest):
             raise DenseDemoError(checks.refusal(table, Refusal.TABLE_FULL))

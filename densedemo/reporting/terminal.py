@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from densedemo import console
+from densedemo.embedding.table import LIFETIME_OPTIONS
 from densedemo.reporting import profile
 from densedemo.reporting.listener import Listener, Progress, RunInfo
 from densedemo.runtime.launch import Launch
@@ -62,7 +63,11 @@ class TerminalListener(Listener):
             kind = f"fixed, {table.rows:,} rows" if table.rows else "growing"
             cap = table.max_rows_per_worker
             limit = f", up to {cap:,} rows a worker" if cap else ""
-            info(f"Table {table.name}: {kind}{limit}, width {table.width}")
+            options = [
+                f", {name} {value}" for name in LIFETIME_OPTIONS if (value := getattr(table, name))
+            ]
+            options += [f", in {table.dtype}"] * (table.dtype != "float32")
+            info(f"Table {table.name}: {kind}{limit}, width {table.width}{''.join(options)}")
         if len(tables) > 4:
             fixed = [table.rows for table in tables if table.rows]
             growing = len(tables) - len(fixed)

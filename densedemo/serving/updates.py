@@ -58,7 +58,7 @@ class ServedState:
             since, version, made_for = _load(prefix, "head", [tf.string] * 3)
             served, _, held = self.read()
             order = [
-                "this update is out of order: it is for the model of",
+                "this update is out of order, or for another --quantize: it is for the model of",
                 since,
                 "and this is",
                 served,

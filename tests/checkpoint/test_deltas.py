@@ -237,3 +237,32 @@ def test_the_golden_chain_resumes_and_version_1_arrives_admitted(train, here):
     assert {
         tuple(row) for name in new if name.endswith("/marks") for row in new[name].tolist()
     } == {(1, 3)}
+
+
+@on_native_kernels
+def test_a_second_full_checkpoint_outlives_a_long_chain(engine, here):
+    learner = Learner()
+    for key in range(9):
+        learner.learn(key)
+        learner.save(full_every=5, keep=3)
+    assert parents_in("ck") == {1: None, 6: None, 7: 6, 8: 7, 9: 8}
+
+
+@on_native_kernels
+def test_options_that_a_restore_drops_or_cannot_meet_are_named(engine, here, capsys):
+    learner = Learner(capacity=5, admit_after=2)
+    learner.learn(1)
+    np.savez("large.npz", keys=[7], values=np.full((1, 3), 1e5, "f"))
+    densedemo.load_table(learner.table, "large.npz")
+    learner.save()
+    later = Learner(admit_after=3)
+    later.learn(1)
+    densedemo.restore("ck", later.model, later.optimizer)
+    assert "goes on without the capacity that it has in ck" in capsys.readouterr().err
+    narrow = Learner(dtype="fp16")
+    for load in (
+        lambda: densedemo.load_table(narrow.table, "large.npz"),
+        lambda: densedemo.restore("ck", narrow.model, None),
+    ):
+        with pytest.raises(DenseDemoError, match="values up to 100000, too large for float16"):
+            load()

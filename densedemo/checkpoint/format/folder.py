@@ -159,18 +159,27 @@ def prune(folder: Path, keep: int | None, keep_best: str | None) -> None:
         with suppress(OSError):  # some file systems have no links
             (fresh := _hidden_name(folder)).symlink_to(best.name)
             fresh.replace(link)
-    found = checkpoints_in(folder)
-    kept = {best, *found[:keep]}
-    for path in found if keep else []:  # a parent is older than its delta
-        if path not in kept:
+    if keep:
+        for path in _unneeded(checkpoints_in(folder), keep, best):
             with writing(folder):
                 _remove(path)
-            continue
+
+
+def _unneeded(found: list[Path], keep: int, best: Path | None) -> list[Path]:
+    """Deltas of one chain fall together, so with `keep` above 1 two full checkpoints stay."""
+    kept, full = {best, *found[:keep]}, list[Path]()
+    for number, path in enumerate(found):  # a parent is older than its delta
         try:
-            if parent := read_manifest(path).parent:
-                kept.add(folder / parent.name)
-        except DenseDemoError:  # it may need any of the older ones
-            return
+            parent = read_manifest(path).parent
+        except DenseDemoError:
+            if path in kept:  # it may need any of the older ones
+                kept.update(found[number:])
+            continue
+        if not parent:
+            full.append(path)
+        elif path in kept:
+            kept.add(path.with_name(parent.name))
+    return [path for path in found if path not in {*kept, *full[: min(keep, 2)]}]
 
 
 def _saves_of(folder: Path, step: int) -> list[Path]:

@@ -103,7 +103,7 @@ class Checkpoint:
             if not place.is_dir():
                 raise DamagedError(
                     path,
-                    f"is a delta, and needs {parent.name} beside it",
+                    f"is a delta, and needs {parent.name} beside it (`densedemo fold` joins them)",
                 )
             manifest = read_manifest(place)
             if (

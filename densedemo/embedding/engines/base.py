@@ -337,6 +337,16 @@ def check_same_initializer(table: Table, saved: Initializer) -> None:
         )
 
 
+def check_values_fit(table: Table, values: np.ndarray) -> None:
+    if (
+        table.dtype == "float16"
+        and (largest := np.abs(values).max(initial=0)) > np.finfo(np.float16).max
+    ):
+        raise DenseDemoError(
+            f"table {table.name!r} is given values up to {largest:g}, too large for float16. Use bfloat16."
+        )
+
+
 def check_keys_fit(table: Table, keys: np.ndarray) -> None:
     outside = (keys < table.first_key) | (keys >= table.fixed_keys.stop)
     for key in keys[outside] if table.rows else []:

@@ -11,7 +11,14 @@ import tensorflow as tf
 from densedemo.comm.base import Communicator, outside_scopes
 from densedemo.embedding import checks
 from densedemo.embedding.engines import cuts, lifetimes
-from densedemo.embedding.engines.base import Baseline, Engine, Saved, TableHistory, rows_per_piece
+from densedemo.embedding.engines.base import (
+    Baseline,
+    Engine,
+    Saved,
+    TableHistory,
+    check_values_fit,
+    rows_per_piece,
+)
 from densedemo.embedding.engines.freezing import FrozenShard, frozen_rows
 from densedemo.embedding.kernels.choice import choose_for_gpus, choose_kernels
 from densedemo.embedding.kernels.interface import CoreShard, Shard, ShardSpec
@@ -181,6 +188,8 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         (keys, matrices, marks), step, past = rows, rows_per_piece(table), self._edit(table)
         if not (matrices or table.admits) or not self.local_owners:
             return
+        for values in matrices[:1]:
+            check_values_fit(table, values)
         if table.has_lifetimes:
             shards = self._cores_of(table)
             marks = lifetimes.seen_now(shards[0], len(keys)) if marks is None else marks

@@ -91,7 +91,8 @@ def save(
     if _only_trains(context):
         return Path(directory)
     ahead = context.engine.settle()
-    step = None if step is None else step + ahead
+    if step is not None and ahead and not (optimizer and step == optimizer.batches_taken()):
+        step += ahead  # the caller has counted losses
     policy = context.comm.collectively(
         lambda: Policy(keep=keep, keep_best=keep_best, full_every=full_every)
     )

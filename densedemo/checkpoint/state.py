@@ -46,7 +46,7 @@ def read(
     """A collective. Without `same_rows`, a table need only have room for the checkpoint's keys."""
     manifest = checkpoint.manifest
     comm, tables = engine.comm, {table.name: table for table in tables_of(model.weights)}
-    engine.settle()
+    engine.settle(afresh=True)
     keep_placements(engine, manifest, tables.values())
     if optimizer:
         optimizer.prepare(model.trainable_weights, engine)

@@ -25,9 +25,14 @@ def main(runner: str, argv: Sequence[str] | None = None) -> None:
         system = replace(config.system, allocator=use_allocator(config.system.allocator))
         watchdog.start(system.timeout, "set-up", watchdog.Pace.LONG)
         context = startup.start(config.settings())
-        from densedemo.training import job, loop  # these import TensorFlow, set up by now
+        from densedemo.embedding.servers.engine import (
+            ServedEngine,
+        )  # these import TensorFlow, set up by now
+        from densedemo.training import job, loop
         from densedemo.training.pods import evaluator, worker
 
+        if isinstance(context.engine, ServedEngine):
+            context.engine.flags = config.flags_of_the_gradient()
         if pod and pod.role != "chief":
             (worker.work if pod.role == "worker" else evaluator.evaluate)(config, context)
             exits.leave(0, all_workers=True)

@@ -62,7 +62,7 @@ class TerminalListener(Listener):
         for table in tables if len(tables) <= 4 else []:
             kind = f"fixed, {table.rows:,} rows" if table.rows else "growing"
             cap = table.max_rows_per_worker
-            limit = f", up to {cap:,} rows a worker" if cap else ""
+            limit = f", up to {cap:,} rows a {'server' if comm.pod else 'worker'}" if cap else ""
             options = [
                 f", {name} {value}" for name in LIFETIME_OPTIONS if (value := getattr(table, name))
             ]

@@ -354,6 +354,11 @@ class RunConfig:
             flags |= {"engine": "plain"}
         return Settings(**{item.name: flags[item.name] for item in fields(Settings)})
 
+    def flags_of_the_gradient(self) -> dict[str, str]:
+        """Those that a worker of parameter servers goes by. For all others, the chief's count."""
+        names = [*asdict(self.model), "loss_weights", "global_clipnorm", "precision"]
+        return {name: str(value) for name, value in self.flags().items() if name in names}
+
     def flags(self) -> dict[str, Any]:
         parts = (
             self.data,

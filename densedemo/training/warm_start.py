@@ -80,6 +80,7 @@ def warm_start(
     """
     engine = current().engine
     engine.finish_saving()
+    engine.settle(afresh=True)
     comm, checkpoint = engine.comm, open_checkpoint(engine.comm, os.fspath(path))
     report = WarmStart(checkpoint.path)
     tables = comm.collectively(lambda: _tables_to_take(checkpoint, model, report))

@@ -10,7 +10,15 @@ import pytest
 
 from tests.support import checkpoints, inputs, reference
 from tests.support.data import tool
-from tests.support.pods import COUNTING, MODEL, Pods, counts_in, on_this_host, train_on_servers
+from tests.support.pods import (
+    COUNTING,
+    MODEL,
+    RUN_PS,
+    Pods,
+    counts_in,
+    on_this_host,
+    train_on_servers,
+)
 from tests.support.processes import ROOT, assert_one_clear_error, run
 from tests.support.tiers import case
 
@@ -101,6 +109,34 @@ def test_bad_data_is_one_clear_error_and_the_steps_before_it_are_saved(here):
     done = run(on_this_host(1, 2, *flags, "--checkpoint_dir=ckpt"), check=False)
     assert_one_clear_error(done, "key 77 is outside table 'embedding'")
     assert (done.returncode, checkpoints.steps_in("ckpt")) == (1, [1])
+
+
+def test_a_full_table_names_the_servers_and_keeps_the_work(here):
+    tool("gen-data", "--global_batch_size=16", "--iter_num=50")
+    flags = [*MODEL, "--max_vocabulary_size_per_gpu=1500", "--checkpoint_dir=ckpt"]
+    done = run(on_this_host(2, 2, *flags), check=False)
+    assert_one_clear_error(done, "a server needs more than its 1,500 rows", "use more servers")
+    assert "without the keys that found no room" in done.stdout
+    saved = checkpoints.contents(checkpoints.newest("ckpt"))
+    assert saved["optimizer/iterations"] == checkpoints.steps_in("ckpt")[0] > 5
+    assert 1500 - 16 * 20 < np.bincount(saved["embedding/keys"] % 2).max() <= 1500  # within a batch
+
+
+def test_a_worker_with_another_model_leaves_and_the_job_goes_on(here):
+    command = [*RUN_PS, *MODEL, "--use_synthetic_data", "--global_batch_size=8", "--steps=5"]
+    with Pods(chief=1, worker=1, ps=1) as pods:
+        chief, _ = (pods.start(role, 0, command) for role in ("chief", "ps"))
+        odd = pods.start("worker", 0, [*command, "--global_clipnorm=0.1"])
+        assert odd.wait() == 1 and "another --global_clipnorm than the chief" in odd.errors
+        pods.start("worker", 0, command)
+        assert chief.wait() == 0 and "Trained 5 steps" in chief.output
+
+
+def test_loops_that_are_left_restored_or_fail_keep_count(here):
+    with Pods(chief=1, worker=2, ps=1) as pods:
+        started = pods.start_all([sys.executable, "-m", "tests.support.server_checks"])
+        assert [pod.wait() for pod in started.values()] == [0] * 4, started["chief", 0].output
+        assert "all checks ran" in started["chief", 0].output
 
 
 def test_a_program_of_ones_own_runs_on_every_pod(here):

@@ -87,7 +87,7 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     freezes = False  # whether it can tell changed rows, and keep rows for saving while steps go on
     pending_save: PendingSave | None = None
     is_remote = False  # whether its rows are on parameter servers
-    settler: Callable[[], int] | None = None  # what `settle` calls, while they train
+    settler: Callable[[bool], int] | None = None  # what `settle` calls, while they train
 
     def __init__(self, comm: Communicator, seed: int) -> None:
         self.comm, self.seed = comm, seed
@@ -254,12 +254,13 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
     def clear(self, table: Table) -> None:
         """Returns the table and its optimizer state to how they were before any training."""
 
-    def settle(self) -> int:
+    def settle(self, afresh: bool = False) -> int:
         """With parameter servers: lets the batches in flight finish, and fetches the dense weights.
 
         Returns how many have been applied beyond those whose losses `Trainer.train` has given.
+        `afresh` forgets those, and the batches that were read ahead.
         """
-        return self.settler() if self.settler else 0
+        return self.settler(afresh) if self.settler else 0
 
     def finish_saving(self, wait: bool = True) -> None:
         """A collective, for the checkpoint that is being written in the background, if any."""

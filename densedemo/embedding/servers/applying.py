@@ -1,5 +1,6 @@
 """How a server applies the gradients that workers push."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from densedemo.embedding.rules import RowStep, rule_named
 from densedemo.embedding.servers.dense import slots_of
 from densedemo.embedding.servers.messages import Dense, Gradients, Round
 from densedemo.embedding.table import Table
-from densedemo.errors import DenseDemoError
 
 
 class Applier:
@@ -52,6 +52,7 @@ class Applier:
             set[int](),
         )  # all batches below the floor are applied
         self._staged: dict[int, dict[int, Gradients]] = {}
+        self.refusal: str | None = None  # why some keys of this round's batches got no row
 
     def dense(self, with_state: bool = False) -> Dense:
         state = {kind: slot.numpy() for kind, slot in self._slots.items() if with_state}
@@ -102,9 +103,7 @@ class Applier:
             refusals = self._functions[layout](*given).numpy()
         for place, reason in np.argwhere(refusals):
             table = self._tables[[number for own in layout for number in own][place]]
-            raise DenseDemoError(
-                checks.refusal(table, Refusal(reason)).replace("worker", "server", 1)
-            )
+            self.refusal = re.sub(r"\bworker", "server", checks.refusal(table, Refusal(reason)))
         self._statistics = self._statistics + sum(part.statistics for part in parts) / np.float32(
             first.samples
         )

@@ -1,6 +1,7 @@
 """The dense weights as one vector, of which each server holds a slice."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -81,6 +82,7 @@ def config_for_servers(optimizer: Any, weights: Sequence[Any]) -> Any:
             f"parameter servers step slices of the dense weights, which rules out {reason}. They take "
             f"{', '.join(_ELEMENTWISE)}, and the global_clipnorm of densedemo.Optimizer."
         )
-    config = keras.optimizers.serialize(optimizer)
+    with warnings.catch_warnings(action="ignore"):  # of its rate, a function, which is not sent
+        config = keras.optimizers.serialize(optimizer)
     config["config"] |= {"learning_rate": 0.0, "name": "dense"}
     return {key: config[key] for key in ("module", "class_name", "config")}

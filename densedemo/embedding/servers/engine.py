@@ -60,6 +60,7 @@ class ServedEngine(ShardedEngine):
         self.placements, self.pools = Placements(len(addresses), warn=announce), False
         self.local_owners = range(len(addresses) * self.is_chief)
         self.directory: WeakKeyDictionary[Table, tuple[int, Placement]] = WeakKeyDictionary()
+        self.flags: dict[str, str] = {}  # a runner's, on which the chief and the workers must agree
         self.failure: Exception | None = None  # that a lookup has met inside a graph
         self._servers = [
             Peer(a, f"server {i}", watchdog.timeout()) for i, a in enumerate(addresses)

@@ -111,10 +111,11 @@ class Server:
             else:
                 self._applier = Applier(given, self._kernels, self._shards, self.tables)
 
-    def push(self, fields: Any) -> tuple[int | None, Dense]:
-        """Returns its staleness, if this is what applied the batch; and the new weights."""
+    def push(self, fields: Any) -> tuple[int | None, str | None, Dense]:
+        """Returns its staleness, if this is what applied the batch; any refusal; and the new weights."""
         with self._lock:
-            return self._begun().take(messages.read(Gradients, fields)), self._begun().dense()
+            staleness = (applier := self._begun()).take(messages.read(Gradients, fields))
+            return staleness, applier.refusal, applier.dense()
 
     def pull(self, with_state: bool) -> Dense:
         with self._lock:

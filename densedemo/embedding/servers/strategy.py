@@ -46,5 +46,5 @@ class StrategyEngine(PlainEngine):
             comm, seed, [f"/job:ps/replica:0/task:{i}/device:CPU:0" for i in range(pod.count("ps"))]
         )
         self.description = (
-            f"ParameterServerStrategy, with plain variables on {pod.count('ps')} servers,"
+            f"ParameterServerStrategy, with {pod.count('ps')} server{'s' * (pod.count('ps') > 1)},"
         )

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import astuple
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
@@ -47,11 +47,11 @@ class QueueDispatcher(Dispatcher):
         self._damage: str | None = None  # why the servers' state is that of no step
         self._rates_at: Any = None
 
-    def settle(self) -> int:
-        ahead = super().settle()
+    def settle(self, afresh: bool = False) -> int:
+        ahead = super().settle(afresh)
         if self._damage:
             raise SharedError(
-                f"{self._damage}, so the state is that of no step. Resume from the last checkpoint."
+                f"{self._damage}, so the state is that of no step. Start the job again."
             )
         return ahead
 
@@ -104,6 +104,7 @@ class QueueDispatcher(Dispatcher):
                 t.name: [engine.directory[t][0], messages.describe(engine.placements[t])]
                 for t in tables
             },
+            "flags": engine.flags,
             "dense_servers": holders,
             "constants": [weight.numpy() for weight in layout.constants],
         }
@@ -144,14 +145,13 @@ class QueueDispatcher(Dispatcher):
             int(batches.size_of(batch)),
             [self._servers.directory[t][0] for t in self._trained],
         )
-        rates = dict(
-            zip([-1, *numbers], self._rates(self._first_iteration + self._next), strict=True)
-        )
+        step = self._first_iteration + self._next
+        rates = dict(zip([-1, *numbers], self._rates(step), strict=True))
         parts = batches.divide(batch, min(self._parts, samples))
         self._sizes[self._next] = len(parts), samples
         self._queue.add(
             [
-                Ticket(self._next, i, len(parts), samples, rates, wire.pack(p))
+                Ticket(self._next, i, len(parts), samples, rates, wire.pack(p), step)
                 for i, p in enumerate(parts)
             ]
         )
@@ -199,7 +199,10 @@ class QueueDispatcher(Dispatcher):
     def _collect(self) -> None:
         worker, result = self._next_result()
         if result.error:
-            self._fail(result)
+            self._fail(worker, result)
+        self._count(worker, result)
+
+    def _count(self, worker: int, result: Result) -> None:
         self.tally.batches_by_worker[worker] += 1
         (parts, samples), done = self._sizes[result.batch], self._results[result.batch]
         done.append(result)
@@ -229,28 +232,32 @@ class QueueDispatcher(Dispatcher):
                 )
         return found
 
-    def _fail(self, result: Result) -> None:
-        """The batches before it are finished first, so that they can be saved if no later one was applied."""
-        assert result.error
-        failed, queue = [result], self._queue
+    def _fail(self, worker: int, result: Result) -> NoReturn:
+        """The other batches in flight finish first, so that the state can be saved."""
+        failed, queue = list[Result](), self._queue
         queue.drop_waiting()
-        while not queue.is_quiet:
-            _, other = self._next_result()
-            if other.error:
-                failed.append(other)
-            elif self._sizes[other.batch][0] == 1:
-                queue.count_applied()
-                self._done(other.loss / self._sizes.pop(other.batch)[1])
-        first = min(failed, key=lambda each: each.batch)
+        while True:
+            failed += [result] * bool(result.error)
+            if result.was_pushed:
+                self._count(worker, result)
+            if queue.is_quiet:
+                break
+            worker, result = self._next_result()
         self._is_in_a_round = False
         self._fetch_dense()
-        if queue.applied != first.batch or any(each.was_pushed for each in failed):
-            self._damage = "later batches were applied, or a part of the failed one"
         self._forget_waiting()
+        first = min(failed, key=lambda each: each.batch)
         assert first.error
-        raise (DivergedError if first.error[0] == DivergedError.__name__ else SharedError)(
-            first.error[1]
-        )
+        if first.error[0] == DivergedError.__name__:
+            raise DivergedError(first.error[1])
+        if (later := queue.applied - first.batch) > 0 and not self._damage:
+            console.warn(
+                f"The last {later} steps were applied without the keys that found no room."
+                if first.was_pushed
+                else f"Other workers applied {later} batches that come after the bad one. A run that resumes "
+                "from here skips the bad batch, and repeats as many others as have failed."
+            )
+        raise SharedError(first.error[1])
 
     def _forget_waiting(self) -> None:
         self._queue.drop_waiting()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from densedemo import console
 from densedemo.embedding.engines.base import Engine
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.host import machine
@@ -55,12 +56,17 @@ class Dispatcher(ABC):
         self._engine, engine.settler = engine, self.settle
         self.pauses_after: Callable[[int], bool] = lambda _: False
         self.losses = deque[float]()  # of batches that are done, and not yet given
-        self._outstanding, self._is_in_a_round = 0, False
+        self._outstanding, self._is_in_a_round, self._iterations = 0, False, 0
+        self._loop: object = None  # the one call of `train` that may go on
 
     def train(self, data: Iterable[Any]) -> Iterator[float]:
-        self.settle()
-        self._forget_waiting()
-        self.losses.clear()
+        if ahead := self.settle():
+            console.warn(
+                f"The last loop applied {ahead} more batches than it gave losses for. Go on from "
+                "optimizer.iterations, which counts them."
+            )
+        self.settle(afresh=True)
+        loop = self._loop = object()
         source, sent, failure = iter(data), 0, None
         has_more = True
         try:
@@ -80,18 +86,35 @@ class Dispatcher(ABC):
                 if not self.losses:
                     self._resume()
                     self._await_one()
+                if (
+                    self._is_in_a_round
+                ):  # the program sees the count of the losses that it was given
+                    self._learner.optimizer.iterations.assign(
+                        self._iterations - len(self.losses) + 1
+                    )
                 yield self.losses.popleft()
+                if self._loop is not loop and not self.options.sync:
+                    raise DenseDemoError(
+                        "this loop had read ahead, and a restore or another loop has dropped those batches. "
+                        "Call train again."
+                    )
         except GeneratorExit:
-            self.settle()
+            if self._loop is loop:
+                self.settle()
             raise
         self.settle()
         if failure:
             raise failure
 
-    def settle(self) -> int:
+    def settle(self, afresh: bool = False) -> int:
+        """See `Engine.settle`."""
         if self._is_in_a_round:
             self._is_in_a_round = False
             self._end_round()
+        if afresh:
+            self._forget_waiting()
+            self.losses.clear()
+            self._loop = None
         return len(self.losses)
 
     def describe(self) -> dict[str, Any]:
@@ -136,11 +159,12 @@ class Dispatcher(ABC):
                 raise DenseDemoError(
                     "parameter servers do not scale losses. Use bf16 in place of fp16."
                 )
+            self._iterations = int(self._learner.optimizer.iterations)
             self._begin_round()
             self._is_in_a_round = True
 
     def _done(self, loss: float) -> None:
-        self._outstanding -= 1
+        self._outstanding, self._iterations = self._outstanding - 1, self._iterations + 1
         self.losses.append(loss)
 
     @abstractmethod

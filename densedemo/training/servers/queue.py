@@ -24,6 +24,7 @@ class Ticket(msgspec.Struct):
     samples: int  # of the whole batch
     rates: dict[int, float]
     data: Any
+    step: int = 0  # the optimizer's count, for messages
     round: int = 0
     oldest: int = 0  # the oldest version of the dense weights that it may be computed on
 

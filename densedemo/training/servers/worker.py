@@ -53,7 +53,9 @@ class Worker:
         try:
             computed = self._compute(ticket)
             result.loss, result.was_pushed = float(computed["loss"]), True
-            result.staleness = self._push(ticket, computed)
+            result.staleness, refusal = self._push(ticket, computed)
+            if refusal:
+                raise DenseDemoError(refusal)
         except UnreachableError:
             raise
         except DenseDemoError as error:
@@ -80,9 +82,10 @@ class Worker:
             batch,
             *(tf.constant(flat[np.newaxis]) for flat in (weights, self._latest[0].statistics)),
         )
-        return self._step((*given, tf.constant([ticket.batch], tf.int64)), Flags())
+        return self._step((*given, tf.constant([ticket.step], tf.int64)), Flags())
 
-    def _push(self, ticket: Ticket, computed: dict[str, Any]) -> int | None:
+    def _push(self, ticket: Ticket, computed: dict[str, Any]) -> tuple[int | None, str | None]:
+        """Returns the staleness, and why a server had no room for some keys."""
         flat, statistics = (
             np.asarray(memoryview(computed[name])) for name in ("dense", "statistics")
         )
@@ -104,9 +107,10 @@ class Worker:
                 )
             ]
 
-        stalenesses, latest = zip(*self._engine.on_servers("push", share), strict=True)
+        stalenesses, refusals, latest = zip(*self._engine.on_servers("push", share), strict=True)
         self._keep(latest)
-        return max((each for each in stalenesses if each is not None), default=None)
+        staleness = max((each for each in stalenesses if each is not None), default=None)
+        return staleness, next(filter(None, refusals), None)
 
     def _keep(self, slices: Any) -> None:
         self._latest = [messages.read(Dense, fields) for fields in slices]
@@ -114,6 +118,10 @@ class Worker:
 
     def _follow(self, plan: dict[str, Any], batch: Any) -> None:
         learner = self._learner
+        for name in (
+            name for name, value in plan["flags"].items() if self._engine.flags.get(name) != value
+        ):
+            self._leave(f"another --{name}")
         learner.prepare(batch)
         self._layout, tables = (
             DenseLayout(learner.model, plan["dense_servers"]),
@@ -121,15 +129,21 @@ class Worker:
         )
         trained = sorted(table.name for table in tables_of(learner.model.trainable_weights))
         if [{t.name: t.width for t in tables}, trained, self._layout.shapes()] != plan["model"]:
-            raise DenseDemoError(
-                f"{self._follower.pod} has another model than the chief. All pods must run the same command, "
-                "and build and freeze their layers before they make the Trainer."
-            )
+            self._leave("other tables or trainable weights")
         for table in tables:
             number, placement = plan["tables"][table.name]
             self._engine.directory[table] = number, messages.placement_from(*placement)
         for weight, value in zip(self._layout.constants, plan["constants"], strict=True):
             weight.assign(value)
+
+    def _leave(self, difference: str) -> NoReturn:
+        """The job goes on with its other workers."""
+        exits.fail(
+            DenseDemoError(
+                f"{self._follower.pod} has {difference} than the chief. All pods must run the same command, "
+                "and build their whole model before its Trainer."
+            )
+        )
 
     def _graph(self, given: Any, flags: tf.Tensor) -> Any:
         (batch, weights, statistics, number), layout = given, self._layout

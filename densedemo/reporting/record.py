@@ -44,7 +44,7 @@ def describe(run: RunInfo, progress: Progress) -> dict[str, Any]:
             "dropped_samples": batches.dropped,
             "eval_samples": batches.eval_samples,
         },
-        **timing(progress.step_seconds, batches.batch_size),
+        **timing(progress.step_seconds, batches.batch_size, workers_join_late=bool(comm.pod)),
         "input_wait_ms": 1000 * max(comm.gather(lambda: fmean(waits or [0.0]))),
         "first_step": progress.first_step,
         "metrics": progress.metrics,

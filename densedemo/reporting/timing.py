@@ -12,8 +12,10 @@ def warm_up_steps(steps: int) -> int:
     return min(_WARM_UP_STEPS, steps // 2)
 
 
-def timing(seconds: list[float], batch_size: int) -> dict[str, Any]:
-    warm_up = warm_up_steps(len(seconds))
+def timing(
+    seconds: list[float], batch_size: int, workers_join_late: bool = False
+) -> dict[str, Any]:
+    warm_up = max(warm_up_steps(len(seconds)), min(len(seconds) // 4, 200) * workers_join_late)
     steady = np.array(seconds[warm_up:])
     if not len(steady):
         return {"warm_up_steps": 0, "step_ms": None, "samples_per_second": None}

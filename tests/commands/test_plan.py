@@ -62,6 +62,25 @@ def test_the_plan_is_within_a_quarter_of_measured_memory(here, name):
         assert memory["total"] / 2**20 == pytest.approx(peak, rel=0.25)
 
 
+@pytest.mark.release
+@pytest.mark.parametrize(
+    "options", ["", "--table_dtype=bf16", "--admit_after=2 --table_capacity=4000000"]
+)
+def test_the_plan_of_ten_million_keys_is_within_a_tenth(here, options):
+    shape = ["--slot_num=100", "--nnz_per_slot=1", "--global_batch_size=256", "--iter_num=400"]
+    tool("gen-data", *shape, "--vocabulary_size=2000000000")
+    flags = [
+        "--max_vocabulary_size_per_gpu=20000000",
+        "--embedding_vec_size=16",
+        "--num_dense_layers=0",
+    ]
+    flags += ["--optimizer=rowwise_adagrad", *options.split()]
+    plan = python("-m", "densedemo", "plan", "--json", "--workers=1", *flags).stdout
+    run_runner("run_sok_mirrored", 1, *flags, "--output_dir=.", **PLAIN_START)
+    (peak,) = json.loads((here / "run.json").read_text())["peak_rss_mb"]
+    assert json.loads(plan)["memory_bytes"]["total"] / 2**20 == pytest.approx(peak, rel=0.1)
+
+
 def test_a_plan_allocates_nothing_and_counts_traffic(here, planned):
     tool(
         "gen-data",

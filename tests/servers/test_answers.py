@@ -87,6 +87,27 @@ def test_sync_gives_the_other_runners_answer_on_the_zoo(here, train, model):
     checkpoints.assert_close(checkpoints.newest("ckpt"), checkpoints.newest("alone"))
 
 
+def test_stale_batches_leave_the_moving_statistics_sound(here, train):
+    flags = [
+        "--model=din",
+        "--use_synthetic_data",
+        "--steps=12",
+        "--global_batch_size=256",
+        "--learning_rate=1e-9",
+    ]
+    train(*flags, "--final_weights=alone.npz")
+    assert train_on_servers(1, 3, *flags, "--final_weights=stale.npz")["servers"]["staleness"][
+        "max"
+    ]
+    (name,) = (
+        name
+        for name in np.load("alone.npz")
+        if name.startswith("normalization/") and "variance" in name
+    )
+    ratios = np.load("stale.npz")[name] / np.load("alone.npz")[name]
+    assert 0.3 < ratios.min() < ratios.max() < 3
+
+
 def test_each_checkpoint_has_the_first_batches_once_and_staleness_is_bounded(here, train):
     tool("gen-data", "--global_batch_size=8", "--iter_num=100", "--vocabulary_size=900")
     flags = [*MODEL, *COUNTING, "--batch_size=8", "--save_steps=40"]

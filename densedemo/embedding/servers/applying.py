@@ -104,9 +104,9 @@ class Applier:
         for place, reason in np.argwhere(refusals):
             table = self._tables[[number for own in layout for number in own][place]]
             self.refusal = re.sub(r"\bworker", "server", checks.refusal(table, Refusal(reason)))
-        self._statistics = self._statistics + sum(part.statistics for part in parts) / np.float32(
-            first.samples
-        )
+        # Stale changes must not add up: two that each take a variance towards 0 would make it negative.
+        change = sum(part.statistics[1] for part in parts) / np.float32(first.samples)
+        self._statistics = first.statistics[0] + change
 
     def _step(
         self,

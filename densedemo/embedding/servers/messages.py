@@ -33,7 +33,9 @@ class Gradients(msgspec.Struct):
     rates: dict[int, float]  # by table, and -1 for the dense weights
     lookups: list[Asked]
     dense: Array
-    statistics: Array  # how the forward pass changed them, times its samples
+    statistics: (
+        Array  # two rows: what the forward pass read, and its change to them times its samples
+    )
 
 
 class Dense(msgspec.Struct):

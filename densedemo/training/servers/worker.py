@@ -96,7 +96,7 @@ class Worker:
         head = ticket.round, ticket.batch, ticket.part, ticket.parts, ticket.samples
 
         def share(i: int) -> list[Gradients]:
-            own = self._layout.slice_of(flat, i), statistics[: len(statistics) * (i == 0)]
+            own = self._layout.slice_of(flat, i), statistics if i == 0 else statistics[:, :0]
             return [
                 Gradients(
                     *head,
@@ -167,7 +167,7 @@ class Worker:
         return {
             "loss": loss,
             "dense": flat,
-            "statistics": changes,
+            "statistics": tf.stack([statistics[0], changes]),
             "rows": rows,
             "flags": flags,
         }, found

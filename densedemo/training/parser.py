@@ -1,4 +1,4 @@
-"""The one parser of all four runners, which also refuses flags that do not go together."""
+"""The one parser of all five runners, which also refuses flags that do not go together."""
 
 import argparse
 import os

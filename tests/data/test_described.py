@@ -161,6 +161,7 @@ def test_where_picks_rows_and_ignores_the_faults_of_the_others(where, rows):
         (["--where=day!=20220504"], "row 1, column 1 (day): '2022-05-01' is not a number"),
         (["--where=price<3"], "(price): '' is not a number"),
         (["--where=user<u3"], "Text takes only == and !="),
+        (['--where=price<""'], "needs a number, or a date"),
         (["--where=user==u1 or user==u2"], "joined by `and`"),
         (["--where=user"], "--where takes a column"),
         (["--where=dya==1"], "no column 'dya' for --where"),

@@ -56,7 +56,7 @@ class Condition:
             if not re.match(NUMBER, value) or float(value).is_integer():
                 return compare(as_mask(pc.equal(chunk.ids(column), value)), True)
         (whole,), (fraction,) = wanted.times(0)
-        if wanted.bad_count():
+        if not wanted.good_rows().all():
             raise DenseDemoError(
                 f"--where {self} needs a number, or a date such as 2022-05-04. Text takes only == and !=."
             )
@@ -86,7 +86,7 @@ class Filter:
             fails = ~each.holds(alone, 0) & alone.good_rows()
             chunk.leave_out(fails)
             self._idle -= {each} if fails.any() else set()
-            undecided += [(each, column)] if alone.bad_count() else []
+            undecided += [] if alone.good_rows().all() else [(each, column)]
         for each, column in undecided:
             each.holds(chunk, column)
 

@@ -93,7 +93,8 @@ class ServedModel:
         root.state, root.ids = self.state.variables, list(self.inputs.variables)
         root.vocabularies = [layer.lookup_table for layer in self._lookup_layers()]
         tf.saved_model.save(root, str(folder), signatures)
-        sides = {"Inputs": self.inputs.specs, "Outputs": self._default.structured_outputs}
+        outputs = dict(sorted(self._default.structured_outputs.items()))
+        sides = {"Inputs": self.inputs.specs, "Outputs": outputs}
         return [
             *(
                 f"{side}: " + ", ".join(f"{n} ({t.dtype.name})" for n, t in own.items())

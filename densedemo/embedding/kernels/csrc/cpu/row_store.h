@@ -64,8 +64,7 @@ class Matrix {
     const size_t needed = size_t(rows) * width * sizeof(float);
     if (needed <= bytes_) return;
     const size_t bytes = std::max({needed, bytes_ + bytes_ / 2, size_t{1} << 16});
-    void* data = data_ ? mremap(data_, bytes_, bytes, MREMAP_MAYMOVE)
-                       : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* data = data_ ? Remap(bytes) : Map(bytes);
     if (data == MAP_FAILED) throw std::bad_alloc();
     if (bytes >= kHugeFrom) madvise(data, bytes, MADV_HUGEPAGE);  // rows are read at random
     data_ = static_cast<float*>(data);
@@ -75,6 +74,22 @@ class Matrix {
   const int width;
 
  private:
+  static void* Map(size_t bytes) {
+    return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  }
+
+  void* Remap(size_t bytes) const {
+#ifdef __SANITIZE_THREAD__  // it does not see mremap, and takes the next user of an address for a race
+    void* const data = Map(bytes);
+    if (data == MAP_FAILED) return data;
+    std::copy_n(data_, bytes_ / sizeof(float), static_cast<float*>(data));
+    munmap(data_, bytes_);
+    return data;
+#else
+    return mremap(data_, bytes_, bytes, MREMAP_MAYMOVE);
+#endif
+  }
+
   static constexpr size_t kHugeFrom = 8 << 20;
   float* data_ = nullptr;
   size_t bytes_ = 0;

@@ -79,6 +79,8 @@ def test_sync_gives_the_other_runners_answer_on_the_zoo(here, train, model):
         "--optimizer=sgd",
         "--learning_rate=0.1",
         *["--global_clipnorm=0.1"] * (model != "dlrm"),
+        # On small vectors, the gradients of its attention's biases cancel to rounding noise.
+        *["--table_initializer=normal:1"] * (model == "dien"),
     ]
     train(*flags, "--checkpoint_dir=alone")
     train_on_servers(

@@ -52,6 +52,14 @@ def collectives(graph):
     return [op.type for op in ops], chained
 
 
+def are_in_order(graph, together):
+    """Whether each collective waits for all before it, but the last few, which have names of their own."""
+    ops = [op for op in graph.get_operations() if op.type.startswith(COLLECTIVES)]
+    names = {op.name.rpartition("/")[2] for op in ops[-together:]}
+    waits = (set(ops[:-together][:i]) <= ancestors(op) for i, op in enumerate(ops))
+    return len(names) == together and all(waits)
+
+
 def critical_path(graph):
     """The most collectives of which each waits for the one before."""
     depths, ops = {}, [op for op in graph.get_operations() if op.type.startswith(COLLECTIVES)]

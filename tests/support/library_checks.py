@@ -156,7 +156,11 @@ def collectives(kernels):
 
     def traced(*layers):
         trainer = densedemo.Trainer(tiny_model(*layers), densedemo.Optimizer(), "mse")
-        return graphs.collectives(trainer.traced_step(np.arange(3), np.zeros(3)))
+        graph = trainer.traced_step(np.arange(3), np.zeros(3))
+        # Horovod's ops end when their data arrive. Each layer's gradients travel beside the all-reduce.
+        together = len(layers) + 1 if cluster.name == "Horovod" else 1
+        assert graphs.are_in_order(graph, together)
+        return graphs.collectives(graph)[0]
 
     one, many, independent = (
         traced(layer_of("a", 1)),
@@ -166,8 +170,7 @@ def collectives(kernels):
     assert one == many
     # Headers, keys, vectors and gradients for each layer, and an all-reduce. MPI waits for two apart.
     each = 6 if "MPI" in cluster.name else 4
-    assert (len(one[0]), len(independent[0])) == (each + 1, 2 * each + 1)
-    assert one[1] and independent[1]
+    assert (len(one), len(independent)) == (each + 1, 2 * each + 1)
 
 
 def uneven_dataset():

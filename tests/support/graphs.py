@@ -45,16 +45,20 @@ def ancestors(op):
     return seen
 
 
+def collective_ops(graph):
+    return [op for op in graph.get_operations() if op.type.startswith(COLLECTIVES)]
+
+
 def collectives(graph):
     """Their types in traced order, and whether each waits for the one before."""
-    ops = [op for op in graph.get_operations() if op.type.startswith(COLLECTIVES)]
+    ops = collective_ops(graph)
     chained = all(ops[i] in ancestors(ops[i + 1]) for i in range(len(ops) - 1))
     return [op.type for op in ops], chained
 
 
 def are_in_order(graph, together):
     """Whether each collective waits for all before it, but the last few, which have names of their own."""
-    ops = [op for op in graph.get_operations() if op.type.startswith(COLLECTIVES)]
+    ops = collective_ops(graph)
     names = {op.name.rpartition("/")[2] for op in ops[-together:]}
     waits = (set(ops[:-together][:i]) <= ancestors(op) for i, op in enumerate(ops))
     return len(names) == together and all(waits)
@@ -62,7 +66,7 @@ def are_in_order(graph, together):
 
 def critical_path(graph):
     """The most collectives of which each waits for the one before."""
-    depths, ops = {}, [op for op in graph.get_operations() if op.type.startswith(COLLECTIVES)]
+    depths, ops = {}, collective_ops(graph)
     for op in ops:
         depths[op] = 1 + max((depths.get(other, 0) for other in ancestors(op)), default=0)
     return max(depths.values(), default=0)
@@ -83,7 +87,7 @@ def sources_of_index_keys(graph):
 
 def collective_types(graph):
     """The types that cross between workers."""
-    ops = [op for op in graph.get_operations() if op.type.startswith(COLLECTIVES)]
+    ops = collective_ops(graph)
     return sorted({op.inputs[0].dtype.name for op in ops if op.inputs})
 
 

@@ -26,7 +26,11 @@ EVERYWHERE = [
     "penalties_of_each_worker-native",
 ]
 OF_PROCESSES = [f"of_processes-{name}" for name in ("drift", "refusals", "own_steps")]
-OF_PROCESSES += ["moving_statistics-native", "overlap-native"]
+OF_PROCESSES += [
+    "moving_statistics-native",
+    "overlap-native",
+    "own_losses_of_masked_outputs-native",
+]
 MORE_OVERLAP = ["overlap-portable", "overlap-native-clipped"]
 AS_ONE = [
     f"as_one_worker-{kernels}-{i}-{i + 6}"
@@ -48,6 +52,7 @@ CLUSTERS = {
         *EVERYWHERE,
         *OF_PROCESSES,
         *MORE_OVERLAP,
+        "own_losses_of_masked_outputs-native",
         *AS_ONE[:4],
     ],
     ("run_sok_horovod", 3): [

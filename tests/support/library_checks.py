@@ -282,6 +282,11 @@ def as_one_worker(kernels, first, last):
         whole_batch.check(use(kernels), whole_batch.draw_case(number), number)
 
 
+def own_losses_of_masked_outputs(kernels):
+    for case in whole_batch.MASKED_WITH_OWN_LOSS:
+        whole_batch.check(use(kernels), case, 0)
+
+
 def penalties_of_each_worker(kernels):
     """Before and after a lookup, beside a layer that changes its weights."""
     engine, table = use(kernels), densedemo.Table("t", 1)

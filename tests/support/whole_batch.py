@@ -59,6 +59,12 @@ def draw_case(number):
     return case
 
 
+MASKED_WITH_OWN_LOSS = [
+    Case("fit", reduction, True, "masked", None, None, None, None)
+    for reduction in ("own", "own, masks ignored")
+]
+
+
 class Penalty(keras.layers.Layer):
     def __init__(self, reduce):
         super().__init__()
@@ -77,6 +83,13 @@ class MaskKeyZero(keras.layers.Layer):
         return keras.ops.not_equal(inputs[1], 0)
 
 
+class IgnoresMasks(keras.Model):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return tf.math.divide_no_nan(
+            tf.reduce_sum(tf.square(y - y_pred)), tf.cast(tf.size(y), tf.float32)
+        )
+
+
 def build(case, embedding):
     def penalty(name, value):
         return value if case.penalty in (name, "all") else None
@@ -92,7 +105,8 @@ def build(case, embedding):
     for layer in (penalty("mean", Penalty(tf.reduce_mean)), penalty("sum", Penalty(tf.reduce_sum))):
         hidden = layer(hidden) if layer else hidden
     if case.outputs == "masked":
-        return keras.Model(keys, MaskKeyZero()([keras.layers.Dense(1)(hidden), keys]))
+        kind = IgnoresMasks if case.reduction == "own, masks ignored" else keras.Model
+        return kind(keys, MaskKeyZero()([keras.layers.Dense(1)(hidden), keys]))
     flat, names = keras.layers.Flatten()(hidden), ["a", "b"] if case.outputs == "two" else ["a"]
     outputs = [keras.layers.Dense(1, name=name)(flat) for name in names]
     return keras.Model(keys, outputs if len(outputs) > 1 else outputs[0])
@@ -101,7 +115,7 @@ def build(case, embedding):
 def loss_of(case):
     if case.reduction == "own sum":
         return lambda y, output: tf.reduce_sum(tf.square(y - output))
-    if case.reduction == "own":
+    if case.reduction in ("own", "own, masks ignored"):
         return lambda y, output: tf.reduce_sum(tf.square(y - output), axis=-1)
     losses = [
         keras.losses.MeanSquaredError(case.reduction),

@@ -41,6 +41,7 @@ _UNSEEN_LOSS = (
 class Terms:
     reduction: str  # of the compiled loss: "mean", "mean_with_sample_weight", "sum" or "none"
     summed_penalties: list[bool]  # for those of `model.losses` that come from the call
+    heeds_masks: bool = True  # a user's own compute_loss may take a mean over masked items too
 
     @property
     def is_summed(self) -> bool:
@@ -176,12 +177,22 @@ def _terms_of(
                 ranks.append(len(unreduced(tf.cast(y, outputs.dtype), outputs).shape))
             whole = tf.reduce_sum(model.compute_loss(x, y, outputs, weights))
             found.append(whole - sum(tf.cast(tf.reduce_sum(t), whole.dtype) for t in model.losses))
+            found += _divisors(Terms(reduction, []), outputs, weights)[:1]
         return found
 
-    sums = probe.are_sums(model, batch, terms, names) if names else []
+    readings = probe.read(model, batch, terms, names) if names else []
     if 0 in ranks:
         raise DenseDemoError(_ONE_NUMBER_A_BATCH)
-    return Terms("sum" if any(sums[penalties:]) else reduction, sums[:penalties])
+    if not readings:
+        return Terms(reduction, [False] * penalties)
+    sums = [readings[i].is_sum(names[i]) for i in range(penalties)]
+    if len(names) == penalties:
+        return Terms(reduction, sums)
+    loss, *divisor = readings[penalties:]
+    items = divisor[0].parts if divisor else None
+    heeds_masks = loss.is_mean_over(items) or not loss.is_mean_over(None)
+    is_sum = loss.is_sum(names[-1], items if heeds_masks else None)
+    return Terms("sum" if is_sum else reduction, sums, heeds_masks)
 
 
 def _has_own_step(model: keras.Model, training: bool) -> bool:
@@ -212,7 +223,7 @@ def _divisors(terms: Terms, outputs: Any, sample_weights: Any) -> list[tf.Tensor
     outputs = [output for output in tf.nest.flatten(outputs) if tf.is_tensor(output)]
     weights = tf.nest.flatten(sample_weights if terms.reduction != "mean" else None)
     weights = weights if len(weights) == len(outputs) else weights[:1] * len(outputs)
-    masks = [getattr(output, "_keras_mask", None) for output in outputs]
+    masks = [getattr(o, "_keras_mask", None) if terms.heeds_masks else None for o in outputs]
     if all(each is None for each in (*weights, *masks)) and all(o.shape.rank < 3 for o in outputs):
         return []
     return [tf.stop_gradient(each) for each in map(_divisor, outputs, masks, weights)]

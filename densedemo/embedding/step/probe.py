@@ -7,6 +7,7 @@ must also follow from its values on the batch's parts, as a maximum or a varianc
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -35,8 +36,48 @@ def adds_penalties(model: keras.Model, x: Any) -> bool:
         return bool(scope.losses)
 
 
+@dataclass(frozen=True)
+class Readings:
+    """A term's values on the made-up batch."""
+
+    once: float
+    again: float
+    repeated: float
+    parts: np.ndarray
+
+    def mean_of_parts(self, items: np.ndarray | None = None) -> float:
+        """`items` is what each part counts for, unless all count alike."""
+        return float(np.average(self.parts, weights=items if np.any(items) else None))
+
+    def is_mean_over(self, items: np.ndarray | None) -> bool:
+        return math.isclose(self.once, self.mean_of_parts(items), rel_tol=1e-5)
+
+    def is_sum(self, name: str, items: np.ndarray | None = None) -> bool:
+        """Warns if it is neither that nor a mean."""
+        once, repeated = self.once, self.repeated
+        tolerance = 0.01 if once == self.again else 0.3  # dropout and sampling add noise
+        power = math.log(repeated / once, _REPEATS) if once * repeated > 0 else math.nan
+        is_sum = abs(power - 1) < tolerance
+        joined = self.parts.sum() if is_sum else self.mean_of_parts(items)
+        gives = f"it gives {once:.3g} on a batch"
+        if not (is_sum or abs(power) < tolerance):
+            _warn(name, f"{gives}, and {repeated:.3g} on {_REPEATS} such at once")
+        elif not math.isclose(once, joined, rel_tol=tolerance):
+            _warn(name, f"{gives}, and {joined:.3g} on that batch in parts")
+        return is_sum
+
+
 def are_sums(model: keras.Model, batch: Any, terms: Terms, names: Sequence[str]) -> list[bool]:
-    """`terms` is given batches like this one. Afterwards `model.losses` is not what it was."""
+    if not (readings := read(model, batch, terms, names)):
+        return [False] * len(names)
+    return [each.is_sum(name) for name, each in zip(names, readings, strict=True)]
+
+
+def read(model: keras.Model, batch: Any, terms: Terms, names: Sequence[str]) -> list[Readings]:
+    """`terms` is given batches like this one. If it fails, this warns of `names` and returns nothing.
+
+    Afterwards `model.losses` is not what it was.
+    """
 
     def measure() -> np.ndarray:
         random = np.random.default_rng(0)
@@ -56,27 +97,14 @@ def are_sums(model: keras.Model, batch: Any, terms: Terms, names: Sequence[str])
             ):
                 found = terms(_like(batch, samples), scope)
                 results.append([float(tf.reduce_sum(term)) for term in found])
-        return np.reshape(results, (len(results), len(names)))
+        return np.transpose(results)
 
     try:
-        once, again, repeated, *parts = outside_scopes(measure)
+        by_term = outside_scopes(measure)
     except Exception as error:  # the user's code, which may take real data only
         _warn(" and ".join(names), f"the model fails on a made-up batch ({error!r:.200})")
-        return [False] * len(names)
-    return list(map(_is_sum, names, once, again, repeated, np.sum(parts, axis=0)))
-
-
-def _is_sum(name: str, once: float, again: float, repeated: float, of_parts: float) -> bool:
-    tolerance = 0.01 if once == again else 0.3  # dropout and sampling add noise
-    power = math.log(repeated / once, _REPEATS) if once * repeated > 0 else math.nan
-    is_sum = abs(power - 1) < tolerance
-    if not (is_sum or abs(power) < tolerance):
-        _warn(
-            name, f"it gives {once:.3g} on a batch, and {repeated:.3g} on {_REPEATS} such at once"
-        )
-    elif not math.isclose(once, joined := of_parts / (1 if is_sum else _PARTS), rel_tol=tolerance):
-        _warn(name, f"it gives {once:.3g} on a batch, and {joined:.3g} on that batch in parts")
-    return is_sum
+        return []
+    return [Readings(each[0], each[1], each[2], each[3:]) for each in by_term]
 
 
 def _warn(name: str, reason: str) -> None:

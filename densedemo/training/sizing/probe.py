@@ -80,7 +80,11 @@ class ModelProbe(KeyProbe):
         return flops
 
     def activation_bytes(self, samples: int, training: bool = True) -> int:
-        """The largest result or gradient, the inputs, and what the backward pass keeps."""
+        """The largest result or gradient, the inputs, and what the backward pass keeps.
+
+        TensorFlow's allocator may cut the next batch out of a large block that it has kept, and then needs
+        another for the same result. That depends on timing, so training counts half of one more.
+        """
         sizes = [0]
         for op in self._keys_asked.graph.get_operations():
             looked_up = op.type == "Reshape" and op.name.split("/")[-1].startswith(OUTPUT_NAME)
@@ -89,7 +93,8 @@ class ModelProbe(KeyProbe):
                 if shape.rank and shape[0] is None and shape[1:].is_fully_defined():
                     rows = round(samples * self._rows_of(op))
                     sizes.append(op.outputs[0].dtype.size * rows * math.prod(shape[1:]))
-        return training * sum(sizes) + max(sizes) + input_bytes(self._schema, samples)
+        largest = max(sizes)
+        return largest + training * (sum(sizes) + largest // 2) + input_bytes(self._schema, samples)
 
     def dense_floats(self, trainable: bool) -> int:
         weights = self.model.trainable_weights if trainable else self.model.weights

@@ -104,7 +104,7 @@ def checked(request, tmp_path_factory):
         checks = [p["check"] for p in selected if (p["runner"], p["workers"]) == (runner, workers)]
         script = ["-m", "tests.support.library_checks", folder, *checks]
         try:
-            start(runner, workers, *script, timeout=900)
+            start(runner, workers, *script, timeout=600 + 60 * len(checks))
         except AssertionError as error:  # returned, so that the next check does not launch again
             return folder, checks, str(error)[-6000:] or "it failed without a word"
         return folder, checks, None
@@ -121,7 +121,7 @@ def checked(request, tmp_path_factory):
     ],
 )
 @pytest.mark.xdist_group("library")
-@pytest.mark.timeout(1000)
+@pytest.mark.timeout(2700)
 def test_on_every_process(checked, runner, workers, check):
     folder, checks, failure = checked(runner, workers)
     processes = 1 if runner == "run_sok_mirrored" else workers

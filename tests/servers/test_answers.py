@@ -116,6 +116,7 @@ def test_each_checkpoint_has_the_first_batches_once_and_staleness_is_bounded(her
     record = train_on_servers(2, 3, *flags, "--max_staleness=1", "--log_every=50", "--no_eval")
     assert len(record["losses"]) == sum(record["servers"]["batches_by_worker"]) == 100
     assert record["servers"]["staleness"]["max"] == 1
+    assert record["servers"]["staleness"]["mean"] > 0.15  # batches go out two at a time
     lines = map(json.loads, Path("out/metrics.jsonl").read_text().splitlines())
     assert [line["staleness"]["max"] for line in lines] == [1, 1]
     train(*flags, "--checkpoint_dir=alone")

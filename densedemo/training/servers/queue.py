@@ -133,5 +133,10 @@ class Queue:
 
     def _is_in_bounds(self) -> bool:
         """The next batch and all before it may be applied ahead of any that is out."""
+        if self.max_staleness is None:
+            return True
+        batch = self._ready[0].batch
+        # A loan made before the last results are counted would seem staler than it is, and hold up the next.
+        all_counted = batch - self.applied <= len(self._loans)
         earliest = min([self.applied, *(loan.applied_before for loan in self._loans.values())])
-        return self.max_staleness is None or self._ready[0].batch - earliest <= self.max_staleness
+        return all_counted and batch - earliest <= self.max_staleness

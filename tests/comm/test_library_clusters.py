@@ -52,7 +52,6 @@ CLUSTERS = {
         *EVERYWHERE,
         *OF_PROCESSES,
         *MORE_OVERLAP,
-        "own_losses_of_masked_outputs-native",
         *AS_ONE[:4],
     ],
     ("run_sok_horovod", 3): [

@@ -54,7 +54,7 @@ test-faults: setup
 	$(BIN)/python -m tests.faults --trials=50
 
 test-sanitizers: $(VENV)/.developer
-	$(BIN)/python -m $(PYTEST) --dist=load tests/embedding/kernels/test_sanitizers.py
+	$(BIN)/python -m $(PYTEST) --dist=load tests/kernels/test_sanitizers.py
 
 # Installs nothing: it takes the machine's own nvcc, CuPy, NumPy and PyTorch, and no TensorFlow.
 gpu-check:
@@ -63,12 +63,12 @@ gpu-check:
 test-gpu:
 	@test -n "$(CUDA)" || { echo "nvidia-smi lists no GPU here. 'make test' runs on the CPU." >&2; exit 1; }
 	$(MAKE) setup
-	DENSEDEMO_TEST_DEVICE=gpu $(BIN)/python -m pytest tests/training/test_runners.py -k 'reference or answer' $(PYTEST_ARGS)
+	DENSEDEMO_TEST_DEVICE=gpu $(BIN)/python -m pytest tests/runner/test_runners.py -k 'reference or answer' $(PYTEST_ARGS)
 	$(BIN)/densedemo bench quick --output_dir=runs/gpu
 
-OLDEST_TESTS := training/test_runners.py training/test_loop.py training/test_trainer.py training/test_metrics.py \
-	models/test_models.py layers embedding/test_layer.py embedding/test_snapshot.py embedding/step embedding/engines embedding/kernels/test_conformance.py \
-	checkpoint/test_checkpoints.py checkpoint/test_weights.py reporting serving
+OLDEST_TESTS := runner/test_runners.py runner/test_loop.py training/test_trainer.py training/test_metrics.py \
+	models/test_models.py layers embedding/test_layer.py embedding/test_snapshot.py training/step baselines kernels/test_conformance.py \
+	checkpoint/test_checkpoints.py checkpoint/test_weights.py runner/test_profile.py runner/test_warnings.py serving
 
 # The oldest TensorFlow that is supported, and the newest that NVIDIA's SOK is.
 test-oldest:

@@ -6,10 +6,11 @@ from densedemo.checkpoint.pretrained import load_table as load_table
 from densedemo.checkpoint.weights import load_weights as load_weights
 from densedemo.checkpoint.weights import save_weights as save_weights
 from densedemo.embedding.layer import Embedding as Embedding
-from densedemo.embedding.optimizer import Optimizer as Optimizer
 from densedemo.embedding.table import Packed as Packed
 from densedemo.embedding.table import Table as Table
 from densedemo.errors import DenseDemoError as DenseDemoError
+from densedemo.keras_compat.checkpoint_callback import CheckpointCallback as CheckpointCallback
+from densedemo.keras_compat.metrics_callback import MetricsCallback as MetricsCallback
 from densedemo.layers.collectives import all_gather as all_gather
 from densedemo.layers.collectives import global_mean as global_mean
 from densedemo.layers.collectives import global_sum as global_sum
@@ -27,14 +28,13 @@ from densedemo.layers.sequences import SequenceSum as SequenceSum
 from densedemo.layers.sequences import TargetAttention as TargetAttention
 from densedemo.layers.towers import mlp as mlp
 from densedemo.models.spec import ModelSpec as ModelSpec
+from densedemo.planning.placing import place_tables as place_tables
 from densedemo.serving.api import export as export
 from densedemo.startup import init as init
-from densedemo.training.callbacks.checkpoint import CheckpointCallback as CheckpointCallback
-from densedemo.training.callbacks.metrics import MetricsCallback as MetricsCallback
 from densedemo.training.inputs.batches import same_length as same_length
 from densedemo.training.inputs.reader import Reader as Reader
 from densedemo.training.metrics.auc import AUC as AUC
-from densedemo.training.sizing.placing import place_tables as place_tables
+from densedemo.training.optimizer import Optimizer as Optimizer
 from densedemo.training.trainer import Trainer as Trainer
 from densedemo.training.warm_start import warm_start as warm_start
 

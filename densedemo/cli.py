@@ -13,8 +13,8 @@ from densedemo.commands import abbreviations
 COMMANDS = (
     *("gen-data", "split-data", "convert", "inspect"),
     *("plan", "predict", "export", "export-table", "fold"),
-    *("bench", "machine.doctor", "machine.build-kernels"),
-    *("machine.install-horovod", "machine.install-nvcc"),
+    *("bench", "doctor", "build-kernels"),
+    *("install-horovod", "install-nvcc"),
 )
 
 
@@ -27,9 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"densedemo {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for path in COMMANDS:
-        name = path.rpartition(".")[2]
-        module = importlib.import_module(f"densedemo.commands.{path.replace('-', '_')}")
+    for name in COMMANDS:
+        module = importlib.import_module(f"densedemo.commands.{name.replace('-', '_')}")
         summary = (module.__doc__ or name).splitlines()[0]
         command = commands.add_parser(
             name, help=summary, description=summary, formatter_class=console.HelpFormatter

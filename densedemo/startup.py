@@ -21,7 +21,7 @@ from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
 if TYPE_CHECKING:  # these import TensorFlow, which must wait for the settings
     from densedemo.comm.base import Communicator
     from densedemo.embedding.context import Context
-    from densedemo.embedding.engines.base import Engine
+    from densedemo.embedding.engine import Engine
 
 P = ParamSpec("P")
 
@@ -123,7 +123,7 @@ def start(settings: Settings) -> "Context":
     keras.utils.set_random_seed(settings.seed)
     for module in (
         "embedding.layer",
-        "embedding.optimizer",
+        "training.optimizer",
         "layers.interaction",
         "layers.dropout",
     ):
@@ -132,7 +132,8 @@ def start(settings: Settings) -> "Context":
 
 
 def _new_engine(comm: "Communicator", settings: Settings) -> "Engine":
-    from densedemo.embedding.engines import baseline, nvidia, plain, sharded
+    from densedemo.baselines import baseline, nvidia, plain
+    from densedemo.embedding import sharded
 
     announce = console.info if comm.is_first else lambda _: None
     if comm.pod and comm.pod.role != "evaluator":
@@ -152,8 +153,9 @@ def _new_engine(comm: "Communicator", settings: Settings) -> "Engine":
 
 def _engine_among_servers(comm: Any, settings: Settings) -> "Engine":
     """Pods that need no model go to work from here."""
-    from densedemo.embedding.kernels.choice import choose_kernels
-    from densedemo.embedding.servers import engine, server, strategy
+    from densedemo.kernels.choice import choose_kernels
+    from densedemo.ps import engine, server
+    from densedemo.ps.stock import strategy
 
     role, is_stock = comm.pod.role, settings.engine == "plain"
     if role != "chief" and is_stock:

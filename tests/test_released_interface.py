@@ -17,7 +17,7 @@ import pytest
 
 import densedemo
 from densedemo import cli
-from densedemo.training.parser import add_arguments as add_runner_flags
+from densedemo.runner.parser import add_arguments as add_runner_flags
 from tests.support import processes
 
 RELEASED = json.loads(Path(__file__).with_name("released_interface.json").read_text())

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from densedemo.embedding.rules import DEFAULT_RULE
+from densedemo.kernels.rules import DEFAULT_RULE
 
 BUILT_IN_SUITES = Path(__file__).parent / "suites"
 # A case's `runner` is one of those that train, here with their default optimizers, ...

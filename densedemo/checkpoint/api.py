@@ -19,11 +19,11 @@ from densedemo.checkpoint.manager import CheckpointManager, Policy, identity_of
 from densedemo.data.reader import Batches
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context, current
-from densedemo.embedding.optimizer import Optimizer
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import local_path
 from densedemo.runtime import watchdog
 from densedemo.runtime.signals import Signals
+from densedemo.training.optimizer import Optimizer
 
 _directories: WeakKeyDictionary[keras.Model, dict[str, CheckpointDirectory]] = WeakKeyDictionary()
 

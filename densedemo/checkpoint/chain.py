@@ -7,7 +7,7 @@ from pathlib import Path
 
 from densedemo.checkpoint.format.manifest import Parent
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.embedding.engines.base import Baseline, Engine
+from densedemo.embedding.engine import Baseline, Engine
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 

@@ -12,9 +12,9 @@ from densedemo.data.convert import values
 from densedemo.data.convert.keys import KeyMaker, Salt
 from densedemo.data.convert.spelling import NEWEST, SPELLINGS
 from densedemo.data.described.conversion import salt_of
+from densedemo.data.names import folded
 from densedemo.data.reader import Batches
 from densedemo.errors import DenseDemoError
-from densedemo.features.names import folded
 
 _SMALLEST_LIKELY_HASH = 2**44  # one hash in half a million is nearer to 0
 

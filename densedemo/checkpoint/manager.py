@@ -16,11 +16,11 @@ from densedemo.checkpoint.directory import CheckpointDirectory
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.saving import Contents, Save
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.engines.base import Engine
-from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import watchdog
 from densedemo.runtime.signals import Signals
+from densedemo.training.optimizer import Optimizer
 
 Position = tuple[int, int]  # the step, and under `fit` the epoch, which also moves between steps
 

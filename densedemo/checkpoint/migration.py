@@ -6,7 +6,7 @@ Version 0.1 wrote those. It stepped the tables on every micro-batch, and counted
 import numpy as np
 
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.embedding.optimizer import Optimizer
+from densedemo.training.optimizer import Optimizer
 
 
 def is_needed(checkpoint: Checkpoint, optimizer: Optimizer | None) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from densedemo.checkpoint.format.manifest import Manifest, TableInfo
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.embedding.optimizer import Optimizer
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
+from densedemo.training.optimizer import Optimizer
 
 
 def pass_on_rule(checkpoint: Checkpoint, optimizer: Optimizer) -> None:

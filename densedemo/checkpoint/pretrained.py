@@ -13,12 +13,12 @@ from densedemo.checkpoint.api import DataSource
 from densedemo.checkpoint.format import sok_dump
 from densedemo.checkpoint.format.table_files import ID, KEY, read_vectors
 from densedemo.checkpoint.id_keys import Keying, could_be_hashes, keying_for, keyings_in
+from densedemo.data.names import folded
 from densedemo.data.reader import Batches
 from densedemo.embedding.context import current
-from densedemo.embedding.engines.base import check_keys_fit, check_values_fit
+from densedemo.embedding.engine import check_keys_fit, check_values_fit
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-from densedemo.features.names import folded
 from densedemo.files import local_path
 from densedemo.runtime import watchdog
 

@@ -26,11 +26,11 @@ from densedemo.checkpoint.format.manifest import (
     read_manifest,
 )
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.engines.base import Engine, Saved, TableHistory
-from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.engine import Engine, Saved, TableHistory
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import exits, watchdog
+from densedemo.training.optimizer import Optimizer
 
 Arrays = Iterable[tuple[str, np.ndarray]]
 

@@ -18,16 +18,16 @@ from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.weights import dense_weights
 from densedemo.comm.base import outside_scopes
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.engines.base import Engine, TableHistory
-from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.engine import Engine, TableHistory
 from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.placement.registry import placement_named
 from densedemo.embedding.request import SavedRows
-from densedemo.embedding.step import preprocessing
-from densedemo.embedding.step.seeds import give_each_worker_its_own, seeds_of
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
+from densedemo.layers import preprocessing
+from densedemo.layers.seeds import give_each_worker_its_own, seeds_of
 from densedemo.runtime import watchdog
+from densedemo.training.optimizer import Optimizer
 
 _BUILD_IT_ALIKE = (
     "Use the model and optimizer that it was trained with; `densedemo inspect` shows them. To take "

@@ -13,8 +13,8 @@ import numpy as np
 
 from densedemo.checkpoint.format.manifest import DamagedError
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.embedding.step import preprocessing
 from densedemo.errors import DenseDemoError
+from densedemo.layers import preprocessing
 
 # One layer's arrays: "text" and "lengths", or "integers", perhaps with "idf"; or "boundaries".
 Vocabulary = dict[str, np.ndarray]

@@ -16,10 +16,10 @@ from densedemo.checkpoint.key_origins import ORIGINS
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.snapshot import Snapshot
-from densedemo.embedding.step import preprocessing
 from densedemo.embedding.table import Initializer
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_replaceable, local_path, staged
+from densedemo.layers import preprocessing
 
 # The archive's comment. Each table's keys then have its initializer as theirs, in JSON.
 _WHOLE_TABLES = b"densedemo: whole tables"

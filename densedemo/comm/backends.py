@@ -17,7 +17,12 @@ if TYPE_CHECKING:
     from densedemo.comm.base import Communicator
 
 # Each is a module of this package with a function `join(launch, devices, settings)`.
-BACKENDS = ("mirrored", "mpi", "horovod", "ps")
+BACKENDS = {
+    "mirrored": "comm.mirrored",
+    "mpi": "comm.mpi",
+    "horovod": "comm.horovod",
+    "ps": "ps.cluster.communicator",
+}
 _joined: list["Communicator"] = []
 
 
@@ -32,7 +37,7 @@ def join(settings: Settings) -> "Communicator":
     loading.load_tensorflow(settings.verbose, settings.bfloat16)
     from densedemo.runtime import devices, ptx
 
-    module = importlib.import_module(f"densedemo.comm.{backend}")
+    module = importlib.import_module(f"densedemo.{BACKENDS[backend]}")
     with watchdog.phase("waiting for the other workers to join", watchdog.Pace.BRIEF):
         with nullcontext() if settings.verbose else loading.held_stderr():
             chosen = devices.configure(launch, settings, mirrored=backend == "mirrored")

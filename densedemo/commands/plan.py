@@ -6,14 +6,14 @@ import math
 from typing import Any
 
 from densedemo import console, limits, startup
-from densedemo.embedding.placement import summary
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_replaceable, check_writable, staged, starts_like
 from densedemo.flags import add_flags, read_flags
+from densedemo.planning import summary
+from densedemo.planning.cluster import Cluster
+from densedemo.runner import parser as training_flags
+from densedemo.runner.config import RUNNERS
 from densedemo.runtime.settings import Settings
-from densedemo.training import parser as training_flags
-from densedemo.training.config import RUNNERS
-from densedemo.training.sizing.cluster import Cluster
 
 _SENT = "Sent by each worker in a step, on average"
 _is_forecast = starts_like(rb'<svg role="img"[^>]*>\s*<title>Forecast, not measured\.')
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         verbose=flags.system.verbose,
     )
     context = startup.start(settings)
-    from densedemo.training.sizing.figures import figures_for  # imports TensorFlow, set up by now
+    from densedemo.planning.figures import figures_for  # imports TensorFlow, set up by now
 
     workers, cluster = args.workers or flags.system.num_devices or 1, read_flags(args, Cluster)
     flags = flags.with_batch_of(workers)

@@ -9,9 +9,9 @@ from densedemo.commands.convert import add_encoding
 from densedemo.commands.export import add_checkpoint_arguments
 from densedemo.data.datafile import is_data_file, open_data_file
 from densedemo.data.paths import expand
-from densedemo.embedding.kernels import KERNEL_CHOICES
 from densedemo.errors import DenseDemoError
 from densedemo.files import claimed, local_path
+from densedemo.kernels import KERNEL_CHOICES
 from densedemo.runtime import exits, watchdog
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from densedemo import startup
-from densedemo.comm.cluster import local
 from densedemo.errors import DenseDemoError
+from densedemo.ps.cluster import local
+from densedemo.runner.config import RUNNERS, RunConfig
+from densedemo.runner.parser import parse
 from densedemo.runtime import exits, watchdog
 from densedemo.runtime.host.allocator import use_allocator
 from densedemo.runtime.launch import Launch
-from densedemo.training.config import RUNNERS, RunConfig
-from densedemo.training.parser import parse
 
 
 def main(runner: str, argv: Sequence[str] | None = None) -> None:
@@ -25,16 +25,14 @@ def main(runner: str, argv: Sequence[str] | None = None) -> None:
         system = replace(config.system, allocator=use_allocator(config.system.allocator))
         watchdog.start(system.timeout, "set-up", watchdog.Pace.LONG)
         context = startup.start(config.settings())
-        from densedemo.embedding.servers.engine import (
-            ServedEngine,
-        )  # these import TensorFlow, set up by now
-        from densedemo.training import job, loop
-        from densedemo.training.pods import evaluator, worker
+        from densedemo.ps import evaluator_pod, worker_pod
+        from densedemo.ps.engine import ServedEngine  # these import TensorFlow, set up by now
+        from densedemo.runner import job, loop
 
         if isinstance(context.engine, ServedEngine):
             context.engine.flags = config.flags_of_the_gradient()
         if pod and pod.role != "chief":
-            (worker.work if pod.role == "worker" else evaluator.evaluate)(config, context)
+            (worker_pod.work if pod.role == "worker" else evaluator_pod.evaluate)(config, context)
             exits.leave(0, all_workers=True)
         with job.claiming_outputs(config.files, context.comm):
             record = loop.train(job.prepare(replace(config, system=system), context))

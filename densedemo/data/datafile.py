@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from densedemo.data import pickled
+from densedemo.data.file_bytes import FileBytes
 from densedemo.data.header import (
     BLOCK_BYTES,
     MAGIC,
@@ -22,7 +23,6 @@ from densedemo.data.header import (
 )
 from densedemo.data.samples import Bags, Samples, ranges, slices
 from densedemo.data.schema import Schema
-from densedemo.data.storage.file_bytes import FileBytes
 from densedemo.errors import DenseDemoError
 
 T = TypeVar("T")

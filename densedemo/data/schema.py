@@ -8,10 +8,10 @@ from typing import Any, Literal, TypedDict, cast, get_args
 import numpy as np
 
 from densedemo import limits
+from densedemo.data.description import Description
+from densedemo.data.names import folded
 from densedemo.data.samples import Bags, Samples
 from densedemo.errors import DenseDemoError
-from densedemo.features.description import Description
-from densedemo.features.names import folded
 
 KeyType = Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "int64"]
 ArrayType = KeyType | Literal["float32"]

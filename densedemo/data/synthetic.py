@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from densedemo.data.description import history_samples
 from densedemo.data.fileset import Peers
 from densedemo.data.generate import Generator
 from densedemo.data.reader import Batches
 from densedemo.data.samples import Samples, concatenate
 from densedemo.data.schema import Schema
-from densedemo.features.description import history_samples
 from densedemo.hashing import salt
 
 _MAX_STEPS = 100

@@ -17,12 +17,12 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding import phases, pooling
-from densedemo.embedding.engines.base import Engine
+from densedemo.embedding.engine import Engine
 from densedemo.embedding.gradients import custom_gradient
-from densedemo.embedding.inputs.features import Feature, PackedFeatures
+from densedemo.embedding.lookup import recording
+from densedemo.embedding.lookup.features import Feature, PackedFeatures
 from densedemo.embedding.request import Lookup
 from densedemo.embedding.snapshot import Snapshot, WeightWithRows, restore_all
-from densedemo.embedding.step import recording
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import stack

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from densedemo.comm.base import Communicator
-from densedemo.embedding.engines.base import Engine
+from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError
 
 

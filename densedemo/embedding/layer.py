@@ -16,13 +16,13 @@ import tensorflow as tf
 from densedemo.embedding import checks, snapshot
 from densedemo.embedding.anchor import Anchor
 from densedemo.embedding.context import current
-from densedemo.embedding.fit import keras_step
-from densedemo.embedding.inputs.features import Input, is_sequence, output_shape, tables_under
-from densedemo.embedding.inputs.sequences import KeyMask, KeyOptions
-from densedemo.embedding.inputs.structure import Structure
+from densedemo.embedding.lookup.features import Input, is_sequence, output_shape, tables_under
+from densedemo.embedding.lookup.sequences import KeyMask, KeyOptions
+from densedemo.embedding.lookup.structure import Structure
 from densedemo.embedding.stand_in import current_stand_in
 from densedemo.embedding.table import Packed, Table
 from densedemo.errors import DenseDemoError
+from densedemo.keras_compat import keras_step
 
 # A config names each table by a token, so that layers which shared a table share its copy.
 _tokens: WeakKeyDictionary[Table, str] = WeakKeyDictionary()

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.engines.base import (
+from densedemo.embedding.engine import (
     Engine,
     check_keys_fit,
     check_same_initializer,

@@ -7,9 +7,9 @@ from numbers import Real
 from typing import Any
 
 from densedemo import limits
-from densedemo.embedding.rules import rule_named
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import salt
+from densedemo.kernels.rules import rule_named
 
 PLACEMENTS = ("rows", "hashed", "replicated", "whole", "auto")
 INITIALIZERS = ("uniform", "normal")

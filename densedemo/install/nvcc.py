@@ -11,10 +11,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from densedemo import console
-from densedemo.embedding.kernels import compilers
 from densedemo.errors import DenseDemoError
 from densedemo.files import scratch_folder
 from densedemo.install.cuda import trial_failure
+from densedemo.kernels import compilers
 from densedemo.runtime.host import cuda_toolkits, nvml
 from densedemo.runtime.host.cuda_toolkits import OLDEST_CUDA, Toolkit
 

@@ -10,10 +10,11 @@ import tensorflow as tf
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
 from densedemo.embedding.context import current_or_none
-from densedemo.embedding.fit import keras_step
+from densedemo.embedding.lookup import recording
 from densedemo.embedding.stand_in import current_stand_in
-from densedemo.embedding.step import global_batch, recording
 from densedemo.errors import DenseDemoError
+from densedemo.keras_compat import keras_step
+from densedemo.layers import global_batch
 from densedemo.layers.interaction import only_stock_ops
 
 _uses: ContextVar[list[bool]] = ContextVar("uses")

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.embedding.kernels.portable.shard import mix
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import GOLDEN, signed
+from densedemo.kernels.portable.shard import mix
 from densedemo.layers.collectives import first_row
 
 _BITS = 24  # of each random number

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.embedding.inputs.sequences import PER_ITEM
+from densedemo.embedding.lookup.sequences import PER_ITEM
 from densedemo.embedding.stand_in import current_stand_in
 from densedemo.hashing import GOLDEN, MIX_1, signed
 from densedemo.layers.collectives import all_gather, global_mean

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from densedemo.embedding.gradients import custom_gradient
-from densedemo.embedding.inputs.sequences import PER_ITEM
+from densedemo.embedding.lookup.sequences import PER_ITEM
 from densedemo.layers.sequences import SequenceLayer, affine
 
 

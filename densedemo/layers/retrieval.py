@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.embedding.step.preprocessing import layers_in
 from densedemo.errors import DenseDemoError
 from densedemo.layers.collectives import all_gather
+from densedemo.layers.preprocessing import layers_in
 
 LOG_PROBABILITY = "log_probability"
 _NEVER = -1e9  # a logit

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.embedding.inputs.sequences import PER_ITEM
+from densedemo.embedding.lookup.sequences import PER_ITEM
 from densedemo.errors import DenseDemoError
 from densedemo.layers.collectives import report_anywhere
 

@@ -20,10 +20,10 @@ from typing import Any
 
 from densedemo import limits, models
 from densedemo.console import not_negative, positive_int, positive_ints, up_to
-from densedemo.embedding.rules import ALIASES, RULES
 from densedemo.embedding.table import DTYPE_ALIASES, EVICTIONS, INITIALIZERS, LIFETIME_OPTIONS
 from densedemo.errors import DenseDemoError
 from densedemo.flags import flag
+from densedemo.kernels.rules import ALIASES, RULES
 
 DEFAULT_MODEL = "densedemo"
 _PREFIXED = (

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import densedemo
-from densedemo.features.description import Label
-from densedemo.features.names import identifier
+from densedemo.data.description import Label
+from densedemo.data.names import identifier
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig, layer_sizes
 

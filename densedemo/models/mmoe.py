@@ -6,7 +6,7 @@ from typing import Any
 import densedemo
 from densedemo import limits
 from densedemo.console import up_to
-from densedemo.features.names import identifier
+from densedemo.data.names import identifier
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
 

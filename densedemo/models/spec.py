@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from densedemo.data.description import Description, Feature, Label
+from densedemo.data.names import identifier
 from densedemo.embedding.table import LIFETIME_OPTIONS, Table
 from densedemo.errors import DenseDemoError
-from densedemo.features.description import Description, Feature, Label
-from densedemo.features.names import identifier
 from densedemo.models import catalog
 from densedemo.models.vectors import Vectors
 

@@ -9,7 +9,7 @@ import keras
 from densedemo import console
 from densedemo.comm.base import Communicator, outside_scopes
 from densedemo.embedding.context import current
-from densedemo.embedding.engines.sharded import ShardedEngine
+from densedemo.embedding.sharded import ShardedEngine
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
 from densedemo.serving import export as exporting

@@ -10,13 +10,13 @@ from densedemo.checkpoint import state
 from densedemo.checkpoint.format.deltas import are_among
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.embedding import checks
-from densedemo.embedding.kernels.interface import ShardSpec
-from densedemo.embedding.kernels.portable.shard import initial_values
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.pooling import pool
 from densedemo.embedding.request import Request
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.interface import ShardSpec
+from densedemo.kernels.portable.shard import initial_values
 from densedemo.runtime.host import machine
 from densedemo.serving import quantization
 from densedemo.serving.tracing import traced_once

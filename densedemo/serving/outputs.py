@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from densedemo.features.description import Description
+from densedemo.data.description import Description
 from densedemo.layers.retrieval import LOG_PROBABILITY
 from densedemo.training.inputs import batches
 

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from densedemo.data.convert import criteo, spelling
 from densedemo.data.convert.spelling import LIST_SEPARATOR, MISSING, Rewrite, Spelling
+from densedemo.data.description import Description, Feature
+from densedemo.data.names import identifier, key_prefix
 from densedemo.data.schema import Schema
-from densedemo.features.description import Description, Feature
-from densedemo.features.names import identifier, key_prefix
 from densedemo.serving.tracing import traced_once
 
 _CODE_POINTS = 1 << 21

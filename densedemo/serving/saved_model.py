@@ -12,15 +12,15 @@ import tensorflow as tf
 from densedemo.checkpoint import state, vocabularies
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.weights import dense_weights
+from densedemo.data.names import GROUP
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.engines.base import Engine
+from densedemo.embedding.engine import Engine
 from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
-from densedemo.embedding.step.preprocessing import layers_in
 from densedemo.errors import DenseDemoError
-from densedemo.features.names import GROUP
 from densedemo.layers.interaction import stock_ops_only
+from densedemo.layers.preprocessing import layers_in
 from densedemo.layers.retrieval import retrieval_layer_of
 from densedemo.serving import frozen, raw, trained, updates
 from densedemo.serving.options import Options

@@ -7,9 +7,9 @@ from functools import partial
 from densedemo.data.convert.conversion import Options
 from densedemo.data.datafile import DataFile, is_data_file, open_data_file
 from densedemo.data.described.conversion import convert_like
+from densedemo.data.description import Description
 from densedemo.data.paths import expand
 from densedemo.errors import DenseDemoError, SharedError
-from densedemo.features.description import Description
 from densedemo.files import refuse_overwrite
 from densedemo.runtime.group import ProcessGroup
 from densedemo.training.inputs.logs import Logs

@@ -15,12 +15,12 @@ from densedemo.checkpoint import provenance, state
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.data.datafile import DataFile
 from densedemo.data.described.columns import labels_by_name
+from densedemo.data.description import Description
 from densedemo.data.interactions import raw_ids_of
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema, check_has_features
-from densedemo.embedding.engines.base import Engine
+from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError, SharedError
-from densedemo.features.description import Description
 from densedemo.files import local_path
 from densedemo.layers.retrieval import retrieval_layer_of
 from densedemo.runtime import watchdog

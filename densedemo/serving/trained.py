@@ -13,9 +13,9 @@ from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.table import LIFETIME_OPTIONS
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
+from densedemo.runner import builders
 from densedemo.serving import keras_config
 from densedemo.serving.options import ModelNeededError
-from densedemo.training import builders
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.reader import spec_for
 from densedemo.training.tasks import drop_final_sigmoid

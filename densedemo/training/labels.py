@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.embedding.fit.losses import is_stock
+from densedemo.data.description import Description
 from densedemo.errors import DenseDemoError
-from densedemo.features.description import Description
+from densedemo.keras_compat.losses import is_stock
 from densedemo.layers.retrieval import RetrievalLoss
 
 _OF_REAL_LABELS = ("meansquarederror", "meanabsoluteerror", "huber", "logcosh", "poisson")

@@ -8,13 +8,13 @@ import keras
 import tensorflow as tf
 
 from densedemo.comm.base import Communicator
-from densedemo.embedding.fit.losses import ACCUMULATES_ONE_NUMBER, goes_by_sample
 from densedemo.embedding.stand_in import answered_by
-from densedemo.embedding.step import global_batch, penalties
 from densedemo.errors import DenseDemoError
-from densedemo.layers import collectives
+from densedemo.keras_compat.losses import ACCUMULATES_ONE_NUMBER, goes_by_sample
+from densedemo.layers import collectives, global_batch
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.labels import Labels, Term
+from densedemo.training.step import penalties
 
 _ACCUMULATES_NO_MEAN = (
     "under gradient_accumulation_steps, Trainer takes only a mean over the samples: no mask, and no "

@@ -11,11 +11,11 @@ from typing import Any
 import keras
 
 from densedemo.checkpoint.format.manifest import Manifest
+from densedemo.data.description import Description
+from densedemo.data.names import folded, identifier
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.step.preprocessing import layers_in
-from densedemo.features.description import Description
-from densedemo.features.names import folded, identifier
+from densedemo.layers.preprocessing import layers_in
 from densedemo.layers.standardization import Standardization
 
 

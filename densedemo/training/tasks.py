@@ -9,11 +9,11 @@ import keras
 import tensorflow as tf
 
 from densedemo.checkpoint.format.folder import goal_of
+from densedemo.data.names import folded
 from densedemo.data.reader import Batches
 from densedemo.data.schema import Schema
 from densedemo.embedding.stand_in import answered_by
 from densedemo.errors import DenseDemoError
-from densedemo.features.names import folded
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.layers.retrieval import RetrievalLoss, retrieval_layer_of
 from densedemo.models import catalog

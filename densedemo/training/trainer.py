@@ -14,15 +14,16 @@ from densedemo.data.schema import Schema
 from densedemo.embedding import checks, phases
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
-from densedemo.embedding.keys.lookahead import Lookahead
-from densedemo.embedding.optimizer import Optimizer
+from densedemo.embedding.lookup.lookahead import Lookahead
 from densedemo.embedding.stand_in import answered_by
-from densedemo.embedding.step import preprocessing, seeds
-from densedemo.embedding.step.statistics import Statistics
-from densedemo.embedding.step.update import WorkerStep
-from densedemo.embedding.step.verdict import Report
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
+from densedemo.layers import preprocessing, seeds
+from densedemo.planning.balance import BalanceCheck
+from densedemo.planning.placing import place_from
+from densedemo.ps.dispatch import Dispatcher, Options
+from densedemo.ps.learner import Learner
+from densedemo.ps.roles import take_part
 from densedemo.runtime import watchdog
 from densedemo.runtime.host import onednn
 from densedemo.training.inputs import batches, feeding, key_sources
@@ -31,12 +32,11 @@ from densedemo.training.inputs.source import Peekable, Source, schema_behind
 from densedemo.training.labels import Labels
 from densedemo.training.metrics.evaluation import Evaluation
 from densedemo.training.objective import Objective
-from densedemo.training.servers.dispatch import Dispatcher, Options
-from densedemo.training.servers.learner import Learner
-from densedemo.training.servers.roles import take_part
-from densedemo.training.sizing.balance import BalanceCheck
-from densedemo.training.sizing.placing import place_from
-from densedemo.training.step import Flags, LookaheadStep, Step, TrainingStep
+from densedemo.training.optimizer import Optimizer
+from densedemo.training.step.graph import Flags, LookaheadStep, Step, TrainingStep
+from densedemo.training.step.statistics import Statistics
+from densedemo.training.step.update import WorkerStep
+from densedemo.training.step.verdict import Report
 from densedemo.training.xla import SLOWER_ON_A_CPU, with_compiled_tower
 
 

@@ -17,12 +17,12 @@ from densedemo.checkpoint.weights import dense_weights
 from densedemo.comm.base import outside_scopes
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import current
-from densedemo.embedding.engines.base import Engine
-from densedemo.embedding.optimizer import Optimizer
-from densedemo.embedding.step import preprocessing
+from densedemo.embedding.engine import Engine
 from densedemo.embedding.table import Table
+from densedemo.layers import preprocessing
 from densedemo.runtime import watchdog
 from densedemo.training.inputs import key_checks
+from densedemo.training.optimizer import Optimizer
 from densedemo.training.shifted_inputs import shifted_weights
 
 

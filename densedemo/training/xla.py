@@ -7,11 +7,11 @@ import keras
 import tensorflow as tf
 
 from densedemo.embedding.layer import Embedding
-from densedemo.embedding.step.preprocessing import layers_in
 from densedemo.errors import DenseDemoError
 from densedemo.layers.dropout import Dropout
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.layers.normalization import SyncBatchNormalization
+from densedemo.layers.preprocessing import layers_in
 from densedemo.layers.retrieval import InBatchSoftmax
 from densedemo.layers.sequences import SequenceLayer
 

@@ -5,7 +5,7 @@ import pytest
 from densedemo.bench import cases
 from densedemo.bench.suite import built_in_names, load_suite
 from densedemo.errors import DenseDemoError
-from densedemo.training.config import RUNNERS
+from densedemo.runner.config import RUNNERS
 
 CASE = "[[case]]\nrunner = 'run_tf'\n"
 RATIO = "[[ratio]]\nname = 'r'\n"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import densedemo
-from densedemo.embedding.kernels.compiled import CompiledShard
+from densedemo.kernels.compiled import CompiledShard
 from tests.support.checkpoints import contents
 from tests.support.tiers import case, on_native_kernels
 

@@ -12,7 +12,7 @@ from densedemo.checkpoint.manager import CheckpointManager, Policy
 
 @pytest.fixture
 def new_manager(here, cluster):
-    from densedemo.embedding.engines.baseline import BaselineEngine
+    from densedemo.baselines.baseline import BaselineEngine
 
     directory = CheckpointDirectory(cluster, "ckpt")
     return lambda **policy: CheckpointManager(BaselineEngine(cluster), directory, Policy(**policy))

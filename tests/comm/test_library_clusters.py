@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from densedemo.embedding.rules import RULES
+from densedemo.kernels.rules import RULES
 from tests.support.data import tool
 from tests.support.processes import ROOT, launcher, run
 from tests.support.tiers import case

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from densedemo.commands.machine import doctor
+from densedemo.commands import doctor
 from densedemo.runtime import ptx
 from densedemo.runtime.host import cuda_toolkits
 from tests.support.cuda import pretend_gpus

@@ -3,8 +3,8 @@
 import pytest
 
 from densedemo.errors import DenseDemoError
-from densedemo.training.config import RUNNERS
-from densedemo.training.parser import parse
+from densedemo.runner.config import RUNNERS
+from densedemo.runner.parser import parse
 from tests.support.data import tool
 
 RUNNER = RUNNERS["run_sok_mirrored"]

@@ -78,7 +78,7 @@ with open("data.file", "r+b") as file:
 
 @pytest.mark.parametrize("order", [[], ["--shuffle"]])
 def test_a_run_saves_its_steps_and_resumes_once_the_file_is_back(trained, order, monkeypatch):
-    from densedemo.reporting.terminal import TerminalListener
+    from densedemo.runner.reporting.terminal import TerminalListener
 
     flags = ["--dense_units=8", "--num_dense_layers=1", "--steps=8", *order]
     expected = trained(*flags)["losses"]

@@ -10,8 +10,8 @@ import tensorflow as tf
 import densedemo
 from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.rules import RULES
 from densedemo.hashing import initial_values, salt
+from densedemo.kernels.rules import RULES
 from tests.support import reference
 from tests.support.layers import rows_of, sequence
 

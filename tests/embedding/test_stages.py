@@ -6,15 +6,15 @@ import tensorflow as tf
 
 from densedemo import DenseDemoError, Table
 from densedemo.embedding import checks
-from densedemo.embedding.kernels.choice import choose_kernels
-from densedemo.embedding.kernels.interface import ShardSpec
+from densedemo.embedding.lookup.stages import Stages
 from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Request
-from densedemo.embedding.rules import RowStep, Sgd
-from densedemo.embedding.stages import Stages
 from densedemo.errors import DivergedError
 from densedemo.hashing import initial_values
+from densedemo.kernels.choice import choose_kernels
+from densedemo.kernels.interface import ShardSpec
+from densedemo.kernels.rules import RowStep, Sgd
 
 SEED = 5
 

@@ -11,9 +11,9 @@ import pytest
 import rattler.exceptions  # noqa: F401 (the made-up host hides the environment's packages)
 
 from densedemo import cli
-from densedemo.embedding.kernels import compilers
 from densedemo.errors import DenseDemoError
 from densedemo.install import cuda, nvcc
+from densedemo.kernels import compilers
 from densedemo.runtime.host import cuda_toolkits
 from tests.install.test_horovod_install import add_extra, add_gpu, add_toolkit, write
 from tests.install.test_horovod_install import host as host

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from densedemo import console
-from densedemo.comm.cluster.membership import Chief, Member
+from densedemo.ps.cluster.membership import Chief, Member
 from tests.support import checkpoints
 from tests.support.pods import MODEL, RUN_PS, Pods
 

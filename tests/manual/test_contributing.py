@@ -35,7 +35,7 @@ def losses(folder, *flags, **env):
 @pytest.mark.slow
 def test_a_model_is_one_file_and_an_optimizer_runs_on_its_twin(here, package):
     (package / "models/pooled.py").write_text(MODEL)
-    insert(package / "embedding/rules.py", TWIN, before="def rule_named")
+    insert(package / "kernels/rules.py", TWIN, before="def rule_named")
     flags = ["--model=pooled", "--pooled_units=5", "--optimizer=rmsprop", "--kernels=portable"]
     assert len(losses(here, *flags, "--checkpoint_dir=ckpt")) == 8
     facts = json.loads(python("-m", "densedemo", "inspect", "ckpt", "--json").stdout)
@@ -53,10 +53,10 @@ def test_two_models_cannot_declare_one_flag(package):
 
 @pytest.mark.release
 def test_an_optimizer_is_one_rule_and_its_twin(here, package):
-    rules = package / "embedding/kernels/csrc/common/rules.h"
+    rules = package / "kernels/csrc/common/rules.h"
     insert(rules, RULE, before="struct RuleChoice")
     insert(rules, "RmsProp, ", before="LazyAdam, Adam>")
-    insert(package / "embedding/rules.py", TWIN, before="def rule_named")
+    insert(package / "kernels/rules.py", TWIN, before="def rule_named")
     flags = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=rmsprop", "--num_devices=2"]
     native, portable = (
         losses(here, *flags, f"--kernels={kernels}", DENSEDEMO_CACHE=str(here / "cache"))

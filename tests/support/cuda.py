@@ -1,6 +1,6 @@
 """Helpers for the tests of nvcc, and of what follows from a GPU's compute capability."""
 
-from densedemo.embedding.kernels import compilers
+from densedemo.kernels import compilers
 from tests.support.processes import run
 
 

@@ -28,15 +28,15 @@ def use_engine(kernels, seed=0):
 
 
 def parse(flags, runner="run_sok_mirrored"):
-    from densedemo.training import config, parser
+    from densedemo.runner import config, parser
 
     return parser.parse(config.RUNNERS[runner], list(map(str, flags)))
 
 
 def prepare(flags, runner="run_sok_mirrored"):
     """The job that these flags give, on the workers that this process has joined."""
+    from densedemo.runner import job
     from densedemo.startup import start
-    from densedemo.training import job
 
     config = parse(flags, runner)
     return job.prepare(config, start(config.settings()))
@@ -44,7 +44,7 @@ def prepare(flags, runner="run_sok_mirrored"):
 
 def train(flags, runner="run_sok_mirrored"):
     """Returns the record of the run."""
-    from densedemo.training import loop
+    from densedemo.runner import loop
 
     return loop.train(prepare(flags, runner))
 
@@ -62,7 +62,7 @@ def traced_step(flags, runner):
 
 def train_and_predict(flags, samples):
     """The logits that the model gives these samples, straight after training."""
-    from densedemo.training import loop
+    from densedemo.runner import loop
     from densedemo.training.inputs.tensors import as_batch
 
     loop.train(job := prepare(flags))
@@ -74,7 +74,7 @@ def report_rows(rows_by_table, optimizer):
     """Prints what a run prints about tables with so many rows on each worker."""
     from densedemo.embedding.placement.registry import Placements
     from densedemo.embedding.table import Table
-    from densedemo.reporting.terminal import Printer, TerminalListener
+    from densedemo.runner.reporting.terminal import Printer, TerminalListener
 
     engine = SimpleNamespace(rows_by_owner=lambda _: rows_by_table, placements=Placements(3))
     run = SimpleNamespace(
@@ -89,7 +89,7 @@ def step_on_all_workers(engine, layer, optimizer, gradients_of):
     """`gradients_of(rank)` looks keys up on that worker, and returns the layer's gradients."""
     import tensorflow as tf
 
-    from densedemo.embedding.step.verdict import Report
+    from densedemo.training.step.verdict import Report
 
     def work():
         own = optimizer.send_to_owners(
@@ -111,6 +111,6 @@ def pretended_cluster(gpus=(), table_device="auto"):
 
 
 def choose_kernels(choice, cluster, announce=print):
-    from densedemo.embedding.kernels.choice import choose_kernels
+    from densedemo.kernels.choice import choose_kernels
 
     return choose_kernels(choice, cluster, announce)

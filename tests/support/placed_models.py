@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 import densedemo
-from densedemo.embedding.rules import RULES
+from densedemo.kernels.rules import RULES
 from tests.support import internals
 from tests.support.reference import Stepper, assert_same_change
 

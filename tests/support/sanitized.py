@@ -2,7 +2,7 @@
 
 import sys
 
-from densedemo.embedding.kernels.conformance import cases
+from densedemo.kernels.conformance import cases
 from tools.gpu_check import array_kernels
 from tools.gpu_check.ctypes_core import Call, Core
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from densedemo.embedding.kernels import compilers
+from densedemo.kernels import compilers
 from tests.support.processes import ROOT, python, run
 from tools.gpu_check import stages
 

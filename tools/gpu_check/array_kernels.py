@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from densedemo.embedding.kernels.conformance.job import Subject
-from densedemo.embedding.kernels.interface import (
+from densedemo.embedding.placement.replicated import reduced_floats
+from densedemo.embedding.request import AnyRequest, PackedRequest, Refusal, Request, Tensor
+from densedemo.embedding.table import Table
+from densedemo.kernels.conformance.job import Subject
+from densedemo.kernels.interface import (
     VERDICT_FIELDS,
     Evidence,
     Kernels,
@@ -19,10 +22,7 @@ from densedemo.embedding.kernels.interface import (
     Shard,
     ShardSpec,
 )
-from densedemo.embedding.placement.replicated import reduced_floats
-from densedemo.embedding.request import AnyRequest, PackedRequest, Refusal, Request, Tensor
-from densedemo.embedding.rules import RowStep
-from densedemo.embedding.table import Table
+from densedemo.kernels.rules import RowStep
 from tools.gpu_check import ctypes_core as c
 from tools.gpu_check.array_shard import ArrayShard, handles, result
 from tools.gpu_check.ctypes_core import Core, array_of

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from densedemo.embedding.kernels.interface import CoreShard, Purpose, ShardSpec
 from densedemo.embedding.request import Refusal, Rows, Tensor
+from densedemo.kernels.interface import CoreShard, Purpose, ShardSpec
 from tools.gpu_check import ctypes_core as c
 from tools.gpu_check.ctypes_core import Core, array_of
 

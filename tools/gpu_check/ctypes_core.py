@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from densedemo.embedding.request import COMBINERS, PackedRequest, Request, Tensor
-from densedemo.embedding.rules import RowStep
+from densedemo.kernels.rules import RowStep
 
 Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_bool)
 Release = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)

@@ -18,8 +18,8 @@ import numpy as np
 
 from densedemo.data.generate import Generator
 from densedemo.data.schema import Schema
-from densedemo.embedding.kernels import compilers
-from densedemo.embedding.kernels.conformance import cases
+from densedemo.kernels import compilers
+from densedemo.kernels.conformance import cases
 from densedemo.runtime.host import machine
 from densedemo.runtime.host.compiler import compile_library, cxx
 from tools.gpu_check import array_kernels, workloads

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from densedemo.bench.programs.common import RATE
-from densedemo.embedding.kernels.interface import ShardSpec
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.request import Refusal, Request
-from densedemo.embedding.rules import Adagrad, RowStep, rule_named
 from densedemo.embedding.table import Table
+from densedemo.kernels.interface import ShardSpec
+from densedemo.kernels.rules import Adagrad, RowStep, rule_named
 from tools.gpu_check.array_shard import ArrayShard, handles
 from tools.gpu_check.ctypes_core import Batch, Core, Optimizer, array_of
 from tools.gpu_check.workloads import Workload

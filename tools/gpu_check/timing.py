@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from densedemo.bench.programs.workloads import KEY_BATCHES
-from densedemo.embedding.rules import rule_named
 from densedemo.hashing import initial_values
+from densedemo.kernels.rules import rule_named
 from tools.gpu_check.ctypes_core import Core
 from tools.gpu_check.steps import CoreStep, TorchStep
 from tools.gpu_check.workloads import Workload

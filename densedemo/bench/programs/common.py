@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from densedemo.reporting.timing import timing
+from densedemo.bench.timing import timing
 from densedemo.runtime.host import machine
 from densedemo.runtime.host.allocator import use_allocator
 

@@ -7,8 +7,8 @@ from densedemo import console
 from densedemo.data.convert.columnar import ColumnarSource
 from densedemo.data.convert.layout import position_in, untyped
 from densedemo.data.convert.text import TextSource
+from densedemo.data.names import folded
 from densedemo.errors import DenseDemoError
-from densedemo.features.names import folded
 
 Source = TextSource | ColumnarSource
 _COLUMNS_SHOWN = 6

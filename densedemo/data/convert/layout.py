@@ -10,7 +10,7 @@ from itertools import islice
 
 from densedemo.data.convert.chunk import LABEL_WORDS, NUMBER
 from densedemo.data.convert.spelling import MISSING
-from densedemo.features.names import folded
+from densedemo.data.names import folded
 
 SAMPLE_ROWS = 200
 MOST_COLUMNS = 100_000

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from densedemo.data.description import Description
+from densedemo.data.names import GROUP
 from densedemo.data.samples import Samples
-from densedemo.features.description import Description
-from densedemo.features.names import GROUP
 
 
 def inputs_by_name(samples: Samples, description: Description) -> dict[str, Any]:

@@ -26,12 +26,12 @@ from densedemo.data.described import matching
 from densedemo.data.described.history_checks import AlignmentCheck, MeetingCheck
 from densedemo.data.described.matching import GROUP_FLAG, WEIGHT_FLAG, Columns
 from densedemo.data.described.recipe import Recipe
+from densedemo.data.description import Description, Feature, Label, Number
 from densedemo.data.header import Header
+from densedemo.data.names import folded, key_prefix
 from densedemo.data.samples import Bags, Samples
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
-from densedemo.features.description import Description, Feature, Label, Number
-from densedemo.features.names import folded, key_prefix
 
 RowCheck = Callable[[Chunk, Columns, Mapping[str, Lists]], None]
 

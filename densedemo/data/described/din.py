@@ -12,9 +12,9 @@ from densedemo.data.convert.text import TextSource
 from densedemo.data.described.conversion import Parser, convert_as
 from densedemo.data.described.history_checks import misaligned
 from densedemo.data.described.matching import GROUP_FLAG, Columns
+from densedemo.data.description import Label, history_samples
 from densedemo.data.header import Header
 from densedemo.errors import DenseDemoError
-from densedemo.features.description import Label, history_samples
 
 _FIELDS = ("label", "user", "item", "category", "item_history", "category_history")
 

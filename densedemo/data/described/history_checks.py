@@ -14,8 +14,8 @@ from densedemo.data.convert.keys import KeyMaker, Salt
 from densedemo.data.convert.lists import Lists
 from densedemo.data.convert.spelling import NEWEST
 from densedemo.data.convert.values import select
+from densedemo.data.description import Feature
 from densedemo.errors import DenseDemoError
-from densedemo.features.description import Feature
 
 _KEPT_KEYS = 1 << 20  # the smallest hashes, which are an even sample of more ids than that
 _INSPECTED_IDS = 10_000

@@ -12,9 +12,9 @@ from densedemo.data.convert.columns import (
 )
 from densedemo.data.convert.layout import position_in, untyped
 from densedemo.data.described.recipe import Recipe
+from densedemo.data.description import Description, Feature, Label, Number
+from densedemo.data.names import folded
 from densedemo.errors import DenseDemoError
-from densedemo.features.description import Description, Feature, Label, Number
-from densedemo.features.names import folded
 
 Columns = Mapping[str, int]  # of one file, by the name of a feature, number or label
 WEIGHT_FLAG, GROUP_FLAG = "--weight", "--group"  # among them, under names that no column has

@@ -13,9 +13,9 @@ import msgspec
 import numpy as np
 
 from densedemo.data.convert.decoding import check_encoding
+from densedemo.data.description import Description, Feature, Label, Number
+from densedemo.data.names import GROUP, folded, identifier
 from densedemo.errors import DenseDemoError
-from densedemo.features.description import Description, Feature, Label, Number
-from densedemo.features.names import GROUP, folded, identifier
 
 _LISTS = (
     "label",

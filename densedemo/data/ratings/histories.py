@@ -12,7 +12,9 @@ from densedemo.data.convert.conversion import Conversion, Options
 from densedemo.data.convert.keys import KeyMaker, Salt
 from densedemo.data.convert.spelling import NEWEST
 from densedemo.data.described.conversion import schema_for
+from densedemo.data.description import Description, history_samples
 from densedemo.data.header import Header
+from densedemo.data.names import key_prefix
 from densedemo.data.outputs import check_data_output
 from densedemo.data.paths import expand
 from densedemo.data.ratings.by_user import by_user
@@ -20,8 +22,6 @@ from densedemo.data.ratings.rating_columns import Roles, find_roles, hints_for, 
 from densedemo.data.samples import Bags, Samples, slices
 from densedemo.data.writer import write_samples
 from densedemo.errors import DenseDemoError
-from densedemo.features.description import Description, history_samples
-from densedemo.features.names import key_prefix
 from densedemo.files import check_writable, refuse_overwrite, staged
 from densedemo.hashing import random_bits, salt
 

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.placement.replay import Asked, KeySample
 from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.table import Table
 from densedemo.layers.interaction import stock_ops_only
+from densedemo.planning.replay import Asked, KeySample
 from densedemo.training.inputs import batches, feeding
 
 

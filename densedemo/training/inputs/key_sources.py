@@ -6,11 +6,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from densedemo.data.names import folded
 from densedemo.data.samples import Bags
 from densedemo.data.schema import Schema
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-from densedemo.features.names import folded
 from densedemo.training.inputs.key_probe import KeyProbe
 from densedemo.training.inputs.tensors import as_batch
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from densedemo.data.names import GROUP
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
-from densedemo.features.names import GROUP
 from densedemo.hashing import salt, signed
 from densedemo.layers.retrieval import LOG_PROBABILITY
 from densedemo.runtime.group import ProcessGroup

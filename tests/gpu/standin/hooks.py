@@ -48,7 +48,7 @@ def _spare_self_check(self_check):
 _HOOKS = {
     "densedemo.runtime.watchdog": _mark_steps,
     "densedemo.runtime.libraries": _share_host_libraries,
-    "densedemo.embedding.kernels.self_check": _spare_self_check,
+    "densedemo.kernels.self_check": _spare_self_check,
 }
 
 

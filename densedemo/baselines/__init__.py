@@ -1,0 +1,1 @@
+"""Stock TensorFlow and NVIDIA's SOK behind the same interface as our engine, to compare with."""

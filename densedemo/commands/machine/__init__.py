@@ -1,1 +1,0 @@
-"""The commands that check a machine, and prepare it."""

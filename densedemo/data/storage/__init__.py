@@ -1,1 +1,0 @@
-"""How the bytes of data files are fetched from the operating system."""

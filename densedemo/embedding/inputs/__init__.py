@@ -1,1 +1,0 @@
-"""From what an `Embedding` layer is given to requests, and from the answers to its outputs."""

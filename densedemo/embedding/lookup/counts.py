@@ -1,0 +1,41 @@
+"""Counts the keys that each owner is asked for, so that a badly balanced run can say so."""
+
+from collections import defaultdict
+
+import tensorflow as tf
+
+from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.embedding.lookup.exchange import ExchangedKeys
+from densedemo.kernels import buffers
+from densedemo.runtime.devices import HOST
+
+
+class LookupCounts:
+    """The headers have the numbers on the host already, so no GPU is waited for."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._totals: dict[tuple[tuple[str, ...], int], tf.Variable] = {}  # by tables and worker
+
+    def add(self, keys: ExchangedKeys) -> None:
+        def create() -> tf.Variable:
+            with tf.device(HOST):
+                return tf.Variable(tf.zeros([len(names)], tf.int64), trainable=False)
+
+        names = tuple(table.name for table in keys.routing.tables)
+        if (place := (names, self._comm.local_index())) not in self._totals:
+            self._totals[place] = outside_scopes(create)
+        with tf.device(HOST):
+            counts = keys.received_counts
+            asked = buffers.keys_in(counts) if keys.routing.pooled(keys.requests) else counts[:, 0]
+            self._totals[place].assign_add(tf.reduce_sum(asked, axis=0), read_value=False)
+
+    def take(self) -> dict[str, list[int]]:
+        """By table and local worker. Counting starts anew."""
+        taken: dict[str, list[int]] = defaultdict(lambda: [0] * len(self._comm.local_ranks))
+        for (names, worker), totals in self._totals.items():
+            with tf.device(HOST):
+                for name, count in zip(names, totals.numpy().tolist(), strict=True):
+                    taken[name][worker] += count
+                totals.assign(tf.zeros_like(totals))
+        return dict(taken)

@@ -1,0 +1,135 @@
+"""Exchanges the next batch's keys during this batch's step.
+
+A lookup takes part if its keys follow from the batch alone. The ops that route them are then copied
+out of the step's graph, and run on the next batch before the step. Variables carry their results on:
+
+    stage(next batch)   routes its keys, on this worker alone            -> the staged variables
+    the step            looks up with the exchanged variables, and meanwhile
+                        sends the staged headers and keys                -> the exchanged variables
+    catch_up()          only sends them, for a step that had none before it
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from densedemo.comm.base import Arrival
+from densedemo.embedding.lookup.exchange import ExchangedKeys, Headers, KeyExchange
+from densedemo.embedding.lookup.slots import Slots
+from densedemo.embedding.lookup.subgraph import Subgraph
+from densedemo.kernels.interface import Route
+from densedemo.runtime.devices import HOST
+
+T = TypeVar("T")
+
+
+class EarlyKeys:
+    """One lookup's keys. Its step calls `exchanged`, `send_headers`, `send_keys` and `receive`."""
+
+    def __init__(self, exchange: KeyExchange, route: Route, headers: Any, ops: Subgraph) -> None:
+        self._exchange, self._route, self._ops = exchange, route, ops
+        device, keys = exchange.comm.devices.names[0], tf.TensorSpec([None], tf.int64)
+        self._staged_route = Slots(route.tensors, device)
+        self._staged_headers = Slots(headers, HOST)
+        self._route_and_keys = Slots((route.tensors, keys), device)
+        self._headers = Slots(Headers(headers, headers), HOST)
+        self._header_arrival: Arrival
+        self._receive: Callable[[], None]
+
+    def stage(self, inputs: Sequence[tf.Tensor]) -> None:
+        headers, *routed = self._ops(inputs)
+        self._staged_headers.write(headers)
+        self._staged_route.write(routed)
+
+    def exchanged(self) -> ExchangedKeys:
+        """Bad input is reported now, in the step that it belongs to."""
+        (routed, keys), headers = self._route_and_keys.read(), self._headers.read()
+        self._exchange.report_bad_input(headers)
+        return self._exchange.result(self._route.with_tensors(routed), headers, keys)
+
+    def send_headers(self) -> None:
+        self._header_arrival = self._exchange.start_headers(self._staged_headers.read())
+
+    def send_keys(self) -> None:
+        headers = Headers(self._staged_headers.read(), self._header_arrival())
+        routed = self._staged_route.read()
+        outgoing = self._exchange.outgoing_keys(self._route.with_tensors(routed), headers)
+        arrival = self._exchange.comm.start_all_to_all(*outgoing)
+
+        def receive() -> None:
+            self._route_and_keys.write((routed, arrival()))
+            self._headers.write(headers)
+
+        self._receive = receive
+
+    def receive(self) -> None:
+        self._receive()
+
+
+class Lookahead:
+    """Belongs to one trace of a step, whose inputs are the placeholders of `batch`."""
+
+    def __init__(self, batch: Any) -> None:
+        self._inputs = _tensors_of(batch)
+        self._lookups: list[EarlyKeys] = []
+
+    def around(self, work: Callable[..., T]) -> Callable[..., T]:
+        """Takes a worker's part of the step, whose checks are collected. The keys arrive at its end."""
+
+        def looking_ahead(*args: Any) -> T:
+            token = _current.set(self)
+            try:
+                result = work(*args)
+            finally:
+                _current.reset(token)
+            for lookup in self._lookups:
+                lookup.receive()
+            return result
+
+        return looking_ahead
+
+    def take_up(self, exchange: KeyExchange, route: Route) -> EarlyKeys | None:
+        headers = exchange.write_headers(route)
+        if ops := Subgraph.between(self._inputs, [headers, *tf.nest.flatten(route.tensors)]):
+            self._lookups.append(EarlyKeys(exchange, route, headers, ops))
+        return self._lookups[-1] if ops else None
+
+    def stage(self, batch: Any) -> None:
+        self._stage(*_tensors_of(batch))
+
+    def catch_up(self) -> None:
+        """A collective."""
+        self._catch_up()
+
+    @cached_property
+    def _stage(self) -> Any:
+        def stage(*inputs: tf.Tensor) -> None:
+            for lookup in self._lookups:
+                lookup.stage(inputs)
+
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self._inputs]
+        return tf.function(stage, autograph=False).get_concrete_function(*specs)
+
+    @cached_property
+    def _catch_up(self) -> Any:
+        def send() -> None:
+            for lookup in self._lookups:
+                lookup.send_headers()
+                lookup.send_keys()
+                lookup.receive()
+
+        return tf.function(send, autograph=False).get_concrete_function()
+
+
+_current: ContextVar[Lookahead | None] = ContextVar("lookahead", default=None)
+
+
+def current_lookahead() -> Lookahead | None:
+    return _current.get()
+
+
+def _tensors_of(batch: Any) -> list[tf.Tensor]:
+    return [each for each in tf.nest.flatten(batch, expand_composites=True) if each is not None]

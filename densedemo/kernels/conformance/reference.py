@@ -1,0 +1,123 @@
+"""What the kernels must compute, in float64 NumPy on whole tables."""
+
+import numpy as np
+
+from densedemo.embedding.request import Request
+from densedemo.embedding.table import Table
+from densedemo.hashing import initial_values
+from densedemo.kernels.rules import Rule
+
+
+def bag_count(request: Request) -> int:
+    return len(request.keys) if request.splits is None else len(request.splits) - 1
+
+
+def bag_of_key(request: Request) -> np.ndarray:
+    sizes = 1 if request.splits is None else np.diff(request.splits)
+    return np.repeat(np.arange(bag_count(request)), sizes)
+
+
+def weights_of(request: Request) -> np.ndarray:
+    return np.ones(len(request.keys)) if request.weights is None else request.weights.astype(float)
+
+
+def bag_factors(request: Request) -> np.ndarray:
+    if request.combiner == "sum":
+        return np.ones(bag_count(request))
+    power = 1 if request.combiner == "mean" else 2
+    totals = np.bincount(bag_of_key(request), weights_of(request) ** power, bag_count(request))
+    divisors = np.sqrt(totals) if power == 2 else totals.astype(float)
+    return np.divide(1, divisors, out=np.zeros(len(totals)), where=totals != 0)
+
+
+def _shares(request: Request) -> np.ndarray:
+    """Of each key's vector in its bag's output."""
+    return (weights_of(request) * bag_factors(request)[bag_of_key(request)])[:, np.newaxis]
+
+
+def sum_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    return np.stack([np.bincount(groups, column, count) for column in values.T], axis=1)
+
+
+def pool(request: Request, vectors: np.ndarray) -> np.ndarray:
+    return sum_by(bag_of_key(request), vectors * _shares(request), bag_count(request))
+
+
+def unpool(request: Request, gradient: np.ndarray) -> np.ndarray:
+    return gradient[bag_of_key(request)] * _shares(request)
+
+
+def round_to(values: np.ndarray, wire: str) -> np.ndarray:
+    """The nearest 16-bit floats, as float32; a tie goes to the even one."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if wire == "float16":
+            return values.astype(np.float16).astype(np.float32)
+        wide = values.astype(float)
+        unit = np.ldexp(1.0, np.maximum(np.frexp(wide)[1], -125) - 8)
+        return (np.rint(wide / unit) * unit).astype(np.float32)
+
+
+class WholeTable:
+    """`keys` ascend, and `matrices` are their values and then their optimizer state."""
+
+    def __init__(self, table: Table, stream: int, rule: Rule) -> None:
+        self.table, self.stream, self.rule = table, stream, rule
+        self.clear()
+
+    def clear(self) -> None:
+        self.keys = np.array(self.table.fixed_keys, np.int64)
+        self.matrices = self._fresh(self.keys)
+
+    def vectors(self, keys: np.ndarray) -> np.ndarray:
+        vectors, known = self._fresh(keys)[0], np.isin(keys, self.keys)
+        vectors[known] = self.matrices[0][np.searchsorted(self.keys, keys[known])]
+        return vectors
+
+    def add(self, new_keys: np.ndarray) -> None:
+        pairs = zip(self.matrices, self._fresh(new_keys), strict=True)
+        self.keys = np.concatenate([self.keys, new_keys])
+        self.matrices = [np.concatenate(pair) for pair in pairs]
+        self.keep(np.argsort(self.keys))
+
+    def keep(self, rows: np.ndarray) -> None:
+        self.keys, self.matrices = self.keys[rows], [matrix[rows] for matrix in self.matrices]
+
+    def step(self, keys: np.ndarray, gradients: np.ndarray, rate: float) -> None:
+        """Takes a gradient for each key, however often it occurs."""
+        rule, rows = self.rule, np.searchsorted(self.keys, keys)
+        used = np.arange(len(self.keys)) if rule.name == "adam" else np.unique(rows)
+        gradient = sum_by(rows, gradients, len(self.keys))[used]
+        values, *state = self.matrices
+        if not rule.is_proximal:
+            gradient = gradient + 2 * rule.l2 * values[used]
+            values[used] *= 1 - rate * rule.weight_decay
+        if rule.name == "ftrl":
+            before = np.sqrt(0.1 + state[0][used])
+            state[0][used] += gradient**2
+            after = np.sqrt(0.1 + state[0][used])
+            state[1][used] += gradient - (after - before) / rate * values[used]
+            shrunk = np.sign(state[1][used]) * np.maximum(np.abs(state[1][used]) - rule.l1, 0)
+            values[used] = -shrunk / (after / rate + 2 * rule.l2)
+        elif rule.name in ("adam", "lazy_adam"):
+            state[0][used] = rule.beta_1 * state[0][used] + (1 - rule.beta_1) * gradient
+            state[1][used] = rule.beta_2 * state[1][used] + (1 - rule.beta_2) * gradient**2
+            values[used] -= rate * state[0][used] / (np.sqrt(state[1][used]) + rule.epsilon)
+        elif rule.name == "lazy_rmsprop":
+            state[0][used] = rule.beta_2 * state[0][used] + (1 - rule.beta_2) * gradient**2
+            values[used] -= rate * gradient / (np.sqrt(state[0][used]) + rule.epsilon)
+        elif rule.name in ("adagrad", "rowwise_adagrad"):
+            squares = gradient**2
+            state[0][used] += squares if rule.name == "adagrad" else squares.mean(1, keepdims=True)
+            values[used] -= rate * gradient / np.sqrt(state[0][used] + rule.epsilon)
+        else:
+            assert rule.name == "sgd", f"the reference has no {rule.name}"
+            values[used] -= rate * gradient
+
+    def _fresh(self, keys: np.ndarray) -> list[np.ndarray]:
+        table, fill = self.table, float(np.float32(self.rule.state_fill))
+        start = self.stream, table.init_scale, table.is_normal
+        values = initial_values(keys, table.width, *start).astype(float)
+        return [
+            values,
+            *(np.full((len(keys), n), fill) for n in self.rule.state_widths(table.width)),
+        ]

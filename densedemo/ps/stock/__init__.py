@@ -1,0 +1,1 @@
+"""Parameter servers as stock TensorFlow has them, which `run_ps --tf` compares with."""

@@ -1,0 +1,6 @@
+"""The runner for parameter servers. Every pod runs it, and takes its role from TF_CONFIG."""
+
+from densedemo.commands.train import main
+
+if __name__ == "__main__":
+    main("run_ps")

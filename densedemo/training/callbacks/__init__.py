@@ -1,1 +1,0 @@
-"""Callbacks for Keras's `model.fit`."""

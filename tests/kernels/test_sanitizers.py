@@ -1,0 +1,72 @@
+"""Both cores under the address, undefined-behaviour and thread sanitizers.
+
+`make test` runs a quick part of the conformance suite, and `make test-sanitizers` all of it.
+"""
+
+import shutil
+
+import pytest
+
+from densedemo.kernels import compilers
+from densedemo.kernels.conformance import cases
+from tests.support.processes import python, require, run
+from tests.support.tiers import case
+
+CORES = {"native": compilers.NATIVE_CORE, "cuda": compilers.EMULATED_CORE}
+SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
+
+
+def run_sanitized(folder, flags, sanitizer, names):
+    require(shutil.which("g++"), "g++")
+    checks = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-O1", "-g1"]
+    run(["g++", *flags, *checks, "-o", folder / "core.so"], timeout=400)
+    runtimes = [SANITIZERS[sanitizer], "libstdc++.so"]
+    return python(
+        *("-m", "tests.support.sanitized", folder / "core.so", *names),
+        check=False,
+        timeout=3000,
+        LD_PRELOAD=" ".join(run(["g++", f"-print-file-name={r}"]).stdout.strip() for r in runtimes),
+        ASAN_OPTIONS="detect_leaks=0",  # Python frees little at its exit
+        TSAN_OPTIONS="halt_on_error=1",
+        OPENBLAS_NUM_THREADS="1",
+    )
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    ("core", "sanitizer", "cost"),
+    [
+        pytest.param("cuda", "address,undefined", "QUICK", marks=pytest.mark.slow),
+        *(case(core, name, "FULL", release=True) for core in CORES for name in SANITIZERS),
+    ],
+)
+def test_the_sanitizers_find_nothing(tmp_path, core, sanitizer, cost):
+    names = cases.names(cases.Cost[cost])
+    done = run_sanitized(tmp_path, CORES[core], sanitizer, names)
+    assert done.returncode == 0, done.stdout[-6000:]
+    assert done.stdout.count("passed ") == len(names)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("sanitizer", "file", "sound", "faulty", "case", "report"),
+    [
+        ("thread", "pair_dots.cuh", "__syncthreads();", "", "pairwise_dots", "data race"),
+        (
+            "address,undefined",
+            "sums.cuh",
+            "Scratch<uint32_t>(count + 1)",
+            "Scratch<uint32_t>(count)",
+            "extreme_keys",
+            "heap-buffer-overflow",
+        ),
+    ],
+)
+def test_they_find_a_planted_fault(tmp_path, sanitizer, file, sound, faulty, case, report):
+    path = shutil.copytree(compilers.SOURCES, tmp_path / "csrc") / "cuda" / file
+    head, found, tail = path.read_text().rpartition(sound)
+    assert found
+    path.write_text(head + faulty + tail)
+    flags = [flag.replace(str(compilers.SOURCES), str(tmp_path / "csrc")) for flag in CORES["cuda"]]
+    done = run_sanitized(tmp_path, flags, sanitizer, [case])
+    assert done.returncode and report in done.stdout, done.stdout[-6000:]

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 if TYPE_CHECKING:
-    import tensorflow as tf
+    from tensorflow import Tensor as Tensor
+else:
+    Tensor = object  # Only type checkers read annotations.
 
 Array: TypeAlias = np.ndarray
-Tensor: TypeAlias = "tf.Tensor"
 # Tensors or arrays in any arrangement of tuples, lists and dicts that `tf.nest` can walk.
 Nest: TypeAlias = Any

@@ -1,3 +1,5 @@
+# The public names. `__init__.py` reads this file, so a name is listed nowhere else.
+
 from densedemo.checkpoint.api import StopSignals as StopSignals
 from densedemo.checkpoint.api import restore as restore
 from densedemo.checkpoint.api import save as save
@@ -28,7 +30,7 @@ from densedemo.layers.sequences import SequenceSum as SequenceSum
 from densedemo.layers.sequences import TargetAttention as TargetAttention
 from densedemo.layers.towers import mlp as mlp
 from densedemo.models.spec import ModelSpec as ModelSpec
-from densedemo.planning.placing import place_tables as place_tables
+from densedemo.planning.placement import place_tables as place_tables
 from densedemo.serving.api import export as export
 from densedemo.startup import init as init
 from densedemo.training.inputs.batches import same_length as same_length

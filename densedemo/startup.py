@@ -5,12 +5,13 @@ import functools
 import importlib
 import inspect
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import TYPE_CHECKING, ParamSpec
 
-from densedemo import console, limits
+from densedemo import console, layers, limits, plugins
 from densedemo.comm import backends
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import exits, loading, watchdog
@@ -18,34 +19,46 @@ from densedemo.runtime.host import machine
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
 
-if TYPE_CHECKING:  # these import TensorFlow, which must wait for the settings
+if TYPE_CHECKING:  # These import TensorFlow, which must wait for the settings.
     from densedemo.comm.base import Communicator
     from densedemo.embedding.context import Context
     from densedemo.embedding.engine import Engine
 
 P = ParamSpec("P")
+# Outside `layers/`, these modules have classes that a `.keras` file can name.
+_MODULES_WITH_KERAS_CLASSES = (
+    "embedding.layer",
+    "embedding.lookup.sequences",
+    "training.optimizer",
+    "training.schedule",
+)
 
 
-def _once(function: Callable[P, "Context"]) -> Callable[P, "Context"]:
-    """Lets a later call return the same context, unless it states an argument that was otherwise."""
-    signature, first = inspect.signature(function), dict[str, Any]()
+def _same_arguments_each_time(function: Callable[P, "Context"]) -> Callable[P, "Context"]:
+    """Notes the first call's arguments on the context, and refuses a call that states other values.
+
+    This wraps `init`, because a function cannot tell a stated argument from one that was left out.
+    """
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> "Context":
-        stated = signature.bind(*args, **kwargs).arguments
-        for name in (name for name in stated if first and stated[name] != first[name]):
-            raise DenseDemoError(
-                f"densedemo.init has run with {name}={first[name]!r}, and cannot change it to "
-                f"{stated[name]!r}. Start a new process, or restart the notebook's kernel."
-            )
         context = function(*args, **kwargs)
-        first.update(first or {n: p.default for n, p in signature.parameters.items()} | stated)
+        stated = inspect.signature(function).bind(*args, **kwargs)
+        if not context.init_arguments:
+            stated.apply_defaults()
+            context.init_arguments = stated.arguments
+        for name, value in stated.arguments.items():
+            if value != context.init_arguments[name]:
+                raise DenseDemoError(
+                    f"densedemo.init has run with {name}={context.init_arguments[name]!r}, and cannot "
+                    f"change it to {value!r}. Start a new process, or restart the notebook's kernel."
+                )
         return context
 
     return call
 
 
-@_once
+@_same_arguments_each_time
 def init(
     backend: str = "auto",
     *,
@@ -90,20 +103,26 @@ def init(
         return context
     if not timeout >= 5:
         raise DenseDemoError(f"timeout must be 5 seconds or more, not {timeout}.")
-    count = _device_count(num_devices)
+    settings = Settings(
+        backend=backend,
+        device=device,
+        num_devices=_device_count(num_devices),
+        table_device=table_device,
+        kernels=kernels,
+        seed=seed,
+        transport=transport,
+        verbose=True,
+    )
     launch = Launch.detect()
     if launch.pod and launch.pod.role == "evaluator":
         raise DenseDemoError(
             "only run_ps has an evaluator. In a program, the chief calls trainer.evaluate."
         )
-    if (several := launch.size > 1) or launch.pod:
+    if launch.size > 1 or launch.pod:
         watchdog.start(timeout, "the program's own code", watchdog.Pace.FREE)
         _end_job_on_uncaught_exception()
-    choices = backend, device, count, table_device
-    context = start(
-        Settings(*choices, kernels=kernels, seed=seed, transport=transport, verbose=True)
-    )
-    if several:
+    context = start(settings)
+    if launch.size > 1:
         atexit.register(_check_that_all_leave, context.comm)
     if context.devices.warning:
         console.warn(context.devices.warning)
@@ -111,7 +130,10 @@ def init(
 
 
 def start(settings: Settings) -> "Context":
-    """`init`, with all of the runners' settings. A later call gives the same workers a new engine."""
+    """Joins the job with all the settings that a runner has, and returns the new current context.
+
+    Unlike `init` it can be called again, and then gives the same workers a new engine.
+    """
     machine.state_memory_limit(settings.memory_limit_gb)
     comm = backends.join(settings)
     import keras
@@ -121,56 +143,31 @@ def start(settings: Settings) -> "Context":
     context = Context(comm, _new_engine(comm, settings))
     make_current(context)
     keras.utils.set_random_seed(settings.seed)
-    for module in (
-        "embedding.layer",
-        "training.optimizer",
-        "layers.interaction",
-        "layers.dropout",
-    ):
-        importlib.import_module(f"densedemo.{module}")  # registers its classes with Keras
+    _register_keras_classes()
     return context
 
 
 def _new_engine(comm: "Communicator", settings: Settings) -> "Engine":
-    from densedemo.baselines import baseline, nvidia, plain
-    from densedemo.embedding import sharded
+    """Returns the engine of the first plug-in that offers one, or else the sharded engine."""
+    from densedemo.embedding.sharded import ShardedEngine
 
+    for plugin in plugins.installed():
+        if engine := plugin.new_engine(comm, settings):
+            return engine
+    assert settings.engine == "densedemo", f"no plug-in has the engine {settings.engine!r}"
     announce = console.info if comm.is_first else lambda _: None
-    if comm.pod and comm.pod.role != "evaluator":
-        return _engine_among_servers(comm, settings)
-    if settings.engine == "plain":
-        if comm.size > 1:
-            raise SharedError(
-                "--tf is for one worker, or for parameter servers. For several workers, use run_tf."
-            )
-        return plain.PlainEngine(comm, settings.seed)
-    if settings.engine == "baseline":
-        return baseline.BaselineEngine(comm, settings.seed)
-    if settings.engine == "nvidia":
-        return nvidia.NvidiaEngine(comm, settings.seed)
-    return sharded.ShardedEngine(comm, settings.seed, settings.kernels, announce)
+    return ShardedEngine(comm, settings.seed, settings.kernels, announce)
 
 
-def _engine_among_servers(comm: Any, settings: Settings) -> "Engine":
-    """Pods that need no model go to work from here."""
-    from densedemo.kernels.choice import choose_kernels
-    from densedemo.ps import engine, server
-    from densedemo.ps.stock import strategy
-
-    role, is_stock = comm.pod.role, settings.engine == "plain"
-    if role != "chief" and is_stock:
-        strategy.serve(comm)
-    if role == "ps":
-        server.serve(comm.follower, choose_kernels("native", comm, lambda _: None))
-    if role == "worker":
-        comm.follower.join()
-        return engine.ServedEngine(comm, settings.seed, lambda _: None)
-    served = None if is_stock else engine.ServedEngine(comm, settings.seed, console.info)
-    comm.chief.await_servers()
-    return served or strategy.StrategyEngine(comm, settings.seed)
+def _register_keras_classes() -> None:
+    """Imports every module that registers a class with Keras, so that `load_model` finds them all."""
+    of_layers = [f"layers.{module.name}" for module in pkgutil.iter_modules(layers.__path__)]
+    for name in (*_MODULES_WITH_KERAS_CLASSES, *of_layers):
+        importlib.import_module(f"densedemo.{name}")
 
 
 def _device_count(stated: int | None) -> int | None:
+    """Returns the number of devices that the argument or else the environment states, if any."""
     source = "num_devices" if stated else "DENSEDEMO_NUM_DEVICES"
     if not (value := stated or os.environ.get(source)):
         return None
@@ -181,6 +178,7 @@ def _device_count(stated: int | None) -> int | None:
 
 
 def _end_job_on_uncaught_exception() -> None:
+    """Makes an uncaught exception end all processes, which would otherwise wait for this one."""
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -192,6 +190,7 @@ def _end_job_on_uncaught_exception() -> None:
 
 
 def _check_that_all_leave(comm: "Communicator") -> None:
+    """A collective at the exit, which fails the job if another process has more work to do."""
     from densedemo.comm.base import OUT_OF_STEP
 
     with watchdog.phase("leaving", watchdog.Pace.LEAVING):

@@ -1,7 +1,10 @@
-"""What `init()` returns. Only the public API looks the current one up; the rest is handed it."""
+"""The `Context` that `init()` returns, and the current one, which is the process's only global state.
 
+Only the public API looks the current context up. All other code is handed what it needs of it.
+"""
+
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any
 
 from densedemo.comm.base import Communicator
 from densedemo.embedding.engine import Engine
@@ -19,39 +22,42 @@ class Context:
     """
 
     def __init__(self, comm: Communicator, engine: Engine) -> None:
-        self.comm, self.engine, self.devices = comm, engine, comm.devices
-        self.size, self.is_first = (
-            comm.size,
-            comm.is_first and (not comm.pod or comm.pod.role == "chief"),
-        )
-        self.process_index, self.process_count = comm.process_index, comm.process_count
-        self.together = comm.collectively  # its name in version 0.1
-
-    def __getattr__(self, name: str) -> Any:
-        """The communicator's collectives, such as `gather`."""
-        return getattr(self.comm, name)
+        self.comm = comm
+        self.engine = engine
+        self.devices = comm.devices
+        self.size = comm.size
+        self.process_index = comm.process_index
+        self.process_count = comm.process_count
+        self.is_first = comm.is_first and (not comm.pod or comm.pod.role == "chief")
+        # All arguments of the first call of `init`. It is empty if only a command has started.
+        self.init_arguments: Mapping[str, object] = {}
 
     @property
     def seed(self) -> int:
         return self.engine.seed
 
-    def scope(self) -> AbstractContextManager[Any]:
-        """Build models inside this, so that each of this process's devices has their weights."""
+    def scope(self) -> AbstractContextManager[object]:
+        """Returns the scope to build models in, so that each device of this process has their weights."""
         return self.comm.scope()
 
 
-_current: list[Context] = []
+_current: list[Context] = []  # It has at most one element.
 
 
 def make_current(context: Context) -> None:
+    """Replaces the current context. What `init` was first given stays in force."""
+    if _current:
+        context.init_arguments = _current[0].init_arguments
     _current[:] = [context]
 
 
 def current_or_none() -> Context | None:
+    """Returns the current context, or None before `init`."""
     return _current[0] if _current else None
 
 
 def current() -> Context:
+    """Returns the current context, and refuses a program that has not called `init`."""
     if not _current:
         raise DenseDemoError("call densedemo.init() first, at the start of the program.")
     return _current[0]

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo import console
+from densedemo import console, plugins
 from densedemo.checkpoint import input_specs
 from densedemo.data.schema import Schema
 from densedemo.embedding import checks, phases
@@ -19,8 +19,6 @@ from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.layers import preprocessing, seeds
-from densedemo.planning.balance import BalanceCheck
-from densedemo.planning.placing import place_from
 from densedemo.ps.dispatch import Dispatcher, Options
 from densedemo.ps.learner import Learner
 from densedemo.ps.roles import take_part
@@ -101,7 +99,9 @@ class Trainer:
         self._predict = Step(self._predict_graph, run_eagerly, "evaluation step")
         self._model_is_ready, self._tables = False, list[Table]()
         self._trained: list[int] | None = None  # the ids of the weights that the traced step moves
-        self._balance = BalanceCheck(self._engine)
+        self._step_hooks = [
+            hook for plugin in plugins.installed() for hook in plugin.step_hooks(self._engine)
+        ]
         self._schema: Schema | None = None
         self.dispatcher: Dispatcher | None = None  # on the chief of parameter servers
         if self._engine.is_remote and optimizer and self._objective:
@@ -117,7 +117,7 @@ class Trainer:
         self._prepare(batch, training=True)
         self._engine.finish_saving(wait=False)
         loss = float(self._train(batch, Flags())["loss"])
-        self._balance.after_step(self._tables)
+        self._after_step()
         return loss
 
     def train(self, data: Iterable[Any]) -> Iterator[float]:
@@ -194,10 +194,14 @@ class Trainer:
             if result["flags"].failed or not result["flags"].active:
                 break
             if training:
-                self._balance.after_step(self._tables)
+                self._after_step()
             yield batch, result | {"batch": batch or empty}
             batch = source.take()
         source.share_failure()
+
+    def _after_step(self) -> None:
+        for hook in self._step_hooks:
+            hook(self._tables)
 
     def _peekable(self, data: Iterable[Any]) -> Peekable | None:
         """The data, if its keys are to be exchanged a step early."""
@@ -223,7 +227,9 @@ class Trainer:
             input_specs.remember(self.model, batch[0])
             self._tables = tables_of(self.model.weights)
             if not self._engine.is_remote:
-                place_from(self._engine, self.model, [sample[0]], self.optimizer)
+                rule = self.optimizer.rule if self.optimizer else None
+                for plugin in plugins.installed():
+                    plugin.place_tables(self._engine, self.model, [sample[0]], rule)
             if self._schema:
                 key_sources.check_shared_tables(self.model, self._schema)
             preprocessing.check_adapted_alike(self._comm, self.model)

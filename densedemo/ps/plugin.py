@@ -1,0 +1,57 @@
+"""Gives each pod of a job with parameter servers its engine."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from densedemo import console
+from densedemo.plugins import Plugin
+
+if TYPE_CHECKING:
+    from densedemo.comm.base import Communicator
+    from densedemo.embedding.engine import Engine
+    from densedemo.ps.cluster.communicator import PodCommunicator
+    from densedemo.runtime.settings import Settings
+
+
+class ParameterServers(Plugin):
+    def new_engine(self, comm: Communicator, settings: Settings) -> Engine | None:
+        """Pods that need no model go to work from here, and never return.
+
+        The evaluator holds whole tables itself, so it takes the same engine as a lone worker.
+        """
+        if not comm.pod or comm.pod.role == "evaluator":
+            return None
+        from densedemo.ps.cluster.communicator import PodCommunicator
+
+        assert isinstance(comm, PodCommunicator)
+        new_engine = _stock_engine if settings.engine == "plain" else _served_engine
+        return new_engine(comm, comm.pod.role, settings.seed)
+
+
+def _served_engine(comm: PodCommunicator, role: str, seed: int) -> Engine:
+    from densedemo.kernels.choice import choose_kernels
+    from densedemo.ps import server
+    from densedemo.ps.engine import ServedEngine
+
+    if role == "ps":
+        server.serve(comm.follower, choose_kernels("native", comm, lambda _: None))
+    if role == "worker":
+        comm.follower.join()
+        return ServedEngine(comm, seed, lambda _: None)
+    engine = ServedEngine(comm, seed, console.info)
+    comm.chief.await_servers()
+    return engine
+
+
+def _stock_engine(comm: PodCommunicator, role: str, seed: int) -> Engine:
+    """Returns the engine of `--tf`, whose folder `ps/stock` is removed along with `baselines`."""
+    from densedemo.ps.stock import strategy
+
+    if role != "chief":
+        strategy.serve(comm)
+    comm.chief.await_servers()
+    return strategy.StrategyEngine(comm, seed)
+
+
+PLUGIN = ParameterServers()

@@ -3,158 +3,97 @@
 import argparse
 import json
 import math
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 from densedemo import console, limits, startup
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_replaceable, check_writable, staged, starts_like
 from densedemo.flags import add_flags, read_flags
-from densedemo.planning import summary
+from densedemo.models import catalog
 from densedemo.planning.cluster import Cluster
-from densedemo.runner import parser as training_flags
-from densedemo.runner.config import RUNNERS
+from densedemo.runner import parser as runner_flags
+from densedemo.runner.config import RUNNERS, RunConfig
 from densedemo.runtime.settings import Settings
 
-_SENT = "Sent by each worker in a step, on average"
+if TYPE_CHECKING:
+    from densedemo.planning.report import JobFigures
+
 _is_forecast = starts_like(rb'<svg role="img"[^>]*>\s*<title>Forecast, not measured\.')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
+    parser.add_argument(
         "--workers",
         type=console.up_to(limits.WORKERS),
         metavar="N",
-        help="default: --num_devices, or 1",
+        help="the number of workers to size the job for (default: --num_devices, or 1)",
     )
-    add(
+    parser.add_argument(
         "--runner",
-        choices=[name for name in RUNNERS if name != "run_ps"],
+        choices=[name for name, runner in RUNNERS.items() if runner.backend != "ps"],
         default="run_sok_mpi",
-        help="the runner to size",
+        help="the runner to size the job for",
     )
-    add("--json", action="store_true", help="print the figures as JSON, in bytes")
-    add(
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON, in bytes")
+    parser.add_argument(
         "--forecast",
         nargs="?",
         const="",
         metavar="PLOT.svg",
-        help="also forecast 1 to 1,024 workers of this cluster, each with this job's slice of a batch",
+        help="also forecast 1 to 1,024 workers of this cluster, each with this job's slice of a "
+        "batch, and plot that if a file is named",
     )
     add_flags(parser, Cluster)
-    training_flags.add_arguments(parser)
+    runner_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    flags = training_flags.from_arguments(RUNNERS[args.runner], args)
+    config = runner_flags.from_arguments(RUNNERS[args.runner], args)
     if args.forecast:
         if not args.forecast.lower().endswith(".svg"):
             raise DenseDemoError(f"the plot is an SVG file, so {args.forecast} must end in .svg.")
         check_replaceable(args.forecast, "a plot of a forecast", _is_forecast)
         check_writable(args.forecast)
-    settings = Settings(
-        "mirrored",
-        "cpu",
-        kernels="portable",
-        seed=flags.train.seed,
-        memory_limit_gb=flags.system.memory_limit_gb,
-        verbose=flags.system.verbose,
-    )
-    context = startup.start(settings)
-    from densedemo.planning.figures import figures_for  # imports TensorFlow, set up by now
+    workers = args.workers or config.system.num_devices or 1
+    cluster = read_flags(args, Cluster)
+    figures = _size(config.with_batch_of(workers), workers, cluster, args.forecast is not None)
+    from densedemo.planning import report
 
-    workers, cluster = args.workers or flags.system.num_devices or 1, read_flags(args, Cluster)
-    flags = flags.with_batch_of(workers)
-    figures = figures_for(flags, context.comm, workers, cluster, args.forecast is not None)
     if args.forecast:
         with staged(args.forecast) as temporary:
-            temporary.write_text(_plot(figures["forecast"]), "utf-8")
-    print(json.dumps(figures) if args.json else _as_text(figures))
+            temporary.write_text(report.forecast_as_svg(figures["forecast"]), "utf-8")
+    print(json.dumps(figures) if args.json else report.as_text(figures))
     for name, table in figures["tables"].items():
-        if table["most_rows_on_a_worker"] > (table["max_rows_per_worker"] or math.inf):
-            would_fit = table["rows"] <= table["max_rows_per_worker"] * workers
+        cap = table["max_rows_per_worker"] or math.inf
+        if table["most_rows_on_a_worker"] > cap:
+            would_fit = table["rows"] <= cap * workers
             cure = "Use --placement hashed" if would_fit else "Raise --max_vocabulary_size_per_gpu"
             console.warn(f"Table {name} is likely to fill up. {cure}.")
 
 
-def _as_text(figures: dict[str, Any]) -> str:
-    workers, tables = figures["workers"], figures["tables"].values()
-    lines = [
-        f"{figures['runner']}, workers: {workers}, batch: {figures['global_batch_size']:,}, "
-        f"kernels: {figures['kernels']}"
-    ]
-    for grows, kind in (
-        (False, "Fixed tables: {} with {:,} rows"),
-        (True, "Growing tables: {}, to about {:,} rows"),
-    ):
-        if rows := [table["rows"] for table in tables if table["grows"] == grows]:
-            lines.append(kind.format(len(rows), sum(rows)))
-    if workers > 1:
-        lines += ["", *summary.as_text(figures["tables"])]
-    for title, part in (
-        ("Memory per worker, on the fullest", "memory_bytes"),
-        (_SENT, "sent_bytes"),
-    ):
-        rows = [
-            [f"  {n.replace('_', ' ')}", f"{b / 2**20:,.2f} MB"] for n, b in figures[part].items()
-        ]
-        lines += ["", title, *console.table(rows, [24, 17])]
-    needed, limit = figures["one_host_bytes"] / 2**30, figures["host_limit_bytes"] / 2**30
-    verdict = "fits" if needed <= limit else "does not fit"
-    lines.append("")
-    job = "the job needs"
-    if on_gpu := figures["gpu_bytes"]:
-        lines.append(
-            f"Each GPU must have {on_gpu / 2**20:,.0f} MB of a worker's memory, and room for CUDA "
-            "itself. That was not compared with any GPU."
-        )
-        job = "the rest needs"
-    lines.append(f"On one host {job} {needed:,.1f} GB: it {verdict} in {limit:,.1f} GB.")
-    for placement, points in figures.get("forecast", {}).items():
-        lines += [
-            "",
-            f"Forecast for the placement {placement}. It is no measurement.",
-            *_forecast_table(points),
-        ]
-    return "\n".join(lines)
-
-
-def _forecast_table(points: list[dict[str, Any]]) -> list[str]:
-    rows = [["  workers", "memory MB", "sent MB", "step ms", "of it compute", "samples/s", ""]]
-    for point in points:
-        ms = point["step_ms"]
-        rows.append(
-            [
-                f"  {point['workers']:,}",
-                f"{point['memory_bytes'] / 2**20:,.0f}",
-                f"{point['sent_bytes'] / 2**20:,.1f}",
-                f"{ms['total']:,.2f}",
-                f"{ms['compute']:,.2f}",
-                f"{point['samples_per_second']:,.0f}",
-                "" if point["fits"] else "does not fit",
-            ]
-        )
-    return [line.rstrip() for line in console.table(rows, [10, 12, 10, 10, 15, 16, 14])]
-
-
-def _plot(curves: dict[str, list[dict[str, Any]]]) -> str:
-    from densedemo.bench import charts  # imports matplotlib
-
-    def series(figure: str, unit: float) -> dict[str, dict[int, float]]:
-        return {
-            name: {
-                p["workers"]: p[figure] / unit
-                for p in points
-                if p["fits"] or figure == "memory_bytes"
-            }
-            for name, points in curves.items()
-        }
-
-    panels = {
-        "Memory of the fullest worker, GB": series("memory_bytes", 2**30),
-        "Sent by the busiest worker, MB a step": series("sent_bytes", 2**20),
-        "Million samples a second": series("samples_per_second", 1e6),
-    }
-    return charts.log_panels(
-        "Forecast, not measured. Traffic and speed are drawn where the job fits.", "workers", panels
+def _size(config: RunConfig, workers: int, cluster: Cluster, with_forecast: bool) -> "JobFigures":
+    """Starts this process as a lone CPU worker, and opens the job's data and model as a runner would."""
+    settings = Settings(
+        backend="mirrored",
+        device="cpu",
+        kernels="portable",
+        seed=config.train.seed,
+        memory_limit_gb=config.system.memory_limit_gb,
+        verbose=config.system.verbose,
     )
+    comm = startup.start(settings).comm
+    # These import TensorFlow, which is set up by now.
+    from densedemo.planning.sizing import Sizer
+    from densedemo.runner import data, job
+
+    sizer = Sizer(config.runner.name, config.options(), workers, cluster)
+    if with_forecast and config.stock:
+        raise DenseDemoError(
+            f"--forecast knows the sharded engine's exchange, and not that of {config.stock}."
+        )
+    reader = data.open_data(comm, config)
+    catalog.find_model(config.model.model)  # A user's module must load in the main thread.
+    build = partial(job.build_model, comm, config, reader)
+    steps = config.train.total_steps(reader.steps_per_epoch)
+    return sizer.figures(build, reader.batches, steps, with_forecast)

@@ -1,1 +1,12 @@
-"""The memory and traffic of a job, worked out without allocating a table."""
+"""Works out a job's memory and traffic without allocating a table, and places tables by them.
+
+| Job | Modules |
+|---|---|
+| Measuring a model and its keys | `model_size`, `sampling` |
+| Turning those into bytes | `traffic`, `memory`, and `costs` for a whole run |
+| Choosing placements, and giving them to an engine | `planner`, `placement` |
+| `densedemo plan` | `sizing`, `cluster`, `forecast`, `report` |
+| Guarding a run | `memory_check`, `balance` |
+
+The folder is optional. The rest of the package reaches it only through `plugin`.
+"""

@@ -6,12 +6,13 @@
    makes its owners the busiest. So they are tried in growing sets, each dealt out as evenly as it can be.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from densedemo.arrays import Array
 from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.placement.hashed import Hashed
 from densedemo.embedding.placement.registry import placement_named
@@ -19,28 +20,33 @@ from densedemo.embedding.placement.replicated import Replicated, reduced_floats
 from densedemo.embedding.placement.row_wise import RowWise
 from densedemo.embedding.placement.whole import Whole
 from densedemo.embedding.table import Table
-from densedemo.planning.replay import KeySample, Load
+from densedemo.planning.traffic import KeySample, Load
 
-_MOST_SKEW = 1.4  # of lookups, that gathered tables may cause. A run warns above 1.5.
-_LARGEST_PARTS = (0.7, 1.1, _MOST_SKEW)  # of a worker's mean lookups, that one table may bring it
-_WORTH_A_CHANGE = 0.9  # of the bytes: a smaller gain may be the sample's luck
+_MOST_SKEW = 1.4  # Gathered tables may skew the lookups this far. A run warns above 1.5.
+# Each is tried as the most that one table may bring a worker, in parts of its mean lookups.
+_LARGEST_PARTS = (0.7, 1.1, _MOST_SKEW)
+_WORTH_A_CHANGE = 0.9  # A choice that leaves more of the bytes may only be lucky in the sample.
 _MOST_SETS = 32
-_REDUCE_BUFFERS = 4  # a replicated gradient: made, joined with the others, summed, and taken apart
+_REDUCE_BUFFERS = 4  # A replicated gradient is made, joined with the others, summed, and split.
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A table's placement, with its cost and the reason for it."""
+
     placement: Placement
     load: Load
-    memory: np.ndarray  # bytes by worker
+    memory: Array  # The bytes on each worker.
     reason: str = "as asked"
 
-    def moved_by(self, workers: int) -> "Choice":
-        """To other owners, of a table that does not use all workers."""
+    def shifted(self, offset: int) -> "Choice":
+        """Returns the same choice on the owners `offset` places on. It must not use all workers."""
         old = self.placement
-        owners = range(old.owners.start + workers, old.owners.stop + workers)
-        moved = self.load.moved_by(workers), np.roll(self.memory, workers)
-        return Choice(placement_named(old.name, old.workers, owners), *moved, self.reason)
+        owners = range(old.owners.start + offset, old.owners.stop + offset)
+        placement = placement_named(old.name, old.workers, owners)
+        return Choice(
+            placement, self.load.shifted(offset), np.roll(self.memory, offset), self.reason
+        )
 
 
 Plan = dict[Table, Choice]
@@ -48,181 +54,182 @@ Plan = dict[Table, Choice]
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A table to place. `asked` is a placement's name, or one that is settled."""
+    """A table to place, and the choices that it has.
+
+    Attributes:
+        wanted: the name of the placement that it asks for, or the placement that it has already.
+        table_bytes: those of all its rows with their state, as far as it will grow.
+    """
 
     sample: KeySample
-    asked: str | Placement
-    table_bytes: float  # of all its rows with their state, as far as it will grow
+    wanted: str | Placement
+    table_bytes: float
     workers: int
 
+    @property
+    def table(self) -> Table:
+        return self.sample.table
+
     @cached_property
-    def alone(self) -> Choice:
-        """Its best placement whatever the other tables do, or the one asked for."""
-        if isinstance(self.asked, Placement):
-            return self._under(self.asked)
-        if self.asked != "auto":
-            return self._under(placement_named(self.asked, self.workers))
-        if self.sample.table.rows:
-            copies = self._under(Replicated(self.workers))
-            ours, theirs = copies.load.critical_bytes, self.divided.load.critical_bytes
-            if 0 < ours <= theirs:
-                return replace(
-                    copies,
-                    reason=f"the all-reduce takes {ours / theirs:.0%} of the bytes of an exchange",
+    def best_alone(self) -> Choice:
+        """The placement that it asks for, or else its best one whatever the other tables do."""
+        if isinstance(self.wanted, Placement):
+            return self._choose(self.wanted)
+        if self.wanted != "auto":
+            return self._choose(placement_named(self.wanted, self.workers))
+        if self.table.rows:
+            copies = self._choose(Replicated(self.workers))
+            reduced, exchanged = copies.load.critical_bytes, self.divided.load.critical_bytes
+            if 0 < reduced <= exchanged:
+                reason = (
+                    f"the all-reduce takes {reduced / exchanged:.0%} of the bytes of an exchange"
                 )
+                return replace(copies, reason=reason)
         return self.divided
 
     @cached_property
     def divided(self) -> Choice:
-        rows, hashed = (self._under(kind(self.workers)) for kind in (RowWise, Hashed))
+        """The better of `rows` and `hashed`, on all workers."""
+        rows, hashed = self._choose(RowWise(self.workers)), self._choose(Hashed(self.workers))
         if hashed.memory.max() < _WORTH_A_CHANGE * rows.memory.max():
             fullest = rows.memory.max() / rows.memory.sum()
             return replace(hashed, reason=f"by rows, one worker would hold {fullest:.0%} of it")
+        skew = rows.load.skew
         if hashed.load.critical_bytes < _WORTH_A_CHANGE * rows.load.critical_bytes:
-            skew = rows.load.skew
-            return replace(
-                hashed, reason=f"by rows, one worker would have {skew:.1f} times the mean lookups"
-            )
-        is_even = rows.load.skew < 1.2
-        return replace(
-            rows, reason="its keys spread evenly" if is_even else "hashing would not even it out"
-        )
+            reason = f"by rows, one worker would have {skew:.1f} times the mean lookups"
+            return replace(hashed, reason=reason)
+        reason = "its keys spread evenly" if skew < 1.2 else "hashing would not even it out"
+        return replace(rows, reason=reason)
 
     @cached_property
     def gathered(self) -> list[Choice]:
-        """On the first 1, 2, 4 or more workers, as long as that saves bytes.
+        """Its placements on the first 1, 2, 4 or more workers, for as long as they save bytes.
 
         A table that grows is left divided: it might outgrow so few owners, or its cap on each.
         """
-        found: list[Choice] = []
-        while (
-            self.asked == "auto"
-            and self.sample.table.rows
-            and (count := 2 ** len(found)) < self.workers
-        ):
-            choice = self._under(
-                Hashed(self.workers, range(count)) if found else Whole(self.workers)
-            )
-            ours, theirs = choice.load.sent.sum(), self.alone.load.sent.sum()
-            if ours >= _WORTH_A_CHANGE * theirs:
+        if self.wanted != "auto" or not self.table.rows:
+            return []
+        choices, owners = [], 1
+        while owners < self.workers:
+            placement = Hashed(self.workers, range(owners)) if owners > 1 else Whole(self.workers)
+            choice = self._choose(placement)
+            sent, otherwise = choice.load.sent.sum(), self.best_alone.load.sent.sum()
+            if sent >= _WORTH_A_CHANGE * otherwise:
                 break
-            found.append(
-                replace(
-                    choice,
-                    reason=f"its bags take {ours / theirs:.0%} of the bytes that they would on all workers",
-                )
+            reason = (
+                f"its bags take {sent / otherwise:.0%} of the bytes that they would on all workers"
             )
-        return found
+            choices.append(replace(choice, reason=reason))
+            owners *= 2
+        return choices
 
-    def _under(self, placement: Placement) -> Choice:
+    def _choose(self, placement: Placement) -> Choice:
         memory = self.table_bytes * self.sample.shares(placement)
         if placement.is_replicated:
-            memory += 4 * _REDUCE_BUFFERS * reduced_floats(self.sample.table)
-        return Choice(placement, self.sample.replay(placement), memory)
+            memory += 4 * _REDUCE_BUFFERS * reduced_floats(self.table)
+        return Choice(placement, self.sample.load(placement), memory)
 
 
 def plan(candidates: Sequence[Candidate], memory_limit: float) -> Plan:
-    """`memory_limit` is what the tables may take on each worker. Past it, they are all divided."""
+    """Returns a choice for each table.
+
+    `memory_limit` is what the tables may take on each worker. If nothing fits, they are all divided.
+    """
     if not candidates:
         return {}
-    wholes = {c.sample.table: c.alone for c in candidates if c.asked == Whole.name}
-    even = {c.sample.table: c.alone for c in candidates if c.asked != Whole.name}
-    best = _dealt_out(even, wholes, memory_limit)
-    copied = [c for c in candidates if c.asked == "auto" and c.alone.placement.is_replicated]
-    for each in sorted(copied, key=lambda each: -each.table_bytes):
+    wholes = {c.table: c.best_alone for c in candidates if c.wanted == Whole.name}
+    even = {c.table: c.best_alone for c in candidates if c.wanted != Whole.name}
+    best = _deal_out(even, wholes, memory_limit)
+    copied = [c for c in candidates if c.wanted == "auto" and c.best_alone.placement.is_replicated]
+    for largest in sorted(copied, key=lambda candidate: -candidate.table_bytes):
         if not _fits(best, memory_limit):
-            even[each.sample.table] = replace(each.divided, reason="there is no memory for copies")
-            best = _dealt_out(even, wholes, memory_limit)
+            even[largest.table] = replace(largest.divided, reason="there is no memory for copies")
+            best = _deal_out(even, wholes, memory_limit)
 
-    start = total_load(best.values())
-    least, most_skew = _WORTH_A_CHANGE * start.critical_bytes, max(_MOST_SKEW, start.skew)
+    load = total_load(best)
+    to_beat = _WORTH_A_CHANGE * load.critical_bytes
+    most_skew = max(_MOST_SKEW, load.skew)
     for gathered in _sets_to_gather(candidates, memory_limit):
-        tried = _dealt_out(even, wholes | gathered, memory_limit)
-        load = total_load(tried.values())
-        if load.critical_bytes < least and load.skew <= most_skew and _fits(tried, memory_limit):
-            best, least = tried, load.critical_bytes
-    return {c.sample.table: _explained(best[c.sample.table], c, memory_limit) for c in candidates}
+        tried = _deal_out(even, wholes | gathered, memory_limit)
+        load = total_load(tried)
+        if load.critical_bytes < to_beat and load.skew <= most_skew and _fits(tried, memory_limit):
+            best, to_beat = tried, load.critical_bytes
+    return {c.table: _with_reason_if_not_whole(best[c.table], c, memory_limit) for c in candidates}
 
 
-def total_load(choices: Iterable[Choice]) -> Load:
-    first, *others = (choice.load for choice in choices)
+def total_load(choices: Plan) -> Load:
+    """Returns the load of all the tables together. There must be at least one."""
+    first, *others = (choice.load for choice in choices.values())
     return sum(others, first)
 
 
-def _sets_to_gather(candidates: Sequence[Candidate], memory_limit: float) -> Iterable[Plan]:
-    """Those that gain the most come first."""
-    mean_lookups = sum([*c.gathered, c.alone][0].load.lookups.mean() for c in candidates)
+def _sets_to_gather(candidates: Sequence[Candidate], memory_limit: float) -> Iterator[Plan]:
+    """Yields growing sets of gathered tables, which begin with those that save the most bytes."""
+    narrowest = [c.gathered[0] if c.gathered else c.best_alone for c in candidates]
+    mean_lookups = sum(choice.load.lookups.mean() for choice in narrowest)
     for part in _LARGEST_PARTS:
-        gains = []
-        for each in candidates:
-            for choice in each.gathered:
-                if (
-                    choice.load.lookups.max() <= part * mean_lookups
-                    and choice.memory.max() <= memory_limit
-                ):
-                    gains.append(
-                        (
-                            each.alone.load.sent.sum() - choice.load.sent.sum(),
-                            each.sample.table,
-                            choice,
-                        )
-                    )
+        savings = []
+        for candidate in candidates:
+            for choice in candidate.gathered:
+                is_bearable = choice.load.lookups.max() <= part * mean_lookups
+                if is_bearable and choice.memory.max() <= memory_limit:
+                    saved = candidate.best_alone.load.sent.sum() - choice.load.sent.sum()
+                    savings.append((saved, candidate.table, choice))
                     break
-        gains.sort(key=lambda item: -item[0])
-        for count in np.unique(np.linspace(0, len(gains), _MOST_SETS).round().astype(int))[1:]:
-            yield {table: choice for _, table, choice in gains[:count]}
+        savings.sort(key=lambda saving: -saving[0])
+        for count in np.unique(np.linspace(0, len(savings), _MOST_SETS).round().astype(int))[1:]:
+            yield {table: choice for _, table, choice in savings[:count]}
 
 
-def _dealt_out(even: Mapping[Table, Choice], gathered: Plan, memory_limit: float) -> Plan:
-    """The heaviest table goes first, to the least busy workers. One that suits none stays as in `even`."""
+def _deal_out(even: Plan, gathered: Plan, memory_limit: float) -> Plan:
+    """Returns `even`, with the `gathered` tables moved to the owners that suit them.
+
+    The heaviest table goes first, to the least busy workers. One that suits none stays as in `even`.
+    """
     dealt = {table: choice for table, choice in even.items() if table not in gathered}
     if not gathered:
         return dealt
-    final = total_load((dealt | gathered).values())
-    workers, all_memory = len(final.lookups), max(_memory((dealt | gathered).values()).sum(), 1)
+    final = total_load(dealt | gathered)
+    workers = len(final.lookups)
+    all_memory = max(_memory_by_worker(dealt | gathered).sum(), 1)
     scales = np.maximum([[final.lookups.mean()], [final.vectors.mean()], [1]], 1)
 
-    def burden(choice: Choice) -> np.ndarray:
-        """[3, workers]: lookups and replies as parts of their means, and memory."""
+    def burden(choice: Choice) -> Array:
+        """Returns three rows by worker: lookups and replies as parts of their means, and memory."""
         return np.array([choice.load.lookups, choice.load.vectors, choice.memory]) / scales
 
-    def weight(table: Table) -> tuple[float, ...]:
+    def heaviness(table: Table) -> tuple[float, ...]:
         lookups, vectors, memory = burden(gathered[table]).max(axis=1)
         return len(gathered[table].placement.owners), max(lookups, vectors), memory
 
     borne = sum(map(burden, dealt.values()), np.zeros((3, workers)))
-    for table in sorted(gathered, key=weight, reverse=True):
-        count = len(gathered[table].placement.owners)
-        groups = borne[:, : workers // count * count].reshape(3, -1, count)
-        lookups, vectors, memory = (groups + burden(gathered[table])[:, np.newaxis, :count]).max(
-            axis=2
-        )
-        excess, too_busy = np.maximum(memory - memory_limit, 0), lookups > _MOST_SKEW
-        group = int(
-            np.lexsort([vectors + lookups / 8 + memory / all_memory / 64, too_busy, excess])[0]
-        )
+    for table in sorted(gathered, key=heaviness, reverse=True):
+        owners = len(gathered[table].placement.owners)
+        groups = borne[:, : workers // owners * owners].reshape(3, -1, owners)
+        added = burden(gathered[table])[:, np.newaxis, :owners]
+        lookups, vectors, memory = (groups + added).max(axis=2)
+        excess = np.maximum(memory - memory_limit, 0)
+        too_busy = lookups > _MOST_SKEW
+        cost = vectors + lookups / 8 + memory / all_memory / 64
+        group = int(np.lexsort([cost, too_busy, excess])[0])
         stays = table in even and (excess[group] or too_busy[group])
-        dealt[table] = even[table] if stays else gathered[table].moved_by(group * count)
+        dealt[table] = even[table] if stays else gathered[table].shifted(group * owners)
         borne += burden(dealt[table])
     return dealt
 
 
-def _explained(choice: Choice, candidate: Candidate, memory_limit: float) -> Choice:
-    """Says why a table of bags is not whole."""
+def _with_reason_if_not_whole(choice: Choice, candidate: Candidate, memory_limit: float) -> Choice:
+    """Returns the choice. If a table of bags is not whole, its reason also says why."""
     if not candidate.gathered or len(choice.placement.owners) == 1:
         return choice
-    too_large = candidate.table_bytes > memory_limit
-    why = (
-        "no worker has the memory for all of it"
-        if too_large
-        else "whole, it would overload its owner"
-    )
-    return replace(choice, reason=f"{choice.reason}; {why}")
+    if candidate.table_bytes > memory_limit:
+        return replace(choice, reason=f"{choice.reason}; no worker has the memory for all of it")
+    return replace(choice, reason=f"{choice.reason}; whole, it would overload its owner")
 
 
-def _memory(choices: Iterable[Choice]) -> np.ndarray:
-    return np.sum([choice.memory for choice in choices], axis=0)
+def _memory_by_worker(choices: Plan) -> Array:
+    return np.sum([choice.memory for choice in choices.values()], axis=0)
 
 
 def _fits(choices: Plan, memory_limit: float) -> bool:
-    return bool(_memory(choices.values()).max() <= memory_limit)
+    return bool(_memory_by_worker(choices).max() <= memory_limit)

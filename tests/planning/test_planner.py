@@ -9,7 +9,7 @@ from densedemo.embedding.placement.registry import placement_named
 from densedemo.embedding.request import Request
 from densedemo.kernels.interface import Routing
 from densedemo.planning import planner
-from densedemo.planning.replay import Asked, KeySample
+from densedemo.planning.traffic import KeySample, LookupKeys
 from tests.support.tiers import on_native_kernels
 
 WORKERS, SAMPLES = 4, 200
@@ -18,7 +18,7 @@ WORKERS, SAMPLES = 4, 200
 def candidate(name, rows, bag, asked="auto", step=1, grows=False, width=32):
     keys = np.random.default_rng(len(name) + rows).integers(0, rows // step, SAMPLES * bag) * step
     table = Table(name, width, rows=None if grows else rows)
-    lookup = Asked(keys, np.arange(len(keys)) // bag if bag > 1 else None)
+    lookup = LookupKeys(keys, np.arange(len(keys)) // bag if bag > 1 else None)
     return planner.Candidate(KeySample(table, [lookup], 1), asked, 4.0 * rows * width, WORKERS)
 
 
@@ -77,7 +77,7 @@ def test_tables_that_must_be_whole_are_dealt_out_by_their_load():
             for i, bag in enumerate([1, 1, 9, 1, 9, 1, 9, 9])
         )
     )
-    assert planner.total_load(plan.values()).skew < 1.01
+    assert planner.total_load(plan).skew < 1.01
 
 
 @on_native_kernels
@@ -90,6 +90,8 @@ def test_the_replay_counts_what_the_kernels_send(engine, name):
         request = Request(table, tf.constant(keys), tf.constant(splits))
         counts = engine.dense_kernels.route([request], Routing({table: placement}, 4)).counts
         words, vectors = counts.numpy()[:, :, 0].T
-        load = KeySample(table, [Asked(keys, np.repeat(np.arange(60), sizes))], 1).replay(placement)
+        load = KeySample(table, [LookupKeys(keys, np.repeat(np.arange(60), sizes))], 1).load(
+            placement
+        )
         np.testing.assert_array_equal(load.keys, 8 * (words.sum() - words))
         np.testing.assert_array_equal(load.vectors, 2 * 4 * width * vectors)

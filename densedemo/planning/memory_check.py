@@ -1,0 +1,88 @@
+"""Builds a runner's model only if the job fits in its host's memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import keras
+import tensorflow as tf
+
+from densedemo.comm.base import Communicator
+from densedemo.data.reader import Batches
+from densedemo.embedding.placement.registry import Placements
+from densedemo.embedding.placement.replicated import reduced_floats
+from densedemo.errors import DenseDemoError
+from densedemo.planning import memory
+from densedemo.planning.model_size import ModelSize, without_weights
+from densedemo.plugins import RunOptions
+from densedemo.runtime.host import machine
+
+
+def build_if_it_fits(
+    build: Callable[[], keras.Model], comm: Communicator, batches: Batches, options: RunOptions
+) -> keras.Model:
+    """Returns the model that `build` makes, or refuses a job that needs too much memory.
+
+    A built-in model is first built without weights, to be sized. A user's function may keep its layers
+    or load their weights, so it is called only once, and stopped as soon as its weights pass the limit.
+    """
+    if comm.devices.gpus or comm.pod:  # Parameter servers see to their own memory.
+        return build()
+    if options.model_is_built_in:
+        without_weights(lambda: _check_fits(ModelSize(build(), batches), comm, options))
+        return build()
+    with _limiting_weights(comm.devices.processes_on_host):
+        model = build()
+    _check_fits(ModelSize(model, batches), comm, options)
+    return model
+
+
+def _check_fits(model: ModelSize, comm: Communicator, options: RunOptions) -> None:
+    """Counts only what is certain, and so not the rows that growing tables will add."""
+    placements = Placements(comm.size, options.placement)
+    tables, replicated_bytes = {}, 0
+    for table in model.tables:
+        if placements.asked_for(table) == "replicated":
+            tables[table] = memory.TableUsage(len(table.fixed_keys))
+            replicated_bytes += 4 * reduced_floats(table)
+        else:
+            tables[table] = memory.TableUsage((table.rows or 0) / comm.size)
+    kernels = memory.kernels_for(options.settings, on_gpus=False)
+    usage = memory.Usage(tables, replicated_bytes=replicated_bytes)
+    by_purpose = memory.MemoryModel(options, kernels, model, comm.size).of_worker(usage, comm.size)
+    processes = comm.devices.processes_on_host
+    workers = comm.devices.count * processes
+    needed = memory.bytes_on_host(by_purpose, workers, processes)
+    if needed > machine.memory_limit_bytes():
+        largest = max(by_purpose, key=by_purpose.__getitem__).replace("_", " ")
+        raise _too_large(
+            f"this host's {workers} {'workers' if workers > 1 else 'worker'} would need about "
+            f"{needed / 2**30:,.1f} GB, most of it for {largest}"
+        )
+
+
+@contextmanager
+def _limiting_weights(processes: int) -> Iterator[None]:
+    """Refuses the first new variable with which so many processes would pass the host's limit."""
+    needed = processes * memory.RUNTIME_BYTES
+    limit = machine.memory_limit_bytes()
+
+    def create(create_next: Callable[..., tf.Variable], **options: object) -> tf.Variable:
+        nonlocal needed
+        variable = create_next(**options)
+        needed += processes * variable.dtype.size * (variable.shape.num_elements() or 0)
+        if needed > limit:
+            raise _too_large(
+                f"with the model's dense weights this host needs over {needed / 2**30:,.1f} GB"
+            )
+        return variable
+
+    with tf.variable_creator_scope(create):
+        yield
+
+
+def _too_large(need: str) -> DenseDemoError:
+    return DenseDemoError(
+        f"the job does not fit in memory: {need}, and the limit is "
+        f"{machine.memory_limit_bytes() / 2**30:,.1f} GB. Use more hosts, smaller tables or layers, "
+        "or a smaller batch; `densedemo plan` shows the parts, and --memory_limit_gb sets the limit."
+    )

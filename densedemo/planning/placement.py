@@ -1,0 +1,114 @@
+"""Gives an engine's tables their placements. One process runs the planner, and tells the others."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+
+import keras
+
+from densedemo import console
+from densedemo.arrays import Nest
+from densedemo.data.reader import Batches
+from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.context import current
+from densedemo.embedding.engine import Engine
+from densedemo.embedding.stand_in import answered_by
+from densedemo.errors import SharedError
+from densedemo.kernels.rules import Adam, Rule
+from densedemo.planning import costs, memory, planner, report
+from densedemo.planning.model_size import ModelSize
+from densedemo.planning.sampling import KeySampler
+from densedemo.plugins import RunOptions
+from densedemo.runtime import watchdog
+from densedemo.training.inputs import batches, feeding
+from densedemo.training.optimizer import Optimizer
+
+_SAMPLED_BATCHES = 8
+# The tables get this part of a worker's memory where the rest of the model has not been sized.
+_PART_FOR_TABLES = 0.75
+
+
+def place_tables(
+    model: keras.Model, data: Iterable[Nest], optimizer: Optimizer | None = None
+) -> dict[str, str]:
+    """Places the "auto" and "whole" tables from the keys of up to eight batches, and prints why.
+
+    Every process calls it, before the tables are used, restored or compiled. `Trainer` does so
+    itself, with its first batch.
+
+    Args:
+        data: this process's batches, as `Trainer.train` takes them. Those of an iterator are used up.
+        optimizer: whose state the rows need memory for; by default, Adam's.
+
+    Returns:
+        The placement of each table, by name.
+
+    Example:
+        densedemo.place_tables(model, data.train())
+    """
+    engine = current().engine
+    inputs = engine.comm.collectively(
+        lambda: [batches.as_tensors(batch)[0] for batch in islice(data, _SAMPLED_BATCHES)]
+    )
+    if not all(engine.comm.gather(lambda: bool(inputs))):
+        raise SharedError("place_tables needs a batch in every process, even one of no samples.")
+    with answered_by(feeding.shape_only):
+        feeding.build(engine.comm, model, inputs[0])
+    place_by_inputs(engine, model, inputs, optimizer.rule if optimizer else None)
+    return {table.name: str(engine.placements[table]) for table in tables_of(model.weights)}
+
+
+def place_by_inputs(
+    engine: Engine, model: keras.Model, inputs: Sequence[Nest], rule: Rule | None
+) -> None:
+    """A collective that places the open tables by the `x` of some batches.
+
+    The process with the most samples plans. Without a `rule`, the rows get room for Adam's state.
+    """
+    comm = engine.comm
+    if not any(map(engine.placements.is_open, tables_of(model.weights))):
+        return
+    slices = [batches.divide(x, len(comm.local_ranks))[-1] for x in inputs]
+    sizes = comm.gather(lambda: sum(int(batches.size_of(x)) for x in slices))
+
+    def plan() -> planner.Plan:
+        alike = [x for x in slices if batches.spec_of(x) == batches.spec_of(slices[0])]
+        samples = KeySampler(model, alike[0]).sample(alike, engine.pools)
+        candidates = costs.candidates(engine.placements, samples, rule or Adam(), growth={})
+        return planner.plan(candidates, _PART_FOR_TABLES * memory.available_to_worker(comm))
+
+    _apply(plan, engine, model, planning_process=sizes.index(max(sizes)))
+
+
+def place_by_data(
+    engine: Engine, model: keras.Model, data: Batches, options: RunOptions, steps: int
+) -> None:
+    """A collective that places a runner's open tables, just as `densedemo plan` does."""
+    comm = engine.comm
+
+    def plan() -> planner.Plan:
+        kernels = engine.kernels.removesuffix("-emulated") if engine.pools else "portable"
+        run = costs.SampledRun(options, kernels, ModelSize(model, data), comm.size, steps)
+        available = memory.available_to_worker(comm)
+        return run.plan(engine.placements, available, not comm.devices.tables_on_host).choices
+
+    _apply(plan, engine, model, planning_process=0)
+
+
+def _apply(
+    plan: Callable[[], planner.Plan], engine: Engine, model: keras.Model, planning_process: int
+) -> None:
+    """A collective in which one process calls `plan`, all take its choices, and the first prints them."""
+    comm = engine.comm
+
+    def decide() -> dict[str, report.ChoiceFigures] | None:
+        if comm.process_index != planning_process:
+            return None
+        return {table.name: report.describe(choice) for table, choice in plan().items()}
+
+    with watchdog.phase("placing the tables"):
+        chosen = comm.gather(decide)[planning_process]
+    for table in filter(engine.placements.is_open, tables_of(model.weights)):
+        engine.placements.settle(table, report.placement_in(chosen[table.name]), planned=True)
+    if comm.is_first:
+        for line in report.placement_lines(chosen):
+            console.info(line)

@@ -1,4 +1,4 @@
-"""The runner for parameter servers. Every pod runs it, and takes its role from TF_CONFIG."""
+"""Trains with parameter servers. Every pod runs this, and takes its role from TF_CONFIG."""
 
 from densedemo.commands.train import main
 

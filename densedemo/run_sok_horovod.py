@@ -1,4 +1,4 @@
-"""The sharded engine under Horovod: one process a worker."""
+"""Trains with the sharded engine under Horovod. Each process is one worker."""
 
 from densedemo.commands.train import main
 

@@ -1,4 +1,4 @@
-"""The sharded engine under MirroredStrategy: one process, a worker on each device."""
+"""Trains with the sharded engine under MirroredStrategy. One process has a worker on each device."""
 
 from densedemo.commands.train import main
 

@@ -1,4 +1,4 @@
-"""The sharded engine under MultiWorkerMirroredStrategy: one process a worker, over MPI."""
+"""Trains with the sharded engine under MultiWorkerMirroredStrategy. Each MPI process is one worker."""
 
 from densedemo.commands.train import main
 

@@ -1,4 +1,4 @@
-"""The baseline: stock TensorFlow ops and Keras optimizers, one process a worker, over MPI."""
+"""Trains the baseline, with stock TensorFlow ops and Keras optimizers. Each MPI process is one worker."""
 
 from densedemo.commands.train import main
 

@@ -1,6 +1,5 @@
-"""The entry point of every runner: parse, start, train."""
+"""The entry point of every runner. It parses the flags, joins the job, and trains."""
 
-import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from densedemo.runtime.launch import Launch
 
 
 def main(runner: str, argv: Sequence[str] | None = None) -> None:
+    """Runs the runner of this name. An error or a signal ends the whole job, with its exit status."""
     with exits.ending_the_job():
         config = parse(RUNNERS[runner], argv)
         pod = Launch.detect().pod
@@ -25,26 +25,27 @@ def main(runner: str, argv: Sequence[str] | None = None) -> None:
         system = replace(config.system, allocator=use_allocator(config.system.allocator))
         watchdog.start(system.timeout, "set-up", watchdog.Pace.LONG)
         context = startup.start(config.settings())
-        from densedemo.ps import evaluator_pod, worker_pod
-        from densedemo.ps.engine import ServedEngine  # these import TensorFlow, set up by now
-        from densedemo.runner import job, loop
+        # These import TensorFlow, which is set up by now.
+        from densedemo.runner import job
+        from densedemo.runner.loop import Loop
 
-        if isinstance(context.engine, ServedEngine):
-            context.engine.flags = config.flags_of_the_gradient()
-        if pod and pod.role != "chief":
-            (worker_pod.work if pod.role == "worker" else evaluator_pod.evaluate)(config, context)
-            exits.leave(0, all_workers=True)
+        if pod:
+            from densedemo.runner import pods
+
+            pods.take_role(pod.role, config, context)
         with job.claiming_outputs(config.files, context.comm):
-            record = loop.train(job.prepare(replace(config, system=system), context))
+            loop = Loop(job.prepare(replace(config, system=system), context))
+            loop.run()
         with watchdog.phase("leaving", watchdog.Pace.BRIEF):
-            context.comm.barrier()  # the first has printed and written everything
-        if record["interrupted"]:
-            exits.leave(128 + signal.Signals[record["interrupted"]], all_workers=True)
+            context.comm.barrier()  # After it, the first has printed and written everything.
+        if loop.signals.stop_signal:
+            exits.leave(128 + loop.signals.stop_signal, all_workers=True)
         if pod:
             exits.leave(0, all_workers=True)
 
 
 def _run_on_this_host(config: RunConfig, argv: Sequence[str] | None) -> int:
+    """Starts the pods that --num_ps asks for, each with this command line, and returns the job's status."""
     if Launch.detect().size > 1:
         raise DenseDemoError(
             "--num_ps starts the job's processes itself. Run it without a launcher."

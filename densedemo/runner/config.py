@@ -1,39 +1,31 @@
-"""The runners' flags, one config for each part of a run. Nothing here imports TensorFlow."""
+"""The runners' flags, with one config for each part of a run. Nothing here imports TensorFlow.
+
+The help texts are also the reference of all flags. After a change, run `python tools/flag_reference.py`.
+"""
 
 import argparse
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from densedemo import console, limits
+from densedemo import console, limits, plugins
 from densedemo.console import fraction, natural, not_negative, positive_float, positive_int, up_to
 from densedemo.embedding.table import PLACEMENTS
 from densedemo.flags import flag
 from densedemo.kernels import KERNEL_CHOICES
 from densedemo.kernels.rules import ALIASES, DEFAULT_RULE, RULES
-from densedemo.models.catalog import ModelConfig
+from densedemo.models import catalog
+from densedemo.plugins import Runner, RunOptions
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, TRANSPORTS, Settings
-
-
-@dataclass(frozen=True)
-class Runner:
-    name: str
-    backend: str
-    baseline: bool = False
-
-    @property
-    def default_optimizer(self) -> str:
-        return "adam" if self.baseline else DEFAULT_RULE
-
 
 RUNNERS = {
     runner.name: runner
     for runner in (
-        Runner("run_tf", "mpi", baseline=True),
         Runner("run_sok_mirrored", "mirrored"),
         Runner("run_sok_mpi", "mpi"),
         Runner("run_sok_horovod", "horovod"),
         Runner("run_ps", "ps"),
+        *plugins.runners(),
     )
 }
 
@@ -44,8 +36,10 @@ def _target(text: str) -> tuple[str, float]:
 
 
 class _OneTarget(console.Once):
-    def repeated(self, earlier: Any, later: Any) -> None:
-        if earlier[0] != later[0]:  # another value for the same metric overrides, like any number
+    """Refuses a second metric. Another value for the same metric overrides, as any number does."""
+
+    def repeated(self, earlier: tuple[str, float], later: tuple[str, float]) -> None:
+        if earlier[0] != later[0]:
             super().repeated(earlier[0], later[0])
 
 
@@ -63,56 +57,97 @@ def _table_file(text: str) -> tuple[str, str]:
     return name, path
 
 
+def _protocol(text: str) -> str:
+    if text in ("grpc++", "star_server"):
+        raise argparse.ArgumentTypeError(
+            f"must be grpc; {text} is DeepRec's own, and stock TensorFlow lacks it"
+        )
+    if text != "grpc":
+        raise argparse.ArgumentTypeError(f"must be grpc; {text} is unknown")
+    return text
+
+
 @dataclass(frozen=True)
 class DataConfig:
     """Data."""
 
     data_filename: Sequence[str] | None = flag(
         None,
-        "files or globs, read in order (default: ./data.file)",
+        "the files or globs to train on, separated by spaces or commas and read in order, with "
+        "day_2 before day_10 (default: ./data.file)",
         nargs="+",
         action=console.LastList,
         metavar="FILE",
     )
-    data_splited: int = flag(0, "1: --data_filename is the prefix of shards", int, choices=[0, 1])
-    data_filename_prefix: str | None = flag(None, "read the shards <prefix><i>.file")
+    data_splited: int = flag(
+        0, "1 makes --data_filename mean --data_filename_prefix", int, choices=[0, 1]
+    )
+    data_filename_prefix: str | None = flag(
+        None, "train on the shards PREFIX0.file, PREFIX1.file and so on", metavar="PREFIX"
+    )
     features: str | None = flag(
-        None, "describes the columns of logs, which are then read as they are", metavar="TOML"
+        None, "describes the columns of logs, which are then read unconverted", metavar="TOML"
     )
     where: Sequence[str] | None = flag(
         None,
-        'the rows of those logs to train on, such as "date<=20220504"',
+        'train only on the rows of the logs that pass this test, such as "date<=20220504"',
         action="append",
         metavar="TEST",
     )
     eval_where: Sequence[str] | None = flag(
         None,
-        "the rows to evaluate on, of --eval_filename or else of the same logs",
+        "evaluate on the rows that pass this test, in --eval_filename or else in the training logs",
         action="append",
         metavar="TEST",
     )
-    use_synthetic_data: bool = flag(False, "generate batches in memory and read no file")
+    use_synthetic_data: bool = flag(False, "generate batches in memory, and read no file")
     global_batch_size: int | None = flag(
-        None, "samples a step on all workers (default: the generator's, or 1536)", positive_int
+        None,
+        "the samples of a step, on all workers together (default: the number that the file was "
+        "generated for, or 1536)",
+        positive_int,
     )
     batch_size: int | None = flag(
-        None, "samples a step on each worker, in place of that", positive_int
+        None, "the samples of a step on each worker, in place of --global_batch_size", positive_int
     )
-    slot_num: int | None = flag(None, "checked against the data", up_to(limits.SLOTS))
-    nnz_per_slot: int | None = flag(None, "checked against the data", up_to(limits.NNZ))
+    slot_num: int | None = flag(
+        None,
+        "the slots of a sample; it is checked against a file, and shapes synthetic data",
+        up_to(limits.SLOTS),
+    )
+    nnz_per_slot: int | None = flag(
+        None,
+        "the keys in each slot; it is checked against a file, and shapes synthetic data",
+        up_to(limits.NNZ),
+    )
     eval_filename: Sequence[str] | None = flag(
-        None, "files or globs to evaluate on", nargs="+", action=console.LastList, metavar="FILE"
+        None,
+        "the files or globs to evaluate on",
+        nargs="+",
+        action=console.LastList,
+        metavar="FILE",
     )
-    eval_fraction: float = flag(0.0, "evaluate on this last part of each file", fraction)
+    eval_fraction: float = flag(
+        0.0, "evaluate on this last part of each file or shard, and do not train on it", fraction
+    )
     eval_negatives: int = flag(
-        99, "the items that a held-out one is ranked against", up_to(limits.NEGATIVES)
+        99,
+        "for MovieLens data, the items that each held-out one is ranked against",
+        up_to(limits.NEGATIVES),
     )
     no_eval: bool = flag(False, "do not evaluate at the end")
-    shuffle: bool = flag(False, "give each file a new order every epoch")
-    eval_batch_size: int | None = flag(None, "default: --global_batch_size", positive_int)
+    shuffle: bool = flag(
+        False,
+        "give each file a new order every epoch; reads are then random, so the file should fit in "
+        "the page cache",
+    )
+    eval_batch_size: int | None = flag(
+        None, "the samples of an evaluation batch (default: --global_batch_size)", positive_int
+    )
 
     @property
     def shard_prefix(self) -> str | None:
+        """The prefix of the shards to read, whichever flag gave it, or None for whole files."""
         if self.data_splited and self.data_filename_prefix is None:
             return self.data_filename[0] if self.data_filename else "./data_"
         return self.data_filename_prefix
@@ -123,49 +158,82 @@ class TrainConfig:
     """Training."""
 
     optimizer: str = flag(
-        None, f"default: adam for run_tf, else {DEFAULT_RULE}", choices=[*RULES, *ALIASES]
+        None,
+        "the rule that steps the tables and the dense weights (default: a continued checkpoint's; "
+        f"else adam for run_tf, --tf and --engine nvidia; else {DEFAULT_RULE})",
+        choices=[*RULES, *ALIASES],
     )
-    learning_rate: float = flag(0.001, "the highest rate of the schedule", positive_float)
-    embedding_learning_rate: float | None = flag(None, "for the tables alone", positive_float)
+    learning_rate: float = flag(0.001, "the rate at the top of the schedule", positive_float)
+    embedding_learning_rate: float | None = flag(
+        None, "the same for the tables alone (default: --learning_rate)", positive_float
+    )
     lr_schedule: str = flag(
-        "constant", "how rates fall to 0", choices=["constant", "linear", "quadratic", "cosine"]
+        "constant",
+        "how the rates fall to 0 after the warm-up; constant keeps them",
+        choices=["constant", "linear", "quadratic", "cosine"],
     )
-    warmup_steps: int = flag(0, "steps over which rates first rise", natural)
-    decay_steps: int | None = flag(None, "steps of the fall (default: all the rest)", positive_int)
-    beta1: float = flag(0.9, "Adam's decay of the mean", fraction)
-    beta2: float = flag(0.999, "Adam's decay of the variance", fraction)
-    epsilon: float = flag(1e-7, "of Adam and Adagrad", positive_float)
+    warmup_steps: int = flag(0, "the first steps, over which the rates rise in a line", natural)
+    decay_steps: int | None = flag(
+        None, "the steps over which the rates fall (default: the rest of the run)", positive_int
+    )
+    beta1: float = flag(0.9, "Adam's decay of the mean gradient", fraction)
+    beta2: float = flag(0.999, "Adam's and RMSprop's decay of the mean squared gradient", fraction)
+    epsilon: float = flag(
+        1e-7, "what keeps the divisor of Adam, RMSprop and Adagrad above 0", positive_float
+    )
     weight_decay: float = flag(
-        0.0, "decoupled, of dense weights and of each step's rows", not_negative
+        0.0,
+        "decoupled decay: the dense weights, and the rows that a step moves, shrink by X times "
+        "their rate",
+        not_negative,
+        metavar="X",
     )
     global_clipnorm: float | None = flag(
-        None, "the most for the whole gradient's norm", positive_float
+        None, "scale the whole model's gradient down to this norm, if it is larger", positive_float
     )
     accumulation_steps: int = flag(
         1, "update once in so many steps, by their mean gradient", positive_int
     )
     loss_weights: Sequence[tuple[str, float]] | None = flag(
         None,
-        "what a label's loss is multiplied by",
+        "multiply a label's loss by X",
         _loss_weight,
         nargs="+",
         action="extend",
         metavar="LABEL=X",
     )
-    epochs: int | None = flag(None, "passes over the data (default: 1)", positive_int)
-    steps: int | None = flag(None, "train this many steps, cycling the data", natural)
-    stop_at_iter: int = flag(-1, "stop after this many steps, if above 0", int)
-    eval_every: int | None = flag(None, "also evaluate every N steps", positive_int, metavar="N")
+    epochs: int | None = flag(None, "the passes over the data (default: 1)", positive_int)
+    steps: int | None = flag(
+        None, "train so many steps in place of --epochs, going round the data as needed", natural
+    )
+    stop_at_iter: int = flag(
+        -1, "if above 0, stop after so many steps, without shortening the schedule", int
+    )
+    eval_every: int | None = flag(
+        None, "evaluate every N steps, as well as at the end", positive_int, metavar="N"
+    )
     target_metric: tuple[str, float] | None = flag(
         None,
-        "stop at the first evaluation (by default, one an epoch) that reaches this",
+        "stop at the first evaluation that reaches this, such as auc=0.8; without --eval_every, "
+        "there is one after each epoch",
         _target,
         action=_OneTarget,
         metavar="NAME=VALUE",
     )
     seed: int = flag(
-        0, "of all randomness", console.number(int, lambda n: 0 <= n < 2**32, "from 0 to 2^32 - 1")
+        0,
+        "decides the initial weights, shuffles, negatives and all other random numbers",
+        console.number(int, lambda n: 0 <= n < 2**32, "from 0 to 2^32 - 1"),
     )
+
+    def scheduled_steps(self, steps_per_epoch: int) -> int:
+        """Returns the length of the schedule, which --stop_at_iter does not shorten."""
+        return (self.epochs or 1) * steps_per_epoch if self.steps is None else self.steps
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        """Returns the step at which the run ends."""
+        steps = self.scheduled_steps(steps_per_epoch)
+        return min(steps, self.stop_at_iter) if self.stop_at_iter > 0 else steps
 
 
 @dataclass(frozen=True)
@@ -173,44 +241,63 @@ class SystemConfig:
     """Devices and kernels."""
 
     device: str = flag(
-        "auto", "auto takes GPUs where there are any", choices=["auto", "cpu", "gpu"]
+        "auto",
+        "what the workers compute on; auto takes GPUs where there are any",
+        choices=["auto", "cpu", "gpu"],
     )
     num_devices: int | None = flag(
-        None, "for run_sok_mirrored (default: all GPUs, or one CPU)", up_to(limits.DEVICES)
+        None,
+        "the workers of run_sok_mirrored (default: all GPUs, or one CPU worker)",
+        up_to(limits.DEVICES),
     )
     engine: str = flag(
-        "densedemo", "nvidia: NVIDIA's SOK, on run_sok_horovod", choices=["densedemo", "nvidia"]
+        "densedemo",
+        "what holds the tables; nvidia is NVIDIA's SparseOperationKit, and needs run_sok_horovod",
+        choices=["densedemo", "nvidia"],
     )
     table_device: str = flag(
-        "auto", "cpu keeps tables in host memory, beside GPU workers", choices=["auto", "cpu"]
+        "auto", "cpu keeps the tables of GPU workers in host memory", choices=["auto", "cpu"]
     )
     placement: str | None = flag(
         None,
-        "of the tables that name none; auto chooses from the keys (default: a resumed run's, or rows)",
+        "which workers hold the rows of the tables that do not say; auto chooses from a sample of "
+        "the keys (default: a resumed run's, or rows)",
         choices=PLACEMENTS,
     )
     kernels: str = flag(
         "auto",
-        "auto is native for tables in host memory, and cuda for tables on a GPU",
+        "the code that works on the tables; auto is native for tables in host memory, and cuda for "
+        "tables on a GPU",
         choices=KERNEL_CHOICES,
     )
     precision: str = flag(
         "auto",
-        "of computing; weights stay float32. auto is tf32 on GPUs that have it, else fp32",
+        "what the model computes in, while its weights stay float32; auto is tf32 on GPUs that "
+        "have it, and else fp32",
         choices=["auto", "fp32", "tf32", "bf16", "fp16"],
     )
     bf16: bool = flag(False, "the same as --precision=bf16")
-    tf: bool = flag(False, "the stock baseline: plain TensorFlow variables and ops")
-    xla: bool = flag(False, "compile the dense part with XLA")
-    no_overlap: bool = flag(False, "run a step's collectives one after another, to compare")
+    tf: bool = flag(
+        False,
+        "keep the tables in plain TensorFlow variables, as a baseline for one worker or for "
+        "parameter servers",
+    )
+    xla: bool = flag(False, "compile the dense part of the model with XLA")
+    no_overlap: bool = flag(
+        False, "run a step's collectives one after another; only the speed changes"
+    )
     run_eagerly: bool = flag(False, "run steps op by op, for debugging")
-    inter: int | None = flag(None, "threads that run ops side by side", up_to(limits.THREADS))
+    inter: int | None = flag(
+        None, "TensorFlow's threads for running ops side by side", up_to(limits.THREADS)
+    )
     intra: int | None = flag(
-        None, "threads within an op (default: a share of the cores)", up_to(limits.THREADS)
+        None,
+        "TensorFlow's threads within one op (default: the process's share of the cores)",
+        up_to(limits.THREADS),
     )
     allocator: str = flag(
         "auto",
-        "auto has glibc keep freed memory",
+        "the process's memory allocator; auto tells glibc's to keep freed memory",
         choices=["auto", "system", "jemalloc", "tcmalloc"],
     )
     affinity: bool = flag(False, "pin each worker to cores of one NUMA node", also=["dgx_a100"])
@@ -219,10 +306,11 @@ class SystemConfig:
         "how run_sok_mpi moves data; auto is nccl on GPUs, and else mpi where there is one",
         choices=list(TRANSPORTS),
     )
-    profile: bool = flag(False, "time the phases of the step")
+    profile: bool = flag(False, "time the phases of the step, and count each worker's traffic")
     memory_limit_gb: float | None = flag(
         None,
-        "refuse a job that needs more on a host (default: its memory)",
+        "refuse a job that needs more memory than this on a host (default: the host's memory, or "
+        "its container's limit)",
         positive_float,
     )
     timeout: float = flag(
@@ -236,24 +324,32 @@ class SystemConfig:
 
 @dataclass(frozen=True)
 class FilesConfig:
-    """Results."""
+    """Results and initial weights."""
 
-    output_dir: str | None = flag(None, "write run.json and other records here", metavar="DIR")
+    output_dir: str | None = flag(
+        None,
+        "write run.json, results.yaml, metrics.jsonl and TensorBoard's events here",
+        metavar="DIR",
+    )
     log_every: int = flag(
-        100, "steps between lines of metrics.jsonl and TensorBoard", positive_int, metavar="N"
+        100, "add to metrics.jsonl and TensorBoard every N steps", positive_int, metavar="N"
     )
     initial_weights: str | None = flag(
-        None, "start from these arrays, or from a checkpoint's weights", metavar="F.npz"
+        None,
+        "start from the arrays in this file, or from the weights in a checkpoint's folder",
+        metavar="F.npz",
     )
     initial_table: Sequence[tuple[str, str]] | None = flag(
         None,
-        "start a table from an .npz or Parquet file, or a SOK dump",
+        "start the table NAME from an .npz or Parquet file, or from a SOK dump",
         _table_file,
         nargs="+",
         action="extend",
         metavar="NAME=PATH",
     )
-    final_weights: str | None = flag(None, "write the trained arrays", metavar="F.npz")
+    final_weights: str | None = flag(
+        None, "write the trained tables and dense weights as plain arrays", metavar="F.npz"
+    )
 
 
 @dataclass(frozen=True)
@@ -261,35 +357,40 @@ class CheckpointConfig:
     """Checkpoints."""
 
     checkpoint_dir: str | None = flag(
-        None, "save here at the end, and on SIGTERM or Ctrl-C", metavar="DIR"
+        None, "save a checkpoint here at the end, and on SIGTERM or Ctrl-C", metavar="DIR"
     )
-    save_steps: int | None = flag(None, "also save every N steps", positive_int, metavar="N")
+    save_steps: int | None = flag(
+        None,
+        "also save every N steps; with --output_dir and no --checkpoint_dir, the run saves in its "
+        "checkpoints/ and resumes from there",
+        positive_int,
+        metavar="N",
+    )
     save_minutes: float | None = flag(
         None, "also save every M minutes", positive_float, metavar="M"
     )
     full_every: int = flag(
-        1, "one save in K is full, and the others are deltas", positive_int, metavar="K"
+        1, "make one save in K a full one, and the others deltas", positive_int, metavar="K"
     )
-    keep_checkpoints: int = flag(3, "how many of the newest stay", positive_int, metavar="K")
+    keep_checkpoints: int = flag(3, "keep the K newest checkpoints", positive_int, metavar="K")
     keep_best: str | None = flag(
-        None, "also keep the best by this evaluation metric, as DIR/best", metavar="METRIC"
+        None,
+        "also keep the best checkpoint by this evaluation metric, as best in --checkpoint_dir",
+        metavar="METRIC",
     )
-    resume: bool = flag(False, "continue from DIR's newest whole checkpoint, if it has one")
+    resume: bool = flag(
+        False, "continue from the newest whole checkpoint in --checkpoint_dir, if there is one"
+    )
     init_from: str | None = flag(
-        None, "take weights and optimizer state on to other data", metavar="CHECKPOINT"
+        None,
+        "start a new run, perhaps on other data, from this checkpoint's weights and optimizer state",
+        metavar="CHECKPOINT",
     )
     warm_start: str | None = flag(
-        None, "take the tables and layers that fit into a changed model", metavar="CHECKPOINT"
+        None,
+        "start a changed model from those of this checkpoint's tables and layers that still fit",
+        metavar="CHECKPOINT",
     )
-
-
-def _protocol(text: str) -> str:
-    if text != "grpc":
-        whose = " is DeepRec's own, and stock TensorFlow lacks it" * (
-            text in ("grpc++", "star_server")
-        )
-        raise argparse.ArgumentTypeError(f"must be grpc; {text}{whose or ' is unknown'}")
-    return text
 
 
 @dataclass(frozen=True)
@@ -297,25 +398,31 @@ class ServerConfig:
     """Parameter servers (run_ps)."""
 
     num_ps: int | None = flag(
-        None, "start a job with so many servers on this host", up_to(limits.DEVICES)
+        None, "start a whole job on this host, with so many servers", up_to(limits.DEVICES)
     )
-    num_workers: int | None = flag(None, "and so many workers (default: 1)", up_to(limits.DEVICES))
-    sync: bool = flag(False, "divide each batch among the workers, as by default")
+    num_workers: int | None = flag(
+        None, "the workers of the job that --num_ps starts (default: 1)", up_to(limits.DEVICES)
+    )
+    sync: bool = flag(False, "divide each batch among the workers, as is done by default")
     asynchronous: bool = flag(
         False, "give each worker batches of its own, and wait for none", also=["async"]
     )
     max_staleness: int | None = flag(
         None,
-        "--async, with at most N batches applied between a worker's weights and gradients",
+        "train as --async does, but apply at most N other batches between a worker's reading the "
+        "weights and the arrival of its gradients",
         natural,
         metavar="N",
     )
-    protocol: str = flag("grpc", "how pods talk", _protocol)
+    protocol: str = flag("grpc", "how the pods talk; only grpc is accepted", _protocol)
     input_layer_partitioner: int = flag(
-        0, "the smallest slice of a fixed table", natural, metavar="MiB"
+        0,
+        "give a fixed table only as many servers as it has slices of this size (default: all servers)",
+        natural,
+        metavar="MiB",
     )
     dense_layer_partitioner: int = flag(
-        0, "the smallest slice of the dense weights", natural, metavar="KiB"
+        0, "the same for the dense weights, which are sliced as one vector", natural, metavar="KiB"
     )
 
     @property
@@ -325,50 +432,65 @@ class ServerConfig:
 
 @dataclass(frozen=True)
 class RunConfig:
+    """A runner and all its flags.
+
+    Attributes:
+        names_optimizer: whether --optimizer was given. If not, `train.optimizer` is a default, and
+            the rule of a continued checkpoint takes its place.
+    """
+
     runner: Runner
     data: DataConfig
-    model: ModelConfig
+    model: catalog.ModelConfig
     train: TrainConfig
     system: SystemConfig
     files: FilesConfig
     checkpoints: CheckpointConfig
     servers: ServerConfig
-    # Otherwise `train.optimizer` is a default, and a checkpoint's rule takes its place.
     names_optimizer: bool = True
 
     @property
     def stock(self) -> str | None:
-        """What makes this a run of fixed tables and Keras optimizers, if anything does."""
+        """The flag or runner that asks for a stock engine, with fixed tables and Keras's optimizers."""
         if self.system.engine == "nvidia":
             return "--engine=nvidia"
-        return "run_tf" if self.runner.baseline else "--tf" if self.system.tf else None
+        if self.runner.engine:
+            return self.runner.name
+        return "--tf" if self.system.tf else None
 
     def with_batch_of(self, workers: int) -> "RunConfig":
-        """Turns --batch_size into the batch of a step that so many workers share."""
-        own = self.data.batch_size
-        return (
-            replace(self, data=replace(self.data, global_batch_size=own * workers)) if own else self
-        )
+        """Returns the config with --batch_size turned into the global batch of so many workers."""
+        if not self.data.batch_size:
+            return self
+        data = replace(self.data, global_batch_size=self.data.batch_size * workers)
+        return replace(self, data=data)
 
     def settings(self) -> Settings:
-        """The flags of these names, but `run_tf` has an engine and a transport of its own."""
-        flags = self.flags()
-        flags |= {
-            "backend": self.runner.backend,
-            "bfloat16": self.system.precision == "bf16",
+        """Returns how the process is to join its job. Most settings are the flags of the same names."""
+        runner, system = self.runner, self.system
+        values = self.flags()
+        values |= {
+            "backend": runner.backend,
+            "bfloat16": system.precision == "bf16",
+            "engine": runner.engine or ("plain" if system.tf else system.engine),
+            "transport": runner.transport or system.transport,
         }
-        if self.runner.baseline:
-            flags |= {"engine": "baseline", "transport": "tensorflow"}
-        elif self.system.tf:
-            flags |= {"engine": "plain"}
-        return Settings(**{item.name: flags[item.name] for item in fields(Settings)})
+        return Settings(**{item.name: values[item.name] for item in fields(Settings)})
 
-    def flags_of_the_gradient(self) -> dict[str, str]:
-        """Those that a worker of parameter servers goes by. For all others, the chief's count."""
-        names = [*asdict(self.model), "loss_weights", "global_clipnorm", "precision"]
-        return {name: str(value) for name, value in self.flags().items() if name in names}
+    def options(self) -> RunOptions:
+        """Returns what the plug-ins are told of this run."""
+        return RunOptions(
+            settings=self.settings(),
+            optimizer=self.train.optimizer,
+            placement=self.system.placement,
+            eval_batch_size=self.data.eval_batch_size,
+            saves_deltas=self.checkpoints.full_every > 1,
+            overlaps_collectives=not self.system.no_overlap,
+            model_is_built_in=self.model.model in catalog.built_in(),
+        )
 
     def flags(self) -> dict[str, Any]:
+        """Returns every flag by name, as run.json and checkpoints record them."""
         parts = (
             self.data,
             self.model,

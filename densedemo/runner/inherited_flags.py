@@ -14,18 +14,21 @@ from densedemo.models.catalog import TABLE_FLAGS, ModelConfig
 from densedemo.runner.config import RunConfig
 
 _LIMITS = ("admit_after", "expire_after", "capacity")
-_KEPT = (*LIFETIME_OPTIONS, "dtype", "optimizer")  # of a table's options
+_INHERITED_TABLE_OPTIONS = (*LIFETIME_OPTIONS, "dtype", "optimizer")
 
 
 def with_saved_flags(
     config: RunConfig, checkpoint: Checkpoint, resumed: bool, engine: Engine
 ) -> RunConfig:
-    """For `--resume` and `--init_from`, which both go on with the checkpoint's optimizer state."""
+    """Returns the config with the checkpoint's optimizer, table options and placement as defaults.
+
+    It serves `--resume` and `--init_from`, which both go on with the checkpoint's optimizer state.
+    """
     saved = checkpoint.manifest.notes.get("run", {}).get("flags", {})
     tables = [table.name for table in checkpoint.manifest.tables]
     model = _with_table_flags(config.model, saved, tables)
     if not engine.freezes:
-        _refuse_what_needs_a_core(config.model, model, checkpoint, engine)
+        _refuse_unsupported_options(config.model, model, checkpoint, engine)
     config = replace(config, model=model)
     if not config.names_optimizer and (rule := checkpoint.manifest.optimizer):
         if config.stock and not rule_named(rule).in_keras:
@@ -33,9 +36,8 @@ def with_saved_flags(
                 f"{checkpoint.path} was trained with {rule}, which {config.stock} does not have. Use a "
                 "run_sok_* runner on its own engine, or name another --optimizer."
             )
-        config = replace(
-            config, train=replace(config.train, optimizer=saved.get("optimizer", rule))
-        )
+        train = replace(config.train, optimizer=saved.get("optimizer", rule))
+        config = replace(config, train=train)
     # The caps on each worker's rows were sized by the placement.
     if resumed and not (config.system.placement or config.stock or config.runner.backend == "ps"):
         config = replace(config, system=replace(config.system, placement=saved.get("placement")))
@@ -43,36 +45,37 @@ def with_saved_flags(
 
 
 def check_limits_kept(flags: ModelConfig, checkpoint: Checkpoint, tables: Sequence[Table]) -> None:
-    """Limits that a program's own code had set come with no flag, and must not be lost either."""
+    """Refuses to lose a limit that a program's own code had set, and which so came with no flag."""
     for table, dropped in options.dropped_limits(checkpoint.manifest, tables):
-        for option in (
-            option for option in dropped if option not in flags.table_options(table.name)
-        ):
-            flag = f"--{TABLE_FLAGS[option]} {table.name}="
-            raise SharedError(
-                f"table {table.name!r} has {option}={dropped[option]} in {checkpoint.path}, and would "
-                f"go on without. Give {flag}{dropped[option]}, or {flag}none."
-            )
+        for option, value in dropped.items():
+            if option not in flags.table_options(table.name):
+                flag = f"--{TABLE_FLAGS[option]} {table.name}="
+                raise SharedError(
+                    f"table {table.name!r} has {option}={value} in {checkpoint.path}, and would "
+                    f"go on without. Give {flag}{value}, or {flag}none."
+                )
 
 
 def _with_table_flags(given: ModelConfig, saved: dict[str, Any], tables: list[str]) -> ModelConfig:
-    """Of several values for a table the last wins, so the saved ones go first."""
+    """Returns the given flags after the saved ones, since of several values for a table the last wins."""
     merged: dict[str, Any] = {}
-    for name in (TABLE_FLAGS[option] for option in _KEPT):
-        own = list(getattr(given, name) or ())
-        patterns = {pattern for pattern, _ in own}
+    for option in _INHERITED_TABLE_OPTIONS:
+        name = TABLE_FLAGS[option]
+        stated = list(getattr(given, name) or ())
+        patterns = {pattern for pattern, _ in stated}
         kept = [(p, value) for p, value in saved.get(name) or () if not {p, "*"} & patterns]
-        merged[name] = [*kept, *own] or None
+        merged[name] = [*kept, *stated] or None
     flags = replace(given, **merged)
     for table in tables:
-        for option in _without_purpose(flags.table_options(table)):
+        for option in _orphaned_options(flags, table):
             if option not in given.table_options(table):
                 merged[TABLE_FLAGS[option]] = [*merged[TABLE_FLAGS[option]], (table, None)]
     return replace(given, **merged)
 
 
-def _without_purpose(chosen: dict[str, Any]) -> list[str]:
-    """The options that only refine a limit which the table no longer has."""
+def _orphaned_options(flags: ModelConfig, table: str) -> list[str]:
+    """Returns the options that only refine a limit which the table no longer has."""
+    chosen = flags.table_options(table)
     has_purpose = {
         "evict": chosen.get("capacity"),
         "cut_every": any(map(chosen.get, _LIMITS)),
@@ -81,15 +84,17 @@ def _without_purpose(chosen: dict[str, Any]) -> list[str]:
     return [option for option, has in has_purpose.items() if chosen.get(option) and not has]
 
 
-def _refuse_what_needs_a_core(
+def _refuse_unsupported_options(
     given: ModelConfig, merged: ModelConfig, checkpoint: Checkpoint, engine: Engine
 ) -> None:
+    """Refuses inherited options that need the native or CUDA kernels, and names the flags that lift them."""
     cures = {}
     for table in checkpoint.manifest.tables:
-        own, chosen = given.table_options(table.name), merged.table_options(table.name)
-        for option, plain in {**dict.fromkeys(_LIMITS), "dtype": "fp32"}.items():
-            if option not in own and chosen.get(option, plain) != plain:
-                cures[option] = f"--{TABLE_FLAGS[option]}={plain or 'none'}"
+        stated, chosen = given.table_options(table.name), merged.table_options(table.name)
+        for option in (*_LIMITS, "dtype"):
+            default = "fp32" if option == "dtype" else None
+            if option not in stated and chosen.get(option, default) != default:
+                cures[option] = f"--{TABLE_FLAGS[option]}={default or 'none'}"
     if cures:
         raise SharedError(
             f"the tables of {checkpoint.path} keep their {', '.join(cures)}, which needs the native or "

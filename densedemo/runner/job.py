@@ -2,66 +2,69 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import keras
 
+from densedemo import plugins
+from densedemo.arrays import Nest
 from densedemo.checkpoint import state
 from densedemo.checkpoint.directory import CheckpointDirectory
 from densedemo.checkpoint.manager import CheckpointManager, Policy
 from densedemo.checkpoint.weights import check_weights_output
+from densedemo.comm.base import Communicator
+from densedemo.embedding import checks
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
-from densedemo.errors import SharedError
+from densedemo.embedding.table import Table
+from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import check_writable, claimed, claimed_folder, local_path
 from densedemo.models import catalog
-from densedemo.planning import placing
-from densedemo.planning.fit import build_if_it_fits
-from densedemo.planning.layout import SampledRun
-from densedemo.planning.planner import Plan
-from densedemo.planning.probe import ModelProbe
 from densedemo.ps import slicing
-from densedemo.runner import builders, resume
-from densedemo.runner.config import FilesConfig, RunConfig
-from densedemo.runner.reporting.history import HistoryListener
-from densedemo.runner.reporting.listener import Listener, RunInfo
-from densedemo.runner.reporting.record import RUN_JSON, RecordListener
-from densedemo.runner.reporting.terminal import Printer, TerminalListener
+from densedemo.runner import inherited_flags, record, resume
+from densedemo.runner.config import CheckpointConfig, FilesConfig, RunConfig
+from densedemo.runner.data import open_data
+from densedemo.runner.history import History
+from densedemo.runner.optimizer import make_optimizer
+from densedemo.runner.progress import RunInfo
+from densedemo.runner.terminal import Printer, Terminal
 from densedemo.runtime import precision
 from densedemo.runtime.group import ProcessGroup
+from densedemo.training.building import create_weights, model_from_flags
 from densedemo.training.inputs import key_sources
 from densedemo.training.inputs.reader import BatchSource
 from densedemo.training.optimizer import Optimizer
-from densedemo.training.tasks import Task
+from densedemo.training.tasks import Task, check_outputs, drop_final_sigmoid
 from densedemo.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Job:
-    config: RunConfig
-    info: RunInfo
+    """A run that is ready for its first step."""
+
+    run: RunInfo
     reader: BatchSource
     task: Task
     trainer: Trainer
     optimizer: Optimizer
     start: resume.StartingPoint
     checkpoints: CheckpointManager | None
-    terminal: TerminalListener
-    listeners: list[Listener]  # the terminal among them
+    terminal: Terminal
+    history: History | None
 
-    def training_batches(self) -> Iterator[Any]:
-        devices, start, end = self.info.engine.comm.devices, self.start.step, self.info.total_steps
+    def training_batches(self) -> Iterator[Nest]:
+        """Returns the batches of the steps that are still to be taken."""
+        devices = self.run.engine.comm.devices
         if devices.gpus or devices.count > 1:
-            return self.reader.train_on(devices.names, start, end)
-        return self.reader.train(steps=end, start=start)
+            return self.reader.train_on(devices.names, self.start.step, self.run.total_steps)
+        return self.reader.train(steps=self.run.total_steps, start=self.start.step)
 
 
 @contextmanager
 def claiming_outputs(files: FilesConfig, comm: ProcessGroup) -> Iterator[None]:
-    """Around a whole run, so that two jobs cannot mix or replace each other's results."""
+    """Holds a run's outputs while it lasts, so that two jobs cannot mix or replace their results."""
     with ExitStack() as stack:
         if folder := files.output_dir:
             comm.on_first(lambda: stack.enter_context(claimed_folder(folder)))
@@ -71,59 +74,80 @@ def claiming_outputs(files: FilesConfig, comm: ProcessGroup) -> Iterator[None]:
 
 
 def prepare(config: RunConfig, context: Context) -> Job:
-    """Every process calls this."""
-    comm, system, printer = context.comm, config.system, Printer(context.is_first)
+    """A collective that opens the data, builds the model, and gives it the state that it starts from."""
+    comm, engine = context.comm, context.engine
+    printer = Printer(context.is_first)
     config = config.with_batch_of(
         comm.pod.count("worker") if comm.pod and config.servers.is_synchronous else comm.size
     )
     for warning in filter(None, comm.gather(lambda: comm.devices.warning)):
         printer.warn(warning)
-    comm.on_first(lambda: _check_outputs(config.files))
-    chosen_precision = precision.choose(system.precision, comm)
-    reader = builders.open_data(comm, config)
-    manager = _checkpoint_manager(config, context)
-    start = resume.find_start(comm, config.checkpoints, manager, reader.batches)
-    if config.checkpoints.resume and not start.checkpoint:
-        printer.info(f"No checkpoint in {config.checkpoints.checkpoint_dir} yet: starting afresh")
-    config = resume.with_saved_flags(config, start, context.engine)
-    context.engine.placements.default = config.system.placement
-    build = partial(builders.build_model, comm, config, reader)
-    model = comm.collectively(lambda: build_if_it_fits(build, config, reader, comm))
-    loss_weights = dict(config.train.loss_weights or ())
-    task = comm.collectively(lambda: Task.of(model, reader.batches, loss_weights))
-    _check_evaluation_flags(config, task, reader)
-    tables, steps = tables_of(model.weights), builders.total_steps(config, reader.steps_per_epoch)
-    reader.batches.preload()
+    comm.on_first(lambda: _check_outputs_writable(config.files))
+    chosen_precision = precision.choose(config.system.precision, comm)
+    reader = open_data(comm, config)
 
-    is_own = config.model.model not in catalog.built_in()
-    runner, engine = config.runner.name, context.engine
-    info = RunInfo(runner, config.flags(), engine, chosen_precision, reader.batches, tables, steps)
-    terminal = TerminalListener(info, printer)
+    manager = _checkpoint_manager(config.checkpoints, context)
+    start = resume.find_start(comm, config.checkpoints, manager, reader.batches)
+    if start.checkpoint:
+        config = inherited_flags.with_saved_flags(config, start.checkpoint, start.resumed, engine)
+    elif config.checkpoints.resume:
+        printer.info(f"No checkpoint in {config.checkpoints.checkpoint_dir} yet: starting afresh")
+
+    engine.placements.default = config.system.placement
+    model = comm.collectively(lambda: _build_through_plugins(comm, config, reader))
+    task = comm.collectively(lambda: make_task(config, model, reader))
+    _check_evaluation_flags(config, task, reader)
+    reader.batches.preload()
+    steps = config.train.total_steps(reader.steps_per_epoch)
+    run = RunInfo(config, engine, chosen_precision, reader.batches, tables_of(model.weights), steps)
+    terminal = Terminal(run, printer)
     terminal.introduce()
-    if is_own:
+    if config.model.model not in catalog.built_in():
         comm.collectively(lambda: key_sources.check_shared_tables(model, reader.schema))
-    if is_own and (unlearnt := [e.name for e in reader.spec.labels if e.name not in task.losses]):
-        printer.warn(
-            f"The model does not learn {', '.join(unlearnt)}: it has no output of that name."
-        )
-    _place_tables(config, info, model, reader, start)
-    optimizer = builders.make_optimizer(config, reader.steps_per_epoch, start.earlier_updates)
+        if unused := [label.name for label in reader.spec.labels if label.name not in task.losses]:
+            printer.warn(
+                f"The model does not learn {', '.join(unused)}: it has no output of that name."
+            )
+    _place_tables(run, model, start)
+    optimizer = make_optimizer(config.train, reader.steps_per_epoch, start.earlier_updates)
     trainer = comm.collectively(lambda: make_trainer(config, model, optimizer, task))
-    resume.restore(info, start, config, reader, model, optimizer, printer)
-    listeners: list[Listener] = [terminal]
-    staleness = trainer.dispatcher.tally.staleness if trainer.dispatcher else []
+    resume.restore(run, start, reader, model, optimizer, printer)
+
+    history = None
     if folder := config.files.output_dir or config.checkpoints.checkpoint_dir:
-        listeners.append(
-            HistoryListener(info, local_path(folder), start.step, terminal.count_rows, staleness)
-        )
-    if folder := config.files.output_dir:
-        listeners.append(RecordListener(comm, Path(folder)))
-    return Job(config, info, reader, task, trainer, optimizer, start, manager, terminal, listeners)
+        staleness = trainer.dispatcher.tally.staleness if trainer.dispatcher else []
+        history = History(run, local_path(folder), start.step, terminal.count_rows, staleness)
+    if output_dir := config.files.output_dir:
+        comm.on_first(lambda: record.check_replaceable(Path(output_dir)))
+    return Job(run, reader, task, trainer, optimizer, start, manager, terminal, history)
+
+
+def build_model(comm: Communicator, config: RunConfig, reader: BatchSource) -> keras.Model:
+    """Returns the run's model with its dense weights, once it is known to suit the data and the flags."""
+    flags, schema = config.model, reader.schema
+    cap = flags.max_vocabulary_size_per_gpu
+    if config.system.engine == "nvidia" and cap and not flags.vocabulary_size:
+        flags = replace(flags, vocabulary_size=cap * comm.size)
+    model = model_from_flags(comm, flags, reader.spec, config.train.seed, config.system.precision)
+    check_outputs(flags.model, model, create_weights(comm, model, schema), schema)
+    tables = tables_of(model.weights)
+    _check_table_flags(flags, tables)
+    drop_final_sigmoid(flags.model, model, schema)
+    if config.stock:
+        for plugin in plugins.installed():
+            plugin.check_stock_tables(tables, config.stock)
+    return model
+
+
+def make_task(config: RunConfig, model: keras.Model, reader: BatchSource) -> Task:
+    """Returns what the model is to learn from the data's labels."""
+    return Task.of(model, reader.batches, dict(config.train.loss_weights or ()))
 
 
 def make_trainer(
     config: RunConfig, model: keras.Model, optimizer: Optimizer, task: Task
 ) -> Trainer:
+    """Returns the run's trainer. On a worker of parameter servers it goes to work, and never returns."""
     system, servers = config.system, config.servers
     trainer = Trainer(
         model,
@@ -141,34 +165,33 @@ def make_trainer(
     return trainer
 
 
-def _place_tables(
-    config: RunConfig,
-    info: RunInfo,
-    model: keras.Model,
-    reader: BatchSource,
-    start: resume.StartingPoint,
-) -> None:
-    engine, comm = info.engine, info.engine.comm
+def _build_through_plugins(
+    comm: Communicator, config: RunConfig, reader: BatchSource
+) -> keras.Model:
+    """Returns `build_model`'s result, after each plug-in has had its chance to refuse the run."""
+    build = partial(build_model, comm, config, reader)
+    for plugin in plugins.installed():
+        build = partial(plugin.build_model, build, comm, reader.batches, config.options())
+    with checks.memory_for("the model's dense weights", "Use fewer or smaller layers"):
+        return build()
+
+
+def _place_tables(run: RunInfo, model: keras.Model, start: resume.StartingPoint) -> None:
+    engine = run.engine
     if engine.is_remote:
-        slicing.place(engine, info.tables, config.servers.input_layer_partitioner << 20)
+        slicing.place(engine, run.tables, run.config.servers.input_layer_partitioner << 20)
         return
     if start.checkpoint and start.resumed:
-        state.keep_placements(engine, start.checkpoint.manifest, info.tables)
-
-    def plan() -> Plan:
-        kernels = engine.kernels.removesuffix("-emulated") if engine.pools else "portable"
-        run = SampledRun.of(
-            config, kernels, ModelProbe(model, reader), reader, comm.size, info.total_steps
-        )
-        on_gpu = not comm.devices.tables_on_host
-        return run.lay_out(engine.placements, placing.memory_of_a_worker(comm), on_gpu).plan
-
-    if comm.collectively(lambda: any([*map(engine.placements.is_open, info.tables)])):
-        placing.settle(engine, info.tables, plan)
+        state.keep_placements(engine, start.checkpoint.manifest, run.tables)
+    # `is_open` also refuses a placement that does not suit its table, so it must see every table.
+    are_open = engine.comm.collectively(lambda: list(map(engine.placements.is_open, run.tables)))
+    if any(are_open):
+        options = run.config.options()
+        for plugin in plugins.installed():
+            plugin.place_tables_of_run(engine, model, run.batches, options, run.total_steps)
 
 
-def _checkpoint_manager(config: RunConfig, context: Context) -> CheckpointManager | None:
-    flags = config.checkpoints
+def _checkpoint_manager(flags: CheckpointConfig, context: Context) -> CheckpointManager | None:
     if not flags.checkpoint_dir:
         return None
     policy = Policy(
@@ -182,17 +205,34 @@ def _checkpoint_manager(config: RunConfig, context: Context) -> CheckpointManage
     return CheckpointManager(context.engine, directory, policy)
 
 
-def _check_outputs(files: FilesConfig) -> None:
+def _check_outputs_writable(files: FilesConfig) -> None:
     if files.final_weights:
         check_weights_output(files.final_weights)
-    for path in (files.final_weights, files.output_dir and Path(files.output_dir) / RUN_JSON):
-        if path:
-            check_writable(path)
+        check_writable(files.final_weights)
+    if files.output_dir:
+        check_writable(Path(files.output_dir) / record.RUN_JSON)
+
+
+def _check_table_flags(flags: catalog.ModelConfig, tables: list[Table]) -> None:
+    """Refuses a flag for tables that names none of them, or that the model has not followed."""
+    for name in catalog.TABLE_FLAGS.values():
+        for pattern, _ in getattr(flags, name) or ():
+            if not any(catalog.names_table(pattern, table.name) for table in tables):
+                names = ", ".join(table.name for table in tables)
+                raise DenseDemoError(f"--{name} names {pattern!r}; the model has {names}.")
+    for table in tables:
+        if vars(replace(table, **flags.table_options(table.name))) != vars(table):
+            raise DenseDemoError(
+                f"the flags for tables reach only the tables of spec.table, and {table.name!r} is none. Make "
+                "it so, or give its Table these options."
+            )
 
 
 def _check_evaluation_flags(config: RunConfig, task: Task, reader: BatchSource) -> None:
-    target, names = config.train.target_metric, task.metric_names()
-    metrics = {"target_metric": target and target[0], "keep_best": config.checkpoints.keep_best}
+    """Refuses flags that need an evaluation which this data cannot give."""
+    target = config.train.target_metric[0] if config.train.target_metric else None
+    metrics = {"target_metric": target, "keep_best": config.checkpoints.keep_best}
+    names = task.metric_names()
     for flag, value in (metrics | {"eval_every": config.train.eval_every}).items():
         if value and not reader.eval_samples:
             raise SharedError(
@@ -200,7 +240,7 @@ def _check_evaluation_flags(config: RunConfig, task: Task, reader: BatchSource) 
             )
         if value and flag in metrics and value not in names:
             raise SharedError(f"--{flag} names {value!r}, but this data gives {', '.join(names)}.")
-    if target and target[0].startswith("calibration"):
+    if target and target.startswith("calibration"):
         raise SharedError(
             "calibration is best at 1, so it cannot be a --target_metric. Choose another."
         )

@@ -3,7 +3,6 @@
 import json
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import keras
 
@@ -15,42 +14,49 @@ from densedemo.checkpoint.manager import CheckpointManager
 from densedemo.checkpoint.pretrained import load_table
 from densedemo.checkpoint.weights import load_weights
 from densedemo.data.reader import Batches
-from densedemo.embedding.engine import Engine
 from densedemo.errors import SharedError
 from densedemo.files import local_path
 from densedemo.runner import inherited_flags
-from densedemo.runner.config import CheckpointConfig, RunConfig
-from densedemo.runner.reporting.listener import Evaluation, Progress, RunInfo
-from densedemo.runner.reporting.record import without_nan
-from densedemo.runner.reporting.terminal import Printer
+from densedemo.runner.config import CheckpointConfig
+from densedemo.runner.progress import Evaluation, Progress, RunInfo
+from densedemo.runner.record import without_nan
+from densedemo.runner.terminal import Printer
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
 from densedemo.training.inputs import key_checks
 from densedemo.training.optimizer import Optimizer
 from densedemo.training.warm_start import warm_start
 
-_NOT_WORTH_LISTING = ("resume", "init_from", "warm_start", "initial_weights", "initial_table")
+# These flags differ between the starts of a run as a matter of course.
+_STARTING_FLAGS = ("resume", "init_from", "warm_start", "initial_weights", "initial_table")
 
 
 @dataclass(frozen=True)
 class StartingPoint:
+    """The checkpoint that a run goes on from, if any.
+
+    Attributes:
+        earlier_updates: the optimizer's count at step 0, which `--init_from` brings along.
+        resumed: whether the checkpoint is this run's own. Only then are `step` and `evaluations` set.
+    """
+
     checkpoint: Checkpoint | None = None
-    earlier_updates: int = 0  # the optimizer's count at step 0, which `--init_from` brings along
-    resumed: bool = False  # whether the checkpoint is this run's own, and so has its progress:
+    earlier_updates: int = 0
+    resumed: bool = False
     step: int = 0
     evaluations: list[Evaluation] = field(default_factory=list)
 
 
-def notes_for(run: RunInfo, progress: Progress, start: StartingPoint) -> dict[str, Any]:
-    """What a runner's checkpoint holds for `find_start` to read."""
+def notes_for(run: RunInfo, progress: Progress, start: StartingPoint) -> dict[str, object]:
+    """Returns the notes of a runner's checkpoint, which `find_start` reads."""
     return {
         "metrics": {
             name: value for name, value in progress.metrics.items() if math.isfinite(value)
         },
         "data": provenance.describe(run.batches, progress.step),
         "run": {
-            "runner": run.runner,
-            "flags": run.flags,
+            "runner": run.config.runner.name,
+            "flags": run.config.flags(),
             "precision": run.precision.used,
             "earlier_updates": start.earlier_updates,
             "evaluated_on": run.batches.eval_identity,
@@ -62,39 +68,32 @@ def notes_for(run: RunInfo, progress: Progress, start: StartingPoint) -> dict[st
 def find_start(
     comm: ProcessGroup, flags: CheckpointConfig, manager: CheckpointManager | None, batches: Batches
 ) -> StartingPoint:
-    """Finds and checks the checkpoint, before any table is allocated."""
+    """A collective that finds and checks the checkpoint, before any table is allocated."""
     if manager:
         with watchdog.phase("checking the checkpoint folder"):
             manager.directory.lock()
-        if own := manager.directory.find() if flags.resume else None:
-            manager.directory.continue_from(own.path.name)
+        newest = manager.directory.find() if flags.resume else None
+        if newest:
+            manager.directory.continue_from(newest.path.name)
         manager.directory.refuse_others("Pass --resume to continue them")
-        if own:
-            return _continue(comm, own, manager, batches)
+        if newest:
+            return _resume_from(comm, newest, manager, batches)
     if not flags.init_from:
         return StartingPoint()
     other = _open_other_run(comm, flags.init_from, batches)
     return StartingPoint(other, int(dict(other.arrays("optimizer/iterations")).get("", 0)))
 
 
-def with_saved_flags(config: RunConfig, start: StartingPoint, engine: Engine) -> RunConfig:
-    """A run that continues a checkpoint keeps its optimizer, limits and placement, unless told otherwise."""
-    if not start.checkpoint:
-        return config
-    return inherited_flags.with_saved_flags(config, start.checkpoint, start.resumed, engine)
-
-
 def restore(
     run: RunInfo,
     start: StartingPoint,
-    config: RunConfig,
     reader: DataSource,
     model: keras.Model,
     optimizer: Optimizer,
     printer: Printer,
 ) -> None:
     """Gives the model the state that it starts from. A resumed run ignores the other sources."""
-    engine, comm, files = run.engine, run.engine.comm, config.files
+    config, engine, comm = run.config, run.engine, run.engine.comm
     if source := start.checkpoint:
         inherited_flags.check_limits_kept(config.model, source, run.tables)
         if start.resumed:
@@ -108,14 +107,14 @@ def restore(
     elif path := config.checkpoints.warm_start:
         for line in str(warm_start(path, model, optimizer, data=reader)).splitlines():
             printer.info(line)
-    elif path := files.initial_weights:
+    elif path := config.files.initial_weights:
         if comm.on_first(lambda: local_path(path).is_dir()):
             other = _open_other_run(comm, path, run.batches)
             state.read(engine, other, model, None, same_rows=False)
         else:
             load_weights(model, path)
     tables = {table.name: table for table in run.tables}
-    for name, file in files.initial_table or ():
+    for name, file in config.files.initial_table or ():
         if name not in tables:
             raise SharedError(f"--initial_table names {name!r}; the model has {', '.join(tables)}.")
         rows = load_table(tables[name], file, data=reader)
@@ -124,19 +123,22 @@ def restore(
 
 
 def _open_other_run(comm: ProcessGroup, path: str, batches: Batches) -> Checkpoint:
-    """Its keys must mean what this run's do."""
-    source, ids = open_checkpoint(comm, path), provenance.ids_digest(batches.raw_ids)
+    """Opens another run's checkpoint, whose keys must mean what this run's do."""
+    source = open_checkpoint(comm, path)
+    ids = provenance.ids_digest(batches.raw_ids)
     comm.collectively(lambda: provenance.check_same_keys(source, batches.schema, ids, batches.name))
     provenance.inherit_key_versions(source, batches)
     return source
 
 
-def _continue(
+def _resume_from(
     comm: ProcessGroup, source: Checkpoint, manager: CheckpointManager, batches: Batches
 ) -> StartingPoint:
-    notes, cure = source.manifest.notes, "To go on with other data, use --init_from."
+    """Returns the progress that the run's own checkpoint holds. The training data must be the same."""
+    notes = source.manifest.notes
     if "run" not in notes:
         raise SharedError(f"no runner wrote {source.path}, so it has no position. Use --init_from.")
+    cure = "To go on with other data, use --init_from."
     comm.collectively(lambda: provenance.check_same_batches(source, batches, cure))
     run, step = notes["run"], source.manifest.step
     same_evaluation = run.get("evaluated_on") == batches.eval_identity
@@ -145,23 +147,29 @@ def _continue(
             f"the evaluation data has changed since {source.path}, so --keep_best cannot compare. "
             "Leave it out, or use --init_from and another folder."
         )
-    evaluations = [
-        each | {"metrics": {n: math.nan if v is None else v for n, v in each["metrics"].items()}}
-        for each in (run["evaluations"] if same_evaluation else [])
-    ]
+    evaluations = list(map(_with_nan, run["evaluations"])) if same_evaluation else []
     manager.resume_at((step, 0), has_metrics=bool(notes["metrics"]))
     return StartingPoint(source, run["earlier_updates"], True, step, evaluations)
 
 
+def _with_nan(saved: Evaluation) -> Evaluation:
+    """Returns a saved evaluation with NaN in place of JSON's null."""
+    metrics = {
+        name: math.nan if value is None else value for name, value in saved["metrics"].items()
+    }
+    return {**saved, "metrics": metrics}
+
+
 def _warn_of_changes(run: RunInfo, source: Checkpoint, printer: Printer) -> None:
-    """Precisions are compared as they were used, which is known once the model is built."""
+    """Lists the flags that differ from the checkpoint's. Precisions are compared as they were used."""
     saved, precision = source.manifest.notes["run"], run.precision
     before = dict(saved["flags"])
-    now = json.loads(json.dumps(run.flags)) | {"precision": precision.used}
+    now = json.loads(json.dumps(run.config.flags())) | {"precision": precision.used}
     if "precision" in saved:
         before["precision"] = saved["precision"]
     elif before.get("precision") == "fp32" and precision.used in ("fp32", "tf32"):
-        del before["precision"]  # the default of a version in which it meant what auto does
+        # This was the default of a version in which it meant what auto means now.
+        del before["precision"]
         if precision.stated == "fp32" and precision.has_tf32:
             printer.warn(
                 f"When {source.path} was saved, --precision=fp32 meant TF32 on GPUs like "
@@ -170,7 +178,7 @@ def _warn_of_changes(run: RunInfo, source: Checkpoint, printer: Printer) -> None
     changes = [
         f"--{name} from {before[name]} to {value}"
         for name, value in now.items()
-        if before.get(name, value) != value and name not in _NOT_WORTH_LISTING
+        if before.get(name, value) != value and name not in _STARTING_FLAGS
     ]
     if changes:
         printer.warn(f"Flags changed since the checkpoint: {', '.join(changes)}")

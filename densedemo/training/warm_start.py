@@ -2,10 +2,9 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import keras
 
@@ -25,6 +24,8 @@ from densedemo.training.inputs import key_checks
 from densedemo.training.optimizer import Optimizer
 from densedemo.training.shifted_inputs import shifted_weights
 
+_WEIGHTS = "weights/"  # The names of a checkpoint's dense weights begin with this.
+
 
 @dataclass
 class WarmStart:
@@ -42,11 +43,10 @@ class WarmStart:
     unused: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
+        fresh = [f"{name} ({reason})" for name, reason in self.fresh.items()]
         lists = {
             f"Taken from {self.path}": self.taken,
-            "Not taken, and starting afresh": [
-                f"{name} ({why})" for name, why in self.fresh.items()
-            ],
+            "Not taken, and starting afresh": fresh,
             "Not taken, as the model lacks them": self.unused,
         }
         return "\n".join(
@@ -79,7 +79,8 @@ def warm_start(
     engine = current().engine
     engine.finish_saving()
     engine.settle(afresh=True)
-    comm, checkpoint = engine.comm, open_checkpoint(engine.comm, os.fspath(path))
+    comm = engine.comm
+    checkpoint = open_checkpoint(comm, os.fspath(path))
     report = WarmStart(checkpoint.path)
     tables = comm.collectively(lambda: _tables_to_take(checkpoint, model, report))
     comm.collectively(lambda: vocabularies.check_same_by_name(checkpoint, model))
@@ -88,22 +89,23 @@ def warm_start(
         taken = list(tables.values())
         comm.collectively(lambda: key_checks.check_meanings(trained, model, taken, data.batches))
         provenance.inherit_key_versions(checkpoint, data.batches)
-    schemas = trained.schema if trained else None, data.batches.schema if data else None
-    shifted = shifted_weights(model, checkpoint.manifest, *schemas)
+    old_schema = trained.schema if trained else None
+    new_schema = data.batches.schema if data else None
+    shifted = shifted_weights(model, checkpoint.manifest, old_schema, new_schema)
     weights = comm.collectively(lambda: _weights_to_take(checkpoint, model, shifted, report))
     state.keep_placements(engine, checkpoint.manifest, tables.values())
     if optimizer:
         optimizer.prepare(model.trainable_weights, engine)
 
-    def read_own() -> None:
+    def read_checkpoint() -> None:
         _read_rows(engine, checkpoint, tables)
-        for name, array in checkpoint.arrays("weights/"):
+        for name, array in checkpoint.arrays(_WEIGHTS):
             if name in weights:
                 weights[name].assign(array)
         preprocessing.after_loading(model)
 
     with watchdog.phase("restoring a checkpoint"):
-        comm.collectively(lambda: outside_scopes(read_own))
+        comm.collectively(lambda: outside_scopes(read_checkpoint))
     key_origins.note_restored(tables.values(), checkpoint, warn=not data)
     return report
 
@@ -111,10 +113,13 @@ def warm_start(
 def _tables_to_take(
     checkpoint: Checkpoint, model: keras.Model, report: WarmStart
 ) -> dict[str, Table]:
-    manifest, own, taken = checkpoint.manifest, tables_of(model.weights), {}
+    """Returns, by name, the model's tables that can take their saved rows. `report` notes the rest."""
+    manifest = checkpoint.manifest
+    taken = {}
     numbers = {info.name: number for number, info in enumerate(manifest.tables)}
-    for table in own:
-        title, number = f"table {table.name}", numbers.pop(table.name, None)
+    for table in tables_of(model.weights):
+        title = f"table {table.name}"
+        number = numbers.pop(table.name, None)
         if number is None:
             report.fresh[title] = "new"
         elif (width := manifest.tables[number].width) != table.width:
@@ -130,12 +135,21 @@ def _tables_to_take(
 
 def _weights_to_take(
     checkpoint: Checkpoint, model: keras.Model, shifted: set[int], report: WarmStart
-) -> dict[str, Any]:
-    weights, arrays = dense_weights(model), checkpoint.manifest.arrays
-    own = _by_layer({name: weight.shape for name, weight in weights.items()})
-    saved = _by_layer({a.name[8:]: a.shape for a in arrays if a.name.startswith("weights/")})
-    taken: dict[str, Any] = {}
-    for layer, shapes in own.items():
+) -> dict[str, keras.Variable]:
+    """Returns, by name, the dense weights of the layers that fit. `report` notes the rest.
+
+    `shifted` has the ids of the weights whose inputs have changed places.
+    """
+    weights = dense_weights(model)
+    saved_shapes = {
+        array.name.removeprefix(_WEIGHTS): array.shape
+        for array in checkpoint.manifest.arrays
+        if array.name.startswith(_WEIGHTS)
+    }
+    saved = _by_layer(saved_shapes)
+    wanted = _by_layer({name: weight.shape for name, weight in weights.items()})
+    taken: dict[str, keras.Variable] = {}
+    for layer, shapes in wanted.items():
         if shapes != saved.get(layer):
             report.fresh[f"layer {layer}"] = "its shape has changed" if layer in saved else "new"
         elif any(id(weights[name]) in shifted for name in shapes):
@@ -143,11 +157,12 @@ def _weights_to_take(
         else:
             report.taken.append(f"layer {layer}")
             taken |= {name: weights[name] for name in shapes}
-    report.unused += [f"layer {layer}" for layer in saved if layer not in own]
+    report.unused += [f"layer {layer}" for layer in saved if layer not in wanted]
     return taken
 
 
-def _by_layer(shapes: Mapping[str, Any]) -> dict[str, dict[str, tuple[int, ...]]]:
+def _by_layer(shapes: Mapping[str, Sequence[int]]) -> dict[str, dict[str, tuple[int, ...]]]:
+    """Groups the shapes of weights by the layer, which is the first part of a weight's name."""
     layers: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     for name, shape in shapes.items():
         layers[name.split("/")[0]][name] = tuple(shape)
@@ -155,8 +170,8 @@ def _by_layer(shapes: Mapping[str, Any]) -> dict[str, dict[str, tuple[int, ...]]
 
 
 def _read_rows(engine: Engine, checkpoint: Checkpoint, tables: Mapping[str, Table]) -> None:
-    manifest = checkpoint.manifest
-    for name, initializer in state.initializers_in(manifest).items():
+    """Replaces the tables' rows by the saved ones. Keys without a row keep their saved initial values."""
+    for name, initializer in state.initializers_in(checkpoint.manifest).items():
         if name in tables:
             if initializer.normal == tables[name].is_normal:
                 engine.reseed(tables[name], initializer)

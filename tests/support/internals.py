@@ -14,7 +14,10 @@ def join(runner, workers=1, device="cpu", transport="auto", table_device="auto",
     from densedemo.comm import backends
 
     flags = [f"--device={device}", f"--transport={transport}", f"--table_device={table_device}"]
-    flags += [f"--num_devices={workers}"] * (runner == "run_sok_mirrored") + ["--verbose"] * verbose
+    if runner == "run_sok_mirrored":
+        flags.append(f"--num_devices={workers}")
+    if verbose:
+        flags.append("--verbose")
     with nccl.standing_in() if (transport, device) == ("nccl", "cpu") else nullcontext():
         return backends.join(parse(flags, runner).settings())
 
@@ -44,9 +47,9 @@ def prepare(flags, runner="run_sok_mirrored"):
 
 def train(flags, runner="run_sok_mirrored"):
     """Returns the record of the run."""
-    from densedemo.runner import loop
+    from densedemo.runner.loop import Loop
 
-    return loop.train(prepare(flags, runner))
+    return Loop(prepare(flags, runner)).run()
 
 
 def traced_step(flags, runner):
@@ -62,10 +65,11 @@ def traced_step(flags, runner):
 
 def train_and_predict(flags, samples):
     """The logits that the model gives these samples, straight after training."""
-    from densedemo.runner import loop
+    from densedemo.runner.loop import Loop
     from densedemo.training.inputs.tensors import as_batch
 
-    loop.train(job := prepare(flags))
+    job = prepare(flags)
+    Loop(job).run()
     ((logits, _, _),) = job.trainer.predict([as_batch(samples, job.reader.schema)[0]])
     return logits.reshape(-1)
 
@@ -74,15 +78,15 @@ def report_rows(rows_by_table, optimizer):
     """Prints what a run prints about tables with so many rows on each worker."""
     from densedemo.embedding.placement.registry import Placements
     from densedemo.embedding.table import Table
-    from densedemo.runner.reporting.terminal import Printer, TerminalListener
+    from densedemo.runner.terminal import Printer, Terminal
 
     engine = SimpleNamespace(rows_by_owner=lambda _: rows_by_table, placements=Placements(3))
     run = SimpleNamespace(
         engine=engine,
         tables=[Table(name, 1) for name in rows_by_table],
-        flags={"optimizer": optimizer},
+        config=parse([f"--optimizer={optimizer}"]),
     )
-    TerminalListener(run, Printer(is_first=True)).count_rows()
+    Terminal(run, Printer(is_first=True)).count_rows()
 
 
 def step_on_all_workers(engine, layer, optimizer, gradients_of):

@@ -1,11 +1,12 @@
-"""What the training loop tells those who listen to it."""
+"""What the parts of a runner know of the run: its fixed facts, and how far it has come."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from densedemo.data.reader import Batches
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.table import Table
+from densedemo.runner.config import RunConfig
 from densedemo.runtime.precision import Precision
 
 
@@ -13,18 +14,24 @@ from densedemo.runtime.precision import Precision
 class RunInfo:
     """What stays the same throughout a run."""
 
-    runner: str
-    flags: dict[str, Any]
+    config: RunConfig
     engine: Engine
     precision: Precision
     batches: Batches
     tables: list[Table]
     total_steps: int
 
+    @property
+    def workers(self) -> int:
+        comm = self.engine.comm
+        return comm.pod.count("worker") if comm.pod else comm.size
+
 
 class Evaluation(TypedDict):
+    """One evaluation, as run.json and checkpoints record it."""
+
     step: int
-    seconds: float  # of training, over all starts of the run
+    seconds: float  # The time of training until then, over all starts of the run.
     metrics: dict[str, float]
 
 
@@ -36,7 +43,7 @@ class Progress:
     evaluations: list[Evaluation]
     losses: list[float] = field(default_factory=list)
     step_seconds: list[float] = field(default_factory=list)
-    wait_seconds: list[float] = field(default_factory=list)  # for input
+    input_wait_seconds: list[float] = field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -45,22 +52,6 @@ class Progress:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Of the weights as they are, if those were evaluated."""
-        current = self.evaluations and self.evaluations[-1]["step"] == self.step
-        return self.evaluations[-1]["metrics"] if current else {}
-
-
-class Listener:
-    """Every process has the same listeners, so they may call collectives."""
-
-    def on_step(self, progress: Progress) -> None:
-        pass
-
-    def on_last_step(self, progress: Progress) -> None:
-        """However the steps have ended, and before the last checkpoint and evaluation."""
-
-    def on_evaluation(self, progress: Progress) -> None:
-        pass
-
-    def on_end(self, record: dict[str, Any]) -> None:
-        """Takes what `run.json` holds."""
+        """The metrics of the weights as they are now. It is empty if those were not evaluated."""
+        is_current = self.evaluations and self.evaluations[-1]["step"] == self.step
+        return self.evaluations[-1]["metrics"] if is_current else {}

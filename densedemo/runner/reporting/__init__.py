@@ -1,1 +1,0 @@
-"""What a run prints and records. These listen to the training loop."""

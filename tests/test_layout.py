@@ -1,11 +1,22 @@
 """What CONTRIBUTING.md asks of the package's shape, beside the layers that the lint step holds."""
 
 import ast
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
 
 import densedemo
-from tests.support.processes import ROOT
+from tests.support import internals
+from tests.support.processes import ROOT, python
+from tests.support.stripped_package import TINY
 
 PACKAGE = ROOT / "densedemo"
+# What is removed with each optional folder, beside the folder and its line in plugins.py.
+GOES_WITH = {"planning": ["commands/plan.py"], "baselines": ["run_tf.py", "ps/stock"]}
 
 
 def test_only_the_public_api_looks_up_the_context():
@@ -16,11 +27,83 @@ def test_only_the_public_api_looks_up_the_context():
         if isinstance(node, ast.Name) and node.id in ("current", "current_or_none")
         if "densedemo.embedding.context" in path.read_text()
     }
-    public = {PACKAGE / f"{module.replace('.', '/')}.py" for module in densedemo._MODULES.values()}
+    public = {ROOT / f"{module.replace('.', '/')}.py" for module in densedemo._MODULES.values()}
     assert looking and looking <= public
 
 
-def test_type_checkers_see_the_names_that_programs_get():
-    imports = ast.parse((PACKAGE / "__init__.pyi").read_text()).body
-    typed = {a.asname: i.module for i in imports if isinstance(i, ast.ImportFrom) for a in i.names}
-    assert typed == {name: f"densedemo.{module}" for name, module in densedemo._MODULES.items()}
+def test_programs_get_the_names_that_type_checkers_see(cluster):
+    stub = (PACKAGE / "__init__.pyi").read_text()
+    typed = re.findall(r"^from \S+ import (\w+) as \1$", stub, re.MULTILINE)
+    assert densedemo.__all__ == typed and "Trainer" in typed
+    assert [getattr(densedemo, name).__name__ for name in typed] == typed
+    assert not hasattr(densedemo, "no_such_name")
+
+
+def remove_optional_folders(package):
+    registry = (package / "plugins.py").read_text()
+    for folder, others in GOES_WITH.items():
+        for path in (package / name for name in (folder, *others)):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        assert registry.count(f'    "{folder}",\n') == 1
+        registry = registry.replace(f'    "{folder}",\n', "")
+    (package / "plugins.py").write_text(registry)
+
+
+@pytest.fixture(scope="module")
+def stripped(tmp_path_factory, cluster):
+    """What a new process sees of a copy of the package without its optional folders."""
+    import keras
+
+    folder = tmp_path_factory.mktemp("stripped")
+    remove_optional_folders(shutil.copytree(PACKAGE, folder / "densedemo"))
+    keras.config.set_dtype_policy("float32")  # An earlier run may have left another.
+    layers = [keras.layers.Dense(2), densedemo.SyncBatchNormalization(), densedemo.Dice()]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    model.save(folder / "m.keras")
+    python("-m", "tests.support.stripped_package", cwd=folder)
+    seen = json.loads((folder / "seen.json").read_text())
+    assert all(Path(file).is_relative_to(folder) for file in seen["files"])
+    return seen | {"saved_model_gives": model(np.eye(3)).numpy()}
+
+
+@pytest.mark.slow
+def test_without_the_optional_folders_every_module_imports_and_a_run_trains(stripped):
+    assert stripped["import_failures"] == []
+    assert len(stripped["files"]) > 200
+    expected = internals.train(TINY)["losses"]
+    assert len(expected) == 3
+    np.testing.assert_allclose(stripped["losses"], expected, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("feature", "phrase"),
+    [
+        ("--tf", "--tf needs the folder densedemo/baselines"),
+        ("--engine=nvidia", "--engine=nvidia needs the folder densedemo/baselines"),
+        ("--placement=auto", "--placement=auto needs the folder densedemo/planning"),
+        ("place_tables", "densedemo.place_tables needs the folder densedemo/planning"),
+        ("plan", "invalid choice: 'plan'"),
+    ],
+)
+def test_what_a_removed_folder_added_is_refused(stripped, feature, phrase):
+    assert phrase in stripped["refusals"][feature]
+    assert feature not in stripped["public_names"]
+
+
+@pytest.mark.slow
+def test_after_init_keras_finds_every_class_of_ours(stripped):
+    """It needs a process that has imported nothing else, and shares the deletion test's."""
+    declared = {
+        f"densedemo>{node.name}"
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef)
+        if any("register_keras_serializable" in ast.unparse(d) for d in node.decorator_list)
+    }
+    assert "densedemo>SyncBatchNormalization" in declared
+    assert declared <= set(stripped["registered_by_init"])
+    np.testing.assert_allclose(stripped["loaded_model_gives"], stripped["saved_model_gives"], 1e-6)

@@ -6,7 +6,17 @@ from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 
 from tests.support import inputs, reference
 from tests.support.inputs import EVAL, EXACT, SHAPE, STEPS
-from tests.support.jobs import BASELINE, HOROVOD, MIRRORED, MPI, MPI_OVER_TENSORFLOW, PAIRS, Cluster
+from tests.support.jobs import (
+    ALONE,
+    BASELINE,
+    HOROVOD,
+    MIRRORED,
+    MPI,
+    MPI_OVER_TENSORFLOW,
+    PAIRS,
+    THREE,
+    Cluster,
+)
 from tests.support.processes import DEVICE, RUNNERS
 from tests.support.tiers import case
 
@@ -40,7 +50,7 @@ def error_cases():
         BASELINE: ["bad_key"],
         MIRRORED: ERRORS,
         MPI: ["corrupt", "full"],
-        HOROVOD: ["bad_key", "not_finite"],
+        HOROVOD: ["bad_key"],
     }
     for cluster in PAIRS:
         for name, (flags, phrases) in ERRORS.items():
@@ -63,24 +73,31 @@ def rate_of(rule):
 
 
 def parity_cases():
-    """`make test` has every cluster, and each runner on every set of kernels, with rules in turn."""
-    for number, cluster in enumerate(CLUSTERS):
+    """`make test` has every runner and transport, every rule, and all kernels on one worker and on more."""
+    usual = {
+        BASELINE: ["portable-sgd-fixed", "portable-adagrad-fixed"],
+        ALONE: ["native-lazy_rmsprop-fixed", "cuda-sgd-two_rows", "portable-plugin_adam-growing"],
+        MIRRORED: ["native-lazy_rmsprop-growing", "cuda-sgd-fixed", "portable-adam-growing"],
+        MPI: ["native-rowwise_adagrad-fixed", "portable-sgd-two_rows"],
+        MPI_OVER_TENSORFLOW: ["cuda-plugin_adam-fixed"],
+        HOROVOD: ["native-sgd-two_rows", "cuda-adagrad-growing"],
+        THREE: ["cuda-lazy_rmsprop-fixed"],
+    }
+    for cluster in CLUSTERS:
         if cluster.runner == "run_tf":
             sets, variants = ["portable"], [(rule, "fixed") for rule in ("sgd", "adagrad", "adam")]
         else:  # fixed and growing tables take turns
             sets, tables = KERNELS, ("fixed", "growing")
             variants = [(r, tables[(i + cluster.workers) % 2]) for i, r in enumerate(ENGINE_RULES)]
         variants.append(("sgd", "two_rows"))
-        for k, kernels in enumerate(sets):
-            for v, (rule, name) in enumerate(variants):
+        for kernels in sets:
+            for rule, name in variants:
                 flags = [*inputs.flags_for(name, rule, rate_of(rule)), EXACT, FINAL_WEIGHTS]
                 if rule == "sgd":
                     flags += [f"--eval_filename={name}_eval.file", "--eval_batch_size=7"]
                 job = cluster.job(f"{kernels}-{rule}-{name}", *flags, f"--kernels={kernels}")
-                usual = v == (number // 3 + number + 2 * k) % len(variants) and (
-                    cluster in (MIRRORED, MPI, HOROVOD) or k == (number // 3 + number) % len(sets)
-                )
-                yield case(job, kernels, rule, name, release=not usual, id=str(job))
+                release = job.name not in usual.get(cluster, ())
+                yield case(job, kernels, rule, name, release=release, id=str(job))
 
 
 @pytest.mark.parametrize(("job", "kernels", "rule", "name"), list(parity_cases()))
@@ -143,7 +160,7 @@ def switch_cases():
         "xla": [MIRRORED],
         "eager": [MPI],
         "bf16": [MPI, MPI_OVER_TENSORFLOW, HOROVOD],
-        "fp16": [BASELINE, MIRRORED, MPI, MPI_OVER_TENSORFLOW],
+        "fp16": [BASELINE, MIRRORED, MPI_OVER_TENSORFLOW],
     }
     for switch, clusters in usual.items():
         for cluster in PAIRS:
@@ -184,17 +201,17 @@ def model_cases():
         "ncf": ["--data_filename=ratings.file", "--model=ncf", "--eval_negatives=15"],
         "own_model": [*lists, "--model=tests.support.user_models:subclassed"],
     }
-    usual = [("dlrm", MIRRORED), ("ncf", HOROVOD), ("own_model", BASELINE)]
+    usual = [("dlrm", MIRRORED), ("own_model", BASELINE)]  # `uneven_cases` has NCF.
     for name, own in models.items():
         flags = [*common, "--shuffle", EXACT, *own]
-        alone = Cluster("run_sok_mirrored", 1).job(name, *flags)
+        alone = ALONE.job(name, *flags)
         for cluster in PAIRS:
             job = cluster.job(name, *flags)
             yield case(alone, job, release=(name, cluster) not in usual, id=str(job))
 
 
 def uneven_cases():
-    """Three workers, with batches that leave a remainder, or leave a worker without a sample."""
+    """Batches that leave a remainder, or leave a worker without a sample."""
     common = ["--steps=5", "--optimizer=sgd", "--learning_rate=0.3", EXACT]
     demo = ["--dense_units=8", "--num_dense_layers=1"]
     dlrm = ["--model=dlrm", "--bottom_mlp=6,4", "--top_mlp=8,1", "--data_filename=lists.file"]
@@ -204,12 +221,18 @@ def uneven_cases():
         "lists": (2, *dlrm, "--eval_fraction=0.3"),
         "ncf": (1, "--data_filename=ratings.file", "--model=ncf", "--eval_negatives=15"),
     }
-    for (name, (batch_size, *own)), usual in zip(kinds.items(), RUNNERS, strict=True):
+    usual = {
+        "shards": [BASELINE],
+        "synthetic": [THREE],
+        "lists": [THREE],
+        "ncf": [MIRRORED, HOROVOD],
+    }
+    for name, (batch_size, *own) in kinds.items():
         flags = [*common, *own, f"--global_batch_size={batch_size}"]
-        alone = Cluster("run_sok_mirrored", 1).job(f"uneven-{name}", *flags)
-        for runner in RUNNERS:
-            job = Cluster(runner, 3).job(f"uneven-{name}", *flags)
-            yield case(alone, job, release=runner != usual, id=str(job))
+        alone = ALONE.job(f"uneven-{name}", *flags)
+        for cluster in dict.fromkeys([*usual[name], *(Cluster(runner, 3) for runner in RUNNERS)]):
+            job = cluster.job(f"uneven-{name}", *flags)
+            yield case(alone, job, release=cluster not in usual[name], id=str(job))
 
 
 @pytest.mark.parametrize(("alone", "job"), [*model_cases(), *uneven_cases()])

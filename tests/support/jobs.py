@@ -2,6 +2,10 @@
 
 A test takes `Job`s as parameters, and asks the `launched` fixture for their records. The jobs of all
 selected tests that name the same `Cluster` run in one launch, whichever files they come from.
+
+A new cluster costs each of its processes about five seconds before its first job, so give a new case to
+one that `make test` launches already. Each launch leaves `<cluster>.seconds` in pytest's temporary
+folder, with the processor time of its start and of each job.
 """
 
 import json
@@ -19,9 +23,14 @@ from tests.gpu.standin import log
 from tests.gpu.standin.environment import Machine
 from tests.support.processes import DEVICE, RUNNERS, launcher, run
 
+# A rank that waits would otherwise spin on a core that its peer, or another test, is waiting for.
+PATIENT_MPI = {"OMPI_MCA_mpi_yield_when_idle": "1"}
+
 
 @dataclass(frozen=True)
 class Cluster:
+    """The workers of one launch."""
+
     runner: str
     workers: int
     transport: str = "auto"
@@ -30,7 +39,9 @@ class Cluster:
 
     def __str__(self):
         options = [value for value in (self.transport, self.table_device) if value != "auto"]
-        return "-".join([self.runner, str(self.workers), *options, *["standin"] * self.standin])
+        if self.standin:
+            options.append("standin")
+        return "-".join([self.runner, str(self.workers), *options])
 
     @property
     def processes(self):
@@ -45,6 +56,7 @@ class Cluster:
 
 
 BASELINE, MIRRORED, MPI, HOROVOD = (Cluster(runner, 2) for runner in RUNNERS)
+ALONE, THREE = Cluster("run_sok_mirrored", 1), Cluster("run_sok_mpi", 3)
 MPI_OVER_TENSORFLOW = Cluster("run_sok_mpi", 2, transport="tensorflow")
 MPI_OVER_NCCL = Cluster("run_sok_mpi", 3, transport="nccl")  # on CPUs, a stand-in for it
 # Every way for two workers to exchange data.
@@ -53,7 +65,7 @@ PAIRS = [BASELINE, MIRRORED, MPI, MPI_OVER_TENSORFLOW, HOROVOD]
 
 @dataclass(frozen=True)
 class Job:
-    """In `flags`, `{out}` stands for a folder of the job's own."""
+    """One run on a cluster. In `flags`, `{out}` stands for a folder of the job's own."""
 
     cluster: Cluster
     name: str
@@ -106,9 +118,9 @@ class Launches:
 
     def _environment(self, cluster):
         if not cluster.standin:
-            return self.env
+            return PATIENT_MPI | self.env
         machine = Machine(cluster.workers, horovod=cluster.runner == "run_sok_horovod")
-        return machine.environment(self._log_folder(cluster)) | self.env
+        return PATIENT_MPI | machine.environment(self._log_folder(cluster)) | self.env
 
     def _launch(self, cluster):
         if DEVICE == "gpu" and not cluster.standin and cluster.workers > max(len(nvml.gpus()), 1):

@@ -1,9 +1,11 @@
 """What each process of a launch runs: `python -m tests.support.run_jobs FILE`. See jobs.py."""
 
+import gc
 import json
 import pickle
 import shutil
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -34,6 +36,7 @@ def make_folder(job):
 
 
 def main(jobs):
+    gc.set_threshold(100_000)  # Tracing makes many objects that live on, and little garbage.
     wanted = jobs[0].cluster
     comm = internals.join(
         wanted.runner,
@@ -43,6 +46,7 @@ def main(jobs):
         wanted.table_device,
         verbose=False,
     )
+    seconds = {"start": time.process_time()}
     for job in jobs:
         print("Job", job, flush=True)
         comm.on_first(partial(make_folder, job))
@@ -55,6 +59,11 @@ def main(jobs):
         except SharedError as error:
             record = {"error": str(error)}
         Path(f"{job}/record_{comm.process_index}").write_text(json.dumps(record))
+        seconds[job.name] = time.process_time() - sum(seconds.values())
+    by_process = comm.gather(lambda: seconds)
+    if comm.is_first:
+        lines = [f"{sum(each[name] for each in by_process):.1f} {name}\n" for name in seconds]
+        Path(f"{wanted}.seconds").write_text("".join(lines))
 
 
 if __name__ == "__main__":

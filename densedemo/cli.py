@@ -5,14 +5,15 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from densedemo import __version__, console
+from densedemo import __version__, console, plugins
 from densedemo.commands import abbreviations
 
 # Each is a module of `commands` with `add_arguments(parser)` and `run(args)`. The first line of its
 # docstring is its help.
 COMMANDS = (
     *("gen-data", "split-data", "convert", "inspect"),
-    *("plan", "predict", "export", "export-table", "fold"),
+    *plugins.commands(),
+    *("predict", "export", "export-table", "fold"),
     *("bench", "doctor", "build-kernels"),
     *("install-horovod", "install-nvcc"),
 )

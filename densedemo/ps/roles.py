@@ -5,8 +5,6 @@ from typing import Any
 from densedemo.ps.chief import QueueDispatcher
 from densedemo.ps.dispatch import Dispatcher, Options
 from densedemo.ps.learner import Learner
-from densedemo.ps.stock.dispatcher import StockDispatcher
-from densedemo.ps.stock.strategy import StrategyEngine
 from densedemo.ps.worker import Worker
 
 
@@ -15,6 +13,8 @@ def take_part(engine: Any, learner: Learner, options: Options) -> Dispatcher:
     comm = engine.comm
     if comm.pod.role == "worker":
         Worker(engine, comm.follower, learner).work()
-    if isinstance(engine, StrategyEngine):
+    if engine.name == "plain":  # ps/stock is removed along with baselines/.
+        from densedemo.ps.stock.dispatcher import StockDispatcher
+
         return StockDispatcher(engine, comm.pod.count("worker"), learner, options)
     return QueueDispatcher(engine, comm.chief, learner, options)

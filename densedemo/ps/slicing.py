@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from densedemo.baselines.plain import PlainEngine
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.placement.registry import placement_named
 from densedemo.embedding.table import Table
@@ -12,7 +11,7 @@ from densedemo.embedding.table import Table
 
 def place(engine: Engine, tables: Sequence[Table], slice_bytes: int) -> None:
     """Larger tables go first, each to the neighbouring servers that hold the least."""
-    if isinstance(engine, PlainEngine):
+    if hasattr(engine, "slice_bytes"):  # The engine of --tf slices its variables itself.
         engine.slice_bytes = slice_bytes
         return
     placements, load = engine.placements, np.zeros(servers := engine.placements.workers)

@@ -13,9 +13,9 @@ from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.table import LIFETIME_OPTIONS
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
-from densedemo.runner import builders
 from densedemo.serving import keras_config
 from densedemo.serving.options import ModelNeededError
+from densedemo.training import building
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.reader import spec_for
 from densedemo.training.tasks import drop_final_sigmoid
@@ -60,7 +60,7 @@ def rebuild(
         with answered_by(feeding.shape_only):
             feeding.build(comm, model, batches.empty(specs))
     elif schema and not (is_live and model.built):
-        builders.create_weights(comm, model, schema)
+        building.create_weights(comm, model, schema)
     (vocabularies.check_same if is_live else vocabularies.load)(checkpoint, model)
     if names := vocabularies.missing_from(model):
         raise ModelNeededError(
@@ -90,7 +90,7 @@ def _from_flags(
     if any(getattr(flags, catalog.TABLE_FLAGS[option]) for option in LIFETIME_OPTIONS):
         plain["max_vocabulary_size_per_gpu"] = _NO_CAP  # so that its tables still grow
     flags, spec = replace(flags, **plain), spec_for(schema or Schema(0, 0))
-    return builders.model_from_flags(comm, flags, spec, checkpoint.manifest.seed, "fp32")
+    return building.model_from_flags(comm, flags, spec, checkpoint.manifest.seed, "fp32")
 
 
 def _from_config(comm: Communicator, checkpoint: Checkpoint) -> keras.Model:

@@ -78,7 +78,7 @@ with open("data.file", "r+b") as file:
 
 @pytest.mark.parametrize("order", [[], ["--shuffle"]])
 def test_a_run_saves_its_steps_and_resumes_once_the_file_is_back(trained, order, monkeypatch):
-    from densedemo.runner.reporting.terminal import TerminalListener
+    from densedemo.runner.terminal import Terminal
 
     flags = ["--dense_units=8", "--num_dense_layers=1", "--steps=8", *order]
     expected = trained(*flags)["losses"]
@@ -90,7 +90,7 @@ def test_a_run_saves_its_steps_and_resumes_once_the_file_is_back(trained, order,
             os.truncate("data.file", 4096)
 
     with monkeypatch.context() as patch:
-        patch.setattr(TerminalListener, "on_step", cut_short)
+        patch.setattr(Terminal, "on_step", cut_short)
         with pytest.raises(DenseDemoError, match=r"data\.file changed while in use"):
             trained(*flags)
     shutil.copyfile("copy", "data.file")

@@ -14,7 +14,7 @@ from densedemo.kernels.conformance.inputs import UNPOOLED, Draw
 from densedemo.kernels.conformance.job import Job, alone
 from densedemo.kernels.interface import Local, Received, ShardSpec
 from densedemo.kernels.rules import RowStep, rule_named
-from densedemo.planning import kernel_memory
+from densedemo.planning import memory
 from densedemo.runtime.host.compiler import cxx
 from tools.gpu_check import array_kernels, ctypes_core
 from tools.gpu_check.ctypes_core import Call, Core, CoreError, Status, array_of
@@ -138,8 +138,8 @@ def test_a_table_grows_without_a_copy_and_within_the_plan(subject, allocator):
     rows, row_bytes = job.shards[table][0].row_count(), 2 * 4 * table.width
     assert rows == 12 * step and held < allocator.held(True)
     assert allocator.released_lasting < 0.2 * rows * row_bytes  # only the earlier indexes
-    planned = kernel_memory.rows_held("cuda", table, rows, step) * (
-        row_bytes + kernel_memory.INDEX_BYTES["cuda"]
+    planned = memory.rows_allocated("cuda", table, rows, step) * (
+        row_bytes + memory.INDEX_BYTES["cuda"]
     )
     assert allocator.held(True) == pytest.approx(planned, rel=0.1)
     held = allocator.held(True)
@@ -155,7 +155,7 @@ def test_a_steps_scratch_is_within_the_plan(subject, allocator):
     measured = (
         allocator.most_scratch + 2 * 8 * count
     )  # the caller holds the rows, found and claimed
-    assert measured == pytest.approx(kernel_memory.working_bytes("cuda", table, count, 0), rel=0.1)
+    assert measured == pytest.approx(memory.working_bytes("cuda", table, count, 0), rel=0.1)
 
 
 def test_without_memory_new_rows_are_refused_but_those_that_fit_are_not(subject, allocator):

@@ -1,17 +1,16 @@
 """What `densedemo.init` refuses."""
 
-import inspect
-
 import keras
 import numpy as np
 import pytest
 
-from densedemo import DenseDemoError, startup
+from densedemo import DenseDemoError, init
+from densedemo.embedding.context import current
 from densedemo.runtime import loading
 
 
-def test_a_second_call_may_repeat_or_leave_out_arguments_but_not_change_them(cluster):
-    init = startup._once(inspect.unwrap(startup.init))
+def test_a_second_call_may_repeat_or_leave_out_arguments_but_not_change_them(cluster, monkeypatch):
+    monkeypatch.setattr(current(), "init_arguments", {})
     context = init(seed=7)
     assert init() is init("auto", seed=7) is context
     for changed in ({"seed": 0}, {"num_devices": 2}):

@@ -168,7 +168,8 @@ class Follower:
     def __init__(self, pod: Pod, timeout: float, credentials: Credentials) -> None:
         self.pod, self.timeout, self.session = pod, timeout, ""
         self.credentials = credentials
-        self.is_ending, self.at_success = False, lambda: exits.leave(0, all_workers=True)
+        self.is_ending = False
+        self.at_success: Callable[[], None] = lambda: exits.leave(0, all_workers=True)
         self._incarnation, address = secrets.token_hex(8), pod.addresses["chief"][0]
         self._heart = Peer(address, "the chief", min(2, timeout / 8), credentials)
         self._chief = Peer(address, "the chief", timeout / 2, credentials)

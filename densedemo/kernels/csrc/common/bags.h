@@ -30,7 +30,7 @@ DD_INLINE int64_t PitchOf(const Feature& feature, int64_t width) { return featur
 
 DD_INLINE float WeightAt(const Feature& feature, int64_t key) { return feature.weights ? feature.weights[key] : 1.0f; }
 
-// A bag whose weights come to nothing gives zeros.
+// Returns what the combiner multiplies a bag's weighted sum by, or 0 if its weights add up to 0.
 DD_INLINE float FactorOf(const Feature& feature, Bag bag) {
   if (feature.combiner == Combiner::kSum) return 1.0f;
   const bool mean = feature.combiner == Combiner::kMean;

@@ -1,12 +1,12 @@
-// The C interface of a core: the kernels of one kind of processor, with no framework in them.
+// The C interface of a core. A core is a library with the kernels for one kind of processor, and knows no framework.
 //
-// `cpu/` and `cuda/` each implement all of it. `ops/` drives a core from TensorFlow, and
-// `ctypes_core.py`, which mirrors these structures, from NumPy or CuPy.
+// `cpu/` and `cuda/` each implement all of it. `ops/` calls a core from TensorFlow. tools/gpu_check/ctypes_core.py,
+// which mirrors these structures, calls one on NumPy's or CuPy's arrays.
 //
-// Pointers are to the core's own memory (a GPU's, for CUDA) unless marked `host`. Descriptors, which
-// are the structures below, are always on the host. A CUDA call only queues work on its stream, and
-// none waits for it but dd_row_count, dd_synchronize, dd_claim when memory is short, and dd_update in a snapshot. Calls
-// that change a shard must not overlap with any other call on that shard.
+// Pointers are to the core's own memory (a GPU's, for CUDA) unless their names start with `host`. The structures below
+// are always on the host. A CUDA call only queues work on its stream. It waits for the stream only to return a result
+// to the host, in dd_insert_missing when memory is short, and in dd_update during a snapshot. A call that changes a
+// shard must not overlap with any other call on that shard.
 #pragma once
 
 #include <cstddef>
@@ -26,17 +26,18 @@ enum class Combiner : int64_t { kSum, kMean, kSqrtn };
 enum class Placement : int64_t { kRows, kHashed, kWhole, kReplicated };
 enum class WireType : int64_t { kFloat16, kBfloat16 };
 enum class Storage : int64_t { kFloat32, kFloat16, kBfloat16 };  // of a table's values
-// What a batch is for. It matters only to tables whose keys come and go: see lifetime.h.
+// What a batch is for. It matters only to tables with lifetimes: see lifetime.h.
 enum class Purpose : int64_t { kReading, kTraining, kLoading, kLoadingWaiting };
-enum Tally { kSeen, kMissed, kAdmitted, kExpired, kEvicted, kTallies };  // keys, summed over steps
-enum Refusal { kTableFull, kNoMemory, kRefusals };                       // why rows were not created
+// What a shard with lifetimes counts, summed over steps. `Turnover` in kernels/core_shard.py describes each.
+enum CounterIndex { kSeen, kMissed, kAdmitted, kExpired, kEvicted, kCounters };
+enum Refusal { kTableFull, kNoMemory, kRefusals };  // why rows were not created
 
 class Shard;  // one worker's rows of one table
 
-// Memory that is ordered by the stream: a block may be released while queued work still uses it.
+// Allocates memory in the stream's order: a block may be released while queued work still uses it.
 struct Allocator {
   void* context;
-  // Null if there is no room. `lasting` memory belongs to a shard; the rest is one call's scratch.
+  // Returns null if there is no room. `lasting` memory belongs to a shard; the rest is one call's scratch.
   void* (*allocate)(void* context, size_t bytes, bool lasting);
   void (*release)(void* context, void* block);
 };
@@ -55,11 +56,12 @@ struct Call {
   ThreadPool pool;      // CPU
 };
 
+// Describes a table, and one worker's shard of it.
 struct TableSpec {
   int64_t width, workers;
   Placement placement;
-  int64_t first_owner,
-      owners;  // the consecutive workers that divide the table; for a replicated one, the asking worker
+  // The consecutive workers that divide the table. For a replicated table, that is the asking worker alone.
+  int64_t first_owner, owners;
   int64_t lowest_key, highest_key;  // of the whole table
   int64_t vector_bytes;             // what a vector and its gradient take on the wire; 0 if owners must not pool
   // The rest describes one worker's shard, and is not needed to route keys.
@@ -69,12 +71,12 @@ struct TableSpec {
   int64_t max_rows;    // if it grows
   int64_t seed;        // of the initial values
   Storage storage;
-  int64_t admit_after;   // steps, from 1; or 0 if keys have rows for ever
-  int64_t expire_after;  // steps, or 0
-  int64_t by_count;      // 1 if cuts go by a key's count, and 0 if by its last step
-  int64_t most_alive;    // the core's own, as is the next: `max_rows` of a table whose keys come and go
-  int64_t clock;         // the updates so far
-  int64_t normal;        // 1 if they are bell-shaped, 0 if uniform
+  int64_t admit_after;   // the steps that must see a key before it gets a row; 0 if the table has no lifetimes
+  int64_t expire_after;  // the steps that an unseen key keeps its row; 0 for ever
+  int64_t by_count;      // 1 if eviction goes by a key's count, and 0 if by its last step
+  int64_t max_alive;     // set by the core: the caller's `max_rows`, which with lifetimes caps only the live rows
+  int64_t clock;         // set by the core: the number of updates so far
+  int64_t normal;        // 1 if initial values are bell-shaped, 0 if uniform
   float unit;            // the step between possible initial values
 };
 
@@ -98,6 +100,7 @@ struct Feature {
   int64_t pitch;         // floats from one bag's vector to the next, if other features' lie between; else 0
 };
 
+// The features of one call.
 struct Batch {
   const Feature* features;
   int64_t feature_count, table_count;
@@ -110,49 +113,63 @@ struct Optimizer {
   const float* settings;  // host: what StepFrom in rules.h takes
 };
 
-// Shards. Matrix 0 holds the values, and the optimizer state follows; `width` must be the matrix's.
-// Values of any storage are read and written as floats. Two more matrices have the bits of a Mark as two floats.
-constexpr int64_t kMarks = -1, kWaitingMarks = -2;
+// The calls on one shard.
+//
+// A shard's rows lie in numbered matrices. Matrix 0 holds the values, and the optimizer state follows. Values of any
+// storage type are read and written as floats. The two matrices below hold each key's AccessStats as the bits of two
+// floats, for the keys with rows and for those that wait for admission. A `width` must be that of its matrix.
+constexpr int64_t kStats = -1, kWaitingStats = -2;
 DD_EXPORT Status dd_create(const Call*, const TableSpec*, Shard** shard);
 DD_EXPORT void dd_destroy(Shard*);
+// Replaces the optimizer state by matrices of these widths, filled with `fill`.
 DD_EXPORT Status dd_reset_state(const Call*, Shard*, const int64_t* host_widths, int64_t matrices, float fill);
+// Returns the shard to its untrained state.
 DD_EXPORT Status dd_clear(const Call*, Shard*);
 // Changes the initial values of keys without a row, and of the rows that dd_clear resets.
 DD_EXPORT Status dd_reseed(const Call*, Shard*, int64_t seed, float unit);
 DD_EXPORT Status dd_row_count(const Call*, Shard*, int64_t* host_count);
+// Reads consecutive rows of a matrix, and their keys.
 DD_EXPORT Status dd_read(const Call*, Shard*, int64_t matrix, int64_t width, int64_t first_row, int64_t count,
                          int64_t* keys, float* values);
+// Says which keys are stored, and reads their rows of a matrix. The values of the others are left unwritten.
+DD_EXPORT Status dd_find(const Call*, Shard*, int64_t matrix, int64_t width, const int64_t* keys, int64_t count,
+                         bool* found, float* values);
+// Writes the given rows of a matrix, passing over row -1.
 DD_EXPORT Status dd_write(const Call*, Shard*, int64_t matrix, int64_t width, const int64_t* rows, int64_t count,
                           const float* values);
 // Removes those of the keys that have rows. The last rows move into the gaps, so row numbers change.
-// Unless `found` is null, only the keys go for which dd_lookup found no row: that undoes dd_claim.
+// Unless `found` is null, only the keys go for which dd_lookup found no row: that undoes dd_insert_missing.
 DD_EXPORT Status dd_erase(const Call*, Shard*, const int64_t* keys, const int64_t* found, int64_t count);
 
-// The lifetime of keys. Each takes a few words and gives a few, all on the host, and may wait for the stream.
-using ShardCall = Status(const Call*, Shard*, const int64_t* host_words, int64_t* host_result);
+// The lifetimes of keys, which lifetime.h describes. The first two calls never wait for the stream.
 constexpr int kDigitBits = 12, kDigits = 1 << kDigitBits;
-// [the new clock, or -1; 1 to keep marks from now on] -> [the clock]. It does not wait.
-DD_EXPORT ShardCall dd_clock;
-// [] -> each Tally since dd_clear, and then the rows of kWaitingMarks.
-DD_EXPORT ShardCall dd_tally;
-// [1 for the waiting keys, a place, the two halves of a Rank] -> for each digit, the keys whose ranks have it in that
-// place and agree in all before; and then those that have expired, and all that are absent.
-DD_EXPORT ShardCall dd_histogram;
-// [1 for the waiting keys, the two halves of a Rank] -> []. Evicts the keys below that, and frees what is absent.
-// Unless the rank is 0, it halves the counts of a table that goes by them.
-DD_EXPORT ShardCall dd_cut;
+DD_EXPORT Status dd_clock(const Call*, Shard*, int64_t* host_clock);
+DD_EXPORT Status dd_set_clock(const Call*, Shard*, int64_t clock);
+// Makes the shard keep AccessStats from now on. One with lifetimes always does.
+DD_EXPORT Status dd_track_access(const Call*, Shard*);
+// Writes each counter of CounterIndex since dd_clear, and then the number of rows of kWaitingStats.
+DD_EXPORT Status dd_counters(const Call*, Shard*, int64_t* host_counters);
+// Counts, for each digit, the live keys whose Rank has that digit at `place` and agrees with `host_rank` before it.
+// Two more counts follow: the expired keys, and all absent ones. `waiting` chooses the keys that wait for admission.
+DD_EXPORT Status dd_histogram(const Call*, Shard*, bool waiting, int64_t place, const int64_t* host_rank,
+                              int64_t* host_counts);
+// Evicts the keys whose Rank is below `host_rank`, and frees the memory of all absent keys. Unless that rank is 0, it
+// also halves the counts of a table that evicts by count.
+DD_EXPORT Status dd_evict(const Call*, Shard*, bool waiting, const int64_t* host_rank);
 
-// Keeps the `wanted` rows as they are now until they are taken. No rows end a snapshot. While one lasts, only steps and
-// cuts may change the shard. `budget` is the bytes that the copies of all shards may take before dd_await_writer waits.
+// Begins a snapshot, which keeps the wanted rows as they are now until they have been read. With no rows, it ends one.
+// While a snapshot lasts, only steps and evictions may change the shard. `budget` is the bytes that the copies of all
+// shards may take before dd_await_writer waits.
 DD_EXPORT Status dd_snapshot(const Call*, Shard*, const bool* host_wanted, int64_t rows, int64_t piece_rows,
                              int64_t budget);
-// Gives up to `piece_rows` of them: those that steps have had to copy first, or only those. `values` has each
+// Reads up to `piece_rows` of the snapshot's rows. Those that steps have had to copy come first. `host_values` has each
 // matrix in turn, with room for `piece_rows`.
-DD_EXPORT Status dd_take(const Call*, Shard*, bool only_copies, int64_t piece_rows, int64_t floats_per_row,
-                         int64_t* host_count, int64_t* host_rows, int64_t* host_keys, float* host_values);
-DD_EXPORT void dd_await_writer();  // before dd_update, and with no shard locked
+DD_EXPORT Status dd_read_snapshot(const Call*, Shard*, bool only_copies, int64_t piece_rows, int64_t floats_per_row,
+                                  int64_t* host_count, int64_t* host_rows, int64_t* host_keys, float* host_values);
+// Waits until the snapshots' copies are within their budget. Call it before dd_update, with no shard locked.
+DD_EXPORT void dd_await_writer();
 
-// From [samples, the sum of the bag sizes] to one feature's keys after another's.
+// Reorders keys from [samples, the sum of the bag sizes] to one feature's keys after another's.
 DD_EXPORT Status dd_unpack_keys(const Call*, const int64_t* packed, int64_t samples, const int64_t* host_bag_sizes,
                                 int64_t features, int64_t* keys);
 
@@ -163,31 +180,35 @@ DD_EXPORT Status dd_unpack_keys(const Call*, const int64_t* packed, int64_t samp
 // `bounds` [tables, 2] receives each table's smallest and largest key. Keys that are valid for the
 // table may be left out of it, and without any keys the two are INT64_MAX and INT64_MIN.
 
-// keys -> positions. `words` needs room for all the keys, and twice that where owners may pool. Describe
-// weighted bags as single keys, because owners pool without weights.
+// Groups the features' `keys` by owner into `words`, and writes their `positions`. `words` needs room for all the keys,
+// and twice that where owners may pool. Describe weighted bags as single keys, because owners pool without weights.
 DD_EXPORT Status dd_route(const Call*, const TableSpec*, const Batch*, int64_t* words, int64_t* counts,
                           int64_t* bounds);
-// positions -> vectors.
+// Copies or pools the owners' reply into the features' `vectors`, by their `positions`.
 DD_EXPORT Status dd_expand(const Call*, const TableSpec*, const Batch*, const float* reply, int64_t floats);
-// positions, vectors -> the gradient of the reply.
-DD_EXPORT Status dd_collapse(const Call*, const TableSpec*, const Batch*, const int64_t* host_counts, float* sums);
-// keys, vectors -> the gradients of all rows of the replicated tables, table after table; and then 1 or 0 for
-// each row, by whether it was asked for. Keys are distinct. Other tables' features are passed over.
+// Computes the gradient of dd_expand: sums the features' `vectors`, by their `positions`, for each vector of the reply.
+DD_EXPORT Status dd_reduce_gradients(const Call*, const TableSpec*, const Batch*, const int64_t* host_counts,
+                                     float* sums);
+// Scatters the `vectors` of distinct `keys` into gradients for all rows of the replicated tables, table after table.
+// After those comes a 1 for each row that was asked for, and a 0 for each other. Other tables are passed over.
 DD_EXPORT Status dd_densify(const Call*, const TableSpec*, const Batch*, float* dense);
 
 // The owner's side, which is all that a lone worker needs.
 
-// keys -> rows, vectors. A key with no row reads its initial value. `bounds` may be null.
+// Finds the `rows` of the features' `keys`, and writes their `vectors`. A key with no row reads its initial value.
+// `bounds` may be null.
 DD_EXPORT Status dd_lookup(const Call*, Shard* const*, const Batch*, int64_t* bounds);
-// keys, found -> rows. Creates all of a table's missing rows or none, and then sets the reason in
-// `refusals` [tables, kRefusals] to 1.
-DD_EXPORT Status dd_claim(const Call*, Shard* const*, const Batch*, float* refusals);
-// keys, rows, vectors. Steps each row once, by `scale` times the sum of its gradients, and advances the shards' clocks.
-// A scale of 0 skips the step, so a host can queue it before the verdict is known. The clocks advance all the same.
+// Creates rows for the `keys` that were not `found`, and writes every key's row to `rows`. A table creates all of its
+// missing rows or none. If none, the reason is set to 1 in `refusals` [tables, kRefusals].
+DD_EXPORT Status dd_insert_missing(const Call*, Shard* const*, const Batch*, float* refusals);
+// Steps each of the features' `rows` once, by `scale` times the sum of its gradients in `vectors`, and advances the
+// shards' clocks. It needs the `keys` too. A scale of 0 skips the step, so a host can queue it before the verdict is
+// known. The clocks advance all the same.
 DD_EXPORT Status dd_update(const Call*, Shard* const*, const Optimizer*, const Batch*, const float* scale);
 
-// What each bag's weighted sum is multiplied by.
+// Writes the factor by which the combiner multiplies each bag's weighted sum.
 DD_EXPORT Status dd_bag_factors(const Call*, const Feature*, float* factors);
+// These two convert between float32 and a 16-bit type.
 DD_EXPORT Status dd_narrow(const Call*, WireType, const float* values, int64_t count, uint16_t* bits);
 DD_EXPORT Status dd_widen(const Call*, WireType, const uint16_t* bits, int64_t count, float* values);
 
@@ -196,7 +217,7 @@ struct Floats {
   int64_t count;
 };
 // Writes 0, or NaN if a value is not finite or is so large that a sum of such values may not be.
-DD_EXPORT Status dd_probe(const Call*, const Floats*, int64_t arrays, float* verdict);
+DD_EXPORT Status dd_all_finite(const Call*, const Floats*, int64_t arrays, float* verdict);
 
 // The dense half of a step.
 
@@ -213,8 +234,8 @@ struct Flags {
   int64_t count;
 };
 // All that decides whether a step is taken.
-struct Evidence {
-  const Floats* gradients;  // which overflow if dd_probe says so
+struct StepChecks {
+  const Floats* gradients;  // which overflow if dd_all_finite says so
   int64_t gradient_count;
   const Flags* checks;  // any that is true stops the step
   int64_t check_count;
@@ -226,9 +247,10 @@ struct Evidence {
   float loss_factor;  // by which the loss was multiplied
 };
 enum VerdictField { kScale, kOverflowed, kStopped, kVerdictFields };
-// `scale` turns the gradients of the summed loss into those of its mean, or is 0 if the step must be skipped.
-// `verdict` receives each VerdictField and then the summary, so that the host learns everything from one copy.
-DD_EXPORT Status dd_judge(const Call*, const Evidence*, float* scale, float* verdict);
+// Decides whether a step is taken. `scale` turns the gradients of the summed loss into those of its mean, or is 0 if
+// the step must be skipped. `verdict` receives each VerdictField and then the summary, so that the host learns
+// everything from one copy.
+DD_EXPORT Status dd_check_step(const Call*, const StepChecks*, float* scale, float* verdict);
 
 struct DenseWeight {
   float *values, *first_state, *second_state;  // as many states as the rule has
@@ -239,18 +261,19 @@ struct DenseWeight {
 DD_EXPORT Status dd_step_dense(const Call*, const Optimizer*, int64_t states, const DenseWeight*, int64_t weights,
                                const float* scale);
 
-// [samples, width], with `pitch` floats from one sample to the next.
+// A matrix [samples, width], with `pitch` floats from one sample to the next.
 struct Columns {
   float* values;
   int64_t pitch;
 };
-// `count` matrices, and the dot products of all their pairs, as in PairwiseDots.
+// The inputs of PairwiseDots: `count` matrices, of which each sample has one vector each.
 struct VectorList {
   const Columns* matrices;
   int64_t count, samples, width;
 };
-DD_EXPORT Status dd_pair_dots(const Call*, const VectorList*, float* dots);
-DD_EXPORT Status dd_pair_dots_gradient(const Call*, const VectorList*, const float* upstream, const Columns* gradients);
+DD_EXPORT Status dd_pairwise_dots(const Call*, const VectorList*, float* dots);
+DD_EXPORT Status dd_pairwise_dots_gradient(const Call*, const VectorList*, const float* upstream,
+                                           const Columns* gradients);
 
 DD_EXPORT bool dd_on_gpu();
 DD_EXPORT const char* dd_last_error();  // of the calling thread

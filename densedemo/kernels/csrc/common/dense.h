@@ -6,31 +6,32 @@
 
 namespace densedemo {
 
-// What a step's evidence shows.
+// What the checks of a step have found.
 struct Findings {
   bool overflowed, stopped;
 };
 
 // Copies a part of the summary to the verdict and examines it, with the same part of each check. The part is every
 // `stride`-th number from `first`, so that threads can share the work. The gradients are not examined here.
-DD_INLINE Findings Examine(const Evidence& evidence, int64_t first, int64_t stride, float* verdict) {
-  Findings found{false, evidence.halted != 0};
-  for (int64_t i = first; i < evidence.summary.count; i += stride) {
-    const float value = verdict[kVerdictFields + i] = evidence.summary.values[i];
-    found.overflowed |= i < evidence.totals && (BitsOf(value) & kMagnitudeBits) >= kInfinityBits;
-    found.stopped |= i >= evidence.totals && i < evidence.totals + evidence.stops && value > 0;
+DD_INLINE Findings ExamineChecks(const StepChecks& step, int64_t first, int64_t stride, float* verdict) {
+  Findings found{false, step.halted != 0};
+  for (int64_t i = first; i < step.summary.count; i += stride) {
+    const float value = verdict[kVerdictFields + i] = step.summary.values[i];
+    found.overflowed |= i < step.totals && (BitsOf(value) & kMagnitudeBits) >= kInfinityBits;
+    found.stopped |= i >= step.totals && i < step.totals + step.stops && value > 0;
   }
-  for (int64_t c = 0; c < evidence.check_count; ++c) {
-    const Flags check = evidence.checks[c];
+  for (int64_t c = 0; c < step.check_count; ++c) {
+    const Flags check = step.checks[c];
     for (int64_t i = first; i < check.count; i += stride) found.stopped |= check.values[i];
   }
   return found;
 }
 
-DD_INLINE void Pronounce(const Evidence& evidence, Findings found, float* scale, float* verdict) {
-  const float samples = evidence.summary.values[evidence.totals + evidence.stops];
+// Writes the scale and the fields of the verdict.
+DD_INLINE void SetVerdict(const StepChecks& step, Findings found, float* scale, float* verdict) {
+  const float samples = step.summary.values[step.totals + step.stops];
   const bool steps = !found.overflowed && !found.stopped && samples > 0;
-  *scale = verdict[kScale] = steps ? 1 / (samples * evidence.loss_factor) : 0.0f;
+  *scale = verdict[kScale] = steps ? 1 / (samples * step.loss_factor) : 0.0f;
   verdict[kOverflowed] = found.overflowed;
   verdict[kStopped] = found.stopped;
 }

@@ -1,4 +1,4 @@
-// Code inside a core throws; exports.h turns that into a status.
+// The errors of a core. Code inside it throws them, and exports.h turns them into a status.
 #pragma once
 
 #include <stdexcept>

@@ -1,11 +1,12 @@
-// The functions of core.h. A core includes this last, once it has defined what they call, and
-// `Executor`: what runs a call's work, which is threads on a CPU and a stream on a GPU.
+// Defines the functions of core.h for both cores. A core includes this last, once it has defined the functions that
+// they call, and its `Executor`, which runs a call's work on a CPU's threads or a GPU's stream.
 #pragma once
 
 #include <memory>
 #include <new>
 #include <numeric>
 
+#include "find.h"
 #include "lifetime.h"
 #include "rules.h"
 #include "segments.h"
@@ -16,6 +17,7 @@ namespace densedemo {
 
 inline thread_local std::string last_error;
 
+// Calls body(executor), and turns an exception into a status and a message for dd_last_error.
 template <typename Body>
 Status Guarded(const Call* call, Body body) {
   try {
@@ -34,12 +36,13 @@ Status Guarded(const Call* call, Body body) {
   }
 }
 
-// The shard that has this matrix, which for kWaitingMarks is another's kMarks.
-inline Shard& OwnerOf(Shard& shard, int64_t& matrix, int64_t width) {
-  if (matrix == kWaitingMarks && shard.waiting) return OwnerOf(*shard.waiting, matrix = kMarks, width);
+// Returns the shard that stores this matrix. For kWaitingStats that is the shard of waiting keys, and `matrix` becomes
+// kStats.
+inline Shard& ShardWithMatrix(Shard& shard, int64_t& matrix, int64_t width) {
+  if (matrix == kWaitingStats && shard.waiting) return ShardWithMatrix(*shard.waiting, matrix = kStats, width);
   const std::vector<int64_t> widths = WidthsOf(shard);
-  const bool are_marks = matrix == kMarks && shard.has_marks() && width * sizeof(float) == sizeof(Mark);
-  Require(are_marks || (uint64_t(matrix) < widths.size() && widths[matrix] == width), "the shard has no such matrix");
+  const bool are_stats = matrix == kStats && shard.has_stats() && width * sizeof(float) == sizeof(AccessStats);
+  Require(are_stats || (uint64_t(matrix) < widths.size() && widths[matrix] == width), "the shard has no such matrix");
   return shard;
 }
 
@@ -47,10 +50,10 @@ inline void RequireNoSnapshot(const Shard& shard) {
   if (shard.snapshot) throw Error(Status::kWrongState, "the table is being saved, and only steps may change it");
 }
 
-inline std::unique_ptr<Shard> NewShard(Executor& executor, const TableSpec& spec, bool with_marks) {
+inline std::unique_ptr<Shard> NewShard(Executor& executor, const TableSpec& spec, bool with_stats) {
   auto shard = std::make_unique<Shard>(executor, spec);
   Clear(executor, *shard);
-  if (with_marks) AddMarks(executor, *shard);
+  if (with_stats) AddStats(executor, *shard);
   return shard;
 }
 
@@ -58,11 +61,11 @@ Status dd_create(const Call* call, const TableSpec* given, Shard** shard) {
   return Guarded(call, [&](Executor& executor) {
     TableSpec spec = *given;
     Require(spec.width > 0 && spec.width < INT32_MAX / 2 && spec.owners > 0, "a table's width is out of range");
-    Require(Grows(spec) || !ComesAndGoes(spec), "a fixed table keeps all its rows");
+    Require(Grows(spec) || !HasLifetimes(spec), "a fixed table keeps all its rows");
     if (spec.fixed_rows > INT64_MAX / 16 / spec.width) throw Error(Status::kOutOfMemory, "the table is too large");
-    spec.most_alive = std::min<int64_t>(spec.max_rows, INT32_MAX);  // the key indexes hold int32 rows
-    spec.max_rows = ComesAndGoes(spec) ? INT32_MAX : spec.most_alive;
-    std::unique_ptr<Shard> created = NewShard(executor, spec, ComesAndGoes(spec));
+    spec.max_alive = std::min<int64_t>(spec.max_rows, INT32_MAX);  // the key indexes hold int32 rows
+    spec.max_rows = HasLifetimes(spec) ? INT32_MAX : spec.max_alive;
+    std::unique_ptr<Shard> created = NewShard(executor, spec, HasLifetimes(spec));
     if (spec.admit_after > 1) {
       spec.width = 1, spec.storage = Storage::kFloat32;
       created->waiting = NewShard(executor, spec, true);
@@ -76,7 +79,7 @@ void dd_destroy(Shard* shard) { delete shard; }
 Status dd_reset_state(const Call* call, Shard* shard, const int64_t* widths, int64_t matrices, float fill) {
   return Guarded(call, [&](Executor& executor) {
     RequireNoSnapshot(*shard);
-    Require(matrices <= kMostStates, "too many matrices of optimizer state");
+    Require(matrices <= kMaxStates, "too many matrices of optimizer state");
     ResetState(executor, *shard, std::vector<int64_t>(widths, widths + matrices), fill);
   });
 }
@@ -101,9 +104,17 @@ Status dd_row_count(const Call* call, Shard* shard, int64_t* count) {
 Status dd_read(const Call* call, Shard* shard, int64_t matrix, int64_t width, int64_t first_row, int64_t count,
                int64_t* keys, float* values) {
   return Guarded(call, [&](Executor& executor) {
-    const Shard& owner = OwnerOf(*shard, matrix, width);
-    Require(first_row >= 0 && first_row + count <= owner.most_rows(), "the shard has no such rows");
+    const Shard& owner = ShardWithMatrix(*shard, matrix, width);
+    Require(first_row >= 0 && first_row + count <= owner.row_bound(), "the shard has no such rows");
     Read(executor, owner, int(matrix), first_row, count, keys, values);
+  });
+}
+
+Status dd_find(const Call* call, Shard* shard, int64_t matrix, int64_t width, const int64_t* keys, int64_t count,
+               bool* found, float* values) {
+  return Guarded(call, [&](Executor& executor) {
+    const Shard& owner = ShardWithMatrix(*shard, matrix, width);
+    ForEach(executor, std::vector<CopyByKey>{{ViewOf(owner), keys, count, matrix, width, found, values}});
   });
 }
 
@@ -111,7 +122,7 @@ Status dd_write(const Call* call, Shard* shard, int64_t matrix, int64_t width, c
                 const float* values) {
   return Guarded(call, [&](Executor& executor) {
     RequireNoSnapshot(*shard);
-    const Shard& owner = OwnerOf(*shard, matrix, width);
+    const Shard& owner = ShardWithMatrix(*shard, matrix, width);
     Write(executor, owner, int(matrix), rows, count, values);
   });
 }
@@ -120,35 +131,43 @@ Status dd_erase(const Call* call, Shard* shard, const int64_t* keys, const int64
   return Guarded(call, [&](Executor& executor) {
     Require(Grows(shard->spec), "a fixed table keeps all its rows");
     RequireInt32(count);
-    if (found && HasLifetimes(*shard)) return Unclaim(executor, *shard, keys, count);
-    if (!found) RequireNoSnapshot(*shard);  // a claim's rows are newer than any snapshot's
+    if (found && ShardHasLifetimes(*shard)) return UndoInsert(executor, *shard, keys, count);
+    if (!found) RequireNoSnapshot(*shard);  // the rows of a failed step are newer than any snapshot's
     Erase(executor, *shard, keys, found, count);
   });
 }
 
-Status dd_clock(const Call* call, Shard* shard, const int64_t* words, int64_t* result) {
-  return Guarded(call, [&](Executor& executor) {
-    Require(words[0] < INT32_MAX, "a table's clock is out of range");
-    if (words[0] >= 0) shard->spec.clock = words[0];
-    if (words[1] && !shard->has_marks()) AddMarks(executor, *shard);
-    *result = shard->spec.clock;
+Status dd_clock(const Call* call, Shard* shard, int64_t* clock) {
+  return Guarded(call, [&](Executor&) { *clock = shard->spec.clock; });
+}
+
+Status dd_set_clock(const Call* call, Shard* shard, int64_t clock) {
+  return Guarded(call, [&](Executor&) {
+    Require(0 <= clock && clock < INT32_MAX, "a table's clock is out of range");
+    shard->spec.clock = clock;
   });
 }
 
-Status dd_tally(const Call* call, Shard* shard, const int64_t*, int64_t* result) {
+Status dd_track_access(const Call* call, Shard* shard) {
   return Guarded(call, [&](Executor& executor) {
-    Require(shard->has_marks(), "the shard has no marks");
-    std::copy_n(executor.Download(ViewOf(*shard).tally, kTallies).begin(), int(kTallies), result);
-    result[kTallies] = shard->waiting ? RowCount(executor, *shard->waiting) : 0;
+    if (!shard->has_stats()) AddStats(executor, *shard);
   });
 }
 
-Status dd_histogram(const Call* call, Shard* shard, const int64_t* words, int64_t* result) {
-  return Guarded(call, [&](Executor& executor) { Histogram(executor, *shard, words, result); });
+Status dd_counters(const Call* call, Shard* shard, int64_t* counters) {
+  return Guarded(call, [&](Executor& executor) {
+    Require(shard->has_stats(), "the shard keeps no access stats");
+    std::copy_n(executor.Download(ViewOf(*shard).counters, kCounters).begin(), int(kCounters), counters);
+    counters[kCounters] = shard->waiting ? RowCount(executor, *shard->waiting) : 0;
+  });
 }
 
-Status dd_cut(const Call* call, Shard* shard, const int64_t* words, int64_t*) {
-  return Guarded(call, [&](Executor& executor) { Cut(executor, *shard, words); });
+Status dd_histogram(const Call* call, Shard* shard, bool waiting, int64_t place, const int64_t* rank, int64_t* counts) {
+  return Guarded(call, [&](Executor& executor) { Histogram(executor, *shard, waiting, place, rank, counts); });
+}
+
+Status dd_evict(const Call* call, Shard* shard, bool waiting, const int64_t* rank) {
+  return Guarded(call, [&](Executor& executor) { Evict(executor, *shard, waiting, rank); });
 }
 
 Status dd_snapshot(const Call* call, Shard* shard, const bool* wanted, int64_t rows, int64_t piece_rows,
@@ -156,19 +175,19 @@ Status dd_snapshot(const Call* call, Shard* shard, const bool* wanted, int64_t r
   return Guarded(call, [&](Executor&) {
     shard->snapshot.reset();
     if (!rows) return;
-    Require(rows <= shard->most_rows() && piece_rows > 0 && budget >= 0, "the shard has no such rows");
+    Require(rows <= shard->row_bound() && piece_rows > 0 && budget >= 0, "the shard has no such rows");
     auto snapshot = std::make_shared<Snapshot>();
     snapshot->pending.assign(wanted, wanted + rows), snapshot->piece_rows = piece_rows;
     shard->snapshot = snapshot, copy_budget = budget;
   });
 }
 
-Status dd_take(const Call* call, Shard* shard, bool only_copies, int64_t piece_rows, int64_t floats_per_row,
-               int64_t* count, int64_t* rows, int64_t* keys, float* values) {
+Status dd_read_snapshot(const Call* call, Shard* shard, bool only_copies, int64_t piece_rows, int64_t floats_per_row,
+                        int64_t* count, int64_t* rows, int64_t* keys, float* values) {
   return Guarded(call, [&](Executor& executor) {
     Require(shard->snapshot && shard->snapshot->piece_rows == piece_rows && FloatsPerRow(*shard) == floats_per_row,
             "the shard has no such snapshot");
-    *count = Take(executor, *shard, only_copies, rows, keys, values);
+    *count = ReadSnapshot(executor, *shard, only_copies, rows, keys, values);
   });
 }
 
@@ -197,11 +216,12 @@ Status dd_expand(const Call* call, const TableSpec* tables, const Batch* batch, 
   });
 }
 
-Status dd_collapse(const Call* call, const TableSpec* tables, const Batch* batch, const int64_t* counts, float* sums) {
+Status dd_reduce_gradients(const Call* call, const TableSpec* tables, const Batch* batch, const int64_t* counts,
+                           float* sums) {
   return Guarded(call, [&](Executor& executor) {
     const Segments segments(counts, tables, batch->table_count);
     RequireInt32(segments.floats);
-    Collapse(executor, tables, FeaturesByTable(*batch), segments, sums);
+    ReduceGradients(executor, tables, FeaturesByTable(*batch), segments, sums);
   });
 }
 
@@ -218,14 +238,14 @@ Status dd_lookup(const Call* call, Shard* const* shards, const Batch* batch, int
   });
 }
 
-Status dd_claim(const Call* call, Shard* const* shards, const Batch* batch, float* refusals) {
+Status dd_insert_missing(const Call* call, Shard* const* shards, const Batch* batch, float* refusals) {
   return Guarded(call, [&](Executor& executor) {
     if (batch->purpose != Purpose::kLoadingWaiting) {
-      return ClaimWithLifetimes(executor, shards, FeaturesByTable(*batch), batch->purpose, refusals);
+      return InsertWithLifetimes(executor, shards, FeaturesByTable(*batch), batch->purpose, refusals);
     }
     Require(batch->table_count == 1 && shards[0]->waiting, "no keys wait for this table");
     Shard* const waiting = shards[0]->waiting.get();
-    Claim(executor, &waiting, FeaturesByTable(*batch), refusals);
+    InsertMissing(executor, &waiting, FeaturesByTable(*batch), refusals);
   });
 }
 
@@ -239,11 +259,11 @@ Status dd_update(const Call* call, Shard* const* shards, const Optimizer* optimi
     const FeaturesByTable features(*batch);
     bool every_row = false;
     for (int t = 0; t < features.tables(); ++t) {
-      if (shards[t]->snapshot) Preserve(executor, *shards[t], features.features[t], rules[t].every_row);
+      if (shards[t]->snapshot) CopyOnWrite(executor, *shards[t], features.features[t], rules[t].every_row);
       every_row |= rules[t].every_row;
       ++shards[t]->spec.clock;
     }
-    NoteKeys(executor, shards, features, every_row, scale);
+    RecordAccesses(executor, shards, features, every_row, scale);
     Update(executor, shards, optimizers, rules, features, scale);
   });
 }
@@ -264,8 +284,8 @@ Status dd_widen(const Call* call, WireType type, const uint16_t* bits, int64_t c
   });
 }
 
-Status dd_probe(const Call* call, const Floats* arrays, int64_t count, float* verdict) {
-  return Guarded(call, [&](Executor& executor) { Probe(executor, {arrays, arrays + count}, verdict); });
+Status dd_all_finite(const Call* call, const Floats* arrays, int64_t count, float* verdict) {
+  return Guarded(call, [&](Executor& executor) { AllFinite(executor, {arrays, arrays + count}, verdict); });
 }
 
 Status dd_copy(const Call* call, const Piece* given, int64_t count, const Piece* last) {
@@ -277,12 +297,11 @@ Status dd_copy(const Call* call, const Piece* given, int64_t count, const Piece*
   });
 }
 
-Status dd_judge(const Call* call, const Evidence* evidence, float* scale, float* verdict) {
+Status dd_check_step(const Call* call, const StepChecks* step, float* scale, float* verdict) {
   return Guarded(call, [&](Executor& executor) {
-    Require(
-        evidence->totals >= 0 && evidence->stops >= 0 && evidence->totals + evidence->stops < evidence->summary.count,
-        "a step's summary lacks the count of samples");
-    Judge(executor, *evidence, scale, verdict);
+    Require(step->totals >= 0 && step->stops >= 0 && step->totals + step->stops < step->summary.count,
+            "a step's summary lacks the count of samples");
+    CheckStep(executor, *step, scale, verdict);
   });
 }
 
@@ -299,13 +318,13 @@ Status dd_step_dense(const Call* call, const Optimizer* optimizer, int64_t state
   });
 }
 
-Status dd_pair_dots(const Call* call, const VectorList* vectors, float* dots) {
-  return Guarded(call, [&](Executor& executor) { PairDots(executor, *vectors, dots); });
+Status dd_pairwise_dots(const Call* call, const VectorList* vectors, float* dots) {
+  return Guarded(call, [&](Executor& executor) { PairwiseDots(executor, *vectors, dots); });
 }
 
-Status dd_pair_dots_gradient(const Call* call, const VectorList* vectors, const float* upstream,
-                             const Columns* gradients) {
-  return Guarded(call, [&](Executor& executor) { PairDotsGradient(executor, *vectors, upstream, gradients); });
+Status dd_pairwise_dots_gradient(const Call* call, const VectorList* vectors, const float* upstream,
+                                 const Columns* gradients) {
+  return Guarded(call, [&](Executor& executor) { PairwiseDotsGradient(executor, *vectors, upstream, gradients); });
 }
 
 bool dd_on_gpu() { return kOnGpu; }

@@ -1,4 +1,4 @@
-// The same arithmetic as densedemo.hashing.
+// Hashes, initial values and rounding noise. Mix and InitialRow match densedemo/hashing.py bit for bit.
 #pragma once
 
 #include "core.h"

@@ -1,4 +1,4 @@
-// Who owns a key, and where it lies in a fixed shard. No other kernel knows. embedding/placement has the same rules.
+// Which worker owns a key, and where the key lies in a fixed shard. kernels/placement.py has the same rules.
 #pragma once
 
 #include "hashing.h"
@@ -6,7 +6,7 @@
 namespace densedemo {
 
 constexpr int64_t kNoRow = -1;
-constexpr int64_t kUnwanted = -2;  // in `found`, for a key that a claim is to give no row
+constexpr int64_t kUnwanted = -2;  // in `found`, for a key that InsertMissing must give no row
 
 DD_INLINE bool Grows(const TableSpec& table) { return table.fixed_rows < 0; }
 
@@ -47,7 +47,7 @@ DD_INLINE int OwnerOf(const TableSpec& table, int64_t key) {
   return int(table.first_owner + (offset < table.owners ? offset : offset - table.owners));
 }
 
-// For a key that this worker owns.
+// Returns the row of a key that this worker owns, or kNoRow if the key lies outside the table.
 DD_INLINE int64_t FixedRowOf(const TableSpec& table, int64_t key) {
   uint64_t row = uint64_t(key) - uint64_t(table.first_key);
   if (table.owners > 1) row /= uint64_t(table.owners);

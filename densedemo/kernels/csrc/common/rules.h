@@ -10,9 +10,10 @@
 
 namespace densedemo {
 
-constexpr int kMostStates = 2;  // matrices of optimizer state that a shard can have
+constexpr int kMaxStates = 2;  // matrices of optimizer state that a shard can have
 
-// Gradients are multiplied by `scale` before a rule sees them. Adam's `rate` is bias-corrected.
+// The numbers of one step. Gradients are multiplied by `scale` before a rule sees them. Adam's `rate` is
+// bias-corrected.
 struct Step {
   float rate, scale, one_minus_beta1, one_minus_beta2, epsilon;
   float l1, twice_l2;  // penalties
@@ -26,11 +27,11 @@ inline Step StepFrom(const float* settings, float scale = 0) {
   return {settings[0], scale, settings[1], settings[2], settings[3], settings[4], settings[5], settings[6]};
 }
 
-// What a rule is unless it says otherwise. Each also has kName, and
-// StepColumn(step, gradient, weight, first state, second state).
+// The properties that a rule has unless it overrides them. Each rule also defines kName, and StepColumn(step, gradient,
+// weight, first state, second state).
 struct RuleDefaults {
   static constexpr int kColumnStates = 0;   // matrices as wide as the table
-  static constexpr bool kRowState = false;  // one more, of a float a row: StepRow then comes first
+  static constexpr bool kRowState = false;  // one more matrix, one float wide, for the rule's StepRow
   static constexpr bool kEveryRow = false;  // whether rows outside the batch move too
   static constexpr bool kProximal = false;  // whether it applies the penalties itself
 };
@@ -123,7 +124,7 @@ struct RuleChoice {
 
 template <typename... All>
 struct RuleList {
-  static_assert(((All::kColumnStates + All::kRowState <= kMostStates) && ...));
+  static_assert(((All::kColumnStates + All::kRowState <= kMaxStates) && ...));
 
   // Calls body(rule).
   template <typename Body>
@@ -131,7 +132,7 @@ struct RuleList {
     ((number-- == 0 ? body(All()) : void()), ...);
   }
 
-  // Checks that a shard with these widths has the state that the rule needs.
+  // Finds a rule by name, and checks that a shard with these widths has the state that it needs.
   static RuleChoice Choose(const char* name, int64_t width, const std::vector<int64_t>& state_widths) {
     struct Facts {
       const char* name;

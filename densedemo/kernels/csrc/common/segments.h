@@ -24,6 +24,7 @@ struct SegmentSize {
   int64_t words, vectors;
 };
 
+// Returns the size of a segment in the form that sends fewer bytes.
 DD_INLINE SegmentSize SmallerForm(const TableSpec& table, int64_t distinct, int64_t keys, int64_t bags) {
   const int64_t words = keys + bags + 1, word_bytes = sizeof(int64_t);
   const bool pays = words * word_bytes + bags * table.vector_bytes < distinct * (word_bytes + table.vector_bytes);

@@ -9,7 +9,7 @@
 #include <deque>
 #include <thread>
 
-#include "marks.h"
+#include "access_stats.h"
 
 namespace densedemo {
 
@@ -27,7 +27,7 @@ struct Snapshot {
     for (const Piece& piece : copies) copied_bytes -= piece.bytes();
   }
 
-  std::vector<bool> pending;  // by row
+  std::vector<bool> pending;  // by row: whether it is wanted and has not been copied
   int64_t piece_rows = 0, next = 0;
   std::deque<Piece> copies;
 };
@@ -47,8 +47,9 @@ inline int64_t FloatsPerRow(const Shard& shard) {
   return std::accumulate(widths.begin(), widths.end(), int64_t{0});
 }
 
+// Copies the given rows of one matrix, and their keys unless `keys` is null.
 struct CopyOut {
-  DD_DEVICE void operator()(int64_t i, Sums&) const {
+  DD_DEVICE void operator()(int64_t i, CounterSums&) const {
     if (keys) keys[i] = view.KeyOf(rows[i]);
     view.ReadRow(matrix, rows[i], values + i * width);
   }
@@ -58,10 +59,10 @@ struct CopyOut {
   int64_t count, matrix, width;
   int64_t* keys;
   float* values;
-  Counter* tally = nullptr;
+  Counter* counters = nullptr;
 };
 
-// Each matrix of `host_values` has room for `pitch` rows.
+// Copies the keys and all matrices of these rows to the host. Each matrix of `host_values` has room for `pitch` rows.
 inline void CopyToHost(Executor& executor, const Shard& shard, const std::vector<int64_t>& host_rows, int64_t pitch,
                        int64_t* host_keys, float* host_values) {
   const int64_t count = host_rows.size();
@@ -76,8 +77,8 @@ inline void CopyToHost(Executor& executor, const Shard& shard, const std::vector
   });
 }
 
-// Before a step changes the rows of these features, or all rows.
-inline void Preserve(Executor& executor, const Shard& shard, const std::vector<Feature>& features, bool every_row) {
+// Copies the unread rows that a step is about to change: those of these features, or all.
+inline void CopyOnWrite(Executor& executor, const Shard& shard, const std::vector<Feature>& features, bool every_row) {
   Snapshot& snapshot = *shard.snapshot;
   const int64_t end = snapshot.pending.size();
   std::vector<int64_t> rows;
@@ -99,8 +100,9 @@ inline void Preserve(Executor& executor, const Shard& shard, const std::vector<F
   }
 }
 
-inline int64_t Take(Executor& executor, const Shard& shard, bool only_copies, int64_t* rows, int64_t* keys,
-                    float* values) {
+// Reads the next piece, and returns its number of rows.
+inline int64_t ReadSnapshot(Executor& executor, const Shard& shard, bool only_copies, int64_t* rows, int64_t* keys,
+                            float* values) {
   Snapshot& snapshot = *shard.snapshot;
   if (snapshot.copies.empty()) {
     std::vector<int64_t> next;

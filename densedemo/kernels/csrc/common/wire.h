@@ -57,7 +57,8 @@ struct Float16 {
 
   DD_INLINE static uint16_t Round(float value, uint32_t random) { return Truncate(Dithered(value, random)); }
 
-  // Adds a random part of the step between float16's there, away from zero. What overflows becomes infinite.
+  // Moves the value away from zero by a random part of the gap between its two float16 neighbours. What overflows
+  // becomes infinite.
   DD_INLINE static float Dithered(float value, uint32_t random) {
     const uint32_t magnitude = BitsOf(value) & kMagnitudeBits, is_small = -uint32_t(magnitude < kLeastNormal);
     const uint32_t small = BitsOf(FloatOf(magnitude) + float(int32_t(random)) * 0x1p-40f);
@@ -65,7 +66,7 @@ struct Float16 {
     return FloatOf((sum < kRebias + (kInfinity << 13) ? sum : kInfinityBits) | (BitsOf(value) >> 31 << 31));
   }
 
-  // Towards zero, of what Dithered gives.
+  // Rounds a result of Dithered towards zero.
   DD_INLINE static uint16_t Truncate(float value) {
     const uint32_t magnitude = BitsOf(value) & kMagnitudeBits;
     const uint32_t bits = magnitude < kLeastNormal    ? uint32_t(int32_t(FloatOf(magnitude) * 0x1p24f))

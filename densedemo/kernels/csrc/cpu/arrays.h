@@ -44,7 +44,7 @@ inline void UnpackKeys(const Threads& threads, const int64_t* packed, int64_t sa
   });
 }
 
-inline void Probe(const Threads& all, const std::vector<Floats>& arrays, float* verdict) {
+inline void AllFinite(const Threads& all, const std::vector<Floats>& arrays, float* verdict) {
   std::vector<int64_t> work;
   for (const Floats& array : arrays) work.push_back(array.count / 4);
   std::atomic<bool> found{false};

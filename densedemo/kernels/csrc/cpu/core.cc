@@ -1,10 +1,10 @@
 // The native core: C++ on the CPU's threads.
 #include "arrays.h"
-#include "collapse.h"
 #include "dense.h"
-#include "pair_dots.h"
+#include "executor.h"
+#include "pairwise_dots.h"
+#include "reduce_gradients.h"
 #include "route.h"
-#include "shared/executor.h"
 #include "update.h"
 
 namespace densedemo {

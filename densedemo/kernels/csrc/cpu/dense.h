@@ -1,4 +1,4 @@
-// The dense half of a step: joining its gradients, judging it, and stepping the dense weights.
+// The dense half of a step: joining its gradients, checking it, and stepping the dense weights.
 #pragma once
 
 #include "../common/dense.h"
@@ -11,7 +11,7 @@ template <typename Array, typename Body>
 void ForRanges(const Threads& all, const std::vector<Array>& arrays, int64_t cost, Body body) {
   std::vector<int64_t> starts{0};
   for (const Array& array : arrays) starts.push_back(starts.back() + array.count);
-  // Threads part at multiples of this within an array, so the same elements are vectorised on any number of them.
+  // Within an array, threads split at multiples of this, so the same elements are vectorised on any number of threads.
   constexpr int64_t kBlock = 1024;
   all.Ranges(starts.back(), cost, [&](int64_t begin, int64_t end) {
     for (size_t a = 0; a < arrays.size(); ++a) {
@@ -30,12 +30,12 @@ inline void CopyPieces(const Threads& all, const std::vector<Piece>& pieces) {
   });
 }
 
-inline void Judge(const Threads& all, const Evidence& evidence, float* scale, float* verdict) {
+inline void CheckStep(const Threads& all, const StepChecks& step, float* scale, float* verdict) {
   float probe;
-  Probe(all, {evidence.gradients, evidence.gradients + evidence.gradient_count}, &probe);
-  Findings found = Examine(evidence, 0, 1, verdict);
+  AllFinite(all, {step.gradients, step.gradients + step.gradient_count}, &probe);
+  Findings found = ExamineChecks(step, 0, 1, verdict);
   found.overflowed |= probe != 0;
-  Pronounce(evidence, found, scale, verdict);
+  SetVerdict(step, found, scale, verdict);
 }
 
 template <typename Rule>

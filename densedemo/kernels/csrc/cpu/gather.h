@@ -15,7 +15,8 @@ inline void RequireWellFormed(const Feature& feature) {
   }
 }
 
-// A source says where the vector of a feature's key lies, or else writes it into `room`.
+// The next three are sources of vectors. Stored(i) points to key i's vector, or is null; Compute(i, room) then writes
+// it.
 struct FromReply {
   const float* Stored(int64_t i) const {
     const float* vector = reply + feature->positions[i];
@@ -95,7 +96,7 @@ inline void GatherBags(const Source source, int64_t begin, int64_t end, Width wi
   }
 }
 
-// Features with as many bags each go together, and threads divide their bags.
+// Writes all sources' outputs. Features with equally many bags form a group, whose bags the threads divide.
 template <typename Source>
 inline void Gather(const Threads& all, std::vector<Source> sources) {
   std::stable_sort(sources.begin(), sources.end(),

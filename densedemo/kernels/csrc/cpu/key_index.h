@@ -39,21 +39,21 @@ class KeyIndex {
  public:
   using Keys = std::vector<int64_t, BlockAllocator<int64_t>>;
 
-  // For one batch's keys: at most half full, for speed.
+  // An index for one batch's keys. It is at most half full, for speed.
   explicit KeyIndex(int64_t expected) : slots_(BlockAllocator<Slot>{false}), keys_(BlockAllocator<int64_t>{false}) {
     size_t slots = 16;
     while (slots < 2 * size_t(expected)) slots *= 2;
     Rebuild(slots);
   }
 
-  // For a shard's keys: once it is large, from 54% to 75% full, for its size.
+  // An index for a shard's keys. Once it is large it is 54% to 75% full, to save memory.
   KeyIndex() : slots_(BlockAllocator<Slot>{true}), keys_(BlockAllocator<int64_t>{true}) { Rebuild(16); }
 
   int64_t size() const { return keys_.size(); }
   const Keys& keys() const { return keys_; }
   __attribute__((always_inline)) void Prefetch(int64_t key) const { __builtin_prefetch(&slots_[Home(key)]); }
 
-  // The key's number, or -1.
+  // Returns the key's number, or -1.
   int32_t Find(int64_t key) const { return slots_[Probe(key)].number; }
 
   int32_t Insert(int64_t key) {
@@ -73,7 +73,7 @@ class KeyIndex {
     }
   }
 
-  // Returns the key's number, which passes to the last key; or -1.
+  // Removes a key and returns its number, which the last key takes over. Returns -1 if the key is not there.
   int32_t Erase(int64_t key) {
     size_t gap = Probe(key);
     const int32_t number = slots_[gap].number;

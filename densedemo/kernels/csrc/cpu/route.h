@@ -12,7 +12,7 @@ class TableRoute {
  public:
   TableRoute(const TableSpec& table, const std::vector<Feature>& features) : table_(table), features_(features) {}
 
-  // The size of each owner's segment.
+  // Returns the size of each owner's segment.
   std::vector<SegmentSize> Measure(const Threads& threads) {
     for (const Feature& feature : features_) distinct.Add({feature.keys, feature.positions, feature.count});
     distinct.Find(threads);
@@ -29,7 +29,7 @@ class TableRoute {
     return sizes;
   }
 
-  // `segments` is by owner.
+  // Writes the words and the positions. `segments` has one for each owner.
   void Write(const Threads& threads, const std::vector<Segment>& segments, int64_t* words) {
     const auto has_rows = [](const Segment& segment) { return segment.size.words && !segment.size.is_pooled(); };
     const auto is_pooled = [](const Segment& segment) { return segment.size.is_pooled(); };

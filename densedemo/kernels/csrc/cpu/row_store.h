@@ -1,4 +1,4 @@
-// From a row's number to its values and optimizer state.
+// The memory of a shard: values, optimizer state and access stats, by row number.
 #pragma once
 
 #include <sys/mman.h>
@@ -35,7 +35,7 @@ inline void WidenRow(float* __restrict to, const float* __restrict words, Width 
   WidenHalves<Wire>(to, reinterpret_cast<const Half*>(words), int(width));
 }
 
-// By Float16::Truncate, or else to the nearest.
+// Converts to float16: by Float16::Truncate, or else to the nearest.
 template <bool kTruncates>
 inline void ToFloat16(Half* __restrict to, const float* __restrict from, int count) {
   int j = 0;
@@ -49,7 +49,7 @@ inline void ToFloat16(Half* __restrict to, const float* __restrict from, int cou
 
 constexpr int kColumnsAtOnce = 64;  // of a float16 row, which go through a buffer of floats
 
-// It grows by remapping its pages, which copies nothing, and takes memory only for the rows in use.
+// A matrix that grows by remapping its pages, which copies nothing. It takes memory only for the rows in use.
 class Matrix {
  public:
   explicit Matrix(int64_t width) : width(int(width)) {}
@@ -100,15 +100,15 @@ class RowStore {
   explicit RowStore(const TableSpec& spec) : values(WordsOf(spec)) {}
 
   // 0 is the values, and the optimizer state follows.
-  const Matrix& MatrixAt(int number) const { return number == kMarks ? *marks : number ? state[number - 1] : values; }
+  const Matrix& MatrixAt(int number) const { return number == kStats ? *stats : number ? state[number - 1] : values; }
 
   void Reserve(int64_t rows) {
     values.Reserve(rows);
-    if (marks) marks->Reserve(rows);
+    if (stats) stats->Reserve(rows);
     for (Matrix& matrix : state) matrix.Reserve(rows);
   }
 
-  // The new state is not yet filled. If there is no room for it, there is none at all.
+  // Allocates new state without filling it. If there is no room, the store is left with no state at all.
   void ReplaceState(const std::vector<int64_t>& widths, float fill, int64_t rows) {
     state.clear();
     std::deque<Matrix> fresh;
@@ -121,18 +121,18 @@ class RowStore {
     for (const Matrix& matrix : state) std::fill(matrix.Row(begin), matrix.Row(end), state_fill_);
   }
 
-  void ClearMarks(int64_t begin, int64_t end) const {
-    if (marks) std::fill(marks->Row(begin), marks->Row(end), 0.0f);
+  void ClearStats(int64_t begin, int64_t end) const {
+    if (stats) std::fill(stats->Row(begin), stats->Row(end), 0.0f);
   }
 
   void MoveRow(int64_t from, int64_t to) const {
-    if (marks) CopyRow(marks->Row(to), marks->Row(from), marks->width);
+    if (stats) CopyRow(stats->Row(to), stats->Row(from), stats->width);
     CopyRow(values.Row(to), values.Row(from), values.width);
     for (const Matrix& matrix : state) CopyRow(matrix.Row(to), matrix.Row(from), matrix.width);
   }
 
   Matrix values;  // 16-bit values lie two to a float
-  std::unique_ptr<Matrix> marks;
+  std::unique_ptr<Matrix> stats;
   std::deque<Matrix> state;
 
  private:

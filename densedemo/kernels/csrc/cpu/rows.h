@@ -91,7 +91,7 @@ class AlignedFloats {
   std::vector<float> room_;
 };
 
-// A core can wait for more lines on their way into its second-level cache than into its first.
+// A CPU can have more loads in flight to its second-level cache than to its first.
 constexpr int kIntoSecondLevel = 2;
 
 // Inlined by force: GCC takes a function that only prefetches for one with no effect, and drops its calls.

@@ -1,7 +1,7 @@
 // One worker's rows of one table, and the calls that create, read, write and remove them.
 #pragma once
 
-#include "../common/marks.h"
+#include "../common/access_stats.h"
 #include "../common/segments.h"
 #include "key_index.h"
 #include "row_store.h"
@@ -19,7 +19,7 @@ class Shard : public ShardExtras {
   Shard(const Threads&, const TableSpec& spec) : spec(spec), store(spec) { store.Reserve(rows()); }
 
   int64_t rows() const { return Grows(spec) ? index.size() : spec.fixed_rows; }
-  int64_t most_rows() const { return rows(); }
+  int64_t row_bound() const { return rows(); }
   int64_t KeyOf(int64_t row) const { return Grows(spec) ? index.keys()[row] : FixedKeyOf(spec, row); }
 
   std::vector<int64_t> state_widths() const {
@@ -28,9 +28,9 @@ class Shard : public ShardExtras {
     return widths;
   }
 
-  bool has_marks() const { return bool(store.marks); }
+  bool has_stats() const { return bool(store.stats); }
 
-  // As floats, whatever the storage.
+  // Reads a row of a matrix as floats, whatever its storage type.
   void ReadRow(int number, int64_t row, float* to) const {
     const Matrix& matrix = store.MatrixAt(number);
     if (number || spec.storage == Storage::kFloat32) return CopyRow(to, matrix.Row(row), matrix.width);
@@ -38,7 +38,7 @@ class Shard : public ShardExtras {
                                                                                            spec.width);
   }
 
-  // `from[column]` gives floats.
+  // Stores a row's values from anything whose `from[column]` is a float.
   template <typename Floats>
   void WriteValues(int64_t row, const Floats& from) const {
     float* const words = store.values.Row(row);
@@ -83,10 +83,10 @@ class Shard : public ShardExtras {
   TableSpec spec;
   KeyIndex index;  // empty in a fixed shard
   RowStore store;
-  mutable Counter tally[kTallies] = {};
+  mutable Counter counters[kCounters] = {};
 };
 
-// How long each table's keys will take, for Threads::Tasks.
+// Estimates the work for each table's keys, for Threads::Tasks.
 inline std::vector<int64_t> WorkOf(const FeaturesByTable& batch, Shard* const* shards) {
   std::vector<int64_t> work;
   for (int t = 0; t < batch.tables(); ++t) work.push_back(batch.keys[t] * (shards[t]->spec.width + 8));
@@ -98,15 +98,15 @@ inline void Clear(const Threads& threads, Shard& shard) {
   shard.index = KeyIndex();
   threads.Ranges(shard.rows(), shard.spec.width, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) shard.ResetRow(row);
-    shard.store.ClearMarks(begin, end);
+    shard.store.ClearStats(begin, end);
   });
-  std::fill_n(shard.tally, int(kTallies), 0);
+  std::fill_n(shard.counters, int(kCounters), 0);
 }
 
-inline void AddMarks(const Threads&, Shard& shard) {
-  auto marks = std::make_unique<Matrix>(sizeof(Mark) / sizeof(float));
-  marks->Reserve(shard.rows());  // fresh pages are zeros
-  shard.store.marks = std::move(marks);
+inline void AddStats(const Threads&, Shard& shard) {
+  auto stats = std::make_unique<Matrix>(sizeof(AccessStats) / sizeof(float));
+  stats->Reserve(shard.rows());  // fresh pages are zeros
+  shard.store.stats = std::move(stats);
 }
 
 inline void ResetState(const Threads& threads, Shard& shard, const std::vector<int64_t>& widths, float fill) {
@@ -146,7 +146,7 @@ inline void Erase(const Threads&, Shard& shard, const int64_t* keys, const int64
   }
 }
 
-// False if the shard became full on the way.
+// Returns false if the shard became full on the way.
 inline bool CreateMissingRows(Shard& shard, const Feature& feature) {
   const int64_t* keys = feature.keys;
   int64_t signs = 0;
@@ -160,12 +160,13 @@ inline bool CreateMissingRows(Shard& shard, const Feature& feature) {
     shard.store.Reserve(shard.rows() + 1);
     row = shard.index.Insert(keys[i]);
     shard.ResetRow(row);
-    shard.store.ClearMarks(row, row + 1);
+    shard.store.ClearStats(row, row + 1);
   }
   return true;
 }
 
-inline void Claim(const Threads& all, Shard* const* shards, const FeaturesByTable& batch, float* refusals) {
+// A table that runs out of room gives back the rows that this call has created.
+inline void InsertMissing(const Threads& all, Shard* const* shards, const FeaturesByTable& batch, float* refusals) {
   std::fill_n(refusals, kRefusals * batch.tables(), 0.0f);
   all.Tasks(WorkOf(batch, shards), [&](int t, const Threads&) {
     Shard& shard = *shards[t];

@@ -62,7 +62,7 @@ class Terms {
     return next;
   }
 
-  // For each term the number of its row's sum, or -1 if it is the row's only one.
+  // Returns for each term the number of its row's sum, or -1 if it is the row's only term.
   Uninitialised<int32_t> NumberSums(int64_t count, int64_t table_rows) {
     Uninitialised<int32_t> firsts(new int32_t[count]), numbers(new int32_t[count]);
     table_rows <= 4 * count ? FindFirsts<true>(count, table_rows, firsts.get())
@@ -81,7 +81,7 @@ class Terms {
     return numbers;
   }
 
-  // The first term of each term's row. A small table has a slot for every row, and a large one hashes them.
+  // Finds the first term of each term's row. A small table has a slot for every row, and a large one hashes them.
   template <bool kDirect>
   void FindFirsts(int64_t count, uint64_t size, int32_t* __restrict firsts) const {
     constexpr uint32_t kFree = INT32_MAX;
@@ -96,6 +96,7 @@ class Terms {
     }
   }
 
+  // Moves the terms of repeated rows to `repeated_`, and closes the gaps in `once_`.
   void Separate(const std::vector<int64_t>& ends, const int32_t* __restrict sums) {
     repeated_.reset(new Term[(ends.empty() ? 0 : ends.back()) + 1]);
     Term *alone = once_.get(), *shared = repeated_.get();

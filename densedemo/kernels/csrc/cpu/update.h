@@ -8,7 +8,7 @@
 
 namespace densedemo {
 
-// A shard's rows under one rule. The calls are virtual so that tables of any widths can take turns.
+// Steps a shard's rows by one rule. The calls are virtual so that tables of any widths can take turns.
 class Stepper {
  public:
   virtual ~Stepper() = default;
@@ -149,7 +149,7 @@ class StepperOf final : public Stepper {
   const Step step_;
   const Width width_;
   float* const values_;
-  float* state_[kMostStates] = {};
+  float* state_[kMaxStates] = {};
 };
 
 inline std::unique_ptr<Stepper> StepperFor(const Shard& shard, RuleChoice choice, const Step& step) {
@@ -175,10 +175,11 @@ struct Share {
   const std::vector<Feature>& features;
   uint32_t part, parts;
 
-  // As the keys that a single worker has sent are.
+  // Whether no row repeats, as in the keys that a single worker has sent.
   bool is_distinct() const { return features.size() == 1 && features[0].distinct && !IsPooled(features[0]); }
 };
 
+// Steps the rows of these shares. Their features take turns, a tile at a time.
 inline void StepShares(const Share* begin, const Share* end) {
   struct Turn {
     const Feature* feature;
@@ -221,6 +222,7 @@ inline void StepShares(const Share* begin, const Share* end) {
   }
 }
 
+// Steps the rows outside the batch with a gradient of zero, for a rule that moves every row.
 inline void StepUntouched(const Threads& threads, const Shard& shard, const Stepper& stepper,
                           const std::vector<Feature>& features) {
   std::vector<bool> touched(shard.rows());

@@ -51,7 +51,7 @@ inline void UnpackKeys(Stream& stream, const int64_t* packed, int64_t samples, c
   stream.Launch(CopyKeyColumns, stream.Upload(jobs), packed, int(samples), int(starts.back()), keys);
 }
 
-// A sound batch makes no atomic operation.
+// Sets `verdict` to NaN if a value is too large or not finite. Without such a value it makes no atomic operation.
 DD_KERNEL FindTooLarge(Grid<Floats> grid, uint32_t* verdict) {
   const auto [array, team] = grid.Mine();
   bool found = false;
@@ -69,7 +69,7 @@ inline Grid<Floats> OverQuads(Stream& stream, const std::vector<Floats>& arrays)
   return stream.Upload(jobs);
 }
 
-inline void Probe(Stream& stream, const std::vector<Floats>& arrays, float* verdict) {
+inline void AllFinite(Stream& stream, const std::vector<Floats>& arrays, float* verdict) {
   stream.Launch(FindTooLarge, OverQuads(stream, arrays), stream.FillBytes(reinterpret_cast<uint32_t*>(verdict), 0, 1));
 }
 

@@ -1,12 +1,12 @@
 // The CUDA core. nvcc compiles it for GPUs, and a C++ compiler for the emulator in runtime/.
 #include "arrays.cuh"
-#include "claim.cuh"
-#include "collapse.cuh"
 #include "dense.cuh"
+#include "executor.cuh"
+#include "insert_missing.cuh"
 #include "maintenance.cuh"
-#include "pair_dots.cuh"
+#include "pairwise_dots.cuh"
+#include "reduce_gradients.cuh"
 #include "route.cuh"
-#include "shared/executor.cuh"
 #include "update.cuh"
 
 // Last, as it calls all of the above.

@@ -1,5 +1,5 @@
-// The dense half of a step: joining its gradients, judging it, and stepping the dense weights. The launches of
-// each do not depend on the number of weights.
+// The dense half of a step: joining its gradients, checking it, and stepping the dense weights. The number of launches
+// does not depend on the number of weights.
 #pragma once
 
 #include "../common/dense.h"
@@ -24,21 +24,21 @@ inline void CopyPieces(Stream& stream, const std::vector<Piece>& pieces) {
   stream.Launch(CopyFloats, OverElements(stream, pieces));
 }
 
-// One block. `found` has two words: whether something has overflowed, and whether something stops the step.
-DD_KERNEL WriteVerdict(Evidence evidence, uint32_t* found, float* scale, float* verdict) {
-  const Findings own = Examine(evidence, threadIdx.x, kBlock, verdict);
+// Runs as one block. `found` has two words: whether something has overflowed, and whether something stops the step.
+DD_KERNEL WriteVerdict(StepChecks step, uint32_t* found, float* scale, float* verdict) {
+  const Findings own = ExamineChecks(step, threadIdx.x, kBlock, verdict);
   if (own.overflowed) atomicExch(found, 1u);
   if (own.stopped) atomicExch(found + 1, 1u);
   __syncthreads();
-  if (threadIdx.x == 0) Pronounce(evidence, {LoadRelaxed(found) != 0, LoadRelaxed(found + 1) != 0}, scale, verdict);
+  if (threadIdx.x == 0) SetVerdict(step, {LoadRelaxed(found) != 0, LoadRelaxed(found + 1) != 0}, scale, verdict);
 }
 
-inline void Judge(Stream& stream, Evidence evidence, float* scale, float* verdict) {
-  evidence.checks = stream.Upload(std::vector<Flags>(evidence.checks, evidence.checks + evidence.check_count));
-  const Grid<Floats> gradients = OverQuads(stream, {evidence.gradients, evidence.gradients + evidence.gradient_count});
+inline void CheckStep(Stream& stream, StepChecks step, float* scale, float* verdict) {
+  step.checks = stream.Upload(std::vector<Flags>(step.checks, step.checks + step.check_count));
+  const Grid<Floats> gradients = OverQuads(stream, {step.gradients, step.gradients + step.gradient_count});
   uint32_t* const found = stream.FillBytes(stream.Scratch<uint32_t>(2), 0, 2);
   stream.Launch(FindTooLarge, gradients, found);
-  stream.LaunchBlocks(WriteVerdict, 1, 0, evidence, found, scale, verdict);
+  stream.LaunchBlocks(WriteVerdict, 1, 0, step, found, scale, verdict);
 }
 
 template <typename Rule>

@@ -61,7 +61,7 @@ struct FromReply {
   int floats;
 };
 
-// The same quad of the vectors of keys first, first + stride and so on, as far as they lie before `end`.
+// Loads the same quad of the vectors of keys first, first + stride and so on, as far as they lie before `end`.
 template <typename Source>
 DD_DEVICE void LoadSeveral(const Source& source, int64_t first, int64_t stride, int64_t end, int column,
                            Quad (&quads)[kInFlight]) {

@@ -25,7 +25,7 @@ struct IndexView {
 
   DD_DEVICE int64_t Find(int64_t key) const { return Search(key).row; }
 
-  // For a key that is absent, and that no other thread inserts.
+  // Inserts a key that is not in the index, and that no other thread inserts.
   DD_DEVICE void Insert(Slot slot) const {
     for (int64_t at = HomeOf(uint32_t(slot >> 32), size);; at = Next(at)) {
       const Slot held = LoadRelaxed(slots + at);
@@ -33,7 +33,7 @@ struct IndexView {
     }
   }
 
-  // Of the threads that erase one key, one gets its row.
+  // Removes a key. Of several threads that erase it, one gets its row and the others kNoRow.
   DD_DEVICE int64_t Erase(int64_t key) const {
     const Match match = Search(key);
     if (match.row == kNoRow) return kNoRow;
@@ -41,7 +41,7 @@ struct IndexView {
     return atomicCAS(slots + match.at, slot, kErased) == slot ? match.row : kNoRow;
   }
 
-  // Reads no row's key, so other threads may be moving those.
+  // Points a key to another row. It reads no row's key, so other threads may be moving those.
   DD_DEVICE void Renumber(int64_t key, int64_t from, int64_t to) const {
     int64_t at = HomeOf(HashOf(key), size);
     while (LoadRelaxed(slots + at) != SlotOf(key, from)) at = Next(at);
@@ -88,19 +88,19 @@ DD_KERNEL MoveSlots(Grid<Rehash> grid) {
 }
 
 struct KeyIndex {
-  // An index with a third of its slots for these rows, not yet emptied; or one of no slots.
+  // Allocates an index of three slots for each row, not yet emptied. If there is no room, it has no slots.
   static KeyIndex TryFor(Stream& stream, int64_t rows) {
     const int64_t size = Min(3 * rows + 64, int64_t{1} << 32);
     Buffer slots = stream.TryAllocate(size * sizeof(Slot));
     return slots ? KeyIndex{std::move(slots), size, 0} : KeyIndex{};
   }
 
-  int64_t capacity() const { return size / 2 - most_erased; }
+  int64_t capacity() const { return size / 2 - erased_bound; }
   IndexView View(ArrayView keys) const { return {reinterpret_cast<Slot*>(slots.get()), size, keys}; }
 
   Buffer slots;
   int64_t size = 0;
-  int64_t most_erased = 0;  // slots that erased keys may still take up
+  int64_t erased_bound = 0;  // slots that erased keys may still take up
 };
 
 }  // namespace densedemo

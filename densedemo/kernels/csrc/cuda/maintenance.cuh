@@ -8,7 +8,7 @@ namespace densedemo {
 DD_KERNEL_OF(3) InitialiseRows(Grid<ShardView> grid, bool values_too) {
   const auto [shard, team] = grid.Mine();
   for (int64_t row = team.first, rows = shard.RowCount(); row < rows; row += team.stride) {
-    if (values_too) shard.InitialiseValues(team, row), shard.InitialiseMark(team, row);
+    if (values_too) shard.InitialiseValues(team, row), shard.InitialiseStats(team, row);
     shard.InitialiseState(team, row);
   }
 }
@@ -17,41 +17,41 @@ DD_KERNEL ForgetRows(ShardView shard) {
   if (threadIdx.x == 0) shard.SetRowCount(0);
 }
 
-DD_KERNEL InitialiseMarks(Grid<ShardView> grid) {
+DD_KERNEL InitialiseAllStats(Grid<ShardView> grid) {
   const auto [shard, team] = grid.Mine();
   for (int64_t row = team.first, rows = shard.RowCount(); row < rows; row += team.stride) {
-    shard.InitialiseMark(team, row);
+    shard.InitialiseStats(team, row);
   }
 }
 
-inline void AddMarks(Stream& stream, Shard& shard) {
-  shard.tally = stream.Allocate(kTallies * sizeof(Counter));
-  stream.FillBytes(shard.View().tally, 0, kTallies);
-  shard.store.AddMarks(stream);
+inline void AddStats(Stream& stream, Shard& shard) {
+  shard.counters = stream.Allocate(kCounters * sizeof(Counter));
+  stream.FillBytes(shard.View().counters, 0, kCounters);
+  shard.store.AddStats(stream);
   EnterNewChunks(stream, {&shard});
-  stream.Launch(InitialiseMarks, GridOf(stream, shard.View(), Spread::Threads(shard.most_rows())));
+  stream.Launch(InitialiseAllStats, GridOf(stream, shard.View(), Spread::Threads(shard.row_bound())));
 }
 
 inline void Clear(Stream& stream, Shard& shard) {
-  if (shard.tally) stream.FillBytes(shard.View().tally, 0, kTallies);
+  if (shard.counters) stream.FillBytes(shard.View().counters, 0, kCounters);
   if (Grows(shard.spec)) {
     shard.index = KeyIndex();
     stream.LaunchBlocks(ForgetRows, 1, 0, shard.View());
   } else {
     EnterNewChunks(stream, {&shard});
-    stream.Launch(InitialiseRows, GridOf(stream, shard.View(), Spread::Rows(shard.most_rows(), shard.spec.width)),
+    stream.Launch(InitialiseRows, GridOf(stream, shard.View(), Spread::Rows(shard.row_bound(), shard.spec.width)),
                   true);
   }
 }
 
-// If there is no room for the new state, there is none at all.
+// If there is no room for the new state, the shard is left with no state at all.
 inline void ResetState(Stream& stream, Shard& shard, const std::vector<int64_t>& widths, float fill) {
   shard.store.DropState();
   shard.state_fill = fill;
   try {
     for (int64_t width : widths) shard.store.AddState(stream, width);
     EnterNewChunks(stream, {&shard});
-    stream.Launch(InitialiseRows, GridOf(stream, shard.View(), Spread::Rows(shard.most_rows(), shard.spec.width)),
+    stream.Launch(InitialiseRows, GridOf(stream, shard.View(), Spread::Rows(shard.row_bound(), shard.spec.width)),
                   false);
   } catch (...) {
     shard.store.DropState();
@@ -134,14 +134,14 @@ DD_KERNEL_OF(3) FillGaps(Grid<ShardView> grid, ErasedRows erased) {
     const int64_t gap = erased.rows[row - new_end - (before - gaps)];
     CopyRow(team, shard.values.Row(gap), shard.values.Row(row), shard.values.width());
     DD_UNROLL
-    for (int i = 0; i < kMostStates; ++i) {
+    for (int i = 0; i < kMaxStates; ++i) {
       if (shard.state[i].width())
         CopyRow(team, shard.state[i].Row(gap), shard.state[i].Row(row), shard.state[i].width());
     }
     if (team.lane == 0) {
       const int64_t key = *shard.index.keys.Row<int64_t>(gap) = shard.KeyOf(row);
       shard.index.Renumber(key, row, gap);
-      if (shard.marks.row_bytes) *shard.MarkAt(gap) = *shard.MarkAt(row);
+      if (shard.stats.row_bytes) *shard.StatsAt(gap) = *shard.StatsAt(row);
     }
   }
 }
@@ -151,7 +151,7 @@ DD_KERNEL DropLastRows(ShardView shard, ErasedRows erased) {
 }
 
 inline void Erase(Stream& stream, Shard& shard, const int64_t* keys, const int64_t* found, int64_t count) {
-  const int64_t most = Min(count, shard.most_rows());
+  const int64_t most = Min(count, shard.row_bound());
   const ShardView view = shard.View();
   // All memory is taken first, so that a lack of it changes nothing.
   const Grid<ShardView> grid = GridOf(stream, view, Spread::Rows(most, shard.spec.width));
@@ -160,7 +160,7 @@ inline void Erase(Stream& stream, Shard& shard, const int64_t* keys, const int64
   const ErasedRows erased{sorter.Sort().keys, int(count)};
   stream.Launch(FillGaps, grid, erased);
   stream.LaunchBlocks(DropLastRows, 1, 0, view, erased);
-  shard.index.most_erased += most;
+  shard.index.erased_bound += most;
 }
 
 }  // namespace densedemo

@@ -1,9 +1,9 @@
-// From a row's number to its values, optimizer state and key, in chunks that never move.
+// The memory of a shard: values, optimizer state, keys and access stats, by row number, in chunks that never move.
 #pragma once
 
 #include <numeric>
 
-#include "../common/marks.h"
+#include "../common/access_stats.h"
 #include "../common/placement.h"
 #include "../common/rules.h"
 #include "../common/wire.h"
@@ -16,7 +16,7 @@ namespace densedemo {
 // store is spare, and a short list of chunks reaches 2^31 rows.
 struct Chunks {
   static constexpr int kFirstBits = 8, kStepBits = 3;
-  static constexpr int kMost = (31 - kFirstBits - kStepBits + 1) << kStepBits;
+  static constexpr int kMax = (31 - kFirstBits - kStepBits + 1) << kStepBits;
 
   // The chunk of this row has 2^SizeBits(row) rows.
   DD_INLINE static int SizeBits(uint32_t row) {
@@ -74,9 +74,9 @@ class RowStore {
   ArrayView keys() const { return Grows(spec_) ? ViewOf(1) : ArrayView{}; }
   ArrayView state(size_t number) const { return ViewOf(first_state_ + number); }
 
-  ArrayView marks() const { return has_marks_ ? ViewOf(first_state_ - 1) : ArrayView{}; }
+  ArrayView stats() const { return has_stats_ ? ViewOf(first_state_ - 1) : ArrayView{}; }
 
-  // The rows in chunks.
+  // The number of rows that the chunks hold.
   int64_t capacity() const { return std::accumulate(chunk_rows_.begin(), chunk_rows_.end(), int64_t{0}); }
 
   // Adds the chunks for all these rows, or none. Kernels can use them once ListNewChunks's entries are
@@ -112,10 +112,10 @@ class RowStore {
 
   void DropState() { arrays_.erase(arrays_.begin() + first_state_, arrays_.end()); }
 
-  // They are not yet filled, nor their chunks entered.
-  void AddMarks(Stream& stream) {
-    arrays_.insert(arrays_.begin() + first_state_, NewArray(stream, sizeof(Mark)));
-    ++first_state_, has_marks_ = true;
+  // The new stats are not yet filled, nor their chunks entered.
+  void AddStats(Stream& stream) {
+    arrays_.insert(arrays_.begin() + first_state_, NewArray(stream, sizeof(AccessStats)));
+    ++first_state_, has_stats_ = true;
   }
 
   // The new matrix is not yet filled, nor its chunks entered.
@@ -132,13 +132,13 @@ class RowStore {
   // A large fixed shard is in chunks too. An allocator that takes the GPU's memory region by region, as
   // TensorFlow's does, may have the room for it but no such block.
   bool InChunks() const {
-    constexpr int64_t kMostFloatsInOnePiece = 1 << 28;
-    return Grows(spec_) || (spec_.fixed_rows * spec_.width > kMostFloatsInOnePiece && spec_.fixed_rows <= INT32_MAX);
+    constexpr int64_t kMaxFloatsInOnePiece = 1 << 28;
+    return Grows(spec_) || (spec_.fixed_rows * spec_.width > kMaxFloatsInOnePiece && spec_.fixed_rows <= INT32_MAX);
   }
 
   Array NewArray(Stream& stream, int64_t row_bytes) const {
     Array array{
-        row_bytes, stream.Allocate(InChunks() ? Chunks::kMost * sizeof(char*) : spec_.fixed_rows * row_bytes), {}, 0};
+        row_bytes, stream.Allocate(InChunks() ? Chunks::kMax * sizeof(char*) : spec_.fixed_rows * row_bytes), {}, 0};
     for (int64_t rows : chunk_rows_) array.chunks.push_back(stream.Allocate(rows * row_bytes));
     return array;
   }
@@ -153,7 +153,7 @@ class RowStore {
   const TableSpec spec_;
   std::vector<Array> arrays_;
   size_t first_state_;
-  bool has_marks_ = false;
+  bool has_stats_ = false;
   std::vector<int64_t> chunk_rows_;
 };
 

@@ -1,7 +1,7 @@
 // One worker's rows of one table.
 //
 // Only the device knows how many rows a growing shard has, and the host never waits to learn it. The host
-// keeps an upper bound instead, and reserves memory for that: before keys are claimed, it promises each a
+// keeps an upper bound instead, and reserves memory for that: before keys are inserted, it promises each a
 // row. Whenever a kernel changes the count, it writes into host memory how many promises have gone
 // unused. That number only rises, so however late the host reads it, the bound holds.
 #pragma once
@@ -75,12 +75,12 @@ struct ShardView {
     }
   }
 
-  DD_DEVICE void InitialiseMark(const Team& team, int64_t row) const {
-    if (marks.row_bytes && team.lane == 0) *MarkAt(row) = {0, 0};
+  DD_DEVICE void InitialiseStats(const Team& team, int64_t row) const {
+    if (stats.row_bytes && team.lane == 0) *StatsAt(row) = {0, 0};
   }
 
   // For the jobs of common/lifetime.h and common/snapshot.h, where a thread has a whole row.
-  DD_DEVICE Mark* MarkAt(int64_t row) const { return marks.Row<Mark>(row); }
+  DD_DEVICE AccessStats* StatsAt(int64_t row) const { return stats.Row<AccessStats>(row); }
   DD_DEVICE void Prefetch(int64_t) const {}
   DD_DEVICE void PrefetchKey(int64_t) const {}
 
@@ -97,7 +97,7 @@ struct ShardView {
 
   DD_DEVICE void InitialiseState(const Team& team, int64_t row) const {
     DD_UNROLL
-    for (int i = 0; i < kMostStates; ++i) {
+    for (int i = 0; i < kMaxStates; ++i) {
       for (int column = team.first_column(); column < state[i].width(); column += team.column_stride()) {
         StoreQuad(state[i].Row(row), column, state[i].width(), QuadOf(state_fill));
       }
@@ -105,16 +105,16 @@ struct ShardView {
   }
 
   TableSpec spec;
-  ArrayView values, state[kMostStates];
+  ArrayView values, state[kMaxStates];
   float state_fill;
   // Of a growing shard:
   IndexView index;
   int64_t* row_count;
   int64_t* host_unused;
   int64_t promised;
-  // Of a shard with marks:
-  ArrayView marks;
-  Counter* tally;
+  // Of a shard with stats:
+  ArrayView stats;
+  Counter* counters;
 };
 
 class Shard : public ShardExtras {
@@ -122,11 +122,11 @@ class Shard : public ShardExtras {
   Shard(Stream& stream, const TableSpec& spec) : spec(spec), store(stream, spec) {
     if (!Grows(spec)) return;
     row_count_ = stream.Allocate(sizeof(int64_t));
-    unused_ = runtime::NewMailbox();
+    unused_ = runtime::NewHostWord();
   }
 
-  // The rows that there will be, at most, once all queued work is done.
-  int64_t most_rows() const {
+  // An upper bound on the number of rows once all queued work is done.
+  int64_t row_bound() const {
     if (!Grows(spec)) return spec.fixed_rows;
     return Min(promised_ - *static_cast<const volatile int64_t*>(unused_), store.capacity());
   }
@@ -136,7 +136,7 @@ class Shard : public ShardExtras {
 
   // Returns the rows that there may be once these keys have theirs.
   int64_t Promise(int64_t keys) {
-    const int64_t rows = Min(most_rows() + keys, spec.max_rows);
+    const int64_t rows = Min(row_bound() + keys, spec.max_rows);
     promised_ += keys;
     return rows;
   }
@@ -148,10 +148,10 @@ class Shard : public ShardExtras {
   }
 
   ArrayView MatrixAt(int number) const {
-    return number == kMarks ? store.marks() : number ? store.state(number - 1) : store.values();
+    return number == kStats ? store.stats() : number ? store.state(number - 1) : store.values();
   }
 
-  bool has_marks() const { return store.marks().row_bytes; }
+  bool has_stats() const { return store.stats().row_bytes; }
 
   ShardView View() const {
     ShardView view{spec,
@@ -162,9 +162,9 @@ class Shard : public ShardExtras {
                    reinterpret_cast<int64_t*>(row_count_.get()),
                    unused_,
                    promised_,
-                   store.marks(),
-                   reinterpret_cast<Counter*>(tally.get())};
-    for (int i = 0; i < kMostStates; ++i) view.state[i] = store.state(i);
+                   store.stats(),
+                   reinterpret_cast<Counter*>(counters.get())};
+    for (int i = 0; i < kMaxStates; ++i) view.state[i] = store.state(i);
     return view;
   }
 
@@ -172,7 +172,7 @@ class Shard : public ShardExtras {
   RowStore store;
   KeyIndex index;
   float state_fill = 0;
-  Buffer tally;
+  Buffer counters;
 
  private:
   Buffer row_count_;

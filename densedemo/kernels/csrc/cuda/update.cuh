@@ -12,13 +12,13 @@ struct RowTargets {
 };
 
 // A table with its optimizer.
-struct Trained {
+struct TableUpdate {
   ShardView shard;
   RuleChoice rule;
-  Step step;  // but for its scale
+  Step step;  // its scale is read on the device
 };
 
-// The whole team calls this. gradient_at(column) is a quad of the row's summed gradient.
+// Steps one row; the whole team calls it. gradient_at(column) is a quad of the row's summed gradient.
 template <typename Rule, bool kMayBeNarrow, typename GradientAt>
 DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int64_t row, GradientAt gradient_at) {
   const int width = shard.width(), own = team.first_column();
@@ -40,7 +40,7 @@ DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int6
   }
   const bool still_held = Rule::kRowState && width <= team.column_stride();
   for (int column = own; column < width; column += team.column_stride()) {
-    Quad values = shard.LoadValues<kMayBeNarrow>(row, column), state[kMostStates] = {};
+    Quad values = shard.LoadValues<kMayBeNarrow>(row, column), state[kMaxStates] = {};
     DD_UNROLL
     for (int i = 0; i < Rule::kColumnStates; ++i) state[i] = LoadQuad(shard.state[i].Row(row), column, width);
     if (!still_held) gradient = ScaleQuad(gradient_at(column), step.scale);
@@ -63,19 +63,19 @@ DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int6
 // `touched` has a byte for each id, for rules that step every row.
 template <typename Rule, bool kMayBeNarrow>
 DD_KERNEL_OF(Rule::kColumnStates || Rule::kRowState || kMayBeNarrow ? 2 : 3)
-StepRows(Grid<TableTerms> grid, SortedTerms terms, const Trained* tables, int rule, const float* scale,
+StepRows(Grid<TableTerms> grid, SortedTerms terms, const TableUpdate* tables, int rule, const float* scale,
          uint8_t* touched) {
   const auto share = grid.Mine();
   const TableTerms& table = share.job;
   const Team& team = share.team;
-  const Trained& trained = tables[table.table];
-  Step step = trained.step;
-  if (trained.rule.number != rule || !(step.scale = *scale)) return;
+  const TableUpdate& update = tables[table.table];
+  Step step = update.step;
+  if (update.rule.number != rule || !(step.scale = *scale)) return;
   for (int64_t number = terms.FirstRun(table) + team.first, end = terms.EndRun(table); number < end;
        number += team.stride) {
     const Run run = terms.RunAt(table, number);
     if (run.id == table.targets) continue;
-    StepRow<Rule, kMayBeNarrow>(team, trained.shard, step, run.id,
+    StepRow<Rule, kMayBeNarrow>(team, update.shard, step, run.id,
                                 [&](int column) { return terms.Total(table, run, column); });
     if (Rule::kEveryRow && team.lane == 0) touched[table.first_id + run.id] = 1;
   }
@@ -83,25 +83,26 @@ StepRows(Grid<TableTerms> grid, SortedTerms terms, const Trained* tables, int ru
 
 template <typename Rule, bool kMayBeNarrow>
 DD_KERNEL_OF(kMayBeNarrow ? 3 : 4)
-StepUntouchedRows(Grid<TableTerms> grid, const Trained* tables, int rule, const float* scale, const uint8_t* touched) {
+StepUntouchedRows(Grid<TableTerms> grid, const TableUpdate* tables, int rule, const float* scale,
+                  const uint8_t* touched) {
   const auto [table, team] = grid.Mine();
-  const Trained& trained = tables[table.table];
-  Step step = trained.step;
-  if (trained.rule.number != rule || !(step.scale = *scale)) return;
-  for (int64_t row = team.first, rows = trained.shard.RowCount(); row < rows; row += team.stride) {
+  const TableUpdate& update = tables[table.table];
+  Step step = update.step;
+  if (update.rule.number != rule || !(step.scale = *scale)) return;
+  for (int64_t row = team.first, rows = update.shard.RowCount(); row < rows; row += team.stride) {
     if (!touched[table.first_id + row])
-      StepRow<Rule, kMayBeNarrow>(team, trained.shard, step, row, [](int) { return Quad{}; });
+      StepRow<Rule, kMayBeNarrow>(team, update.shard, step, row, [](int) { return Quad{}; });
   }
 }
 
 inline void Update(Stream& stream, Shard* const* shards, const Optimizer* optimizers,
                    const std::vector<RuleChoice>& rules, const FeaturesByTable& batch, const float* scale) {
   std::vector<TargetSpace> spaces;
-  std::vector<Trained> trained;
+  std::vector<TableUpdate> updates;
   std::set<int> rules_in_use;
   for (int t = 0; t < batch.tables(); ++t) {
-    spaces.push_back({shards[t]->most_rows(), shards[t]->spec.width});
-    trained.push_back({shards[t]->View(), rules[t], StepFrom(optimizers[t].settings)});
+    spaces.push_back({shards[t]->row_bound(), shards[t]->spec.width});
+    updates.push_back({shards[t]->View(), rules[t], StepFrom(optimizers[t].settings)});
     rules_in_use.insert(rules[t].number);
   }
   GradientSums sums(stream, batch, spaces);
@@ -112,7 +113,7 @@ inline void Update(Stream& stream, Shard* const* shards, const Optimizer* optimi
   }
   const Grid<TableTerms> by_row = stream.Upload(whole_tables);
   uint8_t* const touched = by_row.blocks ? stream.FillBytes(stream.Scratch<uint8_t>(sums.ids), 0, sums.ids) : nullptr;
-  const Trained* tables = stream.Upload(trained);
+  const TableUpdate* tables = stream.Upload(updates);
   sums.Sum(stream, RowTargets());
   const bool narrow = AnyIsNarrow(shards, batch.tables());
 

@@ -12,11 +12,12 @@
 namespace densedemo {
 
 // clang-format off
-#define DD_CORE_FUNCTIONS(F)                                                                       \
-  F(create) F(destroy) F(reset_state) F(clear) F(reseed) F(row_count) F(read) F(write) F(erase)    \
-  F(unpack_keys) F(route) F(expand) F(collapse) F(densify) F(lookup) F(claim) F(update) F(probe)   \
-  F(bag_factors) F(narrow) F(widen) F(pair_dots) F(pair_dots_gradient) F(on_gpu) F(last_error) \
-  F(clock) F(tally) F(histogram) F(cut) F(snapshot) F(take) F(await_writer) F(copy) F(judge) F(step_dense)
+#define DD_CORE_FUNCTIONS(F)                                                                                      \
+  F(create) F(destroy) F(reset_state) F(clear) F(reseed) F(row_count) F(read) F(find) F(write) F(erase) F(clock)  \
+  F(set_clock) F(track_access) F(counters) F(histogram) F(evict) F(snapshot) F(read_snapshot) F(await_writer)     \
+  F(unpack_keys) F(route) F(expand) F(reduce_gradients) F(densify) F(lookup) F(insert_missing) F(update)          \
+  F(all_finite) F(bag_factors) F(narrow) F(widen) F(copy) F(check_step) F(step_dense) F(pairwise_dots)            \
+  F(pairwise_dots_gradient) F(on_gpu) F(last_error)
 // clang-format on
 
 struct Core {
@@ -32,7 +33,7 @@ class Cores {
     return *cores;
   }
 
-  // The first library under a name stays. Returns null, or why it does not load.
+  // Loads a core. Returns null, or why it does not load. If the name is taken, the earlier core stays.
   const char* Add(const char* name, const char* path) {
     void* const library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library) return dlerror();

@@ -59,6 +59,12 @@ inline absl::Status Flat(InferenceContext* c) {
   return absl::OkStatus();
 }
 
+template <int64_t kLength>
+absl::Status VectorOf(InferenceContext* c) {
+  c->set_output(0, c->Vector(kLength));
+  return absl::OkStatus();
+}
+
 inline absl::Status Read(InferenceContext* c) {
   c->set_output(0, c->Vector(kUnknown));
   c->set_output(1, c->Matrix(kUnknown, kUnknown));
@@ -82,23 +88,23 @@ inline absl::Status LocalLookup(InferenceContext* c) {
   return FlatLike(c, "rows", "keys");
 }
 
-inline absl::Status Claim(InferenceContext* c) {
+inline absl::Status InsertMissing(InferenceContext* c) {
   TF_RETURN_IF_ERROR(ByTable(c, "refusals", kRefusals));
   return FlatLike(c, "rows", "keys");
 }
 
-inline absl::Status Judge(InferenceContext* c) {
+inline absl::Status CheckStep(InferenceContext* c) {
   c->set_output(0, c->Scalar());
   c->set_output(1, c->Vector(kUnknown));
   return absl::OkStatus();
 }
 
-inline absl::Status PairDots(InferenceContext* c) {
+inline absl::Status PairwiseDots(InferenceContext* c) {
   c->set_output(0, c->Matrix(c->Dim(c->input(0), 0), kUnknown));
   return absl::OkStatus();
 }
 
-inline absl::Status PairDotsGradient(InferenceContext* c) { return Like(c, "gradients", "vectors"); }
+inline absl::Status PairwiseDotsGradient(InferenceContext* c) { return Like(c, "gradients", "vectors"); }
 
 #define DD_OP(name, shape) \
   REGISTER_OP("DenseDemo" #name).Attr("core: {'native', 'cuda', 'cuda-emulated'}").SetShapeFn(shape)
@@ -134,20 +140,33 @@ DD_OP(Reseed, NoOutputs).Input("shard: resource").Input("host_seed: int64").Inpu
 DD_OP(RowCount, ScalarShape).Input("shard: resource").Output("host_count: int64");
 // `host_part` is the matrix, its width, the first row and the number of rows.
 DD_OP(Read, Read).Input("shard: resource").Input("host_part: int64").Output("keys: int64").Output("values: float");
+// `host_matrix` is the matrix and its width.
+DD_OP(Find, Read)
+    .Input("shard: resource")
+    .Input("host_matrix: int64")
+    .Input("keys: int64")
+    .Output("found: bool")
+    .Output("values: float");
 DD_OP(Write, NoOutputs)
     .Input("shard: resource")
     .Input("host_matrix: int64")
     .Input("rows: int64")
     .Input("values: float");
 DD_OP(Erase, NoOutputs).Input("shard: resource").Input("keys: int64");
-#define DD_SHARD_CALL(name) DD_OP(name, Flat).DD_SHARDS.Input("host_words: int64").Output("host_result: int64")
-DD_SHARD_CALL(Clock);
-DD_SHARD_CALL(Tally);
-DD_SHARD_CALL(Histogram);
-DD_SHARD_CALL(Cut);
-// `host_sizes` are the last arguments of dd_snapshot, and the first of dd_take.
+// These take a group of one shard, so that they keep their place among a worker's ops.
+DD_OP(Clock, ScalarShape).DD_SHARDS.Output("host_clock: int64");
+DD_OP(SetClock, NoOutputs).DD_SHARDS.Input("host_clock: int64");
+DD_OP(TrackAccess, NoOutputs).DD_SHARDS;
+DD_OP(Counters, VectorOf<kCounters + 1>).DD_SHARDS.Output("host_counters: int64");
+DD_OP(Histogram, VectorOf<kDigits + 2>)
+    .DD_SHARDS.Attr("waiting: bool")
+    .Input("host_place: int64")
+    .Input("host_rank: int64")
+    .Output("host_counts: int64");
+DD_OP(Evict, NoOutputs).DD_SHARDS.Attr("waiting: bool").Input("host_rank: int64");
+// `host_sizes` are the last arguments of dd_snapshot, and the first of dd_read_snapshot.
 DD_OP(Snapshot, NoOutputs).Input("shard: resource").Input("host_wanted: bool").Input("host_sizes: int64");
-DD_OP(Take, tensorflow::shape_inference::UnknownShape)
+DD_OP(ReadSnapshot, tensorflow::shape_inference::UnknownShape)
     .Input("shard: resource")
     .Input("host_sizes: int64")
     .Output("host_count: int64")
@@ -175,27 +194,27 @@ DD_OP(Expand, Vectors)
     .DD_BAGS.Input("reply: float")
     .Output("vectors: requests * float");
 
-DD_OP(Collapse, Flat)
+DD_OP(ReduceGradients, Flat)
     .DD_TABLES.DD_REQUESTS.Input("positions: requests * uint32")
     .DD_BAGS.Input("gradients: requests * float")
     .Input("host_counts: int64")
     .Output("sums: float");
 
-// Takes the words of Route and the sums of Collapse.
+// Takes the words of Route and the sums of ReduceGradients.
 DD_OP(Densify, Flat)
     .DD_TABLES.DD_PLACEMENTS.Input("keys: int64")
     .Input("sums: float")
     .Input("host_counts: int64")
     .Output("dense: float");
 
-// dd_lookup and dd_claim come in two forms: for keys that workers have sent, and for a lone worker's features.
-DD_OP(Serve, Flat)
+// dd_lookup and dd_insert_missing come in two forms: for keys that workers have sent, and for a lone worker's features.
+DD_OP(Lookup, Flat)
     .DD_PURPOSE.DD_SHARDS.Input("keys: int64")
     .Input("host_counts: int64")
     .Output("reply: float")
     .Output("rows: int64");
 
-DD_OP(Claim, Claim)
+DD_OP(InsertMissing, InsertMissing)
     .DD_SHARDS.Input("keys: int64")
     .Input("host_counts: int64")
     .Input("found: int64")
@@ -208,19 +227,19 @@ DD_OP(LocalLookup, LocalLookup)
     .Output("rows: requests * int64")
     .Output("bounds: int64");
 
-DD_OP(LocalClaim, Claim)
+DD_OP(LocalInsertMissing, InsertMissing)
     .DD_PURPOSE.DD_SHARDS.DD_REQUESTS.Input("keys: requests * int64")
     .Input("found: requests * int64")
     .Output("rows: requests * int64")
     .Output("refusals: float");
 
-// These two undo a claim, by dd_erase, if `host_when` is true.
-DD_OP(Discard, NoOutputs)
+// These two undo the insertion of missing rows, by dd_erase, if `host_when` is true.
+DD_OP(UndoInsert, NoOutputs)
     .DD_SHARDS.Input("keys: int64")
     .Input("host_counts: int64")
     .Input("found: int64")
     .Input("host_when: bool");
-DD_OP(LocalDiscard, NoOutputs)
+DD_OP(LocalUndoInsert, NoOutputs)
     .DD_SHARDS.DD_REQUESTS.Input("keys: requests * int64")
     .Input("found: requests * int64")
     .Input("host_when: bool");
@@ -245,9 +264,9 @@ DD_OP(Update, NoOutputs)
     .Input("host_counts: exchanges * int64");
 
 // If `host_when` is true, turns the shards' clocks back by the step that an Update has skipped.
-DD_OP(Rewind, NoOutputs).DD_SHARDS.Input("host_when: bool");
+DD_OP(RewindClocks, NoOutputs).DD_SHARDS.Input("host_when: bool");
 
-// All floats of `values` and then of `host_values`, with zeros in place of the first `host_zeroed` tensors.
+// Joins all floats of `values` and then of `host_values`, with zeros in place of the first `host_zeroed` tensors.
 DD_OP(Concatenate, Flat)
     .Attr("count: int >= 0")
     .Input("values: count * float")
@@ -255,10 +274,10 @@ DD_OP(Concatenate, Flat)
     .Input("host_zeroed: int64")
     .Output("joined: float");
 
-// The reverse: the variables get the floats of `values` in turn.
+// The reverse of Concatenate: the variables get the floats of `values` in turn.
 DD_OP(Assign, NoOutputs).Attr("count: int >= 1").Input("variables: count * resource").Input("values: float");
 
-DD_OP(Judge, Judge)
+DD_OP(CheckStep, CheckStep)
     .Attr("count: int >= 0")
     .Attr("checks: int >= 0")
     .Attr("totals: int >= 0")
@@ -282,17 +301,17 @@ DD_OP(StepDense, NoOutputs)
     .Input("host_settings: float")
     .Input("scale: float");
 
-DD_OP(Probe, ScalarShape).Attr("count: int >= 1").Input("values: count * float").Output("verdict: float");
+DD_OP(AllFinite, ScalarShape).Attr("count: int >= 1").Input("values: count * float").Output("verdict: float");
 
-// Of one feature.
+// Takes one feature.
 DD_OP(BagFactors, Flat).DD_TABLES.DD_REQUESTS.Input("keys: requests * int64").DD_BAGS.Output("factors: float");
 
 // Both kinds of 16-bit float travel as float16, which every back end takes.
 DD_OP(Narrow, UnchangedShape).Attr("wire: {'float16', 'bfloat16'}").Input("values: float").Output("bits: half");
 DD_OP(Widen, UnchangedShape).Attr("wire: {'float16', 'bfloat16'}").Input("bits: half").Output("values: float");
 
-DD_OP(PairDots, PairDots).Attr("count: int >= 1").Input("vectors: count * float").Output("dots: float");
-DD_OP(PairDotsGradient, PairDotsGradient)
+DD_OP(PairwiseDots, PairwiseDots).Attr("count: int >= 1").Input("vectors: count * float").Output("dots: float");
+DD_OP(PairwiseDotsGradient, PairwiseDotsGradient)
     .Attr("count: int >= 1")
     .Input("vectors: count * float")
     .Input("upstream: float")

@@ -47,12 +47,12 @@ struct UnpackKeysOp : CoreOp {
   const std::vector<int64_t> bag_sizes;
 };
 
-struct ProbeOp : CoreOp {
+struct AllFiniteOp : CoreOp {
   using CoreOp::CoreOp;
 
   void Invoke(Invocation& in) const override {
     const std::vector<Floats> arrays = in.Inputs<Floats, float>("values");
-    in.Run(in.core.probe, arrays.data(), int64_t(arrays.size()), in.Output<float>("verdict", {}));
+    in.Run(in.core.all_finite, arrays.data(), int64_t(arrays.size()), in.Output<float>("verdict", {}));
   }
 };
 
@@ -82,16 +82,16 @@ struct Vectors {
   VectorList list;
 };
 
-struct PairDotsOp : CoreOp {
+struct PairwiseDotsOp : CoreOp {
   using CoreOp::CoreOp;
 
   void Invoke(Invocation& in) const override {
     const Vectors vectors(in);
-    in.Run(in.core.pair_dots, &vectors.list, in.Output<float>("dots", {vectors.list.samples, vectors.pairs()}));
+    in.Run(in.core.pairwise_dots, &vectors.list, in.Output<float>("dots", {vectors.list.samples, vectors.pairs()}));
   }
 };
 
-struct PairDotsGradientOp : CoreOp {
+struct PairwiseDotsGradientOp : CoreOp {
   using CoreOp::CoreOp;
 
   void Invoke(Invocation& in) const override {
@@ -99,7 +99,7 @@ struct PairDotsGradientOp : CoreOp {
     const Array<float> upstream = in.Input<float>("upstream");
     Expect(upstream.size == vectors.list.samples * vectors.pairs());
     const Vectors gradients(in, [&](int i) { return in.Output<float>("gradients", in.DimensionsOf("vectors", i), i); });
-    in.Run(in.core.pair_dots_gradient, &vectors.list, upstream.data, gradients.list.matrices);
+    in.Run(in.core.pairwise_dots_gradient, &vectors.list, upstream.data, gradients.list.matrices);
   }
 };
 

@@ -127,7 +127,7 @@ class Invocation {
     return ctx->input(InputRange(name).first + i).shape();
   }
 
-  // Of a matrix.
+  // Returns the rows and columns of an input that is a matrix.
   std::pair<int64_t, int64_t> ShapeOf(std::string_view name, int i = 0) const {
     const tensorflow::TensorShape& shape = DimensionsOf(name, i);
     Expect(shape.dims() == 2);
@@ -196,7 +196,8 @@ class Invocation {
     access == Access::kRead ? void(readers_.emplace_back(shard.mutex)) : void(writers_.emplace_back(shard.mutex));
   }
 
-  // The name says where an argument is on any device, so a mix-up shows on a CPU too.
+  // Checks that just the arguments named host_* are in host memory. The names are checked on a CPU too, so a mix-up
+  // shows there.
   static void ExpectMemory(std::string_view name, tensorflow::MemoryType memory, bool host) {
     if ((name.substr(0, 5) == "host_") == host && (!kGpuOps || (memory == tensorflow::HOST_MEMORY) == host)) return;
     throw absl::InternalError(std::string(name) + " is not in the memory that its kernel expects");
@@ -225,7 +226,7 @@ class Invocation {
     return *tensor;
   }
 
-  // A table does without when there is no room, so it is spared the allocator's wait for some.
+  // The core has its own answer to a lack of room for a table, so such requests skip the allocator's wait for memory.
   static void* Allocate(void* allocator, size_t bytes, bool lasting) {
     tensorflow::AllocationAttributes attributes;
     attributes.retry_on_failure = !lasting;
@@ -279,7 +280,7 @@ class CoreOp : public tensorflow::OpKernel {
  protected:
   virtual void Invoke(Invocation& in) const = 0;
 
-  // Empty if the op has no such attribute.
+  // Returns an attribute, or an empty value if the op has no such attribute.
   template <typename T = std::vector<int64_t>>
   static T Attribute(OpKernelConstruction* ctx, const char* name) {
     T value{};

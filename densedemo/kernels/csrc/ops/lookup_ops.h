@@ -6,9 +6,10 @@
 
 namespace densedemo {
 
-class LookupOp : public CoreOp {
+// The base of the ops that describe their tensors as features.
+class FeatureOp : public CoreOp {
  public:
-  explicit LookupOp(OpKernelConstruction* ctx)
+  explicit FeatureOp(OpKernelConstruction* ctx)
       : CoreOp(ctx),
         widths_(Attribute(ctx, "widths")),
         purpose_(Purpose(Attribute<int64_t>(ctx, "purpose"))),
@@ -31,7 +32,7 @@ class LookupOp : public CoreOp {
     return specs;
   }
 
-  // The model's features, in their bags if the op has those.
+  // Returns the model's features, with their bags if the op takes those.
   template <typename T>
   Features Requested(const Invocation& in, const char* name, T* Feature::* member) const {
     Features features(in, layout_, name, member);
@@ -50,7 +51,7 @@ class LookupOp : public CoreOp {
     return segments;
   }
 
-  // The inputs `keys` and `found` of an exchange. `rows` may be null.
+  // Returns the features of an exchange, from the inputs `keys` and `found`. `rows` may be null.
   std::vector<Feature> ReceivedAndFound(const Invocation& in, int64_t* rows) const {
     const Segments segments = SegmentsOf(in, widths_);
     const Array<int64_t> keys = in.Input<int64_t>("keys"), found = in.Input<int64_t>("found");
@@ -60,13 +61,13 @@ class LookupOp : public CoreOp {
     return features;
   }
 
-  void Claim(Invocation& in, const std::vector<Feature>& features) const {
+  void InsertMissing(Invocation& in, const std::vector<Feature>& features) const {
     const Batch batch = BatchOf(features);
-    in.Run(in.core.claim, in.Shards(Access::kChange, widths_).data(), &batch,
+    in.Run(in.core.insert_missing, in.Shards(Access::kChange, widths_).data(), &batch,
            in.Output<float>("refusals", {tables(), kRefusals}));
   }
 
-  void Discard(Invocation& in, const std::vector<Feature>& features) const {
+  void UndoInsert(Invocation& in, const std::vector<Feature>& features) const {
     if (!in.HostScalar<bool>("host_when")) return;
     const std::vector<Shard*> shards = in.Shards(Access::kChange, widths_);
     for (const Feature& feature : features) {
@@ -84,8 +85,8 @@ class LookupOp : public CoreOp {
 };
 
 // An op that knows where the tables' keys go.
-struct PlacingOp : LookupOp {
-  explicit PlacingOp(OpKernelConstruction* ctx) : LookupOp(ctx), specs(Specs(Attribute<int64_t>(ctx, "workers"))) {
+struct PlacingOp : FeatureOp {
+  explicit PlacingOp(OpKernelConstruction* ctx) : FeatureOp(ctx), specs(Specs(Attribute<int64_t>(ctx, "workers"))) {
     const auto read = [&](const char* name, auto member) {
       const std::vector<int64_t> values = Attribute(ctx, name);
       OP_REQUIRES(ctx, values.size() == specs.size(),
@@ -138,8 +139,8 @@ struct DensifyOp : PlacingOp {
   }
 };
 
-struct ExpandOp : LookupOp {
-  using LookupOp::LookupOp;
+struct ExpandOp : FeatureOp {
+  using FeatureOp::FeatureOp;
 
   void Invoke(Invocation& in) const override {
     Features features = Requested(in, "positions", &Feature::positions);
@@ -150,8 +151,8 @@ struct ExpandOp : LookupOp {
   }
 };
 
-struct CollapseOp : LookupOp {
-  using LookupOp::LookupOp;
+struct ReduceGradientsOp : FeatureOp {
+  using FeatureOp::FeatureOp;
   static constexpr auto kOnHost = {"host_counts"};
 
   void Invoke(Invocation& in) const override {
@@ -159,18 +160,18 @@ struct CollapseOp : LookupOp {
     features.ReadGradients();
     const Batch batch = BatchOf(features.all);
     float* const sums = in.Output<float>("sums", {SegmentsOf(in, widths_).floats});
-    in.Run(in.core.collapse, Specs(in.DimensionsOf("host_counts").dim_size(0)).data(), &batch,
+    in.Run(in.core.reduce_gradients, Specs(in.DimensionsOf("host_counts").dim_size(0)).data(), &batch,
            in.HostInput<int64_t>("host_counts").data, sums);
   }
 };
 
 // An owner's op on the keys that workers have sent.
-struct ReceivedOp : LookupOp {
-  using LookupOp::LookupOp;
+struct ReceivedOp : FeatureOp {
+  using FeatureOp::FeatureOp;
   static constexpr auto kOnHost = {"shard_group", "shard_order", "host_counts"};
 };
 
-struct ServeOp : ReceivedOp {
+struct LookupOp : ReceivedOp {
   using ReceivedOp::ReceivedOp;
 
   void Invoke(Invocation& in) const override {
@@ -185,24 +186,24 @@ struct ServeOp : ReceivedOp {
   }
 };
 
-struct ClaimOp : ReceivedOp {
+struct InsertMissingOp : ReceivedOp {
   using ReceivedOp::ReceivedOp;
 
   void Invoke(Invocation& in) const override {
-    Claim(in, ReceivedAndFound(in, in.Output<int64_t>("rows", {in.Input<int64_t>("keys").size})));
+    InsertMissing(in, ReceivedAndFound(in, in.Output<int64_t>("rows", {in.Input<int64_t>("keys").size})));
   }
 };
 
-struct DiscardOp : ReceivedOp {
+struct UndoInsertOp : ReceivedOp {
   using ReceivedOp::ReceivedOp;
   static constexpr auto kOnHost = {"shard_group", "shard_order", "host_counts", "host_when"};
 
-  void Invoke(Invocation& in) const override { Discard(in, ReceivedAndFound(in, nullptr)); }
+  void Invoke(Invocation& in) const override { UndoInsert(in, ReceivedAndFound(in, nullptr)); }
 };
 
 // A lone worker's op on its own requests.
-struct LocalOp : LookupOp {
-  using LookupOp::LookupOp;
+struct LocalOp : FeatureOp {
+  using FeatureOp::FeatureOp;
   static constexpr auto kOnHost = {"shard_group", "shard_order"};
 };
 
@@ -219,25 +220,25 @@ struct LocalLookupOp : LocalOp {
   }
 };
 
-struct LocalClaimOp : LocalOp {
+struct LocalInsertMissingOp : LocalOp {
   using LocalOp::LocalOp;
 
   void Invoke(Invocation& in) const override {
     Features features = Requested(in, "keys", &Feature::keys);
     features.Read("found", &Feature::found);
     features.Allocate("rows", &Feature::rows);
-    Claim(in, features.all);
+    InsertMissing(in, features.all);
   }
 };
 
-struct LocalDiscardOp : LocalOp {
+struct LocalUndoInsertOp : LocalOp {
   using LocalOp::LocalOp;
   static constexpr auto kOnHost = {"shard_group", "shard_order", "host_when"};
 
   void Invoke(Invocation& in) const override {
     Features features = Requested(in, "keys", &Feature::keys);
     features.Read("found", &Feature::found);
-    Discard(in, features.all);
+    UndoInsert(in, features.all);
   }
 };
 
@@ -290,23 +291,22 @@ struct UpdateOp : ReceivedOp {
   const std::vector<int64_t> rule_of, members, member_widths;
 };
 
-struct RewindOp : LookupOp {
-  using LookupOp::LookupOp;
+struct RewindClocksOp : FeatureOp {
+  using FeatureOp::FeatureOp;
   static constexpr auto kOnHost = {"shard_group", "shard_order", "host_when"};
 
   void Invoke(Invocation& in) const override {
     if (!in.HostScalar<bool>("host_when")) return;
     for (Shard* shard : in.Shards(Access::kChange, widths_)) {
-      int64_t words[2] = {-1, 0}, clock;
-      in.Run(in.core.clock, shard, words, &clock);
-      words[0] = clock - 1;
-      in.Run(in.core.clock, shard, words, &clock);
+      int64_t clock;
+      in.Run(in.core.clock, shard, &clock);
+      in.Run(in.core.set_clock, shard, clock - 1);
     }
   }
 };
 
-struct BagFactorsOp : LookupOp {
-  using LookupOp::LookupOp;
+struct BagFactorsOp : FeatureOp {
+  using FeatureOp::FeatureOp;
 
   void Invoke(Invocation& in) const override {
     const std::vector<Feature> features = Requested(in, "keys", &Feature::keys).all;

@@ -85,6 +85,19 @@ struct ReadOp : CoreOp {
   }
 };
 
+struct FindOp : CoreOp {
+  using CoreOp::CoreOp;
+  static constexpr auto kOnHost = {"shard", "host_matrix"};
+
+  void Invoke(Invocation& in) const override {
+    const auto [matrix, size] = in.HostInput<int64_t>("host_matrix");
+    Expect(size == 2 && matrix[1] >= 0);
+    const auto [keys, count] = in.Input<int64_t>("keys");
+    in.Run(in.core.find, in.OnlyShard(Access::kRead), matrix[0], matrix[1], keys, count,
+           in.Output<bool>("found", {count}), in.Output<float>("values", {count, matrix[1]}));
+  }
+};
+
 struct WriteOp : CoreOp {
   using CoreOp::CoreOp;
   static constexpr auto kOnHost = {"shard", "host_matrix"};
@@ -108,26 +121,76 @@ struct EraseOp : CoreOp {
   }
 };
 
-// A ShardCall on the one shard of a group, so that it keeps its place among a worker's ops.
-template <auto Function, int64_t kWords, int64_t kResults>
-struct ShardCallOp : CoreOp {
-  explicit ShardCallOp(OpKernelConstruction* ctx) : CoreOp(ctx), widths(Attribute(ctx, "widths")) {}
-  static constexpr auto kOnHost = {"shard_group", "shard_order", "host_words", "host_result"};
+// The base of the ops on a shard's clock and lifetimes, which take a group of one shard.
+struct LifetimeOp : CoreOp {
+  explicit LifetimeOp(OpKernelConstruction* ctx)
+      : CoreOp(ctx), widths(Attribute(ctx, "widths")), waiting(Attribute<bool>(ctx, "waiting")) {}
 
-  void Invoke(Invocation& in) const override {
-    const Array<int64_t> words = in.HostInput<int64_t>("host_words");
-    Expect(words.size == kWords && widths.size() == 1);
-    in.Run(in.core.*Function, in.Shards(Access::kChange, widths)[0], words.data,
-           in.HostOutput<int64_t>("host_result", {kResults}));
+  Shard* ShardOf(Invocation& in) const {
+    Expect(widths.size() == 1);
+    return in.Shards(Access::kChange, widths)[0];
+  }
+
+  static const int64_t* RankOf(const Invocation& in) {
+    const Array<int64_t> rank = in.HostInput<int64_t>("host_rank");
+    Expect(rank.size == 2);
+    return rank.data;
   }
 
   const std::vector<int64_t> widths;
+  const bool waiting;
 };
 
-using ClockOp = ShardCallOp<&Core::clock, 2, 1>;
-using TallyOp = ShardCallOp<&Core::tally, 0, kTallies + 1>;
-using HistogramOp = ShardCallOp<&Core::histogram, 4, kDigits + 2>;
-using CutOp = ShardCallOp<&Core::cut, 3, 0>;
+struct ClockOp : LifetimeOp {
+  using LifetimeOp::LifetimeOp;
+  static constexpr auto kOnHost = {"shard_group", "shard_order", "host_clock"};
+
+  void Invoke(Invocation& in) const override {
+    in.Run(in.core.clock, ShardOf(in), in.HostOutput<int64_t>("host_clock"));
+  }
+};
+
+struct SetClockOp : LifetimeOp {
+  using LifetimeOp::LifetimeOp;
+  static constexpr auto kOnHost = {"shard_group", "shard_order", "host_clock"};
+
+  void Invoke(Invocation& in) const override {
+    in.Run(in.core.set_clock, ShardOf(in), in.HostScalar<int64_t>("host_clock"));
+  }
+};
+
+struct TrackAccessOp : LifetimeOp {
+  using LifetimeOp::LifetimeOp;
+  static constexpr auto kOnHost = {"shard_group", "shard_order"};
+
+  void Invoke(Invocation& in) const override { in.Run(in.core.track_access, ShardOf(in)); }
+};
+
+struct CountersOp : LifetimeOp {
+  using LifetimeOp::LifetimeOp;
+  static constexpr auto kOnHost = {"shard_group", "shard_order", "host_counters"};
+
+  void Invoke(Invocation& in) const override {
+    in.Run(in.core.counters, ShardOf(in), in.HostOutput<int64_t>("host_counters", {kCounters + 1}));
+  }
+};
+
+struct HistogramOp : LifetimeOp {
+  using LifetimeOp::LifetimeOp;
+  static constexpr auto kOnHost = {"shard_group", "shard_order", "host_place", "host_rank", "host_counts"};
+
+  void Invoke(Invocation& in) const override {
+    in.Run(in.core.histogram, ShardOf(in), waiting, in.HostScalar<int64_t>("host_place"), RankOf(in),
+           in.HostOutput<int64_t>("host_counts", {kDigits + 2}));
+  }
+};
+
+struct EvictOp : LifetimeOp {
+  using LifetimeOp::LifetimeOp;
+  static constexpr auto kOnHost = {"shard_group", "shard_order", "host_rank"};
+
+  void Invoke(Invocation& in) const override { in.Run(in.core.evict, ShardOf(in), waiting, RankOf(in)); }
+};
 
 struct SnapshotOp : CoreOp {
   using CoreOp::CoreOp;
@@ -141,8 +204,8 @@ struct SnapshotOp : CoreOp {
   }
 };
 
-// One thread takes a snapshot's rows, so lookups may go on beside it.
-struct TakeOp : CoreOp {
+// Only one thread reads a snapshot, so this locks the shard as a reader, and lookups go on beside it.
+struct ReadSnapshotOp : CoreOp {
   using CoreOp::CoreOp;
   static constexpr auto kOnHost = {"shard", "host_sizes", "host_count", "host_rows", "host_keys", "host_values"};
 
@@ -150,9 +213,9 @@ struct TakeOp : CoreOp {
     const auto [sizes, count] = in.HostInput<int64_t>("host_sizes");
     Expect(count == 3 && sizes[1] > 0 && sizes[2] > 0);
     const int64_t rows = sizes[1], floats = sizes[2];
-    in.Run(in.core.take, in.OnlyShard(Access::kRead), sizes[0] != 0, rows, floats, in.HostOutput<int64_t>("host_count"),
-           in.HostOutput<int64_t>("host_rows", {rows}), in.HostOutput<int64_t>("host_keys", {rows}),
-           in.HostOutput<float>("host_values", {rows * floats}));
+    in.Run(in.core.read_snapshot, in.OnlyShard(Access::kRead), sizes[0] != 0, rows, floats,
+           in.HostOutput<int64_t>("host_count"), in.HostOutput<int64_t>("host_rows", {rows}),
+           in.HostOutput<int64_t>("host_keys", {rows}), in.HostOutput<float>("host_values", {rows * floats}));
   }
 };
 

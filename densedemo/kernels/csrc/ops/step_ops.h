@@ -92,8 +92,8 @@ struct AssignOp : CoreOp {
   }
 };
 
-struct JudgeOp : CoreOp {
-  explicit JudgeOp(OpKernelConstruction* ctx)
+struct CheckStepOp : CoreOp {
+  explicit CheckStepOp(OpKernelConstruction* ctx)
       : CoreOp(ctx), totals(Attribute<int64_t>(ctx, "totals")), stops(Attribute<int64_t>(ctx, "stops")) {}
   static constexpr auto kOnHost = {"host_halted", "host_loss_factor"};
 
@@ -101,16 +101,16 @@ struct JudgeOp : CoreOp {
     const std::vector<Floats> gradients = in.Inputs<Floats, float>("gradients");
     const std::vector<Flags> checks = in.Inputs<Flags, bool>("failed");
     const Array<float> summary = in.Input<float>("summary");
-    const Evidence evidence{gradients.data(),
-                            int64_t(gradients.size()),
-                            checks.data(),
-                            int64_t(checks.size()),
-                            {summary.data, summary.size},
-                            totals,
-                            stops,
-                            in.HostScalar<bool>("host_halted"),
-                            in.HostScalar<float>("host_loss_factor")};
-    in.Run(in.core.judge, &evidence, in.Output<float>("scale", {}),
+    const StepChecks step{gradients.data(),
+                          int64_t(gradients.size()),
+                          checks.data(),
+                          int64_t(checks.size()),
+                          {summary.data, summary.size},
+                          totals,
+                          stops,
+                          in.HostScalar<bool>("host_halted"),
+                          in.HostScalar<float>("host_loss_factor")};
+    in.Run(in.core.check_step, &step, in.Output<float>("scale", {}),
            in.Output<float>("verdict", {kVerdictFields + summary.size}));
   }
 
@@ -125,7 +125,7 @@ struct StepDenseOp : CoreOp {
   void Invoke(Invocation& in) const override {
     const Array<float> settings = in.HostInput<float>("host_settings"), scale = in.Input<float>("scale");
     const Variables variables(in);
-    Expect(settings.size == kSettings && scale.size == 1 && states <= kMostStates &&
+    Expect(settings.size == kSettings && scale.size == 1 && states <= kMaxStates &&
            variables.count() % (1 + states) == 0);
     const std::vector<Floats> gradients = in.Inputs<Floats, float>("gradients");
     auto next = gradients.begin();

@@ -102,7 +102,7 @@ inline void EndCall(void* stream) {
   if (!stream) Synchronize(stream);
 }
 
-inline int64_t* NewMailbox() {
+inline int64_t* NewHostWord() {
   static std::mutex mutex;
   static auto* const words = new std::deque<int64_t>;
   const std::lock_guard<std::mutex> lock(mutex);
@@ -110,9 +110,9 @@ inline int64_t* NewMailbox() {
 }
 
 inline void* Allocate(void*, size_t bytes) {
-  constexpr size_t kMostGarbage = 1 << 24;
+  constexpr size_t kMaxGarbage = 1 << 24;
   void* block = std::malloc(bytes);
-  return block ? std::memset(block, 0xA5, std::min(bytes, kMostGarbage)) : nullptr;
+  return block ? std::memset(block, 0xA5, std::min(bytes, kMaxGarbage)) : nullptr;
 }
 
 inline void Release(void*, const Allocator& allocator, void* block) {

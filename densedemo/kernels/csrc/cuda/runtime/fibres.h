@@ -34,7 +34,7 @@ namespace densedemo {
 
 constexpr int kBlock = 256;  // threads
 
-// One launch at a time: the caller holds a lock.
+// The scheduler of the fibres. It runs one launch at a time, so the caller must hold a lock.
 class Fibres {
  public:
   static Fibres& Get() { return instance_; }
@@ -106,7 +106,8 @@ class Fibres {
   static constexpr size_t kStackBytes = 128 << 10;
   // Neighbouring blocks take different fibres, so that a race between their equal threads shows.
   static constexpr int kBanks = 2;
-  // Otherwise a fibre whose thread has ended goes on to the next, which spares most switches.
+  // ThreadSanitizer needs a fibre for each thread. Without it a fibre goes on to the next thread, which saves most
+  // switches.
   static constexpr bool kFibreForEachThread = false DD_IF_TSAN(|| true);
 
   [[noreturn]] static void Fail(const char* fault) {

@@ -117,9 +117,10 @@ class PinnedMemory {
 };
 
 // A zeroed word of host memory that kernels can write.
-inline int64_t* NewMailbox() { return new (PinnedMemory::Get().Take(sizeof(int64_t))) int64_t(0); }
+inline int64_t* NewHostWord() { return new (PinnedMemory::Get().Take(sizeof(int64_t))) int64_t(0); }
 
-// From the device's stream-ordered pool, which is told to keep what is released. Null if there is no room.
+// Allocates from the device's stream-ordered pool, which is told to keep what is released. Returns null if there is no
+// room.
 inline void* Allocate(void* stream, size_t bytes) {
   thread_local int configured = -1;
   if (const int device = CurrentDevice(); device != configured) {

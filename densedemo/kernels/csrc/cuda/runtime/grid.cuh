@@ -97,8 +97,8 @@ struct Spread {
   }
 
   int blocks() const {
-    constexpr int64_t kMostBlocks = 8192;  // several times what the largest GPU holds at once
-    return int(Min(DivideUp(items << lane_bits, kBlock * items_per_team), kMostBlocks));
+    constexpr int64_t kMaxBlocks = 8192;  // several times what the largest GPU holds at once
+    return int(Min(DivideUp(items << lane_bits, kBlock * items_per_team), kMaxBlocks));
   }
 
   int64_t items;

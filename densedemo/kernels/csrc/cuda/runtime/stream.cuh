@@ -17,24 +17,24 @@ struct ReleaseBlock {
 };
 using Buffer = std::unique_ptr<char, ReleaseBlock>;
 
-// A sort or a scan counts as one launch.
+// What this process has asked of the driver, for dd_activity. A sort or a scan counts as one launch.
 struct Activity {
   std::atomic<int64_t> launches, copies, waits;
 };
 inline Activity activity;
 
 // A part of what a call uploads, and its place on the device.
-struct Parcel {
-  static constexpr int64_t kMostWords = 8 * kBlock;
+struct UploadPiece {
+  static constexpr int64_t kMaxWords = 8 * kBlock;
 
   uint64_t* to;
   int64_t first, count;  // among the staged words
 };
 
-// A block for each parcel. Both arrays are in the host's page-locked memory, and each word is read once.
-DD_KERNEL FetchParcels(const Parcel* parcels, const uint64_t* staged) {
-  const Parcel parcel = parcels[blockIdx.x];
-  for (int64_t i = threadIdx.x; i < parcel.count; i += kBlock) parcel.to[i] = staged[parcel.first + i];
+// Has a block for each piece. Both arrays are in the host's page-locked memory, and each word is read once.
+DD_KERNEL FetchUploads(const UploadPiece* pieces, const uint64_t* staged) {
+  const UploadPiece piece = pieces[blockIdx.x];
+  for (int64_t i = threadIdx.x; i < piece.count; i += kBlock) piece.to[i] = staged[piece.first + i];
 }
 
 class Stream {
@@ -46,7 +46,7 @@ class Stream {
     runtime::EndCall(stream_);
   }
 
-  // Memory for a shard; empty if there is no room.
+  // Returns an empty buffer if there is no room. `lasting` memory belongs to a shard.
   Buffer TryAllocate(size_t bytes, bool lasting = true) {
     bytes = bytes ? bytes : 1;
     void* block = allocator_.allocate ? allocator_.allocate(allocator_.context, bytes, lasting)
@@ -61,22 +61,22 @@ class Stream {
                                           " MB more of " + (lasting ? "a table" : "a lookup's working memory"));
   }
 
-  // Memory until the end of the call's work.
+  // Returns memory that lasts until the end of the call's work.
   template <typename T>
   T* Scratch(int64_t count) {
     return reinterpret_cast<T*>(scratch_.emplace_back(Allocate(count * sizeof(T), false)).get());
   }
 
-  // The one way in which what the host has written reaches a kernel, besides its arguments. Uploads wait for the
-  // next launch, before which one kernel fetches them all. So a call should upload everything first.
+  // Copies host data to the device; besides arguments, kernels get nothing in any other way. Uploads are staged until
+  // the next launch, before which one kernel fetches them all. So a call should upload everything first.
   template <typename T>
   const T* Upload(const std::vector<T>& items) {
     if (items.empty()) return nullptr;
     const int64_t start = staged_.size(), words = DivideUp(items.size() * sizeof(T), sizeof(uint64_t));
     uint64_t* const copy = Scratch<uint64_t>(words);
     Stage(items);
-    for (int64_t first = 0; first < words; first += Parcel::kMostWords) {
-      parcels_.push_back({copy + first, start + first, Min(words - first, int64_t{Parcel::kMostWords})});
+    for (int64_t first = 0; first < words; first += UploadPiece::kMaxWords) {
+      pieces_.push_back({copy + first, start + first, Min(words - first, int64_t{UploadPiece::kMaxWords})});
     }
     return reinterpret_cast<const T*>(copy);
   }
@@ -94,7 +94,7 @@ class Stream {
     return copy;
   }
 
-  // fill(memory) writes the items on the device.
+  // Copies to `host` the items that fill(memory) writes on the device.
   template <typename T, typename Fill>
   void IntoHost(T* host, int64_t count, Fill fill) {
     T* const items = Scratch<T>(count);
@@ -111,7 +111,7 @@ class Stream {
   template <typename Kernel, typename... Arguments>
   void LaunchBlocks(Kernel kernel, int blocks, int shared_floats, Arguments... arguments) {
     if (!blocks) return;
-    Deliver();
+    FlushUploads();
     runtime::Launch(stream_, kernel, blocks, shared_floats, arguments...);
     ++activity.launches;
   }
@@ -153,25 +153,26 @@ class Stream {
     std::memcpy(&staged_[start], items.data(), bytes);
   }
 
-  // A kernel takes one call of the driver for any number of arrays, and does not queue behind the copies of batches.
-  void Deliver() {
-    if (parcels_.empty()) return;
-    const size_t first_parcel = staged_.size();
-    Stage(parcels_);
+  // Fetches the staged uploads. Unlike a memcpy, a kernel takes one call of the driver for any number of arrays, and
+  // does not queue behind the copies of batches.
+  void FlushUploads() {
+    if (pieces_.empty()) return;
+    const size_t first_piece = staged_.size();
+    Stage(pieces_);
     runtime::WithPinnedCopy(stream_, staged_, [&](const uint64_t* words) {
-      runtime::Launch(stream_, FetchParcels, int(parcels_.size()), 0,
-                      reinterpret_cast<const Parcel*>(words + first_parcel), words);
+      runtime::Launch(stream_, FetchUploads, int(pieces_.size()), 0,
+                      reinterpret_cast<const UploadPiece*>(words + first_piece), words);
     });
     ++activity.launches;
     staged_.clear();
-    parcels_.clear();
+    pieces_.clear();
   }
 
   void* stream_;
   Allocator allocator_;
   std::vector<Buffer> scratch_;
   std::vector<uint64_t> staged_;
-  std::vector<Parcel> parcels_;
+  std::vector<UploadPiece> pieces_;
 };
 
 template <typename Job>

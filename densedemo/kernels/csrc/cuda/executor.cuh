@@ -1,7 +1,7 @@
-// What the code that both cores share asks of this one.
+// What the code in common/ needs from the CUDA core.
 #pragma once
 
-#include "../shard.cuh"
+#include "shard.cuh"
 
 namespace densedemo {
 
@@ -13,21 +13,21 @@ DD_DEVICE void Add(Counter* counter, Counter amount) { atomicAdd(counter, amount
 
 inline ShardView ViewOf(const Shard& shard) { return shard.View(); }
 
-// Jobs are large, so they are read where they lie.
+// Jobs are too large for registers, so the kernel reads them in place.
 template <typename Job>
 DD_KERNEL_OF(2)
 RunJobs(Grid<int> grid, const Job* jobs) {
   const auto [number, team] = grid.Mine();
   const Job& job = jobs[number];
-  Sums sums{};
+  CounterSums sums{};
   for (int64_t i = team.first; i < job.count; i += team.stride) job(i, sums);
   DD_UNROLL
-  for (int k = 0; k < kTallies; ++k) {
-    if (job.tally && sums.at[k]) Add(job.tally + k, sums.at[k]);
+  for (int k = 0; k < kCounters; ++k) {
+    if (job.counters && sums.at[k]) Add(job.counters + k, sums.at[k]);
   }
 }
 
-// One launch for all jobs.
+// Runs all jobs in one launch.
 template <typename Job>
 void ForEach(Stream& stream, const std::vector<Job>& jobs) {
   JobList<int> numbers;

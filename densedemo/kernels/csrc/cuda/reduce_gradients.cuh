@@ -46,8 +46,8 @@ DD_KERNEL_OF(3) WriteSums(Grid<TableTerms> grid, SortedTerms terms, ReplyTargets
   }
 }
 
-inline void Collapse(Stream& stream, const TableSpec* tables, const FeaturesByTable& batch, const Segments& segments,
-                     float* sums) {
+inline void ReduceGradients(Stream& stream, const TableSpec* tables, const FeaturesByTable& batch,
+                            const Segments& segments, float* sums) {
   const int workers = int(tables[0].workers);
   std::vector<TargetSpace> spaces;
   for (int t = 0; t < batch.tables(); ++t) spaces.push_back({0, tables[t].width});

@@ -14,13 +14,13 @@ struct MissingKeys {
   uint32_t* numbers;  // the running count of distinct missing keys
 };
 
-// What a table does with its missing keys.
-struct Admission {
+// The rows that a table creates for its missing keys.
+struct NewRows {
   int64_t first_row, end_row;  // equal if it creates none
   uint32_t first_number;
 };
 
-// Another lookup of the same step may have created a row since the key was looked up.
+// Searches for the missing keys again, since another lookup of the same step may have created their rows.
 DD_KERNEL FindAgain(Grid<PlacedFeature> grid, const ShardView* shards, MissingKeys missing) {
   const auto [job, team] = grid.Mine();
   const ShardView shard = shards[job.feature.table];
@@ -50,10 +50,10 @@ std::vector<int64_t> MakeRoom(Stream& stream, const std::vector<Shard*>& shards,
                               NeededRows needed_rows) {
   std::vector<int64_t> most(shards.size());
   std::vector<int> outgrown;
-  // Kept from the tables: for the descriptors yet to be uploaded, and for the sort and the sums of the update.
+  // The tables must leave this much free: for the descriptors yet to be uploaded, and for the update's sort and sums.
   int64_t headroom = 1 << 20;
   for (int t = 0; t < batch.tables(); ++t) {
-    headroom += Chunks::kMost * 128 + batch.keys[t] * (40 + shards[t]->spec.width / 3);
+    headroom += Chunks::kMax * 128 + batch.keys[t] * (40 + shards[t]->spec.width / 3);
     if (!Grows(shards[t]->spec)) continue;
     most[t] = shards[t]->Promise(batch.keys[t]);
     if (most[t] > shards[t]->capacity()) outgrown.push_back(t);
@@ -79,8 +79,9 @@ std::vector<int64_t> MakeRoom(Stream& stream, const std::vector<Shard*>& shards,
   return room;
 }
 
-DD_KERNEL Admit(int64_t tables, const ShardView* shards, const Span* spans, const int64_t* room,
-                const uint32_t* numbers, Admission* admissions, float* refusals) {
+// Gives each table the range of its new rows, or refuses them all.
+DD_KERNEL NumberNewRows(int64_t tables, const ShardView* shards, const Span* spans, const int64_t* room,
+                        const uint32_t* numbers, NewRows* all_new_rows, float* refusals) {
   const Team team = Team::OfOne();
   for (int64_t t = team.first; t < tables; t += team.stride) {
     const ShardView& shard = shards[t];
@@ -89,21 +90,21 @@ DD_KERNEL Admit(int64_t tables, const ShardView* shards, const Span* spans, cons
     const bool full = wanted && rows + wanted > shard.spec.max_rows, refused = wanted && rows + wanted > room[t];
     refusals[t * kRefusals + kTableFull] = full;
     refusals[t * kRefusals + kNoMemory] = refused && !full;
-    admissions[t] = {rows, refused ? rows : rows + wanted, SumBefore(numbers, spans[t].first)};
-    if (Grows(shard.spec)) shard.SetRowCount(admissions[t].end_row);
+    all_new_rows[t] = {rows, refused ? rows : rows + wanted, SumBefore(numbers, spans[t].first)};
+    if (Grows(shard.spec)) shard.SetRowCount(all_new_rows[t].end_row);
   }
 }
 
 DD_KERNEL InsertKeys(Grid<PlacedFeature> grid, const ShardView* shards, MissingKeys missing,
-                     const Admission* admissions) {
+                     const NewRows* all_new_rows) {
   const auto [job, team] = grid.Mine();
-  const Admission admission = admissions[job.feature.table];
-  if (admission.first_row == admission.end_row) return;
+  const NewRows new_rows = all_new_rows[job.feature.table];
+  if (new_rows.first_row == new_rows.end_row) return;
   const IndexView index = shards[job.feature.table].index;
   for (int64_t i = team.first; i < job.feature.count; i += team.stride) {
     const uint32_t first = missing.firsts[job.first + i];
     if (first == kNowhere) continue;
-    const int64_t row = admission.first_row + (SumBefore(missing.numbers, first) - admission.first_number);
+    const int64_t row = new_rows.first_row + (SumBefore(missing.numbers, first) - new_rows.first_number);
     job.feature.rows[i] = row;
     if (first != job.first + i) continue;
     *index.keys.Row<int64_t>(row) = missing.keys[first];
@@ -111,17 +112,17 @@ DD_KERNEL InsertKeys(Grid<PlacedFeature> grid, const ShardView* shards, MissingK
   }
 }
 
-DD_KERNEL_OF(4) InitialiseNewRows(Grid<int> grid, const ShardView* shards, const Admission* admissions) {
+DD_KERNEL_OF(4) InitialiseNewRows(Grid<int> grid, const ShardView* shards, const NewRows* all_new_rows) {
   const auto [table, team] = grid.Mine();
-  const Admission admission = admissions[table];
-  for (int64_t row = admission.first_row + team.first; row < admission.end_row; row += team.stride) {
+  const NewRows new_rows = all_new_rows[table];
+  for (int64_t row = new_rows.first_row + team.first; row < new_rows.end_row; row += team.stride) {
     shards[table].InitialiseValues(team, row);
     shards[table].InitialiseState(team, row);
-    shards[table].InitialiseMark(team, row);
+    shards[table].InitialiseStats(team, row);
   }
 }
 
-inline void Claim(Stream& stream, Shard* const* shards, const FeaturesByTable& batch, float* refusals) {
+inline void InsertMissing(Stream& stream, Shard* const* shards, const FeaturesByTable& batch, float* refusals) {
   const int64_t count = batch.total_keys;
   const Layout layout(batch);
   const Grid<PlacedFeature> by_feature = stream.Upload(layout.by_feature);
@@ -140,7 +141,7 @@ inline void Claim(Stream& stream, Shard* const* shards, const FeaturesByTable& b
   }
   const Grid<int> by_new_row = stream.Upload(growing);
   const Span* spans = stream.Upload(layout.spans);
-  Admission* const admissions = stream.Scratch<Admission>(batch.tables());
+  NewRows* const all_new_rows = stream.Scratch<NewRows>(batch.tables());
   const int64_t* room = stream.Upload(MakeRoom(stream, {shards, shards + batch.tables()}, batch, [&] {
     int64_t* const needed = stream.Scratch<int64_t>(batch.tables());
     stream.LaunchOver(CountNeededRows, batch.tables(), views, spans, missing.numbers, needed);
@@ -149,9 +150,9 @@ inline void Claim(Stream& stream, Shard* const* shards, const FeaturesByTable& b
   views = UploadViews(stream, shards, batch.tables());
 
   // Nothing is allocated from here on, so the shards change wholly or not at all.
-  stream.LaunchOver(Admit, batch.tables(), views, spans, room, missing.numbers, admissions, refusals);
-  stream.Launch(InsertKeys, by_feature, views, missing, admissions);
-  stream.Launch(InitialiseNewRows, by_new_row, views, admissions);
+  stream.LaunchOver(NumberNewRows, batch.tables(), views, spans, room, missing.numbers, all_new_rows, refusals);
+  stream.Launch(InsertKeys, by_feature, views, missing, all_new_rows);
+  stream.Launch(InitialiseNewRows, by_new_row, views, all_new_rows);
 }
 
 }  // namespace densedemo

@@ -40,7 +40,7 @@ __attribute__((always_inline)) inline void Dots(const float* a, const float* b, 
   }
 }
 
-inline void PairDots(const Threads& threads, const VectorList& in, float* dots) {
+inline void PairwiseDots(const Threads& threads, const VectorList& in, float* dots) {
   const int count = int(in.count), pairs = count * (count - 1) / 2;
   ForSamples(threads, in, [&](int64_t sample, const float* __restrict x, auto width) {
     float* __restrict next = dots + sample * pairs;
@@ -71,8 +71,8 @@ __attribute__((always_inline)) inline void SumPartners(const float* slopes, int 
   for (int r = 0; r < kSums; ++r) *reinterpret_cast<Lanes*>(out + r * kLanes) = sums[r];
 }
 
-inline void PairDotsGradient(const Threads& threads, const VectorList& in, const float* upstream,
-                             const Columns* gradients) {
+inline void PairwiseDotsGradient(const Threads& threads, const VectorList& in, const float* upstream,
+                                 const Columns* gradients) {
   const int count = int(in.count), pairs = count * (count - 1) / 2;
   ForSamples(threads, in, [&](int64_t sample, const float* x, auto width) {
     const float* slopes = upstream + sample * pairs;

@@ -1,4 +1,4 @@
-// What a shard knows of each key's past, if its keys come and go or its changes are to be saved.
+// When and how often each key was looked up. A shard keeps this if its table has lifetimes, or is saved in deltas.
 #pragma once
 
 #include <memory>
@@ -9,25 +9,26 @@ namespace densedemo {
 
 using Counter = unsigned long long;  // what atomicAdd takes
 
-struct Mark {
-  static constexpr uint32_t kClaimed = 1u << 31;  // in `count`, from a claim to its update
+struct AccessStats {
+  static constexpr uint32_t kPending = 1u << 31;  // set in `count` from a row's insertion until its update
 
   uint32_t seen;   // 1 + the last step that looked the key up; 0 if none has, or the key was evicted
   uint32_t count;  // of such steps. With `seen` at 0, anything but 0 says that the row's values are stale.
 };
 
-DD_INLINE bool ComesAndGoes(const TableSpec& table) { return table.admit_after > 0; }
+DD_INLINE bool HasLifetimes(const TableSpec& table) { return table.admit_after > 0; }
 
-// An absent key may still take up memory, until the next sweep.
+// Whether a key that was last `seen` then is alive at `step`. If not it is absent, though it may still be stored.
 DD_INLINE bool IsAlive(const TableSpec& table, uint32_t seen, int64_t step) {
   return seen && (!table.expire_after || step + 1 - seen <= table.expire_after);
 }
 
-// The order in which a cut takes keys: 32 bits of score, and then a hash of the key, in two halves of 48 bits.
+// The order in which keys are evicted, lowest first: 32 bits of score and then a hash of the key, in two halves of 48
+// bits.
 struct Rank {
   static constexpr int kHalfBits = 48, kPlaces = 2 * kHalfBits / kDigitBits;
 
-  // It is not the index's hash, or the keys that stay would crowd there.
+  // This hash differs from the key index's. Otherwise the keys that survive would crowd into one end of the index.
   DD_INLINE static Rank Of(uint32_t score, int64_t key) {
     const uint64_t hash = Mix(uint64_t(key) * kGolden + 1);
     return {uint64_t(score) << 16 | hash >> kHalfBits, hash << 16 >> 16};
@@ -49,16 +50,16 @@ struct Rank {
   uint64_t high, low;
 };
 
-// What one thread adds to a job's tally.
-struct Sums {
-  uint32_t at[kTallies];
+// What one thread adds to a job's counters.
+struct CounterSums {
+  uint32_t at[kCounters];
 };
 
 struct Snapshot;
 
 // The part of a shard that lifetime.h and snapshot.h look after.
 struct ShardExtras {
-  std::shared_ptr<Shard> waiting;  // the keys that wait for admission: marks, and no values to speak of
+  std::shared_ptr<Shard> waiting;  // the keys that wait for admission; only their stats are used
   std::shared_ptr<Snapshot> snapshot;
 };
 

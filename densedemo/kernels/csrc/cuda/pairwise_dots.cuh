@@ -62,14 +62,15 @@ inline VectorList UploadList(Stream& stream, VectorList in) {
   return in;
 }
 
-inline void PairDots(Stream& stream, const VectorList& in, float* dots) {
+inline void PairwiseDots(Stream& stream, const VectorList& in, float* dots) {
   const VectorList list = UploadList(stream, in);
   if (!in.width) stream.FillBytes(dots, 0, in.samples * FirstPairOf(int(in.count)));
   const int columns = int(Min(in.width, kTileFloats / in.count - 1)), pitch = columns | 1;
   stream.LaunchBlocks(DotPairs, int(Min<int64_t>(in.samples, 2048)), int(in.count) * pitch, list, columns, pitch, dots);
 }
 
-inline void PairDotsGradient(Stream& stream, const VectorList& in, const float* upstream, const Columns* gradients) {
+inline void PairwiseDotsGradient(Stream& stream, const VectorList& in, const float* upstream,
+                                 const Columns* gradients) {
   stream.LaunchOver(SumPartners, in.samples * in.count * DivideUp(in.width, kQuad), UploadList(stream, in), upstream,
                     stream.Upload(std::vector<Columns>(gradients, gradients + in.count)));
 }

@@ -93,8 +93,8 @@ inline void SumRows(const Threads& threads, const std::vector<Addends>& inputs, 
   });
 }
 
-inline void Collapse(const Threads& all, const TableSpec* tables, const FeaturesByTable& batch,
-                     const Segments& segments, float* sums) {
+inline void ReduceGradients(const Threads& all, const TableSpec* tables, const FeaturesByTable& batch,
+                            const Segments& segments, float* sums) {
   all.Ranges(segments.floats, 1, [&](int64_t begin, int64_t end) { std::fill(sums + begin, sums + end, 0.0f); });
   std::vector<int64_t> work;
   for (int t = 0; t < batch.tables(); ++t) work.push_back(batch.keys[t] * tables[t].width);

@@ -1,7 +1,8 @@
-// What the code that both cores share asks of this one, under the names that the CUDA core has for it.
+// What the code in common/ needs from the CPU core. The names are those of the CUDA core, so that one source serves
+// both.
 #pragma once
 
-#include "../shard.h"
+#include "shard.h"
 
 #define DD_DEVICE inline
 
@@ -13,7 +14,7 @@ class Executor : public Threads {
  public:
   using Threads::Threads;
 
-  // Memory until the end of the call.
+  // Returns memory that lasts until the end of the call.
   template <typename T>
   T* Scratch(int64_t count) {
     return reinterpret_cast<T*>(scratch_.emplace_back(new char[count * sizeof(T)]).get());
@@ -52,23 +53,23 @@ struct ShardView {
   int64_t RowCount() const { return shard->rows(); }
   int64_t Find(int64_t key) const { return shard->Find(key); }
   int64_t KeyOf(int64_t row) const { return shard->KeyOf(row); }
-  Mark* MarkAt(int64_t row) const { return marks + row; }
+  AccessStats* StatsAt(int64_t row) const { return stats + row; }
   void ResetRow(int64_t row) const { shard->ResetRow(row); }
   void ReadRow(int64_t matrix, int64_t row, float* to) const { shard->ReadRow(int(matrix), row, to); }
   __attribute__((always_inline)) void Prefetch(int64_t row) const {
-    __builtin_prefetch(marks + std::max<int64_t>(row, 0));
+    __builtin_prefetch(stats + std::max<int64_t>(row, 0));
   }
   __attribute__((always_inline)) void PrefetchKey(int64_t key) const { shard->index.Prefetch(key); }
 
   const Shard* shard;
   TableSpec spec;
-  Mark* marks;
-  Counter* tally;
+  AccessStats* stats;
+  Counter* counters;
 };
 
 inline ShardView ViewOf(const Shard& shard) {
-  Mark* const marks = shard.has_marks() ? reinterpret_cast<Mark*>(shard.store.marks->Row(0)) : nullptr;
-  return {&shard, shard.spec, marks, shard.tally};
+  AccessStats* const stats = shard.has_stats() ? reinterpret_cast<AccessStats*>(shard.store.stats->Row(0)) : nullptr;
+  return {&shard, shard.spec, stats, shard.counters};
 }
 
 template <typename Job>
@@ -80,9 +81,9 @@ void ForEach(const Executor& all, const std::vector<Job>& jobs) {
   all.Tasks(work, [&](int number, const Threads& threads) {
     threads.Ranges(jobs[number].count, kCost, [&](int64_t begin, int64_t end) {
       const Job job = jobs[number];  // in registers
-      Sums sums{};
+      CounterSums sums{};
       for (int64_t i = begin; i < end; ++i) job(i, sums);
-      for (int k = 0; job.tally && k < kTallies; ++k) Add(job.tally + k, sums.at[k]);
+      for (int k = 0; job.counters && k < kCounters; ++k) Add(job.counters + k, sums.at[k]);
     });
   });
 }

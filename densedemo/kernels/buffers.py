@@ -1,15 +1,19 @@
-"""Takes the flat buffers of an exchange apart by table, and puts them together, in stock ops."""
+"""Takes the flat buffers of an exchange apart by table, and puts them together, in stock ops.
+
+`routing.py` describes the buffers.
+"""
 
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.embedding.request import Request, tables_in
+from densedemo.kernels.requests import Request
+from densedemo.kernels.tables import TableShape
 
 
 def by_table(flat: tf.Tensor, sizes: tf.Tensor) -> list[tf.Tensor]:
-    """From the exchange's order to one vector for each table. `sizes` is [workers, tables]."""
+    """Splits an exchanged buffer into one vector for each table. `sizes` is [workers, tables]."""
     workers, tables = sizes.shape
     if tables == 1:
         return [flat]
@@ -18,7 +22,7 @@ def by_table(flat: tf.Tensor, sizes: tf.Tensor) -> list[tf.Tensor]:
 
 
 def by_worker(tensors: list[tf.Tensor], counts: tf.Tensor) -> tf.Tensor:
-    """From a tensor for each table, with `counts` rows for each worker, to the exchange's order."""
+    """Joins a tensor for each table, with `counts` rows for each worker, into an exchanged buffer."""
     workers, tables = counts.shape
     if workers == 1 or tables == 1:
         return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
@@ -28,18 +32,19 @@ def by_worker(tensors: list[tf.Tensor], counts: tf.Tensor) -> tf.Tensor:
 
 
 def matrices(flat: tf.Tensor, counts: tf.Tensor, widths: list[int]) -> list[tf.Tensor]:
+    """Splits an exchanged buffer of vectors into one matrix for each table."""
     vectors = by_table(flat, counts * widths)
     return [tf.reshape(v, [-1, width]) for v, width in zip(vectors, widths, strict=True)]
 
 
 def keys_in(counts: tf.Tensor) -> tf.Tensor:
-    """[workers, tables]: the keys among each segment's words."""
+    """Returns how many of each segment's words are keys, as a matrix [workers, tables]."""
     words, vectors = tf.unstack(counts, axis=1)
     return tf.where(tf.equal(words, vectors), words, words - vectors - 1)
 
 
 def unpool(words: tf.Tensor, vectors: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """One table's keys, each with the vector that it is part of. `counts` is [workers, 2, 1]."""
+    """Returns one table's received keys, and the vector that each is part of. `counts` is [workers, 2, 1]."""
     sizes = counts[:, 0, 0], keys_in(counts)[:, 0], counts[:, 1, 0]
     first_word, first_key, first_vector = (tf.cumsum(each, exclusive=True) for each in sizes)
     word_counts, key_counts, vector_counts = sizes
@@ -54,8 +59,8 @@ def unpool(words: tf.Tensor, vectors: tf.Tensor, counts: tf.Tensor) -> tuple[tf.
 
 
 def join_by_table(requests: Sequence[Request], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """From a tensor for each request to one for each of their tables."""
-    pairs = list(zip(requests, tensors, strict=True))
-    return [
-        tf.concat([t for r, t in pairs if r.table is table], 0) for table in tables_in(requests)
-    ]
+    """Joins a tensor for each request into one for each of their tables."""
+    grouped: dict[TableShape, list[tf.Tensor]] = {}
+    for request, tensor in zip(requests, tensors, strict=True):
+        grouped.setdefault(request.table, []).append(tensor)
+    return [tf.concat(parts, 0) for parts in grouped.values()]

@@ -1,6 +1,7 @@
 """The libraries that make up each set of kernels.
 
-A set of kernels is a core, which knows no framework, and TensorFlow's ops around it.
+A set is a core, which knows no framework, and TensorFlow's ops around it. Each is compiled on first use,
+and kept in the cache.
 """
 
 import ctypes
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from densedemo.errors import DenseDemoError
 from densedemo.kernels import compilers
-from densedemo.kernels.compiled import CompiledKernels
+from densedemo.kernels.compiled.kernels import CompiledKernels
 from densedemo.kernels.compilers import COMMON_GPUS, SOURCES
 from densedemo.runtime import libraries, ptx
 from densedemo.runtime.host.compiler import cxx
@@ -23,14 +24,15 @@ from densedemo.runtime.libraries import Library
 
 _X86 = platform.machine() == "x86_64"
 _FOR_THIS_CPU = ["-march=native", "-mprefer-vector-width=512"] if _X86 else ["-mcpu=native"]
-_FOR_ANY_CPU, _ANY_CPU_HAS = (
-    (["-mavx2", "-mfma", "-mf16c"], {"avx2", "fma", "f16c"}) if _X86 else ([], set())
-)
+_ANY_CPU_HAS = ("avx2", "fma", "f16c") if _X86 else ()
+_FOR_ANY_CPU = [f"-m{feature}" for feature in _ANY_CPU_HAS]
 _NEWEST_CUDA_SOUGHT = 20  # in the cache of a machine that has no driver
 
 
 @dataclass(frozen=True)
 class KernelSet:
+    """The libraries of one set of kernels, which may not be built yet."""
+
     name: str  # native, cuda or cuda-emulated
     core: Library
     ops: Sequence[Library]  # the first defines the ops, and the last has this core's device
@@ -48,11 +50,12 @@ class KernelSet:
                 list(threads.map(Library.build, missing))
 
     def load(self) -> CompiledKernels:
-        """Takes a built set."""
+        """Loads the libraries, which must be built."""
         return load(self.name, self.core.path, [library.path for library in self.ops])
 
 
 def load(name: str, core: Path, ops: Sequence[Path]) -> CompiledKernels:
+    """Loads the op libraries, and hands the core to the last of them."""
     module, *_ = (libraries.load_ops(path) for path in ops)
     add_core = ctypes.CDLL(str(ops[-1])).dd_add_core
     add_core.restype = ctypes.c_char_p
@@ -62,6 +65,7 @@ def load(name: str, core: Path, ops: Sequence[Path]) -> CompiledKernels:
 
 
 def native(any_cpu: bool = False) -> KernelSet:
+    """Returns the native kernels for this very CPU, or for every common one."""
     flags = [*(_FOR_ANY_CPU if any_cpu else _FOR_THIS_CPU), *compilers.NATIVE_CORE]
     facts = flags if any_cpu else [cpu_name(), _cpu_features(), *flags]
     core = Library.of("native", _sources("cpu"), facts, lambda: [*cxx(), *flags])
@@ -69,20 +73,21 @@ def native(any_cpu: bool = False) -> KernelSet:
 
 
 def native_for_this_cpu() -> KernelSet:
-    """A build for any CPU will do, if the cache has no other."""
+    """Returns the native kernels to run here. A build for any CPU will do if the cache has no other."""
     own, common = native(), native(any_cpu=True)
-    suits = set(_cpu_features().split()) >= _ANY_CPU_HAS
+    suits = set(_cpu_features().split()) >= set(_ANY_CPU_HAS)
     return common if suits and common.is_built() and not own.is_built() else own
 
 
 def emulated() -> KernelSet:
+    """Returns the CUDA kernels as compiled for the host's emulator."""
     flags = compilers.EMULATED_CORE
     core = Library.of("cuda-emulated", _sources("cuda"), flags, lambda: [*cxx(), *flags])
     return KernelSet("cuda-emulated", core, [_ops("cpu")])
 
 
 def cuda(capabilities: Iterable[int], version: int, toolkit: Toolkit | None = None) -> KernelSet:
-    """For GPUs of these compute capabilities, by this major CUDA version. Building it takes a toolkit."""
+    """Returns the kernels for these compute capabilities and major CUDA version. Building needs a toolkit."""
     targets = sorted(set(capabilities))
 
     def command() -> list[str]:
@@ -95,7 +100,7 @@ def cuda(capabilities: Iterable[int], version: int, toolkit: Toolkit | None = No
 
 
 def cuda_for(capabilities: Sequence[int], driver: int | None) -> KernelSet:
-    """A build in the cache that runs on these GPUs and this driver, or else the one to make."""
+    """Returns a build in the cache that runs on these GPUs and this driver, or else the one to make."""
     newest = driver or _NEWEST_CUDA_SOUGHT
     common = {capability // 10 * 10 for capability in capabilities} <= set(COMMON_GPUS)
     for targets in [capabilities, COMMON_GPUS] if common else [capabilities]:
@@ -107,7 +112,7 @@ def cuda_for(capabilities: Sequence[int], driver: int | None) -> KernelSet:
 
 
 def cuda_for_gpus(gpus: Sequence[int]) -> KernelSet:
-    """The same, for these of the GPUs that TensorFlow lists."""
+    """Returns the kernels for these of the GPUs that TensorFlow lists."""
     capabilities = ptx.capabilities(gpus)
     if len(capabilities) < len(gpus):
         raise DenseDemoError("they need NVIDIA's GPUs")

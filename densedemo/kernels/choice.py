@@ -6,14 +6,14 @@ from densedemo.comm.base import Communicator
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.kernels import KERNEL_CHOICES, build, self_check
 from densedemo.kernels.interface import Kernels
-from densedemo.kernels.portable.lookup import PortableKernels
+from densedemo.kernels.portable.kernels import PortableKernels
 from densedemo.runtime.devices import Devices
 
 _OR_PORTABLE = 'Or take the slower ones, with --kernels portable (in init, kernels="portable").'
 
 
 def choose_kernels(choice: str, comm: Communicator, announce: Callable[[str], None]) -> Kernels:
-    """All processes call this, and all get the same set.
+    """Returns the kernels that run beside the tables. All processes call this, and get the same set.
 
     On the CPU, "auto" falls back to the portable kernels. A job with a GPU runs those only if it asks.
     """
@@ -41,7 +41,7 @@ def choose_kernels(choice: str, comm: Communicator, announce: Callable[[str], No
 def choose_for_gpus(
     of_tables: Kernels, comm: Communicator, announce: Callable[[str], None]
 ) -> Kernels:
-    """With the tables in host memory, those that route, expand and sum on the GPUs."""
+    """Returns the kernels that route, expand and sum on the GPUs while the tables are in host memory."""
 
     def prepare() -> Kernels:
         return _checked(build.cuda_for_gpus(comm.devices.gpus), comm.devices, announce).load()

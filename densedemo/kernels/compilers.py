@@ -23,13 +23,14 @@ COMMON_GPUS = (80, 90)  # compute capabilities: Ampere, whose code Ada also runs
 
 
 def cuda_command(toolkit: Toolkit, capabilities: Iterable[int]) -> list[str]:
+    """Returns the command that builds the CUDA core, without its output file."""
     targets = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in sorted(capabilities)]
     folders = [f"-L{folder}" for folder in toolkit.library_folders()]
     return [str(toolkit.home / "bin/nvcc"), *targets, *folders, *CUDA_CORE]
 
 
 def toolkits() -> list[Toolkit]:
-    """Those that work and are new enough, best first."""
+    """Returns the CUDA toolkits that work and are new enough, best first."""
     found = []
     for home in cuda_toolkits.homes():
         with suppress(DenseDemoError):
@@ -38,8 +39,10 @@ def toolkits() -> list[Toolkit]:
 
 
 def choose_toolkit(capabilities: Iterable[int], driver: int | None) -> Toolkit:
-    """The best one that knows these GPUs, and whose code runs on a driver for this major CUDA version."""
-    wanted, found, reasons = set(capabilities), toolkits(), []
+    """Returns the best toolkit that knows these GPUs, and suits a driver for this major CUDA version."""
+    wanted = set(capabilities)
+    found = toolkits()
+    reasons = []
     for toolkit in found:
         if driver and toolkit.version[0] > driver:
             reasons.append(f"{toolkit} is too new for the driver, which runs CUDA {driver}")
@@ -59,6 +62,6 @@ def choose_toolkit(capabilities: Iterable[int], driver: int | None) -> Toolkit:
 
 
 def driver_cuda() -> int | None:
-    """The newest major CUDA version that NVIDIA's driver runs; None without a driver."""
+    """Returns the newest major CUDA version that NVIDIA's driver runs, or None without a driver."""
     version = cuda_toolkits.driver_version()
     return version[0] if version else None

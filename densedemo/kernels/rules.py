@@ -1,20 +1,23 @@
-"""How a row moves, given its gradient summed over the global batch. The formulas are Keras's.
+"""The optimizers: how a row moves, given its gradient over the global batch. The formulas are Keras's.
 
 Each class is the portable twin of a rule in kernels/csrc/common/rules.h. The parser and `make
 gpu-check` read this file without TensorFlow, so `tf.math` and `keras.optimizers` are passed in.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import astuple, dataclass
-from typing import Any, ClassVar, Protocol, TypeAlias
+from dataclasses import dataclass
+from types import MappingProxyType, ModuleType
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
+from densedemo.arrays import Tensor
 from densedemo.errors import DenseDemoError
 
-Tensor: TypeAlias = Any
-RULES: dict[str, type["Rule"]] = {}  # every subclass, by name
+if TYPE_CHECKING:
+    from keras.optimizers import Optimizer
+
 DEFAULT_RULE = "lazy_rmsprop"
-ALIASES = {"plugin_adam": "lazy_adam"}
-Step = tuple[Tensor, list[Tensor]]  # what the rows lose for each unit of rate, and their new state
+ALIASES = MappingProxyType({"plugin_adam": "lazy_adam"})
+Step = tuple[Tensor, list[Tensor]]  # a matrix for some rows, and their new optimizer state
 
 
 class TableOptions(Protocol):
@@ -34,6 +37,8 @@ class TableOptions(Protocol):
 
 @dataclass(frozen=True)
 class Rule(ABC):
+    """An optimizer's formula, with its hyperparameters."""
+
     beta_1: float = 0.9
     beta_2: float = 0.999
     epsilon: float = 1e-7
@@ -49,33 +54,30 @@ class Rule(ABC):
     # kernels step all dense weights in one op.
     dense_rule: ClassVar[str] = ""
 
-    def __init_subclass__(cls) -> None:
-        RULES[cls.name] = cls
-
     def state(self, width: int) -> dict[str, int]:
-        """The widths of a table's matrices of state, under their names in a checkpoint."""
+        """Returns the widths of a table's matrices of state, under their names in a checkpoint."""
         return {}
 
-    def rate_at(self, math: Any, rate: Tensor, step: Tensor) -> Tensor:
-        """The rate that the kernels get. `step` is a float, and counts from 1."""
+    def rate_at(self, math: ModuleType, rate: Tensor, step: Tensor) -> Tensor:
+        """Returns the rate that the kernels get, with any bias correction. The float `step` counts from 1."""
         return rate
 
     @abstractmethod
-    def step(self, math: Any, gradients: Tensor, state: list[Tensor]) -> Step: ...
+    def step(self, math: ModuleType, gradients: Tensor, state: list[Tensor]) -> Step:
+        """Returns what the rows lose for each unit of the rate, and their new state."""
 
     @abstractmethod
-    def keras_optimizer(self, optimizers: Any, rate: Any) -> Any:
-        """The one that steps the dense weights."""
+    def keras_optimizer(self, optimizers: ModuleType, rate: Tensor) -> "Optimizer":
+        """Returns the Keras optimizer that steps the dense weights. `rate` may be a schedule."""
 
     def state_widths(self, width: int) -> list[int]:
         return list(self.state(width).values())
 
     def for_table(self, table: TableOptions) -> "Rule":
-        """This rule, as far as the table has none of its own."""
+        """Returns this rule with whatever the table overrides. It refuses options that would do nothing."""
         decay = self.weight_decay if table.weight_decay is None else table.weight_decay
-        rule = rule_named(
-            table.optimizer or self.name, *astuple(self)[:3], decay, table.l1, table.l2
-        )
+        name = table.optimizer or self.name
+        rule = rule_named(name, self.beta_1, self.beta_2, self.epsilon, decay, table.l1, table.l2)
         if rule.is_proximal and rule.weight_decay:
             raise DenseDemoError(
                 f"{rule.name} computes weights anew in each step, so weight decay would do nothing to "
@@ -87,10 +89,15 @@ class Rule(ABC):
             )
         return rule
 
-    def moved(
-        self, math: Any, values: Tensor, gradients: Tensor, state: list[Tensor], step: "RowStep"
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The rows and their state after a step."""
+    def apply(
+        self,
+        math: ModuleType,
+        values: Tensor,
+        gradients: Tensor,
+        state: list[Tensor],
+        step: "RowStep",
+    ) -> Step:
+        """Returns the rows and their state after a step, with the L2 penalty and weight decay."""
         gradients = gradients + 2 * self.l2 * values if self.l2 else gradients
         direction, state = self.step(math, gradients, state)
         values = values - step.decay * values if self.weight_decay else values
@@ -106,50 +113,56 @@ class RowStep:
     decay: Tensor = 0.0  # the part of itself that a row loses
 
     @classmethod
-    def of(cls, math: Any, rule: Rule, rate: Tensor, step: Tensor) -> "RowStep":
+    def of(cls, math: ModuleType, rule: Rule, rate: Tensor, step: Tensor) -> "RowStep":
         decay = rate * rule.weight_decay if rule.weight_decay else 0.0
         return cls(rule, rule.rate_at(math, rate, step), decay)
 
-    def settings(self) -> list[Any]:
-        """What `StepFrom` in rules.h takes."""
+    def settings(self) -> list[Tensor]:
+        """Returns the numbers that `StepFrom` in rules.h takes."""
         rule = self.rule
         betas = 1 - rule.beta_1, 1 - rule.beta_2
         return [self.rate, *betas, rule.epsilon, rule.l1, 2 * rule.l2, self.decay]
 
 
 class Sgd(Rule):
-    name, in_keras, dense_rule = "sgd", True, "sgd"
+    name = "sgd"
+    in_keras = True
+    dense_rule = "sgd"
 
-    def step(self, math: Any, gradients: Tensor, state: list[Tensor]) -> Step:
+    def step(self, math: ModuleType, gradients: Tensor, state: list[Tensor]) -> Step:
         return gradients, []
 
-    def keras_optimizer(self, optimizers: Any, rate: Any) -> Any:
+    def keras_optimizer(self, optimizers: ModuleType, rate: Tensor) -> "Optimizer":
         return optimizers.SGD(rate)
 
 
 class Adagrad(Rule):
-    name, in_keras, dense_rule, state_fill = "adagrad", True, "adagrad", 0.1
+    name = "adagrad"
+    in_keras = True
+    dense_rule = "adagrad"
+    state_fill = 0.1
 
     def state(self, width: int) -> dict[str, int]:
         return {"accumulator": width}
 
-    def step(self, math: Any, gradients: Tensor, state: list[Tensor]) -> Step:
+    def step(self, math: ModuleType, gradients: Tensor, state: list[Tensor]) -> Step:
         squares = state[0] + math.square(gradients)
         return gradients / math.sqrt(squares + self.epsilon), [squares]
 
-    def keras_optimizer(self, optimizers: Any, rate: Any) -> Any:
+    def keras_optimizer(self, optimizers: ModuleType, rate: Tensor) -> "Optimizer":
         return optimizers.Adagrad(rate, Adagrad.state_fill, self.epsilon)
 
 
 class RowwiseAdagrad(Adagrad):
     """Keeps one accumulator a row, of the mean squared gradient."""
 
-    name, in_keras = "rowwise_adagrad", False
+    name = "rowwise_adagrad"
+    in_keras = False
 
     def state(self, width: int) -> dict[str, int]:
         return {"row_accumulator": 1}
 
-    def step(self, math: Any, gradients: Tensor, state: list[Tensor]) -> Step:
+    def step(self, math: ModuleType, gradients: Tensor, state: list[Tensor]) -> Step:
         squares = state[0] + math.reduce_mean(math.square(gradients), 1, keepdims=True)
         return gradients / math.sqrt(squares + self.epsilon), [squares]
 
@@ -157,27 +170,30 @@ class RowwiseAdagrad(Adagrad):
 class Adam(Rule):
     """Steps every row of the table, in the batch or not."""
 
-    name, in_keras, dense_rule = "adam", True, "adam"
+    name = "adam"
+    in_keras = True
+    dense_rule = "adam"
 
     def state(self, width: int) -> dict[str, int]:
         return {"momentum": width, "velocity": width}
 
-    def rate_at(self, math: Any, rate: Tensor, step: Tensor) -> Tensor:
+    def rate_at(self, math: ModuleType, rate: Tensor, step: Tensor) -> Tensor:
         return rate * (math.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step))
 
-    def step(self, math: Any, gradients: Tensor, state: list[Tensor]) -> Step:
+    def step(self, math: ModuleType, gradients: Tensor, state: list[Tensor]) -> Step:
         momentum = state[0] + (gradients - state[0]) * (1 - self.beta_1)
         velocity = state[1] + (math.square(gradients) - state[1]) * (1 - self.beta_2)
         return momentum / (math.sqrt(velocity) + self.epsilon), [momentum, velocity]
 
-    def keras_optimizer(self, optimizers: Any, rate: Any) -> Any:
+    def keras_optimizer(self, optimizers: ModuleType, rate: Tensor) -> "Optimizer":
         return optimizers.Adam(rate, self.beta_1, self.beta_2, self.epsilon)
 
 
 class LazyAdam(Adam):
     """Steps only the rows of the batch, with the global step's bias correction."""
 
-    name, in_keras = "lazy_adam", False
+    name = "lazy_adam"
+    in_keras = False
 
 
 class LazyRmsprop(Adam):
@@ -186,15 +202,16 @@ class LazyRmsprop(Adam):
     Adam spreads a gradient over the steps that follow, which a row that is seldom seen does not take.
     """
 
-    name, in_keras = "lazy_rmsprop", False
+    name = "lazy_rmsprop"
+    in_keras = False
 
     def state(self, width: int) -> dict[str, int]:
         return {"velocity": width}
 
-    def rate_at(self, math: Any, rate: Tensor, step: Tensor) -> Tensor:
+    def rate_at(self, math: ModuleType, rate: Tensor, step: Tensor) -> Tensor:
         return rate * math.sqrt(1 - self.beta_2**step)
 
-    def step(self, math: Any, gradients: Tensor, state: list[Tensor]) -> Step:
+    def step(self, math: ModuleType, gradients: Tensor, state: list[Tensor]) -> Step:
         velocity = state[0] + (math.square(gradients) - state[0]) * (1 - self.beta_2)
         return gradients / (math.sqrt(velocity) + self.epsilon), [velocity]
 
@@ -202,16 +219,26 @@ class LazyRmsprop(Adam):
 class Ftrl(Adagrad):
     """FTRL-Proximal (McMahan et al., 2013). It would zero a dense layer's start, so those get Adagrad."""
 
-    name, in_keras, is_proximal, state_fill = "ftrl", False, True, 0.0
+    name = "ftrl"
+    in_keras = False
+    is_proximal = True
+    state_fill = 0.0
 
     def state(self, width: int) -> dict[str, int]:
         return {"squares": width, "linear": width}
 
-    def moved(
-        self, math: Any, values: Tensor, gradients: Tensor, state: list[Tensor], step: RowStep
-    ) -> tuple[Tensor, list[Tensor]]:
-        moves = math.sign(step.rate)  # the formulas divide by the rate
-        rate, gradients = step.rate + (1 - moves), gradients * moves
+    def apply(
+        self,
+        math: ModuleType,
+        values: Tensor,
+        gradients: Tensor,
+        state: list[Tensor],
+        step: RowStep,
+    ) -> Step:
+        # The formulas divide by the rate. At a rate of 0 they get a 1, and their result is dropped.
+        moves = math.sign(step.rate)
+        rate = step.rate + (1 - moves)
+        gradients = gradients * moves
         squares = state[0] + math.square(gradients)
         before, after = (math.sqrt(each + Adagrad.state_fill) for each in (state[0], squares))
         linear = state[1] + gradients - math.square(gradients) / (after + before) / rate * values
@@ -220,8 +247,12 @@ class Ftrl(Adagrad):
         return moves * new + (1 - moves) * values, [squares, linear]
 
 
+_ALL_RULES = (Sgd, Adagrad, RowwiseAdagrad, Adam, LazyAdam, LazyRmsprop, Ftrl)
+RULES = MappingProxyType({rule.name: rule for rule in _ALL_RULES})
+
+
 def rule_named(name: str, *numbers: float) -> Rule:
-    """`numbers` are the fields of `Rule`."""
+    """Returns the rule with this name, whose fields are `numbers`."""
     if not isinstance(name, str) or ALIASES.get(name, name) not in RULES:
         raise DenseDemoError(
             f"unknown optimizer {name!r}; choose from {', '.join((*RULES, *ALIASES))}."

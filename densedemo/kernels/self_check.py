@@ -12,15 +12,15 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 from filelock import FileLock
 
+from densedemo.arrays import Nest
 from densedemo.errors import DenseDemoError
 from densedemo.kernels import build, compilers
 from densedemo.kernels.conformance import cases
-from densedemo.kernels.conformance.job import Subject
+from densedemo.kernels.conformance.subject import Subject
 from densedemo.kernels.interface import Kernels
 from densedemo.runtime import ptx
 from densedemo.runtime.host import nvml
@@ -30,7 +30,7 @@ _FAILED = "self-check failed: "
 
 
 def require(kernels: build.KernelSet, gpus: Sequence[int], announce: Callable[[str], None]) -> None:
-    """Checks a built set on each model among these GPUs, or with none on the host."""
+    """Raises unless a built set passes on each model among these GPUs, or without GPUs on the host."""
     devices = tf.config.list_physical_devices("GPU")
     details = tf.config.experimental.get_device_details
     models = {details(devices[gpu]).get("device_name"): gpu for gpu in gpus} or {"host": -1}
@@ -58,9 +58,9 @@ def require(kernels: build.KernelSet, gpus: Sequence[int], announce: Callable[[s
 
 
 def subject_of(kernels: Kernels, device: str) -> Subject:
-    """For the conformance suite: a set of kernels behind TensorFlow."""
+    """Returns a set of kernels that runs in TensorFlow, as the conformance suite takes it."""
 
-    def as_graph(function: Callable[[], Any]) -> Any:
+    def as_graph(function: Callable[[], Nest]) -> Nest:
         return tf.function(function, autograph=False)()
 
     return Subject(
@@ -94,6 +94,7 @@ def _run(arguments: list[str], seconds: float) -> None:
 
 
 def _crash(done: subprocess.CompletedProcess[str], core: str) -> str:
+    """Describes how the check's process ended, where it gave no reason itself."""
     if done.returncode < 0:
         name = signal.Signals(-done.returncode).name
         return f"it was ended by {name}; if {core} is damaged, delete it"
@@ -102,11 +103,13 @@ def _crash(done: subprocess.CompletedProcess[str], core: str) -> str:
 
 
 def main(name: str, gpu: str, core: str, *ops: str) -> None:
-    chosen = tf.config.list_physical_devices("GPU")[int(gpu) :][:1] if int(gpu) >= 0 else []
+    """Runs the quick cases in the check's own process. A `gpu` of -1 stands for the host."""
+    chosen = [tf.config.list_physical_devices("GPU")[int(gpu)]] if int(gpu) >= 0 else []
     tf.config.set_visible_devices(chosen, "GPU")
     for each in chosen:
         tf.config.experimental.set_memory_growth(each, True)
-    device, stage = "/device:GPU:0" if name == "cuda" else "/device:CPU:0", "loading"
+    device = "/device:GPU:0" if name == "cuda" else "/device:CPU:0"
+    stage = "loading"
     try:
         subject = subject_of(build.load(name, Path(core), list(map(Path, ops))), device)
         with tf.device(device):

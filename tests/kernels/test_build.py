@@ -17,6 +17,7 @@ from densedemo.kernels.rules import RULES
 from densedemo.runtime import libraries, ptx
 from densedemo.runtime.host import cuda_toolkits
 from densedemo.runtime.host.compiler import cxx
+from tests.kernels.builds import cached_build
 from tests.support import internals
 from tests.support.cuda import compile_every_launch_bound, pretend_gpus
 from tests.support.processes import python, require, run
@@ -24,6 +25,23 @@ from tests.support.tiers import case
 from tools.gpu_check.ctypes_core import Core
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+# A core with a fault in its update. Every other function comes from the sound core, which it is linked to.
+FAULTY_CORE = """
+#include <dlfcn.h>
+#include <cstdlib>
+#include "common/rules.h"
+
+namespace densedemo {
+Status dd_update(const Call* call, Shard* const* shards, const Optimizer* given, const Batch* batch,
+                 const float* scale) {
+  std::vector<float> settings(given->settings, given->settings + kSettings);
+  FAULT;
+  const std::vector<Optimizer> changed(batch->table_count, {given->rule, settings.data()});
+  const auto sound = reinterpret_cast<decltype(&dd_update)>(dlsym(dlopen(SOUND, RTLD_NOW), "dd_update"));
+  return sound(call, shards, changed.data(), batch, scale);
+}
+}
+"""
 
 
 @pytest.fixture
@@ -51,25 +69,13 @@ def test_nvcc_compiles_the_core_with_no_warning_and_no_spill(toolkit, tmp_path):
 
 
 @pytest.mark.slow
-def test_kernels_fit_a_t4_have_no_float_atomic_and_move_16_bytes_at_a_time(toolkit, tmp_path):
-    source = compilers.SOURCES / "cuda/core.cu"
-    run(
-        [
-            toolkit.home / "bin/nvcc",
-            "-std=c++17",
-            "-ptx",
-            "-arch=sm_75",
-            source,
-            "-o",
-            tmp_path / "core.ptx",
-        ]
-    )
-    types = re.findall(
-        r"\b(?:atom|red)\.[\w.]*\.([a-z]+)\d+\b", (tmp_path / "core.ptx").read_text()
-    )
+def test_kernels_fit_a_t4_have_no_float_atomic_and_move_16_bytes_at_a_time(toolkit):
+    flags = ["-std=c++17", "-ptx", "-arch=sm_75", compilers.SOURCES / "cuda/core.cu"]
+    code = cached_build("ptx", [toolkit.home / "bin/nvcc", *flags]).read_text()
+    types = re.findall(r"\b(?:atom|red)\.[\w.]*\.([a-z]+)\d+\b", code)
     assert types and set(types) <= {"b", "s", "u"}
-    kernels = (tmp_path / "core.ptx").read_text().split(".entry ")
-    bounds = re.findall(r"\.maxntid (\d+).*\s+\.minnctapersm (\d+)", "".join(kernels))
+    kernels = code.split(".entry ")
+    bounds = re.findall(r"\.maxntid (\d+).*\s+\.minnctapersm (\d+)", code)
     assert len(bounds) > 40
     assert max(int(threads) * int(blocks) for threads, blocks in bounds) == 1024  # a T4's limit
     movers = [k for k in kernels if re.match(r"\w*(CopyVectors|PoolVectors|StepRows|SumPieces)", k)]
@@ -88,14 +94,13 @@ def test_launch_bounds_fit_every_architecture(toolkit, tmp_path):
 @pytest.mark.parametrize(
     "part", ["native", *(case(part, release=True) for part in ("emulated", "cpu", "gpu"))]
 )
-def test_the_host_code_compiles_with_no_warning(cluster, tmp_path, part):
+def test_the_host_code_compiles_with_no_warning(part):
     cores = {"native": compilers.NATIVE_CORE, "emulated": compilers.EMULATED_CORE}
-    # Optimising finds more, but TensorFlow's headers take long enough without it.
-    flags = cores.get(part) or [
-        *libraries.ops_flags(compilers.SOURCES / f"ops/{part}.cc"),
-        "-fsyntax-only",
-    ]
-    assert run([*cxx(), *flags, *WARNINGS, "-o", tmp_path / "out.so"]).stdout == ""
+    if part in cores:
+        assert cached_build(f"strict-{part}", [*cxx(), *cores[part], *WARNINGS]).stat().st_size
+    else:  # optimising finds more, but TensorFlow's headers take long enough without it
+        flags = libraries.ops_flags(compilers.SOURCES / f"ops/{part}.cc")
+        assert run([*cxx(), *flags, *WARNINGS, "-fsyntax-only"]).stdout == ""
 
 
 @pytest.mark.release
@@ -167,9 +172,9 @@ def test_auto_takes_cuda_for_a_gpu_after_one_self_check(gpu_host):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ("* 1.01f;", "their self-check failed: extreme_keys: .*Not equal to tolerance"),
+        ("settings[0] *= 1.01f", "their self-check failed: extreme_keys: .*Not equal to tolerance"),
         case(
-            "; std::abort();",
+            "std::abort()",
             "their self-check failed: it was ended by SIGABRT; if .*faulty.so is damaged",
             release=True,
         ),
@@ -177,14 +182,18 @@ def test_auto_takes_cuda_for_a_gpu_after_one_self_check(gpu_host):
 )
 def test_after_a_failed_self_check_a_job_on_a_gpu_stops(gpu_host, tmp_path, fault, reason):
     cluster, use = gpu_host
-    rules = shutil.copytree(compilers.SOURCES, tmp_path / "csrc") / "common/rules.h"
-    text = rules.read_text().replace("step.rate * gradient;", f"step.rate * gradient {fault}")
-    rules.write_text(f"#include <cstdlib>\n{text}")
+    sound, source = build.emulated().core.path, tmp_path / "source/faulty.cc"
+    source.parent.mkdir()
+    source.write_text(FAULTY_CORE)
     flags = [
-        f.replace(str(compilers.SOURCES), str(tmp_path / "csrc")) for f in compilers.EMULATED_CORE
+        f"-I{compilers.SOURCES}",
+        f"-DFAULT={fault}",
+        f'-DSOUND="{sound}"',
+        "-Wl,--no-as-needed",
     ]
-    run([*cxx(), *flags, "-O0", "-o", tmp_path / "csrc/faulty.so"])
-    use(tmp_path / "csrc/faulty.so")
+    faulty = source.with_suffix(".so")
+    run([*cxx(), "-std=c++17", "-shared", "-fPIC", *flags, source, sound, "-ldl", "-o", faulty])
+    use(faulty)
     with pytest.raises(SharedError, match=f"not available: (?s:{reason}.*)--kernels portable"):
         internals.choose_kernels("auto", cluster)
 

@@ -4,22 +4,29 @@ import pytest
 
 from densedemo.kernels import build, self_check
 from densedemo.kernels.conformance import cases
+from densedemo.kernels.conformance.subject import NotApplicableError
 from tests.support import internals
-from tests.support.tiers import case
 from tools.gpu_check import array_kernels
 from tools.gpu_check.ctypes_core import Call, Core
 
-CASES = cases.names(cases.Cost.FULL)
-SUBJECTS = [
-    "native",
-    *(
-        pytest.param(name, marks=pytest.mark.slow)
-        for name in ("cuda", "portable", "bare native", "bare cuda")
-    ),
-]
+QUICK = cases.names(cases.Cost.QUICK)
 
 
-@pytest.fixture(scope="module", params=SUBJECTS)
+def runs():
+    """Yields each subject with each case and seed. A bare core is one without TensorFlow."""
+    seeded = [(name, 0) for name in cases.names(cases.Cost.FULL)]
+    seeded += [("random_jobs", seed) for seed in (1, 2, 3)]
+    for subject in ("native", "cuda", "portable", "bare native", "bare cuda"):
+        for name, seed in seeded:
+            # The emulator is slow, and runs the large cases behind TensorFlow already.
+            if seed > 1 or (subject == "bare cuda" and name not in QUICK):
+                marks = [pytest.mark.release]
+            else:
+                marks = [] if subject == "native" else [pytest.mark.slow]
+            yield pytest.param(subject, name, seed, marks=marks)
+
+
+@pytest.fixture
 def subject(request, cluster):
     kernels = internals.choose_kernels(request.param.split()[-1], cluster)
     if "bare" not in request.param:
@@ -29,11 +36,10 @@ def subject(request, cluster):
     return array_kernels.subject_of(Core(library.core.path, call=Call(stream=1, threads=3)), "bare")
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_conformance(subject, name):
-    cases.run(name, subject)
-
-
-@pytest.mark.parametrize("seed", [1, case(2, release=True), case(3, release=True)])
-def test_more_random_jobs(subject, seed):
-    cases.run("random_jobs", subject, seed)
+@pytest.mark.parametrize(("subject", "name", "seed"), list(runs()), indirect=["subject"])
+def test_conformance(subject, name, seed):
+    try:
+        cases.run(name, subject, seed)
+    except NotApplicableError as reason:
+        assert subject.kernels.name == "portable"
+        pytest.skip(f"{name}: {reason}")

@@ -9,6 +9,7 @@ import pytest
 
 from densedemo.kernels import compilers
 from densedemo.kernels.conformance import cases
+from tests.kernels.builds import cached_build
 from tests.support.processes import python, require, run
 from tests.support.tiers import case
 
@@ -16,13 +17,15 @@ CORES = {"native": compilers.NATIVE_CORE, "cuda": compilers.EMULATED_CORE}
 SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
 
 
-def run_sanitized(folder, flags, sanitizer, names):
+def compile_command(flags, sanitizer):
     require(shutil.which("g++"), "g++")
-    checks = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-O1", "-g1"]
-    run(["g++", *flags, *checks, "-o", folder / "core.so"], timeout=400)
+    return ["g++", *flags, f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-O1", "-g1"]
+
+
+def run_sanitized(core, sanitizer, names):
     runtimes = [SANITIZERS[sanitizer], "libstdc++.so"]
     return python(
-        *("-m", "tests.support.sanitized", folder / "core.so", *names),
+        *("-m", "tests.support.sanitized", core, *names),
         check=False,
         timeout=3000,
         LD_PRELOAD=" ".join(run(["g++", f"-print-file-name={r}"]).stdout.strip() for r in runtimes),
@@ -40,9 +43,10 @@ def run_sanitized(folder, flags, sanitizer, names):
         *(case(core, name, "FULL", release=True) for core in CORES for name in SANITIZERS),
     ],
 )
-def test_the_sanitizers_find_nothing(tmp_path, core, sanitizer, cost):
+def test_the_sanitizers_find_nothing(core, sanitizer, cost):
     names = cases.names(cases.Cost[cost])
-    done = run_sanitized(tmp_path, CORES[core], sanitizer, names)
+    library = cached_build(f"sanitized-{core}", compile_command(CORES[core], sanitizer))
+    done = run_sanitized(library, sanitizer, names)
     assert done.returncode == 0, done.stdout[-6000:]
     assert done.stdout.count("passed ") == len(names)
 
@@ -51,12 +55,12 @@ def test_the_sanitizers_find_nothing(tmp_path, core, sanitizer, cost):
 @pytest.mark.parametrize(
     ("sanitizer", "file", "sound", "faulty", "case", "report"),
     [
-        ("thread", "pair_dots.cuh", "__syncthreads();", "", "pairwise_dots", "data race"),
+        ("thread", "pairwise_dots.cuh", "__syncthreads();", "", "pairwise_dots", "data race"),
         (
             "address,undefined",
             "sums.cuh",
-            "Scratch<uint32_t>(count + 1)",
-            "Scratch<uint32_t>(count)",
+            "Scratch<uint32_t>(count_ + 1)",
+            "Scratch<uint32_t>(count_)",
             "extreme_keys",
             "heap-buffer-overflow",
         ),
@@ -68,5 +72,6 @@ def test_they_find_a_planted_fault(tmp_path, sanitizer, file, sound, faulty, cas
     assert found
     path.write_text(head + faulty + tail)
     flags = [flag.replace(str(compilers.SOURCES), str(tmp_path / "csrc")) for flag in CORES["cuda"]]
-    done = run_sanitized(tmp_path, flags, sanitizer, [case])
+    run([*compile_command(flags, sanitizer), "-o", tmp_path / "core.so"], timeout=400)
+    done = run_sanitized(tmp_path / "core.so", sanitizer, [case])
     assert done.returncode and report in done.stdout, done.stdout[-6000:]

@@ -1,15 +1,18 @@
 """`make gpu-check`, rehearsed on the emulator where only what it may count on can be imported."""
 
 import importlib.util
+import json
 import os
 import re
 import sys
+from dataclasses import asdict
 
 import pytest
 
-from densedemo.kernels import compilers
+from densedemo.kernels import build, compilers
 from tests.support.processes import ROOT, python, run
 from tools.gpu_check import stages
+from tools.gpu_check.report import Outcome, Record, Timing, as_markdown
 
 ONLY_NUMPY = """
 import sys
@@ -29,6 +32,11 @@ echo "$1 $2" >> "$0.calls"
 shift 3
 exec "$@"
 """
+# It stands in for the compiler, where the kernel cache has the result of just this command.
+CACHED_COMPILER = """#!/bin/sh
+for output; do :; done
+[ "$*" = "{flags} -o $output" ] && cp {core} "$output"
+"""
 
 
 def gpu_check(folder, interpreter, *flags, **env):
@@ -45,6 +53,16 @@ machine.usable_cores(), machine.peak_rss_mb(), *stages.describe_machine(stages.n
 print(len(workloads.all_workloads()), "densedemo.training" in sys.modules)
 """
     assert python("-c", ONLY_NUMPY + code).stdout == "18 False\n"
+
+
+def test_timings_reach_the_report_with_their_targets():
+    timing = Timing([1, 2, 3], [1, 1, 1], [8, 8, 8], [24, 0, 0], 10**6, 10**9, 1.5, 3)
+    sent = [Record(copy_bytes_per_second=1e12), Record("ten", timing=timing), Record("bad", "why")]
+    records = [Record.from_json(json.dumps(asdict(record))) for record in sent]
+    text = as_markdown({"benchmark": Outcome(records, 1)}, on_host=False)
+    row = "| ten | 2.000 ±50% | 1.000 ±0% | 8.000 ±0% | 4.00× | 0.5 | 50% | 24, 0, 0 |"
+    assert f"{row} 1.5 ms **missed**; 3× met |" in text
+    assert "FAILED (1 of 2 cases, 1 s)" in text and "## Failed: benchmark: bad\n\n    why" in text
 
 
 def test_a_stage_knows_the_cores_words_for_an_error_of_cuda():
@@ -64,6 +82,14 @@ def test_one_stage_that_fails_is_reported_and_the_others_run(tmp_path, checks):
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
     (tmp_path / "compute-sanitizer").chmod(0o755)
     env = {"PYTHONPATH": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    if "conformance" not in checks:  # the other case runs the real compiler
+        (emulated := build.emulated()).build(print)
+        script = CACHED_COMPILER.format(
+            flags=" ".join(compilers.EMULATED_CORE), core=emulated.core.path
+        )
+        (tmp_path / "cxx").write_text(script)
+        (tmp_path / "cxx").chmod(0o755)
+        env["CXX"] = str(tmp_path / "cxx")
     flags = ["--host", "--only", "sanitizer", *checks]
     done, report = gpu_check(tmp_path, sys.executable, *flags, **env)
     assert done.returncode

@@ -5,7 +5,6 @@ Each stage has a process and a time limit of its own, and the report is written 
 
 import argparse
 import importlib.util
-import json
 import os
 import shutil
 import sys
@@ -20,7 +19,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.files import check_writable, staged
 from densedemo.runtime.host import cuda_toolkits
 from tools.gpu_check import report, workloads
-from tools.gpu_check.report import Outcome
+from tools.gpu_check.report import Outcome, Record
 from tools.gpu_check.stages import RECORD
 
 STAGES = ("conformance", "sanitizer", "generator", "benchmark")
@@ -37,6 +36,8 @@ _SANITIZED = {
 
 
 class Check:
+    """Runs the stages that the flags choose, and keeps their outcomes by title."""
+
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self._args, self._core = args, folder / "core.so"
         self._deadline = time.monotonic() + _ALL_SECONDS
@@ -74,7 +75,7 @@ class Check:
     def _run_stage(
         self, stage: str, names: Sequence[str] = (), wrapper: Sequence[str] = ()
     ) -> Outcome:
-        """`names` picks among the stage's cases, and `wrapper` is a command to run it under."""
+        """Runs a stage. `names` picks among its cases, and `wrapper` is a command to run it under."""
         where = "host" if self._args.host else "gpu"
         module = [sys.executable, "-m", "tools.gpu_check.stages"]
         command = [*wrapper, *module, stage, where, str(self._core), *names]
@@ -87,7 +88,9 @@ class Check:
             lines = output.read().splitlines()
         problems = {None: "it ran out of time", 0: ""}
         problem = problems.get(status, f"it ended with status {status}")
-        records = [json.loads(line[len(RECORD) :]) for line in lines if line.startswith(RECORD)]
+        records = [
+            Record.from_json(line[len(RECORD) :]) for line in lines if line.startswith(RECORD)
+        ]
         log = [line for line in lines if not line.startswith(RECORD)]
         return Outcome(records, time.monotonic() - started, problem, "\n".join(log[-40:]))
 
@@ -108,8 +111,8 @@ def main() -> int:
     if not workloads.named(args.workloads):
         names = "; ".join(workload.name for workload in workloads.all_workloads())
         parser.error(f"--workloads matches none of these: {names}")
-    needed = ["cupy"] * (not args.host) + ["torch"] * ("benchmark" in args.only)
-    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+    needed = {"cupy": not args.host, "torch": "benchmark" in args.only}
+    if missing := [name for name in needed if needed[name] and not importlib.util.find_spec(name)]:
         parser.error(
             f"{sys.executable} lacks {' and '.join(missing)}. Name another with `make gpu-check "
             "PYTHON=...`; --host needs no CuPy, and only the benchmark needs PyTorch."

@@ -1,107 +1,121 @@
-"""A bare core's shard, for arrays."""
+"""A core's shard on NumPy's or CuPy's arrays."""
 
 import ctypes
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import c_bool, c_float, c_int64, c_void_p
-from typing import Any
 
 import numpy as np
 
-from densedemo.embedding.request import Refusal, Rows, Tensor
-from densedemo.kernels.interface import CoreShard, Purpose, ShardSpec
+from densedemo.arrays import Array, Tensor
+from densedemo.kernels.core_shard import COUNTERS, DIGITS, CoreShard, Purpose
+from densedemo.kernels.interface import all_of
+from densedemo.kernels.shard import Refusal, Shard, ShardRows, ShardSpec
 from tools.gpu_check import ctypes_core as c
-from tools.gpu_check.ctypes_core import Core, array_of
-
-_UNWRITTEN = 77  # what results hold beforehand, so that a gap in them shows
+from tools.gpu_check.ctypes_core import Core, array_of, on_host
 
 
-def result(core: Core, dtype: Any, *shape: int) -> Tensor:
-    return core.xp.full(shape, _UNWRITTEN, dtype)
-
-
-def handles(shards: Sequence["ArrayShard"]) -> Any:
-    return array_of(c_void_p, [shard.handle for shard in shards])
-
-
-def _on_host(array: np.ndarray) -> c_void_p:
-    return array.ctypes.data_as(c_void_p)
+def handles(shards: Sequence[Shard]) -> "ctypes.Array[c_void_p]":
+    return array_of(c_void_p, [shard.handle for shard in all_of(ArrayShard, shards)])
 
 
 class ArrayShard(CoreShard):
     def __init__(self, core: Core, spec: ShardSpec) -> None:
-        self._core, self.spec, self.handle, self.widths = core, spec, c_void_p(), [spec.width]
-        core.run("create", c.TableSpec(*spec.integers(), spec.unit), ctypes.byref(self.handle))
+        super().__init__(spec)
+        self._core, self.handle = core, c_void_p()
+        core.run(
+            "create", c.TableSpec(*spec.core_fields(), spec.table.unit), ctypes.byref(self.handle)
+        )
         weakref.finalize(self, core.library.dd_destroy, self.handle).atexit = False
 
+    def erase(self, keys: Array) -> None:
+        self._run("erase", self._core.xp.array(keys), None, len(keys))
+
+    def undo_insert(self, feature: c.Feature) -> None:
+        """Removes the rows that were inserted for the feature's keys that were not `found`."""
+        self._run("erase", c_void_p(feature.keys), c_void_p(feature.found), feature.count)
+
+    def row_count(self) -> int:
+        return int(self._fetch("row_count", 1)[0])
+
     def reset_state(self, widths: list[int], fill: float) -> None:
-        state = array_of(c_int64, widths), len(widths), c_float(fill)
-        self._core.run("reset_state", self.handle, *state)
+        self._run("reset_state", array_of(c_int64, widths), len(widths), c_float(fill))
         self.widths = [self.spec.width, *widths]
 
     def clear(self) -> None:
-        self._core.run("clear", self.handle)
+        self._run("clear")
 
     def reseed(self, spec: ShardSpec) -> None:
-        self._core.run("reseed", self.handle, spec.seed, c_float(spec.unit))
+        self._run("reseed", spec.table.signed_seed, c_float(spec.table.unit))
         self.spec = spec
 
-    def row_count(self) -> int:
-        count = c_int64()
-        self._core.run("row_count", self.handle, ctypes.byref(count))
-        return count.value
+    def clock(self) -> int:
+        return int(self._fetch("clock", 1)[0])
 
-    def erase(self, keys: np.ndarray) -> None:
-        self._core.run("erase", self.handle, self._core.xp.array(keys), None, len(keys))
+    def set_clock(self, clock: int) -> None:
+        self._run("set_clock", clock)
 
-    def call(self, function: str, words: Any) -> np.ndarray:
-        found = np.zeros(self.RESULTS[function], np.int64)
-        self._core.run(function, self.handle, _on_host(np.array(words, np.int64)), _on_host(found))
-        return found
+    def track_access(self) -> None:
+        self._run("track_access")
 
-    def read_matrix(
-        self, matrix: int, width: int, start: int, count: int
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def counters(self) -> Array:
+        return self._fetch("counters", len(COUNTERS) + 1)
+
+    def histogram(self, place: Tensor, rank: Tensor, waiting: bool = False) -> Array:
+        return self._fetch("histogram", DIGITS + 2, c_bool(waiting), place, array_of(c_int64, rank))
+
+    def evict(self, threshold: Tensor, waiting: bool = False) -> None:
+        self._run("evict", c_bool(waiting), array_of(c_int64, threshold))
+
+    def read_matrix(self, matrix: int, width: int, start: int, count: int) -> tuple[Array, Array]:
         core = self._core
-        keys, values = result(core, np.int64, count), result(core, np.float32, count, width)
-        core.run("read", self.handle, matrix, width, start, count, keys, values)
+        keys, values = core.result(np.int64, count), core.result(np.float32, count, width)
+        self._run("read", matrix, width, start, count, keys, values)
         return core.to_host(keys), core.to_host(values)
 
+    def find_in_matrix(self, matrix: int, width: int, keys: Array) -> tuple[Array, Array]:
+        core, count = self._core, len(keys)
+        found, values = core.result(bool, count), core.result(np.float32, count, width)
+        self._run("find", matrix, width, core.xp.array(keys), count, found, values)
+        return core.to_host(found), core.to_host(values)
+
     def write_matrices(
-        self, keys: np.ndarray, matrices: Mapping[int, np.ndarray], purpose: Purpose
+        self, keys: Array, matrices: Mapping[int, Array], purpose: Purpose
     ) -> Refusal | None:
         core, count = self._core, len(keys)
-        rows, refusals = result(core, np.int64, count), result(core, np.float32, len(Refusal))
-        arrays = {"keys": core.xp.array(keys), "found": core.xp.full(count, -1, np.int64)}
-        addresses = {name: core.address(a) for name, a in (arrays | {"rows": rows}).items()}
-        batch = core.batch([c.Feature(0, count, count, 1, **addresses)], 1, purpose)
-        core.run("claim", handles([self]), batch, refusals)
-        for reason in np.flatnonzero(core.to_host(refusals)):
-            return Refusal(int(reason))
+        rows, refusals = core.result(np.int64, count), core.result(np.float32, len(Refusal))
+        arrays = {
+            "keys": core.xp.array(keys),
+            "found": core.xp.full(count, -1, np.int64),
+            "rows": rows,
+        }
+        feature = c.Feature(0, count, count, 1, **{n: core.address(a) for n, a in arrays.items()})
+        core.insert_missing(handles([self]), c.Batch.of([feature], 1, purpose), refusals)
+        if reasons := np.flatnonzero(core.to_host(refusals)).tolist():
+            if self.spec.table.has_lifetimes:  # whose cap is checked after the insertion
+                self.undo_insert(feature)
+                core.synchronize()  # while the arrays still live
+            return Refusal(reasons[0])
         for number, values in matrices.items():
-            core.run(
-                "write", self.handle, number, values.shape[1], rows, count, core.xp.array(values)
-            )
+            self._run("write", number, values.shape[1], rows, count, core.xp.array(values))
         return None
 
-    def freeze(self, wanted: np.ndarray, piece_rows: int = 0, budget: int = 0) -> None:
-        self._core.run("snapshot", self.handle, _on_host(wanted), len(wanted), piece_rows, budget)
+    def keep_rows(self, wanted: Array, piece_rows: int, budget: int) -> None:
+        self._run("snapshot", on_host(wanted), len(wanted), piece_rows, budget)
 
-    def take(self, only_copies: bool, piece_rows: int) -> tuple[np.ndarray, Rows]:
-        count, rows, keys = (
-            c_int64(),
-            np.zeros(piece_rows, np.int64),
-            np.zeros(piece_rows, np.int64),
-        )
-        values = np.zeros(piece_rows * sum(self.widths), np.float32)
-        sizes = c_bool(only_copies), piece_rows, sum(self.widths)
-        self._core.run(
-            "take",
-            self.handle,
-            *sizes,
-            ctypes.byref(count),
-            _on_host(rows),
-            _on_host(keys),
-            _on_host(values),
-        )
-        return self._taken(count.value, rows, keys, values)
+    def read_snapshot(self, only_copies: bool, piece_rows: int) -> tuple[Array, ShardRows]:
+        floats, count = sum(self.widths), c_int64()
+        numbers, keys = np.zeros((2, piece_rows), np.int64)
+        values = np.zeros(piece_rows * floats, np.float32)
+        outputs = ctypes.byref(count), on_host(numbers), on_host(keys), on_host(values)
+        self._run("read_snapshot", c_bool(only_copies), piece_rows, floats, *outputs)
+        return self._unpack_piece(count.value, numbers, keys, values)
+
+    def _run(self, name: str, *arguments: object) -> None:
+        self._core.run(name, self.handle, *arguments)
+
+    def _fetch(self, name: str, count: int, *arguments: object) -> Array:
+        """Calls a function whose last argument receives so many integers on the host."""
+        numbers = np.zeros(count, np.int64)
+        self._run(name, *arguments, on_host(numbers))
+        return numbers

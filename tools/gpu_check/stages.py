@@ -1,6 +1,6 @@
 """One stage of the check: `python -m tools.gpu_check.stages STAGE gpu|host CORE [NAME...]`.
 
-A stage prints its records as they come, so those before a crash are kept. One with an "error" failed.
+A stage prints its records as they come, so those before a crash are kept.
 """
 
 import importlib
@@ -10,9 +10,10 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -24,20 +25,21 @@ from densedemo.runtime.host import machine
 from densedemo.runtime.host.compiler import compile_library, cxx
 from tools.gpu_check import array_kernels, workloads
 from tools.gpu_check.ctypes_core import Core
+from tools.gpu_check.report import Record, Timing
 
 RECORD = "record: "  # starts each line that holds a record
-CUDA_ERROR = "CUDA reports"  # the core words every error of the CUDA runtime so
-Record = dict[str, Any]
+CUDA_ERROR = "CUDA reports"  # starts the core's message for any error of the CUDA runtime
 
 
-def _attempt(name: str, work: Callable[[], Record | None]) -> Record:
+def _attempt(name: str, work: Callable[[], Timing | None]) -> Record:
+    """Runs one case, and returns its record whether it passes or fails."""
     try:
-        return {"name": name} | (work() or {})
+        return Record(name, timing=work())
     except Exception:
-        return {"name": name, "error": traceback.format_exc(limit=-3)[-1500:]}
+        return Record(name, traceback.format_exc(limit=-3)[-1500:])
 
 
-def describe_machine(xp: Any, _core: Path, _names: list[str]) -> Iterator[Record]:
+def describe_machine(xp: ModuleType, _core: Path, _names: list[str]) -> Iterator[Record]:
     facts = {
         "CPU": machine.cpu_name(),
         "Python": platform.python_version(),
@@ -47,34 +49,36 @@ def describe_machine(xp: Any, _core: Path, _names: list[str]) -> Iterator[Record
         gpu = xp.cuda.runtime.getDeviceProperties(0)
         facts["GPU"] = f"{gpu['name'].decode()}, {gpu['totalGlobalMem'] / 2**30:.0f} GB"
         facts |= {"Driver": f"for CUDA {compilers.driver_cuda()}", "CuPy": xp.__version__}
-    yield facts | {"PyTorch": str(machine.package_version("torch"))}
+    yield Record(facts=facts | {"PyTorch": str(machine.package_version("torch"))})
 
 
-def build(xp: Any, core: Path, _names: list[str]) -> Iterator[Record]:
+def build(xp: ModuleType, core: Path, _names: list[str]) -> Iterator[Record]:
     if xp is np:
         command = [*cxx(), *compilers.EMULATED_CORE]
     else:
         capability = int(xp.cuda.Device(0).compute_capability)
         toolkit = compilers.choose_toolkit([capability], compilers.driver_cuda())
         command = [*compilers.cuda_command(toolkit, [capability]), "-Xptxas=-v"]
-        yield {"nvcc": f"{toolkit}, for sm_{capability}"}
+        yield Record(facts={"nvcc": f"{toolkit}, for sm_{capability}"})
     log = core.with_suffix(".log")
     try:
         printed = compile_library(command, core, log)
     finally:
         print(log.read_text() if log.exists() else "")
     if spills := re.findall(r"(\d+) bytes spill stores", printed):
-        yield {"Kernels that spill": f"{sum(n != '0' for n in spills)} of {len(spills)}"}
+        yield Record(
+            facts={"Kernels that spill": f"{sum(n != '0' for n in spills)} of {len(spills)}"}
+        )
 
 
-def conformance(xp: Any, core: Path, names: list[str]) -> Iterator[Record]:
+def conformance(xp: ModuleType, core: Path, names: list[str]) -> Iterator[Record]:
     subject = array_kernels.subject_of(Core(core, xp), "cuda")
     for name in names or cases.names(cases.Cost.FULL if xp is np else cases.Cost.HUGE):
         yield _attempt(name, partial(cases.run, name, subject))
 
 
-def generator(xp: Any, _core: Path, _names: list[str]) -> Iterator[Record]:
-    """`gen-data --device gpu` must make the bytes that the CPU does."""
+def generator(xp: ModuleType, _core: Path, _names: list[str]) -> Iterator[Record]:
+    """Checks that `gen-data --device gpu` makes the bytes that the CPU does."""
 
     def compare(schema: Schema, distribution: str, labels: str) -> None:
         on_host, on_device = (Generator(schema, 1, distribution, labels, each) for each in (np, xp))
@@ -88,11 +92,11 @@ def generator(xp: Any, _core: Path, _names: list[str]) -> Iterator[Record]:
         yield _attempt(", ".join(settings), partial(compare, schema, *settings))
 
 
-def benchmark(xp: Any, core: Path, names: list[str]) -> Iterator[Record]:
+def benchmark(xp: ModuleType, core: Path, names: list[str]) -> Iterator[Record]:
     from tools.gpu_check import timing
 
     library = Core(core, xp)
-    yield {"copy_bytes_per_second": timing.copy_bandwidth(library)}
+    yield Record(copy_bytes_per_second=timing.copy_bandwidth(library))
     for workload in workloads.named(names):
         sized = workload.for_the_emulator() if xp is np else workload
         yield _attempt(workload.name, partial(timing.measure, library, sized))
@@ -103,8 +107,8 @@ def main(stage: str, where: str, core: str, *names: str) -> None:
     stages["machine"] = describe_machine
     xp = np if where == "host" else importlib.import_module("cupy")
     for record in stages[stage](xp, Path(core), list(names)):
-        print(f"\n{RECORD}{json.dumps(record)}", flush=True)
-        if CUDA_ERROR in record.get("error", ""):
+        print(f"\n{RECORD}{json.dumps(asdict(record))}", flush=True)
+        if CUDA_ERROR in record.error:
             raise SystemExit("The rest was not run, as such an error spoils the GPU's context.")
 
 

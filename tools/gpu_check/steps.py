@@ -1,22 +1,22 @@
 """A workload's step on a bare core, and the same step in PyTorch's sparse embeddings."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
+from densedemo.arrays import Tensor
 from densedemo.bench.programs.common import RATE
-from densedemo.embedding.placement.row_wise import RowWise
-from densedemo.embedding.request import Refusal, Request
-from densedemo.embedding.table import Table
-from densedemo.kernels.interface import ShardSpec
+from densedemo.kernels.placement import RowWise
+from densedemo.kernels.requests import Request
 from densedemo.kernels.rules import Adagrad, RowStep, rule_named
+from densedemo.kernels.shard import Refusal, ShardSpec
+from densedemo.kernels.tables import TableSpec
 from tools.gpu_check.array_shard import ArrayShard, handles
 from tools.gpu_check.ctypes_core import Batch, Core, Optimizer, array_of
 from tools.gpu_check.workloads import Workload
 
-_KEYS_PER_CLAIM = 1 << 22
+_KEYS_PER_INSERTION = 1 << 22
 
 
 class CoreStep:
@@ -25,20 +25,22 @@ class CoreStep:
     def __init__(
         self, core: Core, work: Workload, keys: list[np.ndarray], gradient: np.ndarray
     ) -> None:
-        self._core, self._work, xp = core, work, core.xp
+        self._core, self._work = core, work
+        xp = core.xp
         rule = rule_named(work.optimizer or "sgd")
-        size = "max_rows_per_worker" if work.growing else "rows"
-        sizes: list[dict[str, Any]] = [{size: rows} for rows in work.rows]
-        self._tables = [Table(f"t{i}", work.width, **each) for i, each in enumerate(sizes)]
-        self._shards = [
-            ArrayShard(core, ShardSpec.of(t, RowWise(1), 0, 0, "")) for t in self._tables
+        self._tables = [
+            TableSpec(f"t{i}", work.width, max_rows_per_worker=rows)
+            if work.growing
+            else TableSpec(f"t{i}", work.width, rows=rows)
+            for i, rows in enumerate(work.rows)
         ]
+        self._shards = [ArrayShard(core, ShardSpec(table, RowWise(1))) for table in self._tables]
         for shard in self._shards:
             shard.reset_state(rule.state_widths(work.width), rule.state_fill)
         self._handles = handles(self._shards)
         step = RowStep.of(np, rule, RATE, 1)  # the first, which is the one that is compared
-        optimizer, self._scale = Optimizer.of(step), xp.ones(1, np.float32)
-        self._optimizers = array_of(Optimizer, [optimizer] * len(work.rows))
+        self._scale = xp.ones(1, np.float32)
+        self._optimizers = array_of(Optimizer, [Optimizer.of(step)] * len(work.rows))
 
         self._keys, self._gradient = list(map(xp.array, keys)), xp.array(gradient)
         self.outputs = xp.empty_like(self._gradient)
@@ -53,46 +55,48 @@ class CoreStep:
         self._backward = [self._batch(k, work.bag, **backward) for k in self._keys]
 
     def lookup(self, step: int) -> None:
-        self._core.run("lookup", self._handles, self._forward[step % len(self._keys)], self._bounds)
+        self._core.lookup(self._handles, self._forward[step % len(self._keys)], self._bounds)
 
     def __call__(self, step: int) -> None:
         self.lookup(step)
         batch = self._backward[step % len(self._keys)]
         if self._work.optimizer and self._work.growing:
-            self._core.run("claim", self._handles, batch, self.refusals)
+            self._core.insert_missing(self._handles, batch, self.refusals)
         if self._work.optimizer:
-            self._core.run("update", self._handles, self._optimizers, batch, self._scale)
+            self._core.update(self._handles, self._optimizers, batch, self._scale)
 
     def create_all_rows(self) -> None:
         """Fills a workload's one growing table, so that its lookups find every key."""
         xp, (rows,) = self._core.xp, self._work.rows
-        for start in range(0, rows, _KEYS_PER_CLAIM):
-            keys = xp.arange(start, min(start + _KEYS_PER_CLAIM, rows), dtype=np.int64)[np.newaxis]
+        for start in range(0, rows, _KEYS_PER_INSERTION):
+            keys = xp.arange(start, min(start + _KEYS_PER_INSERTION, rows), dtype=np.int64)[
+                np.newaxis
+            ]
             batch = self._batch(keys, 0, found=xp.full_like(keys, -1), rows=xp.empty_like(keys))
-            self._core.run("claim", self._handles, batch, self.refusals)
+            self._core.insert_missing(self._handles, batch, self.refusals)
             self._core.synchronize()
         assert self._shards[0].row_count() == rows
 
     def vectors(self, keys: np.ndarray) -> np.ndarray:
-        """The current vectors of keys whose shape is [tables, n]."""
+        """Returns the current vectors of keys whose shape is [tables, n]."""
         xp = self._core.xp
         asked = xp.array(keys, order="C")
         vectors = xp.empty((*keys.shape, self._work.width), np.float32)
         batch = self._batch(asked, 0, rows=xp.empty_like(asked), vectors=vectors)
-        self._core.run("lookup", self._handles, batch, None)
+        self._core.lookup(self._handles, batch, None)
         return self._core.to_host(vectors)
 
-    def _batch(self, keys: Any, bag: int, **arrays: Any) -> Batch:
+    def _batch(self, keys: Tensor, bag: int, **arrays: Tensor) -> Batch:
         splits = np.arange(0, keys.shape[1] + 1, bag) if bag else None  # only its length is used
         features = []
         for i, table in enumerate(self._tables):
             request = Request(table, keys[i], splits, bag_size=bag)
             features.append(self._core.feature(i, request, **{n: a[i] for n, a in arrays.items()}))
-        return self._core.batch(features, len(self._tables))
+        return Batch.of(features, len(self._tables))
 
 
 class TorchStep:
-    """All tables are one fixed matrix of zeros, so that PyTorch too launches once for them all."""
+    """The step in PyTorch. All tables are one fixed matrix of zeros, so it too launches once for all."""
 
     def __init__(
         self, device: str, work: Workload, keys: list[np.ndarray], gradient: np.ndarray
@@ -133,7 +137,7 @@ class TorchStep:
         return np.asarray(self._weight.detach()[rows].cpu().numpy())
 
     def _rowwise_adagrad(self) -> None:
-        """PyTorch has none of its own."""
+        """Steps the rows by row-wise Adagrad, which PyTorch lacks."""
         summed = self._weight.grad.coalesce()
         rows, gradients = summed.indices()[0], summed.values()
         squares = self._squares[rows] + gradients.square().mean(1, keepdim=True)

@@ -4,7 +4,6 @@ import gc
 import time
 from collections.abc import Callable
 from statistics import median
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from densedemo.bench.programs.workloads import KEY_BATCHES
 from densedemo.hashing import initial_values
 from densedemo.kernels.rules import rule_named
 from tools.gpu_check.ctypes_core import Core
+from tools.gpu_check.report import Timing
 from tools.gpu_check.steps import CoreStep, TorchStep
 from tools.gpu_check.workloads import Workload
 
@@ -20,10 +20,11 @@ _ROUNDS, _STEPS_ON_A_GPU = 3, 20
 _COMPARED_KEYS = 1000  # of each table
 
 
-def milliseconds(core: Core, step: Callable[[int], Any]) -> list[float]:
-    """A step's time in each round. Steps are queued back to back, and the GPU is waited for after them.
+def milliseconds(core: Core, step: Callable[[int], object]) -> list[float]:
+    """Returns a step's time in each round.
 
-    CuPy, PyTorch and the core all use the GPU's default stream.
+    Steps are queued back to back, and the GPU is waited for after them. CuPy, PyTorch and the core
+    all use the GPU's default stream.
     """
     steps, times = 1 if core.xp is np else _STEPS_ON_A_GPU, []
     # The first round is not counted: it warms up, and gives a growing table every key.
@@ -38,13 +39,14 @@ def milliseconds(core: Core, step: Callable[[int], Any]) -> list[float]:
 
 
 def copy_bandwidth(core: Core) -> float:
-    """Bytes read and written a second."""
+    """Returns the bytes that a plain copy reads and writes in a second."""
     source = torch.ones(1 << (22 if core.xp is np else 28), device=_device(core))
     target = torch.empty_like(source)
     return 2000 * source.nbytes / median(milliseconds(core, lambda _: target.copy_(source)))
 
 
-def measure(core: Core, work: Workload) -> dict[str, Any]:
+def measure(core: Core, work: Workload) -> Timing:
+    """Checks that a workload's first step agrees with PyTorch's, and then times both."""
     gc.collect()  # the last workload's tables
     torch.cuda.empty_cache()
     keys, gradient = work.inputs()
@@ -53,20 +55,14 @@ def measure(core: Core, work: Workload) -> dict[str, Any]:
     if not work.optimizer:
         ours.create_all_rows()
     _compare_first_steps(work, ours, peer, keys[0][:, :_COMPARED_KEYS])
-    times = {"ms": milliseconds(core, ours), "forward_ms": milliseconds(core, ours.lookup)}
+    ms, forward_ms = milliseconds(core, ours), milliseconds(core, ours.lookup)
     before = core.activity()
     ours(0)
-    activity = {name: n - getattr(before, name) for name, n in core.activity()._asdict().items()}
+    activity = [after - start for after, start in zip(core.activity(), before, strict=True)]
     assert not core.to_host(ours.refusals).any(), "a table refused rows"
-    return {
-        **times,
-        "pytorch_ms": milliseconds(core, peer),
-        **activity,
-        "keys": keys[0].size,
-        "bytes": _least_bytes(work, keys[0], gradient),
-        "target_ms": work.target_ms,
-        "target_ratio": work.target_ratio,
-    }
+    sizes = keys[0].size, _least_bytes(work, keys[0], gradient)
+    pytorch_ms = milliseconds(core, peer)
+    return Timing(ms, forward_ms, pytorch_ms, activity, *sizes, work.target_ms, work.target_ratio)
 
 
 def _compare_first_steps(work: Workload, ours: CoreStep, peer: TorchStep, keys: np.ndarray) -> None:
@@ -85,7 +81,7 @@ def _compare_first_steps(work: Workload, ours: CoreStep, peer: TorchStep, keys: 
 
 
 def _least_bytes(work: Workload, keys: np.ndarray, gradient: np.ndarray) -> int:
-    """Each pass reads the keys and moves the outputs, and touches each distinct row once."""
+    """Returns the bytes that a step must move: in each pass the keys, the outputs and each distinct row."""
     rows = len(keys) + int(np.count_nonzero(np.diff(np.sort(keys))))
     forward = keys.nbytes + gradient.nbytes + 4 * rows * work.width
     if not work.optimizer:

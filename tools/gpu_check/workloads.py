@@ -28,7 +28,7 @@ class Workload:
         return replace(self, rows=tuple(min(rows, 3000) for rows in self.rows), keys=keys)
 
     def inputs(self) -> tuple[list[np.ndarray], np.ndarray]:
-        """Batches of keys [tables, keys], and the gradient of the outputs [tables, bags, width]."""
+        """Returns batches of keys [tables, keys], and the gradient of the outputs [tables, bags, width]."""
         if self.distribution != "power":
             bag = self.bag or 1
             work = workloads.Workload(
@@ -66,12 +66,12 @@ def all_workloads() -> list[Workload]:
 
 
 def named(texts: Sequence[str]) -> list[Workload]:
-    """Those with any of these in their names; with none, all."""
+    """Returns the workloads with any of these texts in their names, or without texts all of them."""
     return [work for work in all_workloads() if any(text in work.name for text in texts or [""])]
 
 
 def _of_the_embedding_suite() -> list[Workload]:
-    """What `densedemo bench embedding` gives the native kernels in one table."""
+    """Returns the workloads of one table that `densedemo bench embedding` gives the native kernels."""
     suite = tomllib.loads((cases.BUILT_IN_SUITES / "embedding.toml").read_text("utf-8"))
     found = []
     for case in (c for table in suite["case"] for c in cases.expand(suite["defaults"] | table)):

@@ -1,75 +1,71 @@
-"""The cases of `cases.py` that hold a `PackedRequest` to the list of requests that it stands for."""
-
-from typing import Any
+"""Cases that hold a `PackedRequest` to the list of requests that it stands for."""
 
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from densedemo.embedding.request import PackedRequest, Request, tables_in
-from densedemo.embedding.table import Table
+from densedemo.arrays import Tensor
 from densedemo.kernels.conformance import reference
-from densedemo.kernels.conformance.inputs import Draw
-from densedemo.kernels.conformance.job import RATE, SCALE, Job, Subject, alone, assert_close
-from densedemo.kernels.interface import Local, Received
+from densedemo.kernels.conformance.inputs import Draw, Table
+from densedemo.kernels.conformance.job import Job, alone
+from densedemo.kernels.conformance.subject import Subject, assert_close
+from densedemo.kernels.interface import LocalRequests, LookupGradients, ReceivedKeys
+from densedemo.kernels.requests import PackedRequest, Request, tables_in
 
 
 def as_a_list(subject: Subject, draw: Draw) -> None:
-    """With a table that stands twice, and rows that start at odd places of the output."""
+    """One table stands twice, and rows start at odd places of the output."""
     growing, fixed = Table("growing", 16), Table("fixed", 5, rows=20)
     for samples, combiner in ((7, "sum"), (0, "sum"), (6, "mean"), (3, "sqrtn")):
         _check(subject, draw, [growing, fixed, growing], [1, 3, 2], samples, combiner)
 
 
 def many_samples_packed(subject: Subject, draw: Draw) -> None:
-    """Enough for the CPU's threads and tiles."""
-    tables = [Table(f"t{i}", 32, rows=3000 if i % 2 else None) for i in range(5)]
+    """There are enough samples for the CPU's threads and tiles."""
+    tables = [Table(f"t{i}", 32, rows=3000 if i % 2 else 0) for i in range(5)]
     _check(subject, draw, tables, [1, 1, 7, 1, 2], 5000, "sum")
 
 
 def _check(
     subject: Subject, draw: Draw, tables: list[Table], sizes: list[int], samples: int, combiner: str
 ) -> None:
-    if not subject.kernels.packs:  # the layer then takes the features apart
-        return
+    kernels = subject.core("packed requests; the layer takes the features apart for them")
     keys = [
-        draw.random.integers(0, t.rows or 3 * samples + 1, (samples, n))
-        for t, n in zip(tables, sizes, strict=True)
+        draw.random.integers(0, table.rows or 3 * samples + 1, (samples, size))
+        for table, size in zip(tables, sizes, strict=True)
     ]
     listed = [
         Request(table, own.ravel(), np.arange(samples + 1) * own.shape[1], None, combiner)
         for table, own in zip(tables, keys, strict=True)
     ]
-    unpacked = subject.kernels.unpack_keys(subject.to_device(np.hstack(keys)), sizes)
+    unpacked = kernels.unpack_keys(subject.to_device(np.hstack(keys)), sizes)
     assert_array_equal(subject.to_host(unpacked).ravel(), np.concatenate([r.keys for r in listed]))
     request = PackedRequest(tables, sizes, unpacked, combiner)
-    slopes = [draw.quarters((samples, table.width)) for table in tables]
+    gradients = [draw.quarters((samples, table.width)) for table in tables]
     for step in (_local_step, _routed_step):
         job = Job(subject, tables_in(listed), 0, "rowwise_adagrad")
         expected = [reference.pool(r, job.whole[r.table].vectors(r.keys)) for r in listed]
-        output, lookup = step(job, request, subject.to_device(np.hstack(slopes)))
+        output = step(job, request, subject.to_device(np.hstack(gradients)))
         assert_close(subject.to_host(output), np.hstack(expected), "the packed output")
-        job.update([lookup])
-        for table, whole in job.whole.items():
-            own = [(r, g) for r, g in zip(listed, slopes, strict=True) if r.table is table]
-            asked = np.concatenate([r.keys for r, _ in own])
-            whole.add(np.setdiff1d(asked, whole.keys))
-            whole.step(
-                asked, SCALE * np.concatenate([reference.unpool(*pair) for pair in own]), RATE
-            )
+        for each in listed:
+            whole = job.whole[each.table]
+            whole.add(np.setdiff1d(each.keys, whole.keys))
+        job.step_reference(listed, gradients)
         job.check_rows()
 
 
-def _local_step(job: Job, request: PackedRequest, gradient: Any) -> tuple[Any, Any]:
-    """The output, and what `update` takes."""
-    asked = Local([shard for (shard,) in job.shards.values()], list(job.shards), [request])
-    (output,), found, _ = job.kernels.serve_locally(asked)
-    return output, (asked, job.kernels.claim(asked, found)[0], [gradient])
+def _local_step(job: Job, request: PackedRequest, gradient: Tensor) -> Tensor:
+    asked = LocalRequests([shard for (shard,) in job.shards.values()], list(job.shards), [request])
+    (output,), found, _ = job.core.lookup_local(asked)
+    rows, _ = job.kernels.insert_missing(asked, found)
+    job.update([LookupGradients(asked, rows, [gradient])])
+    return output
 
 
-def _routed_step(job: Job, request: PackedRequest, gradient: Any) -> tuple[Any, Any]:
-    route = job.kernels.route([request], alone(list(job.shards)))
+def _routed_step(job: Job, request: PackedRequest, gradient: Tensor) -> Tensor:
+    route = job.kernels.route([request], alone(job.shards))
     shards = [shard for (shard,) in job.shards.values()]
-    asked = Received(shards, route.keys(route.counts), route.counts)
-    vectors, found = job.kernels.serve(asked)
-    sums = route.collapse([gradient], route.counts)
-    return route.expand(vectors)[0], (asked, job.kernels.claim(asked, found)[0], sums)
+    asked = ReceivedKeys(shards, route.keys(route.counts), route.counts)
+    vectors, found = job.kernels.lookup(asked)
+    rows, _ = job.kernels.insert_missing(asked, found)
+    job.update([LookupGradients(asked, rows, route.reduce_gradients([gradient], route.counts))])
+    return route.expand(vectors)[0]

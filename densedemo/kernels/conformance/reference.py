@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from densedemo.embedding.request import Request
-from densedemo.embedding.table import Table
 from densedemo.hashing import initial_values
+from densedemo.kernels.requests import Request
 from densedemo.kernels.rules import Rule
+from densedemo.kernels.tables import TableSpec
 
 
 def bag_count(request: Request) -> int:
@@ -31,7 +31,7 @@ def bag_factors(request: Request) -> np.ndarray:
 
 
 def _shares(request: Request) -> np.ndarray:
-    """Of each key's vector in its bag's output."""
+    """Returns the share of each key's vector in its bag's output."""
     return (weights_of(request) * bag_factors(request)[bag_of_key(request)])[:, np.newaxis]
 
 
@@ -48,7 +48,7 @@ def unpool(request: Request, gradient: np.ndarray) -> np.ndarray:
 
 
 def round_to(values: np.ndarray, wire: str) -> np.ndarray:
-    """The nearest 16-bit floats, as float32; a tie goes to the even one."""
+    """Returns the nearest 16-bit floats, as float32; a tie goes to the even one."""
     with np.errstate(over="ignore", invalid="ignore"):
         if wire == "float16":
             return values.astype(np.float16).astype(np.float32)
@@ -58,10 +58,10 @@ def round_to(values: np.ndarray, wire: str) -> np.ndarray:
 
 
 class WholeTable:
-    """`keys` ascend, and `matrices` are their values and then their optimizer state."""
+    """A table in one piece. `keys` ascend, and `matrices` are their values and their optimizer state."""
 
-    def __init__(self, table: Table, stream: int, rule: Rule) -> None:
-        self.table, self.stream, self.rule = table, stream, rule
+    def __init__(self, table: TableSpec, rule: Rule) -> None:
+        self.table, self.rule = table, rule
         self.clear()
 
     def clear(self) -> None:
@@ -83,7 +83,7 @@ class WholeTable:
         self.keys, self.matrices = self.keys[rows], [matrix[rows] for matrix in self.matrices]
 
     def step(self, keys: np.ndarray, gradients: np.ndarray, rate: float) -> None:
-        """Takes a gradient for each key, however often it occurs."""
+        """Steps each row once. It takes a gradient for each key, however often that occurs."""
         rule, rows = self.rule, np.searchsorted(self.keys, keys)
         used = np.arange(len(self.keys)) if rule.name == "adam" else np.unique(rows)
         gradient = sum_by(rows, gradients, len(self.keys))[used]
@@ -115,7 +115,7 @@ class WholeTable:
 
     def _fresh(self, keys: np.ndarray) -> list[np.ndarray]:
         table, fill = self.table, float(np.float32(self.rule.state_fill))
-        start = self.stream, table.init_scale, table.is_normal
+        start = table.seed, table.init_scale, table.normal
         values = initial_values(keys, table.width, *start).astype(float)
         return [
             values,

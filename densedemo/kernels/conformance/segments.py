@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from densedemo.embedding.request import Request
-from densedemo.embedding.table import Table
 from densedemo.kernels.conformance import reference
-from densedemo.kernels.interface import Routing
+from densedemo.kernels.conformance.inputs import Table
+from densedemo.kernels.requests import Request
+from densedemo.kernels.routing import Routing
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,12 @@ class Segment:
 
 
 def check(
-    requests: Sequence[Request], routing: Routing, counts: np.ndarray, words: np.ndarray
+    requests: Sequence[Request[Table]],
+    routing: Routing[Table],
+    counts: np.ndarray,
+    words: np.ndarray,
 ) -> list[Segment]:
-    """Returns the segments, by owner and then by table."""
+    """Checks one worker's words, and returns their segments, by owner and then by table."""
     assert len(words) == counts[:, 0].sum(), f"{len(words)} words were sent, not as the counts say"
     parts = iter(np.split(words, np.cumsum(counts[:, 0])))
     return [
@@ -39,8 +42,8 @@ def check(
 
 
 def _check(
-    requests: Sequence[Request],
-    routing: Routing,
+    requests: Sequence[Request[Table]],
+    routing: Routing[Table],
     table: Table,
     owner: int,
     words: np.ndarray,

@@ -1,13 +1,16 @@
-"""The combiners, and packed requests taken apart, in stock TensorFlow ops."""
+"""Pools the vectors of bags, and gives the gradients of that, in stock TensorFlow ops."""
 
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.embedding.request import AnyRequest, Request
+from densedemo.kernels.requests import AnyRequest, Request
+from densedemo.kernels.tables import TableT
 
 
-def unpack(request: AnyRequest, gradient: tf.Tensor) -> list[tuple[Request, tf.Tensor]]:
-    """A request for each feature, with its columns of the output's gradient."""
+def unpack(
+    request: AnyRequest[TableT], gradient: tf.Tensor
+) -> list[tuple[Request[TableT], tf.Tensor]]:
+    """Returns a request for each feature, with its columns of the output's gradient."""
     if isinstance(request, Request):
         return [(request, gradient)]
     bags, sizes = tf.shape(gradient)[0], request.bag_sizes
@@ -20,16 +23,18 @@ def unpack(request: AnyRequest, gradient: tf.Tensor) -> list[tuple[Request, tf.T
 
 
 def even_splits(bags: tf.Tensor, size: tf.Tensor | int) -> tf.Tensor:
+    """Returns the splits of so many bags of one size."""
     return tf.cast(tf.range(bags + 1) * size, tf.int64)
 
 
 def bag_of_key(request: Request) -> tf.Tensor:
+    """Returns the number of each key's bag."""
     numbers = tf.range(tf.cast(tf.size(request.keys), tf.int64))
     return tf.searchsorted(request.splits, numbers, side="right", out_type=tf.int64) - 1
 
 
 def bag_factors(request: Request) -> tf.Tensor:
-    """What "mean" or "sqrtn" multiplies each bag's sum by. A bag whose weights come to nothing gets 0."""
+    """Returns what "mean" or "sqrtn" multiplies each bag's sum by, or 0 if its weights add up to 0."""
     splits, weights, mean = request.splits, request.weights, request.combiner == "mean"
     assert splits is not None
     if weights is None:
@@ -47,22 +52,26 @@ def combine(sums: tf.Tensor, request: Request) -> tf.Tensor:
     return sums if request.combiner == "sum" else sums * bag_factors(request)[:, tf.newaxis]
 
 
+def weighted(rows: tf.Tensor, request: Request) -> tf.Tensor:
+    """Multiplies each key's row by its weight, if the request has weights."""
+    return rows if request.weights is None else rows * request.weights[:, tf.newaxis]
+
+
 def pool(rows: tf.Tensor, request: Request) -> tf.Tensor:
-    """From a vector for each key to the request's output."""
+    """Returns the request's output, given a vector for each key."""
     if request.splits is None:
         return rows
-    rows = rows if request.weights is None else rows * request.weights[:, tf.newaxis]
-    bags = tf.RaggedTensor.from_row_splits(rows, request.splits, validate=False)
+    bags = tf.RaggedTensor.from_row_splits(weighted(rows, request), request.splits, validate=False)
     return combine(tf.reduce_sum(bags, 1), request)
 
 
 def unpool(gradient: tf.Tensor, request: Request) -> tf.Tensor:
-    """The gradient of `pool`."""
+    """Returns a gradient for each key, given the output's. It is the gradient of `pool`."""
     if request.splits is None:
         return gradient
     gradient = combine(gradient, request)
     rows = tf.gather(gradient, tf.ragged.row_splits_to_segment_ids(request.splits))
-    return rows if request.weights is None else rows * request.weights[:, tf.newaxis]
+    return weighted(rows, request)
 
 
 def weight_gradient(
@@ -72,7 +81,10 @@ def weight_gradient(
     gradient: tf.Tensor,
     factors: tf.Tensor | None,
 ) -> tf.Tensor:
-    """Takes each key's vector, the bags' output and its gradient, and the factors in that output."""
+    """Returns the gradient of a request's weights.
+
+    It takes each key's vector, the bags' output and its gradient, and the combiner's factors, if any.
+    """
     bags = bag_of_key(request)
     slopes = tf.reduce_sum(vectors * tf.gather(gradient, bags), axis=1)
     if factors is None:

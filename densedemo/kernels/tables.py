@@ -1,9 +1,7 @@
 """What the kernels know of a table."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Protocol
-
-from typing_extensions import TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from densedemo.hashing import initial_unit, signed
 
@@ -29,7 +27,14 @@ class TableShape(Protocol):
 
 
 # The caller's own class of tables, which requests and routings hand back unchanged.
-TableT = TypeVar("TableT", bound=TableShape, default=TableShape, covariant=True)
+if TYPE_CHECKING:
+    import typing_extensions  # for the default; `make gpu-check` must run without this package
+
+    TableT = typing_extensions.TypeVar(
+        "TableT", bound=TableShape, default=TableShape, covariant=True
+    )
+else:
+    TableT = TypeVar("TableT")
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,12 +17,14 @@ import tensorflow as tf
 from densedemo.comm import int64_ops
 from densedemo.comm.base import Communicator, outside_scopes
 from densedemo.comm.multiworker import MultiWorkerCommunicator, padded_length
-from densedemo.embedding import checks, phases, pooling
+from densedemo.embedding import checks, phases
 from densedemo.embedding.engine import Engine, rows_per_piece
-from densedemo.embedding.placement.row_wise import RowWise
-from densedemo.embedding.request import KeyGradients, Lookup, Request, RowGradients, Rows, tables_in
+from densedemo.embedding.request import KeyGradients, Lookup, RowGradients, Rows
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
+from densedemo.kernels import pooling
+from densedemo.kernels.placement import RowWise
+from densedemo.kernels.requests import Request, tables_in
 from densedemo.kernels.rules import Rule
 
 
@@ -57,7 +59,9 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
         self._variables: WeakKeyDictionary[Table, tf.Variable] = WeakKeyDictionary()
         self._optimizers: WeakKeyDictionary[Table, Any] = WeakKeyDictionary()
 
-    def lookup(self, requests: Sequence[Request], training: bool, wire: tf.DType) -> StockLookup:
+    def lookup(
+        self, requests: Sequence[Request[Table]], training: bool, wire: tf.DType
+    ) -> StockLookup:
         requests = phases.mark_keys("key_exchange", requests)
         self._check_keys(requests)
         widths = dict.fromkeys(request.table.width for request in requests)
@@ -77,7 +81,7 @@ class BaselineEngine(Engine[StockLookup, StockGradients]):
         probe = tf.add_n([tf.reduce_sum(gradient.values) for _, gradient in slices])
         return StockGradients(tables, checks.no_refusals(len(tables)), probe, slices)
 
-    def _check_keys(self, requests: Sequence[Request]) -> None:
+    def _check_keys(self, requests: Sequence[Request[Table]]) -> None:
         bounds = tf.stack([[int64_ops.reduce_min(r.keys), tf.reduce_max(r.keys)] for r in requests])
         checks.report_keys_outside([r.table for r in requests], self.comm.all_gather(bounds))
         if flags := checks.misfit_flags(requests):
@@ -207,7 +211,7 @@ class _RoundTrip:
     """The lookup of the requests of one width. The k-th key of table t of T travels as k × T + t."""
 
     def __init__(
-        self, engine: BaselineEngine, requests: Sequence[Request], width: int, wire: tf.DType
+        self, engine: BaselineEngine, requests: Sequence[Request[Table]], width: int, wire: tf.DType
     ) -> None:
         self._comm, self._wire = (comm := engine.comm), wire
         members = [i for i, request in enumerate(requests) if request.table.width == width]

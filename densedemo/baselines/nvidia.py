@@ -12,10 +12,11 @@ import tensorflow as tf
 
 from densedemo.baselines.baseline import BaselineEngine, StockLookup
 from densedemo.comm.base import Communicator
-from densedemo.embedding import phases, pooling
-from densedemo.embedding.request import Request
+from densedemo.embedding import phases
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
+from densedemo.kernels import pooling
+from densedemo.kernels.requests import Request
 
 
 @functools.cache
@@ -44,7 +45,9 @@ class NvidiaEngine(BaselineEngine):
         self.kernels = f"SOK {self._sok.__version__}"
         self.description = f"NVIDIA's engine, {self.kernels}, with Keras optimizers"
 
-    def lookup(self, requests: Sequence[Request], training: bool, wire: tf.DType) -> StockLookup:
+    def lookup(
+        self, requests: Sequence[Request[Table]], training: bool, wire: tf.DType
+    ) -> StockLookup:
         requests = phases.mark_keys("key_exchange", requests)
         self._check_keys(requests)
         found = [self._ask(request, i) for i, request in enumerate(requests)]
@@ -55,7 +58,7 @@ class NvidiaEngine(BaselineEngine):
     def gradients_by_key(self, arrived: Any) -> Any:
         raise DenseDemoError("NVIDIA's engine cannot clip or accumulate gradients.")
 
-    def _ask(self, request: Request, i: int) -> tuple[tf.Tensor, Any]:
+    def _ask(self, request: Request[Table], i: int) -> tuple[tf.Tensor, Any]:
         """The vectors of request i, and its entry of `StockLookup.backward`."""
         tape = tf.GradientTape(watch_accessed_variables=False)
         table, variable = request.table, self.variable(request.table)

@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from densedemo.baselines.baseline import check_stock_rule
 from densedemo.comm.base import Communicator, outside_scopes
-from densedemo.embedding import checks, pooling
+from densedemo.embedding import checks
 from densedemo.embedding.engine import Engine, rows_per_piece
-from densedemo.embedding.request import KeyGradients, Lookup, Request, RowGradients, Rows, tables_in
+from densedemo.embedding.request import KeyGradients, Lookup, RowGradients, Rows
 from densedemo.embedding.table import Table
+from densedemo.kernels import pooling
+from densedemo.kernels.requests import Request, tables_in
 from densedemo.kernels.rules import Rule
 
 
@@ -87,7 +89,9 @@ class PlainEngine(Engine[PlainLookup, PlainGradients]):
         if not self.is_remote:
             super().check_fits(tables, rule)
 
-    def lookup(self, requests: Sequence[Request], training: bool, wire: tf.DType) -> PlainLookup:
+    def lookup(
+        self, requests: Sequence[Request[Table]], training: bool, wire: tf.DType
+    ) -> PlainLookup:
         tables, vectors, distinct, bounds = tables_in(requests), dict[int, tf.Tensor](), {}, []
         for table in tables:
             own = {i: request.keys for i, request in enumerate(requests) if request.table is table}

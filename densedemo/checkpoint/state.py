@@ -19,11 +19,10 @@ from densedemo.checkpoint.weights import dense_weights
 from densedemo.comm.base import outside_scopes
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engine import Engine, TableHistory
-from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.placement.registry import placement_named
-from densedemo.embedding.request import SavedRows
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.placement import Placement, placement_named
+from densedemo.kernels.shard import ShardRows
 from densedemo.layers import preprocessing
 from densedemo.layers.seeds import give_each_worker_its_own, seeds_of
 from densedemo.runtime import watchdog
@@ -96,7 +95,7 @@ def read_rows(
     for number, keys, matrices, marks in _own_pieces(engine, checkpoint, tables):
         table = tables[infos[number].name]
         takes_state = with_state and infos[number].state == engine.state_of(table)
-        engine.write_saved(table, SavedRows(keys, matrices if takes_state else matrices[:1], marks))
+        engine.write_saved(table, ShardRows(keys, matrices if takes_state else matrices[:1], marks))
         watchdog.progressed()
 
 

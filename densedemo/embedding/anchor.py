@@ -16,7 +16,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from densedemo.embedding import phases, pooling
+from densedemo.embedding import phases
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.gradients import custom_gradient
 from densedemo.embedding.lookup import recording
@@ -25,6 +25,7 @@ from densedemo.embedding.request import Lookup
 from densedemo.embedding.snapshot import Snapshot, WeightWithRows, restore_all
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
+from densedemo.kernels import pooling
 from densedemo.runtime import stack
 
 

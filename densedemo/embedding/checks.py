@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from densedemo.embedding.request import AnyRequest, Refusal
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
+from densedemo.kernels.requests import AnyRequest
+from densedemo.kernels.shard import Refusal
 
 _SMALLER_TABLES = (
     "Use more workers, fewer rows, a smaller width or an optimizer with less state, or keep the "
@@ -143,7 +144,7 @@ def misfit_flags(requests: Sequence[AnyRequest]) -> list[tf.Tensor]:
     return [tf.cast(r.misfit, tf.int64) for r in requests if r.misfit is not None]
 
 
-def report_misfits(requests: Sequence[AnyRequest], flags: tf.Tensor) -> list[Any]:
+def report_misfits(requests: Sequence[AnyRequest[Table]], flags: tf.Tensor) -> list[Any]:
     """`flags` has a row for each worker."""
     problems = [Problem(weights_misfit(r.tables[0])) for r in requests if r.misfit is not None]
     return report(tf.reduce_any(flags > 0, axis=0), problems) if problems else []

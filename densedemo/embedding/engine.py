@@ -11,22 +11,17 @@ import tensorflow as tf
 from typing_extensions import TypeVar
 
 from densedemo.comm.base import Communicator
-from densedemo.embedding import checks, pooling
+from densedemo.embedding import checks
 from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.request import (
-    AnyRequest,
-    KeyGradients,
-    Lookup,
-    Request,
-    RowGradients,
-    Rows,
-    SavedRows,
-)
+from densedemo.embedding.request import KeyGradients, Lookup, RowGradients, Rows
 from densedemo.embedding.table import INITIALIZERS, Initializer, Table
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import initial_values
-from densedemo.kernels.interface import Kernels
+from densedemo.kernels import pooling
+from densedemo.kernels.interface import CoreKernels, Kernels
+from densedemo.kernels.requests import AnyRequest, Request
 from densedemo.kernels.rules import Rule
+from densedemo.kernels.shard import ShardRows
 from densedemo.runtime.host import machine
 
 # An engine's own kinds of these records, which its callers only hand back to it.
@@ -47,7 +42,7 @@ class TableHistory:
     clock: int = 0  # the steps that have trained it
     tally: dict[str, int] = field(
         default_factory=dict
-    )  # if its keys come and go: see `lifetimes.TALLIES`
+    )  # if its keys come and go: see `core_shard.COUNTERS`
     rows: int = 0
     waiting: int = 0  # keys
 
@@ -63,7 +58,7 @@ class Baseline:
 
 
 # A worker of this process and a table, by their numbers; and rows.
-Saved = Generator[tuple[int, int, SavedRows], None, None]
+Saved = Generator[tuple[int, int, ShardRows], None, None]
 
 
 class PendingSave(Protocol):
@@ -99,9 +94,9 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         self._restored: WeakKeyDictionary[Table, Initializer] = WeakKeyDictionary()
 
     @property
-    def packed_kernels(self) -> Kernels | None:
+    def packed_kernels(self) -> CoreKernels | None:
         """The same, if lookups take a `PackedRequest`."""
-        return self.dense_kernels if self.dense_kernels and self.dense_kernels.packs else None
+        return self.dense_kernels if isinstance(self.dense_kernels, CoreKernels) else None
 
     def state_of(self, table: Table) -> dict[str, int]:
         """The names and widths of the table's matrices of optimizer state."""
@@ -294,9 +289,9 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
         for index in range(len(self.local_owners)):
             for number, table in enumerate(tables):
                 for rows in self.read(table, index, state) if self.saves(table, index) else ():
-                    yield index, number, SavedRows(*rows)
+                    yield index, number, ShardRows(*rows)
 
-    def write_saved(self, table: Table, rows: SavedRows) -> None:
+    def write_saved(self, table: Table, rows: ShardRows) -> None:
         """Takes what the table has a place for."""
         if rows.matrices:
             self.write(table, rows.keys, *rows.matrices)

@@ -22,21 +22,17 @@ from densedemo.embedding.engine import (
 from densedemo.embedding.lookup.counts import LookupCounts
 from densedemo.embedding.lookup.stages import LocalVectors, ReturnedVectors, ShardGradients, Stages
 from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.request import (
-    AnyRequest,
-    KeyGradients,
-    Request,
-    Rows,
-    SavedRows,
-    tables_in,
-)
-from densedemo.embedding.store import cuts, lifetimes
-from densedemo.embedding.store.freezing import FrozenShard, frozen_rows
-from densedemo.embedding.table import Initializer, Table
+from densedemo.embedding.request import KeyGradients, Rows
+from densedemo.embedding.store import cuts
+from densedemo.embedding.store.freezing import SavedShard, frozen_rows
+from densedemo.embedding.table import Initializer, Table, spec_of
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.choice import choose_for_gpus, choose_kernels
-from densedemo.kernels.interface import CoreShard, Shard, ShardSpec
+from densedemo.kernels.core_shard import COUNTERS, LOWEST_RANK, CoreShard, Watermark
+from densedemo.kernels.interface import CoreKernels
+from densedemo.kernels.requests import AnyRequest, Request, tables_in
 from densedemo.kernels.rules import RowStep, Rule
+from densedemo.kernels.shard import Shard, ShardRows, ShardSpec
 
 ShardedLookup = ReturnedVectors | LocalVectors
 _BYTES_WORTH_COLLECTING = 1 << 25
@@ -70,8 +66,8 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         self._is_split = bool(comm.devices.gpus and comm.devices.tables_on_host)
         self.dense_kernels = choose_for_gpus(chosen, comm, announce) if self._is_split else chosen
         self._stages = Stages(comm, self.placements, chosen, self.dense_kernels)
-        self.pools, self.freezes = self._stages.pools, chosen.is_core
-        self.can_skip = chosen.is_core
+        self.pools, self.freezes = self._stages.pools, isinstance(chosen, CoreKernels)
+        self.can_skip = self.freezes
         self._pasts: WeakKeyDictionary[Table, Past] = WeakKeyDictionary()
         self._cut_logs: WeakKeyDictionary[Table, cuts.CutLog] = WeakKeyDictionary()
         self._shards: WeakKeyDictionary[Table, list[Shard]] = WeakKeyDictionary()
@@ -80,13 +76,18 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         self._version = 0
 
     def lookup(
-        self, requests: Sequence[AnyRequest], training: bool, wire: tf.DType
+        self, requests: Sequence[AnyRequest[Table]], training: bool, wire: tf.DType
     ) -> ShardedLookup:
         stages, tables = self._stages, tables_in(requests)
         if not all(table in self._shards for table in tables):
             self.check_fits(tables)
         shards = [self._shards_of(table)[self.comm.local_index()] for table in tables]
-        if self.comm.size == 1 and not self._is_split and self._kernels.suits_local(tables):
+        is_alone = self.comm.size == 1 and not self._is_split
+        if (
+            is_alone
+            and isinstance(self._kernels, CoreKernels)
+            and self._kernels.prefers_local(tables)
+        ):
             return replace(stages.gather_locally(requests, shards, training), version=self._version)
         if early := stages.early_keys(requests, wire):
             lookup = stages.look_up_early(early, shards, training, wire)
@@ -101,7 +102,7 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         if isinstance(lookup, ReturnedVectors):
             return lookup.gathered.keys.route.unpooled(lookup.vectors, i)
         asked = replace(lookup.asked, requests=[lookup.requests[i].unpooled()])
-        return self._kernels.serve_locally(asked)[0][0]
+        return self._stages.core.lookup_local(asked)[0][0]
 
     def bag_factors(self, request: Request) -> tf.Tensor:
         return self._stages.asking_kernels.bag_factors(request)
@@ -139,7 +140,7 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
 
     def take_back(self, arrived: Sequence[ShardGradients], when: tf.Tensor) -> None:
         if arrived:
-            self._kernels.take_back([(each.asked, each.found) for each in arrived], when)
+            self._stages.core.roll_back([(each.asked, each.found) for each in arrived], when)
 
     def cut_if_due(self, tables: Sequence[Table]) -> None:
         if shards := {table: self._cores_of(table) for table in tables if table.has_lifetimes}:
@@ -172,49 +173,38 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
 
     def row_counts(self, table: Table) -> list[int]:
         if table.has_lifetimes:
-            return [lifetimes.census(shard)[0] for shard in self._cores_of(table)]
+            return [shard.live_count() for shard in self._cores_of(table)]
         return [shard.row_count() for shard in self._shards_of(table)]
 
     def take_lookup_counts(self) -> dict[str, list[int]]:
         return self._lookup_counts.take()
 
     def read(self, table: Table, local_index: int, state: bool = False) -> Iterator[Rows]:
-        shard, step = self._shards_of(table)[local_index], rows_per_piece(table)
-        rows, matrices = shard.row_count(), 1 + state * len(self.state_of(table))
-        for start in range(0, rows, step):
-            keys, found = shard.read(start, stop := min(start + step, rows), matrices)
-            if table.has_lifetimes:
-                core = self._cores_of(table)[local_index]
-                alive = lifetimes.are_alive(
-                    core, core.read_marks(start, stop)[1], lifetimes.clock_of(core)
-                )
-                keys, found = keys[alive], [matrix[alive] for matrix in found]
-            yield keys, found
+        for rows in self._shards_of(table)[local_index].scan(rows_per_piece(table), state):
+            yield rows.keys, rows.matrices
 
     def write(self, table: Table, keys: np.ndarray, *matrices: np.ndarray) -> None:
-        self.write_saved(table, SavedRows(keys, list(matrices)))
+        self.write_saved(table, ShardRows(keys, list(matrices)))
 
-    def write_saved(self, table: Table, rows: SavedRows) -> None:
-        (keys, matrices, marks), step, past = rows, rows_per_piece(table), self._edit(table)
-        if not (matrices or table.admits) or not self.local_owners:
+    def write_saved(self, table: Table, rows: ShardRows) -> None:
+        step, past = rows_per_piece(table), self._edit(table)
+        if not (rows.matrices or table.admits) or not self.local_owners:
             return
-        for values in matrices[:1]:
+        for values in rows.matrices[:1]:
             check_values_fit(table, values)
         if table.has_lifetimes:
-            shards = self._cores_of(table)
-            marks = lifetimes.seen_now(shards[0], len(keys)) if marks is None else marks
-            clock = lifetimes.clock_of(shards[0])
-            for core in (
-                shards if past.swept_at != clock else ()
-            ):  # or a stale row would lend its state
-                core.call("cut", [0, 0, 0])
+            clock = int(self._cores_of(table)[0].clock())
+            if past.swept_at != clock:  # or a stale row would lend its state
+                for core in self._cores_of(table):
+                    core.evict(LOWEST_RANK)
             past.swept_at = clock
+        else:
+            rows = rows._replace(stats=None)
         for owner, shard in zip(self.local_owners, self._shards_of(table), strict=True):
-            mine = np.flatnonzero(self.placements[table].holds(keys, owner))
+            mine = np.flatnonzero(self.placements[table].holds(rows.keys, owner))
             for piece in np.split(mine, range(step, len(mine), step)):
-                own = [marks[piece]] if marks is not None and table.has_lifetimes else []
                 with checks.memory_for(f"the rows of table {table.name!r}"):
-                    refused = shard.write(keys[piece], [matrix[piece] for matrix in matrices], *own)
+                    refused = shard.insert(rows.select(piece))
                 if refused is not None:
                     raise DenseDemoError(checks.refusal(table, refused))
 
@@ -236,7 +226,7 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         def figures(table: Table) -> list[int]:
             if table.has_lifetimes:
                 return np.sum(
-                    list(map(lifetimes.figures_of, self._cores_of(table))), axis=0
+                    [shard.turnover() for shard in self._cores_of(table)], axis=0
                 ).tolist()
             return [sum(n * self.saves(table, i) for i, n in enumerate(self.row_counts(table))), 0]
 
@@ -244,10 +234,9 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
             *counts, rows, waiting = np.sum(by_process, axis=0).tolist()
             earlier = self._past_of(table).tally
             tally = {
-                name: n + earlier.get(name, 0)
-                for name, n in zip(lifetimes.TALLIES, counts, strict=False)
+                name: n + earlier.get(name, 0) for name, n in zip(COUNTERS, counts, strict=False)
             }
-            clock = lifetimes.clock_of(self._cores_of(table)[0]) if self.freezes else 0
+            clock = int(self._cores_of(table)[0].clock()) if self.freezes else 0
             return TableHistory(clock, tally, rows, waiting)
 
         return list(map(history, tables, *self.comm.gather(lambda: list(map(figures, tables)))))
@@ -256,14 +245,14 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         past = self._edit(table)
         past.swept_at, past.tally = history.clock, history.tally
         for shard in self._cores_of(table) if self.freezes and history.clock else ():
-            shard.call("clock", [history.clock, 0])
+            shard.set_clock(history.clock)
 
     def baseline(self, table: Table) -> Baseline:
         shards = self._cores_of(table)
         with checks.memory_for(f"noting which rows of table {table.name!r} change"):
-            clock, *_ = [lifetimes.clock_of(shard, keep_marks=True) for shard in shards]
-        rows, log = [shard.row_count() for shard in shards], self._cut_logs.get(table, ())
-        return Baseline(clock, rows, len(log), self._past_of(table).edits)
+            watermarks = [shard.watermark() for shard in shards]
+        rows, log = [each.rows for each in watermarks], self._cut_logs.get(table, ())
+        return Baseline(watermarks[0].clock, rows, len(log), self._past_of(table).edits)
 
     def cuts_since(self, table: Table, baseline: Baseline) -> list[list[int]] | None:
         if self._past_of(table).edits != baseline.edits:
@@ -276,7 +265,12 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         if not self.freezes:
             return super().rows_to_save(tables, state)
         shards = [
-            FrozenShard(shard, table, (index, number), since[number] if since else None)
+            SavedShard(
+                shard,
+                table,
+                (index, number),
+                Watermark(since[number].clock, since[number].rows[index]) if since else None,
+            )
             for number, table in enumerate(tables)
             for index, shard in enumerate(self._cores_of(table))
             if self.saves(table, index)
@@ -343,4 +337,4 @@ class ShardedEngine(Engine[ShardedLookup, ShardGradients]):
         owner, device = self.local_owners[local_index], self._device_of(local_index)
         initializer = self.initializer_of(table)
         scaled = initializer.given_to(table)
-        return ShardSpec.of(scaled, self.placements[table], owner, initializer.stream, device)
+        return ShardSpec(spec_of(scaled, initializer.stream), self.placements[table], owner, device)

@@ -16,9 +16,9 @@ from densedemo.embedding.engine import (
     check_same_initializer,
     check_values_fit,
 )
-from densedemo.embedding.request import Refusal
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.shard import Refusal
 
 _WHOLE = (0, 1)
 

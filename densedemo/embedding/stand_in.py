@@ -8,17 +8,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from densedemo.embedding.request import Request
+from densedemo.embedding.table import Table
+from densedemo.kernels.requests import Request
 
-Listener = Callable[[Any, list[Request]], None]  # hears of each call of a layer
+Listener = Callable[[Any, list[Request[Table]]], None]  # hears of each call of a layer
 
 
 @dataclass(frozen=True)
 class StandIn:
-    answer: Callable[[Request], tf.Tensor]
+    answer: Callable[[Request[Table]], tf.Tensor]
     listener: Listener | None
 
-    def look_up(self, layer: Any, requests: list[Request]) -> list[tf.Tensor]:
+    def look_up(self, layer: Any, requests: list[Request[Table]]) -> list[tf.Tensor]:
         if self.listener:
             self.listener(layer, requests)
         return list(map(self.answer, requests))
@@ -29,7 +30,7 @@ _stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
 
 @contextmanager
 def answered_by(
-    function: Callable[[Request], tf.Tensor], listener: Listener | None = None
+    function: Callable[[Request[Table]], tf.Tensor], listener: Listener | None = None
 ) -> Iterator[None]:
     """Within the block, layers ask this function and no engine."""
     token = _stand_in.set(StandIn(function, listener))

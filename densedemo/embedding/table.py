@@ -10,10 +10,10 @@ from densedemo import limits
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import salt
 from densedemo.kernels.rules import rule_named
+from densedemo.kernels.tables import DTYPES, TableSpec
 
 PLACEMENTS = ("rows", "hashed", "replicated", "whole", "auto")
 INITIALIZERS = ("uniform", "normal")
-DTYPES = ("float32", "float16", "bfloat16")
 DTYPE_ALIASES = dict(zip(("fp32", "fp16", "bf16"), DTYPES, strict=True))
 EVICTIONS = ("lru", "lfu")
 LIFETIME_OPTIONS = ("admit_after", "expire_after", "capacity", "evict", "cut_every", "max_waiting")
@@ -239,6 +239,24 @@ class Table:
     def valid_keys(self) -> tuple[int, int]:
         """The lowest and the highest key that the table takes."""
         return (self.first_key, self.fixed_keys[-1]) if self.rows else (-(2**63), 2**63 - 1)
+
+
+def spec_of(table: Table, seed: int) -> TableSpec:
+    """Returns what the kernels need to store a table whose initial values come from this stream."""
+    return TableSpec(
+        table.name,
+        table.width,
+        rows=table.rows or 0,
+        first_key=table.first_key,
+        max_rows_per_worker=table.max_rows_per_worker,
+        dtype=table.dtype,
+        seed=seed,
+        init_scale=table.init_scale,
+        normal=table.is_normal,
+        admit_after=table.admit_after or int(table.has_lifetimes),
+        expire_after=table.expire_after or 0,
+        evicts_by_count=table.evict == "lfu",
+    )
 
 
 def check_placement(table: Table, placement: str) -> None:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from densedemo.embedding.context import current_or_none
 from densedemo.embedding.gradients import custom_gradient
 from densedemo.errors import DenseDemoError
-from densedemo.kernels.portable.lookup import PortableKernels
+from densedemo.kernels.portable.kernels import PortableKernels
 
 _stock_only = ContextVar("stock_only", default=False)
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
 from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.placement.replicated import reduced_floats
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.placement import reduced_floats
 from densedemo.models import catalog
 from densedemo.planning import estimates
 from densedemo.planning.probe import ModelProbe, without_weights

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.placement.replicated import reduced_floats
 from densedemo.embedding.table import Table
+from densedemo.kernels.placement import reduced_floats
 from densedemo.kernels.rules import rule_named
 from densedemo.planning import estimates, placing, planner, sampling
 from densedemo.planning.probe import ModelProbe

@@ -12,13 +12,16 @@ from functools import cached_property
 
 import numpy as np
 
-from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.placement.hashed import Hashed
-from densedemo.embedding.placement.registry import placement_named
-from densedemo.embedding.placement.replicated import Replicated, reduced_floats
-from densedemo.embedding.placement.row_wise import RowWise
-from densedemo.embedding.placement.whole import Whole
 from densedemo.embedding.table import Table
+from densedemo.kernels.placement import (
+    Hashed,
+    Placement,
+    Replicated,
+    RowWise,
+    Whole,
+    placement_named,
+    reduced_floats,
+)
 from densedemo.planning.replay import KeySample, Load
 
 _MOST_SKEW = 1.4  # of lookups, that gathered tables may cause. A run warns above 1.5.

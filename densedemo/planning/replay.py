@@ -9,9 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.placement.replicated import reduced_floats
 from densedemo.embedding.table import Table
+from densedemo.kernels.placement import Placement, reduced_floats
 
 _WORD_BYTES = 8
 

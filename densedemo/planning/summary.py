@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from densedemo import console
-from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.placement.registry import placement_named
+from densedemo.kernels.placement import Placement, placement_named
 from densedemo.planning.planner import Choice
 
 _MOST_WORKERS_LISTED = 16

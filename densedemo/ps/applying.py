@@ -16,10 +16,11 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.request import Refusal
 from densedemo.embedding.table import Table
-from densedemo.kernels.interface import CoreShard, Kernels, Received
+from densedemo.kernels.core_shard import CoreShard
+from densedemo.kernels.interface import Kernels, LookupGradients, ReceivedKeys
 from densedemo.kernels.rules import RowStep, rule_named
+from densedemo.kernels.shard import Refusal, Shard
 from densedemo.ps.headroom import Headroom
 from densedemo.ps.messages import Dense, Gradients, Receipt, Round
 from densedemo.training.step.dense import slots_of
@@ -118,7 +119,7 @@ class Applier:
         if claimed := self._claimed:
             lookups = self._received(claimed.layout, claimed.asked)
             for asked, found in zip(lookups, claimed.found, strict=True):
-                self._kernels.discard(asked, found)
+                self._kernels.undo_insert(asked, found)
         self._claimed = None
 
     def _stage(self, sent: Gradients) -> int | None:
@@ -160,17 +161,17 @@ class Applier:
         with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
             return self._functions[name, layout](*given)
 
-    def _received(self, layout: Layout, asked: list[list[tf.Tensor]]) -> list[Received]:
+    def _received(self, layout: Layout, asked: list[list[tf.Tensor]]) -> list[ReceivedKeys]:
         return [
-            Received([self._shards[number] for number in tables], keys, counts, training=True)
+            ReceivedKeys([self._shards[number] for number in tables], keys, counts, training=True)
             for tables, (keys, counts) in zip(layout, asked, strict=True)
         ]
 
-    def _claim_rows(self, lookups: list[Received]) -> tuple[list[Any], list[Any], tf.Tensor]:
+    def _claim_rows(self, lookups: list[ReceivedKeys]) -> tuple[list[Any], list[Any], tf.Tensor]:
         found, rows, refusals = [], [], [checks.no_refusals(0)]
         for asked in lookups:
-            found.append(self._kernels.serve(asked)[1])
-            own, refused = self._kernels.claim(asked, found[-1])
+            found.append(self._kernels.lookup(asked)[1])
+            own, refused = self._kernels.insert_missing(asked, found[-1])
             rows.append(own)
             refusals.append(refused)
         return found, rows, tf.concat(refusals, 0)
@@ -178,7 +179,7 @@ class Applier:
     def _update(
         self,
         rated: list[int],
-        lookups: list[Received],
+        lookups: list[ReceivedKeys],
         rows: list[Any],
         numbers: tf.Tensor,
         dense: tf.Tensor,
@@ -186,9 +187,9 @@ class Applier:
     ) -> None:
         scale, *given = tf.unstack(numbers, 1 + len(rated))
         rates = dict(zip(rated, given, strict=True))
-        claimed = list(zip(lookups, rows, gradients, strict=True))
+        claimed = [LookupGradients(*each) for each in zip(lookups, rows, gradients, strict=True)]
         count = tf.cast(self._optimizer.iterations + 1, tf.float32)
-        steps = {
+        steps: dict[Shard, RowStep] = {
             self._shards[n]: RowStep.of(tf.math, rule, rates[n], count)
             for n, rule in self._rules.items()
         }

@@ -10,14 +10,16 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.placement.base import Placement
 from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.request import AnyRequest, Lookup, RowGradients, Rows, tables_in
+from densedemo.embedding.request import Lookup, RowGradients, Rows
 from densedemo.embedding.sharded import Past, ShardedEngine
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-from densedemo.kernels.interface import Route, Routing, Shard
+from densedemo.kernels.placement import Placement
+from densedemo.kernels.requests import AnyRequest, tables_in
+from densedemo.kernels.routing import Route, Routing
 from densedemo.kernels.rules import Rule
+from densedemo.kernels.shard import Shard
 from densedemo.ps import messages
 from densedemo.ps.cluster.communicator import PodCommunicator
 from densedemo.ps.cluster.rpc import Peer
@@ -87,7 +89,7 @@ class ServedEngine(ShardedEngine):
             raise errors[0]
         return results
 
-    def lookup(self, requests: Sequence[AnyRequest], training: bool, wire: tf.DType) -> Any:
+    def lookup(self, requests: Sequence[AnyRequest[Table]], training: bool, wire: tf.DType) -> Any:
         tables = tables_in(requests)
         for table in tables if self.is_chief else ():
             self._shards_of(table)
@@ -98,7 +100,8 @@ class ServedEngine(ShardedEngine):
             t: self.directory[t][1] if is_known else Placements(len(self._servers))[t]
             for t in tables
         }
-        route = self._kernels.route(requests, Routing(placements))
+        routing = Routing(placements)
+        route = self._kernels.route(requests, routing)
         guards = checks.report_keys_outside(tables, route.bounds[tf.newaxis])
         if flags := checks.misfit_flags(requests):
             guards += checks.report_misfits(requests, tf.stack([flags]))
@@ -119,8 +122,8 @@ class ServedEngine(ShardedEngine):
 
     def return_gradients(self, lookup: Any, gradients: list[tf.Tensor]) -> Any:
         tables, counts = tables_in(lookup.requests), lookup.route.counts
-        sums = lookup.route.collapse(gradients, counts)
-        refusals, probe = checks.no_refusals(len(tables)), self._kernels.probe([sums])
+        sums = lookup.route.reduce_gradients(gradients, counts)
+        refusals, probe = checks.no_refusals(len(tables)), self._kernels.all_finite([sums])
         return OutgoingGradients(tables, refusals, probe, counts, lookup.keys, sums)
 
     def divide(

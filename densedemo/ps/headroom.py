@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from densedemo.kernels.interface import CoreShard
+from densedemo.kernels.core_shard import CoreShard
 
 _DECAY = 0.9  # by which a burst of new keys counts less with each later batch
 

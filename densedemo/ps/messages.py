@@ -5,8 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.placement.registry import placement_named
+from densedemo.kernels.placement import Placement, placement_named
 
 T = TypeVar("T")
 Array = Any  # NumPy's
@@ -16,7 +15,7 @@ class Asked(msgspec.Struct):
     """One lookup's distinct keys for one server, table after table."""
 
     tables: list[int]  # by the numbers that the chief gave them
-    counts: Array  # [1, 2, tables], as in `kernels/interface.py`
+    counts: Array  # [1, 2, tables], as in `kernels/routing.py`
     keys: Array
     gradients: Array = None
 

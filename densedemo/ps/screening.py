@@ -11,8 +11,9 @@ import keras
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.request import Request, tables_in
 from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.table import Table
+from densedemo.kernels.requests import Request, tables_in
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.training.inputs import feeding
 from densedemo.training.step.graph import Flags, Step
@@ -30,7 +31,7 @@ class KeyScreen:
             self._step(batch, Flags())
 
     def _graph(self, batch: Any, flags: tf.Tensor) -> Any:
-        requests: list[Request] = []
+        requests: list[Request[Table]] = []
         with (
             answered_by(feeding.shape_only, lambda _, own: requests.extend(own)),
             stock_ops_only(),

@@ -9,10 +9,11 @@ from typing import Any, NoReturn, cast
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.request import Refusal
-from densedemo.embedding.table import Table
+from densedemo.embedding.table import Table, spec_of
 from densedemo.errors import DenseDemoError, UnreachableError
-from densedemo.kernels.interface import CoreShard, Kernels, Purpose, Received, ShardSpec
+from densedemo.kernels.core_shard import CoreShard, Purpose
+from densedemo.kernels.interface import Kernels, ReceivedKeys
+from densedemo.kernels.shard import Refusal, ShardSpec
 from densedemo.ps import messages
 from densedemo.ps.applying import Applier
 from densedemo.ps.cluster.membership import Follower, threads_for
@@ -26,10 +27,16 @@ _SHARD_METHODS = (
     "clear",
     "row_count",
     "erase",
-    "call",
+    "clock",
+    "set_clock",
+    "track_access",
+    "counters",
+    "histogram",
+    "evict",
     "read_matrix",
-    "freeze",
-    "take",
+    "find_in_matrix",
+    "keep_rows",
+    "read_snapshot",
 )
 
 _NEED_TABLES = ("reseed", "write", "shard", "look_up")
@@ -76,12 +83,16 @@ class Server:
         self, number: int, table: dict[str, Any], placement: Any, owner: int, seed: int
     ) -> None:
         self.tables[number] = own = Table(**table)
-        spec = ShardSpec.of(own, messages.placement_from(*placement), owner, seed, "/device:CPU:0")
+        spec = ShardSpec(
+            spec_of(own, seed), messages.placement_from(*placement), owner, "/device:CPU:0"
+        )
         self._check_room(own, len(spec.fixed_rows) * own.value_bytes)
         self._shards[number] = cast(CoreShard, self._kernels.new_shard(spec))
 
-    def reseed(self, number: int, seed: int, unit: float) -> None:
-        self._shards[number].reseed(replace(self._shards[number].spec, seed=seed, unit=unit))
+    def reseed(self, number: int, seed: int, scale: float) -> None:
+        spec = self._shards[number].spec
+        table = replace(spec.table, seed=seed, init_scale=scale)
+        self._shards[number].reseed(replace(spec, table=table))
 
     def write(self, number: int, keys: Any, matrices: Any, purpose: int) -> Refusal | None:
         return self._shards[number].write_matrices(keys, matrices, Purpose(purpose))
@@ -99,7 +110,9 @@ class Server:
     def look_up(self, fields: Any, training: bool) -> tf.Tensor:
         asked = messages.read(Asked, fields)
         shards = [self._shards[number] for number in asked.tables]
-        return self._kernels.serve(Received(shards, asked.keys, asked.counts, training=training))[0]
+        return self._kernels.lookup(
+            ReceivedKeys(shards, asked.keys, asked.counts, training=training)
+        )[0]
 
     def begin(self, fields: Any) -> None:
         with self._lock:

@@ -6,8 +6,8 @@ import numpy as np
 
 from densedemo.baselines.plain import PlainEngine
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.placement.registry import placement_named
 from densedemo.embedding.table import Table
+from densedemo.kernels.placement import placement_named
 
 
 def place(engine: Engine, tables: Sequence[Table], slice_bytes: int) -> None:

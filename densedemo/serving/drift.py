@@ -10,8 +10,9 @@ import tensorflow as tf
 from densedemo.checkpoint import provenance
 from densedemo.data.datafile import open_data_file
 from densedemo.data.interactions import raw_ids_of
-from densedemo.embedding.request import Request
+from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.requests import Request
 from densedemo.serving.saved_model import ServedModel
 from densedemo.training.inputs.tensors import as_batch
 
@@ -61,11 +62,11 @@ def _made_up(served: ServedModel) -> tuple[Any, str]:
     ), f"{_SAMPLES:,} samples of random stored rows"
 
 
-def _drawing_keys(served: ServedModel) -> Callable[[Request], Request]:
+def _drawing_keys(served: ServedModel) -> Callable[[Request[Table]], Request[Table]]:
     """Each such function draws the same keys."""
     random, tables = np.random.default_rng(0), {each.table: each for each in served.state.tables}
 
-    def change(request: Request) -> Request:
+    def change(request: Request[Table]) -> Request[Table]:
         table, stored = request.table, tables[request.table].keys
         rows = random.integers(table.rows or len(stored) or 1, size=_SAMPLES * _BAG + 1)
         keys = stored[rows] if len(stored) else rows + table.first_key

@@ -10,13 +10,11 @@ from densedemo.checkpoint import state
 from densedemo.checkpoint.format.deltas import are_among
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.embedding import checks
-from densedemo.embedding.placement.row_wise import RowWise
-from densedemo.embedding.pooling import pool
-from densedemo.embedding.request import Request
-from densedemo.embedding.table import Initializer, Table
+from densedemo.embedding.table import Initializer, Table, spec_of
 from densedemo.errors import DenseDemoError
-from densedemo.kernels.interface import ShardSpec
+from densedemo.kernels.pooling import pool
 from densedemo.kernels.portable.shard import initial_values
+from densedemo.kernels.requests import Request
 from densedemo.runtime.host import machine
 from densedemo.serving import quantization
 from densedemo.serving.tracing import traced_once
@@ -46,9 +44,7 @@ class FrozenTable:
     ) -> None:
         """`keys` are those of a growing table, ascending. The rows are zeros until they are written."""
         self.table, self.keys = table, keys
-        self._spec = ShardSpec.of(
-            initializer.given_to(table), RowWise(1), 0, initializer.stream, ""
-        )
+        self._spec = spec_of(initializer.given_to(table), initializer.stream)
         self.length = table.rows or len(keys)
         count, one_row = table.rows or len(keys) + 1, np.zeros((1, table.width), np.float32)
         self._matrices = [
@@ -84,7 +80,7 @@ class FrozenTable:
                 request.splits,
                 request.weights,
                 None if table.rows else held[-1],
-                tf.constant([table.first_key, spec.seed], tf.int64),
+                tf.constant([table.first_key, spec.signed_seed], tf.int64),
                 tf.constant(complaint) if table.rows and strict else None,
                 tf.constant(spec.unit, tf.float32),
                 *held[: len(self._matrices)],

@@ -16,9 +16,10 @@ from densedemo.data.names import GROUP
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.requests import Request
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.layers.preprocessing import layers_in
 from densedemo.layers.retrieval import retrieval_layer_of
@@ -67,12 +68,12 @@ class ServedModel:
         x: Any,
         served: updates.ServedState,
         strict: bool,
-        change: Callable[[Request], Request] = lambda r: r,
+        change: Callable[[Request[Table]], Request[Table]] = lambda r: r,
     ) -> dict[str, tf.Tensor]:
         """`change` gets each request before its table does."""
         (dense, held), tables = served.read(), {each.table: each for each in served.tables}
 
-        def answer(request: Request) -> tf.Tensor:
+        def answer(request: Request[Table]) -> tf.Tensor:
             return tables[request.table].answer(change(request), held[request.table], strict)
 
         with (

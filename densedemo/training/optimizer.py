@@ -18,7 +18,7 @@ from densedemo.embedding.engine import Engine
 from densedemo.embedding.lookup import recording
 from densedemo.errors import DenseDemoError
 from densedemo.keras_compat import keras_step
-from densedemo.kernels.portable.lookup import PortableKernels
+from densedemo.kernels.portable.kernels import PortableKernels
 from densedemo.kernels.rules import DEFAULT_RULE, rule_named
 from densedemo.layers import preprocessing, seeds
 from densedemo.runtime.devices import HOST

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import densedemo
-from densedemo.kernels.compiled import CompiledShard
+from densedemo.kernels.compiled.shard import CompiledShard
 from tests.support.checkpoints import contents
 from tests.support.tiers import case, on_native_kernels
 
@@ -19,8 +19,10 @@ def test_a_save_visits_each_small_table_once(engine, here, monkeypatch):
     tables = [densedemo.Table(f"t{i}", 2, rows=3) for i in range(40)]
     keys = keras.Input((40,), dtype="int64")
     model = keras.Model(keys, densedemo.Embedding(densedemo.Packed(tables))(keys))
-    visits, take = [], CompiledShard.take
-    monkeypatch.setattr(CompiledShard, "take", lambda *given: visits.append(1) or take(*given))
+    visits, take = [], CompiledShard.read_snapshot
+    monkeypatch.setattr(
+        CompiledShard, "read_snapshot", lambda *given: visits.append(1) or take(*given)
+    )
     saved = contents(densedemo.save("ck", model, None))
     assert len(visits) == 40 and all(len(saved[f"{table.name}/keys"]) == 3 for table in tables)
 

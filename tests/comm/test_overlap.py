@@ -7,9 +7,9 @@ import tensorflow as tf
 import densedemo
 from densedemo.comm.base import Communicator
 from densedemo.embedding.lookup.exchange import KeyExchange
-from densedemo.embedding.placement.row_wise import RowWise
-from densedemo.embedding.request import Request
-from densedemo.kernels.interface import Routing
+from densedemo.kernels.placement import RowWise
+from densedemo.kernels.requests import Request
+from densedemo.kernels.routing import Routing
 from tests.support import inputs
 from tests.support.inputs import EXACT
 from tests.support.jobs import HOROVOD, MPI, MPI_OVER_TENSORFLOW

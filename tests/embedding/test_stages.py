@@ -8,13 +8,14 @@ from densedemo import DenseDemoError, Table
 from densedemo.embedding import checks
 from densedemo.embedding.lookup.stages import Stages
 from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.placement.row_wise import RowWise
-from densedemo.embedding.request import Request
+from densedemo.embedding.table import spec_of
 from densedemo.errors import DivergedError
 from densedemo.hashing import initial_values
 from densedemo.kernels.choice import choose_kernels
-from densedemo.kernels.interface import ShardSpec
+from densedemo.kernels.placement import RowWise
+from densedemo.kernels.requests import Request
 from densedemo.kernels.rules import RowStep, Sgd
+from densedemo.kernels.shard import ShardSpec
 
 SEED = 5
 
@@ -22,7 +23,7 @@ SEED = 5
 def test_keys_that_were_exchanged_a_step_early_read_that_steps_update(engine):
     kernels = choose_kernels(engine.kernels.removesuffix("-emulated"), engine.comm, print)
     stages, table = Stages(engine.comm, Placements(1), kernels, kernels), Table("t", 3)
-    shards = [kernels.new_shard(ShardSpec.of(table, RowWise(1), 0, SEED, "/device:CPU:0"))]
+    shards = [kernels.new_shard(ShardSpec(spec_of(table, SEED), RowWise(1), 0, "/device:CPU:0"))]
     first, second = (
         stages.exchange_keys([Request(table, tf.constant(keys, tf.int64))], training=True)
         for keys in ([7, -2, 7], [9, 7])

@@ -27,6 +27,11 @@ def insert(path, text, before):
     path.write_text(source.replace(before, text + before))
 
 
+def add_twin(package):
+    insert(package / "kernels/rules.py", TWIN, before="_ALL_RULES = ")
+    insert(package / "kernels/rules.py", "RmsProp, ", before="LazyRmsprop, Ftrl)")
+
+
 def losses(folder, *flags, **env):
     python(*TRAIN, *flags, timeout=500, **env)
     return json.loads((folder / "run.json").read_text())["losses"]
@@ -35,7 +40,7 @@ def losses(folder, *flags, **env):
 @pytest.mark.slow
 def test_a_model_is_one_file_and_an_optimizer_runs_on_its_twin(here, package):
     (package / "models/pooled.py").write_text(MODEL)
-    insert(package / "kernels/rules.py", TWIN, before="def rule_named")
+    add_twin(package)
     flags = ["--model=pooled", "--pooled_units=5", "--optimizer=rmsprop", "--kernels=portable"]
     assert len(losses(here, *flags, "--checkpoint_dir=ckpt")) == 8
     facts = json.loads(python("-m", "densedemo", "inspect", "ckpt", "--json").stdout)
@@ -56,7 +61,7 @@ def test_an_optimizer_is_one_rule_and_its_twin(here, package):
     rules = package / "kernels/csrc/common/rules.h"
     insert(rules, RULE, before="struct RuleChoice")
     insert(rules, "RmsProp, ", before="LazyAdam, Adam>")
-    insert(package / "kernels/rules.py", TWIN, before="def rule_named")
+    add_twin(package)
     flags = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=rmsprop", "--num_devices=2"]
     native, portable = (
         losses(here, *flags, f"--kernels={kernels}", DENSEDEMO_CACHE=str(here / "cache"))

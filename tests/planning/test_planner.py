@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 from densedemo import Table
-from densedemo.embedding.placement.registry import placement_named
-from densedemo.embedding.request import Request
-from densedemo.kernels.interface import Routing
+from densedemo.kernels.placement import placement_named
+from densedemo.kernels.requests import Request
+from densedemo.kernels.routing import Routing
 from densedemo.planning import planner
 from densedemo.planning.replay import Asked, KeySample
 from tests.support.tiers import on_native_kernels

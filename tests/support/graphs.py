@@ -96,8 +96,8 @@ def devices_of_row_ops(graph):
     kinds = (
         "ResourceGather",
         "ResourceScatter",
-        "DenseDemoServe",
-        "DenseDemoClaim",
+        "DenseDemoLookup",
+        "DenseDemoInsertMissing",
         "DenseDemoUpdate",
     )
     return sorted(

@@ -14,8 +14,9 @@ import tensorflow as tf
 from densedemo.comm import int64_ops
 from densedemo.comm.base import Arrival, Communicator, Splits
 from densedemo.embedding import checks
-from densedemo.embedding.request import AnyRequest
-from densedemo.kernels.interface import Route, Routing
+from densedemo.embedding.table import Table
+from densedemo.kernels.requests import AnyRequest
+from densedemo.kernels.routing import Route, Routing
 
 _PLACED_APART = checks.Problem(
     "the processes have placed a table differently. All must give it the same placement, and first "
@@ -33,8 +34,8 @@ class Headers(NamedTuple):
 @dataclass(frozen=True)
 class ExchangedKeys:
     route: Route  # from this worker's requests to the owners' reply, and back
-    routing: Routing
-    requests: Sequence[AnyRequest]
+    routing: Routing[Table]
+    requests: Sequence[AnyRequest[Table]]
     sent_counts: tf.Tensor  # [owner, 2, table]
     received_counts: tf.Tensor  # [sender, 2, table]
     received_keys: tf.Tensor
@@ -45,7 +46,11 @@ class KeyExchange:
     """For one lookup's requests, or for others that are like them but for their keys."""
 
     def __init__(
-        self, comm: Communicator, requests: Sequence[AnyRequest], routing: Routing, fingerprint: int
+        self,
+        comm: Communicator,
+        requests: Sequence[AnyRequest[Table]],
+        routing: Routing[Table],
+        fingerprint: int,
     ) -> None:
         self.comm, self.requests, self._routing = comm, requests, routing
         self._tables, self._fingerprint = routing.tables, fingerprint

@@ -7,13 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.embedding import checks, pooling
+from densedemo.embedding import checks
 from densedemo.embedding.lookup import sequences
 from densedemo.embedding.lookup.sequences import KeyOptions
-from densedemo.embedding.request import COMBINERS, PackedRequest, Request
 from densedemo.embedding.table import Packed, Table
 from densedemo.errors import DenseDemoError
-from densedemo.kernels.interface import Kernels
+from densedemo.kernels import pooling
+from densedemo.kernels.interface import CoreKernels
+from densedemo.kernels.requests import COMBINERS, PackedRequest, Request
 
 OUTPUT_NAME = "looked_up"  # of the op that gives a feature's vectors
 
@@ -121,7 +122,7 @@ class PackedFeatures:
     weights = None
 
     def __init__(
-        self, table: Table | Packed, combiner: str | None, keys: tf.Tensor, kernels: Kernels
+        self, table: Table | Packed, combiner: str | None, keys: tf.Tensor, kernels: CoreKernels
     ) -> None:
         self._static_shape, self._keys = output_shape(keys, table, combiner), keys
         keys = tf.cast(keys, tf.int64)
@@ -152,7 +153,7 @@ class Input:
         keys: Any,
         weights: Any,
         options: KeyOptions,
-        kernels: Kernels | None,
+        kernels: CoreKernels | None,
     ) -> None:
         self.features: list[Any]
         is_plain = weights is None and _is_dense(keys) and keys.shape.rank and all(keys.shape[1:])

@@ -20,7 +20,7 @@ from densedemo.comm.base import Arrival
 from densedemo.embedding.lookup.exchange import ExchangedKeys, Headers, KeyExchange
 from densedemo.embedding.lookup.slots import Slots
 from densedemo.embedding.lookup.subgraph import Subgraph
-from densedemo.kernels.interface import Route
+from densedemo.kernels.routing import Route
 from densedemo.runtime.devices import HOST
 
 T = TypeVar("T")

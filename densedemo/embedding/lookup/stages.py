@@ -19,16 +19,27 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.comm.base import OUT_OF_STEP, Activity, Communicator
-from densedemo.embedding import checks, phases, pooling
+from densedemo.embedding import checks, phases
 from densedemo.embedding.lookup.exchange import ExchangedKeys, Headers, KeyExchange
 from densedemo.embedding.lookup.lookahead import EarlyKeys, current_lookahead
 from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.placement.replicated import reduced_floats
-from densedemo.embedding.request import AnyRequest, KeyGradients, Lookup, RowGradients, tables_in
+from densedemo.embedding.request import KeyGradients, Lookup, RowGradients
 from densedemo.embedding.table import Table
-from densedemo.kernels import buffers
-from densedemo.kernels.interface import Kernels, Local, Received, Route, Routing, RowNumbers, Shard
+from densedemo.kernels import buffers, pooling
+from densedemo.kernels.interface import (
+    Asked,
+    CoreKernels,
+    Kernels,
+    LocalRequests,
+    LookupGradients,
+    ReceivedKeys,
+    RowNumbers,
+)
+from densedemo.kernels.placement import reduced_floats
+from densedemo.kernels.requests import AnyRequest, tables_in
+from densedemo.kernels.routing import Route, Routing
 from densedemo.kernels.rules import RowStep
+from densedemo.kernels.shard import Shard
 
 _NO_KEY = np.int64(-(2**63))  # outside every fixed table
 
@@ -36,7 +47,7 @@ _NO_KEY = np.int64(-(2**63))  # outside every fixed table
 @dataclass(frozen=True)
 class GatheredRows:
     keys: ExchangedKeys
-    asked: Received
+    asked: ReceivedKeys
     rows: RowNumbers
     vectors: tf.Tensor  # the reply
 
@@ -51,7 +62,7 @@ class ReturnedVectors(Lookup):
 
 @dataclass(frozen=True)
 class LocalVectors(Lookup):
-    asked: Local
+    asked: LocalRequests[Table]
     rows: RowNumbers
     guards: list[Any]  # the ops that raise at a key outside its table
     version: int = 0
@@ -59,7 +70,7 @@ class LocalVectors(Lookup):
 
 @dataclass(frozen=True)
 class ShardGradients(RowGradients):
-    asked: Received | Local
+    asked: Asked
     found: RowNumbers  # before the missing rows were created
     rows: RowNumbers  # all of which exist now
     gradients: Any  # of the reply; of each local output; or, on their way, an `Arrival`
@@ -70,7 +81,7 @@ class ShardGradients(RowGradients):
 
     def by_key(self) -> dict[Table, KeyGradients]:
         asked = self.asked
-        if isinstance(asked, Received):
+        if isinstance(asked, ReceivedKeys):
             return dict(self._received_by_key(asked))
         parts = [p for ps in map(pooling.unpack, asked.requests, self.gradients) for p in ps]
         requests = [request for request, _ in parts]
@@ -78,7 +89,7 @@ class ShardGradients(RowGradients):
         values = buffers.join_by_table(requests, [pooling.unpool(g, r) for r, g in parts])
         return dict(zip(self.tables, map(KeyGradients, keys, values), strict=True))
 
-    def _received_by_key(self, asked: Received) -> Iterator[tuple[Table, KeyGradients]]:
+    def _received_by_key(self, asked: ReceivedKeys) -> Iterator[tuple[Table, KeyGradients]]:
         words = buffers.by_table(asked.keys, asked.counts[:, 0])
         vectors = buffers.matrices(
             self.gradients, asked.counts[:, 1], [t.width for t in self.tables]
@@ -106,10 +117,17 @@ class Stages:
 
     @property
     def pools(self) -> bool:
-        return self.comm.size > 1 and self.kernels.pools and self.asking_kernels.pools
+        both = self.kernels, self.asking_kernels
+        return self.comm.size > 1 and all(isinstance(each, CoreKernels) for each in both)
+
+    @property
+    def core(self) -> CoreKernels:
+        """The owners' kernels, for what only the native and CUDA ones do."""
+        assert isinstance(self.kernels, CoreKernels)
+        return self.kernels
 
     def exchange_keys(
-        self, requests: Sequence[AnyRequest], training: bool, wire: tf.DType = tf.float32
+        self, requests: Sequence[AnyRequest[Table]], training: bool, wire: tf.DType = tf.float32
     ) -> ExchangedKeys:
         """Sends each owner its distinct keys, or its part of each bag. It reads no weight."""
         requests = phases.mark_keys("key_exchange", requests)
@@ -125,7 +143,7 @@ class Stages:
         keys = self.comm.all_to_all(_after(guards, keys), splits)
         return self._begin_lookup(exchange.result(route, headers, keys))
 
-    def early_keys(self, requests: Sequence[AnyRequest], wire: tf.DType) -> EarlyKeys | None:
+    def early_keys(self, requests: Sequence[AnyRequest[Table]], wire: tf.DType) -> EarlyKeys | None:
         """In place of `exchange_keys`, if this step looks ahead and these keys allow it."""
         if (lookahead := current_lookahead()) is None:
             return None
@@ -145,9 +163,9 @@ class Stages:
         self, keys: ExchangedKeys, shards: Sequence[Shard], training: bool = False
     ) -> GatheredRows:
         """Reads the rows that were asked of this worker. It creates none."""
-        asked = Received(shards, keys.received_keys, keys.received_counts, training=training)
+        asked = ReceivedKeys(shards, keys.received_keys, keys.received_counts, training=training)
         with self._beside_rows():
-            vectors, rows = self.kernels.serve(asked)
+            vectors, rows = self.kernels.lookup(asked)
         return GatheredRows(keys, asked, rows, vectors)
 
     def return_vectors(self, gathered: GatheredRows, wire: tf.DType) -> ReturnedVectors:
@@ -169,12 +187,12 @@ class Stages:
         tests the gradients as they will arrive.
         """
         gathered, keys, wire = lookup.gathered, lookup.gathered.keys, lookup.wire
-        sums = keys.route.collapse(gradients, keys.sent_counts)
+        sums = keys.route.reduce_gradients(gradients, keys.sent_counts)
         sent = self._narrow(sums, wire)
         arrival = self.comm.start_all_to_all(sent, keys.float_splits)
-        probe = self.asking_kernels.probe([self._widen(sent, wire)])
+        probe = self.asking_kernels.all_finite([self._widen(sent, wire)])
         with self._beside_rows():
-            rows, refusals = self.kernels.claim(gathered.asked, gathered.rows)
+            rows, refusals = self.kernels.insert_missing(gathered.asked, gathered.rows)
 
         def traffic() -> dict[str, tf.Tensor]:
             return {"vector_bytes": wire.size * sum(map(self._of_others, keys.float_splits[:2]))}
@@ -195,7 +213,7 @@ class Stages:
 
     def replicas_from(self, sent: ShardGradients, summed: tf.Tensor) -> ShardGradients:
         """The all-reduced `to_reduce`, as if one worker had asked for the rows that any has touched."""
-        assert isinstance(sent.asked, Received)
+        assert isinstance(sent.asked, ReceivedKeys)
         places = sorted(sent.asked.left_out)
         tables, shards = [sent.tables[i] for i in places], [sent.asked.shards[i] for i in places]
         sizes = [len(table.fixed_keys) for table in tables]
@@ -207,8 +225,8 @@ class Stages:
             counts = tf.constant([[sizes, sizes]], tf.int64)
         gradients, touched = tf.split(summed, [-1, sum(sizes)])
         with self._beside_rows():
-            asked = Received(shards, tf.where(touched > 0, all_keys, _NO_KEY), counts)
-            _, rows = self.kernels.serve(asked)
+            asked = ReceivedKeys(shards, tf.where(touched > 0, all_keys, _NO_KEY), counts)
+            _, rows = self.kernels.lookup(asked)
         refusals = checks.no_refusals(len(tables))
         return ShardGradients(tables, refusals, sent.probe, asked, rows, rows, gradients)
 
@@ -219,17 +237,18 @@ class Stages:
         scale: tf.Tensor,
     ) -> None:
         """Steps each row once, by its gradients from all lookups of the step."""
-        self.kernels.update([(a.asked, a.rows, a.gradients) for a in arrived], step_of, scale)
+        lookups = [LookupGradients(a.asked, a.rows, a.gradients) for a in arrived]
+        self.kernels.update(lookups, step_of, scale)
 
     def discard(self, arrived: Sequence[ShardGradients]) -> None:
         """In place of `update`: removes the rows that `return_gradients` created."""
         for each in arrived:
-            self.kernels.discard(each.asked, each.found)
+            self.kernels.undo_insert(each.asked, each.found)
 
     def find_again(self, lookup: ReturnedVectors | LocalVectors) -> ReturnedVectors | LocalVectors:
         """For a lookup whose tables have changed before its gradients came."""
         if isinstance(lookup, LocalVectors):
-            return replace(lookup, rows=self.kernels.serve_locally(lookup.asked)[1])
+            return replace(lookup, rows=self.core.lookup_local(lookup.asked)[1])
         gathered = lookup.gathered
         return replace(
             lookup,
@@ -243,15 +262,15 @@ class Stages:
         parts = gradients.values()
         with self.comm.on_host():
             counts = tf.cast([[[tf.size(part.keys) for part in parts]] * 2], tf.int64)
-        asked = Received(shards, tf.concat([part.keys for part in parts], 0), counts)
+        asked = ReceivedKeys(shards, tf.concat([part.keys for part in parts], 0), counts)
         flat = tf.concat([tf.reshape(part.values, [-1]) for part in parts], 0)
-        _, found = self.kernels.serve(asked)
-        rows, refusals = self.kernels.claim(asked, found)
-        probe = self.kernels.probe([flat])
+        _, found = self.kernels.lookup(asked)
+        rows, refusals = self.kernels.insert_missing(asked, found)
+        probe = self.kernels.all_finite([flat])
         return ShardGradients(list(gradients), refusals, probe, asked, found, rows, flat)
 
     def gather_locally(
-        self, requests: Sequence[AnyRequest], shards: Sequence[Shard], training: bool = False
+        self, requests: Sequence[AnyRequest[Table]], shards: Sequence[Shard], training: bool = False
     ) -> LocalVectors:
         """A lone worker's whole forward pass, in which no size has to come back from a GPU."""
         tables = tables_in(requests)
@@ -262,8 +281,10 @@ class Stages:
                 requests, routed := self._route(requests, tf.float32)[1].counts, routed, 0
             )
 
-        asked = Local(shards, tables, phases.mark_keys("lookup", requests, counts), training)
-        outputs, rows, bounds = self.kernels.serve_locally(asked)
+        asked = LocalRequests(
+            shards, tables, phases.mark_keys("lookup", requests, counts), training
+        )
+        outputs, rows, bounds = self.core.lookup_local(asked)
         guards = checks.report_keys_outside(tables, bounds[tf.newaxis])
         if flags := checks.misfit_flags(requests):
             guards += checks.report_misfits(requests, tf.stack([flags]))
@@ -273,8 +294,8 @@ class Stages:
         """A lone worker's `return_gradients`."""
         asked, guards = lookup.asked, lookup.guards
         gradients, found = phases.mark("embedding_update", (gradients, lookup.rows))
-        rows, refusals = self.kernels.claim(asked, _after(guards, found))
-        probe = _after(guards, self.kernels.probe(gradients))
+        rows, refusals = self.kernels.insert_missing(asked, _after(guards, found))
+        probe = _after(guards, self.kernels.all_finite(gradients))
         return ShardGradients(asked.tables, refusals, probe, asked, lookup.rows, rows, gradients)
 
     def _beside_rows(self) -> AbstractContextManager[Any]:
@@ -282,7 +303,9 @@ class Stages:
         devices = self.comm.devices
         return tf.device(devices.table_names[0]) if devices.table_device == "cpu" else nullcontext()
 
-    def _route(self, requests: Sequence[AnyRequest], wire: tf.DType) -> tuple[KeyExchange, Route]:
+    def _route(
+        self, requests: Sequence[AnyRequest[Table]], wire: tf.DType
+    ) -> tuple[KeyExchange, Route]:
         comm, tables = self.comm, tables_in(requests)
         placements = {table: self.placements[table].seen_from(comm.rank()) for table in tables}
         routing = Routing(placements, min(wire.size, 4) * self.pools)
@@ -316,7 +339,7 @@ def _after(guards: list[Any], values: Any) -> Any:
 
 
 def _key_counts(
-    requests: Sequence[AnyRequest], sent: tf.Tensor, received: tf.Tensor, key_bytes: Any
+    requests: Sequence[AnyRequest[Table]], sent: tf.Tensor, received: tf.Tensor, key_bytes: Any
 ) -> dict[str, Any]:
     """For the profile."""
     return {

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from densedemo.embedding.lookup.sequences import KeyOptions
-from densedemo.embedding.request import COMBINERS
 from densedemo.embedding.table import Packed, Table
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.requests import COMBINERS
 
 
 class Structure:

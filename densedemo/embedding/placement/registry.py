@@ -5,33 +5,19 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
-from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.placement.hashed import Hashed
-from densedemo.embedding.placement.replicated import Replicated
-from densedemo.embedding.placement.row_wise import RowWise
-from densedemo.embedding.placement.whole import Whole
 from densedemo.embedding.table import Table, check_placement
+from densedemo.kernels.placement import (
+    Hashed,
+    Placement,
+    RowWise,
+    Whole,
+    placement_named,
+)
 
-# In the order of `Placement` in csrc/common/core.h.
-KINDS: dict[str, type[Placement]] = {k.name: k for k in (RowWise, Hashed, Whole, Replicated)}
 _WITHOUT_KEYS = (
     "Tables with placement auto are hashed, because they needed their rows before any keys were "
     "seen. Call densedemo.place_tables(model, data) first, right after building the model."
 )
-
-
-def placement_named(name: str, workers: int, owners: range | None = None) -> Placement:
-    """`owners` is for the kinds that need not use all workers."""
-    if name == Whole.name:
-        return Whole(workers, owners.start if owners else 0)
-    if name == Hashed.name and owners and len(owners) < workers:
-        return Hashed(workers, owners)
-    return KINDS[name](workers)
-
-
-def kernel_fields(placement: Placement) -> tuple[int, int, int]:
-    """`placement`, `first_owner` and `owners` of TableSpec."""
-    return list(KINDS).index(placement.name), placement.owners.start, len(placement.owners)
 
 
 class Placements:
@@ -73,7 +59,7 @@ class Placements:
 
     def fingerprint(self, tables: Sequence[Table]) -> int:
         """Equal in all processes that agree on these tables."""
-        fields = tuple(kernel_fields(self[table]) for table in tables)
+        fields = tuple(self[table].core_fields() for table in tables)
         return hash(fields)  # that of integers is the same in every process
 
     def _without_keys(self, table: Table) -> Placement:

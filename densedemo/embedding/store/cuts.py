@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from densedemo.comm.base import Communicator
 from densedemo.embedding.table import Table
-from densedemo.kernels.interface import DIGIT_BITS, DIGITS, CoreShard
+from densedemo.kernels.core_shard import DIGIT_BITS, DIGITS, CoreShard
 
 _PLACES_IN_A_HALF = 4  # a rank is two words
 _LIMB_SHIFTS = [
@@ -50,24 +50,23 @@ class _Keys:
     """A table's keys that have rows, or those that wait."""
 
     shards: Sequence[CoreShard]  # this process's
-    waiting: int
+    waiting: bool
     capacity: int
     clock: tf.Tensor
     is_due: tf.Tensor
     log: CutLog | None
 
     def histograms(self, wanted: tf.Tensor, place: tf.Tensor, rank: tf.Tensor) -> tf.Tensor:
-        words = tf.concat([[self.waiting, place], rank], 0)
         return tf.cond(
             wanted,
-            lambda: tf.stack([shard.call("histogram", words) for shard in self.shards]),
+            lambda: tf.stack([shard.histogram(place, rank, self.waiting) for shard in self.shards]),
             lambda: tf.zeros([len(self.shards), DIGITS + 2], tf.int64),
         )
 
     def cut(self, rank: tf.Tensor, is_littered: tf.Tensor) -> None:
         def cut_shards() -> None:
             for shard in self.shards:
-                shard.call("cut", tf.concat([[self.waiting], rank], 0))
+                shard.evict(rank, self.waiting)
 
         evicts = tf.reduce_any(rank > 0)
         tf.cond(evicts | is_littered, cut_shards, lambda: None)
@@ -82,11 +81,13 @@ def cut_if_due(
     groups = []
     with comm.on_host():
         for table, own in shards.items():
-            clock = own[0].call("clock", [-1, 0])[0]
+            clock = own[0].clock()
             is_due = tf.equal(clock % table.cut_period, 0)
-            groups.append(_Keys(own, 0, table.capacity or 2**62, clock, is_due, logs.get(table)))
+            groups.append(
+                _Keys(own, False, table.capacity or 2**62, clock, is_due, logs.get(table))
+            )
             if table.admits:
-                groups.append(_Keys(own, 1, table.waiting_capacity, clock, is_due, None))
+                groups.append(_Keys(own, True, table.waiting_capacity, clock, is_due, None))
         due = tf.stack([keys.is_due for keys in groups])
         tf.cond(tf.reduce_any(due), partial(_cut, comm, groups, due), lambda: None)
 

@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from densedemo.comm.base import Communicator
-from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.requests import Request
 from densedemo.training.inputs import batches
 
 

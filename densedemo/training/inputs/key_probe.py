@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.table import Table
+from densedemo.kernels.requests import Request
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.planning.replay import Asked, KeySample
 from densedemo.training.inputs import batches, feeding
@@ -21,7 +21,7 @@ class KeyProbe:
 
     def __init__(self, model: keras.Model, x: Any) -> None:
         self.model, self.tables = model, tables_of(model.weights)
-        self._lookups: list[tuple[Any, list[Request]]] = []  # each call's layer and requests
+        self._lookups: list[tuple[Any, list[Request[Table]]]] = []  # each call's layer and requests
 
         def keys_asked(x: Any) -> Any:
             with keras.StatelessScope():  # so that no layer changes a weight
@@ -46,7 +46,7 @@ class KeyProbe:
         for x in inputs:
             for (layer, traced), tensors in zip(self._lookups, self._keys_asked(x), strict=True):
                 wire = min(tf.as_dtype(layer.compute_dtype).size, 4)
-                by_table: dict[Table, list[Request]] = {}
+                by_table: dict[Table, list[Request[Table]]] = {}
                 for request, (keys, splits) in zip(traced, tensors, strict=True):
                     bags = splits.numpy() if pools and request.owners_can_pool else None
                     by_table.setdefault(request.table, []).append(
@@ -59,7 +59,7 @@ class KeyProbe:
         return {table: KeySample(table, asked[table], len(inputs)) for table in self.tables}
 
 
-def _joined(requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray | None]:
+def _joined(requests: Sequence[Request[Table]]) -> tuple[np.ndarray, np.ndarray | None]:
     """One table's keys, and the numbers of their bags."""
     keys = np.concatenate([request.keys for request in requests])
     if all(request.splits is None for request in requests):

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from densedemo.comm.base import Communicator
-from densedemo.kernels.interface import Kernels
+from densedemo.kernels.interface import CoreKernels
 from densedemo.kernels.rules import RowStep, Rule, rule_named
 from densedemo.training.step.dense import slots_of
 
@@ -53,7 +53,7 @@ class FusedStep:
     def apply(
         self,
         comm: Communicator,
-        kernels: Kernels,
+        kernels: CoreKernels,
         weights: Sequence[Any],
         gradients: Sequence[tf.Tensor],
         step: RowStep,

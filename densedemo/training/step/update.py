@@ -16,7 +16,7 @@ from densedemo.embedding import checks, phases
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.request import RowGradients
 from densedemo.embedding.table import Table
-from densedemo.kernels.interface import Kernels
+from densedemo.kernels.interface import CoreKernels, Kernels
 from densedemo.kernels.rules import Rule
 from densedemo.training.step import dense, drift, reduction
 from densedemo.training.step.accumulation import Accumulator, ByTable, summed_by_key
@@ -129,7 +129,8 @@ class Update:
         return by_key, engine.comm.all_reduce(own[tf.newaxis])[0]
 
     def _fused_for(self, weights: Sequence[Any]) -> FusedStep | None:
-        suits = self.fused and self.kernels.is_core and self.fused.suits(self.engine.comm, weights)
+        is_core = isinstance(self.kernels, CoreKernels)
+        suits = self.fused and is_core and self.fused.suits(self.engine.comm, weights)
         return self.fused if suits else None
 
     def _queue_ahead(self, workers: Sequence[WorkerStep], steps: tf.Tensor) -> None:
@@ -218,6 +219,7 @@ class Update:
             # The rows go first, because their update is the one that is likely to run out of memory.
             with tf.device(comm.devices.names[0]), tf.control_dependencies(stepped[0]):
                 scale = tf.identity(scale)
+            assert isinstance(self.kernels, CoreKernels)
             fused.apply(comm, self.kernels, weights, gradients, step, scale)
             return
         self.rates.give_to(self.dense_optimizer)

@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
-from densedemo.embedding.request import Refusal, RowGradients
+from densedemo.embedding.request import RowGradients
 from densedemo.embedding.table import Table
-from densedemo.kernels.interface import VERDICT_FIELDS, Evidence, Kernels
+from densedemo.kernels.interface import VERDICT_FIELDS, Kernels, StepChecks
+from densedemo.kernels.shard import Refusal
 from densedemo.training.step.loss_scale import LossScale
 
 
@@ -28,7 +29,7 @@ class Report:
 
 
 class Summary:
-    """One worker's numbers for the verdict, in the order that `Evidence` wants.
+    """One worker's numbers for the verdict, in the order that `StepChecks` wants.
 
     Attributes:
         on_device: the loss, the probes of the rows' gradients, and the tables' refusals.
@@ -90,8 +91,8 @@ def judge(
     with comm.on_host():
         halted = tf.reduce_any(tf.concat([[False], *on_host], axis=0))
     counts = layout.totals, layout.stops
-    device_scale, verdict = kernels.judge(
-        Evidence(gradients, on_device, summed, *counts, halted, loss_factor)
+    device_scale, verdict = kernels.check_step(
+        StepChecks(gradients, on_device, summed, *counts, halted, loss_factor)
     )
     with comm.on_host():
         sizes = [VERDICT_FIELDS, 1, layout.totals - 1, layout.stops - 1, 1, 1, layout.flags, -1]

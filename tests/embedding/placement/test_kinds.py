@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from densedemo import DenseDemoError, Table
-from densedemo.embedding.placement.hashed import Hashed
-from densedemo.embedding.placement.registry import KINDS, Placements, placement_named
-from densedemo.embedding.placement.row_wise import RowWise
+from densedemo.embedding.placement.registry import Placements
+from densedemo.kernels.placement import KINDS, Hashed, RowWise, placement_named
 
 OWNERS = st.integers(1, 12)
 PLACEMENTS = st.builds(

@@ -8,8 +8,8 @@ import numpy as np
 
 from densedemo.arrays import Array
 from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.placement.replicated import reduced_floats
 from densedemo.embedding.table import Table
+from densedemo.kernels.placement import reduced_floats
 from densedemo.kernels.rules import Rule, rule_named
 from densedemo.planning import memory, planner, sampling
 from densedemo.planning.model_size import ModelSize

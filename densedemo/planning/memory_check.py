@@ -9,8 +9,8 @@ import tensorflow as tf
 from densedemo.comm.base import Communicator
 from densedemo.data.reader import Batches
 from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.placement.replicated import reduced_floats
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.placement import reduced_floats
 from densedemo.planning import memory
 from densedemo.planning.model_size import ModelSize, without_weights
 from densedemo.plugins import RunOptions

@@ -13,8 +13,8 @@ import tensorflow as tf
 from densedemo.arrays import Array, Nest
 from densedemo.data.reader import Batches
 from densedemo.data.samples import Bags, Samples
-from densedemo.embedding.request import Request
 from densedemo.embedding.table import Table
+from densedemo.kernels.requests import Request
 from densedemo.planning.traffic import KeySample, LookupKeys, distinct_keys
 from densedemo.training.inputs.key_probe import KeyProbe
 from densedemo.training.inputs.tensors import as_batch

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.table import Table
+from densedemo.kernels.requests import Request
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.training.inputs import batches, feeding
 
@@ -19,7 +19,7 @@ class KeyProbe:
 
     def __init__(self, model: keras.Model, x: Any) -> None:
         self.model, self.tables = model, tables_of(model.weights)
-        self._lookups: list[tuple[Any, list[Request]]] = []  # each call's layer and requests
+        self._lookups: list[tuple[Any, list[Request[Table]]]] = []  # each call's layer and requests
 
         def keys_asked(x: Any) -> Any:
             with keras.StatelessScope():  # so that no layer changes a weight

@@ -1,6 +1,6 @@
-"""Trains with parameter servers. Every pod runs this, and takes its role from TF_CONFIG."""
+"""The runner for parameter servers. Every pod runs it, and takes its role from TF_CONFIG."""
 
-from densedemo.commands.train import main
+from densedemo.ps.runner import main
 
 if __name__ == "__main__":
-    main("run_ps")
+    main()

@@ -3,76 +3,95 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from densedemo.embedding.anchor import without_anchors
+from densedemo.arrays import Array, Tensor
+from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.errors import DenseDemoError
+from densedemo.ps.messages import ModelSignature
 
-# Those that step each number by its own gradient and state alone, so that slices can be stepped apart.
+# These step each number by its own gradient and state alone, so that slices can be stepped apart.
 _ELEMENTWISE = ("SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Adadelta", "RMSprop", "Ftrl", "Lion")
-_NOT_BY_ELEMENT = ("clipnorm", "global_clipnorm", "use_ema")
+_WHOLE_WEIGHT_OPTIONS = ("clipnorm", "global_clipnorm", "use_ema")
 
 
 class DenseLayout:
-    def __init__(self, model: keras.Model, servers: int) -> None:
-        """Only the first so many `servers` get a part."""
+    """Sorts a model's dense weights into three kinds, and slices the trained ones.
+
+    Attributes:
+        weights: those that are trained.
+        statistics: those that the forward pass may change, such as moving means.
+        constants: all others.
+        servers: so many of the first servers get a slice. Each slice has at least `min_slice_bytes`.
+    """
+
+    def __init__(self, model: keras.Model, servers: int = 1, min_slice_bytes: int = 0) -> None:
         self.weights = without_anchors(model.trainable_weights)
-        others = without_anchors(model.non_trainable_weights)
-        self.statistics = [
-            weight for weight in others if "float" in weight.dtype and weight.ndim < 2
-        ]
-        self.constants = [
-            weight for weight in others if not any(weight is own for own in self.statistics)
-        ]
-        self.size = sum(math.prod(weight.shape) for weight in self.weights)
-        self._cuts = [self.size * i // servers for i in range(servers + 1)]
+        self.statistics: list[keras.Variable] = []
+        self.constants: list[keras.Variable] = []
+        for weight in without_anchors(model.non_trainable_weights):
+            may_change = "float" in weight.dtype and weight.ndim < 2
+            (self.statistics if may_change else self.constants).append(weight)
+        self._size = sum(math.prod(weight.shape) for weight in self.weights)
+        self.servers = min(servers, max(1, 4 * self._size // (min_slice_bytes or 1)))
 
-    def shapes(self) -> list[list[list[int]]]:
-        return [
-            [list(w.shape) for w in own] for own in (self.weights, self.statistics, self.constants)
-        ]
-
-    def slice_of(self, flat: Any, server: int) -> Any:
-        start, stop = (self._cuts[min(i, len(self._cuts) - 1)] for i in (server, server + 1))
-        return flat[start:stop]
+    def slice_of(self, flat: Array, server: int) -> Array:
+        """Returns a server's part of a vector that has a number for each trained one."""
+        return flat[self._size * server // self.servers : self._size * (server + 1) // self.servers]
 
 
-def flatten(tensors: Sequence[Any]) -> tf.Tensor:
-    return tf.concat(
-        [tf.zeros([0]), *(tf.reshape(tf.cast(t, tf.float32), [-1]) for t in tensors)], 0
+def signature_of(model: keras.Model) -> ModelSignature:
+    layout = DenseLayout(model)
+    kinds = layout.weights, layout.statistics, layout.constants
+    return ModelSignature(
+        {table.name: table.width for table in tables_of(model.weights)},
+        sorted(table.name for table in tables_of(model.trainable_weights)),
+        [[list(weight.shape) for weight in weights] for weights in kinds],
     )
 
 
-def assign(variables: Sequence[Any], flat: tf.Tensor | np.ndarray) -> None:
-    sizes = [math.prod(variable.shape) for variable in variables]
-    for variable, piece in zip(variables, tf.split(flat, sizes) if sizes else [], strict=True):
-        variable.value.assign(
-            tf.cast(tf.reshape(piece, variable.shape), variable.value.dtype), read_value=False
-        )
+def flatten(tensors: Sequence[Tensor | keras.Variable]) -> Tensor:
+    """Returns one float32 vector with the numbers of all tensors, of which there may be none."""
+    vectors = [tf.reshape(tf.cast(tensor, tf.float32), [-1]) for tensor in tensors]
+    return tf.concat([tf.zeros([0]), *vectors], 0)
 
 
-def config_for_servers(optimizer: Any, weights: Sequence[Any]) -> Any:
-    """Refuses what a server cannot do to a slice."""
-    name = type(optimizer).__name__
-    reasons = [
-        name
-        if getattr(keras.optimizers, name, None) is not type(optimizer) or name not in _ELEMENTWISE
-        else None,
-        *(option for option in _NOT_BY_ELEMENT if getattr(optimizer, option)),
-        any(value for key, value in vars(optimizer).items() if key.startswith("_exclude_from"))
-        and "exclude_from_weight_decay",
-        any(weight.constraint for weight in weights) and "a constraint on a weight",
-    ]
-    for reason in filter(None, reasons):
+def assign(variables: Sequence[keras.Variable], flat: Tensor | Array) -> None:
+    """Gives the variables the numbers of a vector in turn. It is the reverse of `flatten`."""
+    if not variables:
+        return
+    pieces = tf.split(flat, [math.prod(variable.shape) for variable in variables])
+    for variable, piece in zip(variables, pieces, strict=True):
+        value = tf.cast(tf.reshape(piece, variable.shape), variable.value.dtype)
+        variable.value.assign(value, read_value=False)
+
+
+def config_for_servers(
+    optimizer: keras.optimizers.Optimizer, weights: Sequence[keras.Variable]
+) -> dict[str, object]:
+    """Returns the config from which a server rebuilds the optimizer. It refuses one that cannot step slices."""
+    if obstacle := _obstacle_to_slicing(optimizer, weights):
         raise DenseDemoError(
-            f"parameter servers step slices of the dense weights, which rules out {reason}. They take "
+            f"parameter servers step slices of the dense weights, which rules out {obstacle}. They take "
             f"{', '.join(_ELEMENTWISE)}, and the global_clipnorm of densedemo.Optimizer."
         )
-    with warnings.catch_warnings(action="ignore"):  # of its rate, a function, which is not sent
+    with warnings.catch_warnings(action="ignore"):  # Keras warns of the rate, which is not sent.
         config = keras.optimizers.serialize(optimizer)
     config["config"] |= {"learning_rate": 0.0, "name": "dense"}
     return {key: config[key] for key in ("module", "class_name", "config")}
+
+
+def _obstacle_to_slicing(
+    optimizer: keras.optimizers.Optimizer, weights: Sequence[keras.Variable]
+) -> str | None:
+    name = type(optimizer).__name__
+    if name not in _ELEMENTWISE or getattr(keras.optimizers, name) is not type(optimizer):
+        return name
+    for option in _WHOLE_WEIGHT_OPTIONS:
+        if getattr(optimizer, option):
+            return option
+    if any(value for key, value in vars(optimizer).items() if key.startswith("_exclude_from")):
+        return "exclude_from_weight_decay"
+    return "a constraint on a weight" if any(weight.constraint for weight in weights) else None

@@ -1,150 +1,159 @@
-"""The chief's queue. Workers take tickets from it, and one that is not done in time goes to another.
+"""The chief's queue. A worker leases an item from it, and one that is not done in time goes to another.
 
-A server applies a batch only once, so it does no harm if two workers have the same ticket.
+A server applies a batch only once, so it does no harm if two workers have the same item.
 """
 
-import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import msgspec
+from densedemo.ps.messages import RoundPlan, WorkItem, WorkResult
 
 _POLL_SECONDS = 0.5
 
 
-class Ticket(msgspec.Struct):
-    """A batch, or in synchronous training a part of one."""
-
-    batch: int
-    part: int
-    parts: int
-    samples: int  # of the whole batch
-    rates: dict[int, float]
-    data: Any
-    step: int = 0  # the optimizer's count, for messages
-    is_held: bool = False  # whether it is the only batch out, and waits for the chief to commit it
-    round: int = 0
-    oldest: int = 0  # the oldest version of the dense weights that it may be computed on
-
-
-class Result(msgspec.Struct):
-    batch: int
-    part: int
-    loss: float = 0  # summed
-    staleness: int | None = None  # if this was what the servers applied
-    error: tuple[str, str] | None = None  # its kind and message
-    headroom: float = math.inf  # about how many more batches the tables have room for
-    seconds: float = 0  # that the worker took
-
-
 @dataclass
-class _Loan:
-    ticket: Ticket
-    worker: int | None  # None if it was given back
+class Lease:
+    """An item that a worker has taken, and not yet finished."""
+
+    item: WorkItem
+    worker: int | None  # It is None if the item was given back.
     since: float
-    applied_before: int  # the batches that were, when it was first taken
+    applied_before: int  # The number of batches that were applied when it was first taken.
 
 
-class Queue:
-    """Batches leave in their order. So once none is out, those that were applied are the first so many."""
+class WorkQueue:
+    """Hands out batches in their order. So once none is out, the applied ones are the first so many.
 
-    def __init__(self, is_there: Callable[[int], bool], patience: float, workers: int) -> None:
-        """`patience` is the seconds that a living worker gets for a ticket."""
-        self._is_there, self._patience, self._slack = is_there, patience, workers
+    Workers call `take` and `plan` over the network. The chief's own thread calls all else.
+
+    Args:
+        is_alive: tells whether the worker of that index still sends heartbeats.
+        lease_seconds: the time that a living worker gets for an item.
+
+    Attributes:
+        round: the number of the current round.
+        applied: the number of batches that the chief has counted as applied.
+    """
+
+    def __init__(self, is_alive: Callable[[int], bool], lease_seconds: float, workers: int) -> None:
+        self.round = 0
+        self.applied = 0
+        self._is_alive = is_alive
+        self._lease_seconds = lease_seconds
+        self._workers = workers
         self._changed = threading.Condition()
-        self._ready, self._loans = deque[Ticket](), dict[tuple[int, int], _Loan]()
-        self._results = deque[tuple[int, Result]]()
-        self.round, self.is_open, self.applied = 0, False, 0
-        self.max_staleness: int | None = None
-        self._last_held = -1
+        self._waiting = deque[WorkItem]()
+        self._leases: dict[tuple[int, int], Lease] = {}  # By batch and part.
+        self._results = deque[tuple[int, WorkResult]]()
+        self._is_open = False
+        self._plan: RoundPlan | None = None
+        self._max_staleness: int | None = None
+        self._last_to_commit = -1  # The last batch that has left and needs a commit.
 
     @property
     def waiting(self) -> int:
-        return len(self._ready)
+        """The number of items that no worker has taken yet."""
+        return len(self._waiting)
 
     @property
-    def is_quiet(self) -> bool:
-        """Whether no batch is out, or begun, and all results have been collected."""
+    def is_idle(self) -> bool:
+        """Whether no batch is out or partly handed out, and all results have been collected."""
         with self._changed:
-            return not (self._loans or self._results or (self._ready and self._ready[0].part))
+            return not (self._leases or self._results or self._is_in_mid_batch())
 
-    def add(self, tickets: list[Ticket]) -> None:
+    def open(self, plan: RoundPlan, max_staleness: int | None) -> None:
+        """Begins the next round."""
         with self._changed:
-            self._ready.extend(tickets)
+            self.round += 1
+            self._plan = plan
+            self._max_staleness = max_staleness
+            self._is_open = True
             self._changed.notify_all()
 
-    def set_open(self, is_open: bool) -> None:
-        """While it is closed, it gives out only what is needed to finish the batches that were begun."""
+    def close(self) -> None:
+        """From now on hands out only what is needed to finish the batches that were begun."""
         with self._changed:
-            self.is_open = is_open
+            self._is_open = False
+
+    def add(self, items: list[WorkItem]) -> None:
+        with self._changed:
+            self._waiting.extend(items)
             self._changed.notify_all()
 
     def drop_waiting(self) -> None:
         with self._changed:
-            self._ready.clear()
+            self._waiting.clear()
 
     def count_applied(self) -> None:
         with self._changed:
             self.applied += 1
             self._changed.notify_all()
 
-    def collect(self, seconds: float) -> tuple[int, Result] | None:
-        """A worker and its result."""
+    def collect(self, seconds: float) -> tuple[int, WorkResult] | None:
+        """Returns a worker and its result, or None if none comes within so many seconds."""
         with self._changed:
-            return (
-                self._results.popleft()
-                if self._changed.wait_for(lambda: self._results, seconds)
-                else None
-            )
+            has_result = self._changed.wait_for(lambda: self._results, seconds)
+            return self._results.popleft() if has_result else None
 
-    def take(self, worker: int, done: Any, is_leaving: bool) -> Ticket | None:
-        """A worker's call, with the result of its last ticket. Without one, it gives that ticket back."""
-        result = done and msgspec.convert(done, Result)
+    def plan(self) -> RoundPlan:
+        """Returns the plan of the current round, to a worker that has got an item of it."""
+        assert self._plan
+        return self._plan
+
+    def take(self, worker: int, result: WorkResult | None, is_leaving: bool) -> WorkItem | None:
+        """Takes the result of a worker's last item, and returns its next one if there is one soon.
+
+        Without a result, the worker gives its last item back. One that is leaving gets only work
+        that others are waiting for.
+        """
         with self._changed:
-            if result and self._loans.pop((result.batch, result.part), None):
+            if result and self._leases.pop((result.batch, result.part), None):
                 self._results.append((worker, result))
-                self.is_open &= not result.error
-            for loan in (loan for loan in self._loans.values() if loan.worker == worker):
-                loan.worker = None
+                if result.error is not None:
+                    self._is_open = False
+            for lease in self._leases.values():
+                if lease.worker == worker:
+                    lease.worker = None
             self._changed.notify_all()
-            return self._changed.wait_for(
-                lambda: self._lend(worker, is_leaving), 0 if is_leaving else _POLL_SECONDS
-            )
+            patience = 0 if is_leaving else _POLL_SECONDS
+            return self._changed.wait_for(lambda: self._lease(worker, is_leaving), patience)
 
-    def _lend(self, worker: int, is_leaving: bool) -> Ticket | None:
+    def _lease(self, worker: int, is_leaving: bool) -> WorkItem | None:
         now = time.monotonic()
-        for loan in self._loans.values():
-            if (
-                loan.worker is None
-                or not self._is_there(loan.worker)
-                or now - loan.since > self._patience
-            ):
-                loan.worker, loan.since = worker, now
-                return loan.ticket
-        if not self._ready or not (
-            self._ready[0].part or (self.is_open and not is_leaving and self._is_in_bounds())
-        ):
+        for lease in self._leases.values():
+            is_overdue = now - lease.since > self._lease_seconds
+            if lease.worker is None or not self._is_alive(lease.worker) or is_overdue:
+                lease.worker, lease.since = worker, now
+                return lease.item
+        if not self._waiting:
             return None
-        ticket = self._ready.popleft()
-        ticket.round = self.round
-        if ticket.is_held:
-            self._last_held = ticket.batch
-        ticket.oldest = self.applied - self._slack * (self.max_staleness is None)
-        self._loans[ticket.batch, ticket.part] = _Loan(ticket, worker, now, self.applied)
-        return ticket
+        may_begin_batch = self._is_open and not is_leaving and self._may_overtake()
+        if not (self._is_in_mid_batch() or may_begin_batch):
+            return None
+        item = self._waiting.popleft()
+        item.round = self.round
+        item.min_version = self.applied
+        if self._max_staleness is None:  # The weights from a worker's last push are recent enough.
+            item.min_version -= self._workers
+        if item.needs_commit:
+            self._last_to_commit = item.batch
+        self._leases[item.batch, item.part] = Lease(item, worker, now, self.applied)
+        return item
 
-    def _is_in_bounds(self) -> bool:
-        """The next batch and all before it may be applied ahead of any that is out."""
-        batch = self._ready[0].batch
-        if self._ready[0].is_held or self.applied <= self._last_held:
-            return batch == self.applied
-        if self.max_staleness is None:
+    def _is_in_mid_batch(self) -> bool:
+        return bool(self._waiting and self._waiting[0].part)
+
+    def _may_overtake(self) -> bool:
+        """Returns whether the next batch, and all before it, may be applied ahead of any that is out."""
+        item = self._waiting[0]
+        if item.needs_commit or self.applied <= self._last_to_commit:
+            return item.batch == self.applied
+        if self._max_staleness is None:
             return True
-        # A loan made before the last results are counted would seem staler than it is, and hold up the next.
-        all_counted = batch - self.applied <= len(self._loans)
-        earliest = min([self.applied, *(loan.applied_before for loan in self._loans.values())])
-        return all_counted and batch - earliest <= self.max_staleness
+        # A lease made before the last results are counted would seem staler than it is, and delay the next.
+        all_are_counted = item.batch - self.applied <= len(self._leases)
+        oldest = min([self.applied, *(lease.applied_before for lease in self._leases.values())])
+        return all_are_counted and item.batch - oldest <= self._max_staleness

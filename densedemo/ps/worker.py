@@ -1,195 +1,228 @@
-"""A worker: it takes batches from the chief, looks keys up on the servers, and pushes gradients to them."""
+"""The worker's role. It takes batches from the chief, looks keys up on the servers, and pushes gradients."""
 
 import signal
 import time
 import traceback
-from typing import Any, NoReturn
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Nest, Tensor
 from densedemo.embedding import checks
 from densedemo.embedding.anchor import tables_of
-from densedemo.errors import DenseDemoError, UnreachableError
+from densedemo.embedding.table import Table
+from densedemo.errors import DenseDemoError, DivergedError
 from densedemo.kernels import buffers
-from densedemo.ps import dense, messages, wire
-from densedemo.ps.cluster.membership import Follower
+from densedemo.kernels.interface import all_of
+from densedemo.ps import dense, packing
+from densedemo.ps.cluster.encoding import as_array
+from densedemo.ps.cluster.errors import UnreachableError
+from densedemo.ps.cluster.rpc import Peer
+from densedemo.ps.communicator import FollowerCommunicator
 from densedemo.ps.dense import DenseLayout
 from densedemo.ps.engine import OutgoingGradients, ServedEngine
-from densedemo.ps.learner import Learner
-from densedemo.ps.messages import Dense, Gradients, Receipt
-from densedemo.ps.queue import Result, Ticket
+from densedemo.ps.messages import DenseSlice, Gradients, PushReply, RoundPlan, WorkItem, WorkResult
+from densedemo.ps.queue import WorkQueue
+from densedemo.ps.server.service import Server
 from densedemo.runtime import exits, watchdog
-from densedemo.training.inputs import batches
-from densedemo.training.step.graph import Flags, Step
+from densedemo.training.learner import Learner
+from densedemo.training.step.gradients import compute_gradients
+from densedemo.training.step.graph import Step
+from densedemo.training.step.verdict import Flags
+
+
+class _Outputs(NamedTuple):
+    """What a worker's graph returns."""
+
+    loss: Tensor
+    dense: Tensor
+    statistics: Tensor  # As in `messages.Gradients`.
+    rows: list[tuple[Tensor, Tensor, Tensor]]  # Each lookup's counts, keys and gradients.
 
 
 class Worker:
-    def __init__(self, engine: ServedEngine, follower: Follower, learner: Learner) -> None:
-        self._engine, self._follower, self._learner = engine, follower, learner
+    """Computes the gradients of one `WorkItem` after another.
+
+    Args:
+        shared_flags: the runner's flags that must equal the chief's.
+    """
+
+    def __init__(
+        self,
+        comm: FollowerCommunicator,
+        engine: ServedEngine,
+        learner: Learner,
+        shared_flags: Mapping[str, str],
+    ) -> None:
+        self._pod = comm.pod
+        self._follower = comm.follower
+        self._engine = engine
+        self._learner = learner
+        self._shared_flags = shared_flags
+        address, seconds = comm.pod.cluster["chief"][0], watchdog.timeout() / 2
+        self._chief = Peer(address, "the chief", seconds, comm.credentials, comm.follower.session)
         self._step = Step(self._graph, False, "training step")
-        self._round, self._version, self._latest = 0, -1, list[Dense]()
-        self._lookups: list[OutgoingGradients] = []  # as traced
+        self._round = 0
+        self._slices: list[DenseSlice] = []  # The latest from each server, if they can be trusted.
+        self._tables_by_lookup: list[list[Table]] = []  # As last traced.
 
     def work(self) -> NoReturn:
-        """Until the follower ends the process. After SIGTERM it finishes its batch, and leaves."""
-        follower, result = self._follower, None
-        follower.hold_on_at_sigterm()
+        """Works until the follower ends the process. After SIGTERM it finishes its batch, and leaves."""
+        self._follower.defer_sigterm()
+        result: WorkResult | None = None
         while True:
             watchdog.progressed()
-            is_leaving = follower.is_ending
+            is_leaving = self._follower.is_ending
             try:
-                fields = follower.ask("take", follower.pod.index, result, is_leaving)
-                result = fields and self._attempt(messages.read(Ticket, fields))
-            except UnreachableError:  # the chief decides what is lost
-                result, self._version = None, -1
+                item = self._chief.call(WorkQueue.take, self._pod.index, result, is_leaving)
+                result = self._attempt(item) if item else None
+            except UnreachableError:  # It is for the chief to decide what is lost.
+                result = None
+                self._slices = []
                 time.sleep(0.5)
             if is_leaving and not result:
                 exits.leave(128 + signal.SIGTERM, all_workers=True)
 
-    def _attempt(self, ticket: Ticket) -> Result:
-        result, started = Result(ticket.batch, ticket.part), time.perf_counter()
+    def _attempt(self, item: WorkItem) -> WorkResult:
+        """Returns the item's result. That includes any error but one of a pod that cannot be reached."""
+        result, started = WorkResult(item.batch, item.part), time.perf_counter()
         try:
-            computed = self._compute(ticket)
-            result.loss, result.seconds = float(computed["loss"]), time.perf_counter() - started
-            receipts = self._push(ticket, computed)
-            for refusal in filter(None, (each.refusal for each in receipts)):
-                raise DenseDemoError(refusal)
-            stalenesses = [each.staleness for each in receipts if each.staleness is not None]
-            result.staleness = max(stalenesses, default=None)
-            result.headroom = min(each.headroom for each in receipts)
+            outputs = self._compute(item)
+            result.loss = float(outputs.loss)
+            result.seconds = time.perf_counter() - started
+            replies = self._push(item, outputs)
         except UnreachableError:
             raise
         except DenseDemoError as error:
-            result.error = type(error).__name__, str(error)
+            result.error = str(error)
+            result.has_diverged = isinstance(error, DivergedError)
         except Exception as error:
-            if isinstance(failure := self._engine.failure, UnreachableError):
-                raise failure from error
+            cause = self._engine.lookup.take_failure()
+            if isinstance(cause, UnreachableError):
+                raise cause from error
             traceback.print_exc()
-            result.error = "", f"{self._follower.pod} failed with {failure or error!r}"
+            result.error = f"{self._pod.name} failed with {cause or error!r}"
+        else:
+            result.error = next((reply.refusal for reply in replies if reply.refusal), None)
+            reported = [reply.staleness for reply in replies if reply.staleness is not None]
+            result.staleness = max(reported, default=None)
+            result.batches_until_full = min(reply.batches_until_full for reply in replies)
         finally:
-            self._engine.failure = None
+            self._engine.lookup.take_failure()
         return result
 
-    def _compute(self, ticket: Ticket) -> dict[str, Any]:
-        batch = wire.unpack(ticket.data)
-        if ticket.round != self._round:
-            self._follow(self._follower.ask("plan"), batch)
-            self._round, self._version = ticket.round, -1
-        if self._version < max(ticket.oldest, 0):
-            pulled = self._engine.on_servers("pull", lambda _: [False])
-            self._keep([messages.read(Dense, fields) for fields in pulled])
-        weights = np.concatenate([each.weights for each in self._latest])
-        # As matrices of one row, they pass for a part of the batch.
-        given = (
+    def _compute(self, item: WorkItem) -> _Outputs:
+        batch = packing.unpack(item.data)
+        if item.round != self._round:
+            self._adopt(self._chief.call(WorkQueue.plan), batch)
+            self._round = item.round
+            self._slices = []
+        if not self._slices or min(share.version for share in self._slices) < item.min_version:
+            servers = self._engine.servers
+            self._slices = servers.call_all(lambda _, peer: peer.start(Server.pull, False))
+        weights = np.concatenate([share.weights for share in self._slices])
+        # With a first dimension of 1, the three further inputs pass for parts of the batch.
+        inputs = (
             batch,
-            *(tf.constant(flat[np.newaxis]) for flat in (weights, self._latest[0].statistics)),
+            tf.constant(weights[np.newaxis]),
+            tf.constant(self._slices[0].statistics[np.newaxis]),
+            tf.constant([item.step], tf.int64),
         )
-        return self._step((*given, tf.constant([ticket.step], tf.int64)), Flags())
+        outputs: _Outputs = self._step(inputs, Flags())
+        return outputs
 
-    def _push(self, ticket: Ticket, computed: dict[str, Any]) -> list[Receipt]:
-        flat, statistics = (
-            np.asarray(memoryview(computed[name])) for name in ("dense", "statistics")
-        )
+    def _push(self, item: WorkItem, outputs: _Outputs) -> list[PushReply]:
+        servers = self._engine.servers
+        flat, statistics = as_array(outputs.dense), as_array(outputs.statistics)
         lookups = [
-            self._engine.divide(traced.tables, *(np.asarray(memoryview(each)) for each in arrays))
-            for traced, arrays in zip(self._lookups, computed["rows"], strict=True)
+            servers.divide(tables, *map(as_array, tensors))
+            for tables, tensors in zip(self._tables_by_lookup, outputs.rows, strict=True)
         ]
-        head = ticket.round, ticket.batch, ticket.part, ticket.parts, ticket.samples
 
-        def share(i: int) -> list[Gradients]:
-            own = self._layout.slice_of(flat, i), statistics if i == 0 else statistics[:, :0]
-            return [
-                Gradients(
-                    *head,
-                    self._latest[i].version,
-                    ticket.rates,
-                    [each[i] for each in lookups],
-                    *own,
-                    is_held=ticket.is_held,
-                )
-            ]
+        def share_of(server: int) -> Gradients:
+            return Gradients(
+                round=item.round,
+                batch=item.batch,
+                part=item.part,
+                parts=item.parts,
+                samples=item.samples,
+                needs_commit=item.needs_commit,
+                rates=item.rates,
+                version=self._slices[server].version,
+                lookups=[by_server[server] for by_server in lookups],
+                dense=self._layout.slice_of(flat, server),
+                statistics=statistics if server == 0 else statistics[:, :0],
+            )
 
-        receipts = [messages.read(Receipt, own) for own in self._engine.on_servers("push", share)]
-        self._keep([each.dense for each in receipts])
-        return receipts
+        replies = servers.call_all(lambda i, peer: peer.start(Server.push, share_of(i)))
+        self._slices = [reply.dense for reply in replies]
+        return replies
 
-    def _keep(self, slices: list[Dense]) -> None:
-        self._latest = slices
-        self._version = min(each.version for each in self._latest)
-
-    def _follow(self, plan: dict[str, Any], batch: Any) -> None:
-        learner = self._learner
-        for name in (
-            name for name, value in plan["flags"].items() if self._engine.flags.get(name) != value
-        ):
-            self._leave(f"another --{name}")
-        learner.prepare(batch)
-        self._layout, tables = (
-            DenseLayout(learner.model, plan["dense_servers"]),
-            tables_of(learner.model.weights),
-        )
-        trained = sorted(table.name for table in tables_of(learner.model.trainable_weights))
-        if [{t.name: t.width for t in tables}, trained, self._layout.shapes()] != plan["model"]:
+    def _adopt(self, plan: RoundPlan, batch: Nest) -> None:
+        """Builds the model, checks it against the chief's, and learns where its tables are."""
+        model = self._learner.model
+        for name, value in plan.flags.items():
+            if self._shared_flags.get(name) != value:
+                self._leave(f"another --{name}")
+        self._learner.prepare(batch)
+        if dense.signature_of(model) != plan.model:
             self._leave("other tables or trainable weights")
-        for table in tables:
-            number, placement = plan["tables"][table.name]
-            self._engine.directory[table] = number, messages.placement_from(*placement)
-        for weight, value in zip(self._layout.constants, plan["constants"], strict=True):
-            weight.assign(value)
+        self._layout = DenseLayout(model, plan.dense_servers)
+        for table in tables_of(model.weights):
+            number, placement = plan.tables[table.name]
+            self._engine.servers.directory[table] = number, placement.build()
+        for weight, constant in zip(self._layout.constants, plan.constants, strict=True):
+            weight.assign(constant)
 
     def _leave(self, difference: str) -> NoReturn:
-        """The job goes on with its other workers."""
+        """Ends this process with an error. The job goes on with its other workers."""
         exits.fail(
             DenseDemoError(
-                f"{self._follower.pod} has {difference} than the chief. All pods must run the same command, "
+                f"{self._pod.name} has {difference} than the chief. All pods must run the same command, "
                 "and build their whole model before its Trainer."
             )
         )
 
-    def _graph(self, given: Any, flags: tf.Tensor) -> Any:
-        (batch, weights, statistics, number), layout = given, self._layout
+    def _graph(self, inputs: Nest, flags: Tensor) -> tuple[_Outputs, list[checks.Check]]:
+        batch, weights, statistics, step = inputs
+        layout = self._layout
         dense.assign(layout.weights, weights[0])
         dense.assign(layout.statistics, statistics[0])
         with checks.collected([], lockstep=True) as found:
-            loss, gradients, self._lookups = self._learner.gradients(self._engine, batch)
-            flat, sums = dense.flatten(gradients), [each.sums for each in self._lookups]
-            probes = [loss, tf.reduce_sum(flat), *(each.probe for each in self._lookups)]
-            checks.report(~tf.math.is_finite([tf.add_n(probes)]), [checks.NOT_FINITE], number)
-        samples = tf.cast(batches.size_of(batch), tf.float32)
-        if most := self._learner.optimizer.global_clipnorm:
-            norm = (
-                tf.sqrt(tf.reduce_sum(tf.square(flat)) + _squares_by_row(self._lookups)) / samples
-            )
-            flat, *sums = (each * most / tf.maximum(norm, most) for each in (flat, *sums))
-        rows = [
-            (each.counts, each.keys, own) for each, own in zip(self._lookups, sums, strict=True)
-        ]
-        changes = samples * (dense.flatten(layout.statistics) - statistics[0])
-        return {
-            "loss": loss,
-            "dense": flat,
-            "statistics": tf.stack([statistics[0], changes]),
-            "rows": rows,
-            "flags": flags,
-        }, found
+            gradients = compute_gradients(self._engine, self._learner.objective, batch)
+            lookups = all_of(OutgoingGradients, gradients.rows)
+            flat = dense.flatten(gradients.of_weights(layout.weights))
+            probes = [gradients.loss, tf.reduce_sum(flat), *(lookup.probe for lookup in lookups)]
+            checks.report(~tf.math.is_finite([tf.add_n(probes)]), [checks.NOT_FINITE], step)
+        self._tables_by_lookup = [list(lookup.tables) for lookup in lookups]
+        sums = [lookup.sums for lookup in lookups]
+        if limit := self._learner.optimizer.global_clipnorm:
+            squares = tf.reduce_sum(tf.square(flat)) + _squared_norm(lookups)
+            norm = tf.sqrt(squares) / gradients.samples
+            flat, *sums = (part * limit / tf.maximum(norm, limit) for part in (flat, *sums))
+        rows = [(lookup.counts, lookup.keys, part) for lookup, part in zip(lookups, sums, strict=True)]
+        changes = gradients.samples * (dense.flatten(layout.statistics) - statistics[0])
+        return _Outputs(gradients.loss, flat, tf.stack([statistics[0], changes]), rows), found
 
 
-def _squares_by_row(lookups: list[OutgoingGradients]) -> tf.Tensor:
-    """A row that several lookups have read counts once, with the sum of its gradients."""
-    parts: dict[Any, list[tuple[tf.Tensor, tf.Tensor]]] = {}
-    for each in lookups:
-        keys = buffers.by_table(each.keys, each.counts[:, 0])
-        sums = buffers.matrices(
-            each.sums, each.counts[:, 1], [table.width for table in each.tables]
-        )
-        for table, *own in zip(each.tables, keys, sums, strict=True):
-            parts.setdefault(table, []).append(tuple(own))
+def _squared_norm(lookups: list[OutgoingGradients]) -> Tensor:
+    """Returns that of the rows' gradients. A row that several lookups have read counts once, with their sum."""
+    keys_by_table = defaultdict[Table, list[Tensor]](list)
+    sums_by_table = defaultdict[Table, list[Tensor]](list)
+    for lookup in lookups:
+        widths = [table.width for table in lookup.tables]
+        all_keys = buffers.by_table(lookup.keys, lookup.counts[:, 0])
+        all_sums = buffers.matrices(lookup.sums, lookup.counts[:, 1], widths)
+        for table, keys, sums in zip(lookup.tables, all_keys, all_sums, strict=True):
+            keys_by_table[table].append(keys)
+            sums_by_table[table].append(sums)
     total = tf.constant(0.0)
-    for own in parts.values():
-        distinct, places = tf.unique(tf.concat([keys for keys, _ in own], 0))
-        summed = tf.math.unsorted_segment_sum(
-            tf.concat([sums for _, sums in own], 0), places, tf.size(distinct)
-        )
-        total += tf.reduce_sum(tf.square(summed))
+    for table, keys in keys_by_table.items():
+        distinct, places = tf.unique(tf.concat(keys, 0))
+        sums = tf.concat(sums_by_table[table], 0)
+        by_row = tf.math.unsorted_segment_sum(sums, places, tf.size(distinct))
+        total += tf.reduce_sum(tf.square(by_row))
     return total

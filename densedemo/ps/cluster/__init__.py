@@ -1,1 +1,1 @@
-"""The pods of a job with parameter servers: how they call each other, and who is still there."""
+"""The pods of a job: who they are, how they start and call each other, and which are still alive."""

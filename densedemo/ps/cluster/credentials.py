@@ -12,11 +12,11 @@ from pathlib import Path
 import grpc
 
 from densedemo.errors import DenseDemoError
-from densedemo.runtime.launch import JOB_SECRET
 
+JOB_SECRET = "DENSEDEMO_JOB_SECRET"
 TLS_DIR = "DENSEDEMO_TLS_DIR"
 _SHORTEST_SECRET = 16
-_AUTHORITY, _CERTIFICATE, _KEY = "ca.crt", "tls.crt", "tls.key"  # as in a Kubernetes Secret
+_AUTHORITY, _CERTIFICATE, _KEY = "ca.crt", "tls.crt", "tls.key"  # As in a Kubernetes Secret.
 _HOW_TO_MAKE_ONE = (
     f"Set {JOB_SECRET} on every pod to the same random text of {_SHORTEST_SECRET} characters or "
     "more, such as the output of `openssl rand -hex 32`"
@@ -37,7 +37,8 @@ class Credentials:
 
     @classmethod
     def from_environment(cls) -> "Credentials":
-        secret = os.environ.get(JOB_SECRET, "").strip()  # a file's last newline is no part of it
+        """Returns the credentials that the two variables give, and refuses a weak secret."""
+        secret = os.environ.get(JOB_SECRET, "").strip()  # A file's last newline is no part of it.
         if not secret:
             raise DenseDemoError(
                 "a job with parameter servers needs a secret, or anyone could read and change its "
@@ -49,18 +50,18 @@ class Credentials:
         token = hmac.digest(os.fsencode(secret), b"a call between densedemo's pods", "sha256")
         return cls(token, Path(folder) if folder else None)
 
-    def for_calling(self) -> grpc.ChannelCredentials | None:
+    def for_client(self) -> grpc.ChannelCredentials | None:
         """Returns what checks another pod's certificate, or None without TLS."""
         if not self.tls_dir:
             return None
         authority = self.tls_dir / _AUTHORITY
-        try:  # gRPC would only say that each connection has failed
+        try:  # gRPC would only say that each connection has failed.
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(authority)
             return grpc.ssl_channel_credentials(authority.read_bytes())
         except OSError as error:
             raise self._unusable(f"the authority's certificate as {_AUTHORITY}", error) from error
 
-    def for_listening(self) -> grpc.ServerCredentials | None:
+    def for_server(self) -> grpc.ServerCredentials | None:
         """Returns this pod's certificate and key, or None without TLS."""
         if not self.tls_dir:
             return None

@@ -1,59 +1,61 @@
-"""Arguments and results as they travel between pods: MessagePack, with NumPy's arrays. No code does."""
+"""The bytes that travel between pods: MessagePack, followed by the contents of its arrays.
 
-from typing import Any
+Only plain values and arrays of numbers or strings can be expressed, so decoding runs no code.
+"""
 
 import msgspec
 import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Array, Tensor
 from densedemo.errors import DenseDemoError
 
 _ALIGNMENT = 64
+_LENGTH_BYTES = 8
+_NUMBERS, _STRINGS = 0, 1  # The codes of the two MessagePack extensions.
 
 
-def encode(value: Any) -> bytes:
-    """The MessagePack has each array's type, shape and place. The arrays follow it."""
-    buffers, end = list[Any](), 0
-
-    def set_aside(array: Any) -> Any:
-        nonlocal end
-        array = np.asarray(
-            memoryview(array) if tf.is_tensor(array) and array.dtype.is_numeric else array
-        )
-        if array.dtype.kind in "OSU":  # strings
-            return msgspec.msgpack.Ext(
-                1, msgspec.msgpack.encode([array.shape, array.ravel().tolist()])
-            )
-        buffers.extend(
-            [
-                np.ascontiguousarray(array).reshape(-1).view(np.uint8),
-                bytes(-array.nbytes % _ALIGNMENT),
-            ]
-        )
-        start, end = end, end + array.nbytes + len(buffers[-1])
-        return msgspec.msgpack.Ext(0, msgspec.msgpack.encode([array.dtype.str, array.shape, start]))
-
-    head = msgspec.msgpack.encode(value, enc_hook=set_aside)
-    return b"".join(
-        [len(head).to_bytes(8, "little"), head, bytes(-(len(head) + 8) % _ALIGNMENT), *buffers]
-    )
+def as_array(value: Tensor | Array) -> Array:
+    """Returns a tensor as an array. Numbers are not copied."""
+    is_numeric_tensor = isinstance(value, tf.Tensor) and value.dtype.is_numeric
+    return np.asarray(memoryview(value) if is_numeric_tensor else value)
 
 
-def decode(data: bytes) -> Any:
-    """Its arrays are views of `data`."""
-    end = 8 + int.from_bytes(data[:8], "little")
+def encode(value: object) -> bytes:
+    """Returns the length of the MessagePack, the MessagePack itself, and then the arrays, each aligned."""
+    buffers: list[bytes | memoryview] = []
+    offset = 0
 
-    def array(kind: int, described: memoryview) -> np.ndarray:
-        if kind:
-            shape, items = msgspec.msgpack.decode(described)
-            return np.array(items, object).reshape(shape)
-        dtype, shape, start = msgspec.msgpack.decode(described)
-        return np.ndarray(shape, _plain(dtype), data, end + -end % _ALIGNMENT + start)
+    def describe(tensor: Tensor | Array) -> msgspec.msgpack.Ext:
+        nonlocal offset
+        array = as_array(tensor)
+        if array.dtype.kind in "OSU":
+            strings = msgspec.msgpack.encode([array.shape, array.ravel().tolist()])
+            return msgspec.msgpack.Ext(_STRINGS, strings)
+        description = msgspec.msgpack.encode([array.dtype.str, array.shape, offset])
+        padding = bytes(-array.nbytes % _ALIGNMENT)
+        buffers.extend([np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, padding])
+        offset += array.nbytes + len(padding)
+        return msgspec.msgpack.Ext(_NUMBERS, description)
 
-    return msgspec.msgpack.decode(data[8:end], ext_hook=array)
+    head = msgspec.msgpack.encode(value, enc_hook=describe)
+    padding = bytes(-(_LENGTH_BYTES + len(head)) % _ALIGNMENT)
+    return b"".join([len(head).to_bytes(_LENGTH_BYTES, "little"), head, padding, *buffers])
 
 
-def _plain(name: str) -> np.dtype:
-    if (dtype := np.dtype(name)).kind not in "biuf":
-        raise DenseDemoError(f"arrays of {dtype} cannot be sent between pods.")
-    return dtype
+def decode(data: bytes) -> object:
+    """Returns what `encode` was given, as lists and dicts. Its arrays of numbers are views of `data`."""
+    head_end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+    arrays_start = head_end + -head_end % _ALIGNMENT
+
+    def read_array(code: int, description: memoryview) -> Array:
+        if code == _STRINGS:
+            shape, strings = msgspec.msgpack.decode(description)
+            return np.array(strings, object).reshape(shape)
+        name, shape, offset = msgspec.msgpack.decode(description)
+        dtype = np.dtype(name)
+        if dtype.kind not in "biuf":
+            raise DenseDemoError(f"arrays of {dtype} cannot be sent between pods.")
+        return np.ndarray(shape, dtype, data, arrays_start + offset)
+
+    return msgspec.msgpack.decode(data[_LENGTH_BYTES:head_end], ext_hook=read_array)

@@ -1,67 +1,115 @@
-"""Calls between pods, over gRPC. Clients come and go as they like, and every call has a deadline.
+"""Typed calls between pods, over gRPC. Clients come and go as they like, and every call has a deadline.
 
-A pod answers only calls that carry the job's token. It checks that before it takes their arguments in.
+A caller names the method itself, as in `peer.call(Server.pull, True)`. The method's annotations are the
+format of its messages: arguments and results are checked against them when they arrive.
+
+A pod answers only calls that carry the job's token, and checks that before it reads their arguments.
 """
 
+import functools
 import hmac
+import inspect
 import ipaddress
 import os
 import queue
 import socket
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import typing
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import grpc
+import msgspec
 
-from densedemo.errors import DenseDemoError, DivergedError, SharedError, UnreachableError
-from densedemo.ps.cluster.credentials import Credentials
+from densedemo.errors import DenseDemoError, DivergedError, SharedError
+from densedemo.ps.cluster.credentials import JOB_SECRET, Credentials
 from densedemo.ps.cluster.encoding import decode, encode
-from densedemo.runtime.launch import JOB_SECRET, split_address
+from densedemo.ps.cluster.errors import UnreachableError, WrongSecretError
+from densedemo.runtime.launch import split_address
 
-_PART_BYTES = 64 << 20  # a longer message goes as a stream of parts; gRPC's own limit is 2 GB
-_SERVICE, _TOKEN = "/densedemo.Pod/", "job-token-bin"
-_SERVER_OPTIONS = {
-    "grpc.max_receive_message_length": _PART_BYTES,
-    "grpc.so_reuseport": 0,  # or two jobs could share a port, and each other's calls
-}
-_CHANNEL_OPTIONS = {
-    "grpc.max_receive_message_length": _PART_BYTES,
-    "grpc.enable_http_proxy": 0,
-    "grpc.enable_retries": 0,  # which would keep a copy of each request
-    "grpc.use_local_subchannel_pool": 1,  # so that a new channel makes a new connection
-}
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S")
+# It takes the caller's session and the method's name, and may refuse the call or wrap it.
+Guard: TypeAlias = Callable[[str, str], AbstractContextManager[object]]
+
+_PART_BYTES = 64 << 20  # A longer message goes as a stream of parts, as gRPC's own limit is 2 GB.
+_SERVICE = "/densedemo.Pod/"
+_TOKEN = "job-token-bin"
+_SERVER_OPTIONS = (
+    ("grpc.max_receive_message_length", _PART_BYTES),
+    ("grpc.so_reuseport", 0),  # Otherwise two jobs could share a port, and each other's calls.
+)
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", _PART_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),  # Retries would keep a copy of each request.
+    ("grpc.use_local_subchannel_pool", 1),  # A new channel then makes a new connection.
+)
 _ERRORS = {
     kind.__name__: kind for kind in (DenseDemoError, DivergedError, SharedError, UnreachableError)
 }
 
 
-class WrongSecretError(UnreachableError):
-    """The pod that was called has another secret, and so belongs to another job."""
+class _Request(msgspec.Struct, array_like=True):
+    session: str
+    arguments: list[object]
+
+
+class _Reply(msgspec.Struct, array_like=True):
+    result: object = None
+    error: tuple[str, str] | None = None  # The name of its class, and its message.
+
+
+@functools.cache
+def _signature(function: Callable[..., object]) -> tuple[list[Any], Any]:
+    """Returns the types of a method's arguments after `self`, and that of its result."""
+    types = typing.get_type_hints(function)
+    _, *names = inspect.signature(function).parameters
+    return [types[name] for name in names], types["return"]
+
+
+def read_arguments(function: Callable[..., object], arguments: list[object]) -> list[object]:
+    """Returns decoded arguments as the types that a method of some class declares."""
+    types = _signature(function)[0][: len(arguments)]
+    return [msgspec.convert(value, kind) for value, kind in zip(arguments, types, strict=True)]
+
+
+def read_result(function: Callable[..., R], result: object) -> R:
+    """Returns a decoded result as the type that a method of some class declares."""
+    converted: R = msgspec.convert(result, _signature(function)[1])
+    return converted
 
 
 class Service:
-    """Answers calls at this pod's address: on loopback alone if that is where it lies."""
+    """Answers calls at this pod's address. If that is a loopback address, it listens there alone.
+
+    Args:
+        methods: the bound methods that may be called. Their names must differ.
+        threads: each call takes one of these while it lasts.
+    """
 
     def __init__(
         self,
         address: str,
-        methods: Mapping[str, Callable[..., Any]],
+        methods: Iterable[Callable[..., object]],
         credentials: Credentials,
         threads: int,
+        guard: Guard = lambda session, name: nullcontext(),
     ) -> None:
-        """Each call takes one of the `threads` while it lasts."""
         host, port = split_address(address)
-        is_local, tls = _is_loopback(host), credentials.for_listening()
+        is_local = _is_loopback(host)
+        tls = credentials.for_server()
         self._threads = _DaemonThreads(threads)
-        self._server = grpc.server(
-            self._threads, [_Gate(methods, credentials.token)], options=[*_SERVER_OPTIONS.items()]
-        )
+        router = _Router(methods, credentials.token, guard)
+        self._server = grpc.server(self._threads, [router], options=_SERVER_OPTIONS)
         where = address if is_local else f"[::]:{port}"
-        try:  # gRPC does not say why it cannot listen, and is content with one of a name's addresses
+        try:
+            # gRPC does not say why it cannot listen, and is content with one of a name's addresses.
             family = socket.AF_INET6 if is_local and ":" in host else socket.AF_INET
             socket.create_server((host if is_local else "", port), family=family).close()
             if tls:
@@ -87,39 +135,47 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class _Gate(grpc.GenericRpcHandler):
-    """Finds the method for a call, from its headers alone."""
+class _Router(grpc.GenericRpcHandler):
+    """Finds the handler of a call from its headers alone. A call without the token gets a refusal."""
 
-    def __init__(self, methods: Mapping[str, Callable[..., Any]], token: bytes) -> None:
-        self._token, self._refusal = token, grpc.stream_stream_rpc_method_handler(_refuse)
+    def __init__(self, methods: Iterable[Callable[..., object]], token: bytes, guard: Guard) -> None:
+        handler = grpc.stream_stream_rpc_method_handler
+        self._token = token
+        self._refusal = handler(_refuse)
         self._handlers = {
-            _SERVICE + name: grpc.stream_stream_rpc_method_handler(partial(_answer, method))
-            for name, method in methods.items()
+            _SERVICE + method.__name__: handler(partial(_answer, method, guard))
+            for method in methods
         }
 
-    def service(self, call: Any) -> Any:
+    def service(self, call: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler | None:
         token = dict(call.invocation_metadata).get(_TOKEN, b"")
-        is_ours = hmac.compare_digest(token, self._token)
-        return self._handlers.get(call.method) if is_ours else self._refusal
+        if not hmac.compare_digest(token, self._token):
+            return self._refusal
+        return self._handlers.get(call.method)
 
 
-def _refuse(request: Iterable[bytes], context: Any) -> None:
+def _refuse(parts: Iterable[bytes], context: grpc.ServicerContext) -> None:
     context.abort(grpc.StatusCode.UNAUTHENTICATED, "this call lacks the job's token")
 
 
-def _answer(method: Callable[..., Any], request: Iterable[bytes], context: Any) -> Iterator[bytes]:
-    """A reply is the kind of an error and its message, or None and the result."""
-    arguments = b"".join(request)
-    if not context.is_active():  # the caller has given up, perhaps in the middle of the request
+def _answer(
+    method: Callable[..., object], guard: Guard, parts: Iterable[bytes], context: grpc.ServicerContext
+) -> Iterator[bytes]:
+    data = b"".join(parts)
+    if not context.is_active():  # The caller has given up, perhaps in the middle of the request.
         return iter(())
     try:
-        reply = encode([None, method(*decode(arguments))])
+        assert inspect.ismethod(method)
+        request = msgspec.convert(decode(data), _Request)
+        with guard(request.session, method.__name__):
+            result = method(*read_arguments(method.__func__, request.arguments))
+        reply = encode(_Reply(result))
     except DenseDemoError as error:
-        reply = encode([type(error).__name__, str(error)])
+        reply = encode(_Reply(error=(type(error).__name__, str(error))))
     except Exception as error:
         traceback.print_exc()
         message = f"a pod failed with {error!r}; its log has the traceback."
-        reply = encode([DenseDemoError.__name__, message])
+        reply = encode(_Reply(error=(DenseDemoError.__name__, message)))
     return _in_parts(reply)
 
 
@@ -135,7 +191,7 @@ class _DaemonThreads:
     """
 
     def __init__(self, count: int) -> None:
-        self._tasks: queue.SimpleQueue[tuple[Future[Any], Any] | None] = queue.SimpleQueue()
+        self._tasks = queue.SimpleQueue[tuple[Future[object], Callable[[], object]] | None]()
         self._threads = [
             threading.Thread(target=self._work, name="densedemo-calls", daemon=True)
             for _ in range(count)
@@ -145,8 +201,10 @@ class _DaemonThreads:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
+    def submit(
+        self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Future[object]:
+        future = Future[object]()
         self._tasks.put((future, partial(function, *args, **kwargs)))
         return future
 
@@ -157,70 +215,89 @@ class _DaemonThreads:
             thread.join()
 
     def _work(self) -> None:
-        for future, function in iter(self._tasks.get, None):
+        while task := self._tasks.get():
+            future, function = task
             try:
                 future.set_result(function())
             except Exception as error:
                 future.set_exception(error)
-            del future, function  # which hold the call's messages
+            del task, future, function  # They hold the call's messages.
 
 
 class Peer:
-    """Another pod's service. Any thread may call it."""
+    """The client of another pod's service. Any thread may call it.
 
-    def __init__(self, address: str, title: str, seconds: float, credentials: Credentials) -> None:
-        """`seconds` is the deadline of each call."""
+    Args:
+        name: what messages call that pod.
+        seconds: the deadline of each call.
+        session: the start of the job that the caller belongs to. The service's guard gets it.
+    """
+
+    def __init__(
+        self, address: str, name: str, seconds: float, credentials: Credentials, session: str = ""
+    ) -> None:
         # The system's resolver finds a pod's name wherever other programs do.
         os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
-        self.address, self.title, self._seconds = address, f"{title} at {address}", seconds
-        self._headers, self._tls = [(_TOKEN, credentials.token)], credentials.for_calling()
+        self.address = address
+        self._name = f"{name} at {address}"
+        self._seconds = seconds
+        self._session = session
+        self._headers = [(_TOKEN, credentials.token)]
+        self._tls = credentials.for_client()
         self._lock = threading.Lock()
-        self._channel: Any = None
+        self._channel: grpc.Channel | None = None
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        return self.start(method, *arguments)()
+    def call(self, method: Callable[Concatenate[S, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls a method of the other pod, and returns its result or raises its error."""
+        return self.start(method, *args, **kwargs)()
 
-    def start(self, method: str, *arguments: Any) -> Callable[[], Any]:
+    def start(
+        self, method: Callable[Concatenate[S, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> Callable[[], R]:
         """Sends the request, and returns the function that waits for its result.
 
         Dropping that function cancels the call.
         """
-        request, name = encode(arguments), _SERVICE + method
+        assert not kwargs, "arguments travel by position"
+        request = encode(_Request(self._session, list(args)))
+        path = _SERVICE + method.__name__
         with self._lock:
             channel = self._channel = self._channel or self._connect()
-            if len(request) <= _PART_BYTES:  # a stream of requests would cost a thread
-                reply = channel.unary_stream(name)(request, self._seconds, self._headers)
+            if len(request) <= _PART_BYTES:  # A stream of requests would cost a thread.
+                call = channel.unary_stream(path)(request, self._seconds, self._headers)
             else:
-                parts = _in_parts(request)
-                reply = channel.stream_stream(name)(parts, self._seconds, self._headers)
+                call = channel.stream_stream(path)(_in_parts(request), self._seconds, self._headers)
 
-        def result() -> Any:
+        def wait() -> R:
             try:
-                kind, value = decode(b"".join(reply))
+                reply = msgspec.convert(decode(b"".join(call)), _Reply)
             except grpc.RpcError:
-                raise self._failure(channel, reply.code(), reply.details()) from None
-            if kind:
-                raise _ERRORS.get(kind, DenseDemoError)(value)
-            return value
+                raise self._failure(channel, call.code(), call.details()) from None
+            if reply.error:
+                kind, message = reply.error
+                raise _ERRORS.get(kind, DenseDemoError)(message)
+            return read_result(method, reply.result)
 
-        return result
+        return wait
 
-    def _connect(self) -> Any:
-        target, options = f"dns:///{self.address}", [*_CHANNEL_OPTIONS.items()]
+    def _connect(self) -> grpc.Channel:
+        target = f"dns:///{self.address}"
         if self._tls:
-            return grpc.secure_channel(target, self._tls, options)
-        return grpc.insecure_channel(target, options)
+            return grpc.secure_channel(target, self._tls, _CHANNEL_OPTIONS)
+        return grpc.insecure_channel(target, _CHANNEL_OPTIONS)
 
-    def _failure(self, channel: Any, code: grpc.StatusCode, details: str) -> UnreachableError:
+    def _failure(
+        self, channel: grpc.Channel, code: grpc.StatusCode, details: str
+    ) -> UnreachableError:
         if code is grpc.StatusCode.UNAUTHENTICATED:
             return WrongSecretError(
-                f"{self.title} has another secret. Give all pods of a job the same {JOB_SECRET}."
+                f"{self._name} has another secret. Give all pods of a job the same {JOB_SECRET}."
             )
         if code is grpc.StatusCode.UNAVAILABLE:
-            # It has no connection, so no call to lose, and would wait ever longer between its tries.
+            # The channel has no connection and so no call to lose, and would wait ever longer to retry.
             with self._lock:
                 if self._channel is channel:
                     self._channel = None
                     channel.close()
         first_line = (details or code.name).strip().partition("\n")[0]
-        return UnreachableError(f"{self.title} does not answer ({first_line}).")
+        return UnreachableError(f"{self._name} does not answer ({first_line}).")

@@ -1,0 +1,1 @@
+"""The chief's role. It hands batches to the workers, and holds the dense weights between rounds."""

@@ -63,7 +63,9 @@ def unpack(packed: PackedBatch) -> Nest:
         case _Dense(values, dtype):
             return tf.constant(values, dtype)
         case _Ragged(values, splits):
-            return tf.RaggedTensor.from_row_splits(unpack(values), tf.constant(splits), validate=False)
+            return tf.RaggedTensor.from_row_splits(
+                unpack(values), tf.constant(splits), validate=False
+            )
         case _Sparse(indices, values, shape):
             return tf.SparseTensor(indices, unpack(values), shape)
         case _Dict(items):

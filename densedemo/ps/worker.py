@@ -203,7 +203,9 @@ class Worker:
             squares = tf.reduce_sum(tf.square(flat)) + _squared_norm(lookups)
             norm = tf.sqrt(squares) / gradients.samples
             flat, *sums = (part * limit / tf.maximum(norm, limit) for part in (flat, *sums))
-        rows = [(lookup.counts, lookup.keys, part) for lookup, part in zip(lookups, sums, strict=True)]
+        rows = [
+            (lookup.counts, lookup.keys, part) for lookup, part in zip(lookups, sums, strict=True)
+        ]
         changes = gradients.samples * (dense.flatten(layout.statistics) - statistics[0])
         return _Outputs(gradients.loss, flat, tf.stack([statistics[0], changes]), rows), found
 

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import checkpoints, data, inputs, reference
 from tests.support.data import tool
+from tests.support.forked import run_forked
 from tests.support.pods import (
     COUNTING,
     MODEL,
@@ -19,7 +20,7 @@ from tests.support.pods import (
     on_this_host,
     train_on_servers,
 )
-from tests.support.processes import ROOT, assert_one_clear_error, run
+from tests.support.processes import ROOT, assert_one_clear_error
 from tests.support.tiers import case
 
 pytestmark = pytest.mark.slow
@@ -83,7 +84,9 @@ def test_sync_gives_the_other_runners_answer_on_the_zoo(here, train, model):
         *["--table_initializer=normal:1"] * (model == "dien"),
     ]
     train(*flags, "--checkpoint_dir=alone")
-    done = run(on_this_host(2, 2, *flags, "--checkpoint_dir=ckpt", "--dense_layer_partitioner=16"))
+    done = run_forked(
+        on_this_host(2, 2, *flags, "--checkpoint_dir=ckpt", "--dense_layer_partitioner=16")
+    )
     assert ("With --async" in done.stdout) == (model != "dlrm")  # clipping leaves a worker idle
     checkpoints.assert_close(checkpoints.newest("ckpt"), checkpoints.newest("alone"))
 
@@ -132,7 +135,7 @@ def test_bad_data_is_one_clear_error_and_the_steps_before_it_are_saved(here, tra
     inputs.write_all(here)
     flags = [*inputs.SHAPE, "--data_filename=bad_key.file", "--vocabulary_size=40"]
     flags += ["--optimizer=adagrad", "--epochs=3"]
-    done = run(on_this_host(1, 2, *flags, mode, "--checkpoint_dir=ckpt"), check=False)
+    done = run_forked(on_this_host(1, 2, *flags, mode, "--checkpoint_dir=ckpt"), check=False)
     assert_one_clear_error(done, "key 77 is outside table 'embedding'")
     assert (done.returncode, checkpoints.steps_in("ckpt")) == (1, [1])
     train(*flags, "--stop_at_iter=1", "--checkpoint_dir=alone")
@@ -154,7 +157,9 @@ def test_a_full_table_names_the_servers_and_keeps_the_whole_steps(here, train, m
     data.write("data.file", keys, np.arange(400) % 2, 2000)
     flags = [*MODEL, *table, "--global_batch_size=4", "--epochs=2"]
     limit = "--max_vocabulary_size_per_gpu=300"
-    done = run(on_this_host(2, 2, *flags, *mode, limit, "--checkpoint_dir=ckpt"), check=False)
+    done = run_forked(
+        on_this_host(2, 2, *flags, *mode, limit, "--checkpoint_dir=ckpt"), check=False
+    )
     assert_one_clear_error(done, "a server needs more than its 300 rows", "use more servers")
 
     def even_rows(steps):
@@ -196,7 +201,7 @@ def test_loops_that_are_left_restored_or_fail_keep_count(here):
 
 def test_a_program_of_ones_own_runs_on_every_pod_of_a_job_that_lists_no_chief(here):
     tool("gen-data", "--iter_num=30")
-    with Pods(worker=3, ps=1) as pods:
+    with Pods(forked=False, worker=3, ps=1) as pods:  # So Python really starts, and exits.
         started = pods.start_all([sys.executable, ROOT / "examples/own_model.py"])
         assert [pod.wait() for pod in started.values()] == [0] * 4, started["worker", 0].output
         assert float(started["worker", 0].output.split("AUC ")[1].split()[0]) > 0.6

@@ -124,7 +124,7 @@ def _run_python(command, env):
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_DFL)
     os.environ.update(env)
-    for name in os.environ.keys() - env.keys() - {"TF_CPP_MIN_LOG_LEVEL", "GRPC_VERBOSITY"}:
+    for name in os.environ.keys() - env.keys():
         del os.environ[name]
     is_module = command[1] == "-m"
     sys.argv = command[2:] if is_module else command[1:]

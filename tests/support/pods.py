@@ -9,7 +9,7 @@ from pathlib import Path
 from densedemo.comm.ports import reserved_port
 from tests.support import checkpoints
 from tests.support.background import Job
-from tests.support.processes import run
+from tests.support.forked import ForkedJob, run_forked
 
 RUN_PS = [sys.executable, "-m", "densedemo.run_ps"]
 MODEL = ["--dense_units=8", "--num_dense_layers=1", "--learning_rate=0.01"]
@@ -23,15 +23,16 @@ def on_this_host(servers, workers, *flags):
 
 
 def train_on_servers(servers, workers, *flags, output="out"):
-    run(on_this_host(servers, workers, *flags, f"--output_dir={output}"))
+    run_forked(on_this_host(servers, workers, *flags, f"--output_dir={output}"))
     return json.loads(Path(output, "run.json").read_text())
 
 
 def pod_of(job, role, index=0):
-    """Its process, in a job that --num_ps has started."""
+    """Its process, in a job that --num_ps has started. Its sentinel has inherited its TF_CONFIG."""
     (found,) = (
-        process
-        for process in job.workers()
+        process.parent()
+        for process in job.processes()
+        if "sentinel.py" in " ".join(process.cmdline())
         if json.loads(process.environ()["TF_CONFIG"])["task"] == {"type": role, "index": index}
     )
     return found
@@ -53,10 +54,11 @@ def counts_in(folder):
 
 
 class Pods(contextlib.ExitStack):
-    """Does the operator's part. Without `cluster`, all addresses are on loopback."""
+    """Does the operator's part. Without `cluster`, all addresses are on loopback and pods may be forked."""
 
-    def __init__(self, cluster=None, **counts):
+    def __init__(self, cluster=None, forked=True, **counts):
         super().__init__()
+        self._new_job = ForkedJob if forked and not cluster else Job
         self.cluster = cluster or {
             role: [f"127.0.0.1:{self.enter_context(reserved_port())}" for _ in range(count)]
             for role, count in counts.items()
@@ -65,7 +67,7 @@ class Pods(contextlib.ExitStack):
     def start(self, role, index, command, **env):
         config = json.dumps({"cluster": self.cluster, "task": {"type": role, "index": index}})
         env = {"DENSEDEMO_JOB_SECRET": SECRET} | env
-        return self.enter_context(Job(command, TF_CONFIG=config, **env))
+        return self.enter_context(self._new_job(command, TF_CONFIG=config, **env))
 
     def start_all(self, command):
         """By role and index."""

@@ -6,6 +6,6 @@ import importlib
 from densedemo.runtime import loading
 
 loading.load_tensorflow(verbose=False)
-for name in ("ps.runner", "ps.roles", "ps.evaluator", "runner.loop", "embedding.sharded"):
+for name in ("ps.runner", "ps.pod_programs", "runner.loop", "embedding.sharded"):
     importlib.import_module(f"densedemo.{name}")
 gc.freeze()

@@ -30,7 +30,9 @@ class IdleWarning:
         seconds_by_worker = defaultdict[int, float](float)
         for worker, seconds in parts:
             seconds_by_worker[worker] += seconds
-        if not self._warm_workers.issuperset(seconds_by_worker):  # A first step traces and compiles.
+        if not self._warm_workers.issuperset(
+            seconds_by_worker
+        ):  # A first step traces and compiles.
             self._warm_workers.update(seconds_by_worker)
             return
         self._steps += 1

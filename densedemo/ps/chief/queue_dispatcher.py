@@ -205,7 +205,9 @@ class QueueDispatcher(Dispatcher):
             )
             return 1
         if int(batches.size_of(batch)) < self._workers:
-            self._idle_warning.warn("A batch has fewer samples than there are workers to divide it.")
+            self._idle_warning.warn(
+                "A batch has fewer samples than there are workers to divide it."
+            )
         return self._workers
 
     def _rates_at(self, step: int) -> Rates:
@@ -267,7 +269,9 @@ class QueueDispatcher(Dispatcher):
             without_workers = 0 if has_workers else without_workers + _POLL_SECONDS
             if without_workers > timeout or waited > max(10 * timeout, 600):
                 self._abandon_round("batches were still in flight")
-                what = "no worker has finished a batch" if has_workers else "there has been no worker"
+                what = (
+                    "no worker has finished a batch" if has_workers else "there has been no worker"
+                )
                 raise UnreachableError(
                     f"{what} for {without_workers or waited:g} seconds. Their logs may say why."
                 )

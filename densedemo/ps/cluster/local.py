@@ -39,7 +39,9 @@ def run(arguments: Sequence[str], counts: Mapping[str, int], can_resume: bool) -
             status = job.wait()
             if status != LOST or job.is_interrupted:
                 return status
-    ending = f" {attempts} times." if can_resume else ". With --checkpoint_dir it would have gone on."
+    ending = (
+        f" {attempts} times." if can_resume else ". With --checkpoint_dir it would have gone on."
+    )
     raise DenseDemoError(f"the job has lost a server or its chief{ending}")
 
 

@@ -240,7 +240,9 @@ class Follower:
         while waited < patience:
             started = time.monotonic()
             peak = machine.peak_rss_mb()
-            beat = Heartbeat(pod.role, pod.index, self.session, self._incarnation, peak, self.is_ending)
+            beat = Heartbeat(
+                pod.role, pod.index, self.session, self._incarnation, peak, self.is_ending
+            )
             try:
                 job = self._chief.call(Roster.heartbeat, beat)
             except WrongSecretError as error:

@@ -138,7 +138,9 @@ def _is_loopback(host: str) -> bool:
 class _Router(grpc.GenericRpcHandler):
     """Finds the handler of a call from its headers alone. A call without the token gets a refusal."""
 
-    def __init__(self, methods: Iterable[Callable[..., object]], token: bytes, guard: Guard) -> None:
+    def __init__(
+        self, methods: Iterable[Callable[..., object]], token: bytes, guard: Guard
+    ) -> None:
         handler = grpc.stream_stream_rpc_method_handler
         self._token = token
         self._refusal = handler(_refuse)
@@ -159,7 +161,10 @@ def _refuse(parts: Iterable[bytes], context: grpc.ServicerContext) -> None:
 
 
 def _answer(
-    method: Callable[..., object], guard: Guard, parts: Iterable[bytes], context: grpc.ServicerContext
+    method: Callable[..., object],
+    guard: Guard,
+    parts: Iterable[bytes],
+    context: grpc.ServicerContext,
 ) -> Iterator[bytes]:
     data = b"".join(parts)
     if not context.is_active():  # The caller has given up, perhaps in the middle of the request.

@@ -86,7 +86,9 @@ class BatchUpdater:
             slot.assign(start.dense.state[kind])
         self._applied_below = self._version  # All batches below this number are applied.
         self._applied_above: set[int] = set()
-        self._parts: dict[int, dict[int, Gradients]] = {}  # Those of batches that are not yet whole.
+        self._parts: dict[
+            int, dict[int, Gradients]
+        ] = {}  # Those of batches that are not yet whole.
         self._pending: _PendingBatch | None = None
         self._refusal: str | None = None  # After one, this round applies no more batches.
         trained = [self._shards[number] for number in self._rules] if start.forecasts_room else []
@@ -111,7 +113,9 @@ class BatchUpdater:
         batch, self._pending = self._pending, None
         assert batch
         parts, first = batch.parts, batch.parts[0]
-        self._version += 1  # It comes first, so that the chief can tell if the update stops halfway.
+        self._version += (
+            1  # It comes first, so that the chief can tell if the update stops halfway.
+        )
         rates = [first.rates.dense, *(first.rates.tables[number] for number in self._rules)]
         factors = tf.constant(np.array([1 / first.samples, *rates], np.float32))
         dense = tf.constant(sum((part.dense for part in parts[1:]), first.dense))
@@ -222,7 +226,9 @@ def _setup_of(start: RoundStart) -> tuple[object, ...]:
     return len(start.dense.weights), start.optimizer, start.rules
 
 
-def _joined(parts: Sequence[Gradients], field: Callable[[ServerKeys], Array | None]) -> list[Tensor]:
+def _joined(
+    parts: Sequence[Gradients], field: Callable[[ServerKeys], Array | None]
+) -> list[Tensor]:
     """Returns for each lookup one field of all parts, end to end."""
     joined = []
     for lookup in zip(*(part.lookups for part in parts), strict=True):

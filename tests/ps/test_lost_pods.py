@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from densedemo.comm.ports import is_refused
-from densedemo.runtime.exits import LOST
+from densedemo.ps.cluster.errors import LOST
 from tests.support import checkpoints
 from tests.support.background import Job
 from tests.support.data import tool
+from tests.support.forked import ForkedJob, run_forked
 from tests.support.pods import (
     COUNTING,
     MODEL,
@@ -23,7 +23,6 @@ from tests.support.pods import (
     pod_of,
     take_steps,
 )
-from tests.support.processes import run
 from tests.support.tiers import case
 
 pytestmark = pytest.mark.slow
@@ -59,6 +58,7 @@ def made_up_secret(job):
 
 @pytest.mark.parametrize("mode", [case("--async"), case("--sync", release=True)])
 def test_frozen_and_killed_workers_cost_no_batch_and_come_back(train, mode):
+    """Its pods are not forked, because it also checks what the launcher gives a new process."""
     flags = [*FLAGS, mode, "--checkpoint_dir=ckpt", "--save_steps=100", "--output_dir=out"]
     flags += ["--timeout=300"]  # after which a frozen worker is killed
     with Job(on_this_host(2, 2, *flags)) as job:
@@ -91,7 +91,7 @@ def test_frozen_and_killed_workers_cost_no_batch_and_come_back(train, mode):
 )
 def test_a_job_that_loses_a_server_or_its_chief_resumes_in_time(train, role, how):
     flags = [*FLAGS, "--checkpoint_dir=ckpt", "--save_steps=25", "--full_every=3"]
-    with Job(on_this_host(1, 2, *flags)) as job:
+    with ForkedJob(on_this_host(1, 2, *flags)) as job:
         job.until("Saved ckpt/step-000000050")
         pod_of(job, role).send_signal(how)
         job.until("Starting the job again", timeout=TIMEOUT)
@@ -103,7 +103,9 @@ def test_a_job_that_loses_a_server_or_its_chief_resumes_in_time(train, role, how
         interrupt_and_compare(job, train)
 
 
-def test_a_server_that_comes_back_empty_is_never_trained_on():
+def test_a_server_that_comes_back_empty_is_never_trained_on(cluster):
+    from densedemo.ps.cluster.membership import is_refused
+
     command = [*RUN_PS, *FLAGS, "--timeout=120"]
     with Pods(chief=1, worker=1, ps=1) as pods:
         chief, worker, server = pods.start_all(command).values()
@@ -125,5 +127,5 @@ def test_a_server_that_comes_back_empty_is_never_trained_on():
 @pytest.mark.timeout(3600)
 def test_a_hundred_starts_in_a_row():
     for _ in range(100):
-        output = run(on_this_host(1, 2, *MODEL, "--steps=6")).stdout
+        output = run_forked(on_this_host(1, 2, *MODEL, "--steps=6")).stdout
         assert "Trained 6 steps" in output and not re.search("WARN|ERROR|Traceback", output), output

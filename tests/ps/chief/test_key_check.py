@@ -12,15 +12,15 @@ from tests.support.tiers import case, on_native_kernels
     "model", [case("din"), *(case(name, release=True) for name in ("dlrm", "dien", "deepfm"))]
 )
 def test_a_key_outside_its_table_is_found_without_any_row(cluster, here, model):
-    from densedemo.ps.screening import KeyScreen
+    from densedemo.ps.chief.key_check import KeyCheck
     from densedemo.training.inputs import batches
 
     job = internals.prepare([f"--model={model}", "--use_synthetic_data", "--global_batch_size=4"])
     x, *rest = batches.as_tensors(next(job.training_batches()))
-    screen, name = KeyScreen(job.trainer.model), "keys" if "keys" in x else "item"
-    screen.check((x, *rest))
+    key_check, name = KeyCheck(job.trainer.model), "keys" if "keys" in x else "item"
+    key_check.check((x, *rest))
     with pytest.raises(densedemo.DenseDemoError, match=r"key \d+ is outside table"):
-        screen.check((x | {name: x[name] + 10**12}, *rest))
+        key_check.check((x | {name: x[name] + 10**12}, *rest))
 
 
 @on_native_kernels
@@ -28,7 +28,7 @@ def test_keys_that_are_computed_from_rows_are_left_to_the_workers(engine):
     """Were the first table's rows taken for zeros, the second would be asked for the key -1."""
     import keras
 
-    from densedemo.ps.screening import KeyScreen
+    from densedemo.ps.chief.key_check import KeyCheck
     from densedemo.training.inputs import batches
 
     given = keras.Input((), dtype="int64")
@@ -36,5 +36,5 @@ def test_keys_that_are_computed_from_rows_are_left_to_the_workers(engine):
     keys = keras.ops.cast(keras.ops.any(keras.ops.not_equal(rows, 0), axis=1), "int64") - 1
     model = keras.Model(given, densedemo.Embedding(densedemo.Table("second", 2, rows=1))(keys))
     batch = batches.as_tensors((np.arange(4), np.zeros((4, 2), "f")))
-    KeyScreen(model).check(batch)
+    KeyCheck(model).check(batch)
     assert model(batch[0]).shape == (4, 2)

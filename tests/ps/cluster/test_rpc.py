@@ -13,9 +13,10 @@ import psutil
 import pytest
 
 from densedemo.comm.ports import reserved_port
-from densedemo.errors import DenseDemoError, UnreachableError
+from densedemo.errors import DenseDemoError
+from densedemo.ps.cluster.errors import UnreachableError
+from densedemo.ps.cluster.pod import Pod
 from densedemo.runtime.host import machine
-from densedemo.runtime.launch import Launch, Pod
 from densedemo.runtime.settings import Settings
 from tests.support.processes import require, run
 
@@ -47,38 +48,75 @@ def address():
         yield f"127.0.0.1:{port}"
 
 
+class Methods:
+    """What the tests' service offers."""
+
+    def __init__(self):
+        self.notes = []
+        self.may_end = threading.Event()
+        self.answered = threading.Semaphore(0)
+
+    def echo(self, value: int | bytes) -> int | bytes:
+        return value
+
+    def echo_arrays(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        self.answered.release()
+        return arrays
+
+    def refuse(self) -> None:
+        raise DenseDemoError("not this")
+
+    def note(self, number: int) -> None:
+        self.notes.append(number)
+
+    def wait(self, name: str) -> str:
+        self.notes.append(name)
+        return name if self.may_end.wait(120) else ""
+
+    def not_offered(self, number: int) -> None:
+        self.notes.append(number)
+
+
 @pytest.fixture
-def serve(rpc, address, credentials):
-    """Starts a service with these methods, and returns a peer of it."""
+def methods():
+    return Methods()
+
+
+@pytest.fixture
+def serve(rpc, address, credentials, methods):
+    """Starts a service, and returns a peer of it."""
+    offered = [methods.echo, methods.echo_arrays, methods.refuse, methods.note, methods.wait]
     with ExitStack() as stack:
 
-        def start(own=None, **methods):
+        def start(own=None):
             own = own or credentials()
-            stack.callback(rpc.Service(address, methods, own, threads=4).close)
+            stack.callback(rpc.Service(address, offered, own, threads=4).close)
             return rpc.Peer(address, "the server", 120, own)
 
         yield start
 
 
-def echo(*given):
-    return given
-
-
 def test_calls_carry_arrays_of_any_length_and_errors(rpc, serve, monkeypatch):
-    def refuse():
-        raise DenseDemoError("not this")
-
-    peer = serve(echo=echo, refuse=refuse)
+    peer = serve()
     long = np.random.default_rng(0).random((3, 3_000_000))
     assert long.nbytes > rpc._PART_BYTES
-    arrays = long, np.zeros((0, 2), np.int64), np.array([b"a", b""])
-    for sent, back in zip(arrays, peer.call("echo", *arrays), strict=True):
+    arrays = [long, np.zeros((0, 2), np.int64), np.array([b"a", b""])]
+    for sent, back in zip(arrays, peer.call(Methods.echo_arrays, arrays), strict=True):
         np.testing.assert_array_equal(back, sent)
     with pytest.raises(DenseDemoError, match="not this"):
-        peer.call("refuse")
+        peer.call(Methods.refuse)
     monkeypatch.setattr(rpc, "_PART_BYTES", 256)
     for length in range(0, 700, 32):
-        assert peer.call("echo", b"x" * length) == [b"x" * length]
+        assert peer.call(Methods.echo, b"x" * length) == b"x" * length
+
+
+def test_only_offered_methods_run_and_only_with_their_declared_types(serve, methods):
+    peer = serve()
+    with pytest.raises(DenseDemoError, match="Expected `int`, got `str`"):
+        peer.call(Methods.note, "one")
+    with pytest.raises(UnreachableError, match="does not answer"):
+        peer.call(Methods.not_offered, 1)
+    assert methods.notes == []
 
 
 def test_a_peer_finds_a_server_that_comes_late_whatever_the_proxy(
@@ -94,10 +132,10 @@ def test_a_peer_finds_a_server_that_comes_late_whatever_the_proxy(
         )
         for _ in range(100):
             with pytest.raises(UnreachableError, match=f"the server at {address} does not answer"):
-                peer.call("echo")
+                peer.call(Methods.echo, 0)
         assert psutil.Process().num_fds() < files + 50
-        serve(echo=echo)
-        assert peer.call("echo", 1) == [1]
+        serve()
+        assert peer.call(Methods.echo, 1) == 1
 
 
 def test_a_loopback_address_is_served_there_alone_and_only_once(rpc, serve, address, credentials):
@@ -109,33 +147,26 @@ def test_a_loopback_address_is_served_there_alone_and_only_once(rpc, serve, addr
     ]
     assert hosts == ["127.0.0.1"]
     with pytest.raises(DenseDemoError, match=f"cannot listen on {address}: Address already in use"):
-        rpc.Service(address, {}, credentials(), threads=1)
+        rpc.Service(address, [], credentials(), threads=1)
 
 
-def test_a_call_that_runs_out_of_time_leaves_the_others_alone(rpc, serve, address, credentials):
-    may_end, ran = threading.Event(), []
-
-    def wait(name):
-        ran.append(name)
-        return may_end.wait(120) and name
-
-    peer = serve(wait=wait)
-    patient = peer.start("wait", "patient")
+def test_a_call_that_runs_out_of_time_leaves_the_others_alone(serve, methods):
+    peer = serve()
+    patient = peer.start(Methods.wait, "patient")
     peer._seconds = 0.05
     with pytest.raises(UnreachableError, match="Deadline"):
-        peer.call("wait", "hasty")
-    may_end.set()
-    assert patient() == "patient" and ran.count("patient") == 1
+        peer.call(Methods.wait, "hasty")
+    methods.may_end.set()
+    assert patient() == "patient" and methods.notes.count("patient") == 1
 
 
-def test_replies_take_no_memory_once_they_are_read_or_dropped(serve):
-    answered, reply = threading.Semaphore(0), np.ones(5 << 20, np.uint8)
-    peer = serve(long=lambda _: answered.release() or reply)
+def test_replies_take_no_memory_once_they_are_read_or_dropped(serve, methods):
+    peer, answered, reply = serve(), methods.answered, [np.ones(5 << 20, np.uint8)]
 
     def call_and_drop(count):
         for _ in range(count):
-            peer.call("long", reply)
-            dropped = peer.start("long", reply)
+            peer.call(Methods.echo_arrays, reply)
+            dropped = peer.start(Methods.echo_arrays, reply)
             assert answered.acquire(timeout=120) and answered.acquire(timeout=120)
             del dropped
         gc.collect()
@@ -146,24 +177,23 @@ def test_replies_take_no_memory_once_they_are_read_or_dropped(serve):
 
 
 def test_threads_share_a_peer(serve):
-    peer = serve(echo=echo)
+    peer = serve()
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(lambda n: peer.call("echo", n)[0], range(200))) == list(range(200))
+        assert list(pool.map(lambda n: peer.call(Methods.echo, n), range(200))) == list(range(200))
 
 
-def test_only_the_jobs_secret_gets_an_answer(rpc, serve, address, credentials):
-    ran = []
-    serve(note=ran.append)
+def test_only_the_jobs_secret_gets_an_answer(rpc, serve, address, credentials, methods):
+    serve()
     other = rpc.Peer(address, "the server", 120, credentials("another job's secret"))
-    for method in ("note", "unknown"):
+    for method in (Methods.note, Methods.not_offered):
         with pytest.raises(UnreachableError, match=r"another secret.*DENSEDEMO_JOB_SECRET"):
             other.call(method, 1)
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         with pytest.raises(grpc.RpcError) as refusal:
-            channel.unary_unary("/densedemo.Pod/note")(rpc.encode([2]), timeout=120)
+            channel.unary_unary("/densedemo.Pod/note")(rpc.encode(["", [2]]), timeout=120)
         assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED
-    rpc.Peer(address, "the server", 120, credentials(f"{SECRET}\n")).call("note", 3)
-    assert ran == [3]
+    rpc.Peer(address, "the server", 120, credentials(f"{SECRET}\n")).call(Methods.note, 3)
+    assert methods.notes == [3]
 
 
 @pytest.mark.parametrize(
@@ -196,28 +226,28 @@ def certificates(folder, host="127.0.0.1"):
 
 def test_tls_takes_the_jobs_authority_and_still_its_secret(rpc, serve, address, credentials, here):
     ours, theirs = certificates(here / "ours"), certificates(here / "theirs")
-    assert serve(credentials(tls=ours), echo=echo).call("echo", 1) == [1]
+    assert serve(credentials(tls=ours)).call(Methods.echo, 1) == 1
     for wrong, phrase in (
         (credentials(), "does not answer"),
         (credentials(tls=theirs), "does not answer.*(?i:handshake)"),
         (credentials("another job's secret", ours), "another secret"),
     ):
         with pytest.raises(UnreachableError, match=phrase):
-            rpc.Peer(address, "the server", 120, wrong).call("echo")
+            rpc.Peer(address, "the server", 120, wrong).call(Methods.echo, 0)
 
 
 def test_tls_refuses_the_certificate_of_another_host(serve, credentials, here):
-    peer = serve(credentials(tls=certificates(here / "tls", "127.0.0.2")), echo=echo)
+    peer = serve(credentials(tls=certificates(here / "tls", "127.0.0.2")))
     with pytest.raises(UnreachableError, match="does not answer"):
-        peer.call("echo")
+        peer.call(Methods.echo, 0)
 
 
 def test_the_stock_twin_refuses_tls_which_it_would_not_use(rpc, credentials, here):
-    from densedemo.ps.cluster import communicator
+    from densedemo.ps import communicator
 
     credentials(tls=here)
     with pytest.raises(DenseDemoError, match=r"--tf.*no TLS"):
-        communicator.join(Launch(pod=Pod("chief", 0, {})), None, Settings(engine="plain"))
+        communicator.join(Pod(role="chief"), None, Settings(engine="plain"))
 
 
 def test_unusable_certificates_are_named(credentials, here):
@@ -226,6 +256,6 @@ def test_unusable_certificates_are_named(credentials, here):
     (ours / "ca.crt").write_text("no certificate")
     for folder in (ours, here / "missing"):
         with pytest.raises(DenseDemoError, match=r"DENSEDEMO_TLS_DIR.*ca\.crt"):
-            credentials(tls=folder).for_calling()
+            credentials(tls=folder).for_client()
         with pytest.raises(DenseDemoError, match=r"DENSEDEMO_TLS_DIR.*tls\.key"):
-            credentials(tls=folder).for_listening()
+            credentials(tls=folder).for_server()

@@ -71,7 +71,7 @@ def assign(variables: Sequence[keras.Variable], flat: Tensor | Array) -> None:
 def config_for_servers(
     optimizer: keras.optimizers.Optimizer, weights: Sequence[keras.Variable]
 ) -> dict[str, object]:
-    """Returns the config from which a server rebuilds the optimizer. It refuses one that cannot step slices."""
+    """Returns the config from which a server rebuilds the optimizer, or refuses one that cannot slice."""
     if obstacle := _obstacle_to_slicing(optimizer, weights):
         raise DenseDemoError(
             f"parameter servers step slices of the dense weights, which rules out {obstacle}. They take "

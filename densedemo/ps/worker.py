@@ -211,7 +211,7 @@ class Worker:
 
 
 def _squared_norm(lookups: list[OutgoingGradients]) -> Tensor:
-    """Returns that of the rows' gradients. A row that several lookups have read counts once, with their sum."""
+    """Returns that of the rows' gradients. A row that several lookups read counts once, with their sum."""
     keys_by_table = defaultdict[Table, list[Tensor]](list)
     sums_by_table = defaultdict[Table, list[Tensor]](list)
     for lookup in lookups:

@@ -1,4 +1,4 @@
-"""Which pods are alive. Every other pod sends the chief heartbeats, and ends when the chief says so or is gone.
+"""Which pods are alive. The others send the chief heartbeats, and end when it says so or is gone.
 
 Each start of the chief is a *session*. Pods that belong to another session leave, so that no server with
 old rows and no worker with an old model is taken into a new job.

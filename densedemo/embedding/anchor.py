@@ -6,162 +6,180 @@ outputs' gradients, and the optimizer is handed the anchor with the other weight
 assigning the anchor reads and assigns the rows.
 """
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import NoReturn
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from densedemo.embedding import phases, pooling
+from densedemo.arrays import Tensor
+from densedemo.embedding import phases
+from densedemo.embedding.context import Context, current
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.gradients import custom_gradient
-from densedemo.embedding.lookup import recording
+from densedemo.embedding.gradients import Backward, custom_gradient
 from densedemo.embedding.lookup.features import Feature, PackedFeatures
-from densedemo.embedding.request import Lookup
+from densedemo.embedding.lookup.protocol import LookupResult
+from densedemo.embedding.placeholder import current_placeholder
 from densedemo.embedding.snapshot import Snapshot, WeightWithRows, restore_all
+from densedemo.embedding.store.rows import primary_row_counts
 from densedemo.embedding.table import Table
+from densedemo.embedding.update.recording import CHANGED_GRADIENTS, Record, Recorder
 from densedemo.errors import DenseDemoError
-from densedemo.runtime import stack
+from densedemo.kernels import pooling
+from densedemo.kernels.requests import AnyRequest, Request
 
 
 class Anchor(keras.Variable):
-    def __init__(self, tables: Sequence[Table], engine: Callable[[], Engine]) -> None:
+    """A scalar weight that is always 0. Keras calls its methods, so they use the current context."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
         super().__init__(keras.initializers.Zeros(), (), "float32", autocast=False, name="anchor")
         self.constraint = _RefuseStockOptimizer()
-        self.tables, self._engine = tables, engine
-        self.recorder = recording.Recorder()
+        self.tables = tables
+        self.recorder = Recorder()
 
     def look_up(
         self,
-        engine: Engine,
+        context: Context,
         features: Sequence[Feature | PackedFeatures],
         training: bool,
         wire: tf.DType,
-    ) -> list[tf.Tensor]:
-        """The features' vectors, as functions of this anchor and of the weights of pooled keys."""
-        requests = [feature.request for feature in features]
+    ) -> list[Tensor]:
+        """Returns the features' vectors, as functions of this anchor and of the weights of pooled keys."""
+        engine = context.engine
+        requests: list[AnyRequest[Table]] = [feature.request for feature in features]
         if not engine.comm.in_worker():
-            return engine.lookup_for_process(requests)
+            return _look_up_for_process(engine, requests)
         # Training reads expiring keys as of the next step, which a frozen table never takes.
         is_frozen = not self.trainable and any(table.expire_after for table in self.tables)
-        lookup = engine.lookup(requests, training and not is_frozen, wire)
-        lookup = replace(lookup, outputs=phases.mark("dense_forward_backward", lookup.outputs))
-        forward = recording.ForwardPass.of(engine, lookup, features[0].samples())
+        result = engine.lookup.forward(requests, training and not is_frozen, wire)
+        result = replace(result, outputs=phases.mark("dense_forward_backward", result.outputs))
+        forward = context.forward_passes.add(result, features[0].samples())
         weighted = [i for i, feature in enumerate(features) if feature.weights is not None]
+        eager_tags = context.eager_tags
 
         @custom_gradient
-        def outputs(_anchor: tf.Tensor, *_: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
-            def backward(*upstream: tf.Tensor) -> list[tf.Tensor]:
+        def outputs(_anchor: Tensor, *_weighted: Tensor) -> tuple[list[Tensor], Backward]:
+            def backward(*upstream: Tensor) -> list[Tensor]:
                 gradients = [tf.convert_to_tensor(gradient) for gradient in upstream]
-                return [self.recorder.add(forward, gradients), *(gradients[i] for i in weighted)]
+                tag = self.recorder.add(Record(forward, gradients), eager_tags)
+                return [tag, *(gradients[i] for i in weighted)]
 
-            return tf.identity_n(lookup.outputs), backward
+            return tf.identity_n(result.outputs), backward
 
         through_weights = [
-            _weighted_output(engine, lookup, i, features[i].weights) for i in weighted
+            _weighted_output(engine, result, i, features[i].weights) for i in weighted
         ]
         return list(outputs(tf.convert_to_tensor(self.value), *through_weights))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """A scalar's, except to `summary` and `count_params`, which multiply out the shapes of weights."""
-        frame = next(stack.callers("count_params", "weight_memory_size"), None)
-        if not (frame and frame.f_globals.get("__name__", "").endswith(".utils.summary_utils")):
+        """A scalar's shape, except to `summary` and `count_params`, which multiply out those of weights.
+
+        To them it has the values of its tables, without those that an earlier weight has counted.
+        """
+        if current_placeholder():
             return ()
-        (weights,) = stack.arguments(frame)
-        before = takewhile(lambda weight: weight is not self, weights)
-        own = set(self.tables) - set(tables_of(list(before)))
-        return (sum(table.width * self._rows_of(table) for table in own),)
+        context = current()
+        if (weights := context.keras.weights_being_counted()) is None:
+            return ()
+        earlier = tables_of(list(takewhile(lambda weight: weight is not self, weights)))
+        tables = [table for table in self.tables if table not in earlier]
+        return (sum(table.width * _rows_in_summary(context.engine, table) for table in tables),)
 
-    def _rows_of(self, table: Table) -> int:
-        """One process may print a summary alone, so of a growing table it counts its own rows."""
-        engine = self._engine()
-        if table.rows or table not in engine.rules:
-            return table.rows or 0
-        return sum(n * engine.saves(table, i) for i, n in enumerate(engine.row_counts(table)))
-
-    def ref(self) -> Any:
-        """Horovod's `DistributedGradientTape` asks each weight for this, before it averages the gradients."""
-        raise DenseDemoError(recording.CHANGED_GRADIENTS)
+    def ref(self) -> NoReturn:
+        """Refuses Horovod's `DistributedGradientTape`, which asks each weight for this."""
+        raise DenseDemoError(CHANGED_GRADIENTS)
 
     def numpy(self) -> WeightWithRows:
-        _refuse_h5()
-        return WeightWithRows.of([Snapshot.take(self._engine(), table) for table in self.tables])
+        """Returns the weight with a copy of this process's rows attached."""
+        return WeightWithRows.of([Snapshot.take(current().engine.store, t) for t in self.tables])
 
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        _refuse_h5()
-        return np.asarray(WeightWithRows.of([]))
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        """Refuses to become a plain array, which has no room for rows. Keras's `.h5` format asks for one."""
+        raise DenseDemoError(
+            "an .h5 model cannot hold sharded tables. Name the file .keras, or use densedemo.save. Nor "
+            "can a plain array: read an Embedding layer's weight with get_weights or its numpy method."
+        )
 
-    def assign(self, value: Any) -> Any:
+    def assign(self, value: object) -> tf.Variable:
+        """Gives the tables the rows of another anchor, or of what `numpy` has returned."""
         if value is self or value is self.value:
             return self.value
-        value = value.numpy() if isinstance(value, Anchor) else value
-        names = ", ".join(table.name for table in self.tables)
-        if snapshots := getattr(value, "snapshots", None):
-            restore_all(self._engine(), self.tables, snapshots)
-        elif WeightWithRows.has_lost_its_rows(value):
+        if isinstance(value, Anchor):
+            value = value.numpy()
+        if not (isinstance(value, WeightWithRows) and value.snapshots):
             raise DenseDemoError(
-                f"these weights have lost the rows of {names}, which survive only copying and "
-                "pickling. Use densedemo.save_weights and load_weights, whose arrays you can change."
+                f"these weights have lost the rows of {', '.join(t.name for t in self.tables)}, which "
+                "survive only copying and pickling. Use densedemo.save_weights and load_weights, whose "
+                "arrays you can change. To keep the rows, pass the layer's weight from get_weights."
             )
-        else:
-            warnings.warn(
-                f"These weights have no rows for {names}, so the rows stay as they are. Those of "
-                "get_weights, a .keras file or densedemo.save_weights have them.",
-                stacklevel=2,
-            )
+        restore_all(current().engine.store, self.tables, value.snapshots)
         return self.value
 
 
 class _RefuseStockOptimizer(keras.constraints.Constraint):
     """Only a stock optimizer steps an anchor, and so calls this. It would leave the tables untrained."""
 
-    def __call__(self, weight: Any) -> Any:
+    def __call__(self, weight: Tensor) -> NoReturn:
         raise DenseDemoError(
             "a stock Keras optimizer cannot train sharded tables. Use densedemo.Optimizer, which "
             "takes a Keras optimizer for the dense weights as `dense`."
         )
 
 
-def without_anchors(weights: Sequence[Any]) -> list[Any]:
+def without_anchors(weights: Sequence[keras.Variable]) -> list[keras.Variable]:
+    """Returns the dense weights among these."""
     return [weight for weight in weights if not isinstance(weight, Anchor)]
 
 
-def tables_of(weights: Sequence[Any]) -> list[Table]:
-    """The distinct tables of the Embedding layers that some of these weights belong to."""
+def tables_of(weights: Sequence[keras.Variable]) -> list[Table]:
+    """Returns the distinct tables of the Embedding layers that some of these weights belong to."""
     by_name: dict[str, Table] = {}
-    for table in (t for weight in weights if isinstance(weight, Anchor) for t in weight.tables):
-        if by_name.setdefault(table.name, table) is not table:
-            raise DenseDemoError(
-                f"two tables are called {table.name!r}. Rename one, or use one Table object twice "
-                "to share its rows."
-            )
+    for anchor in (weight for weight in weights if isinstance(weight, Anchor)):
+        for table in anchor.tables:
+            if by_name.setdefault(table.name, table) is not table:
+                raise DenseDemoError(
+                    f"two tables are called {table.name!r}. Rename one, or use one Table object twice "
+                    "to share its rows."
+                )
     return list(by_name.values())
 
 
-def _weighted_output(engine: Engine, lookup: Lookup, i: int, weights: tf.Tensor) -> tf.Tensor:
-    """Output i as a function of its weights alone, so that their gradient costs only if it is asked for."""
-    request = lookup.requests[i]
+def _look_up_for_process(engine: Engine, requests: Sequence[AnyRequest[Table]]) -> list[Tensor]:
+    """Answers a call from outside MirroredStrategy's replicas. The first asks, and the others only serve."""
+
+    def ask() -> list[Tensor]:
+        is_first = engine.comm.local_index() == 0
+        asked = requests if is_first else [request.without_keys() for request in requests]
+        return engine.lookup.forward(asked, False, tf.float32).outputs
+
+    return engine.comm.run(ask)[0]
+
+
+def _weighted_output(engine: Engine, result: LookupResult, i: int, weights: Tensor) -> Tensor:
+    """Returns output `i` as a function of its weights, so that their gradient costs only if it is taken."""
+    request = result.requests[i]
+    assert isinstance(request, Request)
 
     @custom_gradient
-    def output(_: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        def backward(gradient: tf.Tensor) -> tf.Tensor:
-            factors = None if request.combiner == "sum" else engine.bag_factors(request)
-            vectors = engine.unpooled(lookup, i)
-            return pooling.weight_gradient(request, vectors, lookup.outputs[i], gradient, factors)
+    def output(_weights: Tensor) -> tuple[Tensor, Backward]:
+        def backward(gradient: Tensor) -> Tensor:
+            factors = None
+            if request.combiner != "sum":
+                factors = engine.dense_kernels.bag_factors(request)
+            vectors = engine.lookup.unpooled(result, i)
+            return pooling.weight_gradient(request, vectors, result.outputs[i], gradient, factors)
 
-        return tf.identity(lookup.outputs[i]), backward
+        return tf.identity(result.outputs[i]), backward
 
     return output(weights)
 
 
-def _refuse_h5() -> None:
-    """That format asks the weights for their values, and never the layer."""
-    if any(stack.callers("save_model_to_hdf5")):
-        raise DenseDemoError(
-            "an .h5 model cannot hold sharded tables. Name the file .keras, or use densedemo.save."
-        )
+def _rows_in_summary(engine: Engine, table: Table) -> int:
+    """Returns a table's rows. One process may print a summary alone, so it counts only its growing ones."""
+    if table.rows or table not in engine.catalog.rules:
+        return table.rows or 0
+    return sum(primary_row_counts(engine.store, table))

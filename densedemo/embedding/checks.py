@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 import tensorflow as tf
 
-from densedemo.embedding.request import AnyRequest, Refusal
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
+from densedemo.kernels.requests import AnyRequest, tables_in
+from densedemo.kernels.shard import Refusal
 
 _SMALLER_TABLES = (
     "Use more workers, fewer rows, a smaller width or an optimizer with less state, or keep the "
@@ -40,7 +40,10 @@ NOT_FINITE = Problem(
 
 @dataclass(frozen=True)
 class Check:
-    """`failed[i]` (bool) says whether the step met `problems[i]`, which quotes `values[i]` (int64)."""
+    """Some problems that a step is tested for.
+
+    The boolean `failed[i]` says whether it met `problems[i]`, which quotes the int64 `values[i]`.
+    """
 
     failed: tf.Tensor
     values: tf.Tensor
@@ -53,20 +56,19 @@ class Check:
         return cls(failed, tf.zeros_like(failed, tf.int64) if values is None else values, problems)
 
     @classmethod
-    def joined(cls, found: Sequence["Check"]) -> "Check":
-        failed, values = (
-            tf.concat([c.failed for c in found], 0),
-            tf.concat([c.values for c in found], 0),
-        )
-        return cls(failed, values, [problem for check in found for problem in check.problems])
+    def joined(cls, checks: Sequence["Check"]) -> "Check":
+        failed = tf.concat([check.failed for check in checks], 0)
+        values = tf.concat([check.values for check in checks], 0)
+        return cls(failed, values, [problem for check in checks for problem in check.problems])
 
     def raise_if_failed(self) -> None:
-        """For a check whose tensors have values."""
-        for i in self.failed.numpy().nonzero()[0]:
-            raise self.problems[i].kind(self.problems[i].describe(int(self.values[i])))
+        """Raises the first problem that was met. The tensors must be eager."""
+        if met := self.failed.numpy().nonzero()[0].tolist():
+            problem = self.problems[met[0]]
+            raise problem.kind(problem.describe(int(self.values[met[0]])))
 
-    def assertion(self) -> Any:
-        """The op that raises inside a graph."""
+    def assertion(self) -> tf.Operation:
+        """Returns the op that raises the first problem inside a graph."""
         first = tf.argmax(tf.cast(self.failed, tf.float32))
         texts = [(problem.message, problem.after_value) for problem in self.problems]
         start, end = tf.unstack(tf.gather(texts, first))
@@ -85,6 +87,7 @@ _collector: ContextVar[_Collector | None] = ContextVar("checks", default=None)
 
 
 def current_graph() -> tf.Graph | None:
+    """Returns the graph that is being traced, or None in eager code."""
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
@@ -107,13 +110,14 @@ def collected_so_far() -> list[Check]:
 
 
 def in_lockstep() -> bool:
+    """Returns whether the caller of `collected` has promised that all workers take this step."""
     return bool((collector := _collector.get()) and collector.lockstep)
 
 
 def report(
     failed: tf.Tensor, problems: Sequence[Problem], values: tf.Tensor | None = None
-) -> list[Any]:
-    """Collects the check, or else enforces it."""
+) -> list[tf.Operation]:
+    """Adds a check to those that are being collected in this graph, or else calls `enforce`."""
     if (collector := _collector.get()) and collector.graph is current_graph():
         collector.checks.append(Check.of(failed, problems, values))
         return []
@@ -122,8 +126,8 @@ def report(
 
 def enforce(
     failed: tf.Tensor, problems: Sequence[Problem], values: tf.Tensor | None = None
-) -> list[Any]:
-    """Raises; or in a graph, returns the op that will."""
+) -> list[tf.Operation]:
+    """Raises the first problem that was met. In a graph, it returns the op that will."""
     check = Check.of(failed, problems, values)
     if not tf.executing_eagerly():
         return [check.assertion()]
@@ -131,20 +135,20 @@ def enforce(
     return []
 
 
-def enforce_after(found: Sequence[Check], effects: Sequence[Any]) -> list[Any]:
-    """Raises the first problem, once these ops have run."""
+def enforce_after(checks: Sequence[Check], effects: Sequence[tf.Operation]) -> list[tf.Operation]:
+    """Does what `enforce` does, once these ops have run."""
     with tf.control_dependencies(effects):
-        check = Check.joined(found)
+        check = Check.joined(checks)
     return enforce(check.failed, check.problems, check.values)
 
 
 def misfit_flags(requests: Sequence[AnyRequest]) -> list[tf.Tensor]:
-    """What a worker tells the others for `report_misfits`."""
+    """Returns a flag for each weighted request, which is 1 if its weights do not fit its keys."""
     return [tf.cast(r.misfit, tf.int64) for r in requests if r.misfit is not None]
 
 
-def report_misfits(requests: Sequence[AnyRequest], flags: tf.Tensor) -> list[Any]:
-    """`flags` has a row for each worker."""
+def report_misfits(requests: Sequence[AnyRequest[Table]], flags: tf.Tensor) -> list[tf.Operation]:
+    """Reports weights that do not fit their keys. `flags` has a row of `misfit_flags` for each worker."""
     problems = [Problem(weights_misfit(r.tables[0])) for r in requests if r.misfit is not None]
     return report(tf.reduce_any(flags > 0, axis=0), problems) if problems else []
 
@@ -156,8 +160,8 @@ def weights_misfit(table: Table) -> str:
     )
 
 
-def report_keys_outside(tables: Sequence[Table], bounds: tf.Tensor) -> list[Any]:
-    """`bounds` is [workers, tables, 2]: the smallest and largest key that each worker has."""
+def report_keys_outside(tables: Sequence[Table], bounds: tf.Tensor) -> list[tf.Operation]:
+    """Reports keys outside fixed tables. `bounds` [workers, tables, 2] has the least and greatest keys."""
     if not any(table.rows for table in tables):
         return []
     # Inverting the bits of the smallest keys reverses their order, so one comparison serves both ends.
@@ -174,6 +178,14 @@ def report_keys_outside(tables: Sequence[Table], bounds: tf.Tensor) -> list[Any]
     return report(tf.reshape(failed, [-1]), problems, tf.reshape(values, [-1]))
 
 
+def report_bad_keys(requests: Sequence[AnyRequest[Table]], bounds: tf.Tensor) -> list[tf.Operation]:
+    """Makes both of those reports for a worker that tells no other. `bounds` is [tables, 2]."""
+    guards = report_keys_outside(tables_in(requests), bounds[tf.newaxis])
+    if flags := misfit_flags(requests):
+        guards += report_misfits(requests, tf.stack([flags]))
+    return guards
+
+
 def key_outside(table: Table) -> Problem:
     return Problem(
         "key ",
@@ -188,6 +200,7 @@ def no_refusals(tables: int) -> tf.Tensor:
 
 
 def refusal(table: Table, reason: Refusal) -> str:
+    """Returns the message for rows that could not be created."""
     if reason is Refusal.NO_MEMORY:
         return no_memory(f"the new rows of table {table.name!r}")
     if not table.max_rows_per_worker:

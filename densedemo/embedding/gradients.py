@@ -1,4 +1,4 @@
-"""Custom gradients that end with their graph.
+"""Custom gradients that are freed with their graph.
 
 TensorFlow registers the backward function of every traced `tf.custom_gradient` for the life of the
 process. Through its tensors that function holds the whole graph, and so the tables that the graph reads.
@@ -6,28 +6,31 @@ process. Through its tensors that function holds the whole graph, and so the tab
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
+from densedemo.arrays import Nest, Tensor
+
+Backward: TypeAlias = Callable[..., Nest]  # It turns the outputs' gradients into the inputs'.
 _COLLECTION = "densedemo_backward_functions"
 
 
-def custom_gradient(function: Callable[..., tuple[Any, Any]]) -> Callable[..., Any]:
-    """Use it like `tf.custom_gradient`, for a function of dense tensors that reads no variable."""
+def custom_gradient(function: Callable[..., tuple[Nest, Backward]]) -> Callable[..., Nest]:
+    """Does what `tf.custom_gradient` does, for a function of dense tensors that reads no variable."""
 
     @tf.autograph.experimental.do_not_convert
-    def call(*inputs: Any) -> Any:
+    def call(*inputs: Nest) -> Nest:
         if tf.executing_eagerly():
             return tf.custom_gradient(function)(*inputs)
-        results: list[Any] = []
+        results: list[Tensor | None] = []
         structures = []
 
-        def forward(*given: Any) -> tuple[list[Any], Any]:
+        def forward(*given: Nest) -> tuple[list[Tensor | None], Backward]:
             outputs, backward = function(*given)
             structures.append(tf.nest.map_structure(lambda _: None, outputs))
             results.extend(tf.nest.flatten(outputs))
-            tf.compat.v1.add_to_collection(_COLLECTION, backward)  # now the graph keeps it alive
+            tf.compat.v1.add_to_collection(_COLLECTION, backward)  # Now the graph keeps it alive.
             return results, _weakly(backward)
 
         outputs = tf.custom_gradient(forward)(*inputs)
@@ -38,6 +41,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Any]]) -> Callable[..., A
     return call
 
 
-def _weakly(function: Callable[..., Any]) -> Callable[..., Any]:
+def _weakly(function: Backward) -> Backward:
+    """Returns a function that calls this one without keeping it alive."""
     proxy = weakref.proxy(function)
     return lambda *upstream: proxy(*upstream)

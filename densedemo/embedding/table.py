@@ -4,17 +4,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
+from types import MappingProxyType
 from typing import Any
 
 from densedemo import limits
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import salt
 from densedemo.kernels.rules import rule_named
+from densedemo.kernels.tables import DTYPES, TableSpec
 
 PLACEMENTS = ("rows", "hashed", "replicated", "whole", "auto")
 INITIALIZERS = ("uniform", "normal")
-DTYPES = ("float32", "float16", "bfloat16")
-DTYPE_ALIASES = dict(zip(("fp32", "fp16", "bf16"), DTYPES, strict=True))
+DTYPE_ALIASES = MappingProxyType(dict(zip(("fp32", "fp16", "bf16"), DTYPES, strict=True)))
 EVICTIONS = ("lru", "lfu")
 LIFETIME_OPTIONS = ("admit_after", "expire_after", "capacity", "evict", "cut_every", "max_waiting")
 _COUNTS = ("admit_after", "expire_after", "capacity", "cut_every", "max_waiting")
@@ -22,7 +23,10 @@ _COUNTS = ("admit_after", "expire_after", "capacity", "cut_every", "max_waiting"
 
 @dataclass(frozen=True)
 class Initializer:
-    """Decides a table's initial values: what `hashing.initial_values` needs beside the keys."""
+    """Decides a table's initial values. It has what `hashing.initial_values` needs beside the keys.
+
+    Pickled weights name this class by its module, so it must stay here.
+    """
 
     stream: int
     scale: float
@@ -33,6 +37,7 @@ class Initializer:
         return cls(salt(seed, "table", table_name), float(scale), normal)
 
     def given_to(self, table: "Table") -> "Table":
+        """Returns a copy of the table with this kind and scale of initial values."""
         return replace(table, init_scale=self.scale, initializer=INITIALIZERS[self.normal])
 
 
@@ -126,15 +131,15 @@ class Table:
             )
         object.__setattr__(self, "first_key", int(first))
         check_placement(self, self.placement)
-        self._settle_initializer()
+        self._normalize_initializer()
         self._check_training()
-        self._settle_dtype()
+        self._normalize_dtype()
         self._check_lifetimes()
 
-    def _settle_dtype(self) -> None:
-        given = getattr(self.dtype, "name", None) or getattr(
-            self.dtype, "__name__", str(self.dtype)
-        )
+    def _normalize_dtype(self) -> None:
+        """Replaces an alias, or a type of NumPy's or TensorFlow's, by its name."""
+        dtype = self.dtype
+        given = getattr(dtype, "name", None) or getattr(dtype, "__name__", str(dtype))
         if (name := DTYPE_ALIASES.get(given, given)) not in DTYPES:
             raise DenseDemoError(
                 f"table {self.name!r}: dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}."
@@ -147,8 +152,10 @@ class Table:
             "cut_every": (self.has_lifetimes, "admit_after, expire_after or a capacity"),
             "max_waiting": (self.admits, "an admit_after of 2 or more"),
         }
-        for option in (option for option in LIFETIME_OPTIONS if getattr(self, option) is not None):
-            what, value = f"table {self.name!r}: {option}", getattr(self, option)
+        for option in LIFETIME_OPTIONS:
+            if (value := getattr(self, option)) is None:
+                continue
+            what = f"table {self.name!r}: {option}"
             if self.rows:
                 raise DenseDemoError(
                     f"{what} is for a growing table, and a fixed one keeps all its rows. Leave out rows "
@@ -158,12 +165,12 @@ class Table:
                 raise DenseDemoError(f"{what} needs {needs[option][1]}.")
             if option == "evict" and value not in EVICTIONS:
                 raise DenseDemoError(f"{what} must be lru or lfu, not {value!r}.")
-            if option != "evict" and value >= (
-                2**62 if option in ("capacity", "max_waiting") else 2**31
-            ):
+            limit = 2**62 if option in ("capacity", "max_waiting") else 2**31
+            if option != "evict" and value >= limit:
                 raise DenseDemoError(f"{what} is too large: {value}.")
 
-    def _settle_initializer(self) -> None:
+    def _normalize_initializer(self) -> None:
+        """Replaces "zeros" or an initializer of Keras's by a kind and an `init_scale`."""
         given = self.initializer
         kind = given if isinstance(given, str) else type(given).__name__
         if kind in ("zeros", "Zeros"):
@@ -202,7 +209,7 @@ class Table:
 
     @property
     def value_bytes(self) -> int:
-        """Of a row in memory, which is whole words of four bytes."""
+        """The memory of a row's values, which are stored in whole words of four bytes."""
         return 4 * (self.width if self.dtype == "float32" else (self.width + 1) // 2)
 
     @property
@@ -221,18 +228,18 @@ class Table:
 
     @property
     def cut_period(self) -> int:
-        """A cut reads every key's counters, so a larger table has fewer."""
+        """The steps from one cut to the next. A cut reads every key's counters, so large tables have few."""
         return self.cut_every or max(10, (self.capacity or self.waiting_capacity) // 16384)
 
     @property
-    def needs_a_core(self) -> str | None:
+    def core_only_option(self) -> str | None:
         """The first of its options that only the native and CUDA kernels have."""
         given = (option for option in LIFETIME_OPTIONS if getattr(self, option))
         return next(given, None if self.dtype == "float32" else "dtype")
 
     @property
     def fixed_keys(self) -> range:
-        """Empty if the table grows."""
+        """The keys of a fixed table. It is empty if the table grows."""
         return range(self.first_key, self.first_key + (self.rows or 0))
 
     @property
@@ -241,7 +248,26 @@ class Table:
         return (self.first_key, self.fixed_keys[-1]) if self.rows else (-(2**63), 2**63 - 1)
 
 
+def spec_of(table: Table, seed: int) -> TableSpec:
+    """Returns what the kernels need to store a table whose initial values come from this stream."""
+    return TableSpec(
+        table.name,
+        table.width,
+        rows=table.rows or 0,
+        first_key=table.first_key,
+        max_rows_per_worker=table.max_rows_per_worker,
+        dtype=table.dtype,
+        seed=seed,
+        init_scale=table.init_scale,
+        normal=table.is_normal,
+        admit_after=table.admit_after or int(table.has_lifetimes),
+        expire_after=table.expire_after or 0,
+        evicts_by_count=table.evict == "lfu",
+    )
+
+
 def check_placement(table: Table, placement: str) -> None:
+    """Refuses the name of a placement that does not exist, or that the table cannot have."""
     if placement not in PLACEMENTS:
         raise DenseDemoError(
             f"table {table.name!r}: unknown placement {placement!r}; choose from "
@@ -292,5 +318,5 @@ class Packed:
 
     @property
     def width(self) -> int:
-        """Of the output."""
+        """The width of the output."""
         return sum(table.width for table in self.tables)

@@ -1,179 +1,256 @@
-"""The engine of the chief and of the workers, whose rows are all on the servers."""
+"""The engine of the chief and of the workers, whose rows are all on the servers.
+
+The chief stands for all owners. Its sharded store holds a `RemoteShard` for each server, so it saves and
+restores as one process with several devices does. A worker stands for no owner, and learns from the
+chief where the tables are.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Array, Tensor
 from densedemo.embedding import checks
-from densedemo.embedding.placement.base import Placement
+from densedemo.embedding.engine import Engine
+from densedemo.embedding.lookup.protocol import LookupResult, RowGradients
 from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.request import AnyRequest, Lookup, RowGradients, Rows, tables_in
-from densedemo.embedding.sharded import Past, ShardedEngine
+from densedemo.embedding.store.catalog import Catalog
+from densedemo.embedding.store.lifetimes import ShardedLifetimes
+from densedemo.embedding.store.sharded import ShardedStore
+from densedemo.embedding.store.snapshots import ShardedSnapshots
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-from densedemo.kernels.interface import Route, Routing, Shard
-from densedemo.kernels.rules import Rule
+from densedemo.kernels.choice import choose_kernels
+from densedemo.kernels.interface import Kernels
+from densedemo.kernels.placement import Placement, RowWise
+from densedemo.kernels.requests import AnyRequest, tables_in
+from densedemo.kernels.routing import Route, Routing
+from densedemo.kernels.shard import ShardSpec
 from densedemo.ps import messages
 from densedemo.ps.cluster.communicator import PodCommunicator
 from densedemo.ps.cluster.rpc import Peer
 from densedemo.ps.messages import Asked
 from densedemo.ps.remote_shard import RemoteShard
 from densedemo.runtime import watchdog
+from densedemo.runtime.devices import HOST
 
 
-@dataclass(frozen=True)
-class ServedLookup(Lookup):
-    route: Route
-    keys: tf.Tensor  # the distinct ones, by server and table
-    vectors: tf.Tensor  # the servers' replies
+class Servers:
+    """This pod's connections to the job's servers.
 
-
-@dataclass(frozen=True)
-class OutgoingGradients(RowGradients):
-    """Those of a lookup's distinct keys. They leave once the whole step is known to be sound."""
-
-    counts: tf.Tensor
-    keys: tf.Tensor
-    sums: tf.Tensor
-
-
-class ServedEngine(ShardedEngine):
-    """The chief stands for all owners, and so saves and restores as one process with several devices does.
-
-    A worker stands for none, and learns from the chief where the tables are.
+    Attributes:
+        directory: each table's number on the servers, and its placement.
     """
 
-    name, is_remote = "servers", True
-
-    def __init__(self, comm: PodCommunicator, seed: int, announce: Callable[[str], None]) -> None:
-        super().__init__(comm, seed, "native", announce)
+    def __init__(self, comm: PodCommunicator) -> None:
         assert comm.pod
-        addresses, self.is_chief = comm.pod.addresses["ps"], comm.pod.role == "chief"
-        self.description = (
-            f"densedemo's native kernels, with {len(addresses)} server{'s' * (len(addresses) > 1)},"
-        )
-        self.placements, self.pools = Placements(len(addresses), warn=announce), False
-        self.local_owners = range(len(addresses) * self.is_chief)
         self.directory: WeakKeyDictionary[Table, tuple[int, Placement]] = WeakKeyDictionary()
-        self.flags: dict[str, str] = {}  # a runner's, on which the chief and the workers must agree
-        self.failure: Exception | None = None  # that a lookup has met inside a graph
-        self._servers = [
-            Peer(a, f"server {i}", watchdog.timeout(), comm.credentials)
-            for i, a in enumerate(addresses)
+        self._member = comm.chief if comm.pod.role == "chief" else comm.follower
+        self._peers = [
+            Peer(address, f"server {i}", watchdog.timeout(), comm.credentials)
+            for i, address in enumerate(comm.pod.addresses["ps"])
         ]
-        self._side, self._created = comm.chief if self.is_chief else comm.follower, 0
 
-    def on_servers(self, method: str, arguments: Callable[[int], Sequence[Any]]) -> list[Any]:
-        """One request to each, side by side. `arguments` takes a server's number.
+    def __len__(self) -> int:
+        return len(self._peers)
+
+    def call(self, server: int, method: str, *arguments: object) -> Any:
+        """Calls a method of one server, and returns its reply."""
+        return self._peers[server].call(method, self._member.session, *arguments)
+
+    def call_all(self, method: str, arguments: Callable[[int], Sequence[object]]) -> list[Any]:
+        """Calls a method of all servers side by side. `arguments` takes a server's number.
 
         If a server fails, this still waits for the others, so that no request is left under way.
         """
         calls = [
-            peer.start(method, self._side.session, *arguments(i))
-            for i, peer in enumerate(self._servers)
+            peer.start(method, self._member.session, *arguments(i))
+            for i, peer in enumerate(self._peers)
         ]
-        results, errors = [], []
-        for result in calls:
+        replies, errors = [], []
+        for await_reply in calls:
             try:
-                results.append(result())
+                replies.append(await_reply())
             except DenseDemoError as error:
                 errors.append(error)
         if errors:
             raise errors[0]
-        return results
-
-    def lookup(self, requests: Sequence[AnyRequest], training: bool, wire: tf.DType) -> Any:
-        tables = tables_in(requests)
-        for table in tables if self.is_chief else ():
-            self._shards_of(table)
-        is_known = all(
-            table in self.directory for table in tables
-        )  # not while a worker builds its model
-        placements = {
-            t: self.directory[t][1] if is_known else Placements(len(self._servers))[t]
-            for t in tables
-        }
-        route = self._kernels.route(requests, Routing(placements))
-        guards = checks.report_keys_outside(tables, route.bounds[tf.newaxis])
-        if flags := checks.misfit_flags(requests):
-            guards += checks.report_misfits(requests, tf.stack([flags]))
-        with tf.control_dependencies(guards):
-            keys = route.keys(route.counts)
-        if is_known:
-            vectors = tf.numpy_function(
-                partial(self._fetch, tables, training), [route.counts, keys], tf.float32
-            )
-        else:
-            vectors = tf.zeros(
-                [tf.reduce_sum(route.counts[:, 1] * [table.width for table in tables])]
-            )
-        return ServedLookup(requests, route.expand(vectors), route, keys, vectors)
-
-    def unpooled(self, lookup: Any, i: int) -> tf.Tensor:
-        return lookup.route.unpooled(lookup.vectors, i)
-
-    def return_gradients(self, lookup: Any, gradients: list[tf.Tensor]) -> Any:
-        tables, counts = tables_in(lookup.requests), lookup.route.counts
-        sums = lookup.route.collapse(gradients, counts)
-        refusals, probe = checks.no_refusals(len(tables)), self._kernels.probe([sums])
-        return OutgoingGradients(tables, refusals, probe, counts, lookup.keys, sums)
+        return replies
 
     def divide(
-        self, tables: Sequence[Table], counts: np.ndarray, keys: np.ndarray, sums: Any = None
+        self, tables: Sequence[Table], counts: Array, keys: Array, sums: Array | None = None
     ) -> list[Asked]:
-        """A lookup's arrays, by server."""
+        """Returns each server's part of a lookup's keys, and of their gradients if those are given."""
         numbers = [self.directory[table][0] for table in tables]
-        own_keys = np.split(keys, np.cumsum(counts[:-1, 0].sum(axis=1)))
+        keys_by_server = np.split(keys, np.cumsum(counts[:-1, 0].sum(axis=1)))
         ends = np.cumsum(counts[:-1, 1] @ [table.width for table in tables])
-        own_sums = [None] * len(counts) if sums is None else np.split(sums, ends)
+        sums_by_server = [None] * len(self) if sums is None else np.split(sums, ends)
         return [
-            Asked(numbers, counts[i : i + 1], own_keys[i], own_sums[i]) for i in range(len(counts))
+            Asked(numbers, counts[i : i + 1], keys_by_server[i], sums_by_server[i])
+            for i in range(len(self))
         ]
 
-    def check_fits(self, tables: Sequence[Table], rule: Rule | None = None) -> None:
-        """Each server does."""
 
-    def read_own(self, table: Table, state: bool = False) -> Rows:
-        self.settle()
-        return super().read_own(table, state)
+class ServerHost:
+    """The `ShardHost` that keeps each of a table's shards on one server."""
 
-    def _fetch(
-        self, tables: Sequence[Table], training: bool, counts: np.ndarray, keys: np.ndarray
-    ) -> np.ndarray:
-        asked = self.divide(tables, counts, keys)
-        try:
-            return np.concatenate(self.on_servers("look_up", lambda i: (asked[i], training)))
-        except DenseDemoError as error:
-            self.failure = error
-            raise
+    def __init__(self, servers: Servers, catalog: Catalog, drain: Callable[[], object]) -> None:
+        self.devices = [HOST] * len(catalog.local_owners)
+        self._servers = servers
+        self._catalog = catalog
+        self._drain = drain
+        self._tables_created = 0
 
-    def _edit(self, table: Table) -> Past:
-        self.settle()
-        return super()._edit(table)
-
-    def _device_of(self, local_index: int) -> str:
-        return "/device:CPU:0"
-
-    def _new_shard(self, table: Table, local_index: int) -> Shard:
-        if self.placements.asked_for(table) in ("replicated", "auto"):
+    def new_shards(self, table: Table, specs: Sequence[ShardSpec]) -> list[RemoteShard]:
+        if not specs:  # Only the chief creates tables.
+            return []
+        if (requested := self._catalog.placements.requested(table)) in ("replicated", "auto"):
             raise DenseDemoError(
                 f"parameter servers place tables by rows, hashed or whole, and {table.name!r} asks for "
-                f"{self.placements.asked_for(table)}. Use hashed."
+                f"{requested}. Use hashed."
             )
-        self._created += local_index == 0
-        number, placement = self.directory[table] = self._created, self.placements[table]
-        initializer, peer = self.initializer_of(table), self._servers[local_index]
-
-        def call(method: str, *arguments: Any) -> Any:
-            return peer.call(method, self._side.session, *arguments)
-
+        self._tables_created += 1
+        number, placement = self._tables_created, specs[0].placement
+        self._servers.directory[table] = number, placement
+        initializer = self._catalog.initializer_of(table)
         fields = asdict(initializer.given_to(table))
-        call(
-            "create", number, fields, messages.describe(placement), local_index, initializer.stream
+        shards = []
+        for spec in specs:
+            call = partial(self._servers.call, spec.owner)
+            call(
+                "create",
+                number,
+                fields,
+                messages.describe(placement),
+                spec.owner,
+                initializer.stream,
+            )
+            shards.append(RemoteShard(call, number, spec))
+        return shards
+
+    def drain(self) -> None:
+        self._drain()
+
+
+@dataclass(frozen=True)
+class ServedVectors(LookupResult):
+    route: Route
+    keys: Tensor  # These are the distinct keys, by server and table.
+    vectors: Tensor  # These are the servers' replies.
+
+
+@dataclass(frozen=True)
+class OutgoingGradients(RowGradients):
+    """The gradients of a lookup's distinct keys. They leave once the whole step is known to be sound."""
+
+    counts: Tensor
+    keys: Tensor
+    sums: Tensor
+
+
+class ServedLookup:
+    """A `Lookup` that routes keys as any worker does, and calls the servers in place of an all-to-all."""
+
+    pools_bags = False
+
+    def __init__(self, servers: Servers, store: ShardedStore, kernels: Kernels) -> None:
+        self._servers = servers
+        self._store = store
+        self._kernels = kernels
+        self._failure: DenseDemoError | None = None
+
+    def forward(
+        self, requests: Sequence[AnyRequest[Table]], training: bool, wire: tf.DType
+    ) -> ServedVectors:
+        """A worker that is still building its model knows no table yet, and reads zeros."""
+        tables, directory = tables_in(requests), self._servers.directory
+        if self._store.catalog.local_owners:
+            self._store.allocate(tables)
+        is_known = all(table in directory for table in tables)
+        placements = {
+            table: directory[table][1] if is_known else RowWise(len(self._servers))
+            for table in tables
+        }
+        route = self._kernels.route(requests, Routing(placements))
+        with tf.control_dependencies(checks.report_bad_keys(requests, route.bounds)):
+            keys = route.keys(route.counts)
+        if is_known:
+            fetch = partial(self._fetch, tables, training)
+            vectors = tf.numpy_function(fetch, [route.counts, keys], tf.float32)
+        else:
+            widths = [table.width for table in tables]
+            vectors = tf.zeros([tf.reduce_sum(route.counts[:, 1] * widths)])
+        return ServedVectors(requests, route.expand(vectors), route, keys, vectors)
+
+    def unpooled(self, result: ServedVectors, i: int) -> Tensor:
+        return result.route.unpooled(result.vectors, i)
+
+    def return_gradients(self, result: ServedVectors, gradients: list[Tensor]) -> OutgoingGradients:
+        tables, counts = tables_in(result.requests), result.route.counts
+        sums = result.route.reduce_gradients(gradients, counts)
+        probe = self._kernels.all_finite([sums])
+        refusals = checks.no_refusals(len(tables))
+        return OutgoingGradients(tables, refusals, probe, counts, result.keys, sums)
+
+    def take_failure(self) -> DenseDemoError | None:
+        """Returns and forgets the last error of a call inside a graph, whose type TensorFlow hides."""
+        failure, self._failure = self._failure, None
+        return failure
+
+    def _fetch(self, tables: Sequence[Table], training: bool, counts: Array, keys: Array) -> Array:
+        parts = self._servers.divide(tables, counts, keys)
+        try:
+            return np.concatenate(self._servers.call_all("look_up", lambda i: (parts[i], training)))
+        except DenseDemoError as error:
+            self._failure = error
+            raise
+
+
+class ServersUpdate:
+    """The `Updater` of a pod that holds no rows. The servers step them, so it refuses every call."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise DenseDemoError(
+            "on parameter servers, train with densedemo.Trainer, and not with fit or apply."
         )
-        return RemoteShard(call, number, self._spec(table, local_index))
+
+    update = discard = by_key = from_keys = _refuse
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ServedEngine(Engine):
+    """An engine with the connections that its parts share."""
+
+    lookup: ServedLookup
+    servers: Servers
+
+
+def served_engine(
+    comm: PodCommunicator, seed: int, announce: Callable[[str], None], drain: Callable[[], object]
+) -> ServedEngine:
+    """Returns the chief's or a worker's engine. Before its store touches rows, it calls `drain`."""
+    assert comm.pod
+    kernels = choose_kernels("native", comm, announce)
+    servers = Servers(comm)
+    count = len(servers)
+    owners = range(count if comm.pod.role == "chief" else 0)
+    catalog = Catalog(comm, seed, Placements(count, warn=announce), owners, in_own_memory=False)
+    store = ShardedStore(catalog, ServerHost(servers, catalog, drain))
+    noun = "servers" if count > 1 else "server"
+    return ServedEngine(
+        name="servers",
+        kernels=kernels.name,
+        description=f"densedemo's native kernels, with {count} {noun},",
+        lookup=ServedLookup(servers, store, kernels),
+        store=store,
+        updater=ServersUpdate(),
+        dense_kernels=kernels,
+        snapshots=ShardedSnapshots(store),
+        lifetimes=ShardedLifetimes(store),
+        servers=servers,
+    )

@@ -1,1 +1,1 @@
-"""How keys get to their owners, in their own step or a step early."""
+"""The way of keys from a layer to their owners, and of vectors and gradients between the two."""

@@ -7,15 +7,17 @@ runs, its fingerprint of the placements, and what shows bad input.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.comm.base import Arrival, Communicator, Splits
+from densedemo.comm.base import Communicator
+from densedemo.comm.collectives import Splits
 from densedemo.embedding import checks
-from densedemo.embedding.request import AnyRequest
-from densedemo.kernels.interface import Route, Routing
+from densedemo.embedding.table import Table
+from densedemo.kernels.requests import AnyRequest
+from densedemo.kernels.routing import Route, Routing
 
 _PLACED_APART = checks.Problem(
     "the processes have placed a table differently. All must give it the same placement, and first "
@@ -32,28 +34,44 @@ class Headers(NamedTuple):
 
 @dataclass(frozen=True)
 class ExchangedKeys:
-    route: Route  # from this worker's requests to the owners' reply, and back
-    routing: Routing
-    requests: Sequence[AnyRequest]
-    sent_counts: tf.Tensor  # [owner, 2, table]
-    received_counts: tf.Tensor  # [sender, 2, table]
+    """What a worker knows once all keys have reached their owners.
+
+    Attributes:
+        route: leads from this worker's requests to the owners' replies, and back.
+        sent_counts, received_counts: [worker, 2, table], as kernels/routing.py describes them.
+        float_splits: the splits of the gradients' all-to-all.
+    """
+
+    route: Route
+    routing: Routing[Table]
+    requests: Sequence[AnyRequest[Table]]
+    sent_counts: tf.Tensor
+    received_counts: tf.Tensor
     received_keys: tf.Tensor
-    float_splits: Splits  # of the gradients
+    float_splits: Splits
 
 
 class KeyExchange:
-    """For one lookup's requests, or for others that are like them but for their keys."""
+    """Writes and reads the headers of one lookup, or of later ones that differ only in their keys."""
 
     def __init__(
-        self, comm: Communicator, requests: Sequence[AnyRequest], routing: Routing, fingerprint: int
+        self,
+        comm: Communicator,
+        requests: Sequence[AnyRequest[Table]],
+        routing: Routing[Table],
+        fingerprint: int,
     ) -> None:
-        self.comm, self.requests, self._routing = comm, requests, routing
-        self._tables, self._fingerprint = routing.tables, fingerprint
+        self.comm = comm
+        self.requests = requests
+        self._routing = routing
+        self._tables = routing.tables
+        self._fingerprint = fingerprint
         self._widths = [table.width for table in self._tables]
 
     def write_headers(self, route: Route) -> tf.Tensor:
-        """This is the one time that a lookup waits for a GPU."""
-        workers, flags = self.comm.size, checks.misfit_flags(self.requests)
+        """Returns a header for each owner. This is the one time that a lookup waits for a GPU."""
+        workers = self.comm.size
+        flags = checks.misfit_flags(self.requests)
         words = tf.concat([tf.reshape(t, [-1]) for t in (route.counts, route.bounds, *flags)], 0)
         with self.comm.on_host():
             tables = len(self._tables)
@@ -65,45 +83,43 @@ class KeyExchange:
             for_all = tf.concat([longest, [self._fingerprint], rest], axis=0)
             return tf.concat([counts, tf.broadcast_to(for_all, [workers, *for_all.shape])], axis=1)
 
-    def report_bad_input(self, headers: Headers) -> list[Any]:
-        """All workers find the same. Returns the ops that raise, unless checks are being collected."""
+    def report_bad_input(self, headers: Headers) -> list[tf.Operation]:
+        """Reports the bad input of any worker, as `checks.report` does. All workers find the same."""
         tables = len(self._tables)
-        with self.comm.on_host(), checks.collected([]) as found:
+        with self.comm.on_host(), checks.collected([]) as collected:
             differs = tf.not_equal(headers.received[:, 2 * tables + 2], self._fingerprint)
             checks.report(tf.reduce_any(differs, keepdims=True), [_PLACED_APART])
             verdicts = headers.received[:, 2 * tables + 3 :]
             bounds = tf.reshape(verdicts[:, : 2 * tables], [-1, tables, 2])
             checks.report_keys_outside(self._tables, bounds)
             checks.report_misfits(self.requests, verdicts[:, 2 * tables :])
-            all_in_one = checks.Check.joined(found)
+            check = checks.Check.joined(collected)
         with self.comm.on_host():
-            return checks.report(all_in_one.failed, all_in_one.problems, all_in_one.values)
+            return checks.report(check.failed, check.problems, check.values)
 
     def outgoing_keys(self, route: Route, headers: Headers) -> tuple[tf.Tensor, Splits]:
-        """The arguments of the all-to-all."""
+        """Returns the arguments of the all-to-all of keys."""
         with self.comm.on_host():
             sent, received, longest = self._read(headers)
             splits = Splits(self._runs_in(sent)[:, 0], self._runs_in(received)[:, 0], longest[0])
         return route.keys(sent), splits
 
-    def start_headers(self, sent: tf.Tensor) -> Arrival:
-        return self.comm.start_exchange_of_rows(sent)
-
     def result(self, route: Route, headers: Headers, keys: tf.Tensor) -> ExchangedKeys:
+        """Returns the record of the exchange, given the keys that have arrived."""
         with self.comm.on_host():
             sent, received, longest = self._read(headers)
             floats = Splits(self._runs_in(sent)[:, 1], self._runs_in(received)[:, 1], longest[1])
         return ExchangedKeys(route, self._routing, self.requests, sent, received, keys, floats)
 
     def _read(self, headers: Headers) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The counts sent and received, and the job's longest runs of words and of floats."""
+        """Returns the counts sent and received, and the job's longest runs of words and of floats."""
         size = 2 * len(self._tables)
         longest = tf.reduce_max(headers.received[:, size : size + 2], axis=0)
         sent, received = (
-            tf.reshape(each[:, :size], [self.comm.size, 2, size // 2]) for each in headers
+            tf.reshape(side[:, :size], [self.comm.size, 2, size // 2]) for side in headers
         )
         return sent, received, longest
 
     def _runs_in(self, counts: tf.Tensor) -> tf.Tensor:
-        """[workers, 2]: the words and the floats for each."""
+        """Returns a matrix [workers, 2] with the number of words and of floats for each worker."""
         return tf.reduce_sum(counts * [[1] * len(self._widths), self._widths], axis=2)

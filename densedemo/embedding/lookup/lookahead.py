@@ -12,30 +12,37 @@ out of the step's graph, and run on the next batch before the step. Variables ca
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import ParamSpec, TypeVar
 
 import tensorflow as tf
 
-from densedemo.comm.base import Arrival
+from densedemo.arrays import Nest
+from densedemo.comm.ordering import Arrival
+from densedemo.embedding.lookup.carried import CarriedTensors
 from densedemo.embedding.lookup.exchange import ExchangedKeys, Headers, KeyExchange
-from densedemo.embedding.lookup.slots import Slots
 from densedemo.embedding.lookup.subgraph import Subgraph
-from densedemo.kernels.interface import Route
+from densedemo.kernels.routing import Route
 from densedemo.runtime.devices import HOST
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class EarlyKeys:
     """One lookup's keys. Its step calls `exchanged`, `send_headers`, `send_keys` and `receive`."""
 
-    def __init__(self, exchange: KeyExchange, route: Route, headers: Any, ops: Subgraph) -> None:
-        self._exchange, self._route, self._ops = exchange, route, ops
-        device, keys = exchange.comm.devices.names[0], tf.TensorSpec([None], tf.int64)
-        self._staged_route = Slots(route.tensors, device)
-        self._staged_headers = Slots(headers, HOST)
-        self._route_and_keys = Slots((route.tensors, keys), device)
-        self._headers = Slots(Headers(headers, headers), HOST)
+    def __init__(
+        self, exchange: KeyExchange, route: Route, headers: tf.Tensor, ops: Subgraph
+    ) -> None:
+        self._exchange = exchange
+        self._route = route
+        self._ops = ops
+        device = exchange.comm.devices.names[0]
+        keys = tf.TensorSpec([None], tf.int64)
+        self._staged_route = CarriedTensors(route.tensors, device)
+        self._staged_headers = CarriedTensors(headers, HOST)
+        self._route_and_keys = CarriedTensors((route.tensors, keys), device)
+        self._headers = CarriedTensors(Headers(headers, headers), HOST)
         self._header_arrival: Arrival
         self._receive: Callable[[], None]
 
@@ -45,13 +52,16 @@ class EarlyKeys:
         self._staged_route.write(routed)
 
     def exchanged(self) -> ExchangedKeys:
-        """Bad input is reported now, in the step that it belongs to."""
-        (routed, keys), headers = self._route_and_keys.read(), self._headers.read()
+        """Returns the keys that arrived a step ago. Bad input is reported now, in the step that it belongs to."""
+        routed, keys = self._route_and_keys.read()
+        headers = self._headers.read()
         self._exchange.report_bad_input(headers)
         return self._exchange.result(self._route.with_tensors(routed), headers, keys)
 
     def send_headers(self) -> None:
-        self._header_arrival = self._exchange.start_headers(self._staged_headers.read())
+        self._header_arrival = self._exchange.comm.start_host_all_to_all(
+            self._staged_headers.read()
+        )
 
     def send_keys(self) -> None:
         headers = Headers(self._staged_headers.read(), self._header_arrival())
@@ -70,19 +80,19 @@ class EarlyKeys:
 
 
 class Lookahead:
-    """Belongs to one trace of a step, whose inputs are the placeholders of `batch`."""
+    """The early keys of one trace of a step, whose inputs are the placeholders of `batch`."""
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: Nest) -> None:
         self._inputs = _tensors_of(batch)
         self._lookups: list[EarlyKeys] = []
 
-    def around(self, work: Callable[..., T]) -> Callable[..., T]:
-        """Takes a worker's part of the step, whose checks are collected. The keys arrive at its end."""
+    def around(self, work: Callable[P, T]) -> Callable[P, T]:
+        """Wraps a worker's part of the step, whose checks must be collected. The keys arrive at its end."""
 
-        def looking_ahead(*args: Any) -> T:
+        def looking_ahead(*args: P.args, **kwargs: P.kwargs) -> T:
             token = _current.set(self)
             try:
-                result = work(*args)
+                result = work(*args, **kwargs)
             finally:
                 _current.reset(token)
             for lookup in self._lookups:
@@ -91,21 +101,23 @@ class Lookahead:
 
         return looking_ahead
 
-    def take_up(self, exchange: KeyExchange, route: Route) -> EarlyKeys | None:
+    def register(self, exchange: KeyExchange, route: Route) -> EarlyKeys | None:
+        """Makes a lookup take part, or returns None if its keys do not follow from the batch alone."""
         headers = exchange.write_headers(route)
         if ops := Subgraph.between(self._inputs, [headers, *tf.nest.flatten(route.tensors)]):
             self._lookups.append(EarlyKeys(exchange, route, headers, ops))
         return self._lookups[-1] if ops else None
 
-    def stage(self, batch: Any) -> None:
+    def stage(self, batch: Nest) -> None:
+        """Routes a batch's keys, for the next step or `catch_up` to send."""
         self._stage(*_tensors_of(batch))
 
     def catch_up(self) -> None:
-        """A collective."""
+        """A collective that exchanges the staged keys outside a step."""
         self._catch_up()
 
     @cached_property
-    def _stage(self) -> Any:
+    def _stage(self) -> Callable[..., None]:
         def stage(*inputs: tf.Tensor) -> None:
             for lookup in self._lookups:
                 lookup.stage(inputs)
@@ -114,7 +126,7 @@ class Lookahead:
         return tf.function(stage, autograph=False).get_concrete_function(*specs)
 
     @cached_property
-    def _catch_up(self) -> Any:
+    def _catch_up(self) -> Callable[..., None]:
         def send() -> None:
             for lookup in self._lookups:
                 lookup.send_headers()
@@ -131,5 +143,5 @@ def current_lookahead() -> Lookahead | None:
     return _current.get()
 
 
-def _tensors_of(batch: Any) -> list[tf.Tensor]:
-    return [each for each in tf.nest.flatten(batch, expand_composites=True) if each is not None]
+def _tensors_of(batch: Nest) -> list[tf.Tensor]:
+    return [leaf for leaf in tf.nest.flatten(batch, expand_composites=True) if leaf is not None]

@@ -1,8 +1,5 @@
 """Keys that are strings or padding, and those that keep their order instead of being pooled."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import keras
 import tensorflow as tf
 
@@ -10,22 +7,17 @@ from densedemo.data.names import key_prefix
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 
-PER_ITEM = "per_item"  # names the scope of ops whose first axis counts the items of sequences
-
-
-@dataclass(frozen=True)
-class KeyOptions:
-    padding_key: int | str | None = None
-    ragged: bool = False  # whether sequences stay ragged
+PER_ITEM = "per_item"  # It names the scope of ops whose first axis counts the items of sequences.
 
 
 def hashed(texts: tf.Tensor, table: Table) -> tf.Tensor:
-    """The keys that `convert table` gives a vector of values for a table of this name."""
+    """Returns the keys that `convert table` gives these strings in a table of this name."""
     keys = tf.bitcast(tf.fingerprint(tf.strings.join([key_prefix(table.name), texts])), tf.int64)
     return table.first_key + keys % table.rows if table.rows else keys
 
 
 def is_present(keys: tf.Tensor, padding_key: int | str) -> tf.Tensor:
+    """Returns a mask of the keys that are not padding."""
     if isinstance(padding_key, str) != (keys.dtype == tf.string):
         raise DenseDemoError(
             f"the padding_key {padding_key!r} does not suit keys of type {keys.dtype.name}. Give one "
@@ -34,7 +26,7 @@ def is_present(keys: tf.Tensor, padding_key: int | str) -> tf.Tensor:
     return tf.not_equal(keys if keys.dtype == tf.string else tf.cast(keys, tf.int64), padding_key)
 
 
-def as_ragged(keys: tf.RaggedTensor | tf.SparseTensor) -> tf.RaggedTensor:
+def _as_ragged(keys: tf.RaggedTensor | tf.SparseTensor) -> tf.RaggedTensor:
     if isinstance(keys, tf.RaggedTensor):
         return keys
     keys = tf.sparse.reorder(keys)
@@ -43,7 +35,7 @@ def as_ragged(keys: tf.RaggedTensor | tf.SparseTensor) -> tf.RaggedTensor:
 
 
 def padded(sequences: tf.RaggedTensor) -> tf.Tensor:
-    """At least one step long, as Keras's recurrent layers need."""
+    """Returns the sequences padded with zeros. They are at least one step long, as Keras's recurrent layers need."""
     longest = tf.reduce_max(tf.concat([sequences.row_lengths(), [1]], axis=0))
     rest = tuple(sequences.shape[2:])
     dense = sequences.to_tensor(shape=tf.stack([sequences.nrows(), longest, *rest]))
@@ -52,7 +44,7 @@ def padded(sequences: tf.RaggedTensor) -> tf.Tensor:
 
 @keras.saving.register_keras_serializable(package="densedemo")
 class KeyMask(keras.Operation):
-    """True where a sequence has a key. As an operation, it can stand in a functional model's graph."""
+    """Gives true where a sequence has a key. As an operation, it can stand in a functional model's graph."""
 
     def __init__(self, padding_key: int | str | None = None, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -62,15 +54,15 @@ class KeyMask(keras.Operation):
         is_dense = not (keys.sparse or getattr(keys, "ragged", False))
         return keras.KerasTensor(keys.shape if is_dense else (keys.shape[0], None), "bool")
 
-    def call(self, keys: Any) -> tf.Tensor:
+    def call(self, keys: tf.Tensor | tf.RaggedTensor | tf.SparseTensor) -> tf.Tensor:
         padding = self.padding_key
         if not isinstance(keys, tf.RaggedTensor | tf.SparseTensor):
             assert padding is not None
             return is_present(tf.convert_to_tensor(keys), padding)
-        lists = as_ragged(keys)
+        lists = _as_ragged(keys)
         if padding is None:
             return padded(lists.with_values(tf.ones_like(lists.values, tf.bool)))
         return padded(lists.with_values(is_present(lists.values, padding)))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return {"padding_key": self.padding_key, "name": self.name}

@@ -1,314 +1,333 @@
-"""The five stages of a sharded lookup, each a function from one record to the next.
+"""The stages of a sharded lookup, each a function from one record to the next.
 
     forward:   requests -exchange_keys-> ExchangedKeys -gather-> GatheredRows
                -return_vectors-> ReturnedVectors
     backward:  the outputs' gradients -return_gradients-> ShardGradients -update-> stepped rows
 
-However many tables there are, the forward pass has three collectives and the backward pass one. The
-two of `exchange_keys` can run a step early, and the gradients travel beside the dense all-reduce.
-Those of replicated tables travel in it, and come back through `replicas_from`.
-A lone worker exchanges nothing, and goes through `gather_locally` and `keep_gradients` instead.
+The last of the five is in update/sharded.py. However many tables there are, the forward pass has three
+collectives and the backward pass one. The two of `exchange_keys` can run a step early, and the gradients
+travel beside the dense all-reduce. Those of replicated tables travel in it.
+A lone worker exchanges nothing, and goes through `_gather_locally` and `_keep_gradients` instead.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
-from densedemo.comm.base import OUT_OF_STEP, Activity, Communicator
-from densedemo.embedding import checks, phases, pooling
+from densedemo.arrays import Nest, Tensor
+from densedemo.comm.messages import OUT_OF_STEP, Activity
+from densedemo.embedding import checks, phases
+from densedemo.embedding.lookup.counts import LookupCounts
 from densedemo.embedding.lookup.exchange import ExchangedKeys, Headers, KeyExchange
-from densedemo.embedding.lookup.lookahead import EarlyKeys, current_lookahead
-from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.placement.replicated import reduced_floats
-from densedemo.embedding.request import AnyRequest, KeyGradients, Lookup, RowGradients, tables_in
+from densedemo.embedding.lookup.lookahead import current_lookahead
+from densedemo.embedding.lookup.protocol import LookupResult, ReplicatedGradients, RowGradients
+from densedemo.embedding.profiler import Counts
+from densedemo.embedding.store.sharded import ShardedStore
 from densedemo.embedding.table import Table
 from densedemo.kernels import buffers
-from densedemo.kernels.interface import Kernels, Local, Received, Route, Routing, RowNumbers, Shard
-from densedemo.kernels.rules import RowStep
+from densedemo.kernels.interface import (
+    CoreKernels,
+    Kernels,
+    LocalRequests,
+    ReceivedKeys,
+    RowNumbers,
+)
+from densedemo.kernels.placement import reduced_floats
+from densedemo.kernels.requests import AnyRequest, Request, tables_in
+from densedemo.kernels.routing import Route, Routing
+from densedemo.kernels.shard import Shard
 
-_NO_KEY = np.int64(-(2**63))  # outside every fixed table
+NO_KEY = np.int64(-(2**63))  # It is outside every fixed table.
 
 
 @dataclass(frozen=True)
 class GatheredRows:
+    """An owner's reply to the keys that it has received."""
+
     keys: ExchangedKeys
-    asked: Received
+    query: ReceivedKeys
     rows: RowNumbers
-    vectors: tf.Tensor  # the reply
+    vectors: Tensor
+    version: int  # The row numbers hold at this version of the store.
 
 
 @dataclass(frozen=True)
-class ReturnedVectors(Lookup):
+class ReturnedVectors(LookupResult):
     gathered: GatheredRows
-    vectors: tf.Tensor  # the owners' replies
-    wire: tf.DType  # in which they came, and their gradients will go
-    version: int = 0  # the engine's, at which the row numbers held
+    vectors: Tensor  # These are the owners' replies.
+    wire: tf.DType  # They came in this type, and their gradients will go in it.
 
 
 @dataclass(frozen=True)
-class LocalVectors(Lookup):
-    asked: Local
+class LocalVectors(LookupResult):
+    """The result of a lone worker, which has read its own shards."""
+
+    kernels: CoreKernels
+    query: LocalRequests[Table]
     rows: RowNumbers
-    guards: list[Any]  # the ops that raise at a key outside its table
-    version: int = 0
+    version: int
+    guards: list[tf.Operation]  # These raise at a key outside its table.
 
 
 @dataclass(frozen=True)
 class ShardGradients(RowGradients):
-    asked: Received | Local
-    found: RowNumbers  # before the missing rows were created
-    rows: RowNumbers  # all of which exist now
-    gradients: Any  # of the reply; of each local output; or, on their way, an `Arrival`
-    pooled: Collection[Table] = ()  # whose segments may be bags
+    """The gradients of the rows that one owner was asked for.
+
+    Attributes:
+        rows_before, rows: the keys' rows before the missing ones were created, and after.
+        gradients: that of the reply, or one for each local output. While they travel, it is the function
+            that waits for them.
+        pooled: the tables for which the owner may have been sent bags.
+    """
+
+    query: ReceivedKeys | LocalRequests[Table]
+    rows_before: RowNumbers
+    rows: RowNumbers
+    gradients: Nest
+    pooled: Collection[Table] = ()
 
     def arrived(self) -> "ShardGradients":
         return replace(self, gradients=self.gradients()) if callable(self.gradients) else self
 
-    def by_key(self) -> dict[Table, KeyGradients]:
-        asked = self.asked
-        if isinstance(asked, Received):
-            return dict(self._received_by_key(asked))
-        parts = [p for ps in map(pooling.unpack, asked.requests, self.gradients) for p in ps]
-        requests = [request for request, _ in parts]
-        keys = buffers.join_by_table(requests, [request.keys for request in requests])
-        values = buffers.join_by_table(requests, [pooling.unpool(g, r) for r, g in parts])
-        return dict(zip(self.tables, map(KeyGradients, keys, values), strict=True))
 
-    def _received_by_key(self, asked: Received) -> Iterator[tuple[Table, KeyGradients]]:
-        words = buffers.by_table(asked.keys, asked.counts[:, 0])
-        vectors = buffers.matrices(
-            self.gradients, asked.counts[:, 1], [t.width for t in self.tables]
+class ShardedLookup:
+    """The `Lookup` of a sharded store. Every worker calls its stages in the same order.
+
+    Args:
+        row_kernels: those of the owners, on the device of the rows.
+        dense_kernels: those on the device of the dense layers, which only distinct keys and rows leave.
+    """
+
+    def __init__(self, store: ShardedStore, row_kernels: Kernels, dense_kernels: Kernels) -> None:
+        self._store = store
+        self._comm = store.catalog.comm
+        self._row_kernels = row_kernels
+        self._dense_kernels = dense_kernels
+        self.counts = LookupCounts(self._comm)
+        self.pools_bags = self._comm.size > 1 and all(
+            isinstance(kernels, CoreKernels) for kernels in (row_kernels, dense_kernels)
         )
-        for i, table in enumerate(self.tables):
-            if i in asked.left_out:
-                continue
-            keys, values = words[i], vectors[i]
-            if table in self.pooled:
-                keys, values = buffers.unpool(keys, values, asked.counts[:, :, i : i + 1])
-            if asked.shards[i].spec.placement.is_replicated:
-                touched = tf.where(tf.not_equal(keys, _NO_KEY))[:, 0]
-                keys, values = tf.gather(keys, touched), tf.gather(values, touched)
-            yield table, KeyGradients(keys, values)
 
-
-@dataclass(frozen=True)
-class Stages:
-    """Every worker calls these in the same order. Each begins a phase of the profile."""
-
-    comm: Communicator
-    placements: Placements
-    kernels: Kernels  # of the owners, beside the rows
-    asking_kernels: Kernels  # beside the dense layers, which only distinct keys and rows leave
-
-    @property
-    def pools(self) -> bool:
-        return self.comm.size > 1 and self.kernels.pools and self.asking_kernels.pools
+    def forward(
+        self, requests: Sequence[AnyRequest[Table]], training: bool, wire: tf.DType
+    ) -> ReturnedVectors | LocalVectors:
+        tables = tables_in(requests)
+        self._store.allocate(tables)
+        if kernels := self._kernels_of_lone_worker(tables):
+            return self._gather_locally(kernels, requests, training)
+        lookahead = current_lookahead()
+        if early := lookahead and lookahead.register(*self._route(requests, wire)):
+            # The next batch's headers travel beside the vectors, and its keys beside the dense layers.
+            keys = self._mark_lookup(early.exchanged())
+            early.send_headers()
+            result = self.return_vectors(self.gather(keys, training), wire)
+            early.send_keys()
+        else:
+            keys = self.exchange_keys(requests, training, wire)
+            result = self.return_vectors(self.gather(keys, training), wire)
+        if training and self._comm.size > 1:
+            self.counts.add(keys)
+        return result
 
     def exchange_keys(
-        self, requests: Sequence[AnyRequest], training: bool, wire: tf.DType = tf.float32
+        self, requests: Sequence[AnyRequest[Table]], training: bool, wire: tf.DType
     ) -> ExchangedKeys:
         """Sends each owner its distinct keys, or its part of each bag. It reads no weight."""
-        requests = phases.mark_keys("key_exchange", requests)
-        (exchange, route), guards = self._route(requests, wire), []
-        if self.comm.process_count > 1 and not checks.in_lockstep():
-            strayed = self.comm.out_of_step(Activity.TRAINING if training else Activity.EVALUATING)
+        exchange, route = self._route(phases.mark_keys("key_exchange", requests), wire)
+        guards = []
+        if self._comm.process_count > 1 and not checks.in_lockstep():
+            activity = Activity.TRAINING if training else Activity.EVALUATING
+            strayed = self._comm.messages.out_of_step(activity)
             guards = checks.enforce(strayed[tf.newaxis], [checks.Problem(OUT_OF_STEP)])
         with tf.control_dependencies(guards):
             sent = exchange.write_headers(route)
-        headers = Headers(sent, exchange.start_headers(sent)())
+        headers = Headers(sent, self._comm.start_host_all_to_all(sent)())
         guards = exchange.report_bad_input(headers)
         keys, splits = exchange.outgoing_keys(route, headers)
-        keys = self.comm.all_to_all(_after(guards, keys), splits)
-        return self._begin_lookup(exchange.result(route, headers, keys))
+        keys = self._comm.all_to_all(_after(guards, keys), splits)
+        return self._mark_lookup(exchange.result(route, headers, keys))
 
-    def early_keys(self, requests: Sequence[AnyRequest], wire: tf.DType) -> EarlyKeys | None:
-        """In place of `exchange_keys`, if this step looks ahead and these keys allow it."""
-        if (lookahead := current_lookahead()) is None:
-            return None
-        return lookahead.take_up(*self._route(requests, wire))
-
-    def look_up_early(
-        self, early: EarlyKeys, shards: Sequence[Shard], training: bool, wire: tf.DType
-    ) -> ReturnedVectors:
-        """The next batch's headers travel beside the vectors, and its keys beside the dense layers."""
-        keys = self._begin_lookup(early.exchanged())
-        early.send_headers()
-        lookup = self.return_vectors(self.gather(keys, shards, training), wire)
-        early.send_keys()
-        return lookup
-
-    def gather(
-        self, keys: ExchangedKeys, shards: Sequence[Shard], training: bool = False
-    ) -> GatheredRows:
+    def gather(self, keys: ExchangedKeys, training: bool) -> GatheredRows:
         """Reads the rows that were asked of this worker. It creates none."""
-        asked = Received(shards, keys.received_keys, keys.received_counts, training=training)
-        with self._beside_rows():
-            vectors, rows = self.kernels.serve(asked)
-        return GatheredRows(keys, asked, rows, vectors)
+        shards = self._own_shards(keys.routing.tables)
+        return self._read(
+            keys, ReceivedKeys(shards, keys.received_keys, keys.received_counts, training=training)
+        )
 
     def return_vectors(self, gathered: GatheredRows, wire: tf.DType) -> ReturnedVectors:
         """Sends the vectors to the workers that asked, which repeat and pool them."""
-        keys, vectors = gathered.keys, phases.mark("vector_exchange", gathered.vectors)
-        vectors = self.comm.all_to_all(
-            self._narrow(vectors, wire), keys.float_splits.of_the_reply()
-        )
-        vectors = self._widen(vectors, wire)
-        outputs = keys.route.expand(vectors)
-        return ReturnedVectors(keys.requests, outputs, gathered, vectors, wire)
+        keys = gathered.keys
+        reply = self._narrow(phases.mark("vector_exchange", gathered.vectors), wire)
+        vectors = self._widen(self._comm.all_to_all(reply, keys.float_splits.for_reply()), wire)
+        return ReturnedVectors(keys.requests, keys.route.expand(vectors), gathered, vectors, wire)
 
     def return_gradients(
-        self, lookup: ReturnedVectors, gradients: list[tf.Tensor]
+        self, result: ReturnedVectors | LocalVectors, gradients: list[Tensor]
     ) -> ShardGradients:
         """Starts the gradient of each vector of the replies on its way to the vector's owner.
 
         No verdict waits for them. The owner creates missing rows from the keys alone, and the sender
         tests the gradients as they will arrive.
         """
-        gathered, keys, wire = lookup.gathered, lookup.gathered.keys, lookup.wire
-        sums = keys.route.collapse(gradients, keys.sent_counts)
+        if isinstance(result, LocalVectors):
+            return self._keep_gradients(result, gradients)
+        gathered, wire = result.gathered, result.wire
+        keys = gathered.keys
+        if gathered.version != self._store.version:
+            gathered = self._read(keys, gathered.query)
+        sums = keys.route.reduce_gradients(gradients, keys.sent_counts)
         sent = self._narrow(sums, wire)
-        arrival = self.comm.start_all_to_all(sent, keys.float_splits)
-        probe = self.asking_kernels.probe([self._widen(sent, wire)])
-        with self._beside_rows():
-            rows, refusals = self.kernels.claim(gathered.asked, gathered.rows)
+        arrival = self._comm.start_all_to_all(sent, keys.float_splits)
+        probe = self._dense_kernels.all_finite([self._widen(sent, wire)])
+        with self._on_row_device():
+            rows, refusals = self._row_kernels.insert_missing(gathered.query, gathered.rows)
 
-        def traffic() -> dict[str, tf.Tensor]:
-            return {"vector_bytes": wire.size * sum(map(self._of_others, keys.float_splits[:2]))}
+        def traffic() -> Counts:
+            floats = sum(map(self._sum_of_others, keys.float_splits[:2]))
+            return {"vector_bytes": wire.size * floats}
 
-        def arrive() -> tf.Tensor:
+        def arrive() -> Tensor:
             phases.mark("vector_exchange", probe)
             return phases.mark("embedding_update", self._widen(arrival(), wire), traffic)
 
-        tables, replicated, dense = keys.routing.tables, keys.routing.replicated, None
+        tables, replicated = keys.routing.tables, keys.routing.replicated
+        places = [tables.index(table) for table in replicated]
+        in_all_reduce = None
         if replicated:
             dense = keys.route.densify(sums, keys.sent_counts)
             dense.set_shape([sum(map(reduced_floats, replicated))])
-        asked = replace(gathered.asked, left_out=frozenset(map(tables.index, replicated)))
+            shards = [gathered.query.shards[i] for i in places]
+            in_all_reduce = ReplicatedGradients(
+                dense, partial(self._from_all_reduce, replicated, shards, probe)
+            )
+        query = replace(gathered.query, left_out=frozenset(places))
         pooled = keys.routing.pooled(keys.requests)
         return ShardGradients(
-            tables, refusals, probe, asked, gathered.rows, rows, arrive, pooled, to_reduce=dense
+            tables,
+            refusals,
+            probe,
+            query,
+            gathered.rows,
+            rows,
+            arrive,
+            pooled,
+            replicated=in_all_reduce,
         )
 
-    def replicas_from(self, sent: ShardGradients, summed: tf.Tensor) -> ShardGradients:
-        """The all-reduced `to_reduce`, as if one worker had asked for the rows that any has touched."""
-        assert isinstance(sent.asked, Received)
-        places = sorted(sent.asked.left_out)
-        tables, shards = [sent.tables[i] for i in places], [sent.asked.shards[i] for i in places]
+    def unpooled(self, result: ReturnedVectors | LocalVectors, i: int) -> Tensor:
+        if isinstance(result, ReturnedVectors):
+            return result.gathered.keys.route.unpooled(result.vectors, i)
+        request = result.requests[i]
+        assert isinstance(request, Request)
+        outputs, _, _ = result.kernels.lookup_local(
+            replace(result.query, requests=[request.unpooled()])
+        )
+        return outputs[0]
+
+    def _read(self, keys: ExchangedKeys, query: ReceivedKeys) -> GatheredRows:
+        with self._on_row_device():
+            vectors, rows = self._row_kernels.lookup(query)
+        return GatheredRows(keys, query, rows, vectors, self._store.version)
+
+    def _from_all_reduce(
+        self, tables: Sequence[Table], shards: Sequence[Shard], probe: Tensor, summed: Tensor
+    ) -> ShardGradients:
+        """Returns the gradients of replicated tables, as if one worker had asked for all touched rows."""
         sizes = [len(table.fixed_keys) for table in tables]
-        with tf.init_scope(), self._beside_rows():
+        with tf.init_scope(), self._on_row_device():
             all_keys = tf.constant(
                 np.concatenate([t.first_key + np.arange(len(t.fixed_keys)) for t in tables])
             )
-        with self.comm.on_host():
+        with self._comm.on_host():
             counts = tf.constant([[sizes, sizes]], tf.int64)
         gradients, touched = tf.split(summed, [-1, sum(sizes)])
-        with self._beside_rows():
-            asked = Received(shards, tf.where(touched > 0, all_keys, _NO_KEY), counts)
-            _, rows = self.kernels.serve(asked)
+        with self._on_row_device():
+            query = ReceivedKeys(shards, tf.where(touched > 0, all_keys, NO_KEY), counts)
+            _, rows = self._row_kernels.lookup(query)
         refusals = checks.no_refusals(len(tables))
-        return ShardGradients(tables, refusals, sent.probe, asked, rows, rows, gradients)
+        return ShardGradients(tables, refusals, probe, query, rows, rows, gradients)
 
-    def update(
-        self,
-        arrived: Sequence[ShardGradients],
-        step_of: Callable[[Shard], RowStep],
-        scale: tf.Tensor,
-    ) -> None:
-        """Steps each row once, by its gradients from all lookups of the step."""
-        self.kernels.update([(a.asked, a.rows, a.gradients) for a in arrived], step_of, scale)
+    def _kernels_of_lone_worker(self, tables: Sequence[Table]) -> CoreKernels | None:
+        """Returns the kernels, if they can move rows straight between these tables and the outputs."""
+        kernels, devices = self._row_kernels, self._comm.devices
+        if self._comm.size > 1 or (devices.gpus and devices.tables_on_host):
+            return None
+        if isinstance(kernels, CoreKernels) and kernels.prefers_local(tables):
+            return kernels
+        return None
 
-    def discard(self, arrived: Sequence[ShardGradients]) -> None:
-        """In place of `update`: removes the rows that `return_gradients` created."""
-        for each in arrived:
-            self.kernels.discard(each.asked, each.found)
-
-    def find_again(self, lookup: ReturnedVectors | LocalVectors) -> ReturnedVectors | LocalVectors:
-        """For a lookup whose tables have changed before its gradients came."""
-        if isinstance(lookup, LocalVectors):
-            return replace(lookup, rows=self.kernels.serve_locally(lookup.asked)[1])
-        gathered = lookup.gathered
-        return replace(
-            lookup,
-            gathered=self.gather(gathered.keys, gathered.asked.shards, gathered.asked.training),
-        )
-
-    def from_keys(
-        self, gradients: Mapping[Table, KeyGradients], shards: Sequence[Shard]
-    ) -> ShardGradients:
-        """Gradients that an owner has kept, as if one worker had just sent them."""
-        parts = gradients.values()
-        with self.comm.on_host():
-            counts = tf.cast([[[tf.size(part.keys) for part in parts]] * 2], tf.int64)
-        asked = Received(shards, tf.concat([part.keys for part in parts], 0), counts)
-        flat = tf.concat([tf.reshape(part.values, [-1]) for part in parts], 0)
-        _, found = self.kernels.serve(asked)
-        rows, refusals = self.kernels.claim(asked, found)
-        probe = self.kernels.probe([flat])
-        return ShardGradients(list(gradients), refusals, probe, asked, found, rows, flat)
-
-    def gather_locally(
-        self, requests: Sequence[AnyRequest], shards: Sequence[Shard], training: bool = False
+    def _gather_locally(
+        self, kernels: CoreKernels, requests: Sequence[AnyRequest[Table]], training: bool
     ) -> LocalVectors:
-        """A lone worker's whole forward pass, in which no size has to come back from a GPU."""
+        """Runs a lone worker's whole forward pass, in which no size has to come back from a GPU."""
         tables = tables_in(requests)
         requests = phases.mark_keys("key_exchange", requests)
 
-        def counts() -> dict[str, Any]:
-            return _key_counts(
-                requests, routed := self._route(requests, tf.float32)[1].counts, routed, 0
-            )
+        def counts() -> Counts:
+            _, route = self._route(requests, tf.float32)
+            return _key_counts(requests, route.counts, route.counts, 0)
 
-        asked = Local(shards, tables, phases.mark_keys("lookup", requests, counts), training)
-        outputs, rows, bounds = self.kernels.serve_locally(asked)
-        guards = checks.report_keys_outside(tables, bounds[tf.newaxis])
-        if flags := checks.misfit_flags(requests):
-            guards += checks.report_misfits(requests, tf.stack([flags]))
-        return LocalVectors(asked.requests, _after(guards, outputs), asked, rows, guards)
+        marked = phases.mark_keys("lookup", requests, counts)
+        query = LocalRequests(self._own_shards(tables), tables, marked, training)
+        outputs, rows, bounds = kernels.lookup_local(query)
+        guards = checks.report_bad_keys(requests, bounds)
+        outputs = _after(guards, outputs)
+        return LocalVectors(marked, outputs, kernels, query, rows, self._store.version, guards)
 
-    def keep_gradients(self, lookup: LocalVectors, gradients: list[tf.Tensor]) -> ShardGradients:
-        """A lone worker's `return_gradients`."""
-        asked, guards = lookup.asked, lookup.guards
-        gradients, found = phases.mark("embedding_update", (gradients, lookup.rows))
-        rows, refusals = self.kernels.claim(asked, _after(guards, found))
-        probe = _after(guards, self.kernels.probe(gradients))
-        return ShardGradients(asked.tables, refusals, probe, asked, lookup.rows, rows, gradients)
+    def _keep_gradients(self, result: LocalVectors, gradients: list[Tensor]) -> ShardGradients:
+        """Does `return_gradients` for a lone worker."""
+        kernels, query, rows_before = result.kernels, result.query, result.rows
+        if result.version != self._store.version:
+            _, rows_before, _ = kernels.lookup_local(query)
+        gradients, marked = phases.mark("embedding_update", (gradients, rows_before))
+        rows, refusals = kernels.insert_missing(query, _after(result.guards, marked))
+        probe = _after(result.guards, kernels.all_finite(gradients))
+        return ShardGradients(query.tables, refusals, probe, query, rows_before, rows, gradients)
 
-    def _beside_rows(self) -> AbstractContextManager[Any]:
+    def _own_shards(self, tables: Sequence[Table]) -> list[Shard]:
+        return [self._store.shards(table)[self._comm.local_index()] for table in tables]
+
+    def _on_row_device(self) -> AbstractContextManager[object]:
         """Places the owner's work on the host, if the rows are kept there."""
-        devices = self.comm.devices
+        devices = self._comm.devices
         return tf.device(devices.table_names[0]) if devices.table_device == "cpu" else nullcontext()
 
-    def _route(self, requests: Sequence[AnyRequest], wire: tf.DType) -> tuple[KeyExchange, Route]:
-        comm, tables = self.comm, tables_in(requests)
-        placements = {table: self.placements[table].seen_from(comm.rank()) for table in tables}
-        routing = Routing(placements, min(wire.size, 4) * self.pools)
-        exchange = KeyExchange(comm, requests, routing, self.placements.fingerprint(tables))
-        return exchange, self.asking_kernels.route(requests, routing)
+    def _route(
+        self, requests: Sequence[AnyRequest[Table]], wire: tf.DType
+    ) -> tuple[KeyExchange, Route]:
+        """Groups the requests' keys by their owners."""
+        tables, placements = tables_in(requests), self._store.catalog.placements
+        by_table = {table: placements[table].seen_from(self._comm.rank()) for table in tables}
+        routing = Routing(by_table, min(wire.size, 4) if self.pools_bags else 0)
+        exchange = KeyExchange(self._comm, requests, routing, placements.fingerprint(tables))
+        return exchange, self._dense_kernels.route(requests, routing)
 
-    def _begin_lookup(self, keys: ExchangedKeys) -> ExchangedKeys:
-        def counts() -> dict[str, Any]:
-            sent = self._of_others(tf.reduce_sum(keys.sent_counts[:, 0], axis=1))
+    def _mark_lookup(self, keys: ExchangedKeys) -> ExchangedKeys:
+        """Begins the profile's phase "lookup" once the keys have arrived."""
+
+        def counts() -> Counts:
+            sent = self._sum_of_others(tf.reduce_sum(keys.sent_counts[:, 0], axis=1))
             return _key_counts(keys.requests, keys.sent_counts, keys.received_counts, 8 * sent)
 
         return replace(keys, received_keys=phases.mark("lookup", keys.received_keys, counts))
 
-    def _narrow(self, values: tf.Tensor, wire: tf.DType) -> tf.Tensor:
-        narrows = wire.size < 4 and self.comm.size > 1
-        return self.asking_kernels.narrow(values, wire.name) if narrows else values
+    def _narrow(self, values: Tensor, wire: tf.DType) -> Tensor:
+        narrows = wire.size < 4 and self._comm.size > 1
+        return self._dense_kernels.narrow(values, wire.name) if narrows else values
 
-    def _widen(self, values: tf.Tensor, wire: tf.DType) -> tf.Tensor:
-        return values if values.dtype.size >= 4 else self.asking_kernels.widen(values, wire.name)
+    def _widen(self, values: Tensor, wire: tf.DType) -> Tensor:
+        return values if values.dtype.size >= 4 else self._dense_kernels.widen(values, wire.name)
 
-    def _of_others(self, by_worker: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(by_worker) - by_worker[self.comm.rank()]
+    def _sum_of_others(self, by_worker: Tensor) -> Tensor:
+        return tf.reduce_sum(by_worker) - by_worker[self._comm.rank()]
 
 
-def _after(guards: list[Any], values: Any) -> Any:
-    """So that nothing goes on past a failed check. Grappler drops the dependencies of some other ops."""
+def _after(guards: list[tf.Operation], values: Nest) -> Nest:
+    """Returns the values, made to wait for some checks. Grappler drops the dependencies of other ops."""
     if not guards:
         return values
     with tf.control_dependencies(guards):
@@ -316,9 +335,9 @@ def _after(guards: list[Any], values: Any) -> Any:
 
 
 def _key_counts(
-    requests: Sequence[AnyRequest], sent: tf.Tensor, received: tf.Tensor, key_bytes: Any
-) -> dict[str, Any]:
-    """For the profile."""
+    requests: Sequence[AnyRequest[Table]], sent: Tensor, received: Tensor, key_bytes: Tensor | int
+) -> Counts:
+    """Returns what the profile counts of a lookup's keys."""
     return {
         "key_bytes": key_bytes,
         "keys": tf.add_n([tf.size(request.keys) for request in requests]),

@@ -8,30 +8,37 @@ import tensorflow as tf
 
 @dataclass(frozen=True)
 class Subgraph:
+    """Some ops of a graph. `inputs` gives the place of each placeholder that they use, by its name."""
+
     definition: tf.compat.v1.GraphDef
-    inputs: dict[str, int]  # by name, the places of those that it uses
+    inputs: dict[str, int]
     outputs: list[str]
 
     @classmethod
     def between(
         cls, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
     ) -> "Subgraph | None":
-        """None unless the outputs follow from these placeholders alone: no weight, no random number."""
-        graph, given = inputs[0].graph, {tensor.op: i for i, tensor in enumerate(inputs)}
+        """Returns the ops that lead from these placeholders to the outputs.
+
+        It returns None if the outputs also depend on something else, such as a weight or a random number.
+        """
+        graph = inputs[0].graph
+        given = {tensor.op: i for i, tensor in enumerate(inputs)}
         if any(getattr(tensor, "graph", None) is not graph for tensor in outputs):
             return None
-        found, todo = set(), [tensor.op for tensor in outputs]
+        needed = set()
+        todo = [tensor.op for tensor in outputs]
         while todo:
-            if (op := todo.pop()) in found:
+            if (op := todo.pop()) in needed:
                 continue
             if op.op_def.is_stateful or (op.type == "Placeholder" and op not in given):
                 return None
-            found.add(op)
+            needed.add(op)
             todo += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
         whole = graph.as_graph_def()
-        nodes = [op.node_def for op in graph.get_operations() if op in found]
+        nodes = [op.node_def for op in graph.get_operations() if op in needed]
         definition = type(whole)(node=nodes, library=whole.library, versions=whole.versions)
-        used = {inputs[i].name: i for op, i in given.items() if op in found}
+        used = {inputs[i].name: i for op, i in given.items() if op in needed}
         return cls(definition, used, [tensor.name for tensor in outputs])
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:

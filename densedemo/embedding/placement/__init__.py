@@ -1,4 +1,1 @@
-"""Who holds which rows, one file a kind, and the planner that chooses. Nothing here imports TensorFlow.
-
-`csrc/common/placement.h` tells the kernels the same rules.
-"""
+"""Which placement each table gets. The kinds of placement are in kernels/placement.py."""

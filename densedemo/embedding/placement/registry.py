@@ -1,85 +1,80 @@
-"""The placement of each of an engine's tables. It is settled by the time that the table has rows."""
+"""The placement of each of an engine's tables. It is fixed by the time that the table has rows."""
 
 from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
-from densedemo.embedding.placement.base import Placement
-from densedemo.embedding.placement.hashed import Hashed
-from densedemo.embedding.placement.replicated import Replicated
-from densedemo.embedding.placement.row_wise import RowWise
-from densedemo.embedding.placement.whole import Whole
 from densedemo.embedding.table import Table, check_placement
+from densedemo.kernels.placement import (
+    Hashed,
+    Placement,
+    RowWise,
+    Whole,
+    placement_named,
+)
 
-# In the order of `Placement` in csrc/common/core.h.
-KINDS: dict[str, type[Placement]] = {k.name: k for k in (RowWise, Hashed, Whole, Replicated)}
 _WITHOUT_KEYS = (
     "Tables with placement auto are hashed, because they needed their rows before any keys were "
     "seen. Call densedemo.place_tables(model, data) first, right after building the model."
 )
 
 
-def placement_named(name: str, workers: int, owners: range | None = None) -> Placement:
-    """`owners` is for the kinds that need not use all workers."""
-    if name == Whole.name:
-        return Whole(workers, owners.start if owners else 0)
-    if name == Hashed.name and owners and len(owners) < workers:
-        return Hashed(workers, owners)
-    return KINDS[name](workers)
-
-
-def kernel_fields(placement: Placement) -> tuple[int, int, int]:
-    """`placement`, `first_owner` and `owners` of TableSpec."""
-    return list(KINDS).index(placement.name), placement.owners.start, len(placement.owners)
-
-
 class Placements:
-    """`default` takes the place of "rows", for the runners' --placement."""
+    """Maps tables to placements. A table that none was assigned to gets one at its first use.
+
+    Attributes:
+        workers: the number of owners among which rows are divided.
+        default: if given, it replaces a table's "rows". This is the runners' --placement.
+    """
 
     def __init__(
         self, workers: int, default: str | None = None, warn: Callable[[str], None] = lambda _: None
     ) -> None:
-        self.workers, self.default, self._warn = workers, default, warn
-        self._settled: WeakKeyDictionary[Table, Placement] = WeakKeyDictionary()
+        self.workers = workers
+        self.default = default
+        self._warn = warn
+        self._assigned: WeakKeyDictionary[Table, Placement] = WeakKeyDictionary()
         self._planned: WeakSet[Table] = WeakSet()
-        self._whole_floats = np.zeros(workers)  # that each worker was given, also by freed tables
+        # These are the floats of the whole tables that each worker was given, including freed ones.
+        self._whole_floats = np.zeros(workers)
 
     def __getitem__(self, table: Table) -> Placement:
-        if table not in self._settled:
-            self.settle(table, self._without_keys(table))
-        return self._settled[table]
+        if table not in self._assigned:
+            self.assign(table, self._choose_without_keys(table))
+        return self._assigned[table]
 
-    def asked_for(self, table: Table) -> str:
-        """Among one worker, all placements are the same."""
+    def requested(self, table: Table) -> str:
+        """Returns the name of the placement that a table asks for. On one worker, all are the same."""
         name = self.default if self.default and table.placement == "rows" else table.placement
         check_placement(table, name)
         return name if self.workers > 1 else RowWise.name
 
-    def is_open(self, table: Table) -> bool:
-        """Whether the planner has a choice to make."""
-        return table not in self._settled and self.asked_for(table) in ("auto", Whole.name)
+    def is_undecided(self, table: Table) -> bool:
+        """Returns whether the planner still has a choice to make."""
+        return table not in self._assigned and self.requested(table) in ("auto", Whole.name)
 
     def was_planned(self, table: Table) -> bool:
         return table in self._planned
 
-    def settle(self, table: Table, placement: Placement, planned: bool = False) -> None:
-        assert table not in self._settled
-        self._settled[table] = placement
+    def assign(self, table: Table, placement: Placement, planned: bool = False) -> None:
+        assert table not in self._assigned
+        self._assigned[table] = placement
         if planned:
             self._planned.add(table)
         if placement.name == Whole.name:
             self._whole_floats[placement.owners.start] += (table.rows or 2**20) * table.width
 
     def fingerprint(self, tables: Sequence[Table]) -> int:
-        """Equal in all processes that agree on these tables."""
-        fields = tuple(kernel_fields(self[table]) for table in tables)
-        return hash(fields)  # that of integers is the same in every process
+        """Returns a number that is equal in all processes that place these tables alike."""
+        fields = tuple(self[table].core_fields() for table in tables)
+        return hash(fields)  # The hash of integers is the same in every process.
 
-    def _without_keys(self, table: Table) -> Placement:
-        if (name := self.asked_for(table)) == "auto":
+    def _choose_without_keys(self, table: Table) -> Placement:
+        if (name := self.requested(table)) == "auto":
             self._warn(_WITHOUT_KEYS)
-            self._warn, name = lambda _: None, Hashed.name
+            self._warn = lambda _: None  # Once is enough.
+            name = Hashed.name
         if name == Whole.name:
             return Whole(self.workers, int(self._whole_floats.argmin()))
         return placement_named(name, self.workers)

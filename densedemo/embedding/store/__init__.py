@@ -1,1 +1,1 @@
-"""Engines store tables and move their rows: ours, the stock baseline, and NVIDIA's."""
+"""Where rows are kept: the protocols of a store, the sharded store, and functions over any store."""

@@ -1,49 +1,56 @@
-"""Reads the counters of a shard whose keys come and go. docs/lifetime.md has the definitions."""
+"""The clocks, tallies and evictions of a sharded store on the native or CUDA kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from densedemo.embedding.request import Marks
-from densedemo.kernels.interface import DIGITS, CoreShard
-
-# Keys, summed over steps: the distinct ones that were looked up, those of them that had no row, and so on.
-TALLIES = ("seen", "missed", "admitted", "expired", "evicted")
-_PIECE_KEYS = 1 << 18
-_COUNT_BITS = 2**31 - 1  # the highest says that a step under way has claimed the row
-
-
-def clock_of(shard: CoreShard, keep_marks: bool = False) -> int:
-    return int(shard.call("clock", [-1, int(keep_marks)])[0])
+from densedemo.embedding.store import eviction
+from densedemo.embedding.store.protocol import TableHistory
+from densedemo.embedding.store.rows import primary_row_counts
+from densedemo.embedding.store.sharded import ShardedStore
+from densedemo.embedding.table import Table
+from densedemo.kernels.core_shard import COUNTERS, Turnover
 
 
-def are_alive(shard: CoreShard, marks: Marks, clock: int) -> np.ndarray:
-    limit = shard.spec.expire_after
-    return marks[:, 0] >= (max(1, clock + 1 - limit) if limit else 1)
+@dataclass(frozen=True)
+class ShardedLifetimes:
+    """The `Lifetimes` of a sharded store."""
 
+    store: ShardedStore
 
-def marks_of(shard: CoreShard, waiting: bool = False) -> Iterator[tuple[np.ndarray, Marks]]:
-    """All stored keys, in pieces and in the order of their rows."""
-    stored = int(shard.call("tally", [])[-1]) if waiting else shard.row_count()
-    for start in range(0, stored, _PIECE_KEYS):
-        keys, marks = shard.read_marks(start, min(start + _PIECE_KEYS, stored), waiting)
-        marks[:, 1] &= _COUNT_BITS
-        yield keys, marks
+    def maybe_evict(self, tables: Sequence[Table]) -> None:
+        shards = {table: self.store.core_shards(table) for table in tables if table.has_lifetimes}
+        if shards:
+            logs = {table: self.store.record(table).cut_log for table in shards}
+            eviction.maybe_evict(self.store.catalog.comm, shards, logs)
 
+    def histories(self, tables: Sequence[Table]) -> list[TableHistory]:
+        by_process = self.store.catalog.comm.gather(lambda: list(map(self._local_turnover, tables)))
+        totals = np.sum(by_process, axis=0).tolist()
+        return [
+            self._history(table, Turnover(*total))
+            for table, total in zip(tables, totals, strict=True)
+        ]
 
-def census(shard: CoreShard, waiting: bool = False) -> tuple[int, int]:
-    """The keys that are alive, and those that have expired but are still stored."""
-    counts = np.asarray(shard.call("histogram", [int(waiting), 0, 0, 0]))
-    return int(counts[:DIGITS].sum()), int(counts[DIGITS])
+    def restore_history(self, table: Table, history: TableHistory) -> None:
+        record = self.store.begin_edit(table)
+        record.swept_at = history.clock
+        record.restored_tally = history.tally
+        if history.clock:
+            for shard in self.store.core_shards(table):
+                shard.set_clock(history.clock)
 
+    def _local_turnover(self, table: Table) -> list[int]:
+        """Returns the fields of a `Turnover`, summed over this process's shards."""
+        if not table.has_lifetimes:
+            rows = sum(primary_row_counts(self.store, table))
+            return list(Turnover(0, 0, 0, 0, 0, rows=rows, waiting=0))
+        return np.sum([shard.turnover() for shard in self.store.core_shards(table)], 0).tolist()
 
-def figures_of(shard: CoreShard) -> list[int]:
-    """Each of `TALLIES`, and then the rows and the waiting keys. None depends on when memory is freed."""
-    tally, (rows, expired) = np.asarray(shard.call("tally", [])).tolist(), census(shard)
-    tally[TALLIES.index("expired")] += expired
-    return [*tally[:-1], rows, census(shard, waiting=True)[0] if shard.spec.admit_after > 1 else 0]
-
-
-def seen_now(shard: CoreShard, keys: int) -> Marks:
-    """For rows that come without counters."""
-    return np.tile(np.array([clock_of(shard) + 1, shard.spec.admit_after], np.uint32), (keys, 1))
+    def _history(self, table: Table, total: Turnover) -> TableHistory:
+        restored = self.store.record(table).restored_tally
+        counters = COUNTERS if table.has_lifetimes else ()
+        tally = {name: getattr(total, name) + restored.get(name, 0) for name in counters}
+        clock = int(self.store.core_shards(table)[0].clock())
+        return TableHistory(clock, tally, total.rows, total.waiting)

@@ -1,45 +1,35 @@
 """The pods of `--tf`, which are the tasks of TensorFlow's ParameterServerStrategy."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import tensorflow as tf
 
-from densedemo.baselines.plain import PlainEngine
+from densedemo.baselines.plain import PlainLookup, PlainUpdater
+from densedemo.baselines.stock import VariableStore, stock_engine
 from densedemo.comm.firewall.firewall import Firewall
 from densedemo.comm.firewall.follower import following
 from densedemo.comm.ports import unproxied
+from densedemo.embedding.engine import Engine
+from densedemo.embedding.store.catalog import Catalog
 from densedemo.ps.cluster.communicator import PodCommunicator
 from densedemo.runtime import watchdog
 from densedemo.runtime.launch import Pod, split_address
 
-_until_the_end = ExitStack()
-
-
-def _tasks(pod: Pod) -> dict[str, list[str]]:
-    return {role: unproxied(pod.addresses[role]) for role in ("worker", "ps")}
-
-
-@contextmanager
-def _guarded_port(pod: Pod, port: int = 0) -> Iterator[int]:
-    """It admits the other pods alone, and follows their names for good, as a worker may be replaced."""
-    firewall = Firewall()
-    with firewall.grpc_port(port) as chosen:
-        _until_the_end.enter_context(following(firewall, chain(*pod.addresses.values())))
-        yield chosen
-
 
 def serve(comm: PodCommunicator) -> NoReturn:
-    """A worker or a server runs what the chief sends it, until the follower ends the process."""
-    pod, threads = comm.follower.pod, tf.config.threading
+    """Runs whatever the chief sends to this worker or server, until the follower ends the process."""
+    pod = comm.follower.pod
     config = tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=comm.devices.threads,
-        inter_op_parallelism_threads=threads.get_inter_op_parallelism_threads(),
+        inter_op_parallelism_threads=tf.config.threading.get_inter_op_parallelism_threads(),
     )
-    with _guarded_port(pod, split_address(pod.address)[1]):
+    guard = ExitStack()
+    with _guarded_port(pod, guard, split_address(pod.address)[1]):
         _server = tf.distribute.Server(_tasks(pod), pod.role, pod.index, "grpc", config)
     comm.follower.join()
     while True:
@@ -47,21 +37,52 @@ def serve(comm: PodCommunicator) -> NoReturn:
         time.sleep(1)
 
 
-class StrategyEngine(PlainEngine):
-    """The chief's."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StrategyEngine(Engine):
+    """The chief's engine, whose plain variables lie on the servers.
 
-    def __init__(self, comm: PodCommunicator, seed: int) -> None:
-        pod = comm.chief.pod
-        with _guarded_port(pod) as port:  # its own address is taken by the heartbeats
-            host = pod.address.rpartition(":")[0]
-            cluster = tf.train.ClusterSpec(_tasks(pod) | {"chief": unproxied([f"{host}:{port}"])})
-            resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-                cluster, task_type="chief", task_id=0, rpc_layer="grpc"
-            )
-            self.strategy: Any = tf.distribute.ParameterServerStrategy(resolver)
-        super().__init__(
-            comm, seed, [f"/job:ps/replica:0/task:{i}/device:CPU:0" for i in range(pod.count("ps"))]
+    Attributes:
+        port_guard: keeps the chief's port open to the other pods for as long as the engine lives.
+    """
+
+    store: VariableStore
+    strategy: tf.distribute.ParameterServerStrategy
+    port_guard: ExitStack
+
+
+def strategy_engine(
+    comm: PodCommunicator, seed: int, drain: Callable[[], object]
+) -> StrategyEngine:
+    """Connects the chief to the other tasks. Before its store writes rows, it calls `drain`."""
+    pod = comm.chief.pod
+    guard = ExitStack()
+    with _guarded_port(pod, guard) as port:  # The chief's own port is taken by the heartbeats.
+        host = pod.address.rpartition(":")[0]
+        cluster = tf.train.ClusterSpec(_tasks(pod) | {"chief": unproxied([f"{host}:{port}"])})
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            cluster, task_type="chief", task_id=0, rpc_layer="grpc"
         )
-        self.description = (
-            f"ParameterServerStrategy, with {pod.count('ps')} server{'s' * (pod.count('ps') > 1)},"
-        )
+        strategy = tf.distribute.ParameterServerStrategy(resolver)
+    count = pod.count("ps")
+    devices = [f"/job:ps/replica:0/task:{i}/device:CPU:0" for i in range(count)]
+    store = VariableStore("plain", Catalog(comm, seed, in_own_memory=False), devices, drain)
+    noun = "servers" if count > 1 else "server"
+    description = f"ParameterServerStrategy, with {count} {noun},"
+    plain = stock_engine(PlainLookup(store), PlainUpdater(store), "stock", description)
+    return StrategyEngine(**vars(plain), strategy=strategy, port_guard=guard)
+
+
+def _tasks(pod: Pod) -> dict[str, list[str]]:
+    return {role: unproxied(pod.addresses[role]) for role in ("worker", "ps")}
+
+
+@contextmanager
+def _guarded_port(pod: Pod, guard: ExitStack, port: int = 0) -> Iterator[int]:
+    """Yields a port for a gRPC server that admits only the other pods.
+
+    A worker may be replaced, so their names are followed for as long as `guard` lives.
+    """
+    firewall = Firewall()
+    with firewall.grpc_port(port) as chosen:
+        guard.enter_context(following(firewall, chain(*pod.addresses.values())))
+        yield chosen

@@ -12,15 +12,13 @@ import tensorflow as tf
 
 from densedemo.comm.base import Communicator
 from densedemo.embedding.table import Table
-from densedemo.kernels.interface import DIGIT_BITS, DIGITS, CoreShard
+from densedemo.kernels.core_shard import DIGIT_BITS, DIGITS, CoreShard
+from densedemo.runtime.devices import HOST
 
-_PLACES_IN_A_HALF = 4  # a rank is two words
-_LIMB_SHIFTS = [
-    0,
-    11,
-    22,
-]  # counts are summed in parts, each of which float32 holds for 8,192 workers
-_SWEPT_FROM = 16  # absent keys are freed once they are one in so many
+_PLACES_IN_A_HALF = 4  # A rank is two words, each with this many digits.
+# Counts are summed in three parts, each of which float32 holds exactly for 8,192 workers.
+_LIMB_SHIFTS = (0, 11, 22)
+_SWEPT_FROM = 16  # Absent keys are freed once there is one for every 16 live ones.
 _LOGGED = 4096
 
 
@@ -28,11 +26,12 @@ class CutLog:
     """A table's latest cuts, by which a delta says what was evicted. Create it eagerly."""
 
     def __init__(self) -> None:
-        with tf.device("/device:CPU:0"):
+        with tf.device(HOST):
             self._cuts = tf.Variable(tf.zeros([_LOGGED, 3], tf.int64), trainable=False)
             self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
 
-    def __len__(self) -> int:
+    def count(self) -> int:
+        """Returns the number of cuts that were ever added."""
         return int(self._count)
 
     def add(self, clock: tf.Tensor, rank: tf.Tensor) -> None:
@@ -40,58 +39,65 @@ class CutLog:
         self._count.assign_add(1)
 
     def since(self, count: int) -> list[list[int]] | None:
-        """None if they are too many to be still known."""
-        numbers = [number % _LOGGED for number in range(count, len(self))]
+        """Returns the cuts after the first `count`, or None if they are too many to be still known."""
+        numbers = [number % _LOGGED for number in range(count, self.count())]
         return self._cuts.numpy()[numbers].tolist() if len(numbers) <= _LOGGED else None
 
 
 @dataclass(frozen=True)
-class _Keys:
-    """A table's keys that have rows, or those that wait."""
+class _KeyGroup:
+    """This process's keys of one table that have rows, or those that wait for admission."""
 
-    shards: Sequence[CoreShard]  # this process's
-    waiting: int
+    shards: Sequence[CoreShard]
+    waiting: bool
     capacity: int
     clock: tf.Tensor
     is_due: tf.Tensor
     log: CutLog | None
 
     def histograms(self, wanted: tf.Tensor, place: tf.Tensor, rank: tf.Tensor) -> tf.Tensor:
-        words = tf.concat([[self.waiting, place], rank], 0)
+        """Returns each shard's `CoreShard.histogram`, or zeros if they are not wanted."""
         return tf.cond(
             wanted,
-            lambda: tf.stack([shard.call("histogram", words) for shard in self.shards]),
+            lambda: tf.stack([shard.histogram(place, rank, self.waiting) for shard in self.shards]),
             lambda: tf.zeros([len(self.shards), DIGITS + 2], tf.int64),
         )
 
-    def cut(self, rank: tf.Tensor, is_littered: tf.Tensor) -> None:
+    def cut(self, rank: tf.Tensor, needs_sweep: tf.Tensor) -> None:
+        """Evicts the keys below a rank. If there are none, it frees absent keys only if `needs_sweep`."""
+
         def cut_shards() -> None:
             for shard in self.shards:
-                shard.call("cut", tf.concat([[self.waiting], rank], 0))
+                shard.evict(rank, self.waiting)
 
         evicts = tf.reduce_any(rank > 0)
-        tf.cond(evicts | is_littered, cut_shards, lambda: None)
+        tf.cond(evicts | needs_sweep, cut_shards, lambda: None)
         if self.log is not None:
             tf.cond(evicts, partial(self.log.add, self.clock, rank), lambda: None)
 
 
-def cut_if_due(
-    comm: Communicator, shards: Mapping[Table, Sequence[CoreShard]], logs: Mapping[Table, CutLog]
+def maybe_evict(
+    comm: Communicator,
+    shards: Mapping[Table, Sequence[CoreShard]],
+    logs: Mapping[Table, CutLog | None],
 ) -> None:
-    """A collective. All tables share each all-reduce."""
+    """A collective that cuts back the tables whose turn it is. All tables share each all-reduce."""
     groups = []
     with comm.on_host():
-        for table, own in shards.items():
-            clock = own[0].call("clock", [-1, 0])[0]
+        for table, local in shards.items():
+            clock = local[0].clock()
             is_due = tf.equal(clock % table.cut_period, 0)
-            groups.append(_Keys(own, 0, table.capacity or 2**62, clock, is_due, logs.get(table)))
+            groups.append(
+                _KeyGroup(local, False, table.capacity or 2**62, clock, is_due, logs[table])
+            )
             if table.admits:
-                groups.append(_Keys(own, 1, table.waiting_capacity, clock, is_due, None))
+                groups.append(_KeyGroup(local, True, table.waiting_capacity, clock, is_due, None))
         due = tf.stack([keys.is_due for keys in groups])
         tf.cond(tf.reduce_any(due), partial(_cut, comm, groups, due), lambda: None)
 
 
-def _cut(comm: Communicator, groups: Sequence[_Keys], due: tf.Tensor) -> None:
+def _cut(comm: Communicator, groups: Sequence[_KeyGroup], due: tf.Tensor) -> None:
+    """Finds the lowest rank that stays in each group that is due, and evicts the keys below it."""
     capacities = tf.constant([keys.capacity for keys in groups], tf.int64)
 
     def find_digit(
@@ -99,13 +105,15 @@ def _cut(comm: Communicator, groups: Sequence[_Keys], due: tf.Tensor) -> None:
         active: tf.Tensor,
         excess: tf.Tensor,
         ranks: tf.Tensor,
-        littered: tf.Tensor,
+        needs_sweep: tf.Tensor,
     ) -> tuple[tf.Tensor, ...]:
-        """`excess` counts the keys that must go among those that agree with the rank so far."""
-        own = [keys.histograms(active[i], place, ranks[i]) for i, keys in enumerate(groups)]
-        found, is_first = tf.reduce_sum(own, axis=1), tf.equal(place, 0)
-        counts, absent = _sum_over_processes(comm, found[:, :DIGITS]), found[:, DIGITS + 1]
-        littered |= is_first & (_SWEPT_FROM * absent > tf.reduce_sum(found[:, :DIGITS], 1))
+        """Adds a digit to each rank. `excess` counts the keys that agree with it so far, and must go."""
+        by_shard = [keys.histograms(active[i], place, ranks[i]) for i, keys in enumerate(groups)]
+        local = tf.reduce_sum(by_shard, axis=1)
+        live, absent = local[:, :DIGITS], local[:, DIGITS + 1]
+        counts = _sum_over_processes(comm, live)
+        is_first = tf.equal(place, 0)
+        needs_sweep |= is_first & (_SWEPT_FROM * absent > tf.reduce_sum(live, 1))
         excess = tf.where(is_first, tf.maximum(tf.reduce_sum(counts, 1) - capacities, 0), excess)
         all_go = (tf.cumsum(counts, 1) <= excess[:, tf.newaxis]) & (excess[:, tf.newaxis] > 0)
         all_go = tf.cast(all_go, tf.int64)
@@ -113,15 +121,15 @@ def _cut(comm: Communicator, groups: Sequence[_Keys], due: tf.Tensor) -> None:
         digits = tf.bitwise.left_shift(tf.reduce_sum(all_go, 1, keepdims=True), shift)
         ranks += digits * tf.one_hot(place // _PLACES_IN_A_HALF, 2, dtype=tf.int64)
         excess -= tf.reduce_sum(all_go * counts, 1)
-        return place + 1, excess > 0, excess, ranks, littered
+        return place + 1, excess > 0, excess, ranks, needs_sweep
 
     zeros = partial(tf.zeros, dtype=tf.int64)
     start = zeros([]), due, zeros([len(groups)]), zeros([len(groups), 2]), tf.zeros_like(due)
-    *_, ranks, littered = tf.while_loop(
+    *_, ranks, needs_sweep = tf.while_loop(
         lambda _, active, *rest: tf.reduce_any(active), find_digit, start, parallel_iterations=1
     )
     for i, keys in enumerate(groups):
-        keys.cut(ranks[i], littered[i])
+        keys.cut(ranks[i], needs_sweep[i])
 
 
 def _sum_over_processes(comm: Communicator, counts: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,39 @@
+"""What layers, tables and the optimizer may ask about the Keras code that is calling them.
+
+Keras tells a layer or an optimizer neither which model nor which batch it works for. `keras_compat`
+finds that out, and lies above them all. So `startup` puts its `KerasBridge` on the context, as
+`context.keras`, and they know only these protocols.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import keras
+
+from densedemo.embedding.checks import Check
+
+
+class KerasStep(Protocol):
+    """One call of a model's `train_step` or `test_step`.
+
+    Attributes:
+        checks: where lookups leave their checks, if the optimizer is sure to come and raise them.
+    """
+
+    checks: list[Check] | None
+
+
+class KerasBridge(Protocol):
+    """Tells what Keras is doing in the calling thread."""
+
+    def step(self) -> KerasStep | None:
+        """Returns the step that is under way, which the first call within it begins.
+
+        It returns None outside a step, under MirroredStrategy, and in a graph that is nested in a step.
+        """
+
+    def step_metrics(self) -> list[keras.metrics.Metric]:
+        """Returns what a layer must add to its `metrics`, so that the step logs those of all workers."""
+
+    def weights_being_counted(self) -> Sequence[keras.Variable] | None:
+        """Returns the weights whose sizes `summary` or `count_params` is adding up, if one of them is."""

@@ -1,0 +1,1 @@
+"""The way of gradients from the backward pass into the rows."""

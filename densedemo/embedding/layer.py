@@ -211,7 +211,7 @@ class _TableTokens:
         return self._tokens.setdefault(table, uuid.uuid4().hex)
 
     def copy_for(self, layer: str, token: str | None = None, **fields: Any) -> Table:
-        """Returns the copy that the model's other layers have. A layer that comes again starts a new model."""
+        """Returns the copy that the model's other layers have. A repeated layer starts a new model."""
         copies = [(t, layers) for t, (origin, layers) in self._copies.items() if origin == token]
         if token and copies and layer not in copies[-1][1]:
             table, layers = copies[-1]

@@ -52,7 +52,7 @@ class EarlyKeys:
         self._staged_route.write(routed)
 
     def exchanged(self) -> ExchangedKeys:
-        """Returns the keys that arrived a step ago. Bad input is reported now, in the step that it belongs to."""
+        """Returns the keys that arrived a step ago. Their bad input is reported now, in its own step."""
         routed, keys = self._route_and_keys.read()
         headers = self._headers.read()
         self._exchange.report_bad_input(headers)

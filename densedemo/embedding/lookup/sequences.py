@@ -35,7 +35,7 @@ def _as_ragged(keys: tf.RaggedTensor | tf.SparseTensor) -> tf.RaggedTensor:
 
 
 def padded(sequences: tf.RaggedTensor) -> tf.Tensor:
-    """Returns the sequences padded with zeros. They are at least one step long, as Keras's recurrent layers need."""
+    """Returns the sequences padded with zeros, to at least one step, as Keras's recurrent layers need."""
     longest = tf.reduce_max(tf.concat([sequences.row_lengths(), [1]], axis=0))
     rest = tuple(sequences.shape[2:])
     dense = sequences.to_tensor(shape=tf.stack([sequences.nrows(), longest, *rest]))

@@ -43,7 +43,7 @@ class Updater(Protocol[GradientsT]):
 
 
 class Rollback(Protocol[GradientsT_contra]):
-    """An engine has this if its `update` changes no row at a scale of 0, and so need not await the verdict."""
+    """Lets an `update` be queued before the verdict, which needs it to change no row at a scale of 0."""
 
     def roll_back(self, arrived: Sequence[GradientsT_contra], when: Tensor) -> None:
         """Removes the traces of an `update`, if the host's boolean `when` says that its scale was 0."""

@@ -60,7 +60,7 @@ class ForwardPasses:
         return ForwardPass(next(self._numbers), self._comm.local_index(), result, samples)
 
     def latest_samples(self) -> Tensor | None:
-        """Returns the batch size of this graph's last lookup, in a program's own loop on several processes."""
+        """Returns the batch size of this graph's last lookup, in a user's loop on several processes."""
         graph, samples = self._latest
         return samples if graph is checks.current_graph() else None
 

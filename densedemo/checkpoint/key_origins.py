@@ -1,7 +1,7 @@
-"""Remembers where the keys of a table's rows came from, so that data with other keys can be refused."""
+"""Remembers where the keys of each table's rows came from, so that data with other keys can be refused."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakKeyDictionary, WeakSet
@@ -9,25 +9,12 @@ from weakref import WeakKeyDictionary, WeakSet
 import keras
 
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.data.reader import Batches
-from densedemo.data.schema import Schema, with_common_key_versions
+from densedemo.checkpoint.provenance import TrainedOn, trained_on
+from densedemo.data.batches.base import Batches
+from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-
-
-@dataclass(frozen=True, eq=False)
-class TrainedOn:
-    """The data that a checkpoint's rows were trained on."""
-
-    checkpoint: Path
-    schema: Schema
-    ids_digest: str | None
-
-    def with_common_versions(self, batches: Batches) -> Schema:
-        """The schema of these batches, with the key versions that both have. Having none is an error."""
-        both = {f"the checkpoint {self.checkpoint}": self.schema, batches.name: batches.schema}
-        return with_common_key_versions(batches.schema, both)
 
 
 @dataclass(frozen=True)
@@ -40,58 +27,64 @@ class LoadedFrom:
 
 
 @dataclass
-class Origins:
-    """Where one table's rows are from."""
+class RowOrigins:
+    """Where one table's rows came from, and the data that has been found to suit them."""
 
     trained_on: TrainedOn | None = None
     files: list[LoadedFrom] = field(default_factory=list)
-    fitting: WeakSet[Batches] = field(default_factory=WeakSet)  # data that has been checked
+    checked: WeakSet[Batches] = field(default_factory=WeakSet)
 
 
-ORIGINS: WeakKeyDictionary[Table, Origins] = WeakKeyDictionary()
-READERS: WeakSet[Batches] = WeakSet()  # all that the program has open
+class KeyOrigins:
+    """What one context knows of the keys in its tables and its data. `Context.state_of` gives it.
 
+    Attributes:
+        tables: those with rows from a checkpoint or from a file.
+        readers: the batches of every Reader that the program has open.
+        streams: the schema behind each generator that `Reader.train` has returned. They stay plain
+            generators, because that is what Keras takes.
+        model_under_keras: gives the model whose `fit`, `evaluate` or `predict` is asking for a batch.
+    """
 
-def trained_on(checkpoint: Checkpoint) -> TrainedOn | None:
-    """None if the checkpoint was saved without its data."""
-    if not (data := checkpoint.manifest.notes.get("data")):
-        return None
-    return TrainedOn(checkpoint.path, Schema.from_json(data["schema"]), data["ids"])
+    def __init__(self) -> None:
+        self.tables: WeakKeyDictionary[Table, RowOrigins] = WeakKeyDictionary()
+        self.readers: WeakSet[Batches] = WeakSet()
+        self.streams: WeakKeyDictionary[object, Schema] = WeakKeyDictionary()
+        self.model_under_keras: Callable[[], keras.Model | None] = lambda: None
 
+    def note_restored(
+        self, tables: Iterable[Table], checkpoint: Checkpoint, warn: bool = True
+    ) -> None:
+        """Notes that these tables now have the checkpoint's rows, and no others."""
+        data = trained_on(checkpoint)
+        for table in tables:
+            self.tables[table] = RowOrigins(data)
+        if data and warn:
+            _warn_of_other_versions([data], list(self.readers))
 
-def note_restored(tables: Iterable[Table], checkpoint: Checkpoint, warn: bool = True) -> None:
-    """These tables now have the checkpoint's rows, and no others."""
-    data = trained_on(checkpoint)
-    for table in tables:
-        ORIGINS[table] = Origins(data)
-    if data and warn:
-        _warn_of_other_versions([data], list(READERS))
+    def note_loaded(self, table: Table, file: LoadedFrom) -> None:
+        """Notes that the table has gained rows from this file, so all data must be checked again."""
+        origins = self.tables.setdefault(table, RowOrigins())
+        origins.files.append(file)
+        origins.checked.clear()
 
+    def note_reader(self, batches: Batches) -> None:
+        """Notes a new Reader, and warns if some table was trained on another key version."""
+        self.readers.add(batches)
+        _warn_of_other_versions(self._data_behind(list(self.tables)), [batches])
 
-def note_loaded(table: Table, file: LoadedFrom) -> None:
-    origins = ORIGINS.setdefault(table, Origins())
-    origins.files.append(file)
-    origins.fitting.clear()
+    def pass_on_versions(self, model: keras.Model, batches: Batches) -> None:
+        """Narrows the batches' key versions to those of the model's rows, before they are saved."""
+        for data in self._data_behind(tables_of(model.weights)):
+            batches.schema = data.with_common_versions(batches)
 
-
-def note_reader(batches: Batches) -> None:
-    READERS.add(batches)
-    _warn_of_other_versions(_data_behind(list(ORIGINS)), [batches])
-
-
-def pass_on_versions(model: keras.Model, batches: Batches) -> None:
-    """Rows keep the keys that they were trained on, so later checkpoints must note their version."""
-    for data in _data_behind(tables_of(model.weights)):
-        batches.schema = data.with_common_versions(batches)
-
-
-def _data_behind(tables: Iterable[Table]) -> list[TrainedOn]:
-    found = (ORIGINS[table].trained_on for table in tables if table in ORIGINS)
-    return [data for data in dict.fromkeys(found) if data]
+    def _data_behind(self, tables: Iterable[Table]) -> list[TrainedOn]:
+        noted = (self.tables[table].trained_on for table in tables if table in self.tables)
+        return [data for data in dict.fromkeys(noted) if data]
 
 
 def _warn_of_other_versions(trained: list[TrainedOn], readers: list[Batches]) -> None:
-    """A Reader may be for another model, so it is refused only once it is used with this one."""
+    """Warns and does not refuse, because a Reader may be meant for another model."""
     for data in trained:
         for batches in readers:
             try:

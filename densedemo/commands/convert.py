@@ -5,22 +5,23 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 from densedemo import console, limits
-from densedemo.data.convert import criteo, spelling, table
-from densedemo.data.convert.columns import Source, has_column
-from densedemo.data.convert.conversion import Options, open_source
-from densedemo.data.convert.decoding import check_encoding
-from densedemo.data.convert.layout import Hints
-from densedemo.data.described import conversion, din
-from densedemo.data.described.recipe import Recipe, read_recipe
-from densedemo.data.header import Header
+from densedemo.data.converters import criteo, din, event_columns, events, movielens, table
+from densedemo.data.converters.conversion import Options
+from densedemo.data.converters.feature_config import read_feature_config
+from densedemo.data.format.header import Header
+from densedemo.data.normalization import NEWEST_KEY_VERSION, NORMALIZATIONS
 from densedemo.data.paths import expand
-from densedemo.data.ratings import histories, movielens, rating_columns
+from densedemo.data.sources.columns import has_column
+from densedemo.data.sources.decoding import check_encoding
+from densedemo.data.sources.layout import Hints
+from densedemo.data.sources.source import Source, open_source
 from densedemo.errors import DenseDemoError
 
+T = TypeVar("T")
+_Flags = argparse._ActionsContainer  # a parser, or one of its groups
 _FORMATS = {
     "criteo": "Criteo click logs: a label, 13 counts and 26 hexadecimal ids a row.",
     "movielens": "MovieLens ratings, or any log of (user, item, rating, time), for the ncf model.",
@@ -59,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_din_arguments(formats.choices["din"])
 
 
-def add_encoding(add: Callable[..., Any]) -> None:
+def add_encoding(add: Callable[..., object]) -> None:
     """Gives a command that reads logs its `--encoding`. It takes the parser's `add_argument`."""
     add("--encoding", type=_encoding, help="of logs in text, such as cp1252 (default: UTF-8)")
 
@@ -81,9 +82,9 @@ def _add_criteo_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_movielens_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "COL is a name in any letter case, or a number from 1. The rating and the time may be "
-        f"`{rating_columns.NO_COLUMN}`."
+        f"`{event_columns.NO_COLUMN}`."
     )
-    for role in rating_columns.ROLES:
+    for role in event_columns.ROLES:
         _add_column(parser, f"--{role}", f"the {role}, where the header leaves a doubt")
 
 
@@ -110,8 +111,8 @@ def _add_table_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--key_version",
         type=int,
-        choices=spelling.SPELLINGS,
-        default=spelling.NEWEST,
+        choices=NORMALIZATIONS,
+        default=NEWEST_KEY_VERSION,
         help="1 gives the keys of densedemo 0.1.0, for its files and checkpoints",
     )
     add("--header", choices=_ANSWERS, default="auto", help="where columns go by number")
@@ -164,7 +165,7 @@ def _add_din_arguments(parser: argparse.ArgumentParser) -> None:
     _add_id_arguments(parser)
 
 
-def _add_settings(parser: Any, flag: str, form: str, holds: str) -> None:
+def _add_settings(parser: _Flags, flag: str, form: str, holds: str) -> None:
     parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=form, help=holds)
 
 
@@ -180,11 +181,11 @@ def _add_id_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_column(parser: Any, flag: str, holds: str) -> None:
+def _add_column(parser: _Flags, flag: str, holds: str) -> None:
     parser.add_argument(flag, action=console.Once, type=str.strip, metavar="COL", help=holds)
 
 
-def _add_columns(parser: Any, flag: str, holds: str) -> None:
+def _add_columns(parser: _Flags, flag: str, holds: str) -> None:
     parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLS", help=holds)
 
 
@@ -215,40 +216,20 @@ def run(args: argparse.Namespace) -> None:
         }
         file = criteo.convert(options, _ANSWERS[args.labels], columns)
     elif args.format == "movielens":
-        stated = {role: name for role in rating_columns.ROLES if (name := getattr(args, role))}
+        stated = {role: name for role in event_columns.ROLES if (name := getattr(args, role))}
         file = movielens.convert(options, stated)
     elif args.format == "din":
         file = _convert_din(args, options)
-    elif recipe := _recipe_from(args, names):
-        if args.key_version != spelling.NEWEST:
-            raise DenseDemoError("--key_version 1 is for features that go by place. Leave it out.")
-        hints = Hints(header=_ANSWERS[args.header], blank_rows=args.keep_blank_rows)
-        file = conversion.convert(replace(options, buckets=None), recipe, hints)
     else:
-        columns = {
-            "label": [args.label] if args.label else [],
-            "weight": [args.weight] if args.weight else [],
-            "categorical": names(args.categorical),
-            "multi_valued": names(args.multi_valued),
-            "numeric": names(args.numeric),
-        }
-        file = table.convert(
-            options,
-            columns,
-            _ANSWERS[args.header],
-            args.list_separator,
-            args.key_version,
-            args.keep_blank_rows,
-            _settings("padding", args.padding, _filler),
-        )
+        file = _convert_table(args, options, names)
     console.info(f"Wrote {file.samples:,} samples ({file.schema.describe()}) to {args.output}")
 
 
 def _convert_din(args: argparse.Namespace, options: Options) -> Header:
     stated = {role: name for role in _EVENT_ROLES if (name := getattr(args, role))}
     if not args.events:
-        others = {"eval_output": args.eval_output, "header": args.header != "auto"}
-        for flag in [*stated, *filter(others.get, others)]:
+        given = stated | {"eval_output": args.eval_output, "header": args.header != "auto"}
+        if flag := next(filter(given.get, given), None):
             raise DenseDemoError(
                 f"--{flag} is for a log of events. Pass --events, or leave it out."
             )
@@ -258,13 +239,13 @@ def _convert_din(args: argparse.Namespace, options: Options) -> Header:
     if args.eval_output and os.path.realpath(args.eval_output) == os.path.realpath(args.output):
         raise DenseDemoError("--eval_output and --output name the same file. Give two.")
     longest = args.max_length or _EVENT_HISTORY
-    return histories.convert(options, stated, longest, args.eval_output, _ANSWERS[args.header])
+    return events.convert(options, stated, longest, args.eval_output, _ANSWERS[args.header])
 
 
-def _recipe_from(args: argparse.Namespace, names: "_ColumnNames") -> Recipe | None:
-    """None if the flags are those of features that go by place."""
+def _convert_table(args: argparse.Namespace, options: Options, names: "_ColumnNames") -> Header:
+    """Converts a table. Its features go by name if any flag asks for that, and else by place."""
     labels = _labels_in(args, names)
-    by_name = {
+    fields: dict[str, object] = {
         "real_label": names(args.real_label),
         "share": [names([columns]) for columns in args.share],
         "group": args.group,
@@ -274,24 +255,25 @@ def _recipe_from(args: argparse.Namespace, names: "_ColumnNames") -> Recipe | No
         "log": names(args.log),
         "edges": _settings("edges", args.edges, lambda text: list(map(float, text.split(",")))),
     }
-    if not (
-        any(by_name.values()) or len(labels) > 1 or args.features or args.by_name or args.no_labels
-    ):
-        return None
-    fields = {
-        role: names(getattr(args, role)) for role in ("categorical", "multi_valued", "numeric")
-    }
-    for name in ("where", "weight", "id_column", "list_separator", "encoding", "buckets_per_slot"):
-        fields[name] = getattr(args, name)
-    padding = _settings("padding", args.padding, _filler)
-    recipe = read_recipe(args.features or {}).joined_with(
-        read_recipe({"label": labels, "padding": padding} | by_name | fields)
-    )
-    return recipe.without_labels() if args.no_labels else recipe
+    named = any([*fields.values(), len(labels) > 1, args.features, args.by_name, args.no_labels])
+    fields |= {"label": labels, "padding": _settings("padding", args.padding, _filler)}
+    for role in ("categorical", "multi_valued", "numeric"):
+        fields[role] = names(getattr(args, role))
+    for flag in ("where", "weight", "id_column", "list_separator", "encoding", "buckets_per_slot"):
+        fields[flag] = getattr(args, flag)
+    config = read_feature_config(fields)
+    if named:
+        config = read_feature_config(args.features or {}).joined_with(config)
+        if args.key_version != NEWEST_KEY_VERSION:
+            raise DenseDemoError("--key_version 1 is for features that go by place. Leave it out.")
+    if args.no_labels:
+        config = config.without_labels()
+    hints = Hints(header=_ANSWERS[args.header], blank_rows=args.keep_blank_rows)
+    return table.convert(options, config, hints, named, args.key_version)
 
 
 def _labels_in(args: argparse.Namespace, names: "_ColumnNames") -> list[str]:
-    """One column may have a comma in its name."""
+    """Returns the columns of `--label`. A comma separates them, unless one column has it in its name."""
     labels = names([args.label or ""])
     if len(labels) > 1:
         hints = Hints(names=(args.label.lower(),), header=_ANSWERS[args.header])
@@ -300,7 +282,8 @@ def _labels_in(args: argparse.Namespace, names: "_ColumnNames") -> list[str]:
     return labels
 
 
-def _settings(flag: str, words: list[str], parse: Callable[[str], Any]) -> dict[str, Any]:
+def _settings(flag: str, words: list[str], parse: Callable[[str], T]) -> dict[str, T]:
+    """Returns the values of a flag that takes COLUMN=VALUE, by column."""
     settings = {}
     for word in words:
         column, _, value = word.rpartition("=")
@@ -321,7 +304,7 @@ def _filler(text: str) -> str:
 
 def _first_input(args: argparse.Namespace, hints: Hints) -> Source:
     features = getattr(args, "features", None)
-    encoding = args.encoding or (features and read_recipe(features).text_encoding())
+    encoding = args.encoding or (features and read_feature_config(features).text_encoding())
     return open_source(expand(args.inputs)[0], hints, encoding)
 
 

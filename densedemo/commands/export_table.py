@@ -30,15 +30,14 @@ def run(args: argparse.Namespace) -> None:
     output = local_path(args.output)
     table_output.check_name(output, with_ids=args.raw_ids is not None)
     with held(args.checkpoint) as checkpoint:
-        path, names = checkpoint.path, [table.name for table in checkpoint.manifest.tables]
+        path = checkpoint.path
+        names = [table.name for table in checkpoint.manifest.tables]
         name = args.table or (names[0] if len(names) == 1 else None)
         if name not in names:
             raise DenseDemoError(f"give --table one of the tables of {path}: {', '.join(names)}.")
-        ids = (
-            None
-            if args.by_key
-            else table_ids.ids_for(checkpoint, name, args.raw_ids, args.encoding)
-        )
+        ids = None
+        if not args.by_key:
+            ids = table_ids.ids_for(checkpoint, name, args.raw_ids, args.encoding)
         with claimed(output):
             table_output.check_name(output, with_ids=ids is not None)
             unknown = table_output.write_table(checkpoint, names.index(name), output, ids)

@@ -7,12 +7,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from densedemo import console, limits
-from densedemo.data.generate import Generator, array_module
-from densedemo.data.outputs import check_data_output
-from densedemo.data.reader import DEFAULT_BATCH_SIZE
-from densedemo.data.schema import Schema
-from densedemo.data.synthetic import history_schema
-from densedemo.data.writer import write_samples
+from densedemo.data.batches.base import DEFAULT_BATCH_SIZE
+from densedemo.data.format.writer import check_data_output, write_samples
+from densedemo.data.schema import Schema, positional_schema
+from densedemo.data.sources.generator import Generator, array_module, synthetic_histories
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_room, claimed, staged
 
@@ -67,16 +65,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    schema, samples = _schema(args), args.global_batch_size * args.iter_num
-    sample_bytes = sum(
-        np.dtype(t).itemsize * math.prod(shape) for t, shape in schema.columns().values()
-    )
-    sample_bytes += (
-        np.dtype(schema.key_type).itemsize * sum(schema.source.get("bag_sizes", ()))
-        + 8 * schema.lists
-    )
+    schema = _schema(args)
+    samples = args.global_batch_size * args.iter_num
     check_data_output(args.filename, generated=True)
-    check_room(args.filename, samples * sample_bytes, "Lower --iter_num or --global_batch_size")
+    check_room(
+        args.filename, samples * _sample_bytes(schema), "Lower --iter_num or --global_batch_size"
+    )
     generator = Generator(
         schema, args.seed, args.distribution, args.labels, array_module(args.device)
     )
@@ -89,7 +83,14 @@ def run(args: argparse.Namespace) -> None:
     console.info(f"Wrote {samples:,} samples ({schema.describe()}) to {args.filename}")
 
 
+def _sample_bytes(schema: Schema) -> int:
+    columns = sum(np.dtype(t).itemsize * math.prod(shape) for t, shape in schema.columns().values())
+    items = sum(schema.source.get("bag_sizes", ()))
+    return columns + np.dtype(schema.key_type).itemsize * items + 8 * schema.lists
+
+
 def _schema(args: argparse.Namespace) -> Schema:
+    """Returns the schema that the flags ask for, and refuses flags that contradict each other."""
     if args.table_sizes:
         sizes = args.table_sizes * ((args.slot_num or 1) if len(args.table_sizes) == 1 else 1)
         if args.vocabulary_size or args.slot_num not in (None, len(sizes)):
@@ -118,22 +119,20 @@ def _schema(args: argparse.Namespace) -> Schema:
     }
     source |= {"key_step": args.key_step} if args.key_step > 1 else {}
     if args.history_length:
-        if (
-            len(args.table_sizes or ()) != 3
-            or args.bag_sizes
-            or args.num_floats
-            or args.nnz_per_slot
-        ):
+        has_other_shape = args.bag_sizes or args.num_floats or args.nnz_per_slot
+        if len(args.table_sizes or ()) != 3 or has_other_shape:
             raise DenseDemoError(
                 "--history_length needs --table_sizes USERS,ITEMS,CATEGORIES, and no other shape."
             )
-        return history_schema(sizes, args.history_length, source)
+        return synthetic_histories(sizes, args.history_length, source)
     floats = floats if args.num_floats is None else args.num_floats
-    schema = Schema(len(sizes), args.nnz_per_slot or nnz, floats=floats, source=source)
+    schema = positional_schema(len(sizes), args.nnz_per_slot or nnz, floats=floats, source=source)
     if bags := args.bag_sizes:
         if not args.table_sizes or len(bags) != len(sizes) or args.nnz_per_slot:
             raise DenseDemoError("--bag_sizes needs as many --table_sizes, and no --nnz_per_slot.")
         limits.SAMPLE_KEYS.check(sum(bags), "--bag_sizes")
-        schema = Schema(0, 1, len(bags), floats, source=source | {"bag_sizes": list(bags)})
+        schema = positional_schema(
+            0, 1, len(bags), floats, source=source | {"bag_sizes": list(bags)}
+        )
     limits.SAMPLE_KEYS.check(schema.slots * schema.nnz, "--slot_num times --nnz_per_slot")
     return schema.with_ranges(list(pairwise(accumulate(sizes, initial=0))))

@@ -10,15 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from densedemo import console
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.data.datafile import DataFile, MappedFile, open_data_file
+from densedemo.data.compatibility import input_meanings
+from densedemo.data.format.datafile import ChecksummedFile, DataFile, open_data_file
+from densedemo.data.format.stored_schema import schema_from_json, schema_to_json
 from densedemo.data.paths import expand
 from densedemo.data.schema import Schema
 
 _RANGES_SHOWN = 4
+_Facts = dict[str, Any]  # what --json prints
 _Lines = Iterator[tuple[str, str | None]]  # titles and texts; a title without text is left out
 
 
@@ -44,22 +48,41 @@ def run(args: argparse.Namespace) -> None:
             print("\n".join([heading, *(f"  {title:<11}{text}" for title, text in lines if text)]))
 
 
-def _file_facts(file: DataFile, scan: bool) -> dict[str, Any]:
+def _file_facts(file: DataFile, scan: bool) -> _Facts:
     facts = {
         "file": file.path,
         "format": file.format,
         "bytes": os.path.getsize(file.path),
         "samples": file.samples,
-        **asdict(file.schema),
+        **schema_to_json(file.schema),
         "shard": msgspec.to_builtins(file.shard),
     }
-    if scan:
-        with console.progress(file.samples, " samples", file.path) as bar:
-            facts |= file.scan(bar.update)
-    return facts
+    return facts | _scan(file) if scan else facts
 
 
-def _file_lines(file: DataFile, facts: dict[str, Any]) -> _Lines:
+def _scan(file: DataFile) -> _Facts:
+    """Reads the whole file, which checks it, and returns statistics of its keys and labels."""
+    schema, extremes = file.schema, []
+    sums = np.zeros(len(schema.labels))
+    with console.progress(file.samples, " samples", file.path) as bar:
+        for chunk in file.chunks(0, file.samples):
+            for keys in (chunk["keys"], *(chunk[name].keys for name in schema.list_names)):
+                extremes += [int(keys.min()), int(keys.max())] if keys.size else []
+            if schema.labels:
+                sums += chunk["labels"].sum(axis=0, dtype=float)
+            bar.update(len(chunk["keys"]))
+        file.verify()  # the file may have arrays that are no column
+    facts = {
+        "smallest_key": min(extremes, default=None),
+        "largest_key": max(extremes, default=None),
+    }
+    if not schema.named:
+        return facts | {"positives": int(sums[0]) if schema.labels else None}
+    means = {y.name: float(sums[i] / max(file.samples, 1)) for i, y in enumerate(schema.labels)}
+    return facts | {"positives": None, "label_means": means}
+
+
+def _file_lines(file: DataFile, facts: _Facts) -> _Lines:
     schema = file.schema
     ranges = [f"[{low}, {high})" for low, high in schema.key_ranges or ()]
     if len(ranges) > _RANGES_SHOWN:
@@ -67,8 +90,9 @@ def _file_lines(file: DataFile, facts: dict[str, Any]) -> _Lines:
     yield "format", f"{file.format}, {facts['bytes']:,} bytes"
     yield "samples", f"{file.samples:,}"
     yield "columns", schema.describe()
-    for name, meaning in schema.description.meanings().items() if schema.description else ():
-        yield "feature", f"{name}: {meaning}"
+    if schema.named:
+        for name, meaning in input_meanings(schema).items():
+            yield "feature", f"{name}: {meaning}"
     yield "key type", schema.key_type
     yield "key ranges", " ".join(ranges) or "not stated"
     yield "source", json.dumps(schema.source, ensure_ascii=False)
@@ -81,7 +105,7 @@ def _file_lines(file: DataFile, facts: dict[str, Any]) -> _Lines:
     if facts.get("positives") is not None and file.samples:
         yield "positives", f"{facts['positives']:,} ({facts['positives'] / file.samples:.2%})"
     yield "labels", ", ".join(f"{n}: mean {m:.4g}" for n, m in facts.get("label_means", {}).items())
-    if "positives" in facts and isinstance(file, MappedFile):  # it was scanned
+    if "positives" in facts and isinstance(file, ChecksummedFile):  # it was scanned
         yield "checksums", f"all {file.header.blocks:,} blocks are sound"
 
 
@@ -90,8 +114,8 @@ def _key_versions(schema: Schema) -> str | None:
     return versions and f"as from --key_version {versions}"
 
 
-def _checkpoint_facts(path: Path, verify: bool) -> dict[str, Any]:
-    """Of a checkpoint, or of the newest in a folder."""
+def _checkpoint_facts(path: Path, verify: bool) -> _Facts:
+    """Returns the facts of a checkpoint, or of the newest in a folder."""
     checkpoint = Checkpoint.open(folder.newest(path))
     if verify:
         checkpoint.verify()
@@ -119,20 +143,30 @@ def _checkpoint_facts(path: Path, verify: bool) -> dict[str, Any]:
     }
 
 
-def _placement(table: dict[str, Any]) -> str:
-    if table["placement"] == "replicated" or not table["owners"]:
-        return "" if table["placement"] == "rows" else f", {table['placement']}"
-    return f", {table['placement']} on {' to '.join(map(str, dict.fromkeys(table['owners'])))}"
+def _table_line(table: _Facts) -> str:
+    parts = ["fixed" if table["rows"] else "growing"]
+    parts.append(f"{table['stored_rows']:,} rows of width {table['width']}")
+    if table["state"]:
+        parts.append(f"with {' and '.join(table['state'])}")
+    if table["dtype"] != "float32":
+        parts.append(f"in {table['dtype']}")
+    if table["owners"] and table["placement"] != "replicated":
+        owners = " to ".join(map(str, dict.fromkeys(table["owners"])))
+        parts.append(f"{table['placement']} on {owners}")
+    elif table["placement"] != "rows":
+        parts.append(table["placement"])
+    return f"{table['name']}: {', '.join(parts)}"
 
 
-def _turnover(lifetimes: dict[str, Any]) -> str:
+def _turnover(lifetimes: _Facts) -> str:
+    """Returns the line on the rows that a table has admitted and lost."""
     tally = lifetimes["tally"]
     rows = ", ".join(f"{tally[name]:,} {name}" for name in ("admitted", "expired", "evicted"))
     missed = tally["missed"] / max(tally["seen"], 1)
     return f"{rows}, {lifetimes['waiting']:,} waiting; {missed:.1%} of lookups found no row"
 
 
-def _checkpoint_lines(facts: dict[str, Any]) -> _Lines:
+def _checkpoint_lines(facts: _Facts) -> _Lines:
     run, data, shapes = facts["run"], facts["data"], facts["dense_weights"].values()
     position = " (epoch {:,}, step {:,} of it)".format(*data["position"]) if data else ""
     yield "format", f"{facts['format']}, {facts['bytes']:,} bytes"
@@ -141,19 +175,11 @@ def _checkpoint_lines(facts: dict[str, Any]) -> _Lines:
     yield "written", f"{facts['created']}; workers: {facts['workers']}"
     yield "model", run and f"{run['flags']['model']}, trained by {run['runner']}"
     yield "data", data and data["name"]
-    yield "keys", data and _key_versions(Schema.from_json(data["schema"]))
+    yield "keys", data and _key_versions(schema_from_json(data["schema"]))
     yield "optimizer", facts["optimizer"] or "none saved"
     yield "dense", f"{sum(map(math.prod, shapes)):,} weights in {len(shapes)} arrays"
     for table in facts["tables"]:
-        kind, state = "fixed" if table["rows"] else "growing", " and ".join(table["state"])
-        size = f"{table['stored_rows']:,} rows of width {table['width']}"
-        yield (
-            "table",
-            f"{table['name']}: {kind}, {size}"
-            + (f", with {state}" if state else "")
-            + f", in {table['dtype']}" * (table["dtype"] != "float32")
-            + _placement(table),
-        )
+        yield "table", _table_line(table)
         yield "", table["lifetimes"] and _turnover(table["lifetimes"])
     yield "metrics", ", ".join(f"{n}={v:.4f}" for n, v in (facts["metrics"] or {}).items())
     yield "older", ", ".join(facts["older"])

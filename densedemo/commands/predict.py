@@ -7,7 +7,8 @@ from densedemo import console, limits, startup
 from densedemo.checkpoint.held import held
 from densedemo.commands.convert import add_encoding
 from densedemo.commands.export import add_checkpoint_arguments
-from densedemo.data.datafile import is_data_file, open_data_file
+from densedemo.data.converters.conversion import Options
+from densedemo.data.format.datafile import is_data_file, open_data_file
 from densedemo.data.paths import expand
 from densedemo.errors import DenseDemoError
 from densedemo.files import claimed, local_path
@@ -57,17 +58,22 @@ def run(args: argparse.Namespace) -> None:
             device=args.device, table_device=args.table_device, kernels=args.kernels
         )
         context = startup.start(settings)
-        from densedemo.serving.scored_files import ScoredFiles  # imports TensorFlow, set up by now
-        from densedemo.serving.scoring import score
+        from densedemo.serving.scoring import score  # imports TensorFlow, which is set up by now
 
         context.comm.on_first(lambda: stack.enter_context(claimed(args.output)))
         checkpoint = stack.enter_context(held(args.checkpoint, context.comm))
+        data = Options(
+            args.data_filename,
+            args.output,
+            id_column=args.id_column,
+            encoding=args.encoding,
+            where=args.where,
+        )
         samples = score(
             context.engine,
             checkpoint,
             args.model,
-            ScoredFiles(args.data_filename, args.where, args.id_column, args.encoding),
-            args.output,
+            data,
             args.batch_size,
             args.item_vectors,
             args.by_key,
@@ -78,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_batch_size(batch_size: int, files: list[str]) -> None:
-    """A batch ends with its file, so any size will do for small files."""
+    """Refuses a batch past the limit. A batch ends with its file, so any size will do for small files."""
     if batch_size > limits.BATCH.most:
         largest = max(
             open_data_file(path).samples if is_data_file(path) else batch_size

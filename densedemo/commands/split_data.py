@@ -3,8 +3,8 @@
 import argparse
 
 from densedemo import console, limits
-from densedemo.data.datafile import open_data_file
-from densedemo.data.split import split
+from densedemo.data.format.datafile import open_data_file
+from densedemo.data.format.split import split
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""From what a user typed to the names of files."""
+"""Turns the names, lists and patterns that a user types into the names of files."""
 
 import glob
 import os
@@ -19,16 +19,17 @@ def shard_path(prefix: str, index: int) -> str:
 
 
 def shards_on_disk(prefix: str) -> list[int]:
-    """The numbers of the shards with this prefix that this machine can see."""
+    """Returns the numbers of the shards with this prefix that this machine can see."""
     tail = re.compile(re.escape(os.path.basename(prefix)) + r"(0|[1-9][0-9]*)\.file")
     names = map(os.path.basename, glob.glob(f"{glob.escape(prefix)}*.file"))
     return sorted(int(match[1]) for name in names if (match := tail.fullmatch(name)))
 
 
 def expand(patterns: Sequence[str], repeats: bool = False) -> list[str]:
-    """Expands patterns as bash does with `globstar`, and comma-separated lists of them.
+    """Returns the files that these names, patterns and comma-separated lists stand for.
 
-    A file that has the very name always wins. Without `repeats`, a file that comes twice is refused.
+    Patterns match as in bash with `globstar`, but a file that has the very name always wins.
+    Without `repeats`, a file that comes twice is refused.
     """
     paths = [path for pattern in patterns for path in _expand(os.path.expanduser(pattern))]
     if not paths:
@@ -39,7 +40,7 @@ def expand(patterns: Sequence[str], repeats: bool = False) -> list[str]:
 
 
 def _file_identity(path: str) -> object:
-    """Equal for all names of one file, links among them."""
+    """Returns a value that is equal for all names of one file, links among them."""
     try:
         status = os.stat(path)
     except OSError:  # whoever opens it will say why
@@ -51,8 +52,8 @@ def _expand(pattern: str) -> list[str]:
     if os.path.exists(pattern):
         return [pattern]
     if len(items := _list_items(pattern)) > 1:
-        each = (path for item in items if item for path in _expand(os.path.expanduser(item)))
-        return _matches(pattern) or list(each)  # a folder's name may have a comma
+        listed = (path for item in items if item for path in _expand(os.path.expanduser(item)))
+        return _matches(pattern) or list(listed)  # a folder's name may have a comma
     try:
         words = bracex.expand(pattern, keep_escapes=True, limit=limits.NAMES.most)
     except (bracex.ExpansionLimitException, RecursionError) as error:
@@ -97,5 +98,5 @@ def _refuse_repeats(paths: Sequence[str]) -> None:
 
 
 def _natural_order(path: str) -> list[str | int]:
-    """Puts day_2 before day_10."""
+    """Returns a sort key that puts day_2 before day_10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", path))]

@@ -6,25 +6,26 @@ from typing import Any
 
 import numpy as np
 
+from densedemo.arrays import Array
+
 
 @dataclass(frozen=True)
 class Bags:
-    """A variable-length slot: `lengths[i]` consecutive `keys` belong to sample i."""
+    """Lists of keys: the next `lengths[i]` of the `keys` belong to sample i."""
 
-    keys: np.ndarray
-    lengths: np.ndarray
+    keys: Array
+    lengths: Array
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, keep: np.ndarray) -> "Bags":
-        """The bags where the boolean mask `keep` is set."""
+    def __getitem__(self, keep: Array) -> "Bags":
+        """Returns the bags where the boolean mask `keep` is set."""
         return Bags(self.keys[np.repeat(keep, self.lengths)], self.lengths[keep])
 
 
-# "keys" always; "floats", "labels" and "weights" (arrays) and "list_<i>" (Bags) where present.
-# Described data has a column of "labels" for each label, and may have "groups".
-# On the way to a file, also "ids": Bags of UTF-8 bytes.
+# The arrays of a data file, by name: "keys" always, and where the schema has them "floats", "labels",
+# "weights", "groups" and the Bags "list_<i>". The text of an id column is "ids", as Bags of UTF-8 bytes.
 Samples = dict[str, Any]
 
 
@@ -33,17 +34,21 @@ def slices(start: int, stop: int, size: int) -> Iterator[slice]:
     return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
-def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The numbers of several ranges, one range after another."""
+def ranges(starts: Array, lengths: Array) -> Array:
+    """Returns the numbers in several ranges, one range after another."""
     return np.repeat(starts + lengths - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
 
 
 def concatenate(parts: Sequence[Samples]) -> Samples:
-    def join(columns: list[Any]) -> Any:
-        if isinstance(columns[0], Bags):
-            return Bags(join([c.keys for c in columns]), join([c.lengths for c in columns]))
-        return np.concatenate(columns)
-
+    """Returns the samples of all the parts, in order."""
     if len(parts) == 1:
         return parts[0]
-    return {name: join([part[name] for part in parts]) for name in parts[0]}
+    joined: Samples = {}
+    for name, first in parts[0].items():
+        columns = [part[name] for part in parts]
+        if isinstance(first, Bags):
+            keys = np.concatenate([bags.keys for bags in columns])
+            joined[name] = Bags(keys, np.concatenate([bags.lengths for bags in columns]))
+        else:
+            joined[name] = np.concatenate(columns)
+    return joined

@@ -1,134 +1,165 @@
-"""What the samples of a data file look like."""
+"""The schema of a data set: its features, numbers and labels, and how their arrays are laid out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
-from typing import Any, Literal, TypedDict, cast, get_args
+from functools import cached_property
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from densedemo import limits
-from densedemo.data.description import Description
-from densedemo.data.names import folded
+from densedemo.arrays import Array
+from densedemo.data.features import (
+    DEFAULT_LABEL,
+    Bucketized,
+    Feature,
+    Hashed,
+    Hexadecimal,
+    Input,
+    KeyRule,
+    Label,
+    Number,
+    Renumbered,
+)
+from densedemo.data.names import GROUP, folded, key_prefix
+from densedemo.data.normalization import NEWEST_KEY_VERSION
 from densedemo.data.samples import Bags, Samples
-from densedemo.errors import DenseDemoError
 
 KeyType = Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "int64"]
 ArrayType = KeyType | Literal["float32"]
 ArrayTypes = dict[str, tuple[ArrayType, tuple[int, ...]]]  # each one's type, and shape of a row
-_shape_of = attrgetter("slots", "nnz", "lists", "floats", "labels", "weights")
+Provenance = Mapping[
+    str, Any
+]  # JSON; `format/stored_schema.py` lists the entries that are relied on
+
+_NAMED_LOG = "described"  # the `kind` that files store if their named features were converted
 
 
-class _Source(TypedDict, total=False):
-    """The entries of `Schema.source` that the code relies on. There may be others."""
-
-    kind: str
-    keys: str
-    categorical: list[str]
-    multi_valued: list[str]
-    numeric: list[str]
-    list_separator: str | None
-    spaced_lists: list[int]
-    buckets_per_slot: int | None
-    key_versions: list[int]
-    global_batch_size: int
-
-
-def narrowest_type(low: int, high: int) -> KeyType:
-    """The smallest integer type that holds `low` to `high` inclusive."""
-    return next(t for t in get_args(KeyType) if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Schema:
-    """The columns of a data file. Files and checkpoints store these fields by name.
+    """What each sample of a data set holds. `named_schema` and `positional_schema` make one.
 
     Attributes:
-        slots, nnz: each sample has `slots × nnz` keys.
-        lists: the number of further slots, of variable length.
-        floats: the number of float features.
-        key_ranges: `(low, high)`, high excluded, for each slot and then each list; None if unknown.
-        source: how the file was made; `kind` names the tool.
-        id_column: the name of a text that each sample carries for `predict`, if any.
-        description: the names of its features and labels, if they have any.
+        features: those with single keys, and then the lists.
+        named: whether the names are the user's. Otherwise the features go by place, and their names
+            are generated. Such data is stored in format version 1, reaches a model as the packed
+            arrays "keys" and "floats", and is compared with other data place by place.
+        nnz: how many keys a sample has for each feature that is no list.
+        group: the column that per-user metrics go by.
+        weights: whether the samples have weights.
+        id_column: the name of a text that each sample carries for `predict`.
+        buckets, list_separator: as the converter was given them.
+        key_ranges: `(low, high)`, with high excluded, for each feature; None if any is unknown.
+        source: how the data was made. Its entry "kind" names the tool.
     """
 
-    slots: int
-    nnz: int
-    lists: int = 0
-    floats: int = 0
-    labels: bool = True
+    features: tuple[Feature, ...]
+    numbers: tuple[Number, ...]
+    labels: tuple[Label, ...]
+    named: bool
+    nnz: int = 1
+    group: str | None = None
     weights: bool = False
+    id_column: str | None = None
+    buckets: int | None = None
+    list_separator: str | None = None
     key_type: KeyType = "int64"
     key_ranges: tuple[tuple[int, int], ...] | None = None
-    source: Mapping[str, Any] = field(default_factory=dict)
-    id_column: str | None = None
-    description: Description | None = None
+    source: Provenance = field(default_factory=dict)
 
-    @classmethod
-    def described(cls, description: Description, **fields: Any) -> "Schema":
-        d = description
-        shape = len(d.singles), 1, len(d.lists), len(d.numbers), bool(d.labels)
-        schema = cls(*shape, description=d, **fields)
-        return schema.with_ranges(ranges) if (ranges := d.key_ranges()) else schema
+    @cached_property
+    def single_features(self) -> tuple[Feature, ...]:
+        return tuple(feature for feature in self.features if not feature.is_list)
 
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Schema":
-        """Raises TypeError or ValueError if the fields are not those of a schema."""
-        import msgspec  # here, as `make gpu-check` uses this module where only NumPy is installed
+    @cached_property
+    def list_features(self) -> tuple[Feature, ...]:
+        return tuple(feature for feature in self.features if feature.is_list)
 
-        limits.check_nesting(fields)
-        # The constructor refuses unknown fields, which msgspec would ignore in a dataclass.
-        schema = msgspec.convert(vars(cls(**fields)), cls, strict=False)
-        known = schema.source.keys() & _Source.__optional_keys__  # other names may not be Unicode
-        msgspec.convert({name: schema.source[name] for name in known}, _Source)
-        if not all(0 <= n < 2**24 for n in (schema.slots, schema.nnz, schema.lists, schema.floats)):
-            raise ValueError("impossible shape")
-        if schema.key_ranges is not None and len(schema.key_ranges) != schema.slots + schema.lists:
-            raise ValueError("not one key range per slot")
-        if (
-            schema.description
-            and _shape_of(schema)[:5] != _shape_of(cls.described(schema.description))[:5]
-        ):
-            raise ValueError("its description is of other columns")
-        return schema
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        """The features and then the numbers."""
+        return *self.features, *self.numbers
 
-    def with_ranges(self, ranges: list[tuple[int, int]]) -> "Schema":
-        """This schema with known key ranges, and the narrowest key type for them."""
-        key_type = narrowest_type(min(r[0] for r in ranges), max(r[1] for r in ranges) - 1)
-        return replace(self, key_ranges=tuple(ranges), key_type=key_type)
+    @property
+    def slots(self) -> int:
+        return len(self.single_features)
+
+    @property
+    def lists(self) -> int:
+        return len(self.list_features)
+
+    @property
+    def floats(self) -> int:
+        return len(self.numbers)
 
     @property
     def list_names(self) -> list[str]:
+        """The names of the lists' arrays in a file and in `Samples`."""
         return [f"list_{i}" for i in range(self.lists)]
+
+    @property
+    def kind(self) -> str | None:
+        return self.source.get("kind")
 
     @property
     def is_generated(self) -> bool:
         """Whether `gen-data` made the samples."""
-        return self.source.get("kind") == "synthetic"
+        return self.kind == "synthetic"
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether a converter made the keys from a log's values. Other data came with its keys."""
+        return any(feature.rule for feature in self.features)
+
+    @property
+    def holds_interactions(self) -> bool:
+        """Whether the samples are pairs of a user and an item, for which negatives are drawn."""
+        return self.kind == "movielens"
 
     @property
     def key_versions(self) -> set[int]:
-        """The versions of `convert table`'s rules that give these very keys. Other files have none."""
-        is_table = self.source.get("kind") == "table"
-        return set(self.source.get("key_versions", [1])) if is_table else set()
+        """The key versions that give these very keys. Only tables that go by place have a choice."""
+        return _key_versions(self.source)
+
+    def title_of(self, item: Input) -> str:
+        """Returns what users call an input. They know its column better than a generated name."""
+        return item.name if self.named else item.column or item.name
+
+    def with_ranges(self, ranges: Sequence[tuple[int, int]]) -> "Schema":
+        """Returns this schema with known key ranges, and the narrowest key type for them."""
+        key_type = narrowest_type(min(r[0] for r in ranges), max(r[1] for r in ranges) - 1)
+        return replace(self, key_ranges=tuple(ranges), key_type=key_type)
+
+    def with_key_versions(self, versions: Collection[int]) -> "Schema":
+        """Returns this schema with other key versions. Its features hash by the newest of them."""
+        features = (
+            replace(f, rule=replace(f.hashing, version=max(versions))) for f in self.features
+        )
+        source = {**self.source, "key_versions": sorted(versions)}
+        return replace(self, features=tuple(features), source=source)
+
+    def only(self, names: Collection[str]) -> "Schema":
+        """Returns the schema of these features and numbers, without labels."""
+        features = tuple(feature for feature in self.features if feature.name in names)
+        numbers = tuple(number for number in self.numbers if number.name in names)
+        return replace(
+            self, features=features, numbers=numbers, labels=(), group=None, key_ranges=None
+        )
 
     def columns(self) -> ArrayTypes:
-        """The type and per-sample shape of each column of fixed length, in file order."""
+        """Returns the type and per-sample shape of each array of fixed length, in file order."""
         columns: ArrayTypes = {"keys": (self.key_type, (self.slots, self.nnz))}
-        if self.floats:
+        if self.numbers:
             columns["floats"] = ("float32", (self.floats,))
         if self.labels:
-            named = self.description
-            columns["labels"] = ("float32", (len(named.labels),)) if named else ("uint8", ())
+            columns["labels"] = ("float32", (len(self.labels),)) if self.named else ("uint8", ())
         if self.weights:
             columns["weights"] = ("float32", ())
-        if self.description and self.description.group:
+        if self.group:
             columns["groups"] = ("int64", ())
         return columns
 
     def ragged_columns(self) -> dict[str, tuple[str, KeyType]]:
-        """For each column of variable length, the name and type of the array of its items."""
+        """Returns the name and type of the array of items, for each column of variable length."""
         lists = {name: (f"{name}/keys", self.key_type) for name in self.list_names}
         return lists | ({"ids": ("ids/text", "uint8")} if self.id_column else {})
 
@@ -138,97 +169,170 @@ class Schema:
         return empty | dict.fromkeys(self.list_names, no_bags)
 
     def samples_per_chunk(self) -> int:
-        """How many samples a streaming tool should hold at once."""
+        """Returns how many samples a streaming tool should hold at once."""
         values = self.slots * self.nnz + self.floats + 256 * len(self.ragged_columns()) + 1
         return max(1, 2**20 // values)
 
+    def model_inputs(self, samples: Samples) -> Samples:
+        """Returns the entries of a batch's `x`.
+
+        Named features get one each: keys `[samples]`, lists as Bags, and numbers `[samples, 1]`.
+        """
+        if not self.named:
+            return {name: samples[name] for name in samples if name not in ("labels", "weights")}
+        x = {f.name: samples["keys"][:, i, 0] for i, f in enumerate(self.single_features)}
+        x |= {f.name: samples[f"list_{i}"] for i, f in enumerate(self.list_features)}
+        x |= {n.name: samples["floats"][:, i : i + 1] for i, n in enumerate(self.numbers)}
+        return x | ({GROUP: samples["groups"]} if self.group else {})
+
+    def label_columns(self, samples: Samples) -> dict[str, Array]:
+        """Returns the values of each label as float32 `[samples, 1]`, if the samples have labels."""
+        if "labels" not in samples:
+            return {}
+        values = samples["labels"].astype(np.float32, copy=False).reshape(-1, len(self.labels))
+        return {label.name: values[:, i : i + 1] for i, label in enumerate(self.labels)}
+
     def describe(self) -> str:
-        if self.description:
-            return str(self.description) + "; sample weights" * self.weights
-        parts = [f"{self.slots} slots of {self.nnz} key{'s' * (self.nnz != 1)}"]
-        parts += [f"{self.lists} of variable length"] if self.lists else []
-        parts += [f"{self.floats} floats"] if self.floats else []
-        parts += ["labels" if self.labels else "no labels"]
-        return ", ".join(parts + ["sample weights"] * self.weights)
+        """Returns the columns in a few words, for messages."""
+        weights = ["sample weights"] if self.weights else []
+        if not self.named:
+            parts = [f"{self.slots} slots of {self.nnz} {'key' if self.nnz == 1 else 'keys'}"]
+            parts += [f"{self.lists} of variable length"] if self.lists else []
+            parts += [f"{self.floats} floats"] if self.floats else []
+            return ", ".join([*parts, "labels" if self.labels else "no labels", *weights])
+        kinds = {
+            "features": [feature.name for feature in self.single_features],
+            "lists": [feature.name for feature in self.list_features],
+            "numbers": [number.name for number in self.numbers],
+            "labels": [f"{y.name} (real)" if y.is_real else y.name for y in self.labels],
+            "grouped by": [self.group] if self.group else [],
+        }
+        parts = [f"{kind} {', '.join(names)}" for kind, names in kinds.items() if names]
+        parts += [] if self.labels else ["no labels"]
+        return "; ".join(parts + weights)
 
 
-def common_schema(schemas: Mapping[str, Schema]) -> Schema:
-    """One schema that covers all these files (by name), or an error if they do not go together."""
-    (first_name, first), *others = schemas.items()
-    for name, schema in others:
-        if _shape_of(schema) != _shape_of(first) or _names_in(schema) != _names_in(first):
-            raise DenseDemoError(
-                f"{name} has {schema.describe()}, but {first_name} has {first.describe()}. "
-                "Files that are read together must have the same columns."
-            )
-        if schema.description and first.description:
-            check_has_features(schema.description, name, first.description, first_name)
-    check_same_headings(schemas)
-    meanings = {
-        name: ", ".join([s.source["keys"], *(f"float {n}" for n in s.source.get("numeric", []))])
-        for name, s in schemas.items()
-        if "keys" in s.source
-    }
-    for name, meaning in meanings.items():
-        other = next(iter(meanings))
-        if meaning != meanings[other]:
-            raise DenseDemoError(
-                f"the columns of {name} ({meaning}) do not mean the same as those of {other} "
-                f"({meanings[other]}). Make both files with the same flags."
-            )
-    key_type = cast(KeyType, np.result_type(*{s.key_type for s in schemas.values()}).name)
-    known = [schema.key_ranges for schema in schemas.values() if schema.key_ranges]
-    by_slot = zip(*known, strict=True)
-    ranges = tuple((min(r[0] for r in slot), max(r[1] for r in slot)) for slot in by_slot)
-    all_known = len(known) == len(schemas)
-    common = replace(first, key_type=key_type, key_ranges=ranges if all_known else None)
-    return with_common_key_versions(common, schemas)
+def named_schema(
+    features: Iterable[Feature],
+    numbers: Iterable[Number] = (),
+    labels: Iterable[Label] = (),
+    *,
+    group: str | None = None,
+    buckets: int | None = None,
+    list_separator: str | None = None,
+    source: Provenance | None = None,
+) -> Schema:
+    """Returns the schema of named features, by default those of a log that is being converted.
 
-
-def check_same_headings(schemas: Mapping[str, Schema]) -> None:
-    """The same numbers pick other features from a log whose columns lie in another order."""
-    known = {name: s.source["headings"] for name, s in schemas.items() if "headings" in s.source}
-    for name, own in known.items():
-        first_name, first = next(iter(known.items()))
-        if any(a != b and (a in own or b in first) for a, b in zip(first, own, strict=False)):
-            raise DenseDemoError(
-                f"{name} has the columns {', '.join(own)}, where {first_name} has "
-                f"{', '.join(first)}. Convert it with the numbers that give the same order."
-            )
-
-
-def _names_in(schema: Schema) -> object:
-    if not (named := schema.description):
-        return None
-    labels = [(label.name, label.is_real) for label in named.labels]
-    return list(named.meanings()), labels, named.group and folded(named.group)
-
-
-def check_has_features(own: Description, name: str, wanted: Description, wanted_by: str) -> None:
-    """Each of the wanted features must be there, and mean the same."""
-    meanings = own.meanings()
-    for feature, meaning in wanted.meanings().items():
-        if meanings.get(feature) != meaning:
-            raise DenseDemoError(
-                f"{feature!r} is {meaning} in {wanted_by}, but {meanings.get(feature, 'absent')} in "
-                f"{name}. Convert both with the same description."
-            )
-
-
-def with_common_key_versions(schema: Schema, sources: Mapping[str, Schema]) -> Schema:
-    """`schema` with the key versions that all these files or checkpoints (by name) share."""
-    versions = {name: s.key_versions for name, s in sources.items() if s.key_versions}
-    if not versions:
-        return schema
-    if not (shared := set.intersection(*versions.values())):
-        old = min(versions, key=lambda name: max(versions[name]))
-        new = max(versions, key=lambda name: min(versions[name]))
-        older, newer = max(versions[old]), min(versions[new])
-        raise DenseDemoError(
-            f"{old} has keys of version {older} and {new} of version {newer}, which gives some "
-            f"values other keys. Convert the data of {new} again with --key_version={older}, or "
-            f"make {old} anew from data of --key_version={newer}."
+    A converted feature is hashed with its table's name as the salt, unless it is a number's bucket.
+    """
+    if source is None:
+        source = {"kind": _NAMED_LOG, "key_version": NEWEST_KEY_VERSION}
+    if source.get("kind") == _NAMED_LOG:
+        features = (
+            f
+            if isinstance(f.rule, Bucketized)
+            else replace(f, rule=Hashed(key_prefix(f.table), buckets=buckets))
+            for f in features
         )
-    if not schema.key_versions or shared == schema.key_versions:
-        return schema
-    return replace(schema, source={**schema.source, "key_versions": sorted(shared)})
+    return Schema(
+        features=tuple(features),
+        numbers=tuple(numbers),
+        labels=tuple(labels),
+        named=True,
+        group=group,
+        buckets=buckets,
+        list_separator=list_separator,
+        source=source,
+    )
+
+
+def positional_schema(
+    slots: int,
+    nnz: int,
+    lists: int = 0,
+    floats: int = 0,
+    *,
+    labels: bool = True,
+    source: Provenance | None = None,
+) -> Schema:
+    """Returns the schema of data that goes by place, with generated names.
+
+    The names are `slot_<i>`, `list_<i>`, `float_<i>` and `label`. The key rules, and the columns of the
+    log, follow from what the converter has noted in `source`. Raises ValueError if that does not fit.
+    """
+    source = source or {}
+    names = [f"slot_{i}" for i in range(slots)] + [f"list_{i}" for i in range(lists)]
+    rules, columns = _rules_and_columns(source, len(names), floats)
+    if (len(rules), len(columns)) != (len(names), len(names) + floats):
+        raise ValueError("its source is of other columns")
+    features = [
+        Feature(name, name, place >= slots, rules[place], columns[place])
+        for place, name in enumerate(names)
+    ]
+    spaced, fillers = source.get("spaced_lists", ()), dict(enumerate(source.get("padding", ())))
+    for i in range(lists):
+        features[slots + i] = replace(
+            features[slots + i], spaced=i in spaced, padding=fillers.get(i)
+        )
+    return Schema(
+        features=tuple(features),
+        numbers=tuple(Number(f"float_{i}", column=columns[len(names) + i]) for i in range(floats)),
+        labels=(DEFAULT_LABEL,) if labels else (),
+        named=False,
+        nnz=nnz,
+        buckets=source.get("buckets_per_slot"),
+        list_separator=source.get("list_separator"),
+        source=source,
+    )
+
+
+def history_schema(
+    max_length: int | None,
+    buckets: int | None = None,
+    categories: bool = True,
+    source: Provenance | None = None,
+) -> Schema:
+    """Returns the schema of DIN's paper: a user, an item and its category, and the last two's histories."""
+    tables = ["item", "category"] if categories else ["item"]
+    features = [Feature(name, name) for name in ("user", *tables)]
+    features += [Feature(f"{name}_history", name, True, max_length=max_length) for name in tables]
+    return named_schema(
+        in_name_order(features),
+        labels=[DEFAULT_LABEL],
+        group="user",
+        buckets=buckets,
+        source=source,
+    )
+
+
+def in_name_order(features: Iterable[Feature]) -> list[Feature]:
+    """Sorts features by name, single keys first, so that the order in which a user lists them is moot."""
+    return sorted(features, key=lambda feature: (feature.is_list, folded(feature.name)))
+
+
+def narrowest_type(low: int, high: int) -> KeyType:
+    """Returns the smallest integer type that holds `low` to `high` inclusive."""
+    return next(t for t in get_args(KeyType) if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
+
+
+def _key_versions(source: Provenance) -> set[int]:
+    return set(source.get("key_versions", [1])) if source.get("kind") == "table" else set()
+
+
+def _rules_and_columns(
+    source: Provenance, features: int, floats: int
+) -> tuple[Sequence[KeyRule | None], Sequence[str | None]]:
+    """Returns each feature's key rule, and the log's column for each feature and then each float."""
+    kind, buckets, slots = source.get("kind"), source.get("buckets_per_slot"), range(features)
+    if kind == "table":
+        version = max(_key_versions(source))
+        roles = ("categorical", "multi_valued", "numeric")
+        columns = [column for role in roles for column in source.get(role, ())]
+        return [Hashed(f"{slot}:", version, buckets, slot) for slot in slots], columns
+    if kind == "criteo":
+        columns = [f"C{slot + 1}" for slot in slots] + [f"I{i + 1}" for i in range(floats)]
+        return [Hexadecimal(slot, buckets) for slot in slots], columns
+    if kind == "movielens":
+        return [Renumbered("user_ids"), Renumbered("item_ids")], ["user", "item"]
+    return [None] * features, [None] * (features + floats)

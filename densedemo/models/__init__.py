@@ -1,4 +1,4 @@
-"""Keras models that know nothing of parallelism, one file each. `catalog.py` finds them.
+"""The built-in models, one to a file. They know nothing of parallelism, and `catalog.py` finds them.
 
-The parser reads their flags before TensorFlow may be loaded, so they import Keras in `build`.
+Their flags are read before TensorFlow may be loaded, so they import Keras inside `build`.
 """

@@ -26,6 +26,7 @@ from densedemo.flags import flag
 from densedemo.kernels.rules import ALIASES, RULES
 
 DEFAULT_MODEL = "densedemo"
+# These options have a flag `--table_<option>`, to tell them from those of the dense weights.
 _PREFIXED = (
     "optimizer",
     "learning_rate",
@@ -42,33 +43,34 @@ TableValues = Sequence[tuple[str, Any]] | None
 
 
 def layer_sizes(text: str) -> tuple[int, ...]:
-    """The type of a flag that gives the units of each layer, such as `512,256`."""
+    """Parses a flag that gives the units of each layer, such as `512,256`."""
     sizes: tuple[int, ...] = up_to(limits.UNITS, positive_ints)(text)
     up_to(limits.LAYERS)(str(len(sizes)))
     return sizes
 
 
 def names(text: str) -> tuple[str, ...]:
-    """The type of a flag that lists features, such as `video_id,tags`."""
+    """Parses a flag that lists features, such as `video_id,tags`."""
     return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
 def names_table(pattern: str, table: str) -> bool:
+    """Returns whether the TABLE of a `TABLE=VALUE` flag, which may have wildcards, means this table."""
     return pattern == table or fnmatchcase(table, pattern)
 
 
-def _by_table(help: str, parse: Callable[[str], Any], form: str) -> Any:
-    """A flag that takes `TABLE=VALUE`, with wildcards, or one value for all tables."""
+def _by_table(help: str, parse: Callable[[str], object], form: str) -> Any:
+    """Returns a flag that takes `TABLE=VALUE`, with wildcards, or one value for all tables."""
 
-    def setting(text: str) -> tuple[str, Any]:
+    def setting(text: str) -> tuple[str, object]:
         pattern, _, value = text.rpartition("=")
         return pattern or "*", parse(value)
 
     return flag(None, help, setting, nargs="+", action="extend", metavar=f"[TABLE=]{form}")
 
 
-def _or_none(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """`none` lifts a limit that the run would take over from its checkpoint."""
+def _or_none(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Returns a parser that also takes `none`, which lifts a limit that a checkpoint would pass on."""
     return lambda text: None if text == "none" else parse(text)
 
 
@@ -135,7 +137,9 @@ class ModelConfig:
     )
 
     def table_options(self, table: str) -> dict[str, Any]:
-        """The arguments of `Table` that the flags give it. Of several values, the last wins."""
+        """Returns the arguments of `Table` that the flags give this table. Of several values, the last
+        wins.
+        """
         options = {
             option: value
             for option, name in TABLE_FLAGS.items()
@@ -150,17 +154,23 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class SyntheticData:
-    """What `--use_synthetic_data` gives a model."""
+    """The shape of the samples that `--use_synthetic_data` gives a model.
+
+    Attributes:
+        table_per_slot: each slot has `--vocabulary_size` keys. Otherwise the slots divide them.
+        history: if above 0, the samples are DIN's instead, with histories of up to so many items.
+    """
 
     slots: int = 10
     nnz: int = 2
     floats: int = 0
-    table_per_slot: bool = False  # or else the slots divide --vocabulary_size among them
-    history: int = 0  # the longest, for DIN's samples in place of the above
+    table_per_slot: bool = False
+    history: int = 0
 
 
 @functools.cache
 def built_in() -> dict[str, ModuleType]:
+    """Returns the module of each built-in model, by the name that `--model` takes."""
     files = [info.name for info in pkgutil.iter_modules(models.__path__)]
     modules = {name: importlib.import_module(f"{models.__name__}.{name}") for name in files}
     return {getattr(m, "NAME", name): m for name, m in modules.items() if hasattr(m, "build")}
@@ -168,7 +178,7 @@ def built_in() -> dict[str, ModuleType]:
 
 @functools.cache
 def all_flags() -> type[ModelConfig]:
-    """One config with the flags of every built-in model, which is what `ModelSpec.flags` holds."""
+    """Returns one config class with the flags of every built-in model, as `ModelSpec.flags` has them."""
     configs = dict.fromkeys(
         module.Config for module in built_in().values() if hasattr(module, "Config")
     )
@@ -182,7 +192,8 @@ def all_flags() -> type[ModelConfig]:
             )
     model = flag(DEFAULT_MODEL, f"{', '.join(built_in())}, or your own package.module:function")
     leaves = [c for c in configs if not any(c in other.__mro__[1:] for other in configs)]
-    bases, title = tuple(reversed(leaves)), {"__doc__": "Model."}
+    bases = tuple(reversed(leaves))
+    title = {"__doc__": "Model."}  # the heading of these flags in --help
     return make_dataclass(
         "Flags", [("model", str, model)], bases=bases, namespace=title, frozen=True
     )
@@ -196,7 +207,10 @@ def label_check_for(name: str) -> Callable[..., None] | None:
     return getattr(built_in().get(name), "check_labels", None)
 
 
-def find_model(name: str) -> Callable[[Any], Any]:
+def find_model(name: str) -> Callable[..., object]:
+    """Returns the function that builds a built-in model, or imports the one that `module:function`
+    names.
+    """
     if name in built_in():
         return built_in()[name].build
     module_name, _, function_name = name.partition(":")

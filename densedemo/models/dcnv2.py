@@ -1,13 +1,16 @@
 """MLPerf's DLRM-DCNv2: DLRM with the low-rank cross layers of Wang et al. (2021) as its interaction."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo import limits
 from densedemo.console import up_to
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+
+if TYPE_CHECKING:
+    import keras
 
 SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 
@@ -24,21 +27,20 @@ class Config(ModelConfig):
     )
 
 
-def build(spec: densedemo.ModelSpec) -> Any:
+def build(spec: densedemo.ModelSpec) -> "keras.Model":
     import keras
     from keras import layers
 
     flags: Config = spec.flags
-    inputs, width = spec.inputs(), flags.embedding_vec_size or 128
+    inputs = spec.inputs()
+    width = flags.embedding_vec_size or 128
     first = layers.Flatten()(spec.embed(inputs, width, "sum").stacked())
-    for numbers in spec.numbers(inputs):
-        first = layers.Concatenate()(
-            [densedemo.mlp(numbers, (*flags.dcnv2_bottom, width), "bottom"), first]
-        )
+    if numbers := spec.numbers(inputs):
+        bottom = densedemo.mlp(numbers[0], (*flags.dcnv2_bottom, width), "bottom")
+        first = layers.Concatenate()([bottom, first])
     crossed = first
     for i in range(flags.dcnv2_crosses):
         low = layers.Dense(flags.dcnv2_rank, use_bias=False, name=f"cross_{i}_down")(crossed)
         crossed += first * layers.Dense(first.shape[1], name=f"cross_{i}_up")(low)
-    return keras.Model(
-        inputs, spec.outputs(densedemo.mlp(crossed, flags.dcnv2_top, "top")), name="dcnv2"
-    )
+    top = densedemo.mlp(crossed, flags.dcnv2_top, "top")
+    return keras.Model(inputs, spec.outputs(top), name="dcnv2")

@@ -1,13 +1,16 @@
 """The tutorial's model: a vector for every key, flattened, through ReLU layers to one logit."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo import limits
 from densedemo.console import natural, up_to
 from densedemo.flags import flag
 from densedemo.models.catalog import DEFAULT_MODEL, ModelConfig
+
+if TYPE_CHECKING:
+    import keras
 
 NAME = DEFAULT_MODEL
 
@@ -18,7 +21,7 @@ class Config(ModelConfig):
     dense_units: int = flag(1024, "densedemo: units in each", up_to(limits.UNITS))
 
 
-def build(spec: densedemo.ModelSpec) -> Any:
+def build(spec: densedemo.ModelSpec) -> "keras.Model":
     import keras
 
     flags: Config = spec.flags

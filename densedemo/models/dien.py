@@ -1,13 +1,16 @@
 """DIEN (Zhou et al., 2019): DIN with a GRU for the user's interests, and a second for how they evolve."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo.console import not_negative
 from densedemo.flags import flag
 from densedemo.models import din
 from densedemo.models.catalog import layer_sizes
+
+if TYPE_CHECKING:
+    import keras
 
 SYNTHETIC_DATA = din.SYNTHETIC_DATA
 
@@ -20,16 +23,17 @@ class Config(din.Config):
     dien_auxiliary_weight: float = flag(1.0, "dien: what that loss is multiplied by", not_negative)
 
 
-def build(spec: densedemo.ModelSpec) -> Any:
+def build(spec: densedemo.ModelSpec) -> "keras.Model":
     flags: Config = spec.flags
-    inputs, candidates = spec.inputs(), din.candidates_by_history(spec)
+    inputs = spec.inputs()
+    candidates = din.candidates_by_history(spec)
     lists = list(candidates)
-    drawn = dict(
-        zip(lists, densedemo.SampledItems()([inputs[name] for name in lists]), strict=True)
-    )
+    sampled_keys = densedemo.SampledItems()([inputs[name] for name in lists])
+    drawn = dict(zip(lists, sampled_keys, strict=True))
     vectors = spec.embed(inputs, flags.embedding_vec_size or 18, sequences=lists, sampled=drawn)
     item, history = din.item_and_history(vectors, candidates)
-    negatives, units = densedemo.JoinSequences(lists)(list(vectors.sampled.values())), item.shape[1]
+    negatives = densedemo.JoinSequences(lists)(list(vectors.sampled.values()))
+    units = item.shape[1]
 
     states = densedemo.SequenceGRU(units, name="extractor")([history])
     auxiliary = densedemo.NextItemLoss(

@@ -4,12 +4,18 @@ A history is a list that shares its table with a single key, which is the candid
 of items and of their categories, are read side by side.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import densedemo
+from densedemo.arrays import Tensor
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes, names
+from densedemo.models.vectors import Vectors
+
+if TYPE_CHECKING:
+    import keras
 
 SYNTHETIC_DATA = SyntheticData(history=50)
 
@@ -27,50 +33,65 @@ class Config(ModelConfig):
     din_top: tuple[int, ...] = flag((200, 80), "din, dien: the layers on top", layer_sizes)
 
 
-def build(spec: densedemo.ModelSpec) -> Any:
+def build(spec: densedemo.ModelSpec) -> "keras.Model":
     flags: Config = spec.flags
-    inputs, candidates = spec.inputs(), candidates_by_history(spec)
+    inputs = spec.inputs()
+    candidates = candidates_by_history(spec)
     vectors = spec.embed(inputs, flags.embedding_vec_size or 18, sequences=list(candidates))
     item, history = item_and_history(vectors, candidates)
-    interest = densedemo.TargetAttention(flags.din_attention, name="attention")(
-        [query(item), history]
-    )
+    attention = densedemo.TargetAttention(flags.din_attention, name="attention")
+    interest = attention([query(item), history])
     return on_top(spec, inputs, vectors.joined(), item, history, interest)
 
 
 def candidates_by_history(spec: densedemo.ModelSpec) -> dict[str, str]:
-    """Where several single keys share a table, the one that it is named after is the candidate."""
+    """Returns the name of each history's candidate.
+
+    Where several single keys share a table, the one that the table is named after is the candidate.
+    """
     singles = sorted((f for f in spec.features if not f.is_list), key=lambda f: f.name == f.table)
     by_table = {feature.table: feature.name for feature in singles}
-    found = {f.name: by_table[f.table] for f in spec.features if f.is_list and f.table in by_table}
-    wanted = spec.flags.history or list(found)
-    if not wanted or not set(wanted) <= set(found):
+    candidates = {
+        f.name: by_table[f.table] for f in spec.features if f.is_list and f.table in by_table
+    }
+    wanted = spec.flags.history or list(candidates)
+    if not wanted or not set(wanted) <= set(candidates):
+        others = "".join(f", and {name!r} is none" for name in wanted if name not in candidates)
         raise densedemo.DenseDemoError(
-            f"{spec.flags.model} needs a list that shares its table with the candidate item"
-            f"{''.join(f', and {name!r} is none' for name in wanted if name not in found)}. Convert the "
-            "data with --share ITEM,HISTORY, or with `convert din`."
+            f"{spec.flags.model} needs a list that shares its table with the candidate item{others}. "
+            "Convert the data with --share ITEM,HISTORY, or with `convert din`."
         )
-    if len({found[name] for name in wanted}) < len(wanted):
+    if len({candidates[name] for name in wanted}) < len(wanted):
         raise densedemo.DenseDemoError(
             f"of {', '.join(wanted)}, several are histories of one feature. Pick one with --history; "
             "the others are averaged."
         )
-    return {name: candidate for name, candidate in found.items() if name in wanted}
+    return {name: candidate for name, candidate in candidates.items() if name in wanted}
 
 
-def item_and_history(vectors: Any, candidates: dict[str, str]) -> tuple[Any, Any]:
+def item_and_history(vectors: Vectors, candidates: dict[str, str]) -> tuple[Tensor, Tensor]:
+    """Returns the candidates' vectors side by side, and the histories' likewise."""
     history = densedemo.JoinSequences(list(candidates))([vectors[name] for name in candidates])
     return vectors.joined(candidates.values()), history
 
 
-def query(item: Any) -> Any:
+def query(item: Tensor) -> Tensor:
+    """Returns what the history is scored against: a PReLU layer of the candidate."""
     import keras
 
     slope = keras.layers.PReLU(keras.initializers.Constant(0.1), name="query_activation")
     return slope(keras.layers.Dense(item.shape[1], name="query")(item))
 
 
-def on_top(spec: Any, inputs: Any, features: Any, item: Any, history: Any, interest: Any) -> Any:
+def on_top(
+    spec: densedemo.ModelSpec,
+    inputs: Mapping[str, Tensor],
+    features: Tensor,
+    item: Tensor,
+    history: Tensor,
+    interest: Tensor,
+) -> "keras.Model":
+    """Returns the model, with the layers that DIN and DIEN both put on the user's `interest`."""
     import keras
 
     total = densedemo.SequenceSum()([history])

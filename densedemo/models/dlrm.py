@@ -1,12 +1,15 @@
 """DLRM (Naumov et al., 2019): a table for each slot, and dot products between all vectors."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo import limits
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+
+if TYPE_CHECKING:
+    import keras
 
 SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 
@@ -20,7 +23,7 @@ class Config(ModelConfig):
     combiner: str = flag("sum", "dlrm: pools a slot's keys", choices=["sum", "mean", "sqrtn"])
 
 
-def build(spec: densedemo.ModelSpec) -> Any:
+def build(spec: densedemo.ModelSpec) -> "keras.Model":
     import keras
     from keras import ops
 

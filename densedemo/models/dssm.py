@@ -1,12 +1,17 @@
 """Two towers (Huang et al., 2013), trained by a softmax over the batch's items (Yi et al., 2019)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import densedemo
+from densedemo.arrays import Tensor
 from densedemo.console import positive_float
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes, names
+
+if TYPE_CHECKING:
+    import keras
 
 SYNTHETIC_DATA = SyntheticData(history=50)
 
@@ -25,7 +30,7 @@ class Config(ModelConfig):
     dssm_temperature: float = flag(0.1, "dssm: what the cosines are divided by", positive_float)
 
 
-def build(spec: densedemo.ModelSpec) -> Any:
+def build(spec: densedemo.ModelSpec) -> "keras.Model":
     import keras
 
     flags: Config = spec.flags
@@ -36,20 +41,22 @@ def build(spec: densedemo.ModelSpec) -> Any:
         )
     inputs = spec.inputs()
     vectors = spec.embed(inputs, flags.embedding_vec_size or 16)
-    of_item, singles = flags.dssm_item or _usual_item(spec), list(vectors)[: spec.slots]
-    of_query = [name for name in dict.fromkeys([*vectors, *inputs]) if name not in of_item]
-    of_query = [name for name in of_query if spec.description or name != "keys"]
+    singles = [feature.name for feature in spec.features if not feature.is_list]
+    of_item = flags.dssm_item or _usual_item(spec)
+    of_query = [name for name in (*vectors, *vectors.number_inputs) if name not in of_item]
     if not (of_item and of_item[0] in singles and spec.nnz == 1 and of_query):
         raise densedemo.DenseDemoError(
             f"dssm needs --dssm_item: the item's id, one of {', '.join(singles)}, and then its other "
             "features. At least one feature must be left for the query."
         )
 
-    def tower(features: Any, name: str) -> Any:
+    def tower(features: Sequence[str], name: str) -> Tensor:
         hidden = densedemo.mlp(vectors.joined(features), flags.dssm_tower[:-1], name)
         return keras.layers.Dense(flags.dssm_tower[-1], name=f"{name}_vector")(hidden)
 
-    key = inputs[of_item[0]] if spec.description else inputs["keys"][:, singles.index(of_item[0])]
+    key = (
+        inputs[of_item[0]] if of_item[0] in inputs else inputs["keys"][:, singles.index(of_item[0])]
+    )
     softmax = densedemo.InBatchSoftmax(flags.dssm_temperature, of_item, name="softmax")
     return keras.Model(
         inputs, softmax([tower(of_query, "query"), tower(of_item, "item"), key]), name="dssm"
@@ -57,8 +64,12 @@ def build(spec: densedemo.ModelSpec) -> Any:
 
 
 def _usual_item(spec: densedemo.ModelSpec) -> tuple[str, ...]:
+    """Returns the item's features where the data leaves no doubt, and else none."""
+    singles = [feature for feature in spec.features if not feature.is_list]
     shared = {feature.table for feature in spec.features if feature.is_list}
-    found = [f.name for f in spec.features if not f.is_list and f.table in shared]
-    if len(found) > 1:  # only `convert din`'s names say which is the id
-        return ("item", "category") if found == ["category", "item"] else ()
-    return tuple(found) or ("slot_1",) * (not spec.description and spec.slots == 2)
+    candidates = tuple(feature.name for feature in singles if feature.table in shared)
+    if candidates == ("category", "item"):  # the samples of `convert din`
+        return "item", "category"
+    if [feature.name for feature in singles] == ["slot_0", "slot_1"] and not candidates:
+        return ("slot_1",)
+    return candidates if len(candidates) == 1 else ()

@@ -5,15 +5,18 @@ Both are trained on all impressions. The first label is the click, and each othe
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import densedemo
-from densedemo.data.description import Label
+from densedemo.data.features import Label
 from densedemo.data.names import identifier
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig, layer_sizes
+
+if TYPE_CHECKING:
+    import keras
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,10 @@ class Config(ModelConfig):
 
 
 def check_labels(labels: Sequence[Label], chunks: Iterable[np.ndarray], data_name: str) -> None:
-    """No chance of a conversion exceeds the click's, so one without a click would raise the click's.
+    """Refuses training data with a conversion but no click.
 
-    Each chunk has the labels of some training samples, as `[samples, labels]`.
+    The model gives no conversion a higher chance than its click, so such a sample would raise the
+    click's. Each chunk has the labels of some training samples, as `[samples, labels]`.
     """
     if len(labels) < 2 or any(label.is_real for label in labels):
         return  # `build` says what is wrong with these
@@ -47,7 +51,7 @@ def check_labels(labels: Sequence[Label], chunks: Iterable[np.ndarray], data_nam
         )
 
 
-def build(spec: densedemo.ModelSpec) -> Any:
+def build(spec: densedemo.ModelSpec) -> "keras.Model":
     import keras
     from keras import ops
 

@@ -1,7 +1,7 @@
 """MMoE (Ma et al., 2018): each label mixes shared experts by a gate of its own, and has its own tower."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo import limits
@@ -9,6 +9,9 @@ from densedemo.console import up_to
 from densedemo.data.names import identifier
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+
+if TYPE_CHECKING:
+    import keras
 
 SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 
@@ -20,15 +23,17 @@ class Config(ModelConfig):
     mmoe_tower: tuple[int, ...] = flag((32,), "mmoe: the layers for each label", layer_sizes)
 
 
-def build(spec: densedemo.ModelSpec) -> Any:
+def build(spec: densedemo.ModelSpec) -> "keras.Model":
     import keras
     from keras import layers, ops
 
     flags: Config = spec.flags
-    inputs, count = spec.inputs(), flags.mmoe_experts
+    inputs = spec.inputs()
+    count = flags.mmoe_experts
     features = spec.embed(inputs, flags.embedding_vec_size or 16).joined()
     experts = [densedemo.mlp(features, flags.mmoe_expert, f"expert_{i}") for i in range(count)]
-    stacked, towers = ops.stack(experts, axis=1), []
+    stacked = ops.stack(experts, axis=1)
+    towers = []
     for label in (identifier(label.name) for label in spec.labels):
         gate = ops.softmax(layers.Dense(count, use_bias=False, name=f"gate_{label}")(features))
         mixed = ops.sum(stacked * ops.expand_dims(gate, 2), axis=1)

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo import limits
 from densedemo.console import up_to
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+
+if TYPE_CHECKING:
+    import keras
 
 SYNTHETIC_DATA = SyntheticData(slots=2, nnz=1, table_per_slot=True)
 _INIT_SCALE = 0.01 * 3**0.5  # a standard deviation of 0.01, as in the paper
@@ -20,12 +23,12 @@ class Config(ModelConfig):
     layers: tuple[int, ...] = flag((64, 32, 16, 8), "ncf: the MLP's input and layers", layer_sizes)
 
 
-def build(spec: densedemo.ModelSpec) -> Any:
+def build(spec: densedemo.ModelSpec) -> "keras.Model":
     import keras
     from keras import ops
 
     flags: Config = spec.flags
-    factors, (first, *layers) = flags.num_factors, flags.layers
+    first, *layers = flags.layers
     if (spec.slots, spec.nnz, spec.lists) != (2, 1, 0):
         raise densedemo.DenseDemoError(
             "ncf needs two slots of one key, a user and an item. Make such a file with "
@@ -37,7 +40,7 @@ def build(spec: densedemo.ModelSpec) -> Any:
             "and an item share and so must be even. Leave out --embedding_vec_size."
         )
     keys = spec.input("keys")
-    widths = {"mf": factors, "mlp": first // 2}
+    widths = {"mf": flags.num_factors, "mlp": first // 2}
     tables = [
         spec.table(f"{side}_{part}", width, slots=[slot], init_scale=_INIT_SCALE)
         for slot, side in enumerate(("user", "item"))

@@ -2,16 +2,21 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
-from densedemo.data.description import Description, Feature, Label
+import densedemo
+from densedemo import limits
+from densedemo.arrays import Nest, Tensor
+from densedemo.data.features import DEFAULT_LABEL, Feature, Label
 from densedemo.data.names import identifier
-from densedemo.embedding.table import LIFETIME_OPTIONS, Table
+from densedemo.data.schema import Schema, positional_schema
+from densedemo.embedding.table import LIFETIME_OPTIONS, Packed, Table
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
-from densedemo.models.vectors import Vectors
+from densedemo.models.vectors import SINGLES, Vectors, list_entries, side_by_side
 
 _INIT_SCALE = 0.05
 
@@ -25,8 +30,9 @@ class ModelSpec:
         slots, nnz, lists, floats, key_ranges: as in the data file. Lists follow the slots in
             `key_ranges`, which is None if the file states none.
         flags: the command-line flags of all models, by name.
-        features, labels: each has a `name`. A feature also has `table` and `is_list`. Data without
-            names has `slot_<i>`, `list_<i>` and `label`.
+        features, labels: each has a `name`. A feature also has `table` and `is_list`. Data that goes
+            by place has the names `slot_<i>`, `list_<i>` and `label`.
+        schema: that of the data. A spec that is made from a shape alone has none.
         statistics: each named number's mean and standard deviation, in the training data.
 
     Example:
@@ -42,47 +48,49 @@ class ModelSpec:
     floats: int = 0
     key_ranges: tuple[tuple[int, int], ...] | None = None
     flags: Any = field(default_factory=lambda: catalog.all_flags()())
-    description: Description | None = None
+    schema: Schema | None = None
     statistics: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    _layers: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _scalers: dict[str, Callable[[Tensor], Tensor]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @property
     def features(self) -> Sequence[Feature]:
-        if self.description:
-            return self.description.features
-        slots = [Feature(f"slot_{i}", f"slot_{i}") for i in range(self.slots)]
-        return slots + [Feature(f"list_{i}", f"list_{i}", True) for i in range(self.lists)]
+        return self._schema.features
 
     @property
     def labels(self) -> Sequence[Label]:
-        return (self.description and self.description.labels) or [Label("label")]
+        return self._schema.labels or (DEFAULT_LABEL,)
 
-    def inputs(self) -> dict[str, Any]:
-        """A `keras.Input` for each of the data's columns, by name."""
-        return {name: self.input(name) for name in self._columns()}
+    def inputs(self) -> dict[str, Tensor]:
+        """Returns a `keras.Input` for each entry of the data's batches, by name."""
+        return {name: self.input(name) for name in self._columns}
 
-    def input(self, name: str) -> Any:
-        """A `keras.Input` for one column: a named feature; or "keys", "floats", "list_0" and so on."""
+    def input(self, name: str) -> Tensor:
+        """Returns a `keras.Input` for one named feature, or for "keys", "floats", "list_0" and so on."""
         import keras
 
-        if name not in (columns := self._columns()) and (name != "keys" or self.description):
+        if name == "keys" and not self._schema.named:  # it is there even if it has no slots
+            return keras.Input((self.slots, self.nnz), dtype="int64", name=name)
+        if name not in self._columns:
+            cure = " Use a model that takes named features, such as --model=dlrm."
             raise DenseDemoError(
-                f"the model asks for the column {name!r}, which the data lacks. It has {', '.join(columns)}."
-                + " Use a model that takes named features, such as --model=dlrm." * (name == "keys")
+                f"the model asks for the column {name!r}, which the data lacks. It has "
+                f"{', '.join(self._columns)}.{cure if name == 'keys' else ''}"
             )
         if identifier(name) != name:  # Keras would ask for a name that TensorFlow refuses
             warnings.filterwarnings("ignore", f".*Received key '{re.escape(name)}' mapping")
-        shape, dtype = columns.get(name, ((0, self.nnz), "int64"))
+        shape, dtype = self._columns[name]
         return keras.Input(shape, dtype=dtype, ragged=shape == (None,), name=identifier(name))
 
     def embed(
         self,
-        inputs: Mapping[str, Any],
+        inputs: Mapping[str, Tensor],
         width: int,
         combiner: str = "mean",
         *,
         sequences: Sequence[str] = (),
-        sampled: Mapping[str, Any] | None = None,
+        sampled: Mapping[str, Tensor] | None = None,
         wide: bool = False,
     ) -> Vectors:
         """Looks all features up in one exchange, each in its table. The result has them by name.
@@ -93,33 +101,69 @@ class ModelSpec:
             sampled: more ragged keys for some of those, such as negatives.
             wide: also sum a weight for each key and label, from tables `wide_<table>` that start at 0.
         """
-        return Vectors(self, inputs, width, combiner, sequences, sampled or {}, wide)
+        from keras import ops
 
-    def numbers(self, inputs: Mapping[str, Any], names: Iterable[str] | None = None) -> list[Any]:
-        """One tensor `[samples, n]` of the numbers, or of those among `names`; none if there are none.
+        schema, sampled, entry = self._schema, sampled or {}, list_entries(self._schema)
+        self._check_features([*sequences, *sampled])
+        tables = self._tables_by_entry("", width, _INIT_SCALE)
+        keys = {entry[name]: inputs[name] for name in entry}
+        if schema.slots:
+            names = [feature.name for feature in schema.single_features]
+            singles = (
+                ops.stack([inputs[n] for n in names], axis=1) if schema.named else inputs["keys"]
+            )
+            keys = {SINGLES: singles} | keys
+        combiners: dict[str, str | None] = dict.fromkeys(keys, combiner)
+        combiners |= {entry[name]: None for name in sequences}
+        for name, more_keys in sampled.items():
+            tables[f"sampled_{entry[name]}"] = tables[entry[name]]
+            keys[f"sampled_{entry[name]}"] = more_keys
+        wide_tables = self._tables_by_entry("wide_", len(self.labels), 0) if wide else {}
+        for name, table in wide_tables.items():
+            tables[f"wide_{name}"] = table
+            keys[f"wide_{name}"] = keys[name]
+            combiners[f"wide_{name}"] = "sum"
+        outputs = densedemo.Embedding(tables, combiners, ragged=True, name="embedding")(keys)
 
-        Named numbers are standardised. Floats without names are taken for counts, and become
-        `log(1 + x)`, with negatives as 0.
+        numbers = [name for name, (_, dtype) in self._columns.items() if dtype != "int64"]
+        vectors = Vectors(schema, outputs, width, sequences, numbers, partial(self.numbers, inputs))
+        vectors.sampled = {name: outputs[f"sampled_{entry[name]}"] for name in sampled}
+        if wide:
+            weights = side_by_side([outputs[f"wide_{name}"] for name in wide_tables])
+            vectors.wide = ops.sum(
+                ops.reshape(weights, (-1, len(vectors), len(self.labels))), axis=1
+            )
+        return vectors
+
+    def numbers(
+        self, inputs: Mapping[str, Tensor], names: Iterable[str] | None = None
+    ) -> list[Tensor]:
+        """Returns a list with one tensor `[samples, n]` of the numbers, or of those among `names`.
+
+        The list is empty if there are none. Named numbers are standardised. Floats that go by place
+        are taken for counts, and become `log(1 + x)`, with negatives as 0.
         """
         from keras import ops
 
         from densedemo.layers.standardization import Standardization
 
-        if not self.description:
+        if not self._schema.named:
             is_wanted = self.floats and (names is None or "floats" in names)
             return [ops.log1p(ops.maximum(inputs["floats"], 0.0))] if is_wanted else []
-        own = []
-        for number in (n for n in self.description.numbers if names is None or n.name in names):
-            title = f"standard_{'log_' * number.log}{identifier(number.name)}"
-            if title not in self._layers:
-                self._layers[title] = Standardization(
+        scaled = []
+        for number in self._schema.numbers:
+            if names is not None and number.name not in names:
+                continue
+            title = f"standard_{'log_' if number.log else ''}{identifier(number.name)}"
+            if title not in self._scalers:
+                self._scalers[title] = Standardization(
                     *self.statistics.get(number.name, ()), name=title
                 )
-            own.append(self._layers[title](inputs[number.name]))
-        return [ops.concatenate(own, axis=1)] if len(own) > 1 else own
+            scaled.append(self._scalers[title](inputs[number.name]))
+        return [ops.concatenate(scaled, axis=1)] if len(scaled) > 1 else scaled
 
-    def outputs(self, hidden: Any, plus: Any = None) -> Any:
-        """The model's output: a linear layer for each label, in float32.
+    def outputs(self, hidden: Tensor | list[Tensor], plus: Tensor | None = None) -> Nest:
+        """Returns the model's output: a linear layer for each label, in float32.
 
         Args:
             hidden: a tensor, or one for each label.
@@ -127,7 +171,8 @@ class ModelSpec:
         """
         import keras
 
-        names, outputs = [label.name for label in self.labels], {}
+        names = [label.name for label in self.labels]
+        outputs = {}
         for i, name in enumerate(names):
             title = f"logit_{identifier(name)}" if len(names) > 1 else "logit"
             layer = keras.layers.Dense(1, dtype="float32", name=title)
@@ -145,13 +190,17 @@ class ModelSpec:
         *,
         mixed_ids: bool = False,
     ) -> Table:
-        """A table for the keys of these slots (default: all), fixed or growing as the flags say.
+        """Returns a table for the keys of these slots (default: all), fixed or growing as the flags say.
 
         `mixed_ids` is as for `Table`.
         """
         rows, cap = self.flags.vocabulary_size, self.flags.max_vocabulary_size_per_gpu
         options = self.flags.table_options(name) | ({"mixed_ids": True} if mixed_ids else {})
-        options.setdefault("init_scale", init_scale or _INIT_SCALE * ("initializer" in options))
+        if (
+            "initializer" in options
+        ):  # the flag asks for random rows, even where the model has zeros
+            init_scale = init_scale or _INIT_SCALE
+        options.setdefault("init_scale", float(init_scale))
         if not rows and (cap or not self.key_ranges or set(options) & set(LIFETIME_OPTIONS)):
             return Table(name, width, max_rows_per_worker=cap, **options)
         first = 0
@@ -167,15 +216,52 @@ class ModelSpec:
             rows = rows or end - first
         return Table(name, width, rows=rows, first_key=first, **options)
 
+    @cached_property
+    def _schema(self) -> Schema:
+        return self.schema or positional_schema(self.slots, self.nnz, self.lists, self.floats)
+
+    @cached_property
     def _columns(self) -> dict[str, tuple[tuple[int | None, ...], str | None]]:
-        """The shape of a sample, and the type."""
-        lists = {f.name: ((None,), "int64") for f in self.features if f.is_list}
-        if named := self.description:
-            singles = {feature.name: ((), "int64") for feature in named.singles}
-            return {
-                **singles,
-                **lists,
-                **{number.name: ((1,), "float32") for number in named.numbers},
-            }
+        """The shape of a sample and the type, for each entry that `Schema.model_inputs` gives."""
+        schema = self._schema
+        lists = {feature.name: ((None,), "int64") for feature in schema.list_features}
+        if schema.named:
+            singles = {feature.name: ((), "int64") for feature in schema.single_features}
+            numbers = {number.name: ((1,), "float32") for number in schema.numbers}
+            return {**singles, **lists, **numbers}
         keys = {"keys": ((self.slots, self.nnz), "int64")} if self.slots else {}
-        return {**keys, **lists, **({"floats": ((self.floats,), None)} if self.floats else {})}
+        floats = {"floats": ((self.floats,), None)} if self.floats else {}
+        return {**keys, **lists, **floats}
+
+    def _check_features(self, sequences: Sequence[str]) -> None:
+        if not self.features:
+            raise DenseDemoError("the model needs keys, and this data has only floats.")
+        limits.TABLES.check(len(self.features), f"{self.flags.model} on so many slots")
+        lists = [feature.name for feature in self._schema.list_features]
+        for name in sequences:
+            if name not in lists:
+                raise DenseDemoError(
+                    f"{name!r} is no list, and so no sequence. The data's lists: "
+                    f"{', '.join(lists) or 'none'}."
+                )
+
+    def _tables_by_entry(
+        self, prefix: str, width: int, init_scale: float
+    ) -> dict[str, Table | Packed]:
+        """Returns new tables for all features, under the entries of the `Embedding` layer."""
+        places: dict[str, list[int]] = {}
+        for place, feature in enumerate(self.features):
+            places.setdefault(feature.table, []).append(place)
+        by_name = {
+            name: self.table(prefix + name, width, places[name], init_scale) for name in places
+        }
+        tables = [by_name[feature.table] for feature in self.features]
+        singles = {SINGLES: Packed(tables[: self.slots])} if self.slots else {}
+        lists = zip(self._schema.list_names, tables[self.slots :], strict=True)
+        return {**singles, **dict(lists)}
+
+
+def spec_for(schema: Schema, statistics: Mapping[str, Sequence[float]] | None = None) -> ModelSpec:
+    """Returns the spec for data of this schema, with the default flags."""
+    shape = schema.slots, schema.nnz, schema.lists, schema.floats, schema.key_ranges
+    return ModelSpec(*shape, schema=schema, statistics=statistics or {})

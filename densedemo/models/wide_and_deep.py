@@ -1,11 +1,14 @@
 """Wide & Deep (Cheng et al., 2016): a linear model on the keys, beside an MLP on their vectors."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo.flags import flag
 from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+
+if TYPE_CHECKING:
+    import keras
 
 SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 
@@ -17,7 +20,7 @@ class Config(ModelConfig):
     )
 
 
-def build(spec: densedemo.ModelSpec) -> Any:
+def build(spec: densedemo.ModelSpec) -> "keras.Model":
     import keras
 
     flags: Config = spec.flags

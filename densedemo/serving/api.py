@@ -1,12 +1,12 @@
-"""`densedemo export`, from a program."""
+"""The public `densedemo.export`, which does in a program what the command does."""
 
 import os
 from dataclasses import replace
-from typing import Any
 
 import keras
 
 from densedemo import console
+from densedemo.arrays import Nest
 from densedemo.comm.base import Communicator, outside_scopes
 from densedemo.embedding.context import current
 from densedemo.embedding.sharded import ShardedEngine
@@ -21,7 +21,7 @@ def export(
     output: str | os.PathLike[str],
     *,
     model: keras.Model | str | None = None,
-    inputs: Any = None,
+    inputs: Nest = None,
     logits: bool = False,
     quantize: str | None = None,
     updatable: bool = False,
@@ -56,7 +56,8 @@ def export(
             )
         alone = Communicator(replace(context.devices, gpus=(), count=1))
         engine = ShardedEngine(alone, context.seed, "portable", lambda _: None)
-        older, policy = None if since is None else os.fspath(since), keras.config.dtype_policy()
+        older = None if since is None else os.fspath(since)
+        policy = keras.config.dtype_policy()
         options = Options(model, logits, quantize, older, updatable=updatable, inputs=inputs)
         try:
             _, lines = exporting.export(os.fspath(checkpoint), os.fspath(output), options, engine)
@@ -64,8 +65,9 @@ def export(
             raise DenseDemoError(f"{error.fact}. Pass the model itself as `model`.") from error
         finally:
             keras.config.set_dtype_policy(policy)  # a model function runs under float32
-        for line in lines if quantize else ():
-            console.info(line)
+        if quantize:
+            for line in lines:
+                console.info(line)
 
     with watchdog.phase("exporting a model"):
         context.comm.on_first(lambda: outside_scopes(write))

@@ -2,32 +2,36 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Nest
 from densedemo.checkpoint import provenance
-from densedemo.data.datafile import open_data_file
-from densedemo.data.interactions import raw_ids_of
+from densedemo.data.format.datafile import open_data_file
 from densedemo.embedding.request import Request
 from densedemo.errors import DenseDemoError
 from densedemo.serving.saved_model import ServedModel
+from densedemo.serving.updates import ServedState
 from densedemo.training.inputs.tensors import as_batch
 
 _SAMPLES, _BAG = 4096, 3
 
 
 def report(served: ServedModel, data_file: str | None) -> list[str]:
-    """On a file's samples, or without one on stored rows that are drawn at random."""
+    """Returns a line on each output, for a file's samples or else for stored rows drawn at random."""
     x, source = _from_file(served, data_file) if data_file else _made_up(served)
 
-    def outputs(state: Any) -> dict[str, tf.Tensor]:
+    def outputs(state: ServedState) -> dict[str, tf.Tensor]:
         change = (lambda request: request) if data_file else _drawing_keys(served)
         return tf.function(lambda: served.outputs(x, state, False, change), autograph=False)()
 
-    exact, quantized, lines = outputs(served.state_in(None)), outputs(served.state), []
-    for name in (name for name in exact if exact[name].dtype.is_floating):
+    exact = outputs(served.state_in(None))
+    quantized = outputs(served.state)
+    lines = []
+    for name in exact:
+        if not exact[name].dtype.is_floating:
+            continue
         moved = np.abs(tf.cast(quantized[name] - exact[name], tf.float32))
         lines.append(
             f"On {source}, {name} moved by {moved.mean():.2g} on average, and {moved.max():.2g} at most."
@@ -35,10 +39,11 @@ def report(served: ServedModel, data_file: str | None) -> list[str]:
     return lines
 
 
-def _from_file(served: ServedModel, path: str) -> tuple[Any, str]:
+def _from_file(served: ServedModel, path: str) -> tuple[Nest, str]:
+    """Returns a batch from all over a data file, and what to call it."""
     file = open_data_file(path)
     provenance.check_same_keys(
-        served.checkpoint, file.schema, provenance.ids_digest(raw_ids_of(file)), path
+        served.checkpoint, file.schema, provenance.ids_digest(file.raw_ids()), path
     )
     if not file.samples:
         raise DenseDemoError(f"{path} has no samples to compare scores on.")
@@ -46,24 +51,26 @@ def _from_file(served: ServedModel, path: str) -> tuple[Any, str]:
     return as_batch(file.read(rows), file.schema)[0], f"{len(rows):,} samples of {path}"
 
 
-def _made_up(served: ServedModel) -> tuple[Any, str]:
+def _made_up(served: ServedModel) -> tuple[Nest, str]:
+    """Returns a batch of ones, whose keys `_drawing_keys` replaces, and what to call it."""
     specs = served.key_inputs.specs
 
     def column(name: str) -> tf.Tensor:
-        dtype, rest = specs[name].dtype, [size or _BAG for size in specs[name].shape[1:]]
+        dtype = specs[name].dtype
+        rest = [size or _BAG for size in specs[name].shape[1:]]
         if name.endswith("_lengths") and name.removesuffix("_lengths") in specs:
             return tf.constant(_BAG, dtype, [_SAMPLES])
         shape = [_SAMPLES * (_BAG if f"{name}_lengths" in specs else 1), *rest]
         return tf.fill(shape, "a") if dtype == tf.string else tf.ones(shape, dtype)
 
-    return served.key_inputs.prepare(
-        {name: column(name) for name in specs}
-    ), f"{_SAMPLES:,} samples of random stored rows"
+    x = served.key_inputs.prepare({name: column(name) for name in specs})
+    return x, f"{_SAMPLES:,} samples of random stored rows"
 
 
 def _drawing_keys(served: ServedModel) -> Callable[[Request], Request]:
-    """Each such function draws the same keys."""
-    random, tables = np.random.default_rng(0), {each.table: each for each in served.state.tables}
+    """Returns a function that gives each request stored keys at random. All such draw the same keys."""
+    random = np.random.default_rng(0)
+    tables = {frozen.table: frozen for frozen in served.state.tables}
 
     def change(request: Request) -> Request:
         table, stored = request.table, tables[request.table].keys

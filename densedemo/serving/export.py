@@ -3,7 +3,7 @@
 import os
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from densedemo import startup
 from densedemo.checkpoint.format import folder
@@ -14,9 +14,17 @@ from densedemo.files import local_path, scratch_folder, sync, writing
 from densedemo.runtime.settings import Settings
 from densedemo.serving.options import Options
 
+if TYPE_CHECKING:
+    from densedemo.embedding.engine import Engine
 
-def export(source: str, name: str, options: Options, engine: Any = None) -> tuple[Path, list[str]]:
-    """Returns the checkpoint that `source` stood for, and lines that describe the result."""
+
+def export(
+    source: str, name: str, options: Options, engine: "Engine | None" = None
+) -> tuple[Path, list[str]]:
+    """Exports a checkpoint as the folder `name`, on a new engine unless one is given.
+
+    It returns the checkpoint that `source` stood for, and lines that describe the result.
+    """
     if options.since:
         _check_older(options.since)
     with (
@@ -27,9 +35,15 @@ def export(source: str, name: str, options: Options, engine: Any = None) -> tupl
 
 
 def _write(
-    checkpoint: Checkpoint, older: Checkpoint | None, name: str, options: Options, engine: Any
+    checkpoint: Checkpoint,
+    older: Checkpoint | None,
+    name: str,
+    options: Options,
+    engine: "Engine | None",
 ) -> list[str]:
-    """TensorFlow loads once the folder is checked."""
+    """Writes the folder, and returns lines about it. TensorFlow is only loaded once the name is
+    checked.
+    """
     output = Path(os.path.realpath(local_path(name)))
     with ExitStack() as stack:
         with writing(name):

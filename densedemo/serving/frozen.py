@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Array
 from densedemo.checkpoint import state
 from densedemo.checkpoint.format.deltas import are_among
 from densedemo.checkpoint.format.parts import Checkpoint
@@ -23,6 +24,7 @@ from densedemo.serving.tracing import traced_once
 
 
 def check_room(checkpoint: Checkpoint) -> None:
+    """Refuses a checkpoint whose tables would not fit in this host's memory."""
     manifest = checkpoint.manifest
     sizes = [manifest.row_count(i) * (4 * t.width + 16) for i, t in enumerate(manifest.tables)]
     if sum(sizes) > (limit := machine.memory_limit_bytes()):
@@ -42,15 +44,18 @@ class FrozenTable:
     """
 
     def __init__(
-        self, table: Table, initializer: Initializer, keys: np.ndarray, quantize: str | None
+        self, table: Table, initializer: Initializer, keys: Array, quantize: str | None
     ) -> None:
-        """`keys` are those of a growing table, ascending. The rows are zeros until they are written."""
+        """Takes the keys of a growing table in ascending order. The rows are zeros until they are
+        written.
+        """
         self.table, self.keys = table, keys
         self._spec = ShardSpec.of(
             initializer.given_to(table), RowWise(1), 0, initializer.stream, ""
         )
         self.length = table.rows or len(keys)
-        count, one_row = table.rows or len(keys) + 1, np.zeros((1, table.width), np.float32)
+        count = table.rows or len(keys) + 1
+        one_row = np.zeros((1, table.width), np.float32)
         self._matrices = [
             tf.Variable(tf.zeros([count, m.shape[1]], m.dtype), False, shape=[None, m.shape[1]])
             for m in quantization.encode(one_row, quantize, table.name)
@@ -59,22 +64,23 @@ class FrozenTable:
         if not table.rows:
             self.variables.append(tf.Variable(np.append(keys, 2**63 - 1), False, shape=[None]))
 
-    def rows_of(self, keys: np.ndarray) -> np.ndarray:
+    def rows_of(self, keys: Array) -> Array:
         return keys - self.table.first_key if self.table.rows else np.searchsorted(self.keys, keys)
 
-    def keys_of(self, rows: np.ndarray) -> np.ndarray:
+    def keys_of(self, rows: Array) -> Array:
         return rows + self.table.first_key if self.table.rows else self.keys[rows]
 
-    def write(self, rows: np.ndarray, matrices: Sequence[np.ndarray]) -> None:
+    def write(self, rows: Array, matrices: Sequence[Array]) -> None:
         for variable, values in zip(self._matrices, matrices, strict=True):
             tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=values)
 
-    def read(self, rows: np.ndarray) -> list[np.ndarray]:
+    def read(self, rows: Array) -> list[Array]:
         return [variable.sparse_read(rows).numpy() for variable in self._matrices]
 
     def answer(self, request: Request, held: Sequence[tf.Tensor], strict: bool) -> tf.Tensor:
-        """With `strict`, a key outside a fixed table is an error."""
-        table, spec, guards = self.table, self._spec, []
+        """Returns a request's vectors. With `strict`, a key outside a fixed table is an error."""
+        table, spec = self.table, self._spec
+        guards = []
         if request.misfit is not None:
             guards.append(tf.debugging.Assert(~request.misfit, [checks.weights_misfit(table)]))
         complaint = f"keys outside the fixed table {table.name}:"
@@ -93,12 +99,12 @@ class FrozenTable:
             )
 
     def change_specs(self) -> list[tf.TensorSpec]:
-        """The types and shapes of what `changes_since` gives for this table."""
+        """Returns the types and shapes of what `changes_since` gives for this table."""
         keys = tf.TensorSpec([None], tf.int64)
         return [*(tf.TensorSpec(m.shape, m.dtype) for m in self._matrices), keys, keys]
 
     def changed(self, held: Sequence[tf.Tensor], changes: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """New values for `variables`, from what `changes_since` gave."""
+        """Returns new values for `variables`, from what `changes_since` gave."""
         *matrices, keys, gone = changes
         if not self.table.rows:
             return _merged(gone, *held, *matrices, keys)
@@ -113,47 +119,50 @@ def freeze(
     checkpoint: Checkpoint, tables: Sequence[Table], quantize: str | None
 ) -> list[FrozenTable]:
     """Reads the checkpoint's rows in two passes, however many tables it has: keys, and then values."""
-    infos, pieces = checkpoint.manifest.tables, defaultdict(list)
+    infos = checkpoint.manifest.tables
     growing = {table.name for table in tables if not table.rows}
-    for number, keys, _ in checkpoint.rows(
-        only={i for i, info in enumerate(infos) if info.name in growing}
-    ):
+    numbers = {number for number, info in enumerate(infos) if info.name in growing}
+    pieces = defaultdict(list)
+    for number, keys, _ in checkpoint.rows(only=numbers):
         pieces[infos[number].name].append(keys.copy())
-    initializers, frozen = state.initializers_in(checkpoint.manifest), []
+    initializers = state.initializers_in(checkpoint.manifest)
+    frozen_tables = []
     for table in tables:
         keys = np.sort(np.concatenate([np.zeros(0, np.int64), *pieces.pop(table.name, [])]))
-        frozen.append(FrozenTable(table, initializers[table.name], keys, quantize))
-    for each, keys, matrices in _pieces(checkpoint, frozen, quantize):
-        each.write(each.rows_of(keys), matrices)
-    return frozen
+        frozen_tables.append(FrozenTable(table, initializers[table.name], keys, quantize))
+    for frozen, keys, matrices in _pieces(checkpoint, frozen_tables, quantize):
+        frozen.write(frozen.rows_of(keys), matrices)
+    return frozen_tables
 
 
 def changes_since(
     older: Checkpoint, tables: Sequence[FrozenTable], quantize: str | None
-) -> list[list[np.ndarray]]:
-    """For each table: the matrices of the rows that differ, their keys, and the keys that are gone.
+) -> list[list[Array]]:
+    """Returns for each table the matrices of the rows that differ, their keys, and the keys that are
+    gone.
 
-    Keys ascend.
+    The keys are in ascending order.
     """
-    differs = {each: np.ones(each.length, bool) for each in tables}
-    gone = {each: [np.zeros(0, np.int64)] for each in tables}
-    for each, keys, matrices in _pieces(older, tables, quantize):
-        stays = np.ones(len(keys), bool) if each.table.rows else are_among(keys, each.keys)
-        rows = each.rows_of(keys[stays])
-        pairs = zip(each.read(rows), matrices, strict=True)
-        differs[each][rows] = np.any([(now != then[stays]).any(1) for now, then in pairs], axis=0)
-        gone[each].append(keys[~stays])
-    changed = {each: np.flatnonzero(differs[each]) for each in tables}
+    differs = {frozen: np.ones(frozen.length, bool) for frozen in tables}
+    gone = {frozen: [np.zeros(0, np.int64)] for frozen in tables}
+    for frozen, keys, matrices in _pieces(older, tables, quantize):
+        stays = np.ones(len(keys), bool) if frozen.table.rows else are_among(keys, frozen.keys)
+        rows = frozen.rows_of(keys[stays])
+        pairs = zip(frozen.read(rows), matrices, strict=True)
+        differs[frozen][rows] = np.any([(now != then[stays]).any(1) for now, then in pairs], axis=0)
+        gone[frozen].append(keys[~stays])
+    changed = {frozen: np.flatnonzero(differs[frozen]) for frozen in tables}
     return [
-        [*each.read(rows), each.keys_of(rows), np.sort(np.concatenate(gone[each]))]
-        for each, rows in changed.items()
+        [*frozen.read(rows), frozen.keys_of(rows), np.sort(np.concatenate(gone[frozen]))]
+        for frozen, rows in changed.items()
     ]
 
 
 def _pieces(
     checkpoint: Checkpoint, tables: Sequence[FrozenTable], quantize: str | None
-) -> Iterator[tuple[FrozenTable, np.ndarray, list[np.ndarray]]]:
-    by_name = {each.table.name: each for each in tables}
+) -> Iterator[tuple[FrozenTable, Array, list[Array]]]:
+    """Yields the checkpoint's rows piece by piece: their table, their keys and their encoded matrices."""
+    by_name = {frozen.table.name: frozen for frozen in tables}
     for number, keys, (values, *_) in checkpoint.rows():
         name = checkpoint.manifest.tables[number].name
         yield by_name[name], keys, quantization.encode(values, quantize, name)
@@ -172,8 +181,12 @@ def _look_up(
     normal: bool,
     combiner: str,
 ) -> tf.Tensor:
-    """A fixed table has no `stored_keys`. With a `complaint`, a key without a row is an error."""
-    (first_key, seed), width = tf.unstack(first_key_and_seed, 2), matrices[0].shape[1]
+    """Returns the pooled vectors of these keys.
+
+    A fixed table has no `stored_keys`. With a `complaint`, a key without a row is an error.
+    """
+    first_key, seed = tf.unstack(first_key_and_seed, 2)
+    width = matrices[0].shape[1]
     if stored_keys is None:
         last_key = first_key + (tf.shape(matrices[0], tf.int64)[0] - 1)
         rows = tf.maximum(tf.minimum(keys, last_key), first_key) - first_key
@@ -181,7 +194,8 @@ def _look_up(
     else:
         rows, found = _search(stored_keys, keys)
     unseen = tf.where(~found)
-    unseen_keys, guards = tf.gather(keys, unseen[:, 0]), []
+    unseen_keys = tf.gather(keys, unseen[:, 0])
+    guards = []
     if complaint is not None:
         guards = [tf.debugging.Assert(tf.size(unseen_keys) == 0, [complaint, unseen_keys])]
     with tf.control_dependencies(guards):
@@ -193,7 +207,10 @@ def _look_up(
 
 @traced_once
 def _merged(gone: tf.Tensor, *old_then_new: tf.Tensor) -> list[tf.Tensor]:
-    """A growing table with new rows put in, and without those that are gone. Each half ends in its keys."""
+    """Returns a growing table with the new rows put in, and without the keys that are `gone`.
+
+    The old table's tensors come first and then the new rows', and each half ends in its keys.
+    """
     half = len(old_then_new) // 2
     held, changes = old_then_new[:half], old_then_new[half:]
     keys = changes[-1]
@@ -210,8 +227,7 @@ def _merged(gone: tf.Tensor, *old_then_new: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _search(ascending: tf.Tensor, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """A row for each key, and whether it is the key's own. The last one is spare."""
+    """Returns a row for each key, and whether it is that key's own. The table's last row is a spare."""
     rows = tf.searchsorted(ascending, keys, out_type=tf.int64)
-    return rows, tf.equal(tf.gather(ascending, rows), keys) & (
-        rows + 1 < tf.size(ascending, tf.int64)
-    )
+    is_stored = tf.equal(tf.gather(ascending, rows), keys)
+    return rows, is_stored & (rows + 1 < tf.size(ascending, tf.int64))

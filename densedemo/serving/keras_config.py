@@ -15,7 +15,8 @@ import keras
 from densedemo import layers
 from densedemo.embedding.table import LIFETIME_OPTIONS
 
-OF_TRAINING = (*LIFETIME_OPTIONS, "dtype")  # which change no score, and which not all kernels have
+# The options of a table that change no score, and that not all kernels have.
+OF_TRAINING = (*LIFETIME_OPTIONS, "dtype")
 _PLAIN_VALUES = [
     f"__{name}__"
     for name in ("keras_tensor", "tensor", "numpy", "bytes", "ellipsis", "slice", "tuple")
@@ -29,8 +30,11 @@ _OF_CLASSES = (
 )
 
 
-def model_from(config: Any) -> keras.Model:
-    """Raises ValueError for a config that names anything else, and what Keras raises for a bad one."""
+def model_from(config: object) -> keras.Model:
+    """Returns the model that a config describes.
+
+    It raises ValueError for a config that names anything else, and what Keras raises for a bad one.
+    """
     for module in pkgutil.iter_modules(layers.__path__):  # they register themselves with Keras
         importlib.import_module(f"{layers.__name__}.{module.name}")
     model = keras.saving.deserialize_keras_object(_checked(config))
@@ -39,8 +43,8 @@ def model_from(config: Any) -> keras.Model:
     return model
 
 
-def _checked(config: Any) -> Any:
-    """A copy without what only training needs, and without the names of vocabularies' files."""
+def _checked(config: object) -> object:
+    """Returns a checked copy, without what only training needs and without vocabularies' file names."""
     if isinstance(config, list):
         return list(map(_checked, config))
     if not isinstance(config, dict):
@@ -50,12 +54,14 @@ def _checked(config: Any) -> Any:
         dropped += ["max_rows_per_worker", *OF_TRAINING]
     if "class_name" in config and "config" in config:
         _check_object(config)
-        if isinstance(own := config["config"], dict) and isinstance(own.get("vocabulary"), str):
-            config = config | {"config": own | {"vocabulary": None}}
+        arguments = config["config"]
+        if isinstance(arguments, dict) and isinstance(arguments.get("vocabulary"), str):
+            config = config | {"config": arguments | {"vocabulary": None}}
     return {name: _checked(value) for name, value in config.items() if name not in dropped}
 
 
 def _check_object(config: dict[str, Any]) -> None:
+    """Raises ValueError unless the config is of a plain value, a registered class or a part of Keras."""
     kind, module = config["class_name"], config.get("module")
     if kind in _PLAIN_VALUES:
         return
@@ -77,8 +83,8 @@ def _check_object(config: dict[str, Any]) -> None:
         raise ValueError(f"the function {name!r} has two names")
 
 
-def _loaded_from_keras(module: str, name: str) -> Any:
-    """The object of this name, if Keras has loaded it already. Nothing is imported."""
+def _loaded_from_keras(module: str, name: str) -> object:
+    """Returns the object of this name, if Keras has loaded it already. Nothing is imported."""
     package, *path = module.split(".")
     if package != "keras":
         return None

@@ -1,9 +1,13 @@
 """How a checkpoint is to be exported. Nothing here imports TensorFlow."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
+from densedemo.arrays import Nest
 from densedemo.errors import DenseDemoError
+
+if TYPE_CHECKING:
+    import keras
 
 QUANTIZATIONS = ("fp16", "int8")
 
@@ -20,13 +24,15 @@ class ModelNeededError(DenseDemoError):
 
 @dataclass(frozen=True)
 class Options:
-    model: Any = None  # a Keras model, or the name of a function that builds it
+    """The flags of `densedemo export`, which are also the arguments of `densedemo.export`."""
+
+    model: "keras.Model | str | None" = None  # the model, or the name of a function that builds it
     logits: bool = False
     quantize: str | None = None
     since: str | None = None  # a checkpoint: write an update for its export, and no SavedModel
     samples: str | None = None  # a data file, on which quantized scores are compared
     updatable: bool = False
-    inputs: Any = None  # a batch of a subclassed model's inputs
+    inputs: Nest = None  # a batch of a subclassed model's inputs
 
     def __post_init__(self) -> None:
         if self.quantize not in (None, *QUANTIZATIONS):

@@ -1,52 +1,76 @@
 """The names of a model's outputs, which are the same in files of scores and in exported signatures."""
 
 from collections.abc import Mapping
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from densedemo.data.description import Description
+from densedemo.arrays import Array, Nest, Tensor
+from densedemo.data.features import Label
+from densedemo.data.samples import Samples
+from densedemo.data.schema import Schema
 from densedemo.layers.retrieval import LOG_PROBABILITY
 from densedemo.training.inputs import batches
 
+TOWER_OUTPUTS = frozenset({"query", "item", "score"})  # a two-tower model has at least these
 
-def named_outputs(
-    output: Any, gives_logits: bool, description: Description | None
-) -> dict[str, tf.Tensor]:
-    """`gives_logits` says that the model is like a runner's: a logit for each binary label."""
-    if isinstance(output, Mapping) and {"query", "item", "score"} <= set(output):
+
+def named_outputs(output: Nest, gives_logits: bool, schema: Schema | None) -> dict[str, Tensor]:
+    """Returns a model's outputs by name.
+
+    `gives_logits` says that the model is like a runner's, with a logit for each binary label.
+    """
+    if isinstance(output, Mapping) and set(output) >= TOWER_OUTPUTS:
         kept = {name: tensor for name, tensor in output.items() if name != LOG_PROBABILITY}
-        return kept | {
-            name: tf.reshape(kept[name], [-1]) for name in {"score", "item_key"} & set(kept)
-        }
+        return kept | {n: tf.reshape(kept[n], [-1]) for n in ("score", "item_key") if n in kept}
     if not gives_logits:
         if tf.is_tensor(output):
             return {"output": output}
         if isinstance(output, Mapping) and all(map(tf.is_tensor, output.values())):
             return dict(output)
         return {f"output_{i}": tensor for i, tensor in enumerate(tf.nest.flatten(output))}
-    labels = {label.name: label for label in description.labels} if description else {}
-    by_name = output if isinstance(output, Mapping) else {next(iter(labels), ""): output}
+    labels = {label.name: label for label in schema.labels} if schema else {}
+    if isinstance(output, Mapping):
+        in_order = dict.fromkeys([*(name for name in labels if name in output), *output])
+        columns = [
+            (labels.get(name), f"{name}_" if name else "", output[name]) for name in in_order
+        ]
+    elif schema and schema.labels:
+        columns = [(schema.labels[0], _prefix(schema, schema.labels[0]), output)]
+    else:
+        columns = [(None, "", output)]
     named = {}
-    for name in dict.fromkeys([*(label for label in labels if label in by_name), *by_name]):
-        value, prefix = tf.reshape(tf.cast(by_name[name], tf.float32), [-1]), name and f"{name}_"
-        if name in labels and labels[name].is_real:
+    for label, prefix, tensor in columns:
+        value = tf.reshape(tf.cast(tensor, tf.float32), [-1])
+        if label and label.is_real:
             named[f"{prefix}prediction"] = value
         else:
             named |= {f"{prefix}probability": tf.sigmoid(value), f"{prefix}logit": value}
     return named
 
 
-def of_one_tower(x: Mapping[str, Any], description: Description) -> dict[str, Any]:
-    """`x` with blanks for the features that it lacks, which only the other tower reads."""
+def named_labels(samples: Samples, schema: Schema) -> dict[str, Array]:
+    """Returns the samples' labels, under the names that they have beside their scores."""
+    columns, named = schema.label_columns(samples), {}
+    for label in schema.labels:
+        dtype = np.float32 if label.is_real else np.uint8
+        named[f"{_prefix(schema, label)}label"] = columns[label.name][:, 0].astype(dtype)
+    return named
+
+
+def with_blank_inputs(x: Mapping[str, Tensor], schema: Schema) -> dict[str, Tensor]:
+    """Returns one tower's named inputs, with blanks for those that only the other tower reads."""
     samples = batches.size_of(dict(x))
     no_lists = tf.RaggedTensor.from_row_splits(
         tf.zeros([0], tf.int64), tf.zeros([samples + 1], tf.int64), validate=False
     )
     blanks = {
-        f.name: no_lists if f.is_list else tf.zeros([samples], tf.int64)
-        for f in description.features
+        f.name: no_lists if f.is_list else tf.zeros([samples], tf.int64) for f in schema.features
     }
-    return (
-        blanks | {number.name: tf.zeros([samples, 1]) for number in description.numbers} | dict(x)
-    )
+    blanks |= {number.name: tf.zeros([samples, 1]) for number in schema.numbers}
+    return blanks | dict(x)
+
+
+def _prefix(schema: Schema, label: Label) -> str:
+    """Returns what goes before the names of a label's columns. A generated name is left out."""
+    return f"{label.name}_" if schema.named else ""

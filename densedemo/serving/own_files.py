@@ -20,12 +20,15 @@ _LONGEST_HEADER = 1 << 20
 
 
 def mark(kind: str, names: Sequence[str]) -> bytes:
-    """It lists the columns or arrays, so that a file to which somebody has added one is theirs."""
+    """Returns the mark of a file of this kind.
+
+    It lists the columns or arrays, so that a file to which somebody has added one counts as theirs.
+    """
     return json.dumps({"holds": kind, "names": list(names)}).encode()
 
 
 def marked(schema: pa.Schema, kind: str) -> pa.Schema:
-    """The schema for a Parquet file of this kind."""
+    """Returns the schema for a Parquet file of this kind, with its mark."""
     return schema.with_metadata({_KEY: mark(kind, schema.names)})
 
 
@@ -51,7 +54,9 @@ def _holds(path: Path, kind: str, header: Sequence[str]) -> bool:
 
 
 def _holds_scores(path: Path, header: Sequence[str]) -> bool:
-    """CSV has no room for a mark. Its header must be the new one, or have only ids and scores."""
+    """Returns whether a CSV file has the new header, or one of ids and scores. CSV has no room for a
+    mark.
+    """
     with open(path, encoding="utf-8", newline="") as file:
         line = file.readline(_LONGEST_HEADER)
     names = next(csv.reader([line]))

@@ -3,13 +3,14 @@
 import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Array
 from densedemo.errors import DenseDemoError
 
 _LEVELS = 255
 
 
-def encode(values: np.ndarray, kind: str | None, table: str) -> list[np.ndarray]:
-    """Matrices with a row for each of these. With "int8" a row has its own minimum and scale."""
+def encode(values: Array, kind: str | None, table: str) -> list[Array]:
+    """Returns the matrices that store these rows. With "int8", each row has its own minimum and scale."""
     if kind == "fp16":
         if (largest := np.abs(values).max(initial=0)) > np.finfo(np.float16).max:
             raise DenseDemoError(
@@ -25,5 +26,6 @@ def encode(values: np.ndarray, kind: str | None, table: str) -> list[np.ndarray]
 
 
 def decode(stored: tf.Tensor, ranges: tf.Tensor | None = None) -> tf.Tensor:
+    """Returns float32 rows from the matrices that `encode` gave."""
     values = tf.cast(stored, tf.float32)
     return values if ranges is None else ranges[:, :1] + ranges[:, 1:] * values

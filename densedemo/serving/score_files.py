@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from densedemo.data.convert.chunk import NUMBER
+from densedemo.data.sources.chunk import NUMBER
 from densedemo.errors import DenseDemoError
 from densedemo.files import staged, writing
 from densedemo.serving import own_files
@@ -28,13 +27,15 @@ def score_file(path: Path, kind: str) -> Iterator[Callable[[pa.Table], None]]:
     It replaces only a file of the same `kind`. For CSV, the first rows' names decide that.
     """
     with staged(path) as temporary, ExitStack() as stack:
-        as_csv, writers = path.suffix.lower() == ".csv", list[Any]()
+        as_csv = path.suffix.lower() == ".csv"
+        writers: list[pq.ParquetWriter | pyarrow.csv.CSVWriter] = []  # made for the first rows
 
         def append(rows: pa.Table) -> None:
             if as_csv:
-                names = _inert(pa.array(rows.column_names)).to_pylist()
+                names = _without_formulas(pa.array(rows.column_names)).to_pylist()
                 rows = pa.table(
-                    [_inert(c) if c.type == pa.string() else c for c in rows.columns], names
+                    [_without_formulas(c) if c.type == pa.string() else c for c in rows.columns],
+                    names,
                 )
             with writing(path):
                 if not writers:
@@ -49,7 +50,7 @@ def score_file(path: Path, kind: str) -> Iterator[Callable[[pa.Table], None]]:
         yield append
 
 
-def _inert(texts: Any) -> Any:
+def _without_formulas(texts: pa.Array) -> pa.Array:
     """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     guarded = pc.replace_substring_regex(texts, r"^([=+\-@\t\r])", r"'\1")
     return pc.if_else(pc.match_substring_regex(texts, NUMBER), texts, guarded)

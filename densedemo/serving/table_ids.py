@@ -1,13 +1,15 @@
 """Finds the ids that a table's keys stand for. Nothing here imports TensorFlow."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from densedemo.arrays import Array
+from densedemo.checkpoint import provenance
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.data.described.raw_ids import ids_in_logs
+from densedemo.data.converters.raw_ids import ids_in_logs
+from densedemo.data.features import Bucketized
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
 
@@ -15,31 +17,25 @@ _BY_KEY = "--by_key writes the keys alone, which --initial_table and load_table 
 _RENUMBERING_LAYERS = ("StringLookup", "IntegerLookup", "TextVectorization", "Hashing")
 
 
-def keys_are_ids(schema: Schema) -> bool:
-    """Whether the data came with its keys. A converter hashes or renumbers the ids of a log."""
-    return schema.source.get("kind") not in ("table", "described", "criteo", "movielens")
-
-
 def ids_for(
     checkpoint: Checkpoint, table: str, logs: Sequence[str] | None, encoding: str | None
 ) -> pa.Table | None:
-    """The columns `key` and `id`, or None if the keys stand for nothing else."""
+    """Returns the columns `key` and `id` for a table, or None if its keys stand for nothing else."""
     if numbered := dict(checkpoint.arrays("data/")):
         return _numbered(numbered, table)
-    notes = checkpoint.manifest.notes
-    schema = Schema.from_json(notes["data"]["schema"]) if notes.get("data") else None
+    schema = provenance.schema_of(checkpoint)
     if logs is not None and not schema:
         raise DenseDemoError(
             f"{checkpoint.path} does not say how its keys were made. Save it with `data=`."
         )
     if logs and schema:
         return ids_in_logs(logs, schema, table, encoding)
-    if schema and schema.source.get("kind") == "criteo":
+    if schema and schema.kind == "criteo":
         raise DenseDemoError(
             f"the keys of table {table!r} are not the log's ids, but made of a column's number and an "
             f"id. {_BY_KEY}"
         )
-    if logs is not None or (schema and not keys_are_ids(schema) and not _has_edges(schema, table)):
+    if logs is not None or (schema and schema.is_converted and not _has_buckets(schema, table)):
         raise DenseDemoError(
             f"the keys of table {table!r} are hashes, so --raw_ids needs the logs that have the ids. "
             f"Name them: --raw_ids LOG. {_BY_KEY}"
@@ -52,37 +48,37 @@ def ids_for(
     return None
 
 
-def _numbered(ids: dict[str, np.ndarray], table: str) -> pa.Table:
+def _numbered(ids: dict[str, Array], table: str) -> pa.Table:
+    """Returns the ids of a MovieLens table, whose name must say whether they are users or items."""
     marks = {"user": ("user", "slot_0"), "item": ("item", "slot_1")}
-    sides = [side for side, own in marks.items() if any(mark in table for mark in own)]
+    sides = [side for side in marks if any(mark in table for mark in marks[side])]
     if len(sides) != 1:
         raise DenseDemoError(
             f"the name of table {table!r} does not say whether it has users or items, and its keys "
             f"are not their ids. {_BY_KEY}"
         )
-    own = ids[f"{sides[0]}_ids"]
-    return pa.table({"key": np.arange(len(own)), "id": own})
+    known = ids[f"{sides[0]}_ids"]
+    return pa.table({"key": np.arange(len(known)), "id": known})
 
 
-def _has_edges(schema: Schema, table: str) -> bool:
-    """The keys of such a table number the buckets of a number, which has no ids."""
-    features = schema.description.features if schema.description else ()
-    return any(f.edges and table in (f.table, f"wide_{f.table}") for f in features)
+def _has_buckets(schema: Schema, table: str) -> bool:
+    """Returns whether the table's keys are the buckets of a number, which has no ids."""
+    return any(isinstance(f.rule, Bucketized) and table in f.model_tables for f in schema.features)
 
 
 def _makes_keys(checkpoint: Checkpoint) -> bool:
-    """Whether a program's model takes strings, or has a layer that gives ids other numbers."""
+    """Returns whether a program's model takes strings, or has a layer that gives ids other numbers."""
     manifest = checkpoint.manifest
     arrays = (info.name for info in manifest.arrays if not info.name.endswith("/boundaries"))
-    described = _values_in([manifest.notes.get("keras"), manifest.notes.get("inputs")])
+    noted = _values_in([manifest.notes.get("keras"), manifest.notes.get("inputs")])
     return any(name.startswith("vocabularies/") for name in arrays) or any(
-        value in ("string", *_RENUMBERING_LAYERS) for value in described
+        value in ("string", *_RENUMBERING_LAYERS) for value in noted
     )
 
 
-def _values_in(nest: Any) -> Iterator[Any]:
+def _values_in(nest: object) -> Iterator[object]:
     if isinstance(nest, dict | list):
-        for each in nest.values() if isinstance(nest, dict) else nest:
-            yield from _values_in(each)
+        for item in nest.values() if isinstance(nest, dict) else nest:
+            yield from _values_in(item)
     else:
         yield nest

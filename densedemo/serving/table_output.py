@@ -15,6 +15,7 @@ from densedemo.serving import own_files
 
 
 def check_name(path: Path, with_ids: bool) -> None:
+    """Refuses an output of an unknown format, or one that would replace a file of another kind."""
     if path.suffix.lower() not in (".npz", ".parquet"):
         raise DenseDemoError(f"{path} must end in .npz or .parquet, which chooses the format.")
     if with_ids and path.suffix.lower() != ".parquet":
@@ -50,11 +51,13 @@ def _write_npz(checkpoint: Checkpoint, table: int, path: Path) -> None:
 
 
 def _write_parquet(checkpoint: Checkpoint, table: int, path: Path, ids: pa.Table | None) -> int:
-    width, unknown = checkpoint.manifest.tables[table].width, 0
+    width = checkpoint.manifest.tables[table].width
+    unknown = 0
     schema = pa.schema({"key": pa.int64(), "vector": pa.list_(pa.float32(), width)})
     if ids is not None:
         ids = ids.sort_by("key").combine_chunks()
-        known, ids = ids["key"].to_numpy(), ids.drop_columns("key")
+        known = ids["key"].to_numpy()
+        ids = ids.drop_columns("key")
         schema = pa.schema([*schema, *ids.schema])
     schema = own_files.marked(schema, own_files.TABLE)
     with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
@@ -64,8 +67,8 @@ def _write_parquet(checkpoint: Checkpoint, table: int, path: Path, ids: pa.Table
                 first, end = (np.searchsorted(known, keys, side) for side in ("left", "right"))
                 rows = np.repeat(np.arange(len(keys)), np.maximum(end - first, 1))
                 places = first[rows] + np.arange(len(rows)) - np.searchsorted(rows, rows)
-                found = ids.take(pa.array(places, mask=(first == end)[rows]))
-                columns = [*(column.take(rows) for column in columns), *found.columns]
-                unknown += found["id"].null_count
+                matched = ids.take(pa.array(places, mask=(first == end)[rows]))
+                columns = [*(column.take(rows) for column in columns), *matched.columns]
+                unknown += matched["id"].null_count
             writer.write_table(pa.table(columns, schema=schema))
     return unknown

@@ -5,19 +5,20 @@ from typing import Any
 
 import keras
 
+from densedemo.arrays import Nest
 from densedemo.checkpoint import input_specs, vocabularies
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.comm.base import Communicator
-from densedemo.data.schema import Schema
+from densedemo.data.schema import Schema, positional_schema
 from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.table import LIFETIME_OPTIONS
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
+from densedemo.models.spec import spec_for
 from densedemo.runner import builders
 from densedemo.serving import keras_config
 from densedemo.serving.options import ModelNeededError
 from densedemo.training.inputs import batches, feeding
-from densedemo.training.inputs.reader import spec_for
 from densedemo.training.tasks import drop_final_sigmoid
 
 _NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers that trained
@@ -25,14 +26,11 @@ _NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers th
 
 @dataclass(frozen=True)
 class Trained:
+    """A checkpoint's model, built again."""
+
     model: keras.Model  # with the checkpoint's vocabularies; `state.read` gives it the weights
     gives_logits: bool  # known only of a runner's model
-    inputs: Any = None  # the specs of a subclassed model's inputs, if no schema describes them
-
-
-def schema_of(checkpoint: Checkpoint) -> Schema | None:
-    data = checkpoint.manifest.notes.get("data")
-    return Schema.from_json(data["schema"]) if data else None
+    inputs: Nest = None  # the specs of a subclassed model's inputs, if no schema describes them
 
 
 def rebuild(
@@ -40,10 +38,13 @@ def rebuild(
     checkpoint: Checkpoint,
     schema: Schema | None,
     given: keras.Model | str | None,
-    inputs: Any = None,
+    inputs: Nest = None,
 ) -> Trained:
-    """The model is the `given` one, or that of the function so named. Without either, it comes from
-    a runner's flags or else from the Keras config. `inputs` is a batch of a subclassed model's inputs.
+    """Returns the checkpoint's model, with its vocabularies and without its weights.
+
+    The model is the `given` one, or that of the function so named. Without either, it comes from a
+    runner's flags or else from the Keras config. `inputs` is a batch of a subclassed model's
+    inputs.
     """
     notes = checkpoint.manifest.notes
     is_live = isinstance(given, keras.Model)
@@ -74,7 +75,9 @@ def rebuild(
 def _from_flags(
     comm: Communicator, checkpoint: Checkpoint, schema: Schema | None, function: str | None
 ) -> keras.Model:
-    notes, config = checkpoint.manifest.notes, catalog.all_flags()
+    """Returns the model that a runner's saved flags give, without the options that only training needs."""
+    notes = checkpoint.manifest.notes
+    config = catalog.all_flags()
     saved = notes["run"]["flags"] if "run" in notes else {}
     known = {item.name: saved[item.name] for item in fields(config) if item.name in saved}
     known |= {name: tuple(value) for name, value in known.items() if isinstance(value, list)}
@@ -89,7 +92,8 @@ def _from_flags(
     plain: Any = dict.fromkeys(catalog.TABLE_FLAGS[option] for option in keras_config.OF_TRAINING)
     if any(getattr(flags, catalog.TABLE_FLAGS[option]) for option in LIFETIME_OPTIONS):
         plain["max_vocabulary_size_per_gpu"] = _NO_CAP  # so that its tables still grow
-    flags, spec = replace(flags, **plain), spec_for(schema or Schema(0, 0))
+    flags = replace(flags, **plain)
+    spec = spec_for(schema or positional_schema(0, 0))
     return builders.model_from_flags(comm, flags, spec, checkpoint.manifest.seed, "fp32")
 
 
@@ -105,9 +109,9 @@ def _from_config(comm: Communicator, checkpoint: Checkpoint) -> keras.Model:
 
 
 def _input_specs(
-    checkpoint: Checkpoint, model: keras.Model, schema: Schema | None, example: Any
-) -> Any:
-    """None where the model or the schema says what the inputs are."""
+    checkpoint: Checkpoint, model: keras.Model, schema: Schema | None, example: Nest
+) -> Nest:
+    """Returns the specs of a subclassed model's inputs, or None if the model or the schema has them."""
     is_sequential = isinstance(model, keras.Sequential) and model.built
     if schema or is_sequential or isinstance(model, keras.Function):
         if example is not None:

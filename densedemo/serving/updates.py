@@ -11,32 +11,25 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Array
 from densedemo.checkpoint import provenance, state
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.data.schema import Schema
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.serving import frozen
 
+T = TypeVar("T")
 _FILES = "update"  # the prefix of a bundle of tensors, in an update's folder
-_MEANINGFUL = (
-    "pattern",
-    "rewrite",
-    "alpha",
-    "epsilon",
-    "boundaries",
-    "num_buckets",
-    "key",
-)  # attributes
+# The attributes of ops that decide what a graph computes, and so count in its fingerprint.
+_MEANINGFUL = ("pattern", "rewrite", "alpha", "epsilon", "boundaries", "num_buckets", "key")
 
 
 class ServedState:
-    """All that an update changes."""
+    """All that an update changes: the dense weights, the tables and the version."""
 
     def __init__(
         self,
@@ -48,14 +41,15 @@ class ServedState:
         self.tables, self._dense, self._version = tables, dense, version
         self._of_tables = list(chain(*(table.variables for table in tables)))
         self._exported = [*dense, *self._of_tables]
-        self.variables, self._updated = list(self._exported), None
+        self.variables = list(self._exported)
+        self._updated = None
         if updatable:
             self._exported.append(tf.Variable(_codes(version), False, shape=[None]))
             self._updated = tf.Variable(tf.raw_ops.OptionalNone(), False)
             self.variables = [*self._exported, self._updated]
 
     def read(self) -> tuple[list[tf.Tensor], dict[Table, list[tf.Tensor]]]:
-        """The dense weights and each table's tensors, all of one moment."""
+        """Returns the dense weights and each table's tensors, all of one moment."""
         return self._by_table(self._current())
 
     def _by_table(
@@ -66,7 +60,7 @@ class ServedState:
         return dense, {t.table: list(islice(values, len(t.variables))) for t in self.tables}
 
     def _current(self, start: int = 0) -> list[tf.Tensor]:
-        """The values that stand for the exported variables, from the one at `start` on."""
+        """Returns the values that stand for the exported variables, from the one at `start` on."""
         exported = [variable.value() for variable in self._exported[start:]]
         if self._updated is None:
             return exported
@@ -84,14 +78,13 @@ class ServedState:
         is_updated = tf.raw_ops.OptionalHasValue(optional=updated)
         return tf.nest.flatten(tf.cond(is_updated, unpack, lambda: exported))
 
-    def update_signature(self, graph: str) -> Any:
-        """`graph` is the model's `fingerprint`."""
+    def update_signature(self, graph: str) -> tf.types.experimental.ConcreteFunction:
+        """Returns the signature `update`. `graph` is the model's `fingerprint`."""
 
         def apply(path: tf.Tensor) -> tf.Tensor:
             prefix = tf.strings.join([tf.reshape(path, []), _FILES], "/")
-            since, version, made_for = _load(prefix, {"head": [tf.TensorSpec([], tf.string)] * 3})[
-                "head"
-            ]
+            head = _load(prefix, {"head": [tf.TensorSpec([], tf.string)] * 3})
+            since, version, made_for = head["head"]
             current = self._current()
             changed = "the model has changed in more than its weights and rows. Export it afresh."
             with tf.control_dependencies([_assert_follows(since, current[-1])]):
@@ -118,8 +111,8 @@ class ServedState:
         groups = {"dense": [tf.TensorSpec(v.shape, v.dtype) for v in self._dense]}
         groups |= {f"table_{i}": table.change_specs() for i, table in enumerate(self.tables)}
         values, *changes = _load(prefix, groups).values()
-        for table, own in zip(self.tables, changes, strict=True):
-            values += table.changed(held[table.table], own)
+        for table, change in zip(self.tables, changes, strict=True):
+            values += table.changed(held[table.table], change)
         return values
 
     def _publish(self, values: Sequence[tf.Tensor]) -> list[tf.Operation]:
@@ -135,15 +128,13 @@ class ServedState:
         return [assigned, *emptied]
 
     def write_update(
-        self, folder: Path, changes: Sequence[Sequence[np.ndarray]], since: str, graph: str
+        self, folder: Path, changes: Sequence[Sequence[Array]], since: str, graph: str
     ) -> tuple[int, int]:
-        """Returns the count of rows that have changed, and of those that are gone."""
-        groups: dict[str, Sequence[Any]] = {"head": [since, self._version, graph]}
+        """Writes an update, and returns the count of rows that have changed and of those that are gone."""
+        groups: dict[str, Sequence[object]] = {"head": [since, self._version, graph]}
         groups["dense"] = self._dense
         groups |= {f"table_{i}": arrays for i, arrays in enumerate(changes)}
-        named = {
-            f"{group}/{i}": each for group, own in groups.items() for i, each in enumerate(own)
-        }
+        named = _numbered(groups)
         folder.mkdir()
         tensors = list(map(tf.convert_to_tensor, named.values()))
         tf.raw_ops.SaveV2(
@@ -152,15 +143,18 @@ class ServedState:
             shape_and_slices=[""] * len(named),
             tensors=tensors,
         )
-        return sum(len(each[-2]) for each in changes), sum(len(each[-1]) for each in changes)
+        return sum(len(keys) for *_, keys, _ in changes), sum(len(gone) for *_, gone in changes)
 
 
 def version_of(checkpoint: Checkpoint, quantize: str | None) -> str:
+    """Returns the name by which an update knows the model that it is for."""
     return checkpoint.version + (f" in {quantize}" if quantize else "")
 
 
-def fingerprint(function: Any, constants: Sequence[bytes]) -> str:
-    """Of all in a traced function that no update can change. Names of ops and layers do not count."""
+def fingerprint(
+    function: tf.types.experimental.ConcreteFunction, constants: Sequence[bytes]
+) -> str:
+    """Returns a digest of all in a traced function that no update can change, except the names of ops."""
     graph = function.graph.as_graph_def()
     library = {nested.signature.name: nested.node_def for nested in graph.library.function}
 
@@ -168,12 +162,12 @@ def fingerprint(function: Any, constants: Sequence[bytes]) -> str:
     def of_function(name: str) -> bytes:
         return _digest(sorted(map(of_node, library[name])))
 
-    def of_node(node: Any) -> bytes:
+    def of_node(node: tf.compat.v1.NodeDef) -> bytes:
         attributes = [node.attr[name] for name in _MEANINGFUL if name in node.attr]
         if node.op == "Const" and node.attr["dtype"].type != tf.string.as_datatype_enum:
             attributes.append(node.attr["value"])
         called = [value.func.name for value in node.attr.values() if value.func.name in library]
-        parts = [each.SerializeToString() for each in attributes]
+        parts = [value.SerializeToString() for value in attributes]
         return _digest([node.op.encode(), *parts, *sorted(map(of_function, called))])
 
     # A large constant is not in the graph, but is passed to it.
@@ -187,6 +181,8 @@ def _digest(parts: Sequence[bytes]) -> bytes:
 
 
 def check_same_model(older: Checkpoint, newer: Checkpoint) -> None:
+    """Refuses two checkpoints that differ in more than an update can change."""
+
     def shape(checkpoint: Checkpoint) -> Mapping[str, object]:
         manifest = checkpoint.manifest
         return {
@@ -195,21 +191,28 @@ def check_same_model(older: Checkpoint, newer: Checkpoint) -> None:
             "dense weights": [a.shape for a in manifest.arrays if a.name.startswith("weights/")],
         }
 
-    for what in (what for what, value in shape(older).items() if shape(newer)[what] != value):
-        raise DenseDemoError(
-            f"{older.path} has other {what} than {newer.path}, so no update leads from it. Leave out --since."
-        )
-    for one, other in ((older, newer), (newer, older)):
-        if data := other.manifest.notes.get("data"):
-            provenance.check_same_keys(
-                one, Schema.from_json(data["schema"]), data["ids"], str(other.path)
+    before, now = shape(older), shape(newer)
+    for what in before:
+        if before[what] != now[what]:
+            raise DenseDemoError(
+                f"{older.path} has other {what} than {newer.path}, so no update leads from it. "
+                "Leave out --since."
             )
+    for one, other in ((older, newer), (newer, older)):
+        if data := provenance.trained_on(other):
+            provenance.check_same_keys(one, data.schema, data.ids_digest, str(other.path))
+
+
+def _numbered(groups: Mapping[str, Sequence[T]]) -> dict[str, T]:
+    """Returns the members of all groups, under their names in an update's files."""
+    return {f"{group}/{i}": member for group in groups for i, member in enumerate(groups[group])}
 
 
 def _load(
     prefix: tf.Tensor, groups: Mapping[str, Sequence[tf.TensorSpec]]
 ) -> dict[str, list[tf.Tensor]]:
-    specs = {f"{group}/{i}": spec for group, own in groups.items() for i, spec in enumerate(own)}
+    """Returns the tensors of these groups from an update's files."""
+    specs = _numbered(groups)
     tensors = tf.raw_ops.RestoreV2(
         prefix=prefix,
         tensor_names=list(specs),
@@ -217,11 +220,11 @@ def _load(
         dtypes=[spec.dtype for spec in specs.values()],
     )
     checked = map(tf.ensure_shape, tensors, (spec.shape for spec in specs.values()))
-    return {group: list(islice(checked, len(own))) for group, own in groups.items()}
+    return {group: list(islice(checked, len(groups[group]))) for group in groups}
 
 
 def _codes(version: str | tf.Tensor) -> tf.Tensor:
-    """A version as numbers, because a string could not go to a GPU with the other values."""
+    """Returns a version as numbers, because a string could not go to a GPU with the other values."""
     return tf.cast(tf.strings.unicode_decode(version, "UTF-8"), tf.int64)
 
 
@@ -232,7 +235,11 @@ def _assert_follows(since: tf.Tensor, codes: tf.Tensor) -> tf.Operation:
 
 
 def _one_at_a_time(work: Callable[[], tf.Tensor]) -> tf.Tensor:
-    """TensorFlow frees the lock also if the work fails. That no model is mixed does not rest on it."""
+    """Runs `work` under a lock, which TensorFlow frees also if it fails.
+
+    The lock only keeps two updates from building their tables at once. No answer's wholeness rests
+    on it.
+    """
     lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="densedemo_updating"))
     with tf.control_dependencies([lock]):
         result = work()

@@ -1,10 +1,11 @@
 """Batches as nests of dense, ragged and sparse tensors whose first axis counts samples."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from densedemo.arrays import Nest, Tensor
 from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.devices import HOST
@@ -13,11 +14,11 @@ from densedemo.runtime.devices import HOST
 class OnDevices(NamedTuple):
     """A process's batch, cut among its workers and copied to their devices. Keys may be narrow."""
 
-    parts: tuple[Any, ...]
+    parts: tuple[Nest, ...]
 
     @classmethod
-    def of(cls, batch: Any, devices: Sequence[str]) -> "OnDevices":
-        def copy(part: Any, device: str) -> Any:
+    def of(cls, batch: Nest, devices: Sequence[str]) -> "OnDevices":
+        def copy(part: Nest, device: str) -> Nest:
             with tf.device(device):
                 return tf.nest.map_structure(_copy, part, expand_composites=True)
 
@@ -25,23 +26,25 @@ class OnDevices(NamedTuple):
             parts = divide(as_tensors(batch), len(devices))
         return cls(tuple(map(copy, parts, devices)))
 
-    def part(self, i: int) -> Any:
-        def widen(tensor: Any) -> Any:
+    def part(self, i: int) -> Nest:
+        """Returns the part of this process's worker `i`, with its keys widened to int64."""
+
+        def widen(tensor: Tensor | None) -> Tensor | None:
             is_narrow = tensor is not None and tensor.dtype.is_integer and tensor.dtype != tf.int64
             return tf.cast(tensor, tf.int64) if is_narrow else tensor
 
         return tf.nest.map_structure(widen, self.parts[i])
 
 
-def as_tensors(batch: Any) -> Any:
-    """`x`, `(x, y)` or `(x, y, weights)`, as a triple of tensors."""
+def as_tensors(batch: Nest) -> Nest:
+    """Returns `x`, `(x, y)` or `(x, y, weights)` as a triple of tensors, with None for what is absent."""
     if isinstance(batch, OnDevices):
         return batch
     parts = batch if isinstance(batch, tuple) else (batch,)
     if not 1 <= len(parts) <= 3:
         raise DenseDemoError(f"a batch is x, (x, y) or (x, y, weights), not {len(parts)} items.")
 
-    def convert(value: Any) -> Any:
+    def convert(value: object) -> Tensor | None:
         ready = value is None or isinstance(value, tf.Tensor | tf.RaggedTensor | tf.SparseTensor)
         return value if ready else tf.convert_to_tensor(value)
 
@@ -55,7 +58,8 @@ def as_tensors(batch: Any) -> Any:
     return triple
 
 
-def size_of(batch: Any) -> Any:
+def size_of(batch: Nest) -> Tensor:
+    """Returns a batch's number of samples: a scalar tensor, or an int where it is known."""
     first = _tensors(batch)[0]
     if isinstance(first, tf.RaggedTensor):
         return first.nrows(tf.int64)
@@ -68,8 +72,10 @@ def size_of(batch: Any) -> Any:
         return shape[0]
 
 
-def rows(batch: Any, start: Any, stop: Any) -> Any:
-    def cut(tensor: Any) -> Any:
+def rows(batch: Nest, start: int | Tensor, stop: int | Tensor) -> Nest:
+    """Returns samples `start` to `stop` of a batch."""
+
+    def cut(tensor: Tensor | None) -> Tensor | None:
         if not isinstance(tensor, tf.SparseTensor):
             return None if tensor is None else tensor[start:stop]
         corner = tf.one_hot(0, tensor.shape.rank, dtype=tf.int64)
@@ -79,17 +85,18 @@ def rows(batch: Any, start: Any, stop: Any) -> Any:
     return tf.nest.map_structure(cut, batch)
 
 
-def divide(batch: Any, count: int) -> list[Any]:
+def divide(batch: Nest, count: int) -> list[Nest]:
+    """Cuts a batch into `count` parts whose sizes differ by one at most."""
     if count == 1:
         return [batch]
     size = size_of(batch)
     return [rows(batch, size * i // count, size * (i + 1) // count) for i in range(count)]
 
 
-def spec_of(batch: Any) -> Any:
-    """The batch's types, for any number of samples."""
+def spec_of(batch: Nest) -> Nest:
+    """Returns the batch's types and shapes, for any number of samples."""
 
-    def relax(tensor: Any) -> Any:
+    def relax(tensor: Tensor | None) -> tf.TypeSpec | None:
         if tensor is None:
             return None
         if isinstance(tensor, tf.SparseTensor):
@@ -104,10 +111,10 @@ def spec_of(batch: Any) -> Any:
     return tf.nest.map_structure(relax, batch)
 
 
-def empty(specs: Any) -> Any:
-    """A batch of no samples."""
+def empty(specs: Nest) -> Nest:
+    """Returns a batch of no samples."""
 
-    def make(spec: Any) -> Any:
+    def make(spec: tf.TypeSpec | None) -> Tensor | None:
         if spec is None:
             return None
         zeros = tf.zeros([0, *(size or 1 for size in spec.shape[1:])], spec.dtype)
@@ -143,5 +150,5 @@ def _copy(tensor: tf.Tensor | None) -> tf.Tensor | None:
     return None if tensor is None else tf.identity(tensor)
 
 
-def _tensors(batch: Any) -> list[Any]:
+def _tensors(batch: Nest) -> list[Tensor]:
     return [tensor for tensor in tf.nest.flatten(batch) if tensor is not None]

@@ -1,11 +1,11 @@
 """Fits a batch's inputs to a model."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Nest, Tensor
 from densedemo.comm.base import Communicator
 from densedemo.embedding.request import Request
 from densedemo.embedding.stand_in import answered_by
@@ -13,16 +13,15 @@ from densedemo.errors import DenseDemoError
 from densedemo.training.inputs import batches
 
 
-def inputs_for(model: keras.Model, x: Any) -> Any:
-    """Of a dict of columns, those that a functional model has inputs for."""
+def inputs_for(model: keras.Model, x: Nest) -> Nest:
+    """Returns those entries of a dict of columns that a functional model has inputs for."""
     if isinstance(x, Mapping) and isinstance(model, keras.Sequential) and model.built:
         return x.get(model.inputs[0].name, x)
-    if not isinstance(x, Mapping) or not _is_functional(model):
+    if not isinstance(x, Mapping) or not isinstance(model, keras.Function):
         return x
     if isinstance(model.input, Mapping):
-        if (missing := [name for name in model.input if name not in x]) and set(model.input) & set(
-            x
-        ):
+        missing = [name for name in model.input if name not in x]
+        if 0 < len(missing) < len(model.input):
             raise DenseDemoError(
                 f"the model takes {', '.join(map(repr, missing))}, and the batch has only "
                 f"{', '.join(map(str, x))}."
@@ -33,9 +32,9 @@ def inputs_for(model: keras.Model, x: Any) -> Any:
     return x
 
 
-def build(comm: Communicator, model: keras.Model, x: Any) -> Any:
-    """Creates the weights that the model lacks. Returns a sample output."""
-    if _is_functional(model):
+def build(comm: Communicator, model: keras.Model, x: Nest) -> Nest:
+    """Creates the weights that the model lacks, and returns a sample of its output."""
+    if isinstance(model, keras.Function):
         return model.output
     with comm.scope():
         if not any(isinstance(tensor, tf.RaggedTensor) for tensor in tf.nest.flatten(x)):
@@ -45,21 +44,18 @@ def build(comm: Communicator, model: keras.Model, x: Any) -> Any:
 
 
 def zeros_for(request: Request) -> tf.Tensor:
+    """Answers a lookup with zeros, for a call of the model whose result is not used."""
     count = tf.size(request.keys) if request.splits is None else tf.size(request.splits) - 1
     return tf.zeros([count, request.table.width])
 
 
 def shape_only(request: Request) -> tf.Tensor:
-    """Answers while a model is built. Should the graph be kept and run, it fails and gives no zeros."""
+    """Answers a lookup while a model is built. If that graph is ever run, it fails and gives no zeros."""
     if tf.executing_eagerly():
         return zeros_for(request)
     return tf.compat.v1.placeholder(tf.float32, [None, request.table.width])
 
 
-def _is_functional(model: keras.Model) -> bool:
-    return isinstance(model, keras.Function)
-
-
-def _symbolic(tensor: Any) -> keras.KerasTensor:
-    shape, sparse = tuple(batches.spec_of(tensor).shape), isinstance(tensor, tf.SparseTensor)
-    return keras.KerasTensor(shape, tensor.dtype.name, sparse=sparse)
+def _symbolic(tensor: Tensor) -> keras.KerasTensor:
+    shape = tuple(batches.spec_of(tensor).shape)
+    return keras.KerasTensor(shape, tensor.dtype.name, sparse=isinstance(tensor, tf.SparseTensor))

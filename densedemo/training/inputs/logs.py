@@ -1,58 +1,61 @@
-"""Has all processes read logs as they are, through converted copies."""
+"""Lets all processes train on logs as they are, through converted copies in the cache."""
 
 import filecmp
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import msgspec
 
 from densedemo import __version__
-from densedemo.data.datafile import is_data_file
-from densedemo.data.described import copies
-from densedemo.data.described.recipe import Recipe, read_recipe
-from densedemo.data.fileset import left_out_note
+from densedemo.data.batches.fileset import left_out_note
+from densedemo.data.converters import cache
+from densedemo.data.converters.feature_config import FeatureConfig, read_feature_config
+from densedemo.data.format.datafile import is_data_file
 from densedemo.data.paths import expand
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
 
-Part = tuple[Sequence[str], str | Sequence[str] | None]  # files or globs, and the rows to take
+Where = str | Sequence[str] | None  # the tests that pick rows
+Part = tuple[Sequence[str], Where]  # files or globs, and the rows to take
 
 
 class Logs:
-    """It holds its copies as long as it lasts. Its methods are collectives."""
+    """The logs of one Reader. It holds their copies for as long as it lasts."""
 
     def __init__(
-        self, comm: ProcessGroup, features: str | os.PathLike[str] | Mapping[str, Any] | None = None
+        self,
+        comm: ProcessGroup,
+        features: str | os.PathLike[str] | Mapping[str, object] | None = None,
     ) -> None:
-        self._comm, self._features, self._copies = comm, features, list[copies.Copy]()
+        self._comm, self._features = comm, features
+        self._copies: list[cache.CachedCopy] = []
         self.notes: list[str] = []  # for the user
 
     def as_data_files(self, training: Part, evaluation: Part) -> list[tuple[list[str], str]]:
-        """For each of the two, the files to read and what to call them.
+        """Returns the data files to read and what to call them, for training and for evaluation.
 
-        Rows of logs that are evaluated on are left out of the training.
+        Rows of logs that are evaluated on are left out of the training. It is a collective.
         """
         if self._features is None and not (training[1] or evaluation[1]):
             return [(list(files), "") for files, _ in (training, evaluation)]
-        found = self._comm.collectively(
+        plans = self._comm.collectively(
             lambda: [self._plan(*training, evaluation), self._plan(*evaluation)]
         )
         self.make_copies()
-        return found
+        return plans
 
-    def copy_of(self, logs: Sequence[str], recipe: object, write: Callable[[str], object]) -> str:
-        """The path that `make_copies` will fill."""
-        self._copies.append(copies.Copy(logs, (__version__, recipe), write))
+    def copy_of(self, logs: Sequence[str], settings: object, write: Callable[[str], object]) -> str:
+        """Returns the path of a copy that `make_copies` will fill. See `cache.CachedCopy`."""
+        self._copies.append(cache.CachedCopy(logs, (__version__, settings), write))
         return str(self._copies[-1].path)
 
     def make_copies(self) -> None:
-        """On each host one process converts, and the others wait for it in a collective."""
+        """Converts the logs in one process of each host, while the others wait. It is a collective."""
         with watchdog.phase("converting the logs"):
-            self._comm.gather(lambda: copies.remove_unused() if self._copies else None)
+            self._comm.gather(lambda: cache.remove_unused() if self._copies else None)
             for wait in (False, True):
                 self._comm.gather(partial(self._make, wait))
 
@@ -61,8 +64,9 @@ class Logs:
             copy.make(wait)
 
     def _plan(
-        self, files: Sequence[str], where: Any, evaluation: Part = ((), None)
+        self, files: Sequence[str], where: Where, evaluation: Part = ((), None)
     ) -> tuple[list[str], str]:
+        """Returns the data files for one part, some of which are yet to be made, and their name."""
         tests, name = _tests(where), ", ".join(files)
         if not files or self._features is None or any(map(is_data_file, expand(files))):
             if tests or (self._features is not None and not files and not self._copies):
@@ -71,8 +75,9 @@ class Logs:
                     "shards have been converted already: pass --where to `densedemo convert`."
                 )
             return list(files), name
-        recipe = read_recipe(self._features).joined_with(Recipe(where=tests))
-        name += f" where {' and '.join(recipe.where)}" * bool(recipe.where)
+        config = read_feature_config(self._features).joined_with(FeatureConfig(where=tests))
+        if config.where:
+            name += f" where {' and '.join(config.where)}"
         logs, eval_tests = expand(files), _tests(evaluation[1])
         evaluated = expand(evaluation[0]) if evaluation[0] else []
         shared = _also_among(logs, evaluated)
@@ -83,11 +88,11 @@ class Logs:
             logs = self._without(
                 logs, shared, is_all_evaluated=not tests and len(evaluated) == len(shared)
             )
-        facts = msgspec.to_builtins(recipe), [held_out.get(log) for log in logs]
-        return [self.copy_of(logs, facts, partial(_convert, logs, recipe, held_out))], name
+        settings = msgspec.to_builtins(config), [held_out.get(log) for log in logs]
+        return [self.copy_of(logs, settings, partial(_convert, logs, config, held_out))], name
 
     def _without(self, logs: list[str], shared: list[str], is_all_evaluated: bool) -> list[str]:
-        """The logs that are not evaluated on as a whole."""
+        """Returns the logs that are not evaluated on as a whole."""
         if len(shared) < len(logs):
             self.notes.append(left_out_note(shared))
             left_out = set(shared)
@@ -101,7 +106,7 @@ class Logs:
 
 
 def _also_among(logs: list[str], others: list[str]) -> list[str]:
-    """The logs that are one of the others, or a copy of one."""
+    """Returns the logs that are one of the others, or a copy of one."""
     by_size = defaultdict(list)
     for other in filter(os.path.isfile, others):
         by_size[os.path.getsize(other)].append(other)
@@ -115,14 +120,14 @@ def _also_among(logs: list[str], others: list[str]) -> list[str]:
     ]
 
 
-def _tests(where: str | Sequence[str] | None) -> list[str]:
+def _tests(where: Where) -> list[str]:
     return [where] if isinstance(where, str) else list(where or ())
 
 
 def _convert(
-    files: Sequence[str], recipe: Recipe, held_out: Mapping[str, Sequence[str]], output: str
+    files: Sequence[str], config: FeatureConfig, held_out: Mapping[str, Sequence[str]], output: str
 ) -> None:
-    from densedemo.data.convert.conversion import Options  # imports pyarrow
-    from densedemo.data.described.conversion import convert
+    from densedemo.data.converters.conversion import Options  # imports pyarrow
+    from densedemo.data.converters.table import convert
 
-    convert(Options(files, output, held_out=held_out), recipe)
+    convert(Options(files, output, held_out=held_out), config)

@@ -1,0 +1,136 @@
+"""The feature config: what a user says of a log's columns, by flags, in a TOML file or in a dict."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from itertools import chain
+from typing import Annotated, Any
+
+import msgspec
+
+from densedemo.data.sources.decoding import check_encoding
+from densedemo.errors import DenseDemoError
+
+_LISTS = (
+    "label",
+    "real_label",
+    "categorical",
+    "multi_valued",
+    "numeric",
+    "log",
+    "newest_first",
+    "disjoint",
+)
+_LARGEST_FILE = 1 << 20  # bytes
+# tomllib's memory grows with the square of a dotted key's parts, and ours have two at most.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
+_Size = Annotated[int, msgspec.Meta(gt=0, le=2**32)]
+
+
+class FeatureConfig(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """The role of each column. The fields are the flags of `convert table`, and the keys of its TOML
+    file.
+
+    Columns are given by name or by number. `config_schema.py` makes a schema of them.
+    """
+
+    label: list[str] = []
+    real_label: list[str] = []
+    categorical: list[str] = []
+    multi_valued: list[str] = []
+    numeric: list[str] = []
+    share: list[list[str]] = []
+    max_length: dict[str, _Size] = {}
+    newest_first: list[str] = []
+    padding: dict[str, str | int] = {}
+    disjoint: list[str] = []
+    log: list[str] = []
+    edges: dict[str, list[float]] = {}
+    where: list[str] = []
+    group: str | None = None
+    weight: str | None = None
+    id_column: str | None = None
+    list_separator: str | None = None
+    encoding: str | None = None
+    buckets_per_slot: _Size | None = None
+
+    def joined_with(self, later: "FeatureConfig") -> "FeatureConfig":
+        """Returns both configs as one. Lists add up, and a single value of the later one wins."""
+
+        def join(name: str) -> Any:
+            ours, theirs = getattr(self, name), getattr(later, name)
+            if isinstance(ours, list):
+                known = set(map(str, ours))
+                return ours + [item for item in theirs if str(item) not in known]
+            return ours | theirs if isinstance(ours, dict) else theirs or ours
+
+        return FeatureConfig(**{name: join(name) for name in self.__struct_fields__})
+
+    def without_labels(self) -> "FeatureConfig":
+        """Returns the config for rows that are yet to be scored."""
+        return msgspec.structs.replace(self, label=[], real_label=[], weight=None, group=None)
+
+    def text_encoding(self) -> str | None:
+        """Returns `encoding`, and refuses one that Python does not know."""
+        try:
+            check_encoding(self.encoding or "utf-8")
+        except ValueError as error:
+            raise DenseDemoError(f"the `encoding` of the features {error}.") from None
+        return self.encoding
+
+    def columns(self) -> list[str]:
+        """Returns each column that has a role."""
+        roles = [self.label, self.real_label, self.categorical, self.multi_valued, self.numeric]
+        others = [*self.log, *self.edges, self.group, self.weight]
+        return list(dict.fromkeys(filter(None, chain(*roles, others))))
+
+
+def read_feature_config(source: str | os.PathLike[str] | Mapping[str, object]) -> FeatureConfig:
+    """Returns the config in a TOML file, or in a dict with the same keys."""
+    what = "features" if isinstance(source, Mapping) else os.fspath(source)
+    try:
+        fields = dict(source) if isinstance(source, Mapping) else _read_toml(what)
+        return msgspec.convert({n: _as_flags_allow(n, v) for n, v in fields.items()}, FeatureConfig)
+    except OSError as error:
+        raise DenseDemoError(f"cannot read {what}: {error.strerror}.") from error
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        keys = ", ".join(FeatureConfig.__struct_fields__)
+        raise DenseDemoError(
+            f"{what} does not describe features: {error}. It takes {keys}."
+        ) from error
+
+
+def _read_toml(path: str) -> dict[str, object]:
+    with open(os.path.expanduser(path), "rb") as file:
+        data = file.read(_LARGEST_FILE + 1)
+    if len(data) > _LARGEST_FILE:
+        raise DenseDemoError(
+            f"{path} is larger than the limit of {_LARGEST_FILE:,} bytes for a features file. "
+            "--features takes the TOML file that describes a log, and not the log."
+        )
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8, as TOML must be") from error
+    if _DEEP_KEY.search(text):
+        raise ValueError("a key is nested too deeply")
+    return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+
+
+def _as_flags_allow(name: str, value: object) -> object:
+    """Returns a value in its full form: `"a,b"` as `["a", "b"]`, and one group to share as a list of
+    one.
+    """
+    if name == "share":
+        are_names = isinstance(value, list) and all(
+            isinstance(v, str) and "," not in v for v in value
+        )
+        groups = [value] if value and (isinstance(value, str) or are_names) else value
+        return [_as_flags_allow("label", g) for g in groups] if isinstance(groups, list) else value
+    if isinstance(value, str) and name in _LISTS:
+        return [part.strip() for part in value.split(",") if part.strip()]
+    if isinstance(value, list) and name in _LISTS:
+        return [str(item) if type(item) is int else item for item in value]
+    return [value] if isinstance(value, str) and name == "where" else value

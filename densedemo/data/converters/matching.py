@@ -1,0 +1,100 @@
+"""Finds the column of a log for each feature, number and label of a schema."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from densedemo.data.converters.feature_config import FeatureConfig
+from densedemo.data.features import Feature, Input, Label, Number
+from densedemo.data.schema import Schema
+from densedemo.data.sources.columns import find_column, has_column, has_names, no_column
+from densedemo.data.sources.layout import column_number
+from densedemo.data.sources.source import Source
+from densedemo.errors import DenseDemoError
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The indices of one log's columns.
+
+    Attributes:
+        by_name: those of the features, numbers and labels.
+        blank_label: a column for labels that must be blank throughout, as it is in the first rows.
+    """
+
+    by_name: Mapping[str, int]
+    weight: int | None = None
+    group: int | None = None
+    blank_label: int | None = None
+
+    def __getitem__(self, name: str) -> int:
+        return self.by_name[name]
+
+    def used(self) -> list[int]:
+        others = (self.weight, self.group, self.blank_label)
+        return [*self.by_name.values(), *(index for index in others if index is not None)]
+
+    def by_role(self, schema: Schema) -> dict[str, list[int]]:
+        """Returns the columns under the names of their flags, to show the user."""
+        roles: dict[str, list[int]] = {}
+        items: list[Input | Label] = [*schema.labels, *schema.inputs]
+        for item in items:
+            roles.setdefault(_flag_of(item), []).append(self[item.name])
+        others = {"weight": self.weight, "group": self.group}
+        return roles | {role: [index] for role, index in others.items() if index is not None}
+
+
+def match_config(source: Source, schema: Schema, config: FeatureConfig) -> Columns:
+    """Returns the columns that a user has picked, by name or by number, for this very log."""
+
+    def find(flag: str, column: str | None) -> int | None:
+        return find_column(source, flag, column) if column else None
+
+    by_name = {
+        item.name: find_column(source, _flag_of(item), item.column or item.name)
+        for item in schema.inputs
+    }
+    inputs, advice = set(by_name.values()), "For rows without labels, pass --no_labels."
+    for label in schema.labels:
+        column = label.column or label.name
+        by_name[label.name] = find_column(source, "label", column, advice)
+        if by_name[label.name] in inputs:
+            raise label_is_a_feature(column)
+    blank_label = find("label", config.label[0]) if config.label and not schema.labels else None
+    if blank_label in inputs:
+        raise label_is_a_feature(config.label[0])
+    return Columns(by_name, find("weight", config.weight), find("group", config.group), blank_label)
+
+
+def match_schema(source: Source, schema: Schema) -> Columns:
+    """Returns the columns of a new log, for a schema that was made from another.
+
+    They may lie in another order here, so a stored number only serves where there are no names.
+    """
+
+    def find(item: Input | Label) -> int:
+        number = column_number(item.column or "")
+        names = [item.name] if number else [item.column or item.name, item.name]
+        for name in names:
+            if has_column(source, name):
+                return find_column(source, _flag_of(item), name)
+        unnamed = 0 if item.name.isdecimal() else column_number(item.name)  # as column_3 is
+        if not has_names(source):
+            number = number or unnamed
+        elif not unnamed:
+            number = 0
+        if not 1 <= number <= source.width:
+            raise no_column(source, _flag_of(item), item.name)
+        return number - 1
+
+    items: list[Input | Label] = [*schema.inputs, *schema.labels]
+    return Columns({item.name: find(item) for item in items})
+
+
+def label_is_a_feature(label: str) -> DenseDemoError:
+    return DenseDemoError(f"the label {label!r} is also named as a feature. Drop it there.")
+
+
+def _flag_of(item: Input | Label) -> str:
+    if isinstance(item, Feature):
+        return "multi_valued" if item.is_list else "categorical"
+    return "numeric" if isinstance(item, Number) else "label"

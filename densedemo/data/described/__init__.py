@@ -1,1 +1,0 @@
-"""Logs whose features and labels go by name: their recipe, their conversion and their columns."""

@@ -1,0 +1,147 @@
+"""The parts of a schema: features with their key rules, numbers and labels.
+
+A key rule is plain data. `converters/keys.py` applies it to a log, and `serving/preprocessing.py` to a
+request, so a new kind of rule needs a case in each, and a field in `format/stored_schema.py`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from densedemo.arrays import Array
+from densedemo.data.normalization import NEWEST_KEY_VERSION
+
+
+@dataclass(frozen=True)
+class Hashed:
+    """A key is FarmHash's Fingerprint64 of the salt followed by the normalised value.
+
+    Attributes:
+        salt: features with the same salt give an id the same key.
+        version: the key version, which chooses the rules of `normalization.py`.
+        buckets: if given, the hashes are folded into so many keys.
+        slot: the place of a feature that goes by place. Each place has buckets of its own.
+    """
+
+    salt: str
+    version: int = NEWEST_KEY_VERSION
+    buckets: int | None = None
+    slot: int | None = None
+
+    @property
+    def first_key(self) -> int:
+        return (self.slot or 0) * (self.buckets or 0)
+
+    @property
+    def key_range(self) -> tuple[int, int] | None:
+        return (self.first_key, self.first_key + self.buckets) if self.buckets else None
+
+    def fold(self, hashes: Array) -> Array:
+        """Returns the keys of these hashes."""
+        return self.first_key + hashes % self.buckets if self.buckets else hashes
+
+
+@dataclass(frozen=True)
+class Hexadecimal:
+    """Criteo's rule: a key is `slot × stride + (id + 1) mod stride`, and a blank id counts as -1."""
+
+    slot: int
+    buckets: int | None = None
+
+    DIGITS = 8  # an id has at most so many
+
+    @property
+    def stride(self) -> int:
+        return self.buckets or 2**40
+
+    @property
+    def key_range(self) -> tuple[int, int] | None:
+        return (self.slot * self.stride, (self.slot + 1) * self.stride) if self.buckets else None
+
+
+@dataclass(frozen=True)
+class Bucketized:
+    """A key is the bucket of a number: 0 for a blank, or else 1 + the count of edges at or below it."""
+
+    edges: tuple[float, ...]
+
+    @property
+    def key_range(self) -> tuple[int, int]:
+        return 0, len(self.edges) + 2
+
+
+@dataclass(frozen=True)
+class Renumbered:
+    """A key is the place of an id in a sorted array, which files and checkpoints store by this name."""
+
+    array: str
+
+    @property
+    def key_range(self) -> None:
+        """The range is unknown here, because it is the length of that array."""
+        return None
+
+
+KeyRule = Hashed | Hexadecimal | Bucketized | Renumbered
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column of keys: one for each sample, or a list of any length.
+
+    Attributes:
+        table: the name of the table that the built-in models look it up in.
+        rule: how a value of the log becomes a key. None if the data came with its keys.
+        column: the name or number that it had in the log, if that is not its name. It is "" for a
+            feature that the converter made up, such as the history of a log of events.
+        max_length, newest_first: a list is stored oldest first, and cut to its newest items.
+        spaced: whether the list's header says that spaces separate its items.
+        padding: the item that fills up the log's lists, and is left out before they are cut.
+    """
+
+    name: str
+    table: str
+    is_list: bool = False
+    rule: KeyRule | None = None
+    column: str | None = None
+    max_length: int | None = None
+    newest_first: bool = False
+    spaced: bool = False
+    padding: str | None = None
+
+    @property
+    def hashing(self) -> Hashed:
+        """The rule of a feature that is known to be hashed, as every list of a log is."""
+        assert isinstance(self.rule, Hashed)
+        return self.rule
+
+    @property
+    def model_tables(self) -> tuple[str, str]:
+        """The names of its tables in the built-in models: that of the vectors, and the wide part's."""
+        return self.table, f"wide_{self.table}"
+
+    def stored_lengths(self, lengths: Array) -> Array:
+        """Returns how many items are kept of lists with these lengths."""
+        return np.minimum(lengths.astype(np.int64), self.max_length) if self.max_length else lengths
+
+
+@dataclass(frozen=True)
+class Number:
+    """A numeric column. With `log`, a value x is stored as sign(x) × log(1 + |x|)."""
+
+    name: str
+    log: bool = False
+    column: str | None = None
+
+
+@dataclass(frozen=True)
+class Label:
+    """A column to learn. It holds 0 or 1, or any number if `is_real`."""
+
+    name: str
+    is_real: bool = False
+    column: str | None = None
+
+
+Input = Feature | Number
+DEFAULT_LABEL = Label("label")

@@ -1,0 +1,170 @@
+"""What the converters do to a log's values, in stock TensorFlow ops, so that a served model does it too.
+
+The results must equal those of `data/converters/keys.py`. The ops are part of an exported model's
+fingerprint, so a model that is being served takes no update from code that has changed them.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+
+import tensorflow as tf
+
+from densedemo.arrays import Tensor
+from densedemo.data import normalization
+from densedemo.data.features import Bucketized, Feature, Hashed, Hexadecimal, Renumbered
+from densedemo.data.normalization import (
+    LIST_SEPARATOR,
+    MISSING,
+    NORMALIZATIONS,
+    Normalization,
+    Rewrite,
+)
+from densedemo.serving.tracing import traced_once
+
+_CODE_POINTS = 1 << 21
+
+
+def keys_of(
+    feature: Feature, cells: Tensor, separator: str | None, known_ids: Mapping[str, tf.Variable]
+) -> Tensor:
+    """Returns a feature's keys for a vector of raw values. Those of a list are ragged."""
+    if isinstance(feature.rule, Bucketized):
+        tf.constant("")  # unused, but in the fingerprint of models that are being served
+        below = tf.searchsorted(tf.constant(feature.rule.edges), cells, "right", tf.int64)
+        return tf.where(tf.math.is_nan(cells), tf.zeros_like(below), 1 + below)
+    if isinstance(feature.rule, Renumbered):
+        return _places_of(cells, known_ids[feature.rule.array])
+    rule, rules = feature.hashing, NORMALIZATIONS[feature.hashing.version]
+    if not feature.is_list:
+        return _hashed_keys(_normalize(cells, rules=rules), rule)
+    items = _split(
+        cells, rules=rules, separator=separator, spaced=feature.spaced, padding=feature.padding
+    )
+    if feature.newest_first:
+        items = tf.reverse(items, [1])
+    if feature.max_length:
+        items = items[:, -feature.max_length :]
+    return items.with_values(_hashed_keys(items.values, rule))
+
+
+def hexadecimal_keys(cells: Tensor, rule: Hexadecimal) -> Tensor:
+    """Returns the keys of hexadecimal ids `[samples, slots]`, given the rule of the first slot."""
+    cells, digits = tf.strings.lower(_normalize(cells, rules=NORMALIZATIONS[1])), rule.DIGITS
+    blank = tf.strings.regex_full_match(cells, "|".join(map(re.escape, MISSING)))
+    bad = ~(blank | tf.strings.regex_full_match(cells, f"[0-9a-f]{{1,{digits}}}"))
+    complaint = [f"not an id of up to {digits} hexadecimal digits:", tf.boolean_mask(cells, bad)]
+    with tf.control_dependencies([tf.debugging.Assert(~tf.reduce_any(bad), complaint)]):
+        padded = tf.strings.substr(tf.strings.join(["0" * digits, cells]), -digits, digits)
+    codes = tf.cast(tf.io.decode_raw(padded, tf.uint8, fixed_length=digits), tf.int64)
+    values = tf.where(codes >= ord("a"), codes - ord("a") + 10, codes - ord("0"))
+    ids = tf.reduce_sum(values * [16**place for place in reversed(range(digits))], axis=-1)
+    keys = tf.where(blank, tf.constant(-1, tf.int64), ids) + 1
+    first_keys = tf.range(cells.shape[1], dtype=tf.int64) * rule.stride
+    return first_keys + (keys % rule.buckets if rule.buckets else keys)
+
+
+def floats_of(columns: list[Tensor], log: bool = False) -> Tensor:
+    """Returns vectors of numbers as `[samples, columns]`. NaN stands for a blank, and becomes 0."""
+    floats = tf.stack(columns, axis=1)
+    floats = tf.where(tf.math.is_nan(floats), 0.0, floats)
+    return tf.sign(floats) * tf.math.log1p(tf.abs(floats)) if log else floats
+
+
+def _hashed_keys(values: Tensor, rule: Hashed) -> Tensor:
+    keys = _hash(values, tf.constant(rule.salt), buckets=rule.buckets)
+    return keys if rule.slot is None else keys + rule.first_key
+
+
+def _places_of(ids: Tensor, ordered: tf.Variable) -> Tensor:
+    """Returns the place of each id among the sorted ones, or -1 for an id that they lack."""
+    places = tf.minimum(tf.searchsorted(ordered, ids, out_type=tf.int64), ordered.shape[0] - 1)
+    return tf.where(tf.equal(tf.gather(ordered, places), ids), places, tf.constant(-1, tf.int64))
+
+
+def _trim(cells: Tensor) -> Tensor:
+    return tf.strings.regex_replace(
+        cells, f"^[{normalization.SPACE}]+|[{normalization.SPACE}]+$", ""
+    )
+
+
+def _matches(cells: Tensor, pattern: str) -> Tensor:
+    return tf.strings.regex_full_match(cells, f"(?s:.*)(?:{pattern})(?s:.*)")
+
+
+def _rewrite(cells: Tensor, rewrites: Iterable[Rewrite]) -> Tensor:
+    for step in rewrites:
+        changed = cells
+        for pattern, replacement in step.substitutions:
+            changed = tf.strings.regex_replace(changed, pattern, replacement)
+        if step.only_if:
+            changed = tf.where(_matches(cells, step.only_if), changed, cells)
+        cells = tf.where(_matches(cells, step.unless), cells, changed) if step.unless else changed
+    return cells
+
+
+@traced_once
+def _normalize(cells: Tensor, *, rules: Normalization) -> Tensor:
+    values = _rewrite(_trim(cells), rules.values)
+    return _compose(_write_out(values)) if rules.canonical else values
+
+
+def _write_out(values: Tensor) -> Tensor:
+    """Writes 1e+05 as 100000."""
+    exact = _matches(values, normalization.EXPONENT_FORM) & ~_matches(values, normalization.ROUNDED)
+    numbers = tf.strings.to_number(tf.where(exact, values, "0"), tf.float64)
+    whole = exact & tf.equal(tf.floor(numbers), numbers) & (tf.abs(numbers) < 2.0**63)
+    digits = tf.strings.as_string(tf.cast(tf.where(whole, numbers, 0), tf.int64))
+    return tf.where(whole, digits, values)
+
+
+def _compose(values: Tensor) -> Tensor:
+    """Joins each letter to the accents after it, one accent in each round."""
+    table = sorted(
+        (ord(pair[0]) * _CODE_POINTS + ord(pair[1]), ord(joined))
+        for pair, joined in normalization.compositions().items()
+    )
+    pairs, results = tf.unstack(tf.constant(table, tf.int64), axis=1)
+    characters = tf.strings.unicode_decode(values, "UTF-8")
+    codes, rows = tf.cast(characters.values, tf.int64), characters.value_rowids()
+
+    def following(column: Tensor) -> Tensor:
+        return tf.pad(column, [[0, 1]], constant_values=-1)[1:]
+
+    for _ in range(normalization.COMPOSING_ROUNDS):
+        wanted = codes * _CODE_POINTS + following(codes)
+        places = tf.minimum(tf.searchsorted(pairs, wanted), len(table) - 1)
+        joins = tf.equal(tf.gather(pairs, places), wanted) & tf.equal(rows, following(rows))
+        kept = ~tf.concat([[False], joins], 0)[:-1]
+        codes = tf.boolean_mask(tf.where(joins, tf.gather(results, places), codes), kept)
+        rows = tf.boolean_mask(rows, kept)
+    composed = tf.RaggedTensor.from_value_rowids(
+        tf.cast(codes, tf.int32), rows, characters.nrows(), validate=False
+    )
+    return tf.strings.unicode_encode(composed, "UTF-8")
+
+
+@traced_once
+def _hash(values: Tensor, prefix: Tensor, *, buckets: int | None) -> Tensor:
+    for written, meant in normalization.TRUTH.items():
+        values = tf.where(tf.equal(values, written), meant, values)
+    keys = tf.bitcast(tf.fingerprint(tf.strings.join([prefix, values])), tf.int64)
+    return keys % buckets if buckets else keys
+
+
+@traced_once
+def _split(
+    cells: Tensor, *, rules: Normalization, separator: str | None, spaced: bool, padding: str | None
+) -> Tensor:
+    """Returns each cell as a ragged list of normalised items, without gaps and padding."""
+    cells = _rewrite(_trim(cells), rules.unwrapping)
+    literal = _matches(cells, normalization.LITERAL_LIST)
+    lists = tf.strings.split(_rewrite(cells, rules.splitting(separator, spaced)), LIST_SEPARATOR)
+    items = _normalize(lists.values, rules=rules)
+    present = tf.not_equal(items, "")
+    if padding:
+        present &= tf.not_equal(items, padding)
+    if rules.canonical:
+        present &= tf.gather(literal, lists.value_rowids()) | ~_matches(
+            items, normalization.NULL_ITEM
+        )
+    return tf.ragged.boolean_mask(lists.with_values(items), lists.with_values(present))

@@ -1,7 +1,7 @@
 """Remembers where the keys of each table's rows came from, so that data with other keys can be refused."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakKeyDictionary, WeakSet
@@ -43,14 +43,12 @@ class KeyOrigins:
         readers: the batches of every Reader that the program has open.
         streams: the schema behind each generator that `Reader.train` has returned. They stay plain
             generators, because that is what Keras takes.
-        model_under_keras: gives the model whose `fit`, `evaluate` or `predict` is asking for a batch.
     """
 
     def __init__(self) -> None:
         self.tables: WeakKeyDictionary[Table, RowOrigins] = WeakKeyDictionary()
         self.readers: WeakSet[Batches] = WeakSet()
         self.streams: WeakKeyDictionary[object, Schema] = WeakKeyDictionary()
-        self.model_under_keras: Callable[[], keras.Model | None] = lambda: None
 
     def note_restored(
         self, tables: Iterable[Table], checkpoint: Checkpoint, warn: bool = True

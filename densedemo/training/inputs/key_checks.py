@@ -1,10 +1,11 @@
 """Refuses data whose keys would miss, or mistake, the rows that a model was given.
 
 A Reader's batches may pass through any iterator on their way to a model. So whoever draws them says
-which model they are for, with `drawing_for`, and the Reader checks them against that one.
+which model they are for, with `drawing_for`, and the Reader checks them against that one. Keras's own
+`fit` cannot say so, and its model is found by `Context.model_under_keras`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -47,13 +48,18 @@ def drawn_for(model: keras.Model, data: Iterable[Nest]) -> Iterator[Nest]:
         yield batch
 
 
-def checked(tensors: Iterator[Nest], batches: Batches, origins: KeyOrigins) -> Iterator[Nest]:
+def checked(
+    tensors: Iterator[Nest],
+    batches: Batches,
+    origins: KeyOrigins,
+    model_under_keras: Callable[[], keras.Model | None],
+) -> Iterator[Nest]:
     """Yields a Reader's batches, once they are known to suit the model that draws them."""
     is_due = True
     for batch in tensors:
         model = None
         if is_due and origins.tables:
-            model = _drawing_model.get() or origins.model_under_keras()
+            model = _drawing_model.get() or model_under_keras()
         is_due = model is not None and not model.built  # it has its weights by the next batch
         if model is not None and model.built:
             check_model(model, batches, origins)

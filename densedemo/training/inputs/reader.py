@@ -69,7 +69,7 @@ class BatchSource:
 
     def _as_batches(self, samples: Iterator[Samples]) -> Iterator[Nest]:
         tensors = _read_ahead(as_batch(batch, self.schema) for batch in samples)
-        return key_checks.checked(tensors, self.batches, _origins())
+        return key_checks.checked(tensors, self.batches, _origins(), current().model_under_keras)
 
     @property
     def spec(self) -> ModelSpec:

@@ -94,6 +94,18 @@ def test_a_runner_takes_ids_and_refuses_them_as_keys(train):
         train(*flags)
 
 
+def test_generated_histories_take_their_keys_as_they_are():
+    flags = ["--table_sizes=9,200,3", "--history_length=2", "--global_batch_size=8", "--iter_num=1"]
+    assert data.tool("gen-data", *flags) == 0
+    source, table = densedemo.Reader("data.file"), densedemo.Table("item", 2)
+    inputs = source.spec.inputs()
+    model = keras.Model(inputs, densedemo.Embedding(table)(inputs["item"]))
+    keys = np.unique(next(source.train())[0]["item"])
+    np.savez("v.npz", keys=keys, values=np.stack([keys, -keys], axis=1).astype("f"))
+    densedemo.load_table(table, "v.npz")
+    np.testing.assert_array_equal(predict(model, source)[:, 0], next(source.train())[0]["item"])
+
+
 def test_movielens_ids_become_their_numbers_and_unknown_ones_are_left_out(engine):
     lines = [f"{u}::{v}::5::{v}" for u in (1, 2, 3) for v in VIDEOS[u : u + 4].tolist()]
     with open("ratings.dat", "w") as file:
@@ -127,6 +139,7 @@ def test_a_restored_model_refuses_keys_of_another_rule_wherever_it_meets_them(st
         lambda: predict(model, new),
         lambda: model.fit(new.train(), verbose=0),
         lambda: model.evaluate(new.train(), verbose=0),
+        lambda: model.predict(new.train(), verbose=0),
     ):
         with pytest.raises(DenseDemoError, match=phrase):
             use()

@@ -12,14 +12,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from densedemo.data import parts, statistics
-from densedemo.data.datafile import MappedFile
-from densedemo.data.fileset import Peers
-from densedemo.data.opening import open_batches
+from densedemo.data.batches import parts, statistics
+from densedemo.data.batches.base import Peers
+from densedemo.data.batches.opening import open_batches
+from densedemo.data.batches.synthetic import SyntheticBatches
+from densedemo.data.format.datafile import ChecksummedFile
+from densedemo.data.format.writer import write_samples
 from densedemo.data.samples import Bags, concatenate
-from densedemo.data.schema import Schema
-from densedemo.data.synthetic import SyntheticBatches
-from densedemo.data.writer import write_samples
+from densedemo.data.schema import positional_schema
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import permute, salt
 from tests.support import data
@@ -112,7 +112,7 @@ def test_any_batch_on_any_shards_and_workers_is_one_workers_batch(here, shards, 
 
 @pytest.mark.parametrize("workers", [2, 7])
 def test_synthetic_batches_are_the_same_on_any_worker_count(workers):
-    schema = Schema(1, 1).with_ranges([(0, 1000)])
+    schema = positional_schema(1, 1).with_ranges([(0, 1000)])
     one, many = (
         [SyntheticBatches(schema, 5, Peers(index, count), seed=0) for index in range(count)]
         for count in (1, workers)
@@ -159,7 +159,9 @@ def test_shuffling_depends_on_seed_and_epoch_alone(here):
 
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
 def test_permute_is_a_permutation(size, stream):
-    assert sorted(permute(np.arange(size), size, stream)) == list(range(size))
+    places = permute(np.arange(size), size, stream)
+    assert sorted(places) == list(range(size))
+    assert (permute(np.arange(size), np.full(size, size), stream) == places).all()  # without tables
 
 
 @pytest.mark.parametrize(("workers", "batch_size"), [(2, 4), (3, 2), (4, 20)])
@@ -181,7 +183,7 @@ def write_ragged(path, count):
         "labels": numbers % 2,
         "list_0": Bags(np.repeat(-numbers, numbers % 4), numbers % 4),
     }
-    write_samples(Path(path), Schema(1, 1, lists=1, floats=1), [samples])
+    write_samples(Path(path), positional_schema(1, 1, lists=1, floats=1), [samples])
 
 
 @pytest.mark.parametrize(("workers", "batch_size"), [(1, 7), (1, 100), (2, 64), (3, 5), (3, 90)])
@@ -190,6 +192,7 @@ def test_many_shards_give_the_batches_that_their_turns_define(
     here, monkeypatch, workers, batch_size, shuffle
 ):
     monkeypatch.setattr(parts, "_WINDOW_ROWS_OF_A_SHARD", 9)
+    monkeypatch.setattr(parts, "_PERMUTED_ALONE", 5)
     write_ragged("data.file", 1000)
     tool("split-data", "--split_num=31")
     options = {"batch_size": batch_size, "shuffle": shuffle, "seed": 5, "eval_fraction": 0.1}
@@ -217,8 +220,8 @@ def test_many_shards_give_the_batches_that_their_turns_define(
 def test_many_shards_are_seldom_read_and_stay_closed(here, monkeypatch, shuffle):
     data.write_numbered("data.file", 0, 40_000)
     tool("split-data", "--split_num=100")
-    reads, read = [], MappedFile.read
-    monkeypatch.setattr(MappedFile, "read", lambda *given: reads.append(1) or read(*given))
+    reads, read = [], ChecksummedFile.read
+    monkeypatch.setattr(ChecksummedFile, "read", lambda *given: reads.append(1) or read(*given))
     before = len(os.listdir("/proc/self/fd"))
     (batches,) = readers(1, prefix="data_", batch_size=100, shuffle=shuffle)
     batches.train_batch(0, 77)

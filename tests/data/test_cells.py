@@ -184,7 +184,7 @@ def test_small_files_that_unpack_to_gigabytes_are_refused_under_a_cap():
 
 
 def test_a_long_word_that_every_row_repeats_is_unpacked_a_few_rows_at_a_time():
-    from densedemo.data.convert.columnar import ColumnarSource
+    from densedemo.data.sources.columnar import ColumnarSource
 
     repeated = pa.DictionaryArray.from_arrays([0] * 200, ["x" * 2**20])
     pq.write_table(pa.table({"a": repeated}), "word", store_schema=False)

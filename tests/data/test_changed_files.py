@@ -3,17 +3,23 @@
 import os
 import shutil
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from densedemo.data.datafile import open_data_file
+from densedemo.data.format.datafile import open_data_file
 from densedemo.errors import DenseDemoError
 from tests.support import data, processes
 
 SAMPLES = 300_000  # more than two blocks
-LAST = {"in order": slice(SAMPLES - 3, SAMPLES), "shuffled": np.arange(SAMPLES - 3, SAMPLES)}
+# Rows that lie close together are read by a system call, and others through a memory map.
+ROWS = {
+    "in order": slice(SAMPLES - 3, SAMPLES),
+    "shuffled": np.array([SAMPLES - 1, 5, SAMPLES - 9]),
+}
 CHANGES = {
     "emptied": lambda: os.truncate("data.file", 0),
     "halved": lambda: os.truncate("data.file", os.path.getsize("data.file") // 2),
@@ -22,17 +28,17 @@ CHANGES = {
 }
 
 
-@pytest.fixture(params=LAST)
+@pytest.fixture(params=ROWS)
 def last_keys(request, here):
-    """Reads the last three keys of a file, which has already done so once."""
+    """Reads three keys of a file, its last among them. It has already done so once."""
     data.write_numbered("data.file", 0, SAMPLES)
     os.utime("data.file", (0, 0))  # a change within one tick of the clock might not show
     file = open_data_file("data.file")
 
     def read():
-        return file.read(LAST[request.param])["keys"].ravel().tolist()
+        return file.read(ROWS[request.param])["keys"].ravel().tolist()
 
-    assert read() == [SAMPLES - 3, SAMPLES - 2, SAMPLES - 1]
+    assert read() == np.arange(SAMPLES)[ROWS[request.param]].tolist()
     read.close = file.close
     return read
 
@@ -62,12 +68,34 @@ def test_a_file_that_keeps_its_samples_is_read_on(last_keys):
         last_keys()
 
 
-def test_any_other_bus_error_still_ends_the_process(here):
-    data.write_numbered("data.file", 0, 9)
+def test_a_file_that_is_cut_again_and_again_while_it_is_read_gives_no_wrong_batch(here):
+    whole = Path(data.write_numbered("data.file", 0, SAMPLES)).read_bytes()
+    file, random, outcomes = open_data_file("data.file"), np.random.default_rng(0), set()
+
+    def cut_and_mend():
+        for _ in range(100):
+            Path("data.file").write_bytes(whole)
+            time.sleep(0.004)
+
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(cut_and_mend)
+        while not writing.done():
+            rows = random.integers(0, SAMPLES, 2000)
+            try:
+                assert (file.read(rows)["keys"].ravel() == rows).all()
+                outcomes.add("right")
+            except DenseDemoError as error:
+                assert "changed while in use" in str(error)
+                outcomes.add("refused")
+    assert outcomes == {"right", "refused"}
+
+
+def test_reading_leaves_bus_errors_to_the_program(here):
+    data.write_numbered("data.file", 0, 9000)
     program = """
 import mmap, numpy as np
-from densedemo.data.datafile import open_data_file
-open_data_file("data.file").read(np.arange(2))
+from densedemo.data.format.datafile import open_data_file
+open_data_file("data.file").read(np.array([0, 8999]))
 with open("data.file", "r+b") as file:
     own = mmap.mmap(file.fileno(), 0)
     file.truncate(0)

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from densedemo.data.datafile import open_data_file
+from densedemo.data.format.datafile import open_data_file
 from tests.data.test_convert import (
     CRITEO_NAMES,
     as_text,

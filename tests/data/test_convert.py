@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from densedemo.data.convert import text
-from densedemo.data.datafile import open_data_file
-from densedemo.data.fileset import Peers, open_files
-from densedemo.data.ratings import by_user
+from densedemo.data.batches.base import Peers
+from densedemo.data.batches.fileset import open_files
+from densedemo.data.converters import by_user
+from densedemo.data.format.datafile import open_data_file
 from densedemo.data.samples import Bags
+from densedemo.data.sources import text
 from densedemo.errors import DenseDemoError
 from tests.support import data, processes
 from tests.support.data import tool

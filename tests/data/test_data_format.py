@@ -3,21 +3,22 @@ import os
 import pickle
 import struct
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from densedemo.data.datafile import open_data_file
+from densedemo.data.format.datafile import open_data_file
+from densedemo.data.format.writer import write_samples
 from densedemo.data.samples import Bags
-from densedemo.data.schema import Schema, narrowest_type
-from densedemo.data.writer import write_samples
+from densedemo.data.schema import narrowest_type, positional_schema
 from densedemo.errors import DenseDemoError
 from densedemo.files import staged
 from tests.support import data
 
-SCHEMA = Schema(2, 3, lists=1, floats=2, weights=True, key_type="int32")
+SCHEMA = replace(positional_schema(2, 3, lists=1, floats=2), weights=True, key_type="int32")
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +52,26 @@ def test_every_column_comes_back(full_file, rows):
     assert got.keys() == samples.keys()
     for name, column in samples.items():
         assert as_lists(got[name]) == [as_lists(column)[i] for i in np.arange(50)[rows]]
+
+
+@pytest.mark.parametrize(("nnz", "samples"), [(1, 200_000), (77, 9000), (20_000, 40)])
+def test_rows_that_lie_far_apart_come_back_in_any_number_and_size(here, nnz, samples):
+    """They pass through a pipe, which takes 1,024 ranges and 64 KB at a time."""
+    random = np.random.default_rng(0)
+    keys, lengths = (
+        np.arange(samples * nnz).reshape(-1, 1, nnz),
+        random.integers(0, 3, samples) * nnz,
+    )
+    bags, labels = Bags(-np.arange(lengths.sum()), lengths), random.integers(0, 2, samples)
+    schema = positional_schema(1, nnz, lists=1)
+    write_samples(here / "a.file", schema, [{"keys": keys, "labels": labels, "list_0": bags}])
+    rows, ends = random.integers(0, samples, min(samples, 2500)), np.cumsum(lengths)
+    got = open_data_file("a.file").read(rows)
+    np.testing.assert_array_equal(got["keys"], keys[rows])
+    np.testing.assert_array_equal(got["labels"], labels[rows])
+    np.testing.assert_array_equal(got["list_0"].lengths, lengths[rows])
+    items = [bags.keys[ends[row] - lengths[row] : ends[row]] for row in rows]
+    np.testing.assert_array_equal(got["list_0"].keys, np.concatenate(items))
 
 
 def test_the_bytes_are_as_documented(full_file):

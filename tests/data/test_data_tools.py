@@ -13,11 +13,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
 
-from densedemo.data import generate
-from densedemo.data.datafile import open_data_file
+from densedemo.data.format.datafile import open_data_file
+from densedemo.data.format.writer import write_samples
 from densedemo.data.samples import concatenate
-from densedemo.data.schema import Schema
-from densedemo.data.writer import write_samples
+from densedemo.data.schema import positional_schema
+from densedemo.data.sources import generator
 from densedemo.runtime.host import nvml
 from tests.support import data, processes
 from tests.support.data import tool
@@ -43,7 +43,7 @@ def test_the_bytes_depend_on_the_seed_and_not_on_the_chunks(here, monkeypatch, d
 
     first = generated("--seed=1")
     assert generated("--seed=2")[4096:] != first[4096:]
-    monkeypatch.setitem(generate._CHUNK_KEYS, "cpu", 50)  # a GPU uses other chunks
+    monkeypatch.setitem(generator._CHUNK_KEYS, "cpu", 50)  # a GPU uses other chunks
     assert generated("--seed=1") == first
 
 
@@ -136,7 +136,7 @@ def test_tools_refuse_bad_input_and_leave_nothing(here, refused, monkeypatch):
 
 
 def test_inspect_checks_the_arrays_that_are_no_column(here, refused):
-    schema = Schema(1, 1)
+    schema = positional_schema(1, 1)
     write_samples(here / "a.file", schema, [schema.no_samples()], extras={"user_ids": np.arange(9)})
     data.flip_bit("a.file", 4096)
     assert tool("inspect", "--header_only", "a.file") == 0

@@ -10,7 +10,7 @@ import pyarrow.orc
 import pytest
 from xopen import xopen
 
-from densedemo.data.convert import text
+from densedemo.data.sources import text
 from tests.data.test_convert import as_text, converted, save
 from tests.data.test_keys import key, keys_of, versions
 from tests.support import data, processes

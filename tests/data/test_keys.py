@@ -14,10 +14,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import densedemo
-from densedemo.data.datafile import open_data_file
-from densedemo.data.fileset import Peers, open_files, open_shards
-from densedemo.data.opening import open_batches
-from densedemo.data.writer import write_samples
+from densedemo.data.batches.base import Peers
+from densedemo.data.batches.fileset import open_files, open_shards
+from densedemo.data.batches.opening import open_batches
+from densedemo.data.format.datafile import open_data_file
+from densedemo.data.format.writer import write_samples
 from densedemo.errors import DenseDemoError
 from tests.data.test_convert import as_text, converted, save
 from tests.support import data

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from densedemo.data.convert import columnar
-from tests.data import test_described as named
+from densedemo.data.sources import columnar
+from tests.data import test_named_features as named
 from tests.data.test_convert import as_text, converted, save
 from tests.data.test_keys import key, parquet
 from tests.support.data import tool

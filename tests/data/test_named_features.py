@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import densedemo
-from densedemo.data.datafile import open_data_file
-from densedemo.data.described.columns import inputs_by_name, labels_by_name
+from densedemo.data.features import Feature, Hashed, Label, Number
+from densedemo.data.format.datafile import open_data_file
 from densedemo.data.samples import Bags
 from tests.support import data, feed
 from tests.support.tiers import on_native_kernels
@@ -43,8 +43,8 @@ def key(table, value):
 
 
 def by_name(path):
-    samples, named = data.read(path), open_data_file(str(path)).schema.description
-    columns = inputs_by_name(samples, named) | labels_by_name(samples, named)
+    samples, schema = data.read(path), open_data_file(str(path)).schema
+    columns = schema.model_inputs(samples) | schema.label_columns(samples)
     return {
         name: [bag.tolist() for bag in np.split(c.keys, np.cumsum(c.lengths))[:-1]]
         if isinstance(c, Bags)
@@ -99,6 +99,23 @@ def test_flags_without_names_keep_their_keys_and_version_1(log):
     assert data.tool("convert", "table", "feed.parquet", *flags) == 0
     assert open_data_file("old.file").format == "densedemo version 1"
     assert data.read("old.file")["keys"][:, 1, 0].tolist() == [key(1, v) for v in log["video"][30:]]
+
+
+def test_a_file_by_place_gets_names_and_key_rules_as_it_is_opened():
+    flags = ["--label=click", "--categorical=User,3", "--multi_valued=tags", "--numeric=price"]
+    flags += ["--buckets_per_slot=9", "--key_version=1", "--padding=tags=a", "--output=a"]
+    assert data.tool("convert", "table", "feed.parquet", *flags) == 0
+    schema = open_data_file("a").schema
+    assert schema.features == (
+        Feature("slot_0", "slot_0", False, Hashed("0:", 2, 9, 0), "user"),
+        Feature("slot_1", "slot_1", False, Hashed("1:", 2, 9, 1), "3"),
+        Feature("list_0", "list_0", True, Hashed("2:", 2, 9, 2), "tags", padding="a"),
+    )
+    assert (schema.numbers, schema.labels) == (
+        (Number("float_0", column="price"),),
+        (Label("label"),),
+    )
+    assert schema.key_ranges == ((0, 9), (9, 18), (18, 27)) and schema.key_versions == {1, 2}
 
 
 def test_a_label_may_have_a_comma_in_its_name():
@@ -276,7 +293,7 @@ def test_the_files_of_dins_authors(refused):
 
 
 def test_events_become_samples_with_no_future_in_any_history(monkeypatch):
-    from densedemo.data.ratings import by_user
+    from densedemo.data.converters import by_user
 
     monkeypatch.setattr(by_user, "_SORTED_AT_ONCE", 30)
     events = np.random.default_rng(0).integers(0, [9, 25, 8], (120, 3)).tolist()

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from densedemo.data.datafile import open_data_file
-from densedemo.data.fileset import Peers
-from densedemo.data.opening import open_batches
-from densedemo.data.schema import Schema
-from densedemo.data.synthetic import SyntheticBatches
+from densedemo.data.batches.base import Peers
+from densedemo.data.batches.opening import open_batches
+from densedemo.data.batches.synthetic import SyntheticBatches
+from densedemo.data.format.datafile import open_data_file
+from densedemo.data.schema import Schema, positional_schema
 from tests.support import data
 from tests.support.data import tool
 
@@ -28,7 +28,9 @@ from tests.support.data import tool
 def test_synthetic_data(monkeypatch, slots, nnz, floats, size, digest):
     monkeypatch.setattr(Schema, "describe", lambda _: "reworded")
     ranges = [(slot * size, (slot + 1) * size) for slot in range(slots)]
-    batches = SyntheticBatches(Schema(slots, nnz, floats=floats).with_ranges(ranges), 4, Peers(), 7)
+    batches = SyntheticBatches(
+        positional_schema(slots, nnz, floats=floats).with_ranges(ranges), 4, Peers(), 7
+    )
     assert batches.order == {"samples": digest, "global_batch_size": 4, "seed": 7}
 
 

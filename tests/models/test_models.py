@@ -74,7 +74,7 @@ def test_synthetic_data_xla_and_half_precision_on_the_other_models(trained, mode
     flags = [f"--model={model}", "--use_synthetic_data", "--global_batch_size=16", "--steps=3"]
     flags += ["--bottom_mlp=4", "--top_mlp=4,1", "--optimizer=sgd", "--learning_rate=0.5"]
     flags += ["--slot_num=3"] * (model == "dlrm")
-    plain = trained(*flags)["losses"]
+    plain = trained(*flags, "--run_eagerly")["losses"]
     assert len(set(plain)) == 3
     assert trained(*flags, "--precision=bf16")["losses"] == pytest.approx(plain, rel=0.05)
     assert trained(*flags, "--xla")["losses"] == pytest.approx(plain, rel=1e-5)

@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support.data import tool
@@ -19,11 +20,18 @@ def metrics(here, runner, workers, *flags):
     return json.loads((here / "run.json").read_text())["metrics"]
 
 
-@pytest.mark.parametrize(
-    ("model", "lowest"), [case("densedemo", 0.65, release=True), ("dlrm", 0.68)]
-)
-def test_criteo(here, real_data, model, lowest):
+@pytest.fixture
+def criteo(here, real_data):
     assert tool("convert", "criteo", real_data / "criteo_day0_10000.tsv", "--output=data.file") == 0
+
+
+def test_criteo(criteo, train):
+    assert train(*CRITEO, "--optimizer=adam", "--model=dlrm")["metrics"]["auc"] > 0.68
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(("model", "lowest"), [("densedemo", 0.65), ("dlrm", 0.68)])
+def test_criteo_on_two_workers(criteo, here, model, lowest):
     assert metrics(here, "run_sok_mpi", 2, *CRITEO, f"--model={model}")["auc"] > lowest
 
 
@@ -50,14 +58,34 @@ MODELS = {
 def converted(real_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     columns = ["--label=is_click", "--categorical=user_id,video_id", "--multi_valued=tags,history"]
+    pq.write_table(pq.read_table(real_data / "kuairand.parquet")[:2000], folder / "start.parquet")
     for name, kind, source, *flags in [
-        ("movielens", "movielens", "movielens_small_ratings.csv"),
-        ("kuairand", "table", "kuairand.parquet", *columns),
+        ("movielens", "movielens", real_data / "movielens_small_ratings.csv"),
+        ("kuairand", "table", folder / "start.parquet", *columns),
     ]:
-        assert (
-            tool("convert", kind, real_data / source, *flags, f"--output={folder / name}.file") == 0
-        )
+        assert tool("convert", kind, source, *flags, f"--output={folder / name}.file") == 0
     return folder
+
+
+def assert_continues(expected, start, end, kernels):
+    assert (end["kernels"], end["first_step"]) == (kernels, 3)
+    assert start["losses"] + end["losses"] == pytest.approx(expected["losses"], rel=1e-5)
+    assert end["table_rows"] == expected["table_rows"]
+
+
+def test_the_cuda_kernels_reach_the_native_losses_and_checkpoints_pass_between_them(
+    converted, train, monkeypatch
+):
+    monkeypatch.chdir(converted)
+    flags = [*STEPS, *MODELS["dlrm on lists"], "--model=dlrm", "--steps=6", "--run_eagerly"]
+    expected = train(*flags, "--kernels=native")
+    for first, second, kernels in (
+        ("native", "cuda", "cuda-emulated"),
+        ("cuda", "native", "native"),
+    ):
+        saving = [*flags, f"--checkpoint_dir=from_{first}", "--resume"]
+        start = train(*saving, f"--kernels={first}", "--stop_at_iter=3")
+        assert_continues(expected, start, train(*saving, f"--kernels={second}"), kernels)
 
 
 def jobs_for(cluster, name):
@@ -80,14 +108,9 @@ def on_real_data(request, converted):
 
 @pytest.mark.parametrize(
     ("straight", "to_cuda", "to_native"),
-    [case(*jobs_for(MIRRORED, name), release=name == "ncf", id=name) for name in MODELS],
+    [case(*jobs_for(MIRRORED, name), release=True, id=name) for name in MODELS],
 )
-def test_the_cuda_kernels_reach_the_native_losses_and_checkpoints_pass_between_them(
-    on_real_data, straight, to_cuda, to_native
-):
-    expected = on_real_data.record(straight)
+def test_the_same_on_two_workers(on_real_data, straight, to_cuda, to_native):
     for job, kernels in ((to_cuda, "cuda-emulated"), (to_native, "native")):
         start, end = on_real_data.record(job.continues), on_real_data.record(job)
-        assert (end["kernels"], end["first_step"]) == (kernels, 3)
-        assert start["losses"] + end["losses"] == pytest.approx(expected["losses"], rel=1e-5)
-        assert end["table_rows"] == expected["table_rows"]
+        assert_continues(on_real_data.record(straight), start, end, kernels)

@@ -55,7 +55,7 @@ def test_loss_and_gradients_are_the_papers(run, model):
         "--learning_rate=1",
         "--final_weights=after.npz",
     ]
-    run(model, *flags)
+    run(model, *flags, "--run_eagerly")  # only for the names, shapes and keys of its weights
     random, weights = np.random.default_rng(1), dict(np.load("after.npz"))
     for name, array in weights.items():
         if not name.endswith("/keys"):
@@ -125,6 +125,7 @@ def test_a_model_resumes_and_serves_the_scores_of_predict_from_raw_values(run, m
     import tensorflow as tf
 
     flags = ["--global_batch_size=20", "--steps=3", "--optimizer=lazy_adam", "--learning_rate=0.05"]
+    flags.append("--run_eagerly")  # a few steps cost less than tracing one
     first, rest = (
         run(model, *flags, "--checkpoint_dir=ck", "--resume", f"--stop_at_iter={n}") for n in (2, 3)
     )
@@ -152,7 +153,13 @@ def test_a_model_resumes_and_serves_the_scores_of_predict_from_raw_values(run, m
 def test_two_towers_serve_apart_and_give_each_items_vector(run):
     import tensorflow as tf
 
-    run("dssm", "--global_batch_size=20", "--checkpoint_dir=ck", "--dssm_item=video,topic")
+    run(
+        "dssm",
+        "--global_batch_size=20",
+        "--checkpoint_dir=ck",
+        "--dssm_item=video,topic",
+        "--run_eagerly",
+    )
     pq.write_table(pq.read_table("feed.parquet", columns=["topic", "video"]), "catalog.parquet")
     assert (
         data.tool(
@@ -197,7 +204,7 @@ def test_synthetic_data_and_half_precision(train, here, model):
         "--steps=2",
     ]
     flags = [flag for flag in flags if "dssm_item" not in flag] + ["--slot_num=3"]
-    plain = train(*flags)["losses"]
+    plain = train(*flags, "--run_eagerly")["losses"]
     assert train(*flags, "--precision=bf16")["losses"] == pytest.approx(plain, rel=0.1)
 
 
@@ -240,4 +247,6 @@ def test_lists_that_do_not_belong_together_fail_the_step(run):
     )
     with pytest.raises(DenseDemoError, match=r"seen and tags.*different lengths.*--history"):
         run("din", "--global_batch_size=20")
-    assert len(run("din", "--global_batch_size=20", "--history=seen")["losses"]) == 4
+    assert (
+        len(run("din", "--global_batch_size=20", "--history=seen", "--run_eagerly")["losses"]) == 4
+    )

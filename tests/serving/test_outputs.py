@@ -121,7 +121,7 @@ def test_a_table_comes_with_the_logs_ids_or_says_how_to_get_them(here, train, re
     (here / "log.csv").write_text("y,user,item\n1,7,7\n0,8,7\n")
     columns = ["--label=y", "--categorical=user,item"]
     assert data.tool("convert", "table", "log.csv", *columns, "--output=data.file") == 0
-    train("--global_batch_size=2", "--num_dense_layers=0", "--checkpoint_dir=ck")
+    train("--global_batch_size=2", "--num_dense_layers=0", "--checkpoint_dir=ck", "--run_eagerly")
     assert "--raw_ids LOG" in refused("export-table", "ck", "--output=t.parquet")
     assert data.tool("export-table", "ck", "--output=t.parquet", "--raw_ids=log.csv") == 0
     keys = data.read("data.file")["keys"][:, :, 0].tolist()

@@ -8,10 +8,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from densedemo.data.convert.chunk import Chunk, Dialect
-from densedemo.data.convert.keys import KeyMaker
-from densedemo.data.datafile import open_data_file
-from densedemo.data.schema import Schema
+from densedemo.data.converters import keys
+from densedemo.data.features import Hashed
+from densedemo.data.format.datafile import open_data_file
+from densedemo.data.schema import positional_schema
+from densedemo.data.sources.chunk import Chunk, Dialect
+from densedemo.data.sources.values import without_gaps
 from tests.data.test_convert import as_text, converted
 from tests.data.test_keys import LISTS, VALUES
 
@@ -26,13 +28,13 @@ KNOWN = [cell for cell, *_ in [*VALUES, *LISTS]] + ["1.23457E+11", "9e+19"]
 def exported(version, separator, buckets, spaced):
     import tensorflow as tf
 
-    from densedemo.serving.raw import raw_inputs
+    from densedemo.serving.signatures import raw_inputs
 
     source = {"kind": "table", "categorical": ["a"], "multi_valued": ["a"], "numeric": []}
     source |= {"list_separator": separator, "buckets_per_slot": buckets}
     if version > 1:  # version 0.1.0 wrote neither
         source |= {"key_versions": [1, version], "spaced_lists": [0] * spaced}
-    inputs = raw_inputs(Schema(1, 1, lists=1, source=source), {})
+    inputs = raw_inputs(positional_schema(1, 1, lists=1, source=source), {})
     prepare = tf.function(inputs.prepare, autograph=False).get_concrete_function(inputs.specs)
     return lambda cells: prepare(dict.fromkeys(inputs.specs, tf.constant(cells, tf.string)))
 
@@ -49,16 +51,14 @@ def exported(version, separator, buckets, spaced):
 @example(KNOWN, 2, (None, None, False))
 def test_the_exported_converter_gives_the_converters_keys(cluster, cells, version, flags):
     separator, buckets, spaced = flags
-    maker = KeyMaker(version, buckets, separator)
     chunk = Chunk([pa.array(cells)], None, list, [], Dialect())
-    keys, bags = (
-        maker.of_values(chunk, 0, maker.by_place(0)),
-        maker.of_lists(chunk, 0, maker.by_place(1), spaced),
-    )
+    values = keys.read_values(chunk, 0, version)
+    lists = without_gaps(keys.read_lists(chunk, 0, version, separator, spaced))
+    of_values, of_lists = (Hashed(f"{slot}:", version, buckets, slot) for slot in (0, 1))
     x = exported(version, *flags)(cells)
-    np.testing.assert_array_equal(x["keys"][:, 0, 0], keys)
-    np.testing.assert_array_equal(x["list_0"].row_lengths(), bags.lengths)
-    np.testing.assert_array_equal(x["list_0"].values, bags.keys)
+    np.testing.assert_array_equal(x["keys"][:, 0, 0], keys.hashed_keys(values, of_values))
+    np.testing.assert_array_equal(x["list_0"].row_lengths(), lists.value_lengths())
+    np.testing.assert_array_equal(x["list_0"].values, keys.hashed_keys(lists.flatten(), of_lists))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_the_exported_converter_gives_the_converters_keys(cluster, cells, versio
 def test_the_exported_converter_leaves_out_the_padding(cluster, here, flags):
     import tensorflow as tf
 
-    from densedemo.serving.raw import raw_inputs
+    from densedemo.serving.signatures import raw_inputs
 
     cells = ["7|8|9|0|0", "[0.0, 0.0, 8.0]", "0|0", "10|0|00"]
     content = as_text([["n", "a"], *enumerate(cells)])

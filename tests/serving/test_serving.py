@@ -67,7 +67,13 @@ def as_request(rows, texts, numbers):
 
 def trainers_logits(flags, path):
     """Trains, and scores the file with that very model."""
-    common = ["--global_batch_size=8", "--steps=6", "--learning_rate=0.05", "--seed=3"]
+    common = [
+        "--global_batch_size=8",
+        "--steps=6",
+        "--learning_rate=0.05",
+        "--seed=3",
+        "--run_eagerly",
+    ]
     logits = internals.train_and_predict([*common, *flags], data.read(path))
     assert np.std(logits) > 1e-3
     return logits
@@ -249,7 +255,8 @@ def test_a_subclassed_library_model_needs_its_function_and_keeps_its_output(here
 
 
 @pytest.mark.slow
-def test_predict_keeps_order_and_ids_on_any_worker_count(here, cluster, refused):
+@pytest.mark.parametrize("workers", [1, case(2, release=True)])
+def test_predict_keeps_order_and_ids_on_any_worker_count(here, cluster, refused, workers):
     convert("table", table_rows(48, seed=1), "train", "--label=y", *COLUMNS)
     convert("table", table_rows(21, seed=2), "new", *COLUMNS)
     training = [*DLRM, "--data_filename=train.file", "--checkpoint_dir=ckpt"]
@@ -258,18 +265,12 @@ def test_predict_keeps_order_and_ids_on_any_worker_count(here, cluster, refused)
     data.tool("split-data", "--filename=new.file", "--split_num=2", "--save_prefix=part_")
 
     command = ["predict", "ckpt", "--batch_size=5", "--data_filename"]
-    run(
-        [
-            *launcher("run_sok_mpi", 2),
-            sys.executable,
-            "-m",
-            "densedemo",
-            *command,
-            "part_*.file",
-            "--output=two.parquet",
-        ]
-    )
-    scores = pq.read_table("two.parquet").to_pydict()
+    of_shards = [*command, "part_*.file", "--output=shards.parquet"]
+    if workers == 1:
+        assert data.tool(*of_shards) == 0
+    else:
+        run([*launcher("run_sok_mpi", workers), sys.executable, "-m", "densedemo", *of_shards])
+    scores = pq.read_table("shards.parquet").to_pydict()
     assert list(scores) == ["id", "probability", "logit"] and scores["id"] == ids
     np.testing.assert_allclose(scores["logit"], logits, atol=2e-5)
 

@@ -33,7 +33,7 @@ class Learner:
         output = keras.layers.Dense(1, activation, name="top")(keras.layers.Concatenate()(vectors))
         self.model, self.optimizer = keras.Model(given, output), densedemo.Optimizer("adagrad", 0.3)
         self.trainer, self.random = (
-            densedemo.Trainer(self.model, self.optimizer, "mse"),
+            densedemo.Trainer(self.model, self.optimizer, "mse", run_eagerly=True),
             np.random.default_rng(0),
         )
 
@@ -187,7 +187,7 @@ def test_quantizing_says_how_far_scores_move(train, here, capsys):
 
     feed.write(here)
     flags = ["--model=deepfm", "--data_filename=feed.file", "--global_batch_size=30"]
-    train(*flags, "--checkpoint_dir=ck", "--table_dtype=fp16", "--expire_after=1")
+    train(*flags, "--checkpoint_dir=ck", "--table_dtype=fp16", "--expire_after=1", "--run_eagerly")
     assert data.tool("export", "ck", "--output=exact", "--updatable") == 0
     assert data.tool("export", "ck", "--output=guessed", "--quantize=int8") == 0
     assert re.search(

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from densedemo import cli
-from densedemo.data.datafile import open_data_file
-from densedemo.data.schema import Schema
-from densedemo.data.writer import write_samples
+from densedemo.data.format.datafile import open_data_file
+from densedemo.data.format.writer import write_samples
+from densedemo.data.schema import positional_schema
 
 # The flags of the quickest run that writes a record.
 TINY = [
@@ -27,7 +27,7 @@ def tool(*arguments):
 def write(path, keys, labels, rows=None):
     """With `rows`, every slot states the key range [0, rows)."""
     keys = np.asarray(keys)
-    schema = Schema(*keys.shape[1:])
+    schema = positional_schema(*keys.shape[1:])
     schema = schema.with_ranges([(0, rows)] * schema.slots) if rows else schema
     write_samples(Path(path), schema, [{"keys": keys, "labels": np.asarray(labels)}])
     return str(path)

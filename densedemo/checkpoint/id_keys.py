@@ -82,12 +82,8 @@ def _keying_of(feature: Feature, batches: Batches) -> Keying | None:
     rule, title = feature.rule, batches.schema.title_of(feature)
     if isinstance(rule, Renumbered):
         known = batches.raw_ids[rule.array]
-        tables = (
-            *feature.model_tables,
-            title,
-            f"{title}_mf",
-            f"{title}_mlp",
-        )  # the last two are ncf's
+        of_ncf = f"{title}_mf", f"{title}_mlp"
+        tables = (*feature.model_tables, title, *of_ncf)
         return Keying(
             tables, (title, f"{title}_id"), rule, (0, len(known)), partial(places_of_ids, known)
         )

@@ -133,9 +133,7 @@ NEWEST_KEY_VERSION = max(NORMALIZATIONS)
 
 @functools.cache
 def compositions() -> dict[str, str]:
-    """Returns each pair of characters that Unicode's NFC joins, such as e and an acute, with the
-    result.
-    """
+    """Returns each pair of characters that Unicode's NFC joins, such as e and an acute, with the result."""
     pairs = {}
     for character in map(chr, range(0xC0, 0x20000)):
         parts = unicodedata.normalize("NFD", character)

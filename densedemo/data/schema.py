@@ -27,9 +27,8 @@ from densedemo.data.samples import Bags, Samples
 KeyType = Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "int64"]
 ArrayType = KeyType | Literal["float32"]
 ArrayTypes = dict[str, tuple[ArrayType, tuple[int, ...]]]  # each one's type, and shape of a row
-Provenance = Mapping[
-    str, Any
-]  # JSON; `format/stored_schema.py` lists the entries that are relied on
+# The JSON that says how data was made. `format/stored_schema.py` lists the entries that are relied on.
+Provenance = Mapping[str, Any]
 
 _NAMED_LOG = "described"  # the `kind` that files store if their named features were converted
 

@@ -208,9 +208,7 @@ def label_check_for(name: str) -> Callable[..., None] | None:
 
 
 def find_model(name: str) -> Callable[..., object]:
-    """Returns the function that builds a built-in model, or imports the one that `module:function`
-    names.
-    """
+    """Returns the function that builds a built-in model, or imports the one that `module:function` names."""
     if name in built_in():
         return built_in()[name].build
     module_name, _, function_name = name.partition(":")

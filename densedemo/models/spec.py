@@ -196,11 +196,9 @@ class ModelSpec:
         """
         rows, cap = self.flags.vocabulary_size, self.flags.max_vocabulary_size_per_gpu
         options = self.flags.table_options(name) | ({"mixed_ids": True} if mixed_ids else {})
-        if (
-            "initializer" in options
-        ):  # the flag asks for random rows, even where the model has zeros
+        if "initializer" in options:  # the flag asks for random rows, even in place of zeros
             init_scale = init_scale or _INIT_SCALE
-        options.setdefault("init_scale", float(init_scale))
+        options.setdefault("init_scale", init_scale or 0.0)
         if not rows and (cap or not self.key_ranges or set(options) & set(LIFETIME_OPTIONS)):
             return Table(name, width, max_rows_per_worker=cap, **options)
         first = 0

@@ -41,9 +41,7 @@ def _write(
     options: Options,
     engine: "Engine | None",
 ) -> list[str]:
-    """Writes the folder, and returns lines about it. TensorFlow is only loaded once the name is
-    checked.
-    """
+    """Writes the folder, and returns lines about it. TensorFlow is only loaded once the name is checked."""
     output = Path(os.path.realpath(local_path(name)))
     with ExitStack() as stack:
         with writing(name):

@@ -46,9 +46,7 @@ class FrozenTable:
     def __init__(
         self, table: Table, initializer: Initializer, keys: Array, quantize: str | None
     ) -> None:
-        """Takes the keys of a growing table in ascending order. The rows are zeros until they are
-        written.
-        """
+        """Takes the keys of a growing table in ascending order. The rows are zeros until they are written."""
         self.table, self.keys = table, keys
         self._spec = ShardSpec.of(
             initializer.given_to(table), RowWise(1), 0, initializer.stream, ""

@@ -54,9 +54,7 @@ def _holds(path: Path, kind: str, header: Sequence[str]) -> bool:
 
 
 def _holds_scores(path: Path, header: Sequence[str]) -> bool:
-    """Returns whether a CSV file has the new header, or one of ids and scores. CSV has no room for a
-    mark.
-    """
+    """Returns whether a CSV file has the new header, or one of ids and scores. CSV has no room for a mark."""
     with open(path, encoding="utf-8", newline="") as file:
         line = file.readline(_LONGEST_HEADER)
     names = next(csv.reader([line]))

@@ -142,9 +142,7 @@ class ServedModel:
 def _saved_beside(
     checkpoint: Checkpoint, model: keras.Model, weights: list[keras.Variable]
 ) -> list[tf.Variable]:
-    """Returns new variables with the checkpoint's dense weights, so that a program's model keeps its
-    own.
-    """
+    """Returns new variables with the checkpoint's dense weights, so that a program's model keeps its own."""
     arrays = (array for _, array in checkpoint.arrays("weights/"))
     saved = {id(weight): array for weight, array in zip(weights, arrays, strict=True)}
     for layer in layers_in(model):

@@ -35,9 +35,7 @@ class _Moments(NamedTuple):
         return cls(len(rows), mean, np.square(columns, out=columns).sum(axis=1))
 
     def merged(self, other: "_Moments") -> "_Moments":
-        """Returns the summary of both, by Chan, Golub and LeVeque, which loses no digits to a large
-        mean.
-        """
+        """Returns the summary of both, by Chan, Golub and LeVeque, which loses no digits to a large mean."""
         samples, gap = self.samples + other.samples, other.mean - self.mean
         share = other.samples / samples
         squares = self.squares + other.squares + gap**2 * (self.samples * share)

@@ -16,9 +16,7 @@ _MAX_KEYS = 1 << 26  # of an epoch, on all processes
 
 
 def samples_digest(schema: Schema) -> str:
-    """Returns what stands for these samples in a checkpoint. The hashed text is a format: never reword
-    it.
-    """
+    """Returns what stands for these samples in a checkpoint. The hashed text is a format: never reword it."""
     columns = f"{schema.slots} slots of {schema.nnz} {'key' if schema.nnz == 1 else 'keys'}"
     columns += f", {schema.floats} floats" if schema.floats else ""
     columns += f", {schema.source['bag_sizes']}" if schema.lists else ""

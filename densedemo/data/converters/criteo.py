@@ -83,9 +83,7 @@ def _parse(columns: _Columns, rules: Sequence[Hexadecimal], chunk: Chunk) -> Sam
 def _find_columns(
     source: Source, labels: bool | None, stated: Mapping[str, Sequence[str]]
 ) -> _Columns:
-    """Returns the columns of one log: as the user has stated them, or else as its header and cells
-    show.
-    """
+    """Returns the columns of one log: as the user has stated them, or else as its header and cells show."""
     given = {flag: [find_column(source, flag, n) for n in stated[flag]] for flag in stated}
     names = [without_type(name) for name in source.header or []]
     named_labels = [i for i, name in enumerate(names) if _LABEL_NAME.fullmatch(name)]

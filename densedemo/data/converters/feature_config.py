@@ -120,9 +120,7 @@ def _read_toml(path: str) -> dict[str, object]:
 
 
 def _as_flags_allow(name: str, value: object) -> object:
-    """Returns a value in its full form: `"a,b"` as `["a", "b"]`, and one group to share as a list of
-    one.
-    """
+    """Returns a value in its full form: `"a,b"` as `["a", "b"]`, and one group to share as a list of one."""
     if name == "share":
         are_names = isinstance(value, list) and all(
             isinstance(v, str) and "," not in v for v in value

@@ -44,9 +44,7 @@ class Dialect:
 
 
 def one_item_as_value(cells: pa.Array) -> pa.Array:
-    """Returns the cells with each list of one item as that item. Some writers of Parquet store values
-    so.
-    """
+    """Returns the cells with each list of one item as that item. Some writers of Parquet store values so."""
     if not pc.any(pc.starts_with(cells, LIST_SEPARATOR)).as_py():
         return cells
     return pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, _ONE_ITEM, r"\1"))

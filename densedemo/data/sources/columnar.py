@@ -121,9 +121,7 @@ class ColumnarSource:
             yield {column: self._cells(batch, column) for column in columns}
 
     def _cells(self, batch: pa.RecordBatch, column: int) -> Cells:
-        """Returns one column as text. A batch has its own order of columns, and several may have one
-        name.
-        """
+        """Returns one column as text. A batch has its own order of columns, and several may have one name."""
         field = self._fields[column]
         name = self._schema.field(field).name
         in_file, in_batch = (s.get_all_field_indices(name) for s in (self._schema, batch.schema))

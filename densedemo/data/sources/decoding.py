@@ -49,9 +49,7 @@ def check_encoding(name: str) -> None:
 
 
 class TextFile:
-    """A file of text, plain or compressed, in `encoding` or else in UTF-8. A byte-order mark is
-    skipped.
-    """
+    """A file of text, plain or compressed, in `encoding` or else in UTF-8. A byte-order mark is skipped."""
 
     def __init__(self, path: str, encoding: str | None) -> None:
         self.path, self.encoding = path, codecs.lookup(encoding or "utf-8").name

@@ -45,9 +45,7 @@ class BatchSource:
         return batches
 
     def train_on(self, devices: Sequence[str], start: int, end: int) -> Iterator[OnDevices]:
-        """Yields batches for the runners, with each slice already on its device, in the file's key
-        type.
-        """
+        """Yields batches for the runners, with each slice already on its device, in the file's key type."""
         samples = self._train_samples(start, end)
         return _read_ahead(
             OnDevices.of(as_batch(batch, self.schema, widen=False), devices) for batch in samples

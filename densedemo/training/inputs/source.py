@@ -25,9 +25,7 @@ class Peekable(Iterator[Nest]):
         return item
 
     def peek(self) -> Nest:
-        """Returns the next batch. It returns None at the end, and before an error, which waits its
-        turn.
-        """
+        """Returns the next batch. It returns None at the end, and before an error, which waits its turn."""
         if not self._held:
             try:
                 self._held.append(next(self._source))

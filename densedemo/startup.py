@@ -117,8 +117,10 @@ def start(settings: Settings) -> "Context":
     import keras
 
     from densedemo.embedding.context import Context, make_current
+    from densedemo.keras_compat import keras_step
 
     context = Context(comm, _new_engine(comm, settings))
+    context.model_under_keras = keras_step.model_reading_data
     make_current(context)
     keras.utils.set_random_seed(settings.seed)
     for module in (

@@ -11,12 +11,13 @@ from weakref import WeakKeyDictionary
 import keras
 
 from densedemo import limits
-from densedemo.checkpoint import input_specs, key_origins, options, provenance, state
+from densedemo.checkpoint import input_specs, options, provenance, state
 from densedemo.checkpoint.directory import CheckpointDirectory
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.key_origins import KeyOrigins
 from densedemo.checkpoint.manager import CheckpointManager, Policy, identity_of
-from densedemo.data.reader import Batches
+from densedemo.data.batches.base import Batches
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context, current
 from densedemo.errors import DenseDemoError, SharedError
@@ -106,7 +107,8 @@ def save(
     elif step is None:
         step = folder.step_of(place.newest) + 1 if place.newest else 0
     if data:
-        context.comm.collectively(lambda: key_origins.pass_on_versions(model, data.batches))
+        origins = context.state_of(KeyOrigins)
+        context.comm.collectively(lambda: origins.pass_on_versions(model, data.batches))
     notes["data"] = data and provenance.describe(data.batches, step)
     manager = CheckpointManager(context.engine, place, policy)
     ids = data.batches.raw_ids if data else {}
@@ -187,7 +189,7 @@ def restore(
     with watchdog.phase("restoring a checkpoint"):
         state.read(context.engine, checkpoint, model, optimizer)
     _take_over(context, directory, checkpoint, model, optimizer)
-    key_origins.note_restored(tables_of(model.weights), checkpoint)
+    context.state_of(KeyOrigins).note_restored(tables_of(model.weights), checkpoint)
     manifest = checkpoint.manifest
     return Restored(checkpoint.path, manifest.step, manifest.notes.get("extra"))
 

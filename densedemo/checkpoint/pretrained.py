@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from densedemo import console
-from densedemo.checkpoint import key_origins
 from densedemo.checkpoint.api import DataSource
 from densedemo.checkpoint.format import sok_dump
 from densedemo.checkpoint.format.table_files import ID, KEY, read_vectors
 from densedemo.checkpoint.id_keys import Keying, could_be_hashes, keying_for, keyings_in
+from densedemo.checkpoint.key_origins import KeyOrigins, LoadedFrom
+from densedemo.data.batches.base import Batches
 from densedemo.data.names import folded
-from densedemo.data.reader import Batches
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import check_keys_fit, check_values_fit
 from densedemo.embedding.table import Table
@@ -36,7 +36,7 @@ def load_table(
             file, and in Parquet as `id` or under the name of the log's column.
     """
     engine = current().engine
-    comm = engine.comm
+    comm, origins = engine.comm, current().state_of(KeyOrigins)
     batches = data.batches if data else None
     file = comm.collectively(lambda: _VectorFile(local_path(path), table, batches))
 
@@ -50,7 +50,7 @@ def load_table(
                 raise DenseDemoError(f"{path}: {error}") from error
             own.append(keys[np.isin(engine.placements[table].owner_of(keys), engine.local_owners)])
             watchdog.progressed()
-        file.check_column()
+        file.check_column(list(origins.readers))
         ordered = np.sort(np.concatenate(own))
         for key in ordered[1:][ordered[1:] == ordered[:-1]]:
             why = ": an id comes twice, or two ids share a bucket" * bool(file.keying)
@@ -67,7 +67,7 @@ def load_table(
         comm.collectively(fill)
     if file.bounds and not file.keying:
         says_keys, is_wide = file.column == KEY, could_be_hashes(*file.bounds)
-        key_origins.note_loaded(table, key_origins.LoadedFrom(file.path, says_keys, is_wide))
+        origins.note_loaded(table, LoadedFrom(file.path, says_keys, is_wide))
     dump = sok_dump.prefix_of(file.path, table.name)
     if dump and comm.is_first and (state := sok_dump.state_files(dump)):
         console.warn(f"Took the vectors alone, not SOK's optimizer state in {', '.join(state)}.")
@@ -107,7 +107,7 @@ class _VectorFile:
             else:
                 raise self._cannot_make_keys()
 
-    def check_column(self) -> None:
+    def check_column(self, open_readers: list[Batches]) -> None:
         """Once it is read: refuses integers that may as well be ids as keys."""
         column, name = self.column, self._table.name
         if column == KEY or not self.bounds:
@@ -117,7 +117,7 @@ class _VectorFile:
                 f"the column {column!r} of {self.path} may hold the log's own ids, or their keys. "
                 "Name it `id` or `key`."
             )
-        for batches in [] if self._batches else list(key_origins.READERS):
+        for batches in [] if self._batches else open_readers:
             for keying in filter(None, keyings_in(batches)):
                 if name in keying.tables and folded(column) in keying.columns:
                     raise DenseDemoError(

@@ -12,7 +12,7 @@ import keras
 import msgspec
 import numpy as np
 
-from densedemo.checkpoint.key_origins import ORIGINS
+from densedemo.checkpoint.key_origins import KeyOrigins
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.snapshot import Snapshot
@@ -96,7 +96,7 @@ def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
         for table, snapshot in snapshots.items():
             (snapshot.restore if snapshot.initializer else snapshot.overlay)(engine, table)
             if snapshot.initializer:  # no row from before is left
-                ORIGINS.pop(table, None)
+                current().state_of(KeyOrigins).tables.pop(table, None)
         for name, weight in dense.items():
             weight.assign(arrays[name])
         preprocessing.after_loading(model)

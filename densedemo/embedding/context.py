@@ -1,11 +1,16 @@
 """What `init()` returns. Only the public API looks the current one up; the rest is handed it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar, cast
+
+import keras
 
 from densedemo.comm.base import Communicator
 from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError
+
+T = TypeVar("T")
 
 
 class Context:
@@ -25,6 +30,9 @@ class Context:
             comm.is_first and (not comm.pod or comm.pod.role == "chief"),
         )
         self.process_index, self.process_count = comm.process_index, comm.process_count
+        # Gives the model whose `fit`, `evaluate` or `predict` is under way. `init` sets it.
+        self.model_under_keras: Callable[[], keras.Model | None] = lambda: None
+        self._state: dict[type, object] = {}
         self.together = comm.collectively  # its name in version 0.1
 
     def __getattr__(self, name: str) -> Any:
@@ -38,6 +46,12 @@ class Context:
     def scope(self) -> AbstractContextManager[Any]:
         """Build models inside this, so that each of this process's devices has their weights."""
         return self.comm.scope()
+
+    def state_of(self, kind: type[T]) -> T:
+        """Returns this context's one instance of a class of a higher layer, made on first use."""
+        if kind not in self._state:
+            self._state[kind] = kind()
+        return cast(T, self._state[kind])
 
 
 _current: list[Context] = []

@@ -128,6 +128,15 @@ def is_nested_in_a_step(comm: Communicator) -> bool:
     return bool(_frames()) and not begin(comm)
 
 
+def model_reading_data() -> keras.Model | None:
+    """Returns the model whose `fit`, `evaluate` or `predict` of Keras's own is under way, if any."""
+    for frame in stack.callers("fit", "evaluate", "predict"):
+        is_keras = frame.f_globals.get("__name__", "").startswith("keras.")
+        if is_keras and isinstance(model := frame.f_locals.get("self"), keras.Model):
+            return model
+    return None
+
+
 def _loss_of_current_step() -> JobLoss:
     step = under_way()
     assert step

@@ -8,11 +8,10 @@ import keras
 from densedemo import limits
 from densedemo.baselines.baseline import BaselineEngine
 from densedemo.comm.base import Communicator
-from densedemo.data.fileset import Peers
-from densedemo.data.interactions import holds_interactions
-from densedemo.data.reader import DEFAULT_BATCH_SIZE
-from densedemo.data.schema import Schema
-from densedemo.data.synthetic import SyntheticBatches, history_schema
+from densedemo.data.batches.base import DEFAULT_BATCH_SIZE, Peers
+from densedemo.data.batches.synthetic import SyntheticBatches
+from densedemo.data.schema import Schema, positional_schema
+from densedemo.data.sources.generator import synthetic_histories
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.stand_in import answered_by
 from densedemo.embedding.table import Table
@@ -61,10 +60,10 @@ def _synthetic_data(comm: Communicator, config: RunConfig) -> BatchSource:
     data, shape = config.data, catalog.synthetic_data_for(config.model.model)
     slots, vocabulary = data.slot_num or shape.slots, config.model.vocabulary_size or 8192
     size = vocabulary if shape.table_per_slot or shape.history else max(1, vocabulary // slots)
-    schema = Schema(slots, data.nnz_per_slot or shape.nnz, floats=shape.floats)
+    schema = positional_schema(slots, data.nnz_per_slot or shape.nnz, floats=shape.floats)
     comm.collectively(lambda: _check_synthetic(schema, size))
     schema = schema.with_ranges([(slot * size, (slot + 1) * size) for slot in range(slots)])
-    schema = history_schema([size] * 3, shape.history, {}) if shape.history else schema
+    schema = synthetic_histories([size] * 3, shape.history, {}) if shape.history else schema
     batch_size = data.global_batch_size or DEFAULT_BATCH_SIZE
     peers = Peers(comm.process_index, comm.process_count)
     return BatchSource(SyntheticBatches(schema, batch_size, peers, config.train.seed))
@@ -89,7 +88,7 @@ def _check_data(config: RunConfig, schema: Schema, name: str) -> None:
                 f"--{flag}={given} contradicts {name}, which has {schema.describe()}. Leave the "
                 f"flag out, or give --{flag}={actual}."
             )
-    if holds_interactions(schema) and config.model.model == catalog.DEFAULT_MODEL:
+    if schema.holds_interactions and config.model.model == catalog.DEFAULT_MODEL:
         raise DenseDemoError(
             f"{name} numbers both users and items from 0, and the default model would give them one "
             "table. Pass --model=ncf."
@@ -104,8 +103,8 @@ def _check_data(config: RunConfig, schema: Schema, name: str) -> None:
 
 
 def _check_labels(model: str, reader: BatchSource) -> None:
-    if (check := catalog.label_check_for(model)) and (named := reader.schema.description):
-        check(named.labels, reader.batches.training_labels(), reader.batches.name)
+    if check := catalog.label_check_for(model):
+        check(reader.schema.labels, reader.batches.training_labels(), reader.batches.name)
 
 
 def build_model(comm: Communicator, config: RunConfig, reader: BatchSource) -> keras.Model:

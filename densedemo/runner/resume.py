@@ -14,7 +14,7 @@ from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.manager import CheckpointManager
 from densedemo.checkpoint.pretrained import load_table
 from densedemo.checkpoint.weights import load_weights
-from densedemo.data.reader import Batches
+from densedemo.data.batches.base import Batches
 from densedemo.embedding.engine import Engine
 from densedemo.errors import SharedError
 from densedemo.files import local_path
@@ -25,7 +25,7 @@ from densedemo.runner.reporting.record import without_nan
 from densedemo.runner.reporting.terminal import Printer
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
-from densedemo.training.inputs import key_checks
+from densedemo.training.inputs.reader import check_keys
 from densedemo.training.optimizer import Optimizer
 from densedemo.training.warm_start import warm_start
 
@@ -119,7 +119,7 @@ def restore(
         if name not in tables:
             raise SharedError(f"--initial_table names {name!r}; the model has {', '.join(tables)}.")
         rows = load_table(tables[name], file, data=reader)
-        comm.collectively(lambda: key_checks.check_model(model, run.batches))
+        comm.collectively(lambda: check_keys(model, run.batches))
         printer.info(f"Took {rows:,} rows of table {name} from {file}")
 
 

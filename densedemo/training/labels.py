@@ -1,7 +1,7 @@
 """Pairs each label with its output, its loss and its weights, for training and evaluation alike."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.data.description import Description
+from densedemo.data.features import DEFAULT_LABEL, Label
 from densedemo.errors import DenseDemoError
 from densedemo.keras_compat.losses import is_stock
 from densedemo.layers.retrieval import RetrievalLoss
@@ -147,13 +147,9 @@ def _without_unknown(y: Any, weights: Any) -> Any:
     return tf.nest.map_structure(known, y)
 
 
-def losses_for(description: Description | None) -> dict[str, Any]:
+def losses_for(labels: Sequence[Label]) -> dict[str, Any]:
     """Cross-entropy on a logit for each binary label, and the squared error for each real one."""
-    kinds = (
-        {each.name: each.is_real for each in description.labels}
-        if description
-        else {"label": False}
-    )
+    kinds = {label.name: label.is_real for label in labels or [DEFAULT_LABEL]}
     binary, real = (
         keras.losses.BinaryCrossentropy(from_logits=True),
         keras.losses.MeanSquaredError(),

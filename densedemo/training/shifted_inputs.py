@@ -11,7 +11,6 @@ from typing import Any
 import keras
 
 from densedemo.checkpoint.format.manifest import Manifest
-from densedemo.data.description import Description
 from densedemo.data.names import folded, identifier
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of
@@ -76,8 +75,8 @@ def _of_numbers(model: keras.Model, manifest: Manifest) -> _Change:
 
 
 def _of_columns(before: Schema, now: Schema) -> _Change:
-    if before.description and now.description:
-        return _Change.between(_inputs_in(before.description), _inputs_in(now.description))
+    if before.named and now.named:
+        return _Change.between(_inputs_in(before), _inputs_in(now))
     # Without names, a column's place is all that the model knows of it.
     roles = ("categorical", "multi_valued", "numeric")
     pairs = [
@@ -89,8 +88,8 @@ def _of_columns(before: Schema, now: Schema) -> _Change:
     return _Change(set(), False, differ)
 
 
-def _inputs_in(description: Description) -> list[str]:
-    names = [f.name for f in description.features] + [n.name for n in description.numbers]
+def _inputs_in(schema: Schema) -> list[str]:
+    names = [item.name for item in schema.inputs]
     return [f"input {folded(identifier(name))}" for name in names]
 
 

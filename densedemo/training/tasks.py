@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from densedemo.checkpoint.format.folder import goal_of
+from densedemo.data.batches.base import Batches
 from densedemo.data.names import folded
-from densedemo.data.reader import Batches
 from densedemo.data.schema import Schema
 from densedemo.embedding.stand_in import answered_by
 from densedemo.errors import DenseDemoError
@@ -35,7 +35,7 @@ class Task:
     def of(cls, model: keras.Model, data: Batches, loss_weights: Mapping[str, float]) -> "Task":
         """A retrieval model learns the first label's positives; any other, each label that it names."""
         losses, is_functional = (
-            losses_for(data.schema.description),
+            losses_for(data.schema.labels),
             isinstance(model, keras.Function),
         )
         outputs = model.output if is_functional else _traced(model, data.schema).structured_outputs
@@ -67,19 +67,19 @@ def check_outputs(name: str, model: keras.Model, outputs: Any, schema: Schema) -
                 f"the model of {name} must give the whole dict of its InBatchSoftmax."
             )
         return
-    labels = list(losses_for(schema.description))
+    labels = list(losses_for(schema.labels))
     named = (
         outputs
         if isinstance(outputs, Mapping)
         else dict.fromkeys(labels[: len(labels) == 1], outputs)
     )
-    if not set(named) & set(labels) and (schema.description or not named):
+    if not set(named) & set(labels) and (schema.named or not named):
         given = f"gives {', '.join(named)}" if named else "its output has no name"
         raise DenseDemoError(
             f"the model of {name} must give a dict with outputs for some of the labels "
             f"{', '.join(labels)}, but {given}. spec.outputs makes one."
         )
-    for output in (set(named) - set(labels)) if schema.description else ():
+    for output in (set(named) - set(labels)) if schema.named else ():
         for label in get_close_matches(
             folded(output), map(folded, set(labels) - set(named)), 1, 0.8
         ):
@@ -120,7 +120,7 @@ def _ends_in_sigmoid(model: keras.Model, schema: Schema) -> bool:
     """For a real label, a sigmoid is the model's own business."""
     function, labels = (
         _traced(model, schema),
-        schema.description.labels if schema.description else (),
+        schema.labels,
     )
     outputs = tf.nest.pack_sequence_as(function.structured_outputs, function.outputs)
     named = outputs if isinstance(outputs, Mapping) else {labels[0].name if labels else "": outputs}

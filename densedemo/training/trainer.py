@@ -26,9 +26,10 @@ from densedemo.ps.learner import Learner
 from densedemo.ps.roles import take_part
 from densedemo.runtime import watchdog
 from densedemo.runtime.host import onednn
-from densedemo.training.inputs import batches, feeding, key_sources
+from densedemo.training.inputs import batches, feeding, key_checks, key_sources
 from densedemo.training.inputs.batches import OnDevices
-from densedemo.training.inputs.source import Peekable, Source, schema_behind
+from densedemo.training.inputs.reader import schema_behind
+from densedemo.training.inputs.source import Peekable, Source
 from densedemo.training.labels import Labels
 from densedemo.training.metrics.evaluation import Evaluation
 from densedemo.training.objective import Objective
@@ -127,7 +128,7 @@ class Trainer:
         """
         self._schema = schema_behind(data) or self._schema
         if self.dispatcher:
-            return self.dispatcher.train(data)
+            return self.dispatcher.train(key_checks.drawn_for(self.model, data))
         return (float(result["loss"]) for _, result in self._in_lockstep(data, training=True))
 
     def predict(self, data: Iterable[Any]) -> Iterator[tuple[Any, Any, Any]]:
@@ -172,7 +173,7 @@ class Trainer:
         """Runs a step while any process has a batch. Each step tells all who has, and who failed."""
         self._engine.settle()
         comm, peekable = self._comm, self._peekable(data) if training else None
-        source = Source(comm, peekable or data)
+        source = Source(comm, peekable or data, self.model)
         batch = source.take()
         source.share_failure()
         have_batches, can_peek = zip(

@@ -9,10 +9,11 @@ from typing import Any
 
 import keras
 
-from densedemo.checkpoint import key_origins, provenance, state, vocabularies
+from densedemo.checkpoint import provenance, state, vocabularies
 from densedemo.checkpoint.api import DataSource
 from densedemo.checkpoint.directory import open_checkpoint
 from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.key_origins import KeyOrigins
 from densedemo.checkpoint.weights import dense_weights
 from densedemo.comm.base import outside_scopes
 from densedemo.embedding.anchor import tables_of
@@ -83,7 +84,7 @@ def warm_start(
     report = WarmStart(checkpoint.path)
     tables = comm.collectively(lambda: _tables_to_take(checkpoint, model, report))
     comm.collectively(lambda: vocabularies.check_same_by_name(checkpoint, model))
-    trained = comm.collectively(lambda: key_origins.trained_on(checkpoint))
+    trained = comm.collectively(lambda: provenance.trained_on(checkpoint))
     if data and trained:
         taken = list(tables.values())
         comm.collectively(lambda: key_checks.check_meanings(trained, model, taken, data.batches))
@@ -104,7 +105,7 @@ def warm_start(
 
     with watchdog.phase("restoring a checkpoint"):
         comm.collectively(lambda: outside_scopes(read_own))
-    key_origins.note_restored(tables.values(), checkpoint, warn=not data)
+    current().state_of(KeyOrigins).note_restored(tables.values(), checkpoint, warn=not data)
     return report
 
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from densedemo.checkpoint.format.manifest import MANIFEST, DamagedError, with_checksum
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.data.datafile import open_data_file
-from densedemo.data.schema import Schema
-from densedemo.data.writer import write_samples
+from densedemo.data.format.datafile import open_data_file
+from densedemo.data.format.writer import write_samples
+from densedemo.data.schema import positional_schema
 from densedemo.errors import DenseDemoError
 from tests.support import checkpoints, data
 
@@ -29,7 +29,7 @@ FLAGS += ["--learning_rate=0.05", f"--data_filename={DATA}"]
 
 def read_data(path):
     file = open_data_file(str(path))
-    columns = file.read_with_ids(slice(0, file.samples)).items()
+    columns = file.read(slice(0, file.samples), with_ids=True).items()
     return {
         n: c.tolist() if hasattr(c, "tolist") else [c.keys.tolist(), c.lengths.tolist()]
         for n, c in columns
@@ -198,7 +198,7 @@ def test_owners_that_do_not_fit_the_pieces_are_refused(here, field, value):
 def test_names_that_are_not_unicode_open(here):
     """Python gives a byte of a file's name or a flag that is not UTF-8 as a lone surrogate."""
     name = "caf\udce9"
-    schema = Schema(1, 1, source={name: name})
+    schema = positional_schema(1, 1, source={name: name})
     write_samples(Path("a.file"), schema, [schema.no_samples()])
     assert open_data_file("a.file").schema == schema
     assert open_data_file(lying_data_file(("schema", "id_column"), name)).schema.id_column == name

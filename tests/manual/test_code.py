@@ -77,5 +77,5 @@ def test_plain_tensorflow_gives_the_tutorials_scores(tutorial):
     output = python("-c", no_densedemo + query.content, cwd=folder).stdout
     (answer,) = re.findall(r"^\[([\d. ]+)\]$", output, re.MULTILINE)
     with open(folder / "scores.csv") as file:
-        scores = [float(row["probability"]) for row in csv.DictReader(file)]
+        scores = [float(row["clicked_probability"]) for row in csv.DictReader(file)]
     np.testing.assert_allclose(np.float64(answer.split()), scores[:2], atol=1e-5)

@@ -124,7 +124,7 @@ def test_fit_takes_a_reader_and_each_label_gets_the_metrics_that_suit_it(engine,
 
 
 def test_an_output_that_misspells_its_label_is_refused(here):
-    from densedemo.data.datafile import open_data_file
+    from densedemo.data.format.datafile import open_data_file
     from densedemo.training.tasks import check_outputs
 
     feed.write(here)

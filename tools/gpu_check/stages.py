@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from densedemo.data.generate import Generator
-from densedemo.data.schema import Schema
+from densedemo.data.schema import Schema, positional_schema
+from densedemo.data.sources.generator import Generator
 from densedemo.kernels import compilers
 from densedemo.kernels.conformance import cases
 from densedemo.runtime.host import machine
@@ -83,7 +83,7 @@ def generator(xp: Any, _core: Path, _names: list[str]) -> Iterator[Record]:
             joined = np.concatenate([piece[name] for piece in pieces])
             np.testing.assert_array_equal(joined, expected, name, strict=True)
 
-    schema = Schema(3, 2, floats=13).with_ranges([(0, 10), (10, 10**6), (10**6, 2**40)])
+    schema = positional_schema(3, 2, floats=13).with_ranges([(0, 10), (10, 10**6), (10**6, 2**40)])
     for settings in (("uniform", "learnable"), ("zipf", "learnable"), ("uniform", "random")):
         yield _attempt(", ".join(settings), partial(compare, schema, *settings))
 

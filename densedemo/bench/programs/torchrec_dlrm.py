@@ -18,7 +18,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 from densedemo.bench.programs import common
-from densedemo.data.datafile import DataFile, open_data_file
+from densedemo.data.format.datafile import DataFile, open_data_file
 from densedemo.runtime.host import machine
 from densedemo.runtime.host.allocator import use_allocator
 

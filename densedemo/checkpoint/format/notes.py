@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from densedemo import limits
-from densedemo.data.schema import Schema
+from densedemo.data.format.stored_schema import schema_from_json
 
 _Metrics = dict[str, float | None]
 
@@ -47,7 +47,4 @@ def check_notes(notes: dict[str, Any]) -> None:
     """Raises ValueError, or msgspec's ValidationError, for notes that no save can have written."""
     limits.check_nesting(notes)
     if data := msgspec.convert(notes, _Notes).get("data"):
-        try:
-            Schema.from_json(data["schema"])
-        except TypeError as error:
-            raise ValueError(f"the schema in its notes is none: {error}") from error
+        schema_from_json(data["schema"])

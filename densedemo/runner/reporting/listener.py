@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from densedemo.data.reader import Batches
+from densedemo.data.batches.base import Batches
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.table import Table
 from densedemo.runtime.precision import Precision

@@ -3,12 +3,17 @@
 Only the public API looks the current context up. All other code is handed what it needs of it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from typing import TypeVar, cast
+
+import keras
 
 from densedemo.comm.base import Communicator
 from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError
+
+T = TypeVar("T")
 
 
 class Context:
@@ -31,6 +36,9 @@ class Context:
         self.is_first = comm.is_first and (not comm.pod or comm.pod.role == "chief")
         # All arguments of the first call of `init`. It is empty if only a command has started.
         self.init_arguments: Mapping[str, object] = {}
+        # Gives the model whose `fit`, `evaluate` or `predict` is under way. `init` sets it.
+        self.model_under_keras: Callable[[], keras.Model | None] = lambda: None
+        self._state: dict[type, object] = {}
 
     @property
     def seed(self) -> int:
@@ -39,6 +47,12 @@ class Context:
     def scope(self) -> AbstractContextManager[object]:
         """Returns the scope to build models in, so that each device of this process has their weights."""
         return self.comm.scope()
+
+    def state_of(self, kind: type[T]) -> T:
+        """Returns this context's one instance of a class of a higher layer, made on first use."""
+        if kind not in self._state:
+            self._state[kind] = kind()
+        return cast(T, self._state[kind])
 
 
 _current: list[Context] = []  # It has at most one element.

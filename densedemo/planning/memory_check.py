@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from densedemo.comm.base import Communicator
-from densedemo.data.reader import Batches
+from densedemo.data.batches.base import Batches
 from densedemo.embedding.placement.registry import Placements
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.placement import reduced_floats

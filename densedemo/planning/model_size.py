@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from densedemo.comm.base import outside_scopes
-from densedemo.data.reader import Batches
+from densedemo.data.batches.base import Batches
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import without_anchors
 from densedemo.embedding.lookup.features import OUTPUT_NAME

@@ -7,7 +7,7 @@ import keras
 
 from densedemo import console
 from densedemo.arrays import Nest
-from densedemo.data.reader import Batches
+from densedemo.data.batches.base import Batches
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Array, Nest
-from densedemo.data.reader import Batches
+from densedemo.data.batches.base import Batches
 from densedemo.data.samples import Bags, Samples
 from densedemo.embedding.table import Table
 from densedemo.kernels.requests import Request

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import keras
 
-from densedemo.data.reader import Batches
+from densedemo.data.batches.base import Batches
 from densedemo.embedding.placement.registry import Placements
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.choice import check_suit

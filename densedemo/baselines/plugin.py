@@ -23,25 +23,25 @@ class Baselines(Plugin):
     )
 
     def new_engine(self, comm: Communicator, settings: Settings) -> Engine | None:
-        from densedemo.baselines import baseline, nvidia, plain
+        from densedemo.baselines import all_gather, nvidia, plain
 
         if settings.engine == "baseline":
-            return baseline.BaselineEngine(comm, settings.seed)
+            return all_gather.all_gather_engine(comm, settings.seed)
         if settings.engine == "nvidia":
-            return nvidia.NvidiaEngine(comm, settings.seed)
+            return nvidia.nvidia_engine(comm, settings.seed)
         if settings.engine != "plain":
             return None
         if comm.size > 1:
             raise SharedError(
                 "--tf is for one worker, or for parameter servers. For several workers, use run_tf."
             )
-        return plain.PlainEngine(comm, settings.seed)
+        return plain.plain_engine(comm, settings.seed)
 
     def check_stock_tables(self, tables: Sequence[Table], flag: str) -> None:
-        from densedemo.baselines.baseline import BaselineEngine
+        from densedemo.baselines.stock import check_supported
 
         for table in tables:
-            BaselineEngine.check_supported(table, flag)
+            check_supported(table, flag)
 
 
 PLUGIN = Baselines()

@@ -69,7 +69,7 @@ class Engine:
         return self.catalog.placements
 
 
-def histories(engine: Engine, tables: Sequence[Table]) -> list[TableHistory]:
+def table_histories(engine: Engine, tables: Sequence[Table]) -> list[TableHistory]:
     """A collective that returns each table's history. Without `lifetimes`, it has only the rows."""
     if engine.lifetimes:
         return engine.lifetimes.histories(tables)

@@ -35,5 +35,8 @@ class KerasBridge(Protocol):
     def step_metrics(self) -> list[keras.metrics.Metric]:
         """Returns what a layer must add to its `metrics`, so that the step logs those of all workers."""
 
+    def model_reading_data(self) -> keras.Model | None:
+        """Returns the model whose `fit`, `evaluate` or `predict` is under way, if any."""
+
     def weights_being_counted(self) -> Sequence[keras.Variable] | None:
         """Returns the weights whose sizes `summary` or `count_params` is adding up, if one of them is."""

@@ -18,6 +18,7 @@ def long_lived_leg(arguments):
 
     _fresh_engine()
     long_lived.run_cases(*arguments)
+    return "passed"
 
 
 def placed_leg(arguments):
@@ -25,6 +26,7 @@ def placed_leg(arguments):
 
     _fresh_engine()
     placed_models.run_cases(*arguments)
+    return "passed"
 
 
 def find_on_several_owners(_):

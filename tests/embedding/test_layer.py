@@ -10,10 +10,12 @@ import tensorflow as tf
 import densedemo
 from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer
 from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.store.rows import read_whole
 from densedemo.hashing import initial_values, salt
 from densedemo.kernels.rules import RULES
 from tests.support import reference
 from tests.support.layers import rows_of, sequence
+from tests.support.tiers import on_native_kernels
 
 
 def sgd_step(layer, keys, upstream, **call):
@@ -63,7 +65,7 @@ def test_large_lookups_take_the_threaded_paths(engine, count, distinct, spacing,
     unique, places = np.unique(keys, return_inverse=True)
     moved = rows_of(engine, table, unique).astype(np.float64)
     np.add.at(moved, places, -np.repeat(upstream, bag or 1, axis=0))
-    stored_keys, stored = engine.read_whole(table)
+    stored_keys, stored = read_whole(engine.store, table)
     np.testing.assert_array_equal(stored_keys, unique)
     np.testing.assert_allclose(stored, moved, atol=1e-4)
 
@@ -76,7 +78,7 @@ def test_many_keys_into_a_small_fixed_table_step_their_rows_alone(engine):
     output = sgd_step(layer, keys, np.ones((len(keys), 2), np.float32))
     np.testing.assert_array_equal(output, start[keys + 7])
     moved = start - np.bincount(keys + 7, minlength=50)[:, None]
-    np.testing.assert_allclose(engine.read_whole(table)[1], moved, rtol=1e-6)
+    np.testing.assert_allclose(read_whole(engine.store, table)[1], moved, rtol=1e-6)
     for outside in (-8, 43, -(2**63)):
         with pytest.raises(DenseDemoError, match=f"key {outside} is outside"):
             layer(np.append(keys[1:], outside))
@@ -124,7 +126,7 @@ def test_fixed_and_growing_agree_and_reading_stores_nothing(engine):
     outputs = [Embedding(table)(keys, training=True).numpy() for table in (fixed, growing)]
     assert outputs[0].shape == (1, 2, 2, 3)
     np.testing.assert_array_equal(*outputs)
-    assert engine.row_counts(growing) == [0]
+    assert engine.store.row_counts(growing) == [0]
 
 
 @pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
@@ -285,3 +287,23 @@ def test_a_summary_counts_the_values_of_each_table_once(engine, capsys):
     model.train_on_batch(np.array([5, 5, 7]), np.ones(3))
     model.summary()
     assert re.search(r"Trainable params: 16,045 \(62.68 KB\)", capsys.readouterr().out)
+
+
+@on_native_kernels
+def test_a_traced_gradient_that_an_earlier_apply_has_forgotten_is_refused(engine):
+    layer, optimizer = Embedding(Table("t", 2)), Optimizer("sgd")
+
+    def gradients():
+        with tf.GradientTape() as tape:
+            output = layer(tf.constant([1], tf.int64))
+        return tape.gradient(output, layer.trainable_weights)
+
+    @tf.function(autograph=False)
+    def step():
+        first, forgotten = gradients(), gradients()
+        optimizer.apply(first, layer.trainable_weights)
+        gradients()
+        optimizer.apply(forgotten, layer.trainable_weights)
+
+    with pytest.raises(DenseDemoError, match="cannot reach the tables"):
+        step()

@@ -1,6 +1,7 @@
 """Every way that Keras and TensorFlow have to save, load, copy, roll back or export a model."""
 
 import copy
+import io
 import pickle
 
 import keras
@@ -153,12 +154,13 @@ def test_weights_that_have_lost_their_rows_are_not_taken_in_silence(engine, here
     halved = model.get_weights()
     halved[0] /= 2
     averaged = [(a + b) / 2 for a, b in zip(model.get_weights(), model.get_weights(), strict=True)]
-    for weights in (list(np.load("plain.npz").values()), halved, averaged):
+    foreign = [np.zeros(()), *model.get_weights()[1:]]
+    for weights in (list(np.load("plain.npz").values()), halved, averaged, foreign):
         with pytest.raises(DenseDemoError, match=r"lost the rows of t.*save_weights"):
             model.set_weights(weights)
-    with pytest.warns(UserWarning, match="no rows for t"):
-        model.set_weights([np.zeros(()), *model.get_weights()[1:]])
-    assert engine.row_counts(model.layers[0].tables[0]) == [2]
+    with pytest.raises(DenseDemoError, match="with get_weights"):
+        np.array(model.weights[0])
+    assert engine.store.row_counts(model.layers[0].tables[0]) == [2]
 
 
 @on_native_kernels
@@ -196,3 +198,22 @@ def test_an_optimizer_that_cannot_take_its_state_yet_says_so(engine, here):
     fresh.compile(Optimizer("adagrad", 0.5), "mse")
     with pytest.warns(UserWarning, match=r"optimizer\.build"):
         tf.train.Checkpoint(fresh).restore(tf.train.Checkpoint(model).save("c")).expect_partial()
+
+
+@on_native_kernels
+def test_pickled_weights_name_the_classes_that_released_pickles_do(engine):
+    names = []
+
+    class Spy(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.append(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    pickled = pickle.dumps(build().get_weights()[0])
+    (snapshot,) = Spy(io.BytesIO(pickled)).load().snapshots
+    assert {name.removeprefix("densedemo.embedding.") for name in names if "densedemo" in name} == {
+        "snapshot.WeightWithRows",
+        "snapshot.Snapshot",
+        "table.Initializer",
+    }
+    assert {"keys", "values", "initializer", "state", "part", "placement"} <= set(vars(snapshot))

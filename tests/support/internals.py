@@ -80,7 +80,11 @@ def report_rows(rows_by_table, optimizer):
     from densedemo.embedding.table import Table
     from densedemo.runner.terminal import Printer, Terminal
 
-    engine = SimpleNamespace(rows_by_owner=lambda _: rows_by_table, placements=Placements(3))
+    catalog = SimpleNamespace(
+        comm=SimpleNamespace(gather=lambda f: [f()]), is_primary=lambda *_: True
+    )
+    store = SimpleNamespace(catalog=catalog, row_counts=lambda table: rows_by_table[table.name])
+    engine = SimpleNamespace(store=store, placements=Placements(3))
     run = SimpleNamespace(
         engine=engine,
         tables=[Table(name, 1) for name in rows_by_table],

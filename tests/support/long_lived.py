@@ -9,6 +9,7 @@ import sys
 import time
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -77,7 +78,8 @@ class Case:
         """The plain tables and the bias after each batch."""
         plain = [
             PlainTable(
-                t, lambda key, t=t: engine.initial_values(t, np.array([key]))[0].astype(float)
+                t,
+                lambda key, t=t: engine.catalog.initial_values(t, np.array([key]))[0].astype(float),
             )
             for t in tables
         ]
@@ -185,7 +187,7 @@ def run_leg(folder, leg, number):
     assert final[0][2]["evicted"] and final[0][2]["admitted"]
     for table, (rows, _, _) in zip(tables, final, strict=True):  # as evaluation reads them
         wanted = [
-            rows[k].values if k in rows else engine.initial_values(table, np.array([k]))[0]
+            rows[k].values if k in rows else engine.catalog.initial_values(table, np.array([k]))[0]
             for k in case.keys.tolist()
         ]
         np.testing.assert_allclose(densedemo.Embedding(table)(case.keys), wanted, atol=2e-5)
@@ -197,8 +199,12 @@ def write_late(*arguments, write=parts.write_parts):
     return write(*arguments)
 
 
+def run_cases(folder, leg, *numbers):
+    with mock.patch.object(parts, "write_parts", write_late):
+        for number in numbers:
+            run_leg(folder, int(leg), int(number))
+
+
 if __name__ == "__main__":
     densedemo.init(device="cpu")
-    parts.write_parts = write_late
-    for argument in sys.argv[3:]:
-        run_leg(sys.argv[1], int(sys.argv[2]), int(argument))
+    run_cases(*sys.argv[1:])

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 import densedemo
+from densedemo.embedding.store.rows import read_whole
 from densedemo.kernels.rules import RULES
 from tests.support import internals
 from tests.support.reference import Stepper, assert_same_change
@@ -199,7 +200,7 @@ def run_leg(folder, leg, number):
         sorted(model.embedding.tables, key=lambda table: table.name),
         case.optimizer(),
     )
-    start = [*map(engine.initial_values, tables, case.keys), model.out.kernel.numpy()]
+    start = [*map(engine.catalog.initial_values, tables, case.keys), model.out.kernel.numpy()]
     steps = range(leg * STEPS_A_LEG, (leg + 1) * STEPS_A_LEG)
     batches = [
         case.batch(case.samples(step)[comm.process_index :: comm.process_count]) for step in steps
@@ -220,12 +221,16 @@ def run_leg(folder, leg, number):
         what = f"{table} as {engine.placements[table]}, in case {number}"
         values = densedemo.Embedding(table)(case.keys[i]).numpy()  # as every process reads them
         assert_same_change(what, start[i], values, expected[i])
-        keys, _ = engine.read_whole(table)
+        keys, _ = read_whole(engine.store, table)
         if comm.is_first and steps.stop % case.micro_batches == 0:
             assert keys.tolist() == case.keys[i][used[i] | bool(table.rows)].tolist(), what
 
 
+def run_cases(folder, leg, *numbers):
+    for number in numbers:
+        run_leg(folder, int(leg), int(number))
+
+
 if __name__ == "__main__":
     densedemo.init(device="cpu")
-    for argument in sys.argv[3:]:
-        run_leg(sys.argv[1], int(sys.argv[2]), int(argument))
+    run_cases(*sys.argv[1:])

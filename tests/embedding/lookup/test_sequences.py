@@ -5,6 +5,7 @@ import pytest
 
 import densedemo
 from densedemo import DenseDemoError
+from densedemo.embedding.store.rows import read_whole
 from tests.support import data, feed
 from tests.support.tiers import on_native_kernels
 
@@ -19,11 +20,11 @@ def stored_after_a_step(engine, layer, keys, **options):
     with tf.GradientTape() as tape:
         loss = keras.ops.sum(layer(keys, **options))
     optimizer.apply(tape.gradient(loss, layer.trainable_weights), layer.trainable_weights)
-    keys, values = engine.read_whole(table := layer.tables[0])
+    keys, values = read_whole(engine.store, table := layer.tables[0])
     return dict(
         zip(
             keys.tolist(),
-            (engine.initial_values(table, keys) - values)[:, 0].round(4).tolist(),
+            (engine.catalog.initial_values(table, keys) - values)[:, 0].round(4).tolist(),
             strict=True,
         )
     )
@@ -48,7 +49,7 @@ def test_keras_layers_see_each_sequence_as_if_it_were_alone(engine, kind):
         states, attended = each(keys)
         np.testing.assert_array_equal(states[1], 0)
         for i in (0, 2):
-            alone = engine.initial_values(table, np.array(LISTS[i]))[np.newaxis]
+            alone = engine.catalog.initial_values(table, np.array(LISTS[i]))[np.newaxis]
             np.testing.assert_allclose(states[i], gru(alone)[0], atol=1e-6)
             np.testing.assert_allclose(
                 attended[i, : len(LISTS[i])], attention(alone, alone)[0], atol=1e-6
@@ -96,10 +97,10 @@ def test_strings_are_the_keys_that_the_converter_makes(engine, here):
         )
         by_user, by_tag = densedemo.Embedding(tables, ragged=True)([users, tags])
         np.testing.assert_array_equal(
-            by_user, engine.initial_values(tables[0], samples["keys"][:, 1, 0])
+            by_user, engine.catalog.initial_values(tables[0], samples["keys"][:, 1, 0])
         )
         np.testing.assert_array_equal(
-            by_tag.values, engine.initial_values(tables[1], samples["list_2"].keys)
+            by_tag.values, engine.catalog.initial_values(tables[1], samples["list_2"].keys)
         )
     layer = densedemo.Embedding(densedemo.Table("words", 2), "sum", padding_key="")
     assert list(stored_after_a_step(engine, layer, [["é", ""], ["é", "é"]]).values()) == [3]

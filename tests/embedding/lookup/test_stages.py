@@ -6,38 +6,27 @@ import tensorflow as tf
 
 from densedemo import DenseDemoError, Table
 from densedemo.embedding import checks
-from densedemo.embedding.lookup.stages import Stages
-from densedemo.embedding.placement.registry import Placements
-from densedemo.embedding.table import spec_of
 from densedemo.errors import DivergedError
-from densedemo.hashing import initial_values
-from densedemo.kernels.choice import choose_kernels
-from densedemo.kernels.placement import RowWise
 from densedemo.kernels.requests import Request
-from densedemo.kernels.rules import RowStep, Sgd
-from densedemo.kernels.shard import ShardSpec
-
-SEED = 5
+from densedemo.kernels.rules import Sgd
 
 
 def test_keys_that_were_exchanged_a_step_early_read_that_steps_update(engine):
-    kernels = choose_kernels(engine.kernels.removesuffix("-emulated"), engine.comm, print)
-    stages, table = Stages(engine.comm, Placements(1), kernels, kernels), Table("t", 3)
-    shards = [kernels.new_shard(ShardSpec(spec_of(table, SEED), RowWise(1), 0, "/device:CPU:0"))]
+    stages, table = engine.lookup, Table("t", 3)
     first, second = (
-        stages.exchange_keys([Request(table, tf.constant(keys, tf.int64))], training=True)
+        stages.exchange_keys([Request(table, tf.constant(keys, tf.int64))], True, tf.float32)
         for keys in ([7, -2, 7], [9, 7])
     )
 
-    vectors = stages.return_vectors(stages.gather(first, shards), tf.float32)
-    assert shards[0].row_count() == 0
+    vectors = stages.return_vectors(stages.gather(first, True), tf.float32)
+    assert engine.store.row_counts(table) == [0]
     arrived = stages.return_gradients(vectors, [tf.ones([3, 3])]).arrived()
-    step = RowStep(Sgd(), tf.constant(0.5))
-    stages.update([arrived], lambda _: step, tf.constant(1.0))
-    assert shards[0].row_count() == 2
+    rules = {table: (Sgd(), tf.constant(0.5))}
+    engine.updater.update([arrived], rules, tf.constant(1), tf.constant(1.0))
+    assert engine.store.row_counts(table) == [2]
 
-    (output,) = stages.return_vectors(stages.gather(second, shards), tf.float32).outputs
-    expected = initial_values(np.array([9, 7]), 3, SEED, table.init_scale) - [[0], [1]]
+    (output,) = stages.return_vectors(stages.gather(second, True), tf.float32).outputs
+    expected = engine.catalog.initial_values(table, np.array([9, 7])) - [[0], [1]]
     np.testing.assert_allclose(output, expected, rtol=1e-6)
 
 

@@ -1,27 +1,30 @@
 """Placements as the runners, `plan` and the library offer them."""
 
 import json
-import sys
+from functools import partial
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
+from tests.embedding import programs
 from tests.support.data import tool
-from tests.support.processes import launcher, run, run_runner
+from tests.support.jobs import MIRRORED, MPI, THREE, Cluster
 from tests.support.tiers import case
 
 BAGS = [
     "--table_sizes=9000,2,9000,9000,40000",
     "--bag_sizes=6,1,6,6,2",
     "--distribution=scattered_zipf",
+    "--global_batch_size=600",
+    "--iter_num=6",
 ]
 MODEL = ["--model=dlrm", "--bottom_mlp=32", "--top_mlp=1", "--optimizer=rowwise_adagrad"]
 
 
 @pytest.fixture
 def bags(here):
-    tool("gen-data", *BAGS, "--global_batch_size=600", "--iter_num=6")
+    tool("gen-data", *BAGS)
 
 
 @pytest.fixture
@@ -38,26 +41,32 @@ def placements_in(plan):
     return {name: (t["placement"], t["first_owner"]) for name, t in plan["tables"].items()}
 
 
-def trained(here, runner, workers, *flags):
-    output = run_runner(runner, workers, *flags, "--output_dir=out").stdout
-    return json.loads((here / "out/run.json").read_text()), output
+def job_on_new_data(cluster, name, data_flags, flags, legs=((),)):
+    program = partial(programs.generate_and_train, cluster.runner, tuple(data_flags), legs)
+    return cluster.job(name, "--data_filename={out}/data.file", *MODEL, *flags, program=program)
 
 
-@pytest.mark.slow
+def profiled(cluster, *flags, release=True):
+    name = "planned" + "".join(flags)
+    job = job_on_new_data(cluster, name, BAGS, [*flags, "--profile"])
+    return case(job, list(flags), release=release, id=str(job))
+
+
 @pytest.mark.parametrize(
-    ("runner", "flags"),
+    ("job", "flags"),
     [
-        ("run_sok_mpi", ["--placement=auto"]),
-        case("run_sok_mirrored", ["--placement=whole", "--precision=bf16"], release=True),
-        case("run_sok_horovod", ["--placement=hashed"], release=True),
-        case("run_sok_mpi", ["--placement=auto", "--kernels=portable"], release=True),
+        profiled(THREE, "--placement=auto", release=False),
+        profiled(Cluster("run_sok_mirrored", 3), "--placement=whole", "--precision=bf16"),
+        profiled(Cluster("run_sok_horovod", 3), "--placement=hashed"),
+        profiled(THREE, "--placement=auto", "--kernels=portable"),
     ],
 )
 def test_a_run_is_placed_as_planned_and_sends_within_5_percent_of_the_plan(
-    here, bags, planned, runner, flags
+    launched, planned, job, flags
 ):
-    plan = planned("--workers=3", f"--runner={runner}", *flags)
-    record, _ = trained(here, runner, 3, *MODEL, *flags, "--profile")
+    data = f"--data_filename={launched.output(job)}/data.file"
+    plan = planned("--workers=3", f"--runner={job.cluster.runner}", data, *flags)
+    ((record, _),) = launched.record(job)
     if flags == ["--placement=auto"]:
         assert {kind for kind, _ in placements_in(plan).values()} == {"whole", "replicated", "rows"}
     for name, (kind, owner) in placements_in(plan).items():
@@ -69,26 +78,25 @@ def test_a_run_is_placed_as_planned_and_sends_within_5_percent_of_the_plan(
     )
 
 
-@pytest.mark.slow
-def test_even_keys_are_reported_and_the_cure_outlasts_a_resume(here, train):
-    tool(
-        "gen-data",
-        "--key_step=2",
-        "--table_sizes=5000,3",
-        "--global_batch_size=1000",
-        "--iter_num=3",
-    )
-    flags = [*MODEL, "--checkpoint_dir=ck", "--resume"]
-    legs = [["--stop_at_iter=1"], ["--stop_at_iter=2", "--placement=auto"], []]
-    (first, said), (cured, planning), (last, silence) = (
-        trained(here, "run_sok_mirrored", 2, *flags, *leg) for leg in legs
-    )
+EVEN_KEYS = job_on_new_data(
+    MIRRORED,
+    "even-keys",
+    ["--key_step=2", "--table_sizes=5000,3", "--global_batch_size=1000", "--iter_num=3"],
+    ["--checkpoint_dir={out}/ck", "--resume"],
+    legs=(("--stop_at_iter=1",), ("--stop_at_iter=2", "--placement=auto"), ()),
+)
+
+
+@pytest.mark.parametrize("job", [EVEN_KEYS])
+def test_even_keys_are_reported_and_the_cure_outlasts_a_resume(launched, here, train, job):
+    (first, said), (cured, planning), (last, silence) = launched.record(job)
     assert "Worker 0 looks up" in said and "table slot_0" in said and "hashed" in said
     assert "Placements." in planning and "Placements." not in silence
     assert "looks up" not in planning + silence
     assert last["placements"] == cured["placements"] and last["placements"]["slot_0"] == "hashed"
     losses = first["losses"] + cured["losses"] + last["losses"]
-    np.testing.assert_allclose(losses, train(*MODEL)["losses"], rtol=1e-5)
+    alone = train(*MODEL, f"--data_filename={launched.output(job)}/data.file")
+    np.testing.assert_allclose(losses, alone["losses"], rtol=1e-5)
 
 
 def test_the_plan_keeps_within_the_memory_and_says_why(bags, planned):
@@ -136,32 +144,7 @@ def test_what_cannot_be_placed_is_refused(bags, refused, cluster):
     assert "as many --table_sizes" in refused("gen-data", "--bag_sizes=2,3", "--table_sizes=9,9,9")
 
 
-LIBRARY = """
-import keras, numpy as np, pytest, densedemo
-context = densedemo.init(device="cpu")
-keys = np.arange(40).reshape(20, 2) % 3
-def build(placement):
-    inputs = keras.Input((2,), dtype="int64")
-    vectors = densedemo.Embedding(densedemo.Table("t", 8, rows=3, placement=placement), "sum")(inputs)
-    return keras.Model(inputs, keras.ops.sum(vectors, axis=1))
-def fitted(model):
-    model.compile(densedemo.Optimizer("adagrad", 0.1), "mse")
-    model.fit(keys, np.ones(20) * context.process_index, epochs=2, verbose=0, shuffle=False)
-    return model(keys).numpy()
-planned, plain = build("auto"), build("rows")
-assert densedemo.place_tables(planned, [keys]) == {"t": "replicated"}
-start = planned.get_weights()
-np.testing.assert_allclose(fitted(planned), fitted(plain), atol=1e-6)
-with pytest.raises(densedemo.DenseDemoError, match="placed as rows, and 't' is replicated"):
-    planned.set_weights(plain.get_weights())
-planned.set_weights(start)
-np.testing.assert_array_equal(planned(keys), build("auto")(keys))
-with pytest.raises(densedemo.DenseDemoError, match="placed a table differently"):
-    build("hashed" if context.is_first else "whole")(keys)
-"""
-
-
-@pytest.mark.slow
-def test_fit_takes_placed_tables_and_processes_that_disagree_are_stopped():
-    done = run([*launcher("run_sok_mpi", 2), sys.executable, "-c", LIBRARY], timeout=120)
-    assert done.stdout.count("Call densedemo.place_tables") == 1
+@pytest.mark.parametrize("job", [MPI.job("fit-placed", program=programs.fit_placed_tables)])
+def test_fit_takes_placed_tables_and_processes_that_disagree_are_stopped(launched, job):
+    first, second = launched.records(job)
+    assert first.count("Call densedemo.place_tables") == 1 and second == ""

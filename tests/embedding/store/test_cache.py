@@ -110,14 +110,18 @@ def put_cache_in_front(engine):
     cache = WriteBackCache(engine.store, ShardedStore(engine.catalog, host))
     saving = engine.lifetimes and CachedSaving(cache, engine.lifetimes)
     lookup = CachedLookup(cache, engine.lookup)
-    current().engine = replace(engine, store=cache, lookup=lookup, snapshots=saving, lifetimes=saving)
+    current().engine = replace(
+        engine, store=cache, lookup=lookup, snapshots=saving, lifetimes=saving
+    )
     return current().engine
 
 
 def train_across_a_restore(engine, folder, rule, options):
     def build():
         layer = densedemo.Embedding(densedemo.Table("t", **options), "sum", name="t")
-        model = sequence([layer, keras.layers.Dense(1, kernel_initializer="ones", name="out")], (2,))
+        model = sequence(
+            [layer, keras.layers.Dense(1, kernel_initializer="ones", name="out")], (2,)
+        )
         optimizer = densedemo.Optimizer(rule, 0.1)
         return model, optimizer, densedemo.Trainer(model, optimizer, "mse", run_eagerly=True)
 

@@ -5,6 +5,7 @@ import pytest
 
 import densedemo
 from densedemo import DenseDemoError
+from densedemo.embedding.store.rows import read_whole
 from tests.checkpoint.test_deltas import ON_CORES, Learner
 from tests.support import checkpoints
 
@@ -64,9 +65,9 @@ def test_an_expired_row_is_absent_from_the_cap_and_starts_afresh(engine, here):
     learner = Learner(expire_after=1, max_rows_per_worker=4, cut_every=1000)
     for first in range(0, 20, 2):
         learner.learn(first, first + 1)
-    assert engine.read_whole(learner.table)[0].tolist() == [16, 17, 18, 19]
+    assert read_whole(engine.store, learner.table)[0].tolist() == [16, 17, 18, 19]
     old = densedemo.Embedding(learner.table)(np.array([14]))
-    np.testing.assert_array_equal(old, engine.initial_values(learner.table, np.array([14])))
+    np.testing.assert_array_equal(old, engine.catalog.initial_values(learner.table, np.array([14])))
     np.savez("v.npz", keys=[19, 14], values=np.ones((2, 3)))
     with pytest.raises(DenseDemoError, match="full"):
         densedemo.load_table(learner.table, "v.npz")

@@ -9,6 +9,8 @@ from densedemo import Table
 from densedemo.embedding.store import rows
 from densedemo.kernels.rules import rule_named
 from densedemo.kernels.shard import ShardRows
+from tests.embedding import programs
+from tests.support.jobs import MIRRORED
 from tests.support.stores import assert_finds_what_was_inserted
 from tests.support.tiers import on_native_kernels
 
@@ -36,3 +38,8 @@ def test_an_edit_waits_for_an_open_snapshot(engine, ending):
             snapshot.close()
         edit.result(timeout=30)
     assert not len(rows.local_keys(store, table))
+
+
+@pytest.mark.parametrize("job", [MIRRORED.job("find", program=programs.find_on_several_owners)])
+def test_find_joins_the_shards_of_several_owners(launched, job):
+    assert launched.record(job) == "passed"

@@ -4,24 +4,36 @@ import sys
 
 import pytest
 
+from tests.embedding import programs
+from tests.support.jobs import ALONE, HOROVOD, MIRRORED, MPI, THREE
 from tests.support.processes import launcher, run
-from tests.support.tiers import case
 
-MIRRORED, MPI, HOROVOD = "run_sok_mirrored", "run_sok_mpi", "run_sok_horovod"
+CASES = range(4)
+
+
+def legs_on(*clusters):
+    jobs = [None]
+    for leg, cluster in enumerate(clusters):
+        options = {"program": programs.long_lived_leg, "continues": jobs[-1]}
+        jobs.append(cluster.job(f"long-lived-{leg}", "{out}", leg, *CASES, **options))
+    return jobs[1:]
+
+
+@pytest.mark.parametrize(("first", "second", "last"), [legs_on(ALONE, THREE, MIRRORED)])
+def test_rows_state_and_counts_follow_the_definitions_across_saves(launched, first, second, last):
+    for job in (first, second, last):
+        assert launched.records(job) == ["passed"] * job.cluster.processes
+    assert len(list(launched.output(last).glob("case-*/step-*045"))) == len(CASES)
 
 
 @pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    ("legs", "cases"),
-    [
-        ([(MIRRORED, 1), (MPI, 3), (MIRRORED, 2)], range(4)),
-        case([(HOROVOD, 2), (MIRRORED, 3), (MIRRORED, 1), (MPI, 2)], range(4, 12), release=True),
-    ],
-)
-def test_rows_state_and_counts_follow_the_definitions_across_saves(here, legs, cases):
+def test_more_cases_follow_them_on_other_runners(here):
+    legs = [(HOROVOD.runner, 2), (MIRRORED.runner, 3), (MIRRORED.runner, 1), (MPI.runner, 2)]
+    cases = range(4, 12)
     for leg, (runner, workers) in enumerate(legs):
-        devices = {"DENSEDEMO_NUM_DEVICES": str(workers)} if runner == MIRRORED else {}
+        devices = {"DENSEDEMO_NUM_DEVICES": str(workers)} if runner == MIRRORED.runner else {}
         script = [sys.executable, "-m", "tests.support.long_lived", here, leg, *cases]
         run([*launcher(runner, workers), *script], timeout=500, **devices)
     assert len(list(here.glob(f"case-*/step-*{15 * len(legs):03}"))) == len(cases)

@@ -1,4 +1,4 @@
-"""Where files go, and writing them so that they appear whole or not at all."""
+"""Decides where files go, and writes them so that they appear whole or not at all."""
 
 import errno
 import fcntl
@@ -19,10 +19,9 @@ from densedemo.errors import DenseDemoError
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-_SECONDS_FOR_A_LOCK = 15  # the workers of a killed job take a moment to go
+_SECONDS_FOR_A_LOCK = 15  # The workers of a killed job take a moment to go.
 _SCRATCH_NAME = re.compile(r"\.densedemo-(?P<host>[0-9a-f]{8})-\w+\.tmp")
 _SECONDS_UNTIL_STALE = 86_400  # after which another host's scratch folder counts as abandoned
-_folder_locks: dict[tuple[int, int], "BaseFileLock"] = {}  # by device and inode
 
 
 @contextmanager
@@ -56,7 +55,7 @@ def staging() -> Iterator[Callable[[str | Path], Path]]:
         for temporary, target in moves:
             with writing(target):
                 sync(temporary)
-            with suppress(OSError):  # the file is new, or its file system has no permissions
+            with suppress(OSError):  # The file is new, or its file system has no permissions.
                 shutil.copymode(target, temporary)
         for temporary, target in moves:
             with writing(target):
@@ -73,7 +72,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned_scratch(parent)
     with ExitStack() as stack:
-        while True:  # another process may take a new folder for abandoned before it is locked
+        while True:  # Another process may remove a new folder as abandoned before it is locked.
             folder = Path(tempfile.mkdtemp(".tmp", f".densedemo-{_host_tag()}-", parent))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             try:
@@ -104,11 +103,14 @@ def remove_abandoned_scratch(parent: Path) -> None:
                     continue
             with _lock_scratch(folder):
                 shutil.rmtree(folder, ignore_errors=True)
-            folder.rmdir()  # NFS keeps the lock's file until it is closed
+            folder.rmdir()  # NFS keeps the lock's file until it is closed.
 
 
 def _lock_scratch(folder: Path) -> IO[str]:
-    """Raises BlockingIOError if the folder is in use, and FileNotFoundError if it has just gone."""
+    """Locks a scratch folder until the returned file is closed.
+
+    It raises BlockingIOError if the folder is in use, and FileNotFoundError if it has just gone.
+    """
     file = open(folder / ".lock", "a")  # noqa: SIM115
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -128,7 +130,7 @@ def check_writable(path: str | Path) -> None:
     """Fails now, rather than after hours of work, if `path` cannot be written."""
     target = _file_at(path)
     with writing(path), scratch_folder(target.parent) as folder:
-        (folder / target.name).touch()  # the name may be too long
+        (folder / target.name).touch()  # The name may be too long.
 
 
 def check_replaceable(path: str | Path, kind: str, is_of_kind: Callable[[Path], object]) -> None:
@@ -146,7 +148,7 @@ def check_replaceable(path: str | Path, kind: str, is_of_kind: Callable[[Path], 
 
 
 def starts_like(pattern: bytes) -> Callable[[Path], bool]:
-    """For `check_replaceable`: whether a file's first 4 KB begin with this regular expression."""
+    """Returns a test for `check_replaceable`: whether a file begins with this regular expression."""
 
     def matches(path: Path) -> bool:
         with open(path, "rb") as file:
@@ -160,45 +162,21 @@ def check_room(path: str | Path, size: int, cure: str) -> None:
     folders = Path(os.path.realpath(local_path(path))).parents
     with writing(path):
         disk = shutil.disk_usage(next(folder for folder in folders if folder.exists()))
-    if disk.total and size > disk.total - disk.used:  # some file systems tell no sizes
+    if disk.total and size > disk.total - disk.used:  # Some file systems tell no sizes.
         raise DenseDemoError(
             f"cannot write {path}: it needs {size / 2**30:,.1f} GB, and its disk has "
             f"{disk.free / 2**30:,.1f} GB of free space. {cure}, or choose another disk."
         )
 
 
-def lock_folder(path: str | Path) -> None:
-    """Creates a folder, and keeps other jobs from writing there until this process ends."""
-    with writing(path):
-        local_path(path).mkdir(parents=True, exist_ok=True)
-        (marker := (local_path(path) / ".lock").resolve()).touch()
-        status = marker.stat()
-        if (status.st_dev, status.st_ino) not in _folder_locks:
-            _folder_locks[status.st_dev, status.st_ino] = _acquire(marker, path, "folder")
-
-
-@contextmanager
-def claimed_folder(path: str | Path) -> Iterator[None]:
-    """`lock_folder` for the length of the block, which then leaves nothing behind."""
-    held = set(_folder_locks)
-    lock_folder(path)
-    new = _folder_locks.keys() - held
-    try:
-        yield
-    finally:
-        for lock in map(_folder_locks.pop, new):
-            Path(lock.lock_file).unlink(missing_ok=True)
-            lock.release()
-
-
 @contextmanager
 def claimed(path: str | Path) -> Iterator[None]:
-    """Refuses a file that another running job is going to write, which would replace this one's."""
+    """Locks an output file for the block, and refuses one that another running job is going to write."""
     check_writable(path)
     target = Path(os.path.realpath(local_path(path)))
     marker = target.with_name(f".{target.name[:200]}.lock")
     with writing(path):
-        lock = _acquire(marker, path, "file")
+        lock = acquire_lock(marker, path, "file")
     try:
         yield
     finally:
@@ -206,12 +184,13 @@ def claimed(path: str | Path) -> Iterator[None]:
         lock.release()
 
 
-def _acquire(marker: Path, guarded: str | Path, kind: str) -> "BaseFileLock":
-    from filelock import FileLock, Timeout  # `make gpu-check` runs where it is not installed
+def acquire_lock(marker: Path, guarded: str | Path, kind: str) -> "BaseFileLock":
+    """Locks the file `marker` on behalf of `guarded`, which an error calls a `kind`, such as "folder"."""
+    from filelock import FileLock, Timeout  # `make gpu-check` runs where it is not installed.
 
     lock = FileLock(marker, thread_local=False)
     try:
-        with suppress(NotImplementedError):  # a file system without locks
+        with suppress(NotImplementedError):  # Some file systems have no locks.
             lock.acquire(_SECONDS_FOR_A_LOCK)
     except Timeout as error:
         raise DenseDemoError(
@@ -221,6 +200,7 @@ def _acquire(marker: Path, guarded: str | Path, kind: str) -> "BaseFileLock":
 
 
 def refuse_overwrite(output: str | Path, inputs: list[str]) -> None:
+    """Refuses an output that is one of the inputs, under any name."""
     output = os.path.expanduser(output)
     for source in inputs:
         if os.path.exists(output) and os.path.exists(source) and os.path.samefile(output, source):
@@ -228,7 +208,7 @@ def refuse_overwrite(output: str | Path, inputs: list[str]) -> None:
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """Refuses a URL, which would otherwise become a folder called `gs:`."""
+    """Returns the path with `~` expanded. It refuses a URL, which would become a folder called `gs:`."""
     if scheme := re.match(r"([a-z][a-z0-9]+):/", os.fspath(path)):
         raise DenseDemoError(
             f"{path}: {scheme[1]}:// paths are not supported. Use a folder on a file system that "
@@ -238,7 +218,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def cache_dir(name: str) -> Path:
-    """The folder `name` under `$DENSEDEMO_CACHE`, by default the user's cache; created if missing."""
+    """Creates and returns the folder `name` under `$DENSEDEMO_CACHE`, or else in the user's cache."""
     root = os.environ.get("DENSEDEMO_CACHE")
     if not root:
         root = os.path.join(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "densedemo")
@@ -248,11 +228,11 @@ def cache_dir(name: str) -> Path:
 
 
 def private_cache_dir(name: str) -> Path:
-    """`cache_dir`, closed to other users. Where one of them has the name, ours ends in our user id."""
+    """Returns a `cache_dir` that other users cannot read. If one of them has the name, it adds our id."""
     path = cache_dir(name)
     if path.stat().st_uid != os.geteuid():
         path = cache_dir(f"{name}-{os.geteuid()}")
-    with suppress(OSError):  # some file systems have no permissions
+    with suppress(OSError):  # Some file systems have no permissions.
         path.chmod(0o700)
     return path
 
@@ -263,7 +243,7 @@ def sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if not (error.errno == errno.EINVAL and path.is_dir()):  # not every file system can
+        if not (error.errno == errno.EINVAL and path.is_dir()):  # Some cannot sync a folder.
             raise
     finally:
         os.close(descriptor)
@@ -281,7 +261,7 @@ def writing(path: str | Path) -> Iterator[None]:
 
 
 def _file_at(path: str | Path) -> Path:
-    """The file that a name stands for, once links are followed. It need not exist."""
+    """Returns the file that a name stands for, once links are followed. It need not exist."""
     target = Path(os.path.realpath(local_path(path)))
     with writing(path):
         if target.exists() and not target.is_file():

@@ -1,1 +1,1 @@
-"""Collectives between the workers, one file a back end."""
+"""Collectives between the workers. `base.py` is the interface, and each back end is one file."""

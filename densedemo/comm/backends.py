@@ -9,29 +9,43 @@ from typing import TYPE_CHECKING
 from densedemo import console
 from densedemo.comm.firewall.libraries import confine_nccl
 from densedemo.errors import DenseDemoError
-from densedemo.runtime import exits, gpu_choice, loading, watchdog
+from densedemo.runtime import gpu_choice, loading, watchdog
 from densedemo.runtime.launch import Launch
+from densedemo.runtime.process import this_process
 from densedemo.runtime.settings import TRANSPORTS, Settings
 
 if TYPE_CHECKING:
     from densedemo.comm.base import Communicator
 
-# Each is a module of this package with a function `join(launch, devices, settings)`.
+# Each is a module of densedemo with a function `join(launch, devices, settings)`.
 BACKENDS = {
     "mirrored": "comm.mirrored",
     "mpi": "comm.mpi",
     "horovod": "comm.horovod",
     "ps": "ps.cluster.communicator",
 }
-_joined: list["Communicator"] = []
 
 
 def join(settings: Settings) -> "Communicator":
-    """TensorFlow's devices can be set up only once, so later calls return the first one's result."""
-    if _joined:
-        return _joined[0]
+    """Loads TensorFlow, sets up this process's devices, and returns its connection to the job.
+
+    TensorFlow's devices can be set up only once. So a later call returns the same communicator, and
+    takes only the memory limit from its settings.
+    """
+    process = this_process()
+    if not process.group:
+        process.group = _connect(settings)
+    from densedemo.comm.base import Communicator  # It imports TensorFlow, which is loaded by now.
+
+    comm = process.group
+    assert isinstance(comm, Communicator)
+    comm.devices = replace(comm.devices, memory_limit_gb=settings.memory_limit_gb)
+    return comm
+
+
+def _connect(settings: Settings) -> "Communicator":
     launch = Launch.detect()
-    backend = _choose(launch, settings)
+    backend = _choose_backend(launch, settings)
     if launch.pod:
         settings = replace(settings, device="cpu")
     loading.load_tensorflow(settings.verbose, settings.bfloat16)
@@ -44,23 +58,22 @@ def join(settings: Settings) -> "Communicator":
         if chosen.gpus:
             confine_nccl(launch)
         if from_ptx := ptx.without_binaries(chosen.gpus):
-            watchdog.allow(ptx.COMPILE_SECONDS)
+            watchdog.extend_long_phases(ptx.COMPILE_SECONDS)
         # Joining is the first use of the GPU, so the driver may already compile there.
         with watchdog.phase("starting the GPUs, and joining") if from_ptx else nullcontext():
             comm: Communicator = module.join(launch, chosen, settings)
-        watchdog.link(comm)
-        # For workers that could not compare GPUs beforehand, such as pods on one node.
+        if comm.process_count > 1 and (sentinel := this_process().sentinel):
+            sentinel.link(comm)
+        # Some workers, such as pods on one node, could not compare their GPUs before they joined.
         gpu_choice.check_distinct(comm.gather(lambda: chosen.gpu_uuid))
-        slow_gpus = {gpu for theirs in comm.gather(lambda: from_ptx) for gpu in theirs}
+        slow_gpus = [gpu for gpus in comm.gather(lambda: from_ptx) for gpu in gpus]
     if slow_gpus and comm.is_first:
         console.warn(f"{ptx.describe(min(slow_gpus))}. To wait only once, {ptx.CURE}.")
-    _joined.append(comm)
-    if launch.leads or not launch.pod:
-        exits.leave_with(comm)
     return comm
 
 
-def _choose(launch: Launch, settings: Settings) -> str:
+def _choose_backend(launch: Launch, settings: Settings) -> str:
+    """Returns the name of the back end, and refuses settings that do not go with it or the launcher."""
     backend = settings.backend
     if launch.pod and backend not in ("auto", "ps"):
         raise DenseDemoError(
@@ -77,13 +90,15 @@ def _choose(launch: Launch, settings: Settings) -> str:
     if backend == "ps" or launch.pod:
         backend = "ps" if launch.pod else "mirrored"
     if backend == "auto":
-        horovod = launch.by_horovodrun and importlib.util.find_spec("horovod")
-        backend = "horovod" if horovod else "mpi" if launch.launcher else "mirrored"
+        if launch.by_horovodrun and importlib.util.find_spec("horovod"):
+            backend = "horovod"
+        else:
+            backend = "mpi" if launch.launcher else "mirrored"
     if backend not in BACKENDS:
         raise DenseDemoError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}.")
-    if (transport := settings.transport) not in TRANSPORTS:
+    if settings.transport not in TRANSPORTS:
         raise DenseDemoError(
-            f"unknown transport {transport!r}; choose from {', '.join(TRANSPORTS)}."
+            f"unknown transport {settings.transport!r}; choose from {', '.join(TRANSPORTS)}."
         )
     if backend == "mirrored" and launch.size > 1:
         raise DenseDemoError(

@@ -1,19 +1,18 @@
-"""What the back ends share that send data from GPU to GPU."""
+"""The base of the back ends that send data straight from GPU to GPU."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import TypeVar
 
-import numpy as np
 import tensorflow as tf
 
-from densedemo.comm.base import Arrival, Communicator, new_token
+from densedemo.comm.base import Communicator
+from densedemo.comm.ordering import Arrival, CollectiveOrder
 
 T = TypeVar("T")
 
 
 class GpuCommunicator(Communicator):
-    """Keys, vectors and gradients stay on the GPUs, and what is in host memory goes through `hosts`.
+    """Keeps keys, vectors and gradients on the GPUs, and sends what is in host memory through `hosts`.
 
     Each of the two keeps an order of its own. An op on the host that came after one on a GPU, or the
     reverse, would make the host wait until the GPU had caught up with it.
@@ -22,29 +21,29 @@ class GpuCommunicator(Communicator):
     def __init__(self, hosts: Communicator) -> None:
         super().__init__(hosts.devices, hosts.process_index, hosts.process_count)
         self._hosts = hosts
+        self._order = CollectiveOrder(self.devices.names[0])
+        self.messages = hosts.messages
 
     def run(self, function: Callable[[], T]) -> list[T]:
         return self._hosts.run(function)
 
     def all_gather(self, value: tf.Tensor) -> tf.Tensor:
-        """Floats come from layers, and are summed with the others' zeros. The rest are sizes and flags."""
+        """Gathers floats on the GPUs, as a sum in which each worker has zeros in the others' places.
+
+        Floats come from layers. Other types are sizes and flags, which go through the hosts.
+        """
         if value.dtype != tf.float32:
             return self._hosts.all_gather(value)
-        rows = tf.pad(
-            tf.reshape(value, [1, -1]), [[self.rank(), self.size - 1 - self.rank()], [0, 0]]
-        )
+        padding = [[self.rank(), self.size - 1 - self.rank()], [0, 0]]
+        rows = tf.pad(tf.reshape(value, [1, -1]), padding)
         flat = tf.reshape(rows, [self.size * value.shape.num_elements()])
         return tf.reshape(self.all_reduce(flat), [self.size, *value.shape])
 
-    def start_exchange_of_rows(self, rows: tf.Tensor) -> Arrival:
-        return self._hosts.start_exchange_of_rows(rows)
+    def prevent_folding(self, value: tf.Tensor) -> tf.Tensor:
+        return self._hosts.prevent_folding(value)
 
-    def gather_arrays(self, array: np.ndarray, first_only: bool = False) -> list[np.ndarray]:
-        return self._hosts.gather_arrays(array, first_only)
+    def start_host_all_to_all(self, rows: tf.Tensor) -> Arrival:
+        return self._hosts.start_host_all_to_all(rows)
 
     def _on_gpu(self) -> tf.device:
         return tf.device(self.devices.names[0])
-
-    @cached_property
-    def _order_token(self) -> tf.Variable:
-        return new_token(self.devices.names[0])

@@ -1,12 +1,14 @@
-"""Horovod, over MPI or Gloo. Its Keras helpers break on Keras 3, so only its collectives are used."""
+"""The Horovod back end. Horovod's Keras helpers break on Keras 3, so only its collectives are used."""
 
 import importlib
 import os
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
 
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator, Splits
+from densedemo.comm.base import Communicator
+from densedemo.comm.collectives import Splits
 from densedemo.comm.firewall.libraries import confining_mpi_and_gloo
 from densedemo.comm.gpus import GpuCommunicator
 from densedemo.errors import DenseDemoError
@@ -16,6 +18,7 @@ from densedemo.runtime.settings import Settings
 
 
 def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
+    """Starts Horovod, over MPI or Gloo, and returns the communicator."""
     if launch.addresses and launch.size > 1:
         raise DenseDemoError(
             "Horovod cannot find its peers from TF_CONFIG. Use run_sok_mpi, which can, or start "
@@ -47,26 +50,26 @@ def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
 
 
 class HorovodCommunicator(Communicator):
-    """Sends what is in host memory.
+    """Sends tensors through host memory.
 
     Horovod matches ops by name. Here they run in one order, so a name for each kind and lane
-    is enough, and workers may trace their graphs differently. With one all-reduce in flight,
+    is enough, and workers may trace their graphs differently. With one all-reduce under way,
     Horovod's fusion, which depends on timing, has nothing to fuse.
     """
 
     name = "Horovod"
 
-    def __init__(self, devices: Devices, hvd: Any) -> None:
+    def __init__(self, devices: Devices, hvd: ModuleType) -> None:
         super().__init__(devices, hvd.rank(), hvd.size())
         self._hvd = hvd
 
-    def unfoldable(self, value: tf.Tensor) -> tf.Tensor:
-        """Adds zero. Given only constants, TensorFlow would run Horovod's stateless ops while optimising."""
-        return value + tf.cast(self._order_token, value.dtype)
+    def prevent_folding(self, value: tf.Tensor) -> tf.Tensor:
+        """Adds a variable's zero. TensorFlow would run a stateless op on constants while it optimises."""
+        return value + tf.cast(self._order.token, value.dtype)
 
     def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
         with self.on_host():
-            return _call(self._hvd.allgather, "all_gather", self.unfoldable(value))
+            return _call(self._hvd.allgather, "all_gather", self.prevent_folding(value))
 
     def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
         with self.on_host():
@@ -74,34 +77,33 @@ class HorovodCommunicator(Communicator):
 
     def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
         with self.on_host():
-            sent = self.unfoldable(tf.cast(splits.sent, tf.int32))
+            sent = self.prevent_folding(tf.cast(splits.sent, tf.int32))
             return _call(self._hvd.alltoall, f"all_to_all_{lane}", values, sent)[0]
 
 
 class HorovodNcclCommunicator(GpuCommunicator):
-    """For a Horovod that was built with NCCL."""
+    """Sends tensors from GPU to GPU, with a Horovod that was built with NCCL."""
 
     name = "Horovod, data by NCCL"
-    _hosts: HorovodCommunicator
 
-    def __init__(self, hosts: HorovodCommunicator, hvd: Any) -> None:
+    def __init__(self, hosts: HorovodCommunicator, hvd: ModuleType) -> None:
         super().__init__(hosts)
         self._hvd = hvd
-
-    def unfoldable(self, value: tf.Tensor) -> tf.Tensor:
-        return self._hosts.unfoldable(value)
 
     def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
         with self._on_gpu():
             return _call(self._hvd.allreduce, "gpu_all_reduce", value, op=self._hvd.Sum)
 
     def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
-        with tf.control_dependencies(None), self.on_host():  # the host need not wait for its turn
-            sent = self._hosts.unfoldable(tf.cast(splits.sent, tf.int32))
+        with tf.control_dependencies(None), self.on_host():  # The host need not wait for its turn.
+            sent = self.prevent_folding(tf.cast(splits.sent, tf.int32))
         with self._on_gpu():
             return _call(self._hvd.alltoall, f"gpu_all_to_all_{lane}", values, sent)[0]
 
 
-def _call(collective: Any, name: str, *arguments: Any, **options: Any) -> Any:
+def _call(
+    collective: Callable[..., tf.Tensor], name: str, *arguments: tf.Tensor, **options: object
+) -> tf.Tensor:
+    """Calls one of Horovod's collectives under exactly this name, whatever scope it is traced in."""
     with tf.name_scope("horovod"):
         return collective(*arguments, name=name, ignore_name_scope=True, **options)

@@ -1,13 +1,15 @@
-"""MirroredStrategy: one process, a worker on each device."""
+"""The MirroredStrategy back end: one process, with a worker on each of its devices."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import keras
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.comm.base import Communicator, Splits
+from densedemo.comm.base import Communicator
+from densedemo.comm.collectives import Splits
 from densedemo.runtime.devices import Devices
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import Settings
@@ -20,26 +22,26 @@ def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
 
 
 class MirroredCommunicator(Communicator):
-    """Exchanges are plain copies between devices, made where the replicas meet in `merge_call`.
+    """Exchanges data by plain copies between devices, made where the replicas meet in `merge_call`.
 
-    TensorFlow's all-to-all op takes equal splits only and does not work between logical CPUs.
+    TensorFlow's all-to-all op takes only equal splits, and does not work between logical CPUs.
     """
 
     name = "MirroredStrategy"
 
     def __init__(self, devices: Devices) -> None:
         super().__init__(devices)
-        # On GPUs, the default takes a new instance key in every step, and never frees it.
+        # On GPUs, the strategy's default takes a new instance key in every step, and never frees it.
         summing = (
             tf.distribute.NcclAllReduce if devices.gpus else tf.distribute.ReductionToOneDevice
-        )()
-        self.strategy = tf.distribute.MirroredStrategy(devices.names, cross_device_ops=summing)
+        )
+        self.strategy = tf.distribute.MirroredStrategy(devices.names, cross_device_ops=summing())
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def scope(self) -> AbstractContextManager[object]:
         return self.strategy.scope()
 
     def run(self, function: Callable[[], T]) -> list[T]:
-        results: dict[int, T] = {}  # around the strategy, which would regroup them
+        results: dict[int, T] = {}  # The strategy would regroup results that were returned to it.
 
         def as_worker() -> None:
             results[self.local_index()] = function()
@@ -55,14 +57,14 @@ class MirroredCommunicator(Communicator):
         replica = tf.distribute.get_replica_context().replica_id_in_sync_group
         return int(tf.get_static_value(replica))
 
-    def copies(self, variable: Any) -> Sequence[Any]:
+    def copies(self, variable: keras.Variable) -> Sequence[tf.Variable]:
         return self.strategy.experimental_local_results(variable.value)
 
     def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
         return tf.concat(self._from_all([value]), axis=0)
 
     def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
-        on_own_device = tf.identity(value)  # the strategy refuses a step's bare argument
+        on_own_device = tf.identity(value)  # The strategy refuses a step's bare argument.
         replica = tf.distribute.get_replica_context()
         summed = replica.all_reduce("SUM", on_own_device)
         if not self.devices.gpus:
@@ -79,10 +81,10 @@ class MirroredCommunicator(Communicator):
         return tf.concat(self._from_all(runs, pick=self.rank()), axis=0)
 
     def _from_all(self, offered: list[tf.Tensor], pick: int = 0) -> list[tf.Tensor]:
-        """Item `pick` of what each worker offers."""
+        """Returns item `pick` of what each worker has offered, by rank."""
 
-        def meet(strategy: Any, items: list[Any]) -> list[Any]:
+        def meet(strategy: tf.distribute.Strategy, items: list[object]) -> list[list[tf.Tensor]]:
             return [list(strategy.experimental_local_results(item)) for item in items]
 
         met = tf.distribute.get_replica_context().merge_call(meet, args=(offered,))[pick]
-        return list(met) * (self.size // len(met))  # a tensor that all offered comes back once
+        return list(met) * (self.size // len(met))  # A tensor that all offered comes back once.

@@ -1,8 +1,10 @@
-"""Starts MultiWorkerMirroredStrategy, with hosts and ports agreed through MPI or from TF_CONFIG."""
+"""The `mpi` back end: MultiWorkerMirroredStrategy, whose workers meet through MPI or TF_CONFIG."""
 
 import os
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
+
+import tensorflow as tf
 
 from densedemo import console
 from densedemo.comm.base import Communicator
@@ -21,36 +23,43 @@ from densedemo.runtime.devices import Devices
 from densedemo.runtime.launch import Launch, split_address
 from densedemo.runtime.settings import Settings
 
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
 
 def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
+    """Starts the strategy behind the firewall, and returns the communicator."""
     transport = settings.transport
     if launch.addresses and transport == "mpi":
         raise DenseDemoError("--transport=mpi needs mpiexec or srun, not TF_CONFIG. Leave it out.")
     firewall = Firewall()
-    world = _world(launch, firewall) if launch.launcher and not launch.addresses else None
+    world = _join_mpi(launch, firewall) if launch.launcher and not launch.addresses else None
     if launch.size == 1:
         return MultiWorkerCommunicator(devices, start_strategy(devices, 0, []))
     if world is None:
         return _join_by_tf_config(launch, devices, transport, firewall)
     with firewall.grpc_port() as port:
         strategy = start_strategy(devices, launch.rank, _gather_addresses(launch, world, port))
-    return _communicator(devices, strategy, transport, world)
+    return _for_transport(devices, strategy, transport, world)
 
 
 def _join_by_tf_config(
     launch: Launch, devices: Devices, transport: str, firewall: Firewall
 ) -> Communicator:
-    """The workers know each other by name until they have met. Then each tells all its addresses."""
+    """Joins without MPI. The firewall goes by the workers' names until they have told their addresses."""
     _, port = split_address(launch.addresses[launch.rank])
     with firewall.grpc_port(port), following(firewall, launch.addresses, watchdog.timeout() / 2):
         strategy = start_strategy(devices, launch.rank, unproxied(launch.addresses))
-        comm = _communicator(devices, strategy, transport, world=None)
+        comm = _for_transport(devices, strategy, transport, world=None)
         peers = comm.gather(addresses.of_this_host)
     firewall.admit(chain(*peers))
     return comm
 
 
-def _communicator(devices: Devices, strategy: Any, transport: str, world: Any) -> Communicator:
+def _for_transport(
+    devices: Devices, strategy: tf.distribute.Strategy, transport: str, world: "Intracomm | None"
+) -> Communicator:
+    """Returns the communicator that moves data as `transport` says."""
     if transport == "nccl" or (transport == "auto" and devices.gpus):
         hosts = MultiWorkerCommunicator(devices, strategy, hosts_only=True)
         if comm := _over_nccl(hosts, is_required=transport == "nccl"):
@@ -61,7 +70,10 @@ def _communicator(devices: Devices, strategy: Any, transport: str, world: Any) -
 
 
 def _over_nccl(hosts: MultiWorkerCommunicator, is_required: bool) -> Communicator | None:
-    """None if the ops cannot be had. An NCCL that is there and fails is an error in any case."""
+    """Returns the NCCL communicator, or None if its ops cannot be had and are not required.
+
+    An NCCL that is there and fails is an error in any case.
+    """
     announce = console.info if hosts.is_first else lambda _: None
     try:
         with watchdog.phase("building the NCCL ops"):
@@ -82,15 +94,16 @@ def _over_nccl(hosts: MultiWorkerCommunicator, is_required: bool) -> Communicato
         ) from error
 
 
-def _world(launch: Launch, firewall: Firewall) -> Any:
-    """Starts MPI, and has the firewall admit the hosts of its ranks."""
+def _join_mpi(launch: Launch, firewall: Firewall) -> "Intracomm":
+    """Starts MPI, has the firewall admit the hosts of its ranks, and returns MPI's world."""
     if launch.launcher == "gloo":
         raise DenseDemoError(
             "this runner finds its peers through MPI, but was started by horovodrun --gloo. "
             "Start it with mpiexec, or use run_sok_horovod."
         )
-    if launch.local_size < launch.size:  # only MPI's own ports can bring the peers' addresses
+    if not launch.is_on_one_host:  # Only MPI's own ports can bring the peers' addresses.
         firewall.admit(addresses.EVERYONE)
+    world: Intracomm
     with firewall.covering("MPI", lambda: world.Iprobe()), confining_mpi_and_gloo(launch):
         world = _start_mpi()
     if world.size != launch.size:
@@ -100,13 +113,13 @@ def _world(launch: Launch, firewall: Firewall) -> Any:
             "or `srun --mpi=pmix`."
         )
     firewall.admit(chain(*world.allgather(addresses.of_this_host())))
-    world.Barrier()  # in which MPI accepts the connections that were still waiting
+    world.Barrier()  # Here MPI accepts the connections that were still waiting.
     firewall.drop_strangers()
     return world
 
 
-def _start_mpi() -> Any:
-    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")  # a waiting rank frees its core
+def _start_mpi() -> "Intracomm":
+    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")  # A waiting rank frees its core.
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError, OSError) as error:
@@ -117,7 +130,8 @@ def _start_mpi() -> Any:
     return MPI.COMM_WORLD
 
 
-def _gather_addresses(launch: Launch, world: Any, own_port: int) -> list[str]:
+def _gather_addresses(launch: Launch, world: "Intracomm", own_port: int) -> list[str]:
+    """Returns the `host:port` of every worker's gRPC server."""
     everyone = world.allgather((launch.own_host(), own_port))
     local = len({host for host, _ in everyone}) == 1
     return unproxied([f"{'localhost' if local else host}:{port}" for host, port in everyone])

@@ -1,31 +1,38 @@
-"""MultiWorkerMirroredStrategy with TensorFlow's own collectives."""
+"""The `tensorflow` transport: MultiWorkerMirroredStrategy, with TensorFlow's own collective ops."""
 
 import signal
 import threading
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.comm.base import Communicator, Splits, new_token
-from densedemo.runtime.devices import Devices, started_too_early
+from densedemo.comm.base import Communicator
+from densedemo.comm.collectives import Splits
+from densedemo.comm.ordering import new_token
+from densedemo.runtime.devices import HOST, Devices, started_too_early
 
 T = TypeVar("T")
-_DEVICES, _HOSTS = 0x44444D, 0x44444E  # group keys, far from those that the strategy counts from 1
+# The keys of our two groups lie far from those that the strategy counts up from 1.
+_DEVICE_GROUP = 0x44444D
+_HOST_GROUP = 0x44444E
 _PADDED_LENGTHS = [quarters << shift for shift in range(4, 36) for quarters in (4, 5, 6, 7)]
 
 
 def padded_length(longest: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The first of a bounded set of lengths that is enough, and its number. It wastes at most a quarter."""
+    """Returns the shortest of a fixed set of lengths that holds `longest`, and its size class.
+
+    The size class is the length's place in that set. Padding adds at most a quarter.
+    """
     lengths = tf.constant(_PADDED_LENGTHS, tf.int64)
-    choice = tf.reduce_sum(tf.cast(lengths < longest, tf.int64))
-    return tf.gather(lengths, choice), choice
+    size_class = tf.reduce_sum(tf.cast(lengths < longest, tf.int64))
+    return tf.gather(lengths, size_class), size_class
 
 
-def start_strategy(devices: Devices, rank: int, addresses: list[str]) -> Any:
-    """Connects the processes. With no addresses, this one is alone."""
+def start_strategy(devices: Devices, rank: int, addresses: list[str]) -> tf.distribute.Strategy:
+    """Connects the processes, and returns their strategy. With no addresses, this process is alone."""
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": addresses} if addresses else {}),
         task_type="worker",
@@ -43,24 +50,27 @@ def start_strategy(devices: Devices, rank: int, addresses: list[str]) -> Any:
     except RuntimeError as error:
         raise started_too_early() from error
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_sigterm)  # the strategy's own handler swallows it
+        signal.signal(signal.SIGTERM, on_sigterm)  # The strategy's own handler would swallow it.
     return strategy
 
 
 class MultiWorkerCommunicator(Communicator):
-    """The strategy connects the workers and runs the step; data moves by its collective ops.
+    """Runs steps under the strategy, and moves data by TensorFlow's collective ops.
 
     A process has one device, so models keep plain variables and `model.fit` works as it does
-    under Horovod. GPUs gather and sum by TensorFlow's NCCL ops, unless it is `hosts_only`.
+    under Horovod. GPUs gather and sum by TensorFlow's NCCL ops, unless `hosts_only` is set.
     """
 
     name = "MultiWorkerMirroredStrategy"
 
-    def __init__(self, devices: Devices, strategy: Any, hosts_only: bool = False) -> None:
+    def __init__(
+        self, devices: Devices, strategy: tf.distribute.Strategy, hosts_only: bool = False
+    ) -> None:
         rank = strategy.cluster_resolver.task_id
         super().__init__(devices, rank, strategy.num_replicas_in_sync)
-        self.strategy, self._joining_group = strategy, _HOSTS if hosts_only else _DEVICES
-        # TensorFlow would run all stateful ops that take no resource one after another.
+        self.strategy = strategy
+        self._gather_and_sum_group = _HOST_GROUP if hosts_only else _DEVICE_GROUP
+        # TensorFlow runs all stateful ops that take no resource in turn, so each lane has a resource.
         self._lane_tokens: dict[int, tf.Variable] = {}
         ranks = self.all_gather(tf.constant(rank, tf.int64)).numpy().tolist()
         assert ranks == list(range(self.size)), f"TensorFlow ordered the workers as {ranks}"
@@ -72,32 +82,38 @@ class MultiWorkerCommunicator(Communicator):
         )
         return results
 
-    def join_padded(self, value: tf.Tensor, choice: tf.Tensor, add: bool = False) -> tf.Tensor:
-        """An all-gather, or with `add` an all-reduce, of tensors whose length follows from `choice`.
+    def join_padded(self, value: tf.Tensor, size_class: tf.Tensor, add: bool = False) -> tf.Tensor:
+        """All-gathers tensors that were padded by `padded_length`, or with `add` all-reduces them.
 
-        The strategy's own take any length, by a new instance key at each call, and never free those.
+        The strategy's own collectives take any length, but use a new instance key for each call and
+        never free it.
         """
         join = self._all_reduce if add else self._all_gather
-        return tf.ensure_shape(self.in_order(lambda: join(value, choice)), [None, *value.shape[1:]])
+        return tf.ensure_shape(
+            self.in_order(lambda: join(value, size_class)), [None, *value.shape[1:]]
+        )
 
-    def _all_gather(self, value: tf.Tensor, choice: Any = 0) -> tf.Tensor:
-        op, shape = tf.raw_ops.CollectiveGatherV2, value.shape.as_list()
-        return self._collective(op, value, shape, choice, self._joining_group)
-
-    def _all_reduce(self, value: tf.Tensor, choice: Any = 0) -> tf.Tensor:
-        op, shape = tf.raw_ops.CollectiveReduceV2, value.shape.as_list()
+    def _all_gather(self, value: tf.Tensor, size_class: tf.Tensor | int = 0) -> tf.Tensor:
+        op = tf.raw_ops.CollectiveGatherV2
         return self._collective(
-            op, value, shape, choice, self._joining_group, merge_op="Add", final_op="Id"
+            op, value, value.shape.as_list(), size_class, self._gather_and_sum_group
+        )
+
+    def _all_reduce(self, value: tf.Tensor, size_class: tf.Tensor | int = 0) -> tf.Tensor:
+        op = tf.raw_ops.CollectiveReduceV2
+        shape = value.shape.as_list()
+        return self._collective(
+            op, value, shape, size_class, self._gather_and_sum_group, merge_op="Add", final_op="Id"
         )
 
     def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
-        """The op takes equal splits only, so runs are padded to a length that all agree on.
+        """Pads all runs to one length, since TensorFlow's op takes only equal splits, and exchanges them.
 
         It runs on the hosts even for GPU workers: TensorFlow's NCCL all-to-all exchanges only
         among the GPUs of one process, and would hand each worker its own data back.
         """
         with self.on_host():
-            length, choice = padded_length(splits.longest)
+            length, size_class = padded_length(splits.longest)
             gap_sizes = tf.unstack(length - splits.sent)
             sizes = tf.reshape(tf.stack([splits.received, length - splits.received], axis=1), [-1])
         runs = int64_ops.split(values, splits.sent, num=self.size)
@@ -106,30 +122,36 @@ class MultiWorkerCommunicator(Communicator):
         padded = tf.reshape(padded, [self.size, -1])
         if lane not in self._lane_tokens:
             self._lane_tokens[lane] = new_token()
-        op, token = tf.raw_ops.CollectiveAllToAllV2, self._lane_tokens[lane].handle
-        padded = self._collective(op, padded, lane, choice, _HOSTS, [token])
+        op = tf.raw_ops.CollectiveAllToAllV2
+        padded = self._collective(
+            op, padded, lane, size_class, _HOST_GROUP, [self._lane_tokens[lane].handle]
+        )
         runs_and_gaps = int64_ops.split(tf.reshape(padded, [-1]), sizes, num=2 * self.size)
         return tf.concat(runs_and_gaps[::2], 0)
 
     def _collective(
         self,
-        op: Any,
+        op: Callable[..., tf.Tensor],
         value: tf.Tensor,
-        shape: object,
-        variant: Any,
+        kind: object,
+        size_class: tf.Tensor | int,
         group: int,
         tokens: Sequence[tf.Tensor] = (),
         **options: str,
     ) -> tf.Tensor:
-        """An instance key is bound for good to the first shape that it sees, so it comes from one."""
-        family = zlib.crc32(f"{op.__name__} {value.dtype.name} {shape}".encode()) % 2**23
-        on_gpu = self.devices.gpus and group == _DEVICES
-        with tf.device("/device:GPU:0" if on_gpu else "/device:CPU:0"):
+        """Runs one of TensorFlow's collective ops.
+
+        An instance key is bound for good to the first shape that it sees. So the key is made from the
+        op, the type, the `kind` (a static shape or a lane) and the size class.
+        """
+        family = zlib.crc32(f"{op.__name__} {value.dtype.name} {kind}".encode()) % 2**23
+        on_gpu = self.devices.gpus and group == _DEVICE_GROUP
+        with tf.device("/device:GPU:0" if on_gpu else HOST):
             return op(
                 input=value,
                 group_size=self.size,
                 group_key=group,
-                instance_key=2**30 + family * len(_PADDED_LENGTHS) + tf.cast(variant, tf.int32),
+                instance_key=2**30 + family * len(_PADDED_LENGTHS) + tf.cast(size_class, tf.int32),
                 ordering_token=list(tokens),
                 communication_hint="nccl" if on_gpu else "ring",
                 **options,

@@ -10,7 +10,7 @@ from densedemo.runtime.launch import split_address
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """A free port that the kernel gives to no other socket meanwhile, but that gRPC can bind.
+    """Yields a free port, which the kernel gives to no other socket meanwhile but which gRPC can bind.
 
     Linux lets two sockets bind one port if both set SO_REUSEADDR, as gRPC does, and the first does
     not listen. gRPC listens on IPv4 and IPv6, so the port must be free in both.
@@ -25,7 +25,7 @@ def reserved_port() -> Iterator[int]:
 
 
 def unproxied(addresses: Sequence[str]) -> list[str]:
-    """gRPC would send even the connections between workers to an HTTP proxy."""
+    """Exempts these addresses from any HTTP proxy, which gRPC would otherwise use, and returns them."""
     hosts = sorted({split_address(address)[0] for address in addresses})
     before = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
     os.environ["no_grpc_proxy"] = ",".join(filter(None, [before, *hosts]))  # noqa: SIM112
@@ -33,7 +33,7 @@ def unproxied(addresses: Sequence[str]) -> list[str]:
 
 
 def is_refused(address: str) -> bool:
-    """Whether its host says that nothing listens there."""
+    """Returns whether the host of `host:port` says that nothing listens there."""
     try:
         socket.create_connection(split_address(address), 1).close()
     except OSError as error:

@@ -1,1 +1,1 @@
-"""A process and its job: launch, devices, signals and the watchdog."""
+"""A process and its place in a job: the launcher, devices, signals, exits and the watchdog."""

@@ -17,29 +17,90 @@ HOST = "/device:CPU:0"
 
 @dataclass(frozen=True)
 class Devices:
-    """What this process computes on."""
+    """What this process computes on.
 
-    gpus: tuple[int, ...]  # among those that TensorFlow lists; none on the CPU
+    Attributes:
+        gpus: its GPUs, by their place among those that TensorFlow lists. It is empty on the CPU.
+        count: the number of its workers, each of which has one device.
+        threads: the threads that one op may use.
+        warning: what the user should be told about this set-up.
+        table_device: "cpu" keeps the tables of GPU workers in host memory.
+        cpu_requested: whether the user asked for the CPU, as against getting it for want of a GPU.
+        gpu_uuid: the GPU of a process that is one worker, if the driver tells it.
+        memory_limit_gb: what the user allows all workers of this host together, if they have said so.
+    """
+
+    gpus: tuple[int, ...]
     count: int
     threads: int
     processes_on_host: int = 1
     warning: str | None = None
     table_device: str = "auto"
-    cpu_requested: bool = False  # as against a CPU for want of GPUs
-    gpu_uuid: str | None = None  # of a process that is one worker, if the driver tells
+    cpu_requested: bool = False
+    gpu_uuid: str | None = None
+    memory_limit_gb: float | None = None
 
     @property
     def tables_on_host(self) -> bool:
         return self.table_device == "cpu" or not self.gpus
 
     @property
-    def table_names(self) -> list[str]:
-        """Where each of this process's workers keeps its rows."""
-        return ["/device:CPU:0"] * self.count if self.table_device == "cpu" else self.names
+    def names(self) -> list[str]:
+        """The device on which each of this process's workers computes."""
+        return [f"/device:{'GPU' if self.gpus else 'CPU'}:{i}" for i in range(self.count)]
 
     @property
-    def names(self) -> list[str]:
-        return [f"/device:{'GPU' if self.gpus else 'CPU'}:{i}" for i in range(self.count)]
+    def table_names(self) -> list[str]:
+        """The device on which each of this process's workers keeps its rows."""
+        return [HOST] * self.count if self.table_device == "cpu" else self.names
+
+
+def configure(launch: Launch, settings: Settings, mirrored: bool) -> Devices:
+    """Chooses this process's devices and threads, and sets TensorFlow up to use them.
+
+    Under MirroredStrategy a process takes several devices, and otherwise one.
+    """
+    if settings.table_device not in ("auto", "cpu"):
+        raise DenseDemoError(f"unknown table_device {settings.table_device!r}; choose auto or cpu.")
+    device = settings.device
+    physical = tf.config.list_physical_devices("GPU")
+    uuids = None if mirrored or device == "cpu" else gpu_choice.read_uuids(len(physical))
+    nodes = affinity.read_gpu_nodes() if settings.affinity and physical and device != "cpu" else []
+    uuids_by_rank, nodes_by_rank = _exchange_on_host(launch, uuids, nodes)
+    gpus = choose_gpus(launch, device, len(physical), settings.num_devices, mirrored, uuids_by_rank)
+    count = len(gpus) or settings.num_devices or 1
+
+    # These two go by the cores that the launcher gave, so they come before the process is pinned.
+    warning = _gpu_warning(launch, device, gpus, uuids) or affinity.idle_cores_warning(
+        launch, on_gpus=bool(gpus)
+    )
+    share = launch.cpus_per_task or len(affinity.launchers_cores(launch)) // launch.local_size
+    if settings.affinity:
+        if mirrored:
+            nodes = nodes[:count]
+        elif any(uuids_by_rank):
+            taken = zip(nodes_by_rank, gpu_choice.assign(uuids_by_rank), strict=True)
+            nodes = [visible[gpu] if gpu < len(visible) else -1 for visible, gpu in taken]
+        elif nodes:
+            nodes = [nodes[rank % len(nodes)] for rank in range(launch.local_size)]
+        affinity.pin(launch, nodes, drives_all_gpus=mirrored)
+
+    try:
+        _set_up_devices(physical, gpus, count)
+        threads = _set_up_threads(settings, max(share, 1))
+    except RuntimeError as error:
+        raise started_too_early() from error
+    return Devices(
+        gpus,
+        count,
+        threads,
+        processes_on_host=launch.local_size,
+        warning=warning,
+        table_device=settings.table_device,
+        cpu_requested=device == "cpu",
+        gpu_uuid=uuids[gpus[0]] if uuids else None,
+        memory_limit_gb=settings.memory_limit_gb,
+    )
 
 
 def choose_gpus(
@@ -48,13 +109,16 @@ def choose_gpus(
     usable: int,
     num_devices: int | None,
     mirrored: bool,
-    seen: Sequence[Sequence[str]] = (),
+    uuids_by_rank: Sequence[Sequence[str]] = (),
 ) -> tuple[int, ...]:
-    """`seen` has the UUIDs that each worker of this host sees. Without it, local ranks decide."""
+    """Returns which of the `usable` GPUs this process takes.
+
+    `uuids_by_rank` has the GPUs that each worker of this host sees. Without it, local ranks decide.
+    """
     if device not in ("auto", "cpu", "gpu"):
         raise DenseDemoError(f"unknown device {device!r}; choose auto, cpu or gpu.")
-    if device != "cpu" and any(seen):
-        return (gpu_choice.assign(seen)[launch.local_rank],)
+    if device != "cpu" and any(uuids_by_rank):
+        return (gpu_choice.assign(uuids_by_rank)[launch.local_rank],)
     if device == "gpu" and not usable:
         raise DenseDemoError(
             "--device gpu was asked for, but TensorFlow can use no GPU here. Install "
@@ -67,89 +131,70 @@ def choose_gpus(
     wanted = (num_devices or usable) if mirrored else launch.local_size
     if wanted > usable:
         raise DenseDemoError(
-            f"this host has {usable} GPU{'s' * (usable > 1)} for {wanted} workers. Start no more "
+            f"this host has {gpu_choice.count_gpus(usable)} for {wanted} workers. Start no more "
             "workers than GPUs, or pass --device cpu."
         )
     return tuple(range(wanted)) if mirrored else (launch.local_rank,)
 
 
-def configure(launch: Launch, settings: Settings, mirrored: bool) -> Devices:
-    """Under MirroredStrategy a process takes several devices, and otherwise one."""
-    device, num_devices = settings.device, settings.num_devices
-    if settings.table_device not in ("auto", "cpu"):
-        raise DenseDemoError(f"unknown table_device {settings.table_device!r}; choose auto or cpu.")
-    physical = tf.config.list_physical_devices("GPU")
-    uuids = None if mirrored or device == "cpu" else gpu_choice.read_uuids(len(physical))
-    nodes = affinity.read_gpu_nodes() if settings.affinity and physical and device != "cpu" else []
-    seen, nodes_seen = _compare_on_host(launch, uuids, nodes)
-    gpus = choose_gpus(launch, device, len(physical), num_devices, mirrored, seen)
-    count = len(gpus) or num_devices or 1
-    threading = tf.config.threading
-    warning = affinity.idle_cores_warning(launch, bool(gpus))
-    share = launch.cpus_per_task or max(
-        1, len(affinity.launchers_cores(launch)) // launch.local_size
-    )
-    if settings.affinity:
-        if any(seen):
-            places = zip(nodes_seen, gpu_choice.assign(seen), strict=True)
-            nodes = [theirs[i] if i < len(theirs) else -1 for theirs, i in places]
-        elif nodes and not mirrored:
-            nodes = [nodes[rank % len(nodes)] for rank in range(launch.local_size)]
-        affinity.pin(launch, nodes[:count] if mirrored else nodes, mirrored)
-    chosen = threading.get_intra_op_parallelism_threads() or os.getenv("TF_NUM_INTRAOP_THREADS")
-    threads = settings.intra or int(chosen or 0) or min(share, machine.usable_cores())
-    try:
-        if physical:
-            tf.config.set_visible_devices([physical[i] for i in gpus], "GPU")
-        for i in gpus:
-            tf.config.experimental.set_memory_growth(physical[i], True)
-        if count > 1 and not gpus:
-            tf.config.set_logical_device_configuration(
-                tf.config.list_physical_devices("CPU")[0],
-                [tf.config.LogicalDeviceConfiguration() for _ in range(count)],
-            )
-        if threads != machine.usable_cores() or settings.intra:
-            threading.set_intra_op_parallelism_threads(threads)
-        if settings.inter:
-            threading.set_inter_op_parallelism_threads(settings.inter)
-    except RuntimeError as error:
-        raise started_too_early() from error
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if device == "auto" and not physical and not hidden and nvml.gpus():
-        warning = (
-            "This host has an NVIDIA GPU that TensorFlow cannot use, so training runs on the CPU. "
-            "Install tensorflow[and-cuda] (--verbose shows what is missing), or pass --device cpu."
-        )
-    if gpus and uuids is None and launch.local_size > 1 and launch.binds_gpus:
-        warning = (
-            "NVIDIA's driver gave no UUIDs, so nothing has checked that the launcher's binding "
-            "leaves each worker a GPU of its own. Update the driver, or show all GPUs to all workers."
-        )
-    return Devices(
-        gpus,
-        count,
-        threads,
-        launch.local_size,
-        warning,
-        settings.table_device,
-        device == "cpu",
-        uuids[gpus[0]] if uuids else None,
-    )
-
-
-def _compare_on_host(
-    launch: Launch, uuids: list[str] | None, nodes: list[int]
-) -> tuple[list[list[str]], list[list[int]]]:
-    """By local rank, the UUIDs and NUMA nodes of the GPUs in sight; empty if they are not known."""
-    if uuids is None:
-        return [], []
-    # The other half of the timeout is for joining, should the workers not meet here.
-    everyone = gpu_choice.gather_on_host(launch, [uuids, nodes], watchdog.timeout() / 2) or []
-    return [theirs[0] for theirs in everyone], [theirs[1] for theirs in everyone]
-
-
 def started_too_early() -> DenseDemoError:
+    """Returns the error for a program that has used TensorFlow before `densedemo.init`."""
     return DenseDemoError(
         "TensorFlow has already started, so its devices can no longer be set up. Call "
         "densedemo.init() before creating any tensor, dataset or model."
     )
+
+
+def _exchange_on_host(
+    launch: Launch, uuids: list[str] | None, nodes: list[int]
+) -> tuple[list[list[str]], list[list[int]]]:
+    """Returns the UUIDs and the NUMA nodes of the GPUs that each local rank sees, if they are known."""
+    if uuids is None:
+        return [], []
+    # The other half of the timeout is left for joining, should the workers not meet here.
+    everyone = gpu_choice.gather_on_host(launch, (uuids, nodes), watchdog.timeout() / 2) or []
+    return [theirs[0] for theirs in everyone], [theirs[1] for theirs in everyone]
+
+
+def _set_up_devices(
+    physical: list[tf.config.PhysicalDevice], gpus: tuple[int, ...], count: int
+) -> None:
+    """Shows TensorFlow only these GPUs. Without any, it divides the CPU into `count` devices."""
+    if physical:
+        tf.config.set_visible_devices([physical[gpu] for gpu in gpus], "GPU")
+    for gpu in gpus:
+        tf.config.experimental.set_memory_growth(physical[gpu], True)
+    if count > 1 and not gpus:
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0],
+            [tf.config.LogicalDeviceConfiguration() for _ in range(count)],
+        )
+
+
+def _set_up_threads(settings: Settings, share_of_cores: int) -> int:
+    """Sizes TensorFlow's thread pools, and returns the threads of one op. The user's choice wins."""
+    threading = tf.config.threading
+    stated = threading.get_intra_op_parallelism_threads() or os.getenv("TF_NUM_INTRAOP_THREADS")
+    threads = settings.intra or int(stated or 0) or min(share_of_cores, machine.usable_cores())
+    if threads != machine.usable_cores() or settings.intra:
+        threading.set_intra_op_parallelism_threads(threads)
+    if settings.inter:
+        threading.set_inter_op_parallelism_threads(settings.inter)
+    return threads
+
+
+def _gpu_warning(
+    launch: Launch, device: str, gpus: tuple[int, ...], uuids: list[str] | None
+) -> str | None:
+    if gpus and uuids is None and launch.local_size > 1 and launch.binds_gpus:
+        return (
+            "NVIDIA's driver gave no UUIDs, so nothing has checked that the launcher's binding "
+            "leaves each worker a GPU of its own. Update the driver, or show all GPUs to all workers."
+        )
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if device == "auto" and not gpus and not hidden and nvml.gpus():
+        return (
+            "This host has an NVIDIA GPU that TensorFlow cannot use, so training runs on the CPU. "
+            "Install tensorflow[and-cuda] (--verbose shows what is missing), or pass --device cpu."
+        )
+    return None

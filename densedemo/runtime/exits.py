@@ -1,4 +1,4 @@
-"""Ends a failed or interrupted job: one message, and no worker left waiting.
+"""Ends a failed or interrupted job with one message, and leaves no worker waiting.
 
 A process that leaves by `sys.exit` while its peers wait in a collective sticks in the shutdown
 of TensorFlow or MPI. `os._exit` lets the launcher see the failure and end the others.
@@ -18,25 +18,23 @@ from densedemo.errors import DenseDemoError, SharedError, UnreachableError
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
 from densedemo.runtime.launch import Launch
+from densedemo.runtime.process import this_process
 
-_PATIENCE_SECONDS = 6
-_SECONDS_FOR_A_VERDICT = 3
-_group: list[ProcessGroup] = []  # once this process has joined the others
-farewells: list[
-    Callable[[int], None]
-] = []  # each is told the status with which this process leaves
 LOST = 75  # the status of a job that has lost a server or its chief, and should be started again
+_SECONDS_FOR_THE_FIRST_TO_REPORT = 6
+_SECONDS_FOR_A_VERDICT = 3
 
 
-def leave_with(group: ProcessGroup) -> None:
-    _group[:] = [group]
+def on_leave(callback: Callable[[int], None]) -> None:
+    """Has `leave` call this function with the exit status. Python's `atexit` does not run then."""
+    this_process().exit_callbacks.append(callback)
 
 
 def leave(status: int, all_workers: bool = False) -> NoReturn:
-    """`all_workers` says that the others are leaving too, so that none has to be ended."""
+    """Ends this process at once. `all_workers` says that the others are leaving by themselves too."""
     try:
-        for farewell in farewells:
-            farewell(status)
+        for callback in this_process().exit_callbacks:
+            callback(status)
         watchdog.stop(failed=not all_workers)
         sys.stdout.flush()
         sys.stderr.flush()
@@ -45,26 +43,27 @@ def leave(status: int, all_workers: bool = False) -> NoReturn:
 
 
 def fail(error: DenseDemoError) -> NoReturn:
-    try:
-        launch = Launch.detect()
-    except DenseDemoError:
-        launch = Launch()
-    speaks = launch.leads or not launch.shares_output
-    if _group and isinstance(error, SharedError):
-        _group[0].gather(lambda: console.report_error(error) if speaks else None)
+    """Ends the job with this error's message, which is printed once in each log."""
+    launch = _launch()
+    reports = launch.leads or not launch.shares_output
+    if isinstance(error, SharedError) and (group := _joined_group()):
+        group.gather(lambda: console.report_error(error) if reports else None)
         leave(1, all_workers=True)
-    if speaks:
+    if reports:
         console.report_error(error)
     else:
-        # Most mistakes are met by all. Then the first worker reports it and ends the job meanwhile.
-        time.sleep(min(_PATIENCE_SECONDS, watchdog.timeout() / 3))
+        # All workers meet most mistakes. The first then reports it, and ends the job meanwhile.
+        time.sleep(min(_SECONDS_FOR_THE_FIRST_TO_REPORT, watchdog.timeout() / 3))
         console.report_error(f"on {launch.name}: {error}")
     leave(LOST if isinstance(error, UnreachableError) else 1)
 
 
 def crash(report: Callable[[], object]) -> NoReturn:
-    """For any other exception. If a lost peer caused it, the sentinel names the peer first."""
-    if _group and _group[0].process_count > 1:
+    """Ends the job after an unexpected exception, which `report` prints.
+
+    If a lost peer has caused the exception, the sentinel names that peer instead.
+    """
+    if (group := _joined_group()) and group.process_count > 1:
         watchdog.await_verdict(_SECONDS_FOR_A_VERDICT)
     report()
     leave(1)
@@ -72,14 +71,15 @@ def crash(report: Callable[[], object]) -> NoReturn:
 
 @contextmanager
 def ending_the_job() -> Iterator[None]:
-    """Around a whole command."""
+    """Wraps a whole command, so that any exception in it ends all workers with the right status."""
     try:
         yield
     except DenseDemoError as error:
         fail(error)
-    except SystemExit as request:  # once the workers have joined, it is a user's model function
-        if not _group or not request.code:
+    except SystemExit as request:
+        if not _joined_group() or not request.code:
             raise
+        # Once the workers have joined, only a user's model function calls `sys.exit`.
         fail(DenseDemoError(f"the model's code called sys.exit({request.code!r})."))
     except KeyboardInterrupt:
         leave(128 + signal.SIGINT)
@@ -87,3 +87,16 @@ def ending_the_job() -> Iterator[None]:
         leave(128 + signal.SIGPIPE)
     except Exception:
         crash(traceback.print_exc)
+
+
+def _launch() -> Launch:
+    try:
+        return Launch.detect()
+    except DenseDemoError:  # A bad TF_CONFIG may be the very error that ends the job.
+        return Launch()
+
+
+def _joined_group() -> ProcessGroup | None:
+    """Returns the processes that leave together with this one. Of a job's pods, only the chief has any."""
+    launch = _launch()
+    return this_process().group if launch.leads or not launch.pod else None

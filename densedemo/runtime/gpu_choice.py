@@ -16,11 +16,12 @@ import time
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime.launch import Launch
 
+T = TypeVar("T")
 _CURE = (
     "Start no more workers than GPUs, bind them so that each can have its own (under Slurm, see "
     "--gpu-bind), or pass --device cpu."
@@ -29,18 +30,19 @@ _SECONDS_BETWEEN_TRIES = 0.05
 
 
 def read_uuids(count: int) -> list[str] | None:
-    """Of the first `count` GPUs that CUDA shows this process; None if the driver cannot say.
+    """Returns the UUIDs of the first `count` GPUs that CUDA shows, or None if the driver cannot say.
 
-    It creates no context, so it takes no memory on any GPU.
+    It creates no CUDA context, so it takes no memory on any GPU.
     """
     try:
         driver = ctypes.CDLL("libcuda.so.1")
-        read = driver.cuDeviceGetUuid_v2  # the first version gives all MIG slices their card's
+        read = driver.cuDeviceGetUuid_v2  # Version 1 gives all MIG slices their card's UUID.
     except (OSError, AttributeError):
         return None
     uuids = []
     for ordinal in range(count):
-        device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+        device = ctypes.c_int()
+        raw = ctypes.create_string_buffer(16)
         if (
             driver.cuInit(0)
             or driver.cuDeviceGet(ctypes.byref(device), ordinal)
@@ -51,15 +53,15 @@ def read_uuids(count: int) -> list[str] | None:
     return uuids
 
 
-def assign(seen: Sequence[Sequence[str]]) -> list[int]:
-    """From the GPUs that each worker sees, the position of its own among them.
+def assign(visible: Sequence[Sequence[str]]) -> list[int]:
+    """Returns each worker's GPU, as a position among the `visible` ones of that worker.
 
-    In turn, each takes the first that is free. If none is, earlier workers move aside.
+    In turn, each worker takes the first that is free. If none is, earlier workers move aside.
     """
     owners: dict[str, int] = {}
 
     def place(worker: int, tried: set[str]) -> bool:
-        for gpu in sorted(seen[worker], key=lambda gpu: gpu in owners):
+        for gpu in sorted(visible[worker], key=lambda gpu: gpu in owners):
             if gpu not in tried:
                 tried.add(gpu)
                 if gpu not in owners or place(owners[gpu], tried):
@@ -67,19 +69,25 @@ def assign(seen: Sequence[Sequence[str]]) -> list[int]:
                     return True
         return False
 
-    for worker in range(len(seen)):
+    for worker in range(len(visible)):
         contested: set[str] = set()
         if not place(worker, contested):
-            raise _too_few(seen, contested)
-    own = {worker: gpu for gpu, worker in owners.items()}
-    return [gpus.index(own[worker]) for worker, gpus in enumerate(seen)]
+            raise _too_few(visible, contested)
+    assigned = {worker: gpu for gpu, worker in owners.items()}
+    return [gpus.index(assigned[worker]) for worker, gpus in enumerate(visible)]
 
 
-def _too_few(seen: Sequence[Sequence[str]], contested: set[str]) -> DenseDemoError:
-    ranks = [str(rank) for rank, gpus in enumerate(seen) if contested.issuperset(gpus)]
-    gpus = f"{len(contested)} GPU{'s' * (len(contested) != 1)}"
-    if len(ranks) == len(seen):
-        cause = f"this host has {gpus} for {len(seen)} workers"
+def count_gpus(count: int) -> str:
+    """Returns a count for a message, such as "1 GPU" or "4 GPUs"."""
+    return "1 GPU" if count == 1 else f"{count} GPUs"
+
+
+def _too_few(visible: Sequence[Sequence[str]], contested: set[str]) -> DenseDemoError:
+    """Returns the error that names the workers which have only the `contested` GPUs between them."""
+    ranks = [str(rank) for rank, gpus in enumerate(visible) if contested.issuperset(gpus)]
+    gpus = count_gpus(len(contested))
+    if len(ranks) == len(visible):
+        cause = f"this host has {gpus} for {len(visible)} workers"
     elif len(ranks) == 1:
         cause = f"the worker of local rank {ranks[0]} sees no GPU, but others on its host do"
     else:
@@ -88,16 +96,16 @@ def _too_few(seen: Sequence[Sequence[str]], contested: set[str]) -> DenseDemoErr
 
 
 def check_distinct(uuids: Sequence[str | None]) -> None:
-    """Takes each worker's GPU, where it is known. Every worker has the same list."""
+    """Refuses two workers on one GPU. All workers pass the same list, with None for an unknown GPU."""
     for rank, gpu in enumerate(uuids):
         if gpu and (first := uuids.index(gpu)) != rank:
             raise SharedError(f"workers {first} and {rank} both took {gpu}. {_CURE}")
 
 
-def gather_on_host(launch: Launch, value: Any, seconds: float) -> list[Any] | None:
-    """The JSON `value` of each of this host's workers, by local rank.
+def gather_on_host(launch: Launch, value: T, seconds: float) -> list[T] | None:
+    """Returns the `value` of each of this host's workers, by local rank. Values travel as JSON.
 
-    None if they do not all meet in time, as when each has a network namespace of its own.
+    It returns None if they do not all meet in time, as when each has a network namespace of its own.
     """
     if launch.local_size == 1:
         return [value]
@@ -106,31 +114,33 @@ def gather_on_host(launch: Launch, value: Any, seconds: float) -> list[Any] | No
     job = os.getuid(), launch.job, os.environ.get("SLURM_STEP_ID"), launch.addresses
     host = launch.own_host() if launch.addresses else None
     address = f"\0densedemo-gpus-{hashlib.sha256(repr((job, host)).encode()).hexdigest()[:32]}"
-    meet = _ask if launch.local_rank else _collect
+    meet = _send_to_first if launch.local_rank else _collect_on_first
     try:
         return meet(address, launch, value, time.monotonic() + seconds)
-    except (OSError, ValueError):  # a timeout, or a worker that left without a word
+    except (OSError, ValueError):  # The time is up, or a worker has left without a word.
         return None
 
 
-def _collect(address: str, launch: Launch, value: Any, deadline: float) -> list[Any]:
-    values, guests = {0: value}, []
+def _collect_on_first(address: str, launch: Launch, value: T, deadline: float) -> list[T]:
+    values = {0: value}
+    connections = []
     with ExitStack() as stack:
         server = stack.enter_context(socket.socket(socket.AF_UNIX))
         server.bind(address)
         server.listen(launch.local_size)
         while len(values) < launch.local_size:
             server.settimeout(_seconds_until(deadline))
-            guests.append(guest := stack.enter_context(server.accept()[0]))
-            rank, values[rank] = _receive(guest, deadline)
+            connection = stack.enter_context(server.accept()[0])
+            connections.append(connection)
+            rank, values[rank] = _receive(connection, deadline)
         everyone = [values[rank] for rank in range(launch.local_size)]
-        for guest in guests:
-            with suppress(OSError):  # one that gave up must not keep the answer from the rest
-                _send(guest, everyone)
+        for connection in connections:
+            with suppress(OSError):  # A worker that gave up must not hold up the rest.
+                _send(connection, everyone)
     return everyone
 
 
-def _ask(address: str, launch: Launch, value: Any, deadline: float) -> list[Any]:
+def _send_to_first(address: str, launch: Launch, value: T, deadline: float) -> list[T]:
     with socket.socket(socket.AF_UNIX) as connection:
         while connection.connect_ex(address):
             time.sleep(min(_SECONDS_BETWEEN_TRIES, _seconds_until(deadline)))
@@ -138,13 +148,13 @@ def _ask(address: str, launch: Launch, value: Any, deadline: float) -> list[Any]
         return _receive(connection, deadline)
 
 
-def _send(connection: socket.socket, message: list[Any]) -> None:
+def _send(connection: socket.socket, message: object) -> None:
     connection.sendall(json.dumps(message).encode() + b"\n")
 
 
 def _receive(connection: socket.socket, deadline: float) -> list[Any]:
     peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    if struct.unpack("iII", peer)[1] != os.geteuid():  # an abstract socket has no permissions
+    if struct.unpack("iII", peer)[1] != os.geteuid():  # An abstract socket has no permissions.
         raise PermissionError("the peer is another user's process")
     connection.settimeout(_seconds_until(deadline))
     with connection.makefile("rb") as stream:

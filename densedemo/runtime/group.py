@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class ProcessGroup(ABC):
-    """Every method is a collective: all processes call it, in the same order.
+    """The processes of a job. Every method is a collective, which all call in the same order.
 
     If a function that is passed in raises DenseDemoError in any process, all raise SharedError.
     """
@@ -27,9 +27,12 @@ class ProcessGroup(ABC):
 
     @abstractmethod
     def gather_arrays(self, array: np.ndarray, first_only: bool = False) -> list[np.ndarray]:
-        """Each process's `array`; they may differ in length. With `first_only`, others get none."""
+        """Returns every process's `array`, in order. The arrays may differ in length.
 
-    def gather(self, function: Callable[[], Any]) -> list[Any]:
+        With `first_only`, only the first process receives them, and the others get an empty list.
+        """
+
+    def gather(self, function: Callable[[], object]) -> list[Any]:
         """Calls `function` in every process and returns all their results, which must be JSON."""
         try:
             outcome = {"result": function()}
@@ -49,9 +52,10 @@ class ProcessGroup(ABC):
         self.gather(lambda: result.append(function()))
         return result[0]
 
-    def on_first(self, function: Callable[[], Any]) -> Any:
+    def on_first(self, function: Callable[[], object]) -> Any:
         """Calls `function` in the first process alone, and broadcasts its JSON result."""
         return self.gather(lambda: function() if self.is_first else None)[0]
 
     def barrier(self) -> None:
+        """Returns once every process has called it."""
         self.gather(lambda: None)

@@ -6,14 +6,14 @@ import re
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
 
 import msgspec
 import psutil
 
 from densedemo.errors import DenseDemoError
 
-# Rank, size, local rank and local size, by launcher.
+# The variables in which each launcher gives the rank, size, local rank and local size.
 _VARIABLES = {
     "gloo": ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
     "openmpi": tuple(f"OMPI_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
@@ -27,9 +27,8 @@ _HOROVODRUN_OPTIONS = {
 }
 _JOB_NAMES = ("HOROVOD_GLOO_RENDEZVOUS_PORT", "PMIX_NAMESPACE", "SLURM_JOB_ID")
 
-
 LOCAL_CLUSTER = "DENSEDEMO_LOCAL_CLUSTER"  # set for the pods that --num_ps starts
-JOB_SECRET = "DENSEDEMO_JOB_SECRET"  # which the pods of a job with parameter servers share
+JOB_SECRET = "DENSEDEMO_JOB_SECRET"  # shared by the pods of a job with parameter servers
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,9 @@ class Pod:
     addresses: dict[str, list[str]]  # by role
 
     def __str__(self) -> str:
-        return {"chief": "the chief", "ps": f"server {self.index}"}.get(
-            self.role, f"{self.role} {self.index}"
-        )
+        if self.role == "chief":
+            return "the chief"
+        return f"{'server' if self.role == 'ps' else self.role} {self.index}"
 
     @property
     def address(self) -> str:
@@ -55,20 +54,31 @@ class Pod:
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's place among those that a launcher has started.
+
+    Attributes:
+        launcher: "openmpi", "mpich", "gloo", "slurm", "tf_config", or None for a lone process.
+        rank, size: its number among the workers, and their count.
+        local_rank, local_size: the same among the processes on its host.
+        addresses: the workers' `host:port` by rank, if they come from TF_CONFIG.
+        pod: its role in a job with parameter servers. Pods share no collectives, so each has size 1.
+    """
+
     launcher: str | None = None
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    addresses: tuple[str, ...] = ()  # by rank, from TF_CONFIG
-    pod: Pod | None = None  # with parameter servers, where no process has peers for collectives
+    addresses: tuple[str, ...] = ()
+    pod: Pod | None = None
 
     @classmethod
     def detect(cls) -> "Launch":
+        """Reads the environment. An MPI or Gloo launcher wins over TF_CONFIG, and that over Slurm."""
         for launcher, names in _VARIABLES.items():
             if names[0] in os.environ and names[1] in os.environ:
                 if launcher == "mpich" and names[2] not in os.environ and _in_slurm_step():
-                    break  # srun --mpi=pmi2
+                    break  # These are the variables of `srun --mpi=pmi2`.
                 rank, size, *local = (int(os.environ[n]) for n in names if n in os.environ)
                 local_rank, local_size = local if len(local) == 2 else (0, 1)
                 return cls(launcher, rank, size, local_rank, local_size)
@@ -77,32 +87,37 @@ class Launch:
         return _from_slurm() if _in_slurm_step() else cls()
 
     @property
+    def is_on_one_host(self) -> bool:
+        return self.local_size == self.size
+
+    @property
     def by_horovodrun(self) -> bool:
         options = _HOROVODRUN_OPTIONS.items()
         return self.launcher == "gloo" or all(os.environ.get(k) == v for k, v in options)
 
     @property
     def shares_output(self) -> bool:
-        """Whether all workers print to one place. An operator gives each its own log."""
+        """Whether all workers print to one place. A Kubernetes operator gives each its own log."""
         return self.launcher != "tf_config" or LOCAL_CLUSTER in os.environ
 
     @property
     def name(self) -> str:
+        """What messages call this process."""
         return str(self.pod or f"worker {self.rank}")
 
     @property
     def leads(self) -> bool:
-        """Whether this process reports the mistakes that all meet."""
+        """Whether this process reports the mistakes that all processes meet."""
         return self.pod.role == "chief" if self.pod else self.rank == 0
 
     @property
     def job(self) -> str | None:
-        """A name that the job's processes share."""
+        """A name that the job's processes share, if their launcher gives one."""
         return next(filter(None, map(os.environ.get, _JOB_NAMES)), None) if self.launcher else None
 
     @property
     def cpus_per_task(self) -> int | None:
-        """What Slurm was asked to give each worker. It may not hold the workers to that."""
+        """The cores that Slurm was asked to give each worker. It may not hold the workers to them."""
         stated = os.environ.get("SLURM_CPUS_PER_TASK", "") if self.launcher == "slurm" else ""
         return int(stated) if stated.isdecimal() else None
 
@@ -114,14 +129,14 @@ class Launch:
             one_task_a_gpu = os.environ.get("SLURM_NTASKS_PER_GPU") == "1"
             per_task = os.environ.get("SLURM_GPUS_PER_TASK") or one_task_a_gpu
             return bool(per_task or binding) and not binding.endswith("none")
-        own = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if self.launcher and own and "," not in own:
-            with suppress(psutil.Error):  # a wrapper set it, unless the parent has the same
-                return psutil.Process(os.getppid()).environ().get("CUDA_VISIBLE_DEVICES") != own
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if self.launcher and visible and "," not in visible:
+            with suppress(psutil.Error):  # A wrapper has set it, unless the parent has the same.
+                return psutil.Process(os.getppid()).environ().get("CUDA_VISIBLE_DEVICES") != visible
         return False
 
     def own_host(self) -> str:
-        """The name or address at which the other workers reach this one."""
+        """Returns the name or address at which the other workers reach this one."""
         if self.addresses:
             return split_address(self.addresses[self.rank])[0]
         if not (interface := os.environ.get("DENSEDEMO_INTERFACE")):
@@ -136,6 +151,7 @@ class Launch:
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Returns the host and the port of `host:port`. An IPv6 address loses its brackets."""
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
         raise ValueError(f"{address!r} is not host:port")
@@ -143,12 +159,13 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def _in_slurm_step() -> bool:
-    """A batch script has SLURM_PROCID too, but only srun counts a step's tasks."""
+    """Whether srun has started several tasks. SLURM_PROCID cannot tell, as a batch script has it too."""
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
 
 
 def _from_slurm() -> Launch:
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # 2(x3),1
+    # "2(x3),1" stands for three nodes with two tasks each, and a node with one.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
     by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     rank, size, local_rank, node = (
         int(os.environ[f"SLURM_{name}"])
@@ -157,10 +174,10 @@ def _from_slurm() -> Launch:
     return Launch("slurm", rank, size, local_rank, by_node[node])
 
 
-class _AnyJobs(msgspec.Struct):
-    """A TF_CONFIG whose jobs have no tasks means one worker, whatever else it holds."""
+class _ClusterOnly(msgspec.Struct):
+    """The part of TF_CONFIG that is read first. If it lists no task, the rest does not matter."""
 
-    cluster: dict[str, Any] = {}
+    cluster: dict[str, object] = {}
 
 
 class _Cluster(msgspec.Struct):
@@ -171,7 +188,7 @@ class _Cluster(msgspec.Struct):
 
 class _Task(msgspec.Struct):
     type: str
-    index: int | float | str | bool = 0  # a template may have quoted it
+    index: int | float | str | bool = 0  # A template may have quoted it.
 
 
 class _TfConfig(msgspec.Struct):
@@ -180,46 +197,48 @@ class _TfConfig(msgspec.Struct):
 
 
 def _from_tf_config(text: str) -> Launch:
-    """Without servers the chief, if any, is worker 0 and trains like the others."""
     try:
         fields = json.loads(text)
-        listed = msgspec.convert(fields, _AnyJobs).cluster
-        if not (jobs := {name: tasks for name, tasks in listed.items() if tasks}):
+        listed = msgspec.convert(fields, _ClusterOnly).cluster
+        if not (jobs := {role: tasks for role, tasks in listed.items() if tasks}):
             return Launch()
         config = msgspec.convert(fields | {"cluster": jobs}, _TfConfig)
         role, index = config.task.type, int(config.task.index)
         if "ps" in jobs:
             return _with_servers(msgspec.convert(jobs, dict[str, list[str]]), role, index)
-        if role == "evaluator":
-            raise DenseDemoError(
-                "TF_CONFIG makes this process an evaluator, but the workers evaluate together, as "
-                "each holds a part of the tables. Remove the evaluator, and use --eval_every."
-            )
-        training = msgspec.structs.asdict(config.cluster)
-        tasks = {(job, i): a for job in training for i, a in enumerate(training[job])}
-        if (role, index) not in tasks:
-            raise ValueError(f"its cluster has no {role} {index}")
-        addresses = tuple(tasks.values())
-        hosts = [split_address(address)[0] for address in addresses]
-        if len(set(addresses)) < len(addresses):
-            raise ValueError("two tasks have one address")
+        return _without_servers(msgspec.structs.asdict(config.cluster), role, index)
     except (ValueError, msgspec.ValidationError) as error:
         raise DenseDemoError(
             f"TF_CONFIG cannot be used ({type(error).__name__}: {error}). It should look like "
             '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}.'
         ) from error
-    rank = addresses.index(tasks[role, index])
-    local_rank, local_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
-    return Launch("tf_config", rank, len(tasks), local_rank, local_size, addresses)
+
+
+def _without_servers(jobs: dict[str, list[str]], role: str, index: int) -> Launch:
+    """Returns a worker's place. The chief, if there is one, is worker 0 and trains like the others."""
+    if role == "evaluator":
+        raise DenseDemoError(
+            "TF_CONFIG makes this process an evaluator, but the workers evaluate together, as "
+            "each holds a part of the tables. Remove the evaluator, and use --eval_every."
+        )
+    if index not in range(len(jobs.get(role, ()))):
+        raise ValueError(f"its cluster has no {role} {index}")
+    addresses = tuple(chain(*jobs.values()))
+    address = jobs[role][index]
+    local_rank, local_size = _place_on_host(addresses, address)
+    return Launch(
+        "tf_config", addresses.index(address), len(addresses), local_rank, local_size, addresses
+    )
 
 
 def _with_servers(jobs: dict[str, list[str]], role: str, index: int) -> Launch:
+    """Returns a pod's place. Where no chief is listed, the first worker is the chief, as in DeepRec."""
     jobs = {"chief" if job == "master" else job: tasks for job, tasks in jobs.items()}
-    if "chief" not in jobs and "worker" in jobs:  # as in DeepRec, the first worker is the chief
+    if "chief" not in jobs and "worker" in jobs:
         jobs |= {"chief": jobs["worker"][:1], "worker": jobs["worker"][1:]}
         if role == "worker" and index in range(len(jobs["worker"]) + 1):
             role, index = ("worker", index - 1) if index else ("chief", 0)
-        elif role != "ps" and role != "evaluator":
+        elif role not in ("ps", "evaluator"):
             raise ValueError(f"its cluster has no {role} {index}")
     pod = Pod("chief" if role == "master" else role, index, jobs)
     if pod.count("chief") != 1 or not pod.count("worker"):
@@ -230,14 +249,18 @@ def _with_servers(jobs: dict[str, list[str]], role: str, index: int) -> Launch:
         )
     if unknown := {*jobs, pod.role} - {"chief", "worker", "ps", "evaluator"}:
         raise ValueError(f"it has the unknown role {min(unknown)}")
-    if pod.role == "evaluator":  # which an operator may leave out of the cluster
+    if pod.role == "evaluator":  # An operator may leave it out of the cluster.
         return Launch("tf_config", pod=pod)
     if index not in range(pod.count(pod.role)):
         raise ValueError(f"its cluster has no {role} {index}")
-    addresses = [address for tasks in jobs.values() for address in tasks]
+    local_rank, local_size = _place_on_host(tuple(chain(*jobs.values())), pod.address)
+    return Launch("tf_config", local_rank=local_rank, local_size=local_size, pod=pod)
+
+
+def _place_on_host(addresses: tuple[str, ...], address: str) -> tuple[int, int]:
+    """Returns the local rank and local size of the task at `address`, among all tasks' `addresses`."""
     if len(set(addresses)) < len(addresses):
         raise ValueError("two tasks have one address")
-    hosts, rank = [split_address(address)[0] for address in addresses], addresses.index(pod.address)
-    return Launch(
-        "tf_config", 0, 1, hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]), pod=pod
-    )
+    host = split_address(address)[0]
+    on_host = [other for other in addresses if split_address(other)[0] == host]
+    return on_host.index(address), len(on_host)

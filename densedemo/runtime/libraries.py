@@ -1,4 +1,4 @@
-"""Libraries that are compiled on first use, into a cache keyed by their source and by what they are for."""
+"""Shared libraries that are compiled on first use, and then kept in densedemo's cache."""
 
 import functools
 import hashlib
@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import tensorflow as tf
 from filelock import FileLock
@@ -23,17 +23,24 @@ _OPS_FLAGS = [*compiler.LIBRARY_FLAGS, "-O2"]
 
 @dataclass(frozen=True)
 class Library:
+    """A library in the cache, which may not be built yet.
+
+    `command` returns the compiler's command line. It is a function, so that a library which is already
+    built needs no compiler.
+    """
+
     path: Path
-    command: Callable[[], list[str]]  # so that a library in the cache needs no compiler
+    command: Callable[[], list[str]]
 
     @classmethod
     def of(
         cls,
         name: str,
         sources: Iterable[Path],
-        facts: Iterable[Any],
+        facts: Iterable[object],
         command: Callable[[], list[str]],
     ) -> "Library":
+        """Returns the library whose file is named after a hash of its `sources` and of other `facts`."""
         words = [str(fact).replace(str(_PACKAGE), "") for fact in (platform.machine(), *facts)]
         digest = hashlib.sha256(repr(words).encode())
         for source in sorted(sources):
@@ -47,13 +54,13 @@ class Library:
         return os.path.exists(self.path)
 
     def build(self) -> None:
-        """Of several processes that call it, one compiles."""
+        """Compiles the library unless it is there. Of several processes that call this, one compiles."""
         try:
             with FileLock(f"{self.path}.lock"):
                 if not self.is_built():
-                    command, log = self.command(), self.path.with_suffix(".log")
+                    command = self.command()
                     with staged(self.path) as output:
-                        compiler.compile_library(command, output, log)
+                        compiler.compile_library(command, output, self.path.with_suffix(".log"))
         except OSError as error:
             raise _no_cache(error) from error
 
@@ -61,19 +68,21 @@ class Library:
 def op_library(
     name: str, main: Path, sources: Iterable[Path], flags: Sequence[str] = ()
 ) -> Library:
-    """Ops for this TensorFlow. `sources` are all the files that `main` is made of."""
+    """Returns a library of ops for this TensorFlow. `sources` are all the files that `main` is made of."""
     facts = [tf.__version__, tf.version.GIT_VERSION, *_OPS_FLAGS]
     return Library.of(name, sources, facts, lambda: [*compiler.cxx(), *ops_flags(main), *flags])
 
 
 def ops_flags(main: Path) -> list[str]:
+    """Returns the compiler's arguments for a library of TensorFlow ops."""
     # As system headers, TensorFlow's give no warnings.
-    own = [re.sub("^-I", "-isystem", flag) for flag in tf.sysconfig.get_compile_flags()]
-    return [*_OPS_FLAGS, *own, str(main), *tf.sysconfig.get_link_flags(), "-ldl"]
+    includes = [re.sub("^-I", "-isystem", flag) for flag in tf.sysconfig.get_compile_flags()]
+    return [*_OPS_FLAGS, *includes, str(main), *tf.sysconfig.get_link_flags(), "-ldl"]
 
 
 @functools.cache
-def load_ops(library: Path) -> Any:
+def load_ops(library: Path) -> ModuleType:
+    """Returns the module with a built library's ops."""
     try:
         return tf.load_op_library(str(library))
     except tf.errors.OpError as error:

@@ -42,7 +42,10 @@ def load_tensorflow(verbose: bool, bfloat16: bool = False) -> None:
 
 @contextmanager
 def held_stderr() -> Iterator[None]:
-    """Drops what C++ code logs before it reads the log level, unless the block meets a bug."""
+    """Hides what is written to stderr in the block, unless the block raises an unexpected exception.
+
+    TensorFlow's C++ code logs some lines before it reads the log level.
+    """
     sys.stderr.flush()
     original = os.dup(2)
     with tempfile.TemporaryFile() as held:

@@ -1,4 +1,4 @@
-"""What `--precision` comes to on a job's devices.
+"""Decides what `--precision` means on a job's devices.
 
 From Ampere on, TensorFlow rounds the inputs of float32 matrix products to TensorFloat-32 unless it
 is told not to. That is a switch of the whole process, apart from Keras's dtype policy.
@@ -12,6 +12,7 @@ import tensorflow as tf
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.group import ProcessGroup
 
+# Keras's dtype policy for each value of the flag.
 POLICIES = {
     "auto": "float32",
     "fp32": "float32",
@@ -25,12 +26,14 @@ _AMPERE = (8, 0)
 
 @dataclass(frozen=True)
 class Precision:
+    """The precision that was `stated`, and whether the devices of all workers have TF32."""
+
     stated: str
-    has_tf32: bool  # on every worker
+    has_tf32: bool
 
     @property
     def used(self) -> str:
-        """Asks TensorFlow, because a model's own code may have set the switch."""
+        """The precision in effect. It asks TensorFlow, because a model's code may have set the switch."""
         if POLICIES[self.stated] != "float32":
             return self.stated
         enabled = tf.config.experimental.tensor_float_32_execution_enabled()
@@ -38,40 +41,39 @@ class Precision:
 
 
 def choose(stated: str, comm: ProcessGroup) -> Precision:
-    """A collective that sets the switch alike on all workers. Call it before tracing the model."""
+    """Sets the switch alike on all workers. It is a collective, to be called before the model is traced."""
     has_tf32 = all(comm.gather(lambda: _has_tf32(stated)))
     tf.config.experimental.enable_tensor_float_32_execution(has_tf32 and stated != "fp32")
     return Precision(stated, has_tf32)
 
 
 def gpu_capabilities() -> list[tuple[int, int]]:
-    """Of the GPUs that this process computes on."""
+    """Returns the compute capabilities of the GPUs that this process computes on."""
     details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
     return [gpu.get("compute_capability", (0, 0)) for gpu in details]
 
 
 def _has_tf32(stated: str) -> bool:
-    oldest, override = min(gpu_capabilities(), default=None), os.environ.get(_OVERRIDE)
-    if oldest is None:
-        lack = "this job runs on the CPU"
-    elif oldest < _AMPERE:
-        lack = f"a GPU here has compute capability {oldest[0]}.{oldest[1]}"
-    elif override == "0":
-        if stated == "tf32":
-            raise DenseDemoError(
-                f"{_OVERRIDE}=0 forbids --precision=tf32. Unset it, or pass --precision=fp32."
-            )
-        return False
-    elif override and stated == "fp32":
+    """Returns whether this process can use TF32, and refuses a stated precision that it cannot keep."""
+    oldest = min(gpu_capabilities(), default=None)
+    if oldest is None or oldest < _AMPERE:
+        if stated != "tf32":
+            return False
+        cause = "this job runs on the CPU"
+        if oldest:
+            cause = f"a GPU here has compute capability {oldest[0]}.{oldest[1]}"
+        raise DenseDemoError(
+            f"--precision=tf32 needs GPUs of compute capability 8.0 (Ampere) or later, but {cause}. "
+            "Leave the flag out, or pass --precision=fp32."
+        )
+    override = os.environ.get(_OVERRIDE)
+    if override == "0" and stated == "tf32":
+        raise DenseDemoError(
+            f"{_OVERRIDE}=0 forbids --precision=tf32. Unset it, or pass --precision=fp32."
+        )
+    if override and override != "0" and stated == "fp32":
         raise DenseDemoError(
             f"{_OVERRIDE}={override} may make NVIDIA's libraries use TF32 in spite of "
             "--precision=fp32. Unset it."
         )
-    else:
-        return True
-    if stated == "tf32":
-        raise DenseDemoError(
-            f"--precision=tf32 needs GPUs of compute capability 8.0 (Ampere) or later, but {lack}. "
-            "Leave the flag out, or pass --precision=fp32."
-        )
-    return False
+    return override != "0"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-COMPILE_SECONDS = 3600  # what time limits allow for it: twice what TensorFlow's warning names
+COMPILE_SECONDS = 3600  # Time limits allow twice the time that TensorFlow's warning names.
 CURE = (
     "export CUDA_CACHE_MAXSIZE=4294967296 CUDA_CACHE_PATH=DIR, where DIR outlasts the job and its "
     "container"
@@ -18,18 +18,18 @@ _BUILD_HEADER = "third_party/gpus/cuda/cuda_config.h"
 
 
 def capabilities(gpus: Sequence[int]) -> list[int]:
-    """The compute capabilities (80 for 8.0) of NVIDIA's among these of the GPUs that TensorFlow lists."""
+    """Returns the compute capabilities (80 for 8.0) of these GPUs. Other vendors' GPUs have none."""
     devices = tf.config.list_physical_devices("GPU")
     details = [tf.config.experimental.get_device_details(devices[gpu]) for gpu in gpus]
-    pairs = filter(None, (each.get("compute_capability") for each in details))
+    pairs = filter(None, (gpu.get("compute_capability") for gpu in details))
     return [10 * major + minor for major, minor in pairs]
 
 
 def tensorflows_capabilities() -> list[int]:
-    """Those that this TensorFlow has binaries for; empty if it does not say."""
+    """Returns the capabilities that this TensorFlow has binaries for, or none if it does not say."""
     listed = " ".join(tf.sysconfig.get_build_info().get("cuda_compute_capabilities", ()))
     header = Path(tf.sysconfig.get_include(), _BUILD_HEADER)
-    if not listed and header.exists():  # TensorFlow 2.22 has the list only there
+    if not listed and header.exists():  # TensorFlow 2.22 has the list only there.
         listed = " ".join(
             re.findall(r"#define TF_CUDA_COMPUTE_CAPABILITIES (.*)", header.read_text())
         )
@@ -37,17 +37,21 @@ def tensorflows_capabilities() -> list[int]:
 
 
 def without_binaries(gpus: Sequence[int]) -> list[int]:
-    """The capabilities of such GPUs among these. A binary also runs on later GPUs of its generation."""
+    """Returns the capabilities of those of these GPUs that TensorFlow has no binaries for.
+
+    A binary also runs on the later GPUs of its generation.
+    """
     if not gpus or not (built := tensorflows_capabilities()):
         return []
     return [
         capability
         for capability in sorted(set(capabilities(gpus)))
-        if not any(own // 10 == capability // 10 and own <= capability for own in built)
+        if not any(binary // 10 == capability // 10 and binary <= capability for binary in built)
     ]
 
 
 def describe(capability: int) -> str:
+    """Returns the warning for a GPU of this capability."""
     return (
         f"TensorFlow {tf.__version__} has no binaries for compute capability {capability / 10}, so "
         "the driver compiles its kernels as they are first used, which can take half an hour or more"

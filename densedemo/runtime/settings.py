@@ -1,4 +1,4 @@
-"""How a process joins its job: the arguments of `init()`, and what only the runners' flags set."""
+"""The settings with which a process joins its job."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ TRANSPORTS = ("auto", "nccl", "mpi", "tensorflow")
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of `densedemo.init`, and those settings that only the runners' flags give."""
+
     backend: str = "auto"  # "mirrored", "mpi", "horovod" or "ps"
     device: str = "auto"
     num_devices: int | None = None
@@ -16,8 +18,8 @@ class Settings:
     kernels: str = "auto"
     seed: int = 0
     transport: str = "auto"  # of the mpi backend
-    inter: int | None = None  # TensorFlow's threads between ops, and within one
-    intra: int | None = None
+    inter: int | None = None  # TensorFlow's threads for running ops side by side
+    intra: int | None = None  # its threads within one op
     affinity: bool = False  # whether to pin each worker to its cores
     bfloat16: bool = False  # whether the model computes in it
     memory_limit_gb: float | None = None  # of all workers on a host

@@ -3,14 +3,15 @@
 import json
 import os
 import socket
-from types import SimpleNamespace
 
 import pytest
 import tensorflow as tf
 
 from densedemo import console
 from densedemo.comm import backends, mirrored
-from densedemo.runtime import devices, exits, ptx, sentinel, watchdog
+from densedemo.comm.base import Communicator
+from densedemo.runtime import devices, ptx, sentinel, watchdog
+from densedemo.runtime.process import this_process
 from densedemo.runtime.sentinel import Pace
 from densedemo.runtime.settings import Settings
 from tests.support.cuda import pretend_gpus
@@ -32,14 +33,14 @@ def test_a_binary_serves_the_later_gpus_of_its_generation_alone(monkeypatch):
 @pytest.fixture
 def watch(monkeypatch):
     """The real watchdog of a worker with a timeout of 100 seconds, and a sentinel that we run."""
-    monkeypatch.setattr(watchdog, "_watch", [])
+    monkeypatch.setattr(this_process(), "sentinel", None)
     watchdog.start(100, "set-up", Pace.LONG)
     settings = sentinel.Settings(os.getpid(), 0, 2, 100, False, None, [], "worker 0")
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        judge = sentinel.Sentinel(settings, watchdog._watch[0].memory, ours)
+        judge = sentinel.Sentinel(settings, this_process().sentinel.memory, ours)
         judge.verdicts = []
-        monkeypatch.setattr(judge, "end", judge.verdicts.append)
+        monkeypatch.setattr(judge, "end_job", judge.verdicts.append)
         yield judge
     watchdog.stop()
 
@@ -59,16 +60,15 @@ def test_joining_on_such_a_gpu_warns_and_lengthens_only_long_phases(
 ):
     warned, ended_while_joining = [], []
 
-    def join(*_):
+    def join(launch, chosen, settings):
         ended_while_joining.append(is_ended_after(watch, 1800))
-        return SimpleNamespace(process_count=1, is_first=True, gather=lambda own: [own()])
+        return Communicator(chosen)
 
     pretend_gpus(monkeypatch, capability)
     monkeypatch.setattr(ptx, "tensorflows_capabilities", lambda: [80, 90])
     monkeypatch.setattr(devices, "configure", lambda *_, **__: devices.Devices((0,), 1, 1))
     monkeypatch.setattr(mirrored, "join", join)
-    monkeypatch.setattr(backends, "_joined", [])
-    monkeypatch.setattr(exits, "leave_with", lambda _: None)
+    monkeypatch.setattr(this_process(), "group", None)
     monkeypatch.setattr(console, "warn", warned.append)
     backends.join(Settings("mirrored", verbose=True))
     if capability == 90:
@@ -88,5 +88,5 @@ def test_the_first_worker_waits_for_a_peer_that_has_such_a_gpu(watch):
     with ours, theirs, watchdog.phase("waiting for the other workers", Pace.BRIEF):
         watch.peers[1] = sentinel.Peer(1, ours, 0)
         theirs.sendall(json.dumps({"status": status}).encode() + b"\n")
-        watch.hear(watch.peers[1])
+        watch.read_peer(watch.peers[1])
         assert not is_ended_after(watch, 4500) and is_ended_after(watch, 4700)

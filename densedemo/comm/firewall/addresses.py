@@ -15,9 +15,9 @@ EVERYONE = ("0.0.0.0/0", "::/0")
 
 
 def of_this_host() -> list[str]:
-    """Those from which it may connect to another host."""
+    """Returns the addresses from which this host may connect to another."""
     working = {name for name, state in psutil.net_if_stats().items() if state.isup}
-    found = {
+    assigned = {
         ipaddress.ip_address(entry.address)
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
@@ -25,21 +25,22 @@ def of_this_host() -> list[str]:
     }
     # Every interface has a link-local IPv6 address, and a host of containers has hundreds.
     return sorted(
-        str(each)
-        for each in found
-        if not each.is_loopback and not (each.version == 6 and each.is_link_local)
+        str(address)
+        for address in assigned
+        if not address.is_loopback and not (address.version == 6 and address.is_link_local)
     )
 
 
 def resolve(host: str) -> set[str]:
-    """Empty for a name that is not known, such as that of a pod which has yet to start."""
+    """Returns a host's addresses. An unknown name, such as that of a pod yet to start, has none."""
     try:
-        return {str(found[4][0]) for found in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)}
+        return {str(entry[4][0]) for entry in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)}
     except (OSError, UnicodeError):
         return set()
 
 
 def trusted() -> list[Network]:
+    """Returns the networks that DENSEDEMO_TRUSTED_NETWORKS names."""
     try:
         return networks(os.environ.get(TRUSTED, "").replace(",", " ").split())
     except ValueError as error:
@@ -49,8 +50,8 @@ def trusted() -> list[Network]:
 
 
 def networks(texts: Iterable[str]) -> list[Network]:
-    """The fewest networks that hold just these addresses and networks."""
+    """Returns the fewest networks that hold exactly these addresses and networks."""
     parsed = [ipaddress.ip_network(text) for text in texts]
-    ipv4 = [each for each in parsed if isinstance(each, ipaddress.IPv4Network)]
-    ipv6 = [each for each in parsed if isinstance(each, ipaddress.IPv6Network)]
+    ipv4 = [address for address in parsed if isinstance(address, ipaddress.IPv4Network)]
+    ipv6 = [address for address in parsed if isinstance(address, ipaddress.IPv6Network)]
     return [*ipaddress.collapse_addresses(ipv4), *ipaddress.collapse_addresses(ipv6)]

@@ -32,11 +32,12 @@ class Instruction(NamedTuple):
 
 
 def always(result: int) -> list[Instruction]:
+    """Returns a program that gives `result` for every packet."""
     return [Instruction(_RETURN, result)]
 
 
 def by_source(networks: Collection[Network], admitted: int, refused: int) -> list[Instruction]:
-    """The program returns `admitted` for packets from this host or from `networks`, and else `refused`.
+    """Returns a program that gives `admitted` for packets from this host or `networks`, else `refused`.
 
     What a host sends to any of its own addresses arrives by the loopback interface.
     """
@@ -52,7 +53,7 @@ def by_source(networks: Collection[Network], admitted: int, refused: int) -> lis
                 Instruction(_LOAD_WORD, _IP_HEADER + offset),
                 Instruction(_STORE_SCRATCH, word),
             ]
-        tests += _comparisons([each for each in networks if each.version == version], admitted)
+        tests += _comparisons([net for net in networks if net.version == version], admitted)
         program += [
             Instruction(_LOAD_BYTE, _IP_HEADER),
             Instruction(_SHIFT_RIGHT, 4),
@@ -64,10 +65,10 @@ def by_source(networks: Collection[Network], admitted: int, refused: int) -> lis
 
 
 def _comparisons(networks: list[Network], admitted: int) -> list[Instruction]:
-    """Returns `admitted` if the address in scratch memory is in one of `networks`, and else goes on.
+    """Returns instructions that give `admitted` if the address in scratch memory is in `networks`.
 
-    The kernel limits a program's length. So networks that differ only in their last word share the
-    other instructions, and take one comparison each.
+    Otherwise the program goes on after them. The kernel limits a program's length, so networks that
+    differ only in their last word share the other instructions, and take one comparison each.
     """
     alike: dict[tuple[tuple[int, ...], int], set[int]] = defaultdict(set)
     for network in networks:
@@ -79,13 +80,16 @@ def _comparisons(networks: list[Network], admitted: int) -> list[Instruction]:
     for (first_words, mask), last_words in alike.items():
         ordered = sorted(last_words)
         for start in range(0, len(ordered), _LONGEST_RUN):
-            program += _run(first_words, mask, ordered[start : start + _LONGEST_RUN], admitted)
+            program += _compare_run(
+                first_words, mask, ordered[start : start + _LONGEST_RUN], admitted
+            )
     return program
 
 
-def _run(
+def _compare_run(
     first_words: tuple[int, ...], mask: int, last_words: list[int], admitted: int
 ) -> list[Instruction]:
+    """Returns the instructions for networks that share `first_words` and the `mask` of their last word."""
     run = [Instruction(_LOAD_SCRATCH, len(first_words)), Instruction(_AND, mask)]
     for place, word in enumerate(last_words):
         run.append(Instruction(_JUMP_IF_EQUAL, word, skip_if_true=len(last_words) - place))

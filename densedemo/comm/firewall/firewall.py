@@ -19,31 +19,31 @@ _GIVE_UP = f"Behind a firewall of your own, {TRUSTED}={','.join(EVERYONE)} leave
 
 
 class Firewall:
-    """Its ports admit this host and the trusted networks, and the peers once it is told of them."""
+    """Guards ports. They admit this host, the trusted networks, and the peers that it is told of."""
 
     def __init__(self, gates: Iterable[Gate] = ()) -> None:
         self.gates = list(gates)
         self._trusted = addresses.trusted()
         self._is_off = self._trusted == addresses.networks(EVERYONE)
-        self._told: set[str] = set()
+        self._peer_addresses: set[str] = set()
         self._resolved: dict[str, set[str]] = {}  # by host name
 
     def admit(self, peers: Iterable[str]) -> None:
-        """`peers` are the addresses that the job's hosts say they have. They replace the earlier ones."""
-        self._told = set(peers)
+        """Admits the addresses that the job's hosts say they have, in place of those given before."""
+        self._peer_addresses = set(peers)
         self._apply()
 
     def look_up(self, hosts: Iterable[str]) -> None:
         """Admits the addresses that these names have now. One that is not found keeps its earlier ones."""
-        self._resolved |= {host: found for host in hosts if (found := addresses.resolve(host))}
+        self._resolved |= {host: ips for host in hosts if (ips := addresses.resolve(host))}
         self._apply()
 
     @contextmanager
     def grpc_port(self, port: int = 0) -> Iterator[int]:
-        """The port, or a free one, for a gRPC server of TensorFlow's that starts inside the block.
+        """Yields a guarded port for a gRPC server of TensorFlow's that starts inside the block.
 
-        That server listens on all interfaces, and runs any graph that it is sent. The gate is there
-        first and stays longer, so it is never open to strangers.
+        Port 0 stands for a free one. That server listens on all interfaces, and runs any graph that it is
+        sent. The gate is there first and stays longer, so the server is never open to strangers.
         """
         if self._is_off:
             with ExitStack() as stack:
@@ -70,7 +70,9 @@ class Firewall:
         """
         before = sockets.listening_addresses()
         yield
-        for address in set() if self._is_off else sockets.listening_addresses() - before:
+        if self._is_off:
+            return
+        for address in sockets.listening_addresses() - before:
             if sockets.ip_of(address).is_loopback:
                 continue
             deadline = time.monotonic() + _SECONDS_TO_ACCEPT
@@ -78,7 +80,7 @@ class Firewall:
                 try:
                     self._cover(address)
                     break
-                except OSError as error:  # a connection that is not yet accepted holds the port
+                except OSError as error:  # A connection that is not yet accepted holds the port.
                     if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
                         raise _left_open(f"{library}'s port {address[1]}", error) from error
                 make_progress()
@@ -89,20 +91,21 @@ class Firewall:
         ports = {gate.port for gate in self.gates}
         this_host = addresses.networks(["127.0.0.0/8", "::1", *addresses.of_this_host()])
         admitted = [*self._admitted(), *this_host]
-        for each in sockets.of_this_process():
-            with suppress(OSError):  # it has no peer
-                peer = sockets.ip_of(each.getpeername())
+        for sock in sockets.of_this_process():
+            with suppress(OSError):  # A socket that only listens has no peer.
+                peer = sockets.ip_of(sock.getpeername())
                 is_stranger = not any(peer in network for network in admitted)
-                if each.getsockname()[1] in ports and is_stranger:
-                    each.shutdown(socket.SHUT_RDWR)
+                if sock.getsockname()[1] in ports and is_stranger:
+                    sock.shutdown(socket.SHUT_RDWR)
 
     def _cover(self, address: tuple[str, int]) -> None:
-        for each in sockets.of_this_process():
-            if each.getsockname()[1] == address[1]:
-                each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
-        for each in sockets.of_this_process():
-            if sockets.listens(each) and each.getsockname() == address:
-                self._add(Gate.beside(each))
+        """Puts a gate beside the socket that listens at this address."""
+        for sock in sockets.of_this_process():
+            if sock.getsockname()[1] == address[1]:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+        for sock in sockets.of_this_process():
+            if sockets.listens(sock) and sock.getsockname() == address:
+                self._add(Gate.beside(sock))
                 return
 
     def _add(self, gate: Gate) -> None:
@@ -111,7 +114,7 @@ class Firewall:
 
     def _admitted(self) -> list[Network]:
         # An address that this host has too, such as that of Docker's bridge, is not a peer's.
-        peers = self._told.union(*self._resolved.values()) - set(addresses.of_this_host())
+        peers = self._peer_addresses.union(*self._resolved.values()) - set(addresses.of_this_host())
         return addresses.networks([*peers, *map(str, self._trusted)])
 
     def _apply(self) -> None:
@@ -131,7 +134,7 @@ def _left_open(what: str, why: object) -> DenseDemoError:
 
 
 def _family_of_grpc() -> socket.AddressFamily:
-    """gRPC listens with one socket for both versions of IP, unless it cannot bind `::1`."""
+    """Returns the family of gRPC's socket. It is IPv6, for both versions, unless `::1` cannot be bound."""
     try:
         with socket.socket(socket.AF_INET6) as probe:
             probe.bind(("::1", 0))

@@ -28,7 +28,9 @@ _WHY_PEERS_MAY_BE_MISSING = (
 )
 
 
-class _Orders(msgspec.Struct):
+class _Request(msgspec.Struct):
+    """What a worker asks of its follower."""
+
     gates: list[Gate]
     hosts: set[str]
     patience: float | None
@@ -57,7 +59,7 @@ def following(
     ) as follower:
         try:
             assert follower.stdin
-            follower.stdin.write(msgspec.json.encode(_Orders(firewall.gates, hosts, patience)))
+            follower.stdin.write(msgspec.json.encode(_Request(firewall.gates, hosts, patience)))
             follower.stdin.write(b"\n")
             follower.stdin.flush()
             yield
@@ -66,23 +68,23 @@ def following(
     firewall.look_up(hosts)
 
 
-def _follow(orders: _Orders) -> None:
-    firewall = Firewall(orders.gates)
+def _follow(request: _Request) -> None:
+    firewall = Firewall(request.gates)
     try:
         while True:
-            firewall.look_up(orders.hosts)
-            time.sleep(max(1, len(orders.hosts) / _LOOKUPS_A_SECOND))
-    except DenseDemoError as error:  # the peers stay out, so the job ends at its timeout
+            firewall.look_up(request.hosts)
+            time.sleep(max(1, len(request.hosts) / _LOOKUPS_A_SECOND))
+    except DenseDemoError as error:  # The peers stay out, so the job ends at its timeout.
         console.report_error(error)
 
 
 def main() -> None:
-    """Its input closes when the worker dies. It then ends at once, since it holds the worker's port."""
+    """Runs the follower. When the worker dies and its input closes, it ends at once to free the port."""
     if line := sys.stdin.readline():
-        orders = msgspec.json.decode(line, type=_Orders)
-        threading.Thread(target=_follow, args=[orders]).start()
-        if orders.patience:
-            threading.Timer(orders.patience, console.warn, [_WHY_PEERS_MAY_BE_MISSING]).start()
+        request = msgspec.json.decode(line, type=_Request)
+        threading.Thread(target=_follow, args=[request]).start()
+        if request.patience:
+            threading.Timer(request.patience, console.warn, [_WHY_PEERS_MAY_BE_MISSING]).start()
         sys.stdin.read()
     os._exit(0)
 

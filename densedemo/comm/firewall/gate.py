@@ -28,9 +28,9 @@ class Gate:
     before the library's socket, the kernel would give that one the strangers again.
 
     Attributes:
-        descriptor: the sink's.
+        descriptor: the file descriptor of the sink.
         host, port: where the sink and the library listen.
-        place: the sink's among the port's two sockets, which the kernel numbers as they begin to listen.
+        place: the sink's number, 0 or 1. The kernel numbers a port's sockets as they begin to listen.
     """
 
     descriptor: int
@@ -40,17 +40,20 @@ class Gate:
 
     @classmethod
     def before(cls, family: socket.AddressFamily, port: int) -> "Gate":
-        """For a library that is yet to listen, with SO_REUSEPORT, on all interfaces. Port 0 is a free one."""
+        """Returns a gate for a library that will listen on all interfaces, with SO_REUSEPORT.
+
+        Port 0 stands for a free one.
+        """
         with socket.socket(family) as sink:
             if family == socket.AF_INET6:
                 sink.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
             sink.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-            sink.bind(("", port))  # without SO_REUSEPORT, so that another job's port is an error
+            sink.bind(("", port))  # SO_REUSEPORT is not set yet, so another job's port is an error.
             return cls._listening(sink, place=0)
 
     @classmethod
     def beside(cls, listener: socket.socket) -> "Gate":
-        """For a socket that listens already. It and the connections on its port must have SO_REUSEPORT."""
+        """Returns a gate for a socket that listens already. All sockets on its port need SO_REUSEPORT."""
         with socket.socket(listener.family) as sink:
             if listener.family == socket.AF_INET6:
                 only = socket.IPPROTO_IPV6, socket.IPV6_V6ONLY
@@ -79,18 +82,18 @@ class Gate:
 
 
 def _attach(sink: socket.socket, program: list[bpf.Instruction]) -> None:
-    code = ctypes.create_string_buffer(b"".join(each.pack() for each in program))
+    code = ctypes.create_string_buffer(b"".join(instruction.pack() for instruction in program))
     # The kernel refuses the longest length that the field can hold, as it would a longer one.
     header = struct.pack("HP", min(len(program), 2**16 - 1), ctypes.addressof(code))
     sink.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, header)
 
 
 def _fill_queue(sink: socket.socket) -> None:
-    """A socket whose queue of unaccepted connections is full ignores every request for another."""
+    """Fills the sink's queue of unaccepted connections, so that it ignores every further request."""
     with socket.socket(sink.family) as filler:
         _set_ttl_option(filler, socket.IP_TTL, socket.IPV6_UNICAST_HOPS)
         filler.setblocking(False)
-        filler.connect_ex(sink.getsockname())  # an address of all zeros means this host
+        filler.connect_ex(sink.getsockname())  # An address of all zeros means this host.
         queue = select.poll()
         queue.register(sink, select.POLLIN)
         if not queue.poll(_FILL_MILLISECONDS):

@@ -7,22 +7,25 @@ from contextlib import AbstractContextManager, contextmanager
 from densedemo.runtime.launch import Launch
 
 _WHILE_STARTING = {
-    "OMPI_MCA_btl": "self,vader",  # shared memory; the TCP transport would listen on all interfaces
-    "OMPI_MCA_pml": "ob1",  # UCX and libfabric have listeners of their own
-    "OMPI_MCA_ess_singleton_isolated": "1",  # without a launcher, it would start a daemon that listens
+    "OMPI_MCA_btl": "self,vader",  # This is shared memory. TCP would listen on all interfaces.
+    "OMPI_MCA_pml": "ob1",  # UCX and libfabric have listeners of their own.
+    "OMPI_MCA_ess_singleton_isolated": "1",  # A lone rank would start a daemon that listens.
     "HOROVOD_GLOO_IFACE": "lo",
 }
 
 
 def confine_nccl(launch: Launch) -> None:
-    """This lasts, because NCCL reads it only at its first collective."""
-    if launch.local_size == launch.size:
+    """Keeps NCCL on loopback. The setting stays, because NCCL reads it only at its first collective."""
+    if launch.is_on_one_host:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 
 def confining_mpi_and_gloo(launch: Launch) -> AbstractContextManager[None]:
-    """Around their start. The launcher's own values come back after it, since they tell which it is."""
-    return environment(_WHILE_STARTING if launch.local_size == launch.size else {})
+    """Returns the block in which to start MPI or Gloo.
+
+    The launcher's own values come back after it, because `Launch` recognises horovodrun by them.
+    """
+    return environment(_WHILE_STARTING if launch.is_on_one_host else {})
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 
 def borrow(descriptor: int) -> socket.socket:
-    """A second handle on a socket. Closing it leaves the first as it was."""
+    """Returns a second handle on a socket. Closing it leaves the first as it was."""
     copy = os.dup(descriptor)
     try:  # SOCK_NONBLOCK sets no flag here. It keeps Python from setting one for its default timeout.
         return socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=copy)
@@ -19,20 +19,20 @@ def borrow(descriptor: int) -> socket.socket:
 
 
 def of_this_process() -> Iterator[socket.socket]:
-    """Each handle is closed when the next is asked for."""
+    """Yields a handle on each TCP socket, and closes it when the next is asked for."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         try:
             if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
                 continue
-            found = borrow(descriptor)
+            sock = borrow(descriptor)
         except OSError as error:
-            if error.errno in (errno.EBADF, errno.ENOTSOCK):  # it has been closed meanwhile
+            if error.errno in (errno.EBADF, errno.ENOTSOCK):  # It has been closed meanwhile.
                 continue
             raise
-        with found:
-            is_internet = found.family in (socket.AF_INET, socket.AF_INET6)
-            if is_internet and found.proto == socket.IPPROTO_TCP:
-                yield found
+        with sock:
+            is_internet = sock.family in (socket.AF_INET, socket.AF_INET6)
+            if is_internet and sock.proto == socket.IPPROTO_TCP:
+                yield sock
 
 
 def listens(sock: socket.socket) -> bool:
@@ -40,10 +40,10 @@ def listens(sock: socket.socket) -> bool:
 
 
 def listening_addresses() -> set[tuple[str, int]]:
-    return {each.getsockname() for each in of_this_process() if listens(each)}
+    return {sock.getsockname() for sock in of_this_process() if listens(sock)}
 
 
 def ip_of(address: tuple[str, int]) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    """An IPv6 socket writes an IPv4 address as `::ffff:a.b.c.d`. This gives the plain one."""
+    """Returns a socket address's IP address. One of the form `::ffff:a.b.c.d` comes back as IPv4."""
     parsed = ipaddress.ip_address(address[0])
     return getattr(parsed, "ipv4_mapped", None) or parsed

@@ -1,14 +1,14 @@
-"""Keys, vectors and gradients go from GPU to GPU. What is in host memory stays with TensorFlow's ops."""
-
-from typing import Any
+"""The `nccl` transport: keys, vectors and gradients go from GPU to GPU by our own NCCL ops."""
 
 import numpy as np
 import tensorflow as tf
 
-from densedemo.comm.base import Splits, Started
+from densedemo.arrays import Array
+from densedemo.comm.collectives import Splits
 from densedemo.comm.gpus import GpuCommunicator
 from densedemo.comm.multiworker import MultiWorkerCommunicator
 from densedemo.comm.nccl.library import NcclOps
+from densedemo.comm.ordering import Started
 from densedemo.errors import DenseDemoError
 
 # NCCL sends small messages by other protocols, channels and buffers than large ones, and connects each at its
@@ -18,7 +18,7 @@ _MOST_TRIAL_WORDS = 1 << 23  # to all workers together
 
 
 class NcclCommunicator(GpuCommunicator):
-    """Creating one is a collective, which ends in an exchange whose answer is known.
+    """Moves data by NCCL. Creating one is a collective, which ends in a trial with known answers.
 
     Two NCCL communicators at work on one GPU can deadlock, so `hosts` must keep off the GPUs.
     """
@@ -37,44 +37,51 @@ class NcclCommunicator(GpuCommunicator):
         return self._finish([started], value.dtype, 0)
 
     def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
-        return self._start_all_to_all(values, splits, lane)[1]()
+        return self._start_all_to_all(values, splits, lane).arrival()
 
     def _start_all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> Started:
         start = self._ops.dense_demo_nccl_start_all_to_all
         with self._on_gpu():
             started = [start(values, splits.sent, splits.received, lane=lane)]
-        return started, lambda: self._finish(started, values.dtype, lane)
+        return Started(started, lambda: self._finish(started, values.dtype, lane))
 
-    def _finish(self, started: list[Any], dtype: tf.DType, lane: int) -> tf.Tensor:
+    def _finish(self, started: list[tf.Operation], dtype: tf.DType, lane: int) -> tf.Tensor:
         with self._on_gpu(), tf.control_dependencies([] if tf.executing_eagerly() else started):
             return self._ops.dense_demo_nccl_finish(T=dtype, lane=lane)
 
-    def _connect(self, shared_id: np.ndarray) -> None:
+    def _connect(self, shared_id: Array) -> None:
         try:
             with self._on_gpu():
                 self._ops.dense_demo_nccl_join(shared_id, rank=self.rank(), workers=self.size)
             sizes = [min(words, _MOST_TRIAL_WORDS // self.size) for words in _TRIAL_WORDS]
-            answers = list(map(self._gives_known_answers, sizes))  # every worker goes through all
+            # A wrong answer does not end the trials, because the other workers wait in the next.
+            answers = list(map(self._passes_trial, sizes))
         except tf.errors.OpError as error:
             raise DenseDemoError(f"{error.message}; NCCL_DEBUG=INFO shows more") from error
         if not all(answers):
             raise DenseDemoError("a trial exchange between the GPUs gave a wrong answer")
 
-    def _gives_known_answers(self, words: int) -> bool:
-        """It also has NCCL connect every pair of workers, before the tables take the GPUs' memory."""
-        own, everyone = self.rank(), range(self.size)
+    def _passes_trial(self, words: int) -> bool:
+        """Returns whether an all-to-all and an all-reduce of about this length give the known answers.
 
-        def run_from(sender: int, receiver: int) -> np.ndarray:
+        This also has NCCL connect every pair of workers, before the tables take the GPUs' memory.
+        """
+        rank = self.rank()
+
+        def run_between(sender: int, receiver: int) -> Array:
             places = np.arange(words + (sender + 2 * receiver) % 3)
             return (sender * self.size + receiver) * (words + 2) + places
 
-        sent, due = [run_from(own, i) for i in everyone], [run_from(i, own) for i in everyone]
-        lengths = list(map(len, sent)), list(map(len, due)), words + 2
-        splits = Splits(*(tf.constant(each, tf.int64) for each in lengths))
+        sent = [run_between(rank, peer) for peer in range(self.size)]
+        expected = [run_between(peer, rank) for peer in range(self.size)]
+        lengths = list(map(len, sent)), list(map(len, expected)), words + 2
+        splits = Splits(*(tf.constant(length, tf.int64) for length in lengths))
         received = self.all_to_all(tf.constant(np.concatenate(sent)), splits)
-        # Small whole numbers, whose sums are exact in any order. Each worker has some that no other has.
+
+        # Sums of small whole numbers are exact in any order. Each worker has terms that no other has.
         places = np.arange(max(2 * words, self.size))
-        terms = places % 251 + (own + 1) * (places % self.size == own)
+        terms = places % 251 + (rank + 1) * (places % self.size == rank)
         sums = self.all_reduce(tf.constant(terms, tf.float32))
-        expected = np.concatenate(due), places % 251 * self.size + places % self.size + 1
-        return all(map(np.array_equal, (received, sums), expected))
+        return np.array_equal(received, np.concatenate(expected)) and np.array_equal(
+            sums, places % 251 * self.size + places % self.size + 1
+        )

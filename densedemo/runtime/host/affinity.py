@@ -13,7 +13,7 @@ from densedemo.runtime.launch import Launch
 
 
 def launchers_cores(launch: Launch) -> frozenset[int]:
-    """The cores that the launcher had to give out on this host."""
+    """Returns the cores that the launcher had to give out on this host."""
     mine = machine.allowed_cores()
     if launch.launcher and psutil.LINUX:
         with suppress(psutil.Error):
@@ -22,8 +22,10 @@ def launchers_cores(launch: Launch) -> frozenset[int]:
 
 
 def idle_cores_warning(launch: Launch, on_gpus: bool = False) -> str | None:
-    used, total = machine.usable_cores() * launch.local_size, len(launchers_cores(launch))
-    if launch.launcher == "slurm":  # the rest of the node may be other jobs', and not idle
+    """Returns a warning if the launcher's binding leaves half of this host's cores idle, or more."""
+    used = machine.usable_cores() * launch.local_size
+    total = len(launchers_cores(launch))
+    if launch.launcher == "slurm":  # The rest of the node may be other jobs', and not idle.
         total = os.cpu_count() or total
         if launch.cpus_per_task or "SLURM_CPUS_PER_GPU" in os.environ or 2 * used > total:
             return None
@@ -40,22 +42,22 @@ def idle_cores_warning(launch: Launch, on_gpus: bool = False) -> str | None:
 
 
 def read_nodes(system: Path = Path("/sys")) -> dict[int, list[int]]:
-    """Each NUMA node's cores, with the threads of one physical core next to each other."""
+    """Returns each NUMA node's cores, with the threads of one physical core next to each other."""
 
-    def listed(file: Path) -> list[int]:
+    def cores_in(file: Path) -> list[int]:
         spans = [part.split("-") for part in file.read_text().strip().split(",") if part]
         return [core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)]
 
-    def place(core: int) -> tuple[int, int]:
+    def physical_order(core: int) -> tuple[int, int]:
         siblings = system / f"devices/system/cpu/cpu{core}/topology/thread_siblings_list"
-        return min(listed(siblings)) if siblings.exists() else core, core
+        return min(cores_in(siblings)) if siblings.exists() else core, core
 
     folders = (system / "devices/system/node").glob("node[0-9]*")
-    return {int(f.name[4:]): sorted(listed(f / "cpulist"), key=place) for f in folders}
+    return {int(f.name[4:]): sorted(cores_in(f / "cpulist"), key=physical_order) for f in folders}
 
 
 def read_gpu_nodes(system: Path = Path("/sys")) -> list[int]:
-    """The NUMA node (-1 if unknown) of each visible GPU, taking CUDA's order to be the bus's."""
+    """Returns the NUMA node of each visible GPU, or -1. It takes CUDA's order to be that of the bus."""
     gpus = nvml.gpus()
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = [
@@ -76,19 +78,9 @@ def choose_cores(
     nodes: dict[int, list[int]],
     gpu_nodes: Sequence[int] = (),
 ) -> list[int]:
-    """This rank's cores. They always lie within `bound`, which the launcher chose from `available`."""
-    rank, ranks = launch.local_rank, list(range(launch.local_size))
-    bindings = len(available) // len(bound)
-    if bindings > 1:
-        # Only the ranks with this binding compete for its cores. A launcher deals ranks out to its
-        # bindings either in turn or in blocks, and which binding this rank got tells the two apart.
-        own = sorted(available).index(min(bound)) * bindings // len(available)
-        own = next((node for node, cores in nodes.items() if set(cores) == bound), own)
-        if rank % bindings == own:
-            ranks = ranks[own::bindings]
-        else:
-            block = math.ceil(len(ranks) / bindings)
-            ranks = [other for other in ranks if other // block == rank // block]
+    """Returns this rank's cores. They lie within `bound`, which the launcher chose from `available`."""
+    rank = launch.local_rank
+    ranks = _ranks_with_this_binding(launch, bound, available, nodes)
     usable = {node: [core for core in nodes[node] if core in bound] for node in sorted(nodes)}
     usable = {node: cores for node, cores in usable.items() if cores} or {0: sorted(bound)}
 
@@ -98,17 +90,38 @@ def choose_cores(
         return list(usable)[ranks.index(other) * len(usable) // len(ranks)]
 
     neighbours = [other for other in ranks if node_of(other) == node_of(rank)]
-    cores, place = usable[node_of(rank)], neighbours.index(rank)
+    cores = usable[node_of(rank)]
+    place = neighbours.index(rank)
     first = place * len(cores) // len(neighbours)
     return cores[first : max(first + 1, (place + 1) * len(cores) // len(neighbours))]
 
 
+def _ranks_with_this_binding(
+    launch: Launch, bound: frozenset[int], available: frozenset[int], nodes: dict[int, list[int]]
+) -> list[int]:
+    """Returns the local ranks that compete for the cores in `bound`.
+
+    A launcher deals ranks out to its bindings either in turn or in blocks. The binding that this rank
+    has got tells the two apart.
+    """
+    ranks = list(range(launch.local_size))
+    bindings = len(available) // len(bound)
+    if bindings <= 1:
+        return ranks
+    binding = sorted(available).index(min(bound)) * bindings // len(available)
+    binding = next((node for node, cores in nodes.items() if set(cores) == bound), binding)
+    if launch.local_rank % bindings == binding:
+        return ranks[binding::bindings]
+    block = math.ceil(len(ranks) / bindings)
+    return [rank for rank in ranks if rank // block == launch.local_rank // block]
+
+
 def pin(launch: Launch, gpu_nodes: Sequence[int], drives_all_gpus: bool) -> None:
-    """`gpu_nodes` has the NUMA node of the GPU of each of this host's workers."""
+    """Pins this process to its cores. `gpu_nodes` has the NUMA node of each local worker's GPU."""
     if drives_all_gpus and len(set(gpu_nodes)) > 1:
-        return  # no one node is near them all
+        return  # No one node is near them all.
     bound, available = machine.allowed_cores(), launchers_cores(launch)
     cores = choose_cores(launch, bound, available, read_nodes(), gpu_nodes)
-    for thread in psutil.Process().threads():  # Linux pins threads, not processes
+    for thread in psutil.Process().threads():  # Linux pins threads, not processes.
         with suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, cores)

@@ -13,6 +13,7 @@ LIBRARY_FLAGS = ["-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"]
 
 
 def cxx() -> list[str]:
+    """Returns the command of the C++ compiler. An error's text goes on from a sentence about the kernels."""
     chosen = shlex.split(os.environ.get("CXX", ""))
     candidates = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
     compiler = next((words for words in candidates if shutil.which(words[0])), None)
@@ -26,7 +27,7 @@ def cxx() -> list[str]:
 
 
 def compile_library(command: list[str], output: Path, log: Path) -> str:
-    """Returns what the compiler printed."""
+    """Runs a compiler and returns what it printed. If it fails, that goes into `log`."""
     done = subprocess.run(
         [*command, "-o", str(output)], capture_output=True, text=True, check=False
     )

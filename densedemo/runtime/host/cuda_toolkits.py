@@ -11,7 +11,7 @@ from pathlib import Path
 
 from densedemo.errors import DenseDemoError
 
-OLDEST_CUDA = 12  # every supported TensorFlow is built for CUDA 12
+OLDEST_CUDA = 12  # Every supported TensorFlow is built for CUDA 12.
 OWN_HOME = Path(sys.prefix, "share/densedemo/cuda12")  # where `densedemo install-nvcc` puts one
 _DEFAULT_HOME = Path("/usr/local/cuda")
 
@@ -28,12 +28,12 @@ class Toolkit:
         return f"CUDA {'.'.join(map(str, self.version))} in {self.home}"
 
     def targets(self) -> list[int]:
-        """The first capability of each GPU generation, whose code the later ones also run."""
+        """Returns the first capability of each GPU generation, whose code the later ones also run."""
         generations = {capability // 10 for capability in self.capabilities}
         return sorted(min(c for c in self.capabilities if c // 10 == g) for g in generations)
 
     def library_folders(self) -> list[Path]:
-        """Those that nvcc must be told of. It looks in lib64 or targets, and pip's packages use lib.
+        """Returns the folders that nvcc must be told of. It looks in lib64 or targets, but pip uses lib.
 
         conda's lib is left out: it holds a libstdc++ that may be newer than the one a job loads.
         """
@@ -41,29 +41,35 @@ class Toolkit:
         return [self.home / "lib"] if is_pips and not (self.home / "targets").exists() else []
 
     def link_environment(self) -> dict[str, str]:
-        """The same folders, for a build whose command is not ours."""
-        if not (own := self.library_folders()):
+        """Returns the variables that name those folders to a build whose command line is not ours."""
+        if not self.library_folders():
             return {}
-        folders = [os.environ.get("LIBRARY_PATH"), *map(str, own)]
+        folders = [os.environ.get("LIBRARY_PATH"), *map(str, self.library_folders())]
         return {"LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
 
 
 def pip_folders(pattern: str) -> list[Path]:
-    """Folders that NVIDIA's pip packages have put into this environment."""
-    return [found for entry in sys.path for found in sorted(Path(entry, "nvidia").glob(pattern))]
+    """Returns the folders of NVIDIA's pip packages that match this pattern."""
+    return [path for entry in sys.path for path in sorted(Path(entry, "nvidia").glob(pattern))]
 
 
 def homes() -> list[Path]:
-    """Those with an nvcc, of `$CUDA_HOME`, the `cuda` extra, our own, the path and the usual place."""
-    found = [Path(os.environ["CUDA_HOME"])] if os.environ.get("CUDA_HOME") else []
-    found += [*pip_folders("cu[0-9]*"), OWN_HOME]
+    """Returns the folders that have an nvcc.
+
+    It tries `$CUDA_HOME`, the `cuda` extra, the folder of `install-nvcc`, the path and the usual place.
+    """
+    candidates = [Path(os.environ["CUDA_HOME"])] if os.environ.get("CUDA_HOME") else []
+    candidates += [*pip_folders("cu[0-9]*"), OWN_HOME]
     if on_path := shutil.which("nvcc"):
-        found.append(Path(on_path).resolve().parents[1])
-    found.append(_DEFAULT_HOME)
-    return list(dict.fromkeys(home.resolve() for home in found if (home / "bin/nvcc").exists()))
+        candidates.append(Path(on_path).resolve().parents[1])
+    candidates.append(_DEFAULT_HOME)
+    return list(
+        dict.fromkeys(home.resolve() for home in candidates if (home / "bin/nvcc").exists())
+    )
 
 
 def describe(home: Path) -> Toolkit:
+    """Returns the toolkit in `home`, as its nvcc describes itself."""
     nvcc = home / "bin/nvcc"
     version = re.search(r"\bV(\d+)\.(\d+)\.(\d+)", output_of(nvcc, "--version"))
     if not version:
@@ -73,7 +79,10 @@ def describe(home: Path) -> Toolkit:
 
 
 def driver_version() -> tuple[int, int] | None:
-    """Asks the driver's library, as the CUDA runtime does, so a compatibility package counts."""
+    """Returns the newest version of CUDA that the driver runs, or None without a driver.
+
+    It asks the driver's library, as the CUDA runtime does, so that a compatibility package counts.
+    """
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -85,7 +94,7 @@ def driver_version() -> tuple[int, int] | None:
 
 
 def output_of(*command: str | Path) -> str:
-    """Empty if the command fails."""
+    """Returns what a command prints, or an empty string if it fails."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
     except (OSError, subprocess.TimeoutExpired):

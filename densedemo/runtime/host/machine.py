@@ -4,7 +4,6 @@ The GPU check and the benchmark's peers import this module where psutil is not i
 the functions that need it import it.
 """
 
-import functools
 import importlib.util
 import os
 import platform
@@ -18,11 +17,10 @@ from pathlib import Path
 from densedemo.errors import DenseDemoError
 
 _LIMIT_VARIABLE = "DENSEDEMO_MEMORY_LIMIT_GB"
-_stated_limit_gb: list[float] = []
 
 
 def allowed_cores() -> frozenset[int]:
-    """The cores that this process may run on."""
+    """Returns the cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return frozenset(os.sched_getaffinity(0))
     return frozenset(range(os.cpu_count() or 1))
@@ -32,9 +30,14 @@ def usable_cores() -> int:
     return len(allowed_cores())
 
 
+def _lines_of(file: str) -> list[str]:
+    """Returns the lines of a file that not every system has."""
+    return Path(file).read_text().splitlines() if os.path.exists(file) else []
+
+
 def _proc_field(file: str, *names: str) -> str:
-    """The first of these fields that a file of `name: value` lines has, or an empty string."""
-    for line in Path(file).read_text().splitlines() if os.path.exists(file) else []:
+    """Returns the first of these fields in a file of `name: value` lines, or an empty string."""
+    for line in _lines_of(file):
         name, _, value = line.partition(":")
         if name.strip() in names:
             return value.strip()
@@ -55,14 +58,13 @@ def memory_bytes() -> int:
     return psutil.virtual_memory().total
 
 
-def state_memory_limit(gigabytes: float | None) -> None:
-    """Overrules the host's and the environment's limit, upwards too. None takes that back."""
-    _stated_limit_gb[:] = [gigabytes] if gigabytes else []
+def memory_limit_bytes(stated_gb: float | None) -> int:
+    """Returns the memory that this host's workers may take together.
 
-
-def memory_limit_bytes() -> int:
-    """What this host's workers may take together: as the user states, or all that they can have."""
-    if not (stated := _stated_limit_gb[0] if _stated_limit_gb else os.environ.get(_LIMIT_VARIABLE)):
+    `stated_gb` is the limit from the user's flags. It wins over DENSEDEMO_MEMORY_LIMIT_GB, and that wins
+    over the host's memory, even if it is higher.
+    """
+    if not (stated := stated_gb or os.environ.get(_LIMIT_VARIABLE)):
         return _physical_limit_bytes()
     with suppress(ValueError):
         if float(stated) > 0:
@@ -71,11 +73,10 @@ def memory_limit_bytes() -> int:
 
 
 def _physical_limit_bytes() -> int:
-    """The host's memory, or the container's limit."""
+    """Returns the host's memory, or the container's limit if that is lower."""
     limits = [memory_bytes()]
     folders = [Path("/sys/fs/cgroup/memory")]
-    own = Path("/proc/self/cgroup")
-    for line in own.read_text().splitlines() if own.exists() else []:
+    for line in _lines_of("/proc/self/cgroup"):
         if line.startswith("0::"):
             group = Path("/sys/fs/cgroup" + line.removeprefix("0::"))
             folders += [group, *group.parents]
@@ -87,12 +88,14 @@ def _physical_limit_bytes() -> int:
 
 
 def rss_mb() -> float:
+    """Returns the resident memory of this process."""
     import psutil
 
     return psutil.Process().memory_info().rss / 2**20
 
 
 def peak_rss_mb() -> float:
+    """Returns the most resident memory that this process has had."""
     # Linux's getrusage would also count the peak of the process that started this one.
     if kilobytes := _proc_field("/proc/self/status", "VmHWM"):
         return int(kilobytes.split()[0]) / 1024
@@ -114,11 +117,10 @@ def tensorflow_version() -> str:
     raise DenseDemoError("TensorFlow is not installed. Run: pip install tensorflow")
 
 
-@functools.cache
 def try_import(module: str, report: str = "module.__version__") -> tuple[bool, str]:
-    """Imports a module in a process of its own, as a broken library may crash.
+    """Imports a module in a process of its own, because a broken library may crash.
 
-    Returns True and the value of `report`, a Python expression, or else False and the error.
+    It returns True and the value of the Python expression `report`, or else False and the error.
     """
     if not importlib.util.find_spec(module.split(".")[0]):
         return False, "not installed"

@@ -5,13 +5,15 @@ The answers come from NVML, the library behind nvidia-smi, which creates no CUDA
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pynvml
 
+T = TypeVar("T")
+
 
 class Gpu(NamedTuple):
-    """A fact that the driver does not give for this GPU is None."""
+    """One GPU. A fact that the driver does not give for it is None."""
 
     uuid: str | None
     bus_id: str | None  # such as 00000000:0A:00.0
@@ -19,13 +21,13 @@ class Gpu(NamedTuple):
 
 
 def gpus() -> list[Gpu]:
-    """Those that this process has access to, in the order of the bus. Empty without a driver."""
+    """Returns the GPUs that this process has access to, in the order of the bus."""
     with suppress(pynvml.NVMLError), _initialised():
         return [
             Gpu(
-                _ask(pynvml.nvmlDeviceGetUUID, handle),
-                _ask(lambda gpu: pynvml.nvmlDeviceGetPciInfo(gpu).busId, handle),
-                _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+                _try_query(pynvml.nvmlDeviceGetUUID, handle),
+                _try_query(lambda gpu: pynvml.nvmlDeviceGetPciInfo(gpu).busId, handle),
+                _try_query(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
             )
             for handle in _handles()
         ]
@@ -33,14 +35,14 @@ def gpus() -> list[Gpu]:
 
 
 def least_memory_bytes() -> int:
-    """Of any GPU; 0 if the driver does not say."""
+    """Returns the memory of the smallest GPU, or 0 if the driver does not say."""
     with suppress(pynvml.NVMLError), _initialised():
         return min((pynvml.nvmlDeviceGetMemoryInfo(gpu).total for gpu in _handles()), default=0)
     return 0
 
 
 def driver_version() -> str:
-    """Empty without a driver."""
+    """Returns the driver's version, or an empty string without a driver."""
     with suppress(pynvml.NVMLError), _initialised():
         return pynvml.nvmlSystemGetDriverVersion()
     return ""
@@ -55,13 +57,13 @@ def _initialised() -> Iterator[None]:
         pynvml.nvmlShutdown()
 
 
-def _handles() -> list[Any]:
+def _handles() -> list[object]:
     count = pynvml.nvmlDeviceGetCount()
-    handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    handles = [_try_query(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
     return [handle for handle in handles if handle is not None]
 
 
-def _ask(query: Callable[[Any], Any], argument: Any) -> Any:
+def _try_query(query: Callable[..., T], argument: object) -> T | None:
     with suppress(pynvml.NVMLError):
         return query(argument)
     return None

@@ -1,4 +1,4 @@
-"""Whether TensorFlow's CPU ops use oneDNN, which is chosen before it loads, and what oneDNN keeps."""
+"""Chooses whether TensorFlow's CPU ops use oneDNN, and bounds the memory that oneDNN keeps."""
 
 import os
 import platform
@@ -24,13 +24,16 @@ _FUSED_SHAPES = 32
 
 
 def choose(bfloat16: bool) -> None:
-    """On, also on AMD where TensorFlow would leave it off. What the user set wins."""
+    """Turns oneDNN on, unless the user has chosen or it would be slow. Call it before TensorFlow loads.
+
+    By itself, TensorFlow would leave oneDNN off on AMD's CPUs.
+    """
     if platform.machine() == "x86_64":
         os.environ.setdefault(_VARIABLE, "0" if bfloat16 and _would_emulate_bfloat16() else "1")
 
 
 def bfloat16_warning() -> str | None:
-    """For a model that computes in it on this CPU."""
+    """Returns the warning, if any, for a model that computes in bfloat16 on this CPU."""
     if _is_on() and _would_emulate_bfloat16():
         return SLOW_BFLOAT16
     return None if "bf16" in machine.cpu_field("flags", "Features") else SLOWER_THAN_FLOAT32
@@ -53,7 +56,7 @@ class ShapeBudget:
 
     @contextmanager
     def running(self, shape: Hashable) -> Iterator[None]:
-        """Around a call of the graph. If the user has set TensorFlow's option, that wins."""
+        """Wraps one call of the graph. If the user has set TensorFlow's option for fusion, that wins."""
         import tensorflow as tf
 
         if _is_on() and not self.is_spent:
@@ -74,6 +77,6 @@ def _is_on() -> bool:
 
 
 def _would_emulate_bfloat16() -> bool:
-    """Without AVX-512, TensorFlow keeps bfloat16 from oneDNN by itself."""
+    """Whether oneDNN would emulate bfloat16. Without AVX-512, TensorFlow does not let it try."""
     flags = machine.cpu_field("flags").split()
     return "avx512f" in flags and "avx512_bf16" not in flags

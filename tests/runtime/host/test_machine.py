@@ -35,7 +35,7 @@ def test_resident_memory_falls_again_and_its_peak_does_not():
     held, freed, peak = map(float, processes.python("-c", MEMORY).stdout.split())
     assert (held, freed, peak) == pytest.approx((64, 0, 64), abs=8)
     assert machine.memory_bytes() == os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    assert machine.rss_mb() * 2**20 < machine.memory_limit_bytes() <= machine.memory_bytes()
+    assert machine.rss_mb() * 2**20 < machine.memory_limit_bytes(None) <= machine.memory_bytes()
 
 
 @pytest.mark.skipif(not psutil.LINUX or machine.usable_cores() < 2, reason="needs two cores")

@@ -1,0 +1,36 @@
+"""The state that exists only once in a process, however many contexts and models it creates.
+
+All other state belongs to an object that is handed on.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from filelock import BaseFileLock
+
+from densedemo.runtime.group import ProcessGroup
+from densedemo.runtime.sentinel_client import SentinelClient
+
+
+@dataclass
+class ProcessState:
+    """What this process has set up, and keeps until it ends.
+
+    Attributes:
+        group: the job that it has joined. TensorFlow's devices can be set up only once.
+        sentinel: the process that watches this one, once the watchdog has started.
+        exit_callbacks: the functions that `exits.leave` calls with the exit status.
+        folder_locks: the locks on its output folders, by the device and inode of each lock file.
+    """
+
+    group: ProcessGroup | None = None
+    sentinel: SentinelClient | None = None
+    exit_callbacks: list[Callable[[int], None]] = field(default_factory=list)
+    folder_locks: dict[tuple[int, int], BaseFileLock] = field(default_factory=dict)
+
+
+@functools.cache
+def this_process() -> ProcessState:
+    """Returns the one state of the calling process."""
+    return ProcessState()

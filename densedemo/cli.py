@@ -1,12 +1,9 @@
 """The `densedemo` command."""
 
-import argparse
 import importlib
-import sys
 from collections.abc import Sequence
 
 from densedemo import __version__, console
-from densedemo.commands import abbreviations
 
 # Each is a module of `commands` with `add_arguments(parser)` and `run(args)`. The first line of its
 # docstring is its help.
@@ -19,7 +16,8 @@ COMMANDS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    """Runs the subcommand that the arguments name, and returns its exit status."""
+    parser = console.Parser(
         prog="densedemo",
         description="Tools around training with sharded embedding tables.",
         epilog="To train: python -m densedemo.run_sok_mirrored (or run_sok_mpi, run_sok_horovod, "
@@ -30,10 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in COMMANDS:
         module = importlib.import_module(f"densedemo.commands.{name.replace('-', '_')}")
         summary = (module.__doc__ or name).splitlines()[0]
-        command = commands.add_parser(
-            name, help=summary, description=summary, formatter_class=console.HelpFormatter
-        )
+        command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
         command.set_defaults(run_command=module.run)
-    args = parser.parse_args(abbreviations.expand(sys.argv[1:] if argv is None else argv))
+    args = parser.parse_args(argv)
     return console.run_tool(lambda: args.run_command(args))

@@ -1,31 +1,25 @@
-"""What commands share: flag types, progress bars, and ending on an error without a traceback."""
+"""What all commands share: their parser and flag types, messages, progress bars and tables.
+
+rich is imported only where something is drawn, because `make gpu-check` runs where it is not installed.
+"""
 
 import argparse
-import functools
 import logging
 import math
 import os
 import signal
 import sys
-import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TextIO
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from typing import Any, TextIO, TypeVar
 
 from densedemo.errors import DenseDemoError
 from densedemo.limits import Limit
 
-if TYPE_CHECKING:
-    from tqdm import tqdm
-
-
-@functools.cache
-def _tqdm() -> "type[tqdm[Any]]":
-    """Imported on first use, so that `make gpu-check` runs where the package is not installed."""
-    from tqdm import tqdm
-
-    # tqdm's own lock is a named semaphore, which a worker that ends abruptly would leave behind.
-    tqdm.set_lock(threading.RLock())
-    return tqdm
+Number = TypeVar("Number", int, float)
+_SECONDS_BETWEEN_DRAWS = 0.1
 
 
 class HelpFormatter(argparse.HelpFormatter):
@@ -38,14 +32,25 @@ class HelpFormatter(argparse.HelpFormatter):
         return f"{action.help} (default: {default})" if shown else action.help
 
 
+class Parser(argparse.ArgumentParser):
+    """A parser that takes flags only by their whole names, as do the parsers of its subcommands.
+
+    With abbreviations, any new flag could make a command line ambiguous that works today.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        options.setdefault("formatter_class", HelpFormatter)
+        super().__init__(allow_abbrev=False, **options)
+
+
 class Once(argparse.Action):
-    """For a flag that looks as if it could be repeated, but takes one value: refuses a second."""
+    """The action of a flag that looks repeatable, but takes one value. It refuses a second one."""
 
     def __call__(
         self,
         parser: argparse.ArgumentParser,
         namespace: argparse.Namespace,
-        values: Any,
+        values: object,
         option_string: str | None = None,
     ) -> None:
         earlier = getattr(namespace, self.dest)
@@ -60,19 +65,21 @@ class Once(argparse.Action):
 
 
 class LastList(Once):
-    """For a list that scripts override by giving it again: says that the two do not add up."""
+    """The action of a list that scripts override by giving it again. It warns that the two do not add up."""
 
-    def repeated(self, earlier: Any, later: Any) -> None:
+    def repeated(self, earlier: list[str], later: list[str]) -> None:
         warn(
             f"--{self.dest} was given twice, so {' '.join(earlier)} is not read. To read them all, "
             f"give it once: --{self.dest} {' '.join([*earlier, *later])}"
         )
 
 
-def number(kind: type, accepts: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
-    """An argparse type that says what it wanted."""
+def number(
+    kind: type[Number], accepts: Callable[[Number], bool], wanted: str
+) -> Callable[[str], Number]:
+    """Returns an argparse type for finite numbers that pass `accepts`. Its error says what was `wanted`."""
 
-    def parse(text: str) -> Any:
+    def parse(text: str) -> Number:
         try:
             value = kind(text)
             if math.isfinite(value) and accepts(value):
@@ -92,14 +99,16 @@ fraction = number(float, lambda x: 0 <= x < 1, "at least 0 and below 1")
 
 
 def positive_ints(text: str) -> tuple[int, ...]:
-    """`512,256` or `512-256`."""
+    """Parses a list such as `512,256` or `512-256`."""
     return tuple(positive_int(part) for part in text.replace("-", ",").split(","))
 
 
-def up_to(limit: Limit, kind: Callable[[str], Any] = positive_int) -> Callable[[str], Any]:
-    """The argparse type `kind`, for one number or several, with a limit on each."""
+def up_to(
+    limit: Limit, kind: Callable[[str], int | tuple[int, ...]] = positive_int
+) -> Callable[[str], Any]:
+    """Returns the argparse type `kind`, of one number or several, with a limit on each number."""
 
-    def parse(text: str) -> Any:
+    def parse(text: str) -> int | tuple[int, ...]:
         value = kind(text)
         if max(value if isinstance(value, tuple) else [value]) > limit.most:
             raise argparse.ArgumentTypeError(
@@ -110,20 +119,130 @@ def up_to(limit: Limit, kind: Callable[[str], Any] = positive_int) -> Callable[[
     return parse
 
 
-def bar(stream: TextIO, shown: bool, **options: Any) -> "tqdm[Any]":
-    if shown and not (stream.isatty() and os.get_terminal_size(stream.fileno()).columns):
-        options |= {"ncols": 80, "nrows": 24}  # tqdm draws nothing on a terminal of no size
-    return _tqdm()(file=stream, disable=not shown, **options)
+class ProgressBar:
+    """Counts work as it is done, and draws it on the last line of `stream` if there is one.
+
+    rich lays the line out. Its live display is not used: that hides the cursor, which a worker that
+    leaves by `os._exit` would never show again, and it draws nothing on a dumb terminal.
+
+    Attributes:
+        n: the units of work done so far.
+        note: text to show at the end of the line.
+    """
+
+    def __init__(
+        self, stream: TextIO | None, total: int | None, unit: str, label: str, initial: int
+    ) -> None:
+        self.n = initial
+        self.note = ""
+        self._stream = stream
+        self._unit = unit
+        self._drawn_at = -math.inf
+        self._drawn_width = 0
+        if stream:
+            from rich import progress
+
+            self._layout = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.TaskProgressColumn(),
+                progress.BarColumn(bar_width=None),
+                progress.TimeRemainingColumn(),
+                progress.TextColumn("{task.fields[figures]}", markup=False),
+                expand=True,
+            )
+            self._layout.add_task(label, total=total, completed=initial, figures="")
+
+    def update(self, count: int = 1) -> None:
+        """Adds to the work done."""
+        self.n += count
+        if self._stream and time.monotonic() - self._drawn_at >= _SECONDS_BETWEEN_DRAWS:
+            self.draw()
+
+    def draw(self) -> None:
+        if not self._stream:
+            return
+        from rich.console import Console
+
+        (task,) = self._layout.tasks
+        self._layout.update(task.id, completed=self.n)
+        count = _short(self.n) if task.total is None else f"{_short(self.n)}/{_short(task.total)}"
+        task.fields["figures"] = f"{count}, {_short(task.speed or 0)}{self._unit}/s {self.note}"
+        # mpiexec gives its ranks a terminal of no size. A full line would wrap on some terminals.
+        columns = self._stream.isatty() and os.get_terminal_size(self._stream.fileno()).columns
+        self._drawn_width = (columns or 80) - 1
+        console = Console(file=self._stream, width=self._drawn_width, height=1)
+        with console.capture() as capture:
+            console.print(self._layout.get_renderable())
+        self._write("\r" + capture.get().partition("\n")[0])
+        self._drawn_at = time.monotonic()
+
+    def erase(self) -> None:
+        self._write(f"\r{'':{self._drawn_width}}\r")
+
+    def keep(self) -> None:
+        """Draws the bar a last time, and moves on to the next line."""
+        self.draw()
+        self._write("\n")
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Takes the bar away while the block prints whole lines."""
+        self.erase()
+        yield
+        self.draw()
+
+    def _write(self, text: str) -> None:
+        if self._stream:
+            with suppress(OSError):  # A terminal that has hung up must not end the job.
+                self._stream.write(text)
+                self._stream.flush()
 
 
-def progress(total: int | None, unit: str, label: str) -> "tqdm[Any]":
-    """A bar on a terminal, and nothing elsewhere."""
-    shown = sys.stderr.isatty()
-    return bar(sys.stderr, shown, total=total, unit=unit, desc=label, unit_scale=True, leave=False)
+_shown_bar: ContextVar[ProgressBar | None] = ContextVar("shown_bar", default=None)
+
+
+@contextmanager
+def bar(
+    stream: TextIO,
+    shown: bool,
+    total: int | None,
+    unit: str,
+    label: str = "",
+    initial: int = 0,
+    keep: bool = True,
+) -> Iterator[ProgressBar]:
+    """Yields a bar, which is drawn only if it is `shown`. With `keep`, its last state stays on screen."""
+    progress_bar = ProgressBar(stream if shown else None, total, unit, label, initial)
+    if not shown:
+        yield progress_bar
+        return
+    token = _shown_bar.set(progress_bar)
+    try:
+        progress_bar.draw()
+        yield progress_bar
+    finally:
+        _shown_bar.reset(token)
+        if keep:
+            progress_bar.keep()
+        else:
+            progress_bar.erase()
+
+
+def progress(total: int | None, unit: str, label: str) -> AbstractContextManager[ProgressBar]:
+    """Returns a block with a bar on stderr if that is a terminal. The bar goes when the block ends."""
+    return bar(sys.stderr, sys.stderr.isatty(), total, unit, label, keep=False)
+
+
+def _short(value: float) -> str:
+    """Returns a number in a few characters, such as 1.234M."""
+    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= size:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value:.3g}"
 
 
 def table(rows: Sequence[Sequence[str]], widths: Sequence[int]) -> list[str]:
-    """The lines of a table whose columns are at least so wide. All but the first align right."""
+    """Returns the lines of a table whose columns are at least so wide. All but the first align right."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
@@ -138,7 +257,7 @@ def table(rows: Sequence[Sequence[str]], widths: Sequence[int]) -> list[str]:
 
 
 class _ConsoleHandler(logging.Handler):
-    """Unlike a StreamHandler it lets BrokenPipeError through, and makes room for progress bars."""
+    """Prints log records. Unlike a StreamHandler, it lets BrokenPipeError through."""
 
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno > logging.INFO else sys.stdout
@@ -148,7 +267,7 @@ class _ConsoleHandler(logging.Handler):
 _logger = logging.getLogger("densedemo")
 _logger.addHandler(_ConsoleHandler())
 _logger.setLevel(logging.INFO)
-_logger.propagate = False  # or a program that logs too would show each line twice
+_logger.propagate = False  # Otherwise a program that logs too would show each line twice.
 info: Callable[[str], None] = _logger.info
 warn: Callable[[str], None] = _logger.warning
 
@@ -158,8 +277,9 @@ def report_error(error: object) -> None:
 
 
 def _write_line(stream: TextIO, line: str) -> None:
-    """In one piece, as launchers tag and interleave each write."""
-    with _tqdm().external_write_mode(file=stream, nolock=True):
+    """Writes a line above any progress bar, and in one piece, because launchers tag each write."""
+    shown = _shown_bar.get()
+    with shown.hidden() if shown else nullcontext():
         stream.write(f"{line}\n")
         stream.flush()
 
@@ -170,7 +290,7 @@ def run_tool(action: Callable[[], None]) -> int:
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         action()
-    except BrokenPipeError:  # `densedemo inspect FILE | head`
+    except BrokenPipeError:  # The reader has gone, as in `densedemo inspect FILE | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (DenseDemoError, OSError) as error:

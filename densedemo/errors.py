@@ -1,4 +1,4 @@
-"""The one exception that stands for a mistake a user can mend."""
+"""The exceptions that stand for mistakes which a user can mend."""
 
 
 class DenseDemoError(Exception):

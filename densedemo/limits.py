@@ -1,6 +1,6 @@
-"""The largest sizes that are taken. They lie far above real jobs', and catch a slip of the finger.
+"""The largest sizes that are accepted. They lie far above those of real jobs, and catch typing mistakes.
 
-Past them a job would not answer, or would fill the memory before it could be refused.
+Past them a job would seem to hang, or would fill the memory before it could be refused.
 """
 
 from dataclasses import dataclass
@@ -10,11 +10,13 @@ from densedemo.errors import DenseDemoError
 
 @dataclass(frozen=True)
 class Limit:
+    """The `most` that is accepted of something, and the words for what is counted."""
+
     most: int
-    of: str  # what is counted
+    of: str
 
     def check(self, value: int, source: str) -> None:
-        """`source` names the flag or argument that gave the value."""
+        """Refuses a value above the limit. `source` names the flag or argument that gave it."""
         if value > self.most:
             raise DenseDemoError(
                 f"{source} asks for {value:,} {self.of}, and the limit is {self.most:,}. Lower it."
@@ -23,7 +25,7 @@ class Limit:
 
 WIDTH = Limit(2**16, "values in a vector")
 UNITS = Limit(2**20, "units in a layer")
-LAYERS = Limit(800, "layers")  # Keras walks a model by recursion, which ends near 1,000
+LAYERS = Limit(800, "layers")  # Keras walks a model by recursion, which ends near 1,000.
 CROSSES = Limit(100, "cross layers")
 EXPERTS = Limit(2**8, "experts")
 TABLES = Limit(2**11, "tables")
@@ -36,7 +38,7 @@ BATCH = Limit(2**24, "samples in a batch")
 NEGATIVES = Limit(2**20, "negatives for each user")
 SHARDS = Limit(2**14, "shards")
 NAMES = Limit(2**16, "names from the braces of a pattern")
-NESTING = Limit(200, "levels of nesting")  # Python copies and prints such values by recursion
+NESTING = Limit(200, "levels of nesting")  # Python copies and prints such values by recursion.
 
 DEVICES = Limit(128, "devices in one process")
 WORKERS = Limit(2**16, "workers")
@@ -50,8 +52,10 @@ def check_nesting(value: object) -> None:
     """Raises ValueError if the lists and dicts of a JSON value lie too deep within each other."""
     level = [value]
     for _ in range(NESTING.most + 1):
-        containers = [each for each in level if isinstance(each, dict | list | tuple)]
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
         if not containers:
             return
-        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
     raise ValueError(f"it passes the limit of {NESTING.most} {NESTING.of}")

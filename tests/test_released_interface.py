@@ -1,7 +1,8 @@
-"""What version 0.1.0 offered stays: names, signatures, flags and their abbreviations.
+"""The names, arguments and flags that the released manual shows keep working.
 
-`released_interface.json` is what this file writes as a program, with that version on PYTHONPATH.
-Additions pass, and need no change to it.
+`released_interface.json` lists them. Additions pass, and need no change to it. A default may change only
+with an upgrade step in CHANGELOG.md. `keras_names` are the names by which stored `.keras` files find
+our classes.
 """
 
 import argparse
@@ -9,7 +10,6 @@ import importlib.util
 import inspect
 import json
 import sys
-import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -18,28 +18,9 @@ import pytest
 import densedemo
 from densedemo import cli
 from densedemo.runner.parser import add_arguments as add_runner_flags
-from tests.support import processes
+from tests.support import internals, processes
 
 RELEASED = json.loads(Path(__file__).with_name("released_interface.json").read_text())
-CHANGED_DEFAULTS = {"--precision": "auto"}  # what "fp32" meant, on every device
-# It was "lazy_adam". CHANGELOG.md has the upgrade step.
-RELEASED["members"]["Optimizer"]["rule"] = "POSITIONAL_OR_KEYWORD = None"
-
-# What the manual names on each object, beyond its constructor.
-DOCUMENTED = {
-    "init()": "size process_index process_count is_first scope",
-    "restore()": "path step extra",
-    "AUC": "update reset result",
-    "CheckpointCallback": "resume batch",
-    "Embedding": "call trainable",
-    "ModelSpec": "slots nnz lists floats key_ranges flags input table",
-    "Optimizer": "apply skipped_steps",
-    "Reader": "train evaluation schema global_batch_size steps_per_epoch dropped eval_samples",
-    "Reader.schema": "slots nnz lists floats key_ranges",
-    "StopSignals": "received __enter__ __exit__",
-    "Table": "name width rows first_key max_rows_per_worker init_scale",
-    "Trainer": "train train_step predict traced_step",
-}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -93,12 +74,13 @@ def describe_library(folder):
     public = {name: getattr(densedemo, name) for name in densedemo.__all__}
     bases = (Exception, keras.layers.Layer, keras.optimizers.Optimizer, keras.callbacks.Callback)
     members = {
-        f"{owner}.{name}": describe_member(objects[owner], name)
-        for owner, names in DOCUMENTED.items()
-        for name in names.split()
+        name: signature_of(value) for name, value in public.items() if name != "DenseDemoError"
     }
-    for name, value in public.items():
-        members[name] = "exception" if name == "DenseDemoError" else signature_of(value)
+    members["DenseDemoError"] = "exception"
+    for path in RELEASED["members"]:
+        owner, _, name = path.rpartition(".")
+        if owner:
+            members[path] = describe_member(objects[owner], name)
     return {
         "members": members,
         "subclasses": [
@@ -203,54 +185,25 @@ def test_every_flag_stays(flags_now, command):
     flags, released = flags_now[command], RELEASED["flags"][command]
     for name, then in released.items():
         now = flags[name]
-        assert now["default"] == CHANGED_DEFAULTS.get(name, then["default"]), name
-        assert (now["nargs"], now["accumulates"]) == (then["nargs"], then["accumulates"]), name
-        assert then["required"] or not now["required"], name
+        assert (now["default"], now["nargs"]) == (then.get("default"), then.get("nargs")), name
+        assert now["accumulates"] == then.get("accumulates", False), name
+        assert then.get("required") or not now["required"], name
         if now["choices"]:
-            assert then["choices"] and set(then["choices"]) <= set(now["choices"]), name
+            assert then.get("choices") and set(then["choices"]) <= set(now["choices"]), name
     assert not [name for name in flags.keys() - released if flags[name]["required"]]
 
 
-@pytest.mark.parametrize("command", sorted(RELEASED["flags"].keys() - {"runners"}))
-def test_every_abbreviation_keeps_its_meaning_and_hides_no_new_flag(flags_now, command):
-    from densedemo.commands.abbreviations import expand  # here, as version 0.1.0 has none
-
-    words, released = command.split(), RELEASED["flags"][command]
-    for prefix in {flag[:n] for flag in released if flag[0] == "-" for n in range(3, len(flag))}:
-        matches = [flag for flag in released if flag.startswith(prefix)]
-        meant = matches[0] if len(matches) == 1 else prefix
-        assert expand([*words, prefix, f"{prefix}=a=b"]) == [*words, meant, f"{meant}=a=b"]
-    for flag in flags_now[command]:
-        assert expand([*words, flag]) == [*words, flag], "rename it: that is an abbreviation"
-
-
-def test_a_new_flag_leaves_old_abbreviations_alone(monkeypatch):
-    from densedemo.commands import convert, plan
-
-    def add_clashing_flags(parser, add_own=plan.add_arguments):
-        add_own(parser)
-        parser.add_argument("--table_of_a_test")
-        parser.add_argument("--layers_of_a_test")
-
-    def parsed(line):
-        assert cli.main(line.split()) == 0
-        return run.call_args.args[0]
-
-    run = mock.Mock()
-    monkeypatch.setattr(plan, "add_arguments", add_clashing_flags)
-    monkeypatch.setattr(plan, "run", run)
-    monkeypatch.setattr(convert, "run", run)
-    args = parsed("plan --table cpu --lay=4,2 --table_of_a_t=hash --layers_of_a_test 3")
-    assert (args.table_device, args.layers) == ("cpu", (4, 2))
-    assert (args.table_of_a_test, args.layers_of_a_test) == ("hash", "3")
-    args = parsed("convert table --out=convert --cat a -- --cat")
-    assert (args.output, args.categorical, args.inputs) == ("convert", ["a"], ["--cat"])
+def test_no_command_takes_abbreviations_that_a_new_flag_could_break(here, capsys):
+    by_command = parsers()
+    del by_command["runners"]  # That one is made by this file.
+    assert "convert table" in by_command
+    assert not [command for command, parser in by_command.items() if parser.allow_abbrev]
+    with pytest.raises(SystemExit):
+        cli.main(["gen-data", "--iter=1"])
+    assert "unrecognized arguments: --iter=1" in capsys.readouterr().err
+    with pytest.raises(densedemo.DenseDemoError, match="unrecognized arguments: --learning_r"):
+        internals.parse(["--learning_r=1"])
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        interface = describe_library(scratch)
-    interface["flags"] = {command: flags_of(parser) for command, parser in parsers().items()}
-    model_flags = inspect.getmembers(densedemo.ModelSpec(1, 1).flags)
-    interface["model_flags"] = {n: repr(value) for n, value in model_flags if n[0] != "_"}
-    Path(sys.argv[1]).write_text(json.dumps(interface))
+    Path(sys.argv[1]).write_text(json.dumps(describe_library(Path(sys.argv[1]).parent)))

@@ -1,6 +1,5 @@
 """Runs one case once, in fresh processes."""
 
-import functools
 import importlib.util
 import json
 import os
@@ -9,15 +8,16 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 import densedemo
 from densedemo.bench import processes
 from densedemo.bench.cases import PROGRAMS, Case
+from densedemo.bench.results import Record
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.host import allocator, machine
 
-_PEER_MODULES = {"pytorch": "torch", "fbgemm": "fbgemm_gpu", "torchrec": "torchrec"}
 _OPEN_MPI_DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -26,17 +26,21 @@ _OPEN_MPI_DEFAULTS = {
 
 
 class Executor:
+    """Runs cases, and keeps the data files that it generates for them in the folder `scratch`."""
+
     def __init__(self, scratch: Path, peer_python: str, timeout: float) -> None:
-        self._scratch, self._peer_python, self._timeout = scratch, peer_python, timeout
+        self._scratch = scratch
+        self._peer_python = peer_python
+        self._timeout = timeout
         self._data_files: dict[frozenset[str], Path] = {}  # by the flags of gen-data
         # With this folder on their path, the peers see this package and none of its dependencies.
         (scratch / "densedemo").symlink_to(Path(densedemo.__file__).parent)
 
     def missing_software(self, case: Case) -> str | None:
-        """Why the case cannot run here, if it cannot."""
-        if module := _PEER_MODULES.get(case.runner):
-            found = _has_module(self._peer_python, module)
-            return None if found else f"{module} is not installed; see --peer_python"
+        """Returns why the case cannot run here, or None if it can."""
+        if module := case.peer_library:
+            is_there = _has_module(self._peer_python, module)
+            return None if is_there else f"{module} is not installed; see --peer_python"
         needs_sok = case.settings.get("engine") == "nvidia"
         if needs_sok and not machine.try_import("sparse_operation_kit")[0]:
             return "NVIDIA's sparse_operation_kit does not import"
@@ -45,32 +49,30 @@ class Executor:
         if case.runner == "run_sok_horovod":
             return None if importlib.util.find_spec("horovod") else "Horovod is not installed"
         if case.runner in ("run_tf", "run_sok_mpi") and case.workers > 1:
-            found = bool(shutil.which("mpiexec") and importlib.util.find_spec("mpi4py"))
-            return None if found else "MPI is not installed"
+            is_there = bool(shutil.which("mpiexec") and importlib.util.find_spec("mpi4py"))
+            return None if is_there else "MPI is not installed"
         return None
 
-    def run(self, case: Case, folder: Path) -> dict[str, Any]:
-        """The case's run.json. Raises DenseDemoError with the reason if it fails."""
+    def run(self, case: Case, folder: Path) -> Record:
+        """Runs a case into a new folder, and returns its record. A failure raises DenseDemoError."""
         folder.mkdir(parents=True)
         log = folder / "log.txt"
         data = [f"--data_filename={self._data_file(case.data, log)}"] if case.data else []
-        env = {"PYTHONPATH": str(self._scratch)} if case.runner in _PEER_MODULES else {}
+        env = {"PYTHONPATH": str(self._scratch)} if case.peer_library else {}
         self._call([*self._command(case), *data, f"--output_dir={folder}"], log, **env)
-        record: dict[str, Any] = json.loads((folder / "run.json").read_text())
+        record = json.loads((folder / "run.json").read_text())
         if not record["step_ms"]:
             raise DenseDemoError("it took no step")
-        return record
+        return msgspec.convert(record, Record)
 
     def _command(self, case: Case) -> list[str]:
-        runner, workers = case.runner, str(case.workers)
+        runner = case.runner
+        workers = str(case.workers)
         flags = _flags({k: v for k, v in case.settings.items() if k not in ("runner", "workers")})
         if program := PROGRAMS.get(runner):
-            python = self._peer_python if runner in _PEER_MODULES else sys.executable
-            if runner == "torchrec":
-                flags.insert(0, f"--workers={workers}")
-            elif runner != "matmuls":
-                flags.insert(0, f"--engine={runner}")
-            return [python, "-m", f"densedemo.bench.programs.{program}", *flags]
+            python = self._peer_python if program.peer_library else sys.executable
+            module = f"densedemo.bench.{program.module}"
+            return [python, "-m", module, f"--engine={runner}", f"--workers={workers}", *flags]
         command = [sys.executable, "-m", f"densedemo.{runner}", *flags]
         if runner == "run_sok_mirrored":
             return [*command, f"--num_devices={workers}"]
@@ -83,9 +85,11 @@ class Executor:
             return [*horovodrun, "-np", workers, "-H", f"localhost:{workers}", *command]
         return ["mpiexec", "--bind-to", "none", "-n", workers, *command]
 
-    def _data_file(self, settings: dict[str, Any], log: Path) -> Path:
-        flags, new = _flags(settings), self._scratch / f"{len(self._data_files)}.file"
-        path = self._data_files.setdefault(frozenset(flags), new)
+    def _data_file(self, settings: dict[str, object], log: Path) -> Path:
+        """Returns the file that gen-data makes with these flags. Cases with the same flags share it."""
+        flags = _flags(settings)
+        unused_name = self._scratch / f"{len(self._data_files)}.file"
+        path = self._data_files.setdefault(frozenset(flags), unused_name)
         if not path.exists():
             gen_data = [sys.executable, "-m", "densedemo", "gen-data"]
             self._call([*gen_data, *flags, f"--filename={path}"], log)
@@ -104,12 +108,12 @@ class Executor:
             raise DenseDemoError(f"{reason.split('[ERROR]: ')[-1]} (status {status}; see {log})")
 
 
-def _flags(settings: dict[str, Any]) -> list[str]:
+def _flags(settings: dict[str, object]) -> list[str]:
+    """Returns settings as flags. True gives a switch, and False leaves the flag out."""
     chosen = {name: value for name, value in settings.items() if value is not False}
     return [f"--{name}" if value is True else f"--{name}={value}" for name, value in chosen.items()]
 
 
-@functools.cache
 def _has_module(python: str, module: str) -> bool:
     code = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
     return subprocess.run([python, "-c", code], capture_output=True, check=False).returncode == 0

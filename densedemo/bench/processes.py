@@ -1,4 +1,4 @@
-"""Runs a command under a time limit. The GPU check uses this too: it needs no library."""
+"""Runs a command under a time limit. The GPU check uses it too, so it needs only the standard library."""
 
 import os
 import signal

@@ -1,10 +1,10 @@
-"""From the runs of a suite to its figures and verdicts."""
+"""Turns the runs of a suite into figures and verdicts, and reads and writes bench.json."""
 
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -24,36 +24,90 @@ class Figure(msgspec.Struct):
     max: float
 
 
+class _Config(msgspec.Struct):
+    global_batch_size: int
+
+
+class _Profile(msgspec.Struct):
+    bytes_sent: dict[str, list[float]] = {}
+    lookups: list[float] = []
+
+
+class Record(msgspec.Struct):
+    """What the benchmark reads of one run's run.json. A number that was not finite is None."""
+
+    config: _Config
+    step_ms: dict[str, float]
+    samples_per_second: float
+    peak_rss_mb: list[float]
+    input_wait_ms: float | None = None
+    losses: list[float | None] = []
+    metrics: dict[str, float | None] = {}
+    phases_ms: dict[str, list[float]] | None = None
+    profile: _Profile | None = None
+    table_rows: dict[str, list[float]] | None = None
+    servers: object = None
+    versions: dict[str, str | None] = {}
+
+    def figures(self) -> dict[str, float | None]:
+        """Returns this run's value of each figure, or None for one that it does not have."""
+        latency = self.step_ms["median"]
+        if self.servers:  # Their steps end in bursts, of which a median says nothing.
+            latency = 1000 * self.config.global_batch_size / self.samples_per_second
+        profile = self.profile or _Profile()
+        sent = _sum_by_worker(profile.bytes_sent)
+        return {
+            "busiest_sent_mb": max(sent) / 2**20 if sent else None,
+            "lookup_skew": _most_over_mean(profile.lookups),
+            "row_skew": _most_over_mean(_sum_by_worker(self.table_rows or {})),
+            "samples_per_second": self.samples_per_second,
+            "steps_per_second": 1000 / latency,
+            "latency_ms": latency,
+            "peak_rss_mb": max(self.peak_rss_mb),
+            "input_wait_share": None
+            if self.input_wait_ms is None
+            else self.input_wait_ms / latency,
+            "loss": self.losses[-1] if self.losses else None,
+            **self.metrics,
+        }
+
+
 @dataclass
 class CaseResult:
+    """A case, and how its runs went."""
+
     case: Case
     status: Literal["ok", "absent", "failed"] = "ok"
     reason: str | None = None  # why it is absent, or failed
-    records: list[dict[str, Any]] = field(default_factory=list)  # each repeat's run.json
+    records: list[Record] = field(default_factory=list)  # one for each repeat
     problems: list[str] = field(default_factory=list)  # broken limits and regressions
 
     @property
     def figures(self) -> dict[str, Figure]:
-        runs = list(map(_figures_of_run, self.records)) if self.status == "ok" else []
-        values = {n: [run[n] for run in runs if run.get(n) is not None] for n in FIGURES}
-        return {name: Figure(median(v), min(v), max(v)) for name, v in values.items() if v}
+        runs = [record.figures() for record in self.records] if self.status == "ok" else []
+        figures = {}
+        for name in FIGURES:
+            if values := [value for run in runs if (value := run.get(name)) is not None]:
+                figures[name] = Figure(median(values), min(values), max(values))
+        return figures
 
     @property
     def work_per_step(self) -> int:
-        """The keys of an embedding step. Else its samples, as it ran: a suite need not state them."""
-        return int(self.case.settings.get("keys") or self.records[0]["config"]["global_batch_size"])
+        """The keys of an embedding step, or else the samples that a step really had."""
+        return int(self.case.settings.get("keys") or self.records[0].config.global_batch_size)
 
     @property
     def phases_ms(self) -> dict[str, float] | None:
-        runs = [record["phases_ms"] for record in self.records if record.get("phases_ms")]
+        runs = [record.phases_ms for record in self.records if record.phases_ms]
         return {p: median(fmean(run[p]) for run in runs) for p in runs[0]} if runs else None
 
     @property
-    def losses(self) -> list[float]:
-        return self.records[0].get("losses", []) if self.records else []
+    def losses(self) -> list[float | None]:
+        return self.records[0].losses if self.records else []
 
     def broken_limits(self) -> list[str]:
-        problems, figures = [], self.figures
+        problems = []
+        figures = self.figures
         for side, sign, limits in (("min", 1, self.case.min), ("max", -1, self.case.max)):
             for name, limit in limits.items():
                 if name not in figures:
@@ -63,17 +117,19 @@ class CaseResult:
         return problems
 
     def regressions(self, baseline: dict[str, Figure], tolerance: float) -> list[str]:
-        """Figures whose median is worse than the baseline's worst run by more than the tolerance."""
-        problems, figures = [], self.figures
+        """Describes each figure whose median is worse than the baseline's worst run, beyond `tolerance`."""
+        problems = []
+        figures = self.figures
         for name, sign in _DIRECTIONS.items():
             if name in figures and name in baseline:
-                before, now = baseline[name], figures[name].median
+                before = baseline[name]
+                now = figures[name].median
                 worst = before.min if sign > 0 else before.max
                 if sign * (worst - now) > tolerance * worst:
                     problems.append(f"{name} regressed from {before.median:.6g} to {now:.6g}")
         return problems
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {
             **{name: getattr(self.case, name) for name in ("label", "name", "settings", "data")},
             "status": self.status,
@@ -101,7 +157,7 @@ class Results(msgspec.Struct):
     repeats: int
     cases: list[CaseResult]
     ratios: list[RatioResult]
-    hardware: dict[str, Any]
+    hardware: dict[str, object]
     versions: dict[str, str]
 
     def to_json(self) -> str:
@@ -119,7 +175,7 @@ class _Baseline(msgspec.Struct):
 
 
 def read_baseline(folder: Path) -> dict[str, dict[str, Figure]]:
-    """The figures of an earlier run, by the label of each case."""
+    """Returns the figures of an earlier run, by the label of each case."""
     try:
         # msgspec's own parser would refuse the NaN that a diverged loss leaves in the file.
         baseline = msgspec.convert(json.loads((folder / "bench.json").read_text()), _Baseline)
@@ -131,53 +187,24 @@ def read_baseline(folder: Path) -> dict[str, dict[str, Figure]]:
 
 
 def measure_ratio(ratio: Ratio, results: list[CaseResult]) -> RatioResult:
-    """By the work of a step over the median step time, so that one slow step does not decide."""
+    """Returns a ratio's value. Speeds go by the median step, so that one slow step does not decide."""
 
-    def speeds(selector: dict[str, Any]) -> list[float]:
-        return [
-            r.figures["steps_per_second"].median * r.work_per_step
-            for r in results
-            if r.status == "ok" and r.case.matches(selector)
-        ]
+    def values(selector: dict[str, object]) -> list[float]:
+        chosen = [r for r in results if r.status == "ok" and r.case.matches(selector)]
+        if ratio.least:
+            return [r.figures[ratio.least].median for r in chosen if ratio.least in r.figures]
+        return [r.figures["steps_per_second"].median * r.work_per_step for r in chosen]
 
-    def figures(selector: dict[str, Any]) -> list[float]:
-        chosen = [r.figures for r in results if r.case.matches(selector)]
-        return [own[ratio.least].median for own in chosen if ratio.least in own]
-
-    if ratio.least:
-        of, over = figures(ratio.of), figures(ratio.over)
-        value = min(over) / of[0] if of and of[0] and over else None
-    else:
-        of, over = speeds(ratio.of), speeds(ratio.over)
-        value = of[0] / max(over) if of and over else None
+    of, over = values(ratio.of), values(ratio.over)
+    value = None
+    if of and of[0] and over:
+        value = min(over) / of[0] if ratio.least else of[0] / max(over)
     met = None if value is None or ratio.target is None else value >= ratio.target
     return RatioResult(ratio.name, value, ratio.target, met)
 
 
-def _figures_of_run(record: dict[str, Any]) -> dict[str, Any]:
-    latency, wait = record["step_ms"]["median"], record.get("input_wait_ms")
-    if record.get("servers"):  # their steps end in bursts, of which a median says nothing
-        latency = 1000 * record["config"]["global_batch_size"] / record["samples_per_second"]
-    profile = record.get("profile") or {}
-    sent, rows = (
-        _by_worker(each or {}) for each in (profile.get("bytes_sent"), record.get("table_rows"))
-    )
-    return {
-        "busiest_sent_mb": max(sent) / 2**20 if sent else None,
-        "lookup_skew": _most_over_mean(profile.get("lookups", [])),
-        "row_skew": _most_over_mean(rows),
-        "samples_per_second": record["samples_per_second"],
-        "steps_per_second": 1000 / latency,
-        "latency_ms": latency,
-        "peak_rss_mb": max(record["peak_rss_mb"]),
-        "input_wait_share": None if wait is None else wait / latency,
-        "loss": (record.get("losses") or [None])[-1],
-        **record.get("metrics", {}),
-    }
-
-
-def _by_worker(lists: dict[str, list[float]]) -> list[float]:
-    return [sum(own) for own in zip(*lists.values(), strict=True)]
+def _sum_by_worker(lists: dict[str, list[float]]) -> list[float]:
+    return [sum(values) for values in zip(*lists.values(), strict=True)]
 
 
 def _most_over_mean(numbers: list[float]) -> float | None:

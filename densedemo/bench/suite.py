@@ -2,8 +2,8 @@
 
 import math
 import tomllib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -20,16 +20,16 @@ FIGURES = (
 
 
 class Ratio(msgspec.Struct, forbid_unknown_fields=True):
-    """The speed of one case over that of the fastest of some others.
+    """The speed of the case that `of` picks, over that of the fastest of those that `over` picks.
 
-    With `least`, it is the least of that figure among the others, over the one case's.
+    With `least`, it compares that figure instead: the others' smallest value over the one case's.
     """
 
     name: str
-    of: dict[str, Any]
-    over: dict[str, Any]
+    of: dict[str, object]
+    over: dict[str, object]
     target: int | float | None = None
-    each: dict[str, Any] = {}  # a matrix of settings that both sides share
+    each: dict[str, object] = {}  # a matrix of settings that both sides share
     least: str | None = None
 
 
@@ -42,19 +42,19 @@ class Suite(msgspec.Struct):
 
 
 class _SuiteFile(msgspec.Struct, forbid_unknown_fields=True):
-    description: Any = ""
+    description: object = ""
     repeats: int = 3
-    defaults: dict[str, Any] = {}
-    case: list[dict[str, Any]] = []
+    defaults: dict[str, object] = {}
+    case: list[dict[str, object]] = []
     ratio: list[Ratio] = []
 
 
 class _CaseTable(msgspec.Struct):
-    """Its other keys are flags, which the case's runner checks."""
+    """The keys of a `[[case]]` table that are checked here. The rest are flags, which its runner checks."""
 
-    data: dict[str, Any] | list[tuple[str, Any]] = {}
-    min: dict[str, Any] = {}
-    max: dict[str, Any] = {}
+    data: dict[str, object] = {}
+    min: dict[str, object] = {}
+    max: dict[str, object] = {}
 
 
 def built_in_names() -> list[str]:
@@ -62,7 +62,7 @@ def built_in_names() -> list[str]:
 
 
 def load_suite(name: str, only: str = "", repeats: int | None = None) -> Suite:
-    """A built-in suite or a file, with just the cases that have `only` in their labels."""
+    """Returns a built-in suite or a file's, with only the cases that have `only` in their labels."""
     names = built_in_names()
     path = BUILT_IN_SUITES / f"{name}.toml" if name in names else Path(name)
     if not path.is_file():
@@ -70,7 +70,9 @@ def load_suite(name: str, only: str = "", repeats: int | None = None) -> Suite:
     limits.SUITE_BYTES.check(path.stat().st_size, name)
     try:
         fields = tomllib.loads(path.read_text("utf-8-sig"))
-        fields = {key: value for key, value in fields.items() if value != {}}  # a bare heading
+        fields = {
+            key: value for key, value in fields.items() if value != {}
+        }  # These are bare headings.
         suite = _build(path.stem, msgspec.convert(fields, _SuiteFile))
     except (ValueError, TypeError, OverflowError, RecursionError, msgspec.ValidationError) as error:
         raise DenseDemoError(
@@ -84,35 +86,45 @@ def load_suite(name: str, only: str = "", repeats: int | None = None) -> Suite:
 def _build(name: str, file: _SuiteFile) -> Suite:
     tables = [{"name": name} | file.defaults | table for table in file.case]
     matrices = [*tables, *(ratio.each for ratio in file.ratio)]
-    sizes = ([len(v) for v in each.values() if isinstance(v, list)] for each in matrices)
-    limits.CASES.check(sum(map(math.prod, sizes)), f"the suite {name}")
+    limits.CASES.check(sum(map(_count_combinations, matrices)), f"the suite {name}")
     cases = [case for table in tables for case in _cases_of(table)]
     if not cases or file.repeats < 1:
         raise ValueError("it needs a [[case]], and repeats of 1 or more")
     labels = [case.label for case in cases]
     if twice := [label for label in labels if labels.count(label) > 1]:
         raise ValueError(f"two cases are both {twice[0]!r}; give them different names")
-    ratios = []
-    for table in file.ratio:
-        if table.least not in (None, *FIGURES):
-            raise ValueError(f"{table.least!r} is not one of the figures {', '.join(FIGURES)}")
-        for shared in combinations(table.each):
-            title = " ".join([table.name, *map(str, shared.values())])
-            ratio = Ratio(
-                title, shared | table.of, shared | table.over, table.target, least=table.least
-            )
-            if sum(case.matches(ratio.of) for case in cases) != 1:
-                raise ValueError(f"`of` must pick one case in the ratio {title!r}")
-            if not any(case.matches(ratio.over) for case in cases):
-                raise ValueError(f"`over` picks no case in the ratio {title!r}")
-            ratios.append(ratio)
+    ratios = [ratio for table in file.ratio for ratio in _ratios_of(table, cases)]
     return Suite(name, str(file.description), file.repeats, cases, ratios)
 
 
-def _cases_of(table: dict[str, Any]) -> list[Case]:
-    fields = msgspec.convert(table | {"data": table.get("data") or {}}, _CaseTable)
-    if unknown := (fields.min | fields.max).keys() - FIGURES:
+def _count_combinations(table: dict[str, object]) -> int:
+    return math.prod(len(value) for value in table.values() if isinstance(value, list))
+
+
+def _check_figures(names: Iterable[str]) -> None:
+    if unknown := set(names) - set(FIGURES):
         raise ValueError(f"{min(unknown)!r} is not one of the figures {', '.join(FIGURES)}")
+
+
+def _ratios_of(table: Ratio, cases: list[Case]) -> Iterator[Ratio]:
+    """Yields a ratio for each combination of the settings in `table.each`."""
+    if table.least is not None:
+        _check_figures([table.least])
+    for shared in combinations(table.each):
+        title = " ".join([table.name, *map(str, shared.values())])
+        ratio = Ratio(
+            title, shared | table.of, shared | table.over, table.target, least=table.least
+        )
+        if sum(case.matches(ratio.of) for case in cases) != 1:
+            raise ValueError(f"`of` must pick one case in the ratio {title!r}")
+        if not any(case.matches(ratio.over) for case in cases):
+            raise ValueError(f"`over` picks no case in the ratio {title!r}")
+        yield ratio
+
+
+def _cases_of(table: dict[str, object]) -> list[Case]:
+    fields = msgspec.convert(table | {"data": table.get("data") or {}}, _CaseTable)
+    _check_figures(fields.min | fields.max)
     cases = expand(table)
     for case in cases:
         if case.runner not in (known := RUNNERS | PROGRAMS):

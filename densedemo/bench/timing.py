@@ -1,6 +1,4 @@
-"""From the seconds of each step to the figures that runs and benchmarks report."""
-
-from typing import Any
+"""Turns the seconds of each step into the figures that runs and benchmarks report."""
 
 import numpy as np
 
@@ -8,14 +6,17 @@ _WARM_UP_STEPS = 5
 
 
 def warm_up_steps(steps: int) -> int:
-    """The first five steps, or the first half of a short run."""
+    """Returns how many steps are left out as warm-up: five, or the first half of a short run."""
     return min(_WARM_UP_STEPS, steps // 2)
 
 
 def timing(
     seconds: list[float], batch_size: int, workers_join_late: bool = False
-) -> dict[str, Any]:
-    warm_up = max(warm_up_steps(len(seconds)), min(len(seconds) // 4, 200) * workers_join_late)
+) -> dict[str, object]:
+    """Returns the fields of run.json on speed. The workers of parameter servers get a longer warm-up."""
+    warm_up = warm_up_steps(len(seconds))
+    if workers_join_late:
+        warm_up = max(warm_up, min(len(seconds) // 4, 200))
     steady = np.array(seconds[warm_up:])
     if not len(steady):
         return {"warm_up_steps": 0, "step_ms": None, "samples_per_second": None}

@@ -46,11 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from densedemo.bench import benchmark, report  # matplotlib would slow down every other command
+    # These import matplotlib, which would slow down every other command.
+    from densedemo.bench.report import render
+    from densedemo.bench.run import run_suite
 
     suite = load_suite(args.suite, only=args.only, repeats=args.repeats)
     folder = args.output_dir or Path(f"runs/bench-{suite.name}-{time.strftime('%Y%m%d-%H%M%S')}")
-    results = benchmark.run_suite(
+    results = run_suite(
         suite,
         folder,
         baseline=args.baseline,
@@ -58,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
         timeout=args.timeout,
         peer_python=args.peer_python,
     )
-    print(report.as_text(results), f"Report: {folder / 'report.html'}", sep="\n", flush=True)
+    print(render.as_text(results), f"Report: {folder / 'report.html'}", sep="\n", flush=True)
     if bad := sum(case.status == "failed" or bool(case.problems) for case in results.cases):
         total = len(results.cases)
         raise DenseDemoError(f"{bad} of {total} cases failed, regressed or broke a limit.")

@@ -30,7 +30,9 @@ def run(args: argparse.Namespace) -> None:
     name = "cuda"  # of the kernels that an error is about
     try:
         toolkits = _toolkit_of_each_cuda() if args.cuda else {}
-        cuda = [build.cuda(compilers.COMMON_GPUS, *each) for each in toolkits.items()]
+        cuda = [
+            build.cuda(compilers.COMMON_GPUS, major, toolkit) for major, toolkit in toolkits.items()
+        ]
         for kernels in [build.native(args.any_cpu), *cuda]:
             name = kernels.name
             kernels.build(console.info)
@@ -46,14 +48,15 @@ def _build_nccl_ops() -> None:
     from densedemo.comm.nccl import library
 
     try:
-        (ops := library.for_gpus()).build()
+        ops = library.for_gpus()
+        ops.build()
         console.info(f"The NCCL ops are in {ops.path}")
     except DenseDemoError as error:
         console.warn(f"run_sok_mpi will go through the hosts, for want of the NCCL ops: {error}.")
 
 
 def _toolkit_of_each_cuda() -> dict[int, Toolkit]:
-    """One for each major version, as the hosts that load the kernels may have an older driver."""
+    """Returns a toolkit for each major version of CUDA, since other hosts may have an older driver."""
     best = compilers.choose_toolkit(compilers.COMMON_GPUS, driver=None)
     able = [t for t in compilers.toolkits() if set(t.capabilities) >= set(compilers.COMMON_GPUS)]
     return {toolkit.version[0]: toolkit for toolkit in reversed([best, *able])}

@@ -21,6 +21,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     checkpoint = Checkpoint.open(folder.newest(local_path(args.checkpoint)))
     path = fold(checkpoint, local_path(args.output))
-    console.info(
-        f"Folded {', '.join(link.path.name for link in checkpoint.chain[::-1])} into {path}"
-    )
+    names = ", ".join(link.path.name for link in reversed(checkpoint.chain))
+    console.info(f"Folded {names} into {path}")

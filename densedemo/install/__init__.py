@@ -1,1 +1,1 @@
-"""Installers for what pip cannot install by itself."""
+"""Installs what pip cannot, and checks an installation."""

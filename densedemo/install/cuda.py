@@ -32,13 +32,14 @@ class Nccl:
 
 
 def find_toolkit() -> Toolkit:
-    """The toolkit of $HOROVOD_CUDA_HOME; without that, the best usable one.
+    """Returns the toolkit that $HOROVOD_CUDA_HOME names, or else the best usable one.
 
-    An older major version is better, as what it builds runs on more drivers.
+    An older major version is better, because what it builds runs on more drivers.
     """
     stated = os.environ.get("HOROVOD_CUDA_HOME")
     homes = [Path(stated).absolute()] if stated else cuda_toolkits.homes()
-    toolkits, faults = [], []
+    toolkits = []
+    faults = []
     for home in homes:
         try:
             toolkits.append(cuda_toolkits.describe(home))
@@ -66,7 +67,7 @@ def find_toolkit() -> Toolkit:
 
 
 def find_nccl(toolkit: Toolkit) -> Nccl:
-    """The NCCL that $HOROVOD_NCCL_* name; without those, pip's before the system's.
+    """Returns the NCCL that $HOROVOD_NCCL_* name. Without those, it prefers pip's to the system's.
 
     A process holds one libnccl.so.2, whichever is loaded first. Horovod loads it on import and
     TensorFlow only on first use, so Horovod has to pick the one that TensorFlow would.
@@ -79,8 +80,10 @@ def find_nccl(toolkit: Toolkit) -> Nccl:
         prefixes.insert(0, Path(lib).parent)
     lib_names = ("lib", "lib64", f"lib/{sysconfig.get_config_var('MULTIARCH')}")
     for prefix in prefixes:
-        headers = _holding("nccl.h", [Path(include) if include else prefix / "include"])
-        libraries = _holding(NCCL_LIBRARY, [Path(lib)] if lib else [prefix / n for n in lib_names])
+        headers = _folder_with("nccl.h", [Path(include) if include else prefix / "include"])
+        libraries = _folder_with(
+            NCCL_LIBRARY, [Path(lib)] if lib else [prefix / n for n in lib_names]
+        )
         if headers and libraries:
             return Nccl(headers, libraries)
     if home or include or lib:
@@ -94,12 +97,12 @@ def find_nccl(toolkit: Toolkit) -> Nccl:
     )
 
 
-def _holding(name: str, folders: Iterable[Path]) -> Path | None:
+def _folder_with(name: str, folders: Iterable[Path]) -> Path | None:
     return next((folder.absolute() for folder in folders if (folder / name).exists()), None)
 
 
 def _mismatch(toolkit: Toolkit) -> str | None:
-    """Why what this toolkit builds would import here, and then fail at its first use of a GPU."""
+    """Returns the reason, if any, why this toolkit's code would load here and then fail on a GPU."""
     if toolkit.version[0] < OLDEST_CUDA or not toolkit.capabilities:
         return f"is older than TensorFlow's CUDA {OLDEST_CUDA}"
     driver = cuda_toolkits.driver_version()
@@ -112,7 +115,11 @@ def _mismatch(toolkit: Toolkit) -> str | None:
 
 
 def trial_failure(toolkit: Toolkit, compiler: str | None) -> str | None:
-    """Finds in seconds a toolkit that lacks a part, or refuses this C++ compiler (None: its default)."""
+    """Builds a tiny program, and returns why that failed, or None.
+
+    This finds in seconds a toolkit that lacks a part, or that refuses the C++ `compiler`. Without a
+    compiler, nvcc takes its default.
+    """
     chosen = ["-ccbin", compiler] if compiler else []
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "trial.cu").write_text(_TRIAL)

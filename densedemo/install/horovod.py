@@ -50,19 +50,22 @@ for op in sys.argv[1:]:
 
 
 def install(gpu: str, source: Path | None) -> None:
-    """`gpu` is "auto", "nccl" or "none". Without the archive `source`, pip fetches it."""
+    """Builds Horovod unless the cache has it, and installs it.
+
+    `gpu` is "auto", "nccl" or "none". Without the archive `source`, pip fetches the source.
+    """
     if source:
         _check_source(source)
     _check_tools()
     settings = build_settings(gpu)
     _note_ignored_variables(settings)
     try:
-        wheel = _cached_wheel(source, settings)
+        wheel = cached_wheel(source, settings)
     except DenseDemoError as error:
         if not _has_nccl(settings):
             raise
         settings = _without_nccl(gpu, f"{error}\n")
-        wheel = _cached_wheel(source, settings)
+        wheel = cached_wheel(source, settings)
     _call([*_PIP, "install", "--force-reinstall", "--no-deps", str(wheel)], "install Horovod")
     _call([*_PIP, "install", str(wheel)], "install Horovod's dependencies")
     _check_import(settings)
@@ -71,7 +74,7 @@ def install(gpu: str, source: Path | None) -> None:
 
 
 def build_settings(gpu: str) -> dict[str, str]:
-    """The environment variables that choose what Horovod builds.
+    """Returns the environment variables that choose what Horovod builds.
 
     Where NCCL collectives cannot be built, "auto" says why and does without, and "nccl" raises.
     """
@@ -114,7 +117,7 @@ def _nccl_settings() -> dict[str, str]:
         "HOROVOD_NCCL_LIB": str(nccl.lib),
         # Horovod prefers a static NCCL, which would be a second one beside TensorFlow's.
         "HOROVOD_NCCL_LINK": "SHARED",
-        # Not for Horovod, but for the cache: a toolkit can be upgraded in place.
+        # Only the cache's key uses this, because a toolkit can be upgraded in place.
         "DENSEDEMO_TOOLKIT": str(toolkit),
     }
     settings |= toolkit.link_environment() | _from_environment(_PASSED_ON_WITH_NCCL)
@@ -177,13 +180,14 @@ def _check_tools() -> None:
 
 
 def _build_id(settings: dict[str, str]) -> str:
-    """Names everything that a built wheel is tied to."""
+    """Returns a name that changes with everything that a built wheel is tied to."""
     mpi = subprocess.run(["mpicxx", "-show"], capture_output=True, text=True, check=False).stdout
     facts = [SHA256, EDITS, sys.implementation.cache_tag, platform.machine(), mpi, settings]
     return f"tf{tensorflow_version()}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:12]}"
 
 
-def _cached_wheel(archive: Path | None, settings: dict[str, str]) -> Path:
+def cached_wheel(archive: Path | None, settings: dict[str, str]) -> Path:
+    """Returns the wheel for these settings. Of several processes that lack it, one builds it."""
     folder = cache_dir("horovod") / _build_id(settings)
     with FileLock(f"{folder}.lock"):
         if not any(folder.glob("*.whl")):
@@ -234,6 +238,7 @@ def _download(work: Path, environment: dict[str, str]) -> Path:
 
 
 def _call(command: list[str], what: str, env: dict[str, str] | None = None) -> None:
+    """Runs a command. If it fails, the error says that we could not do `what`, with the likely cause."""
     done = subprocess.run(
         command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
     )
@@ -241,5 +246,5 @@ def _call(command: list[str], what: str, env: dict[str, str] | None = None) -> N
         lines = done.stdout.splitlines()
         # A compiler's error is far above the end, which is the traceback of Horovod's setup.py.
         causes = [x for x in lines[:-40] if re.search(r": (fatal )?error\b|CMake Error", x)][:10]
-        shown = "\n".join([*causes, "..."] * bool(causes) + lines[-40:])
+        shown = "\n".join([*causes, "...", *lines[-40:]] if causes else lines[-40:])
         raise DenseDemoError(f"could not {what}. From its output:\n{shown}")

@@ -29,13 +29,13 @@ def install(channel: str = CHANNEL) -> Toolkit:
     A host with no driver prepares for other hosts, so there only CUDA 12 counts as suitable.
     """
     driver = compilers.driver_cuda() or OLDEST_CUDA
-    known = (gpu.capability for gpu in nvml.gpus() if gpu.capability)
-    capabilities = [10 * major + minor for major, minor in known]
+    versions = (gpu.capability for gpu in nvml.gpus() if gpu.capability)
+    capabilities = [10 * major + minor for major, minor in versions]
     home = cuda_toolkits.OWN_HOME
     with suppress(DenseDemoError):
         return compilers.choose_toolkit(capabilities, driver)
     try:
-        if driver >= OLDEST_CUDA:  # otherwise no compiler helps, as the choice below will say
+        if driver >= OLDEST_CUDA:  # Otherwise no compiler helps, as the choice below will say.
             _install_into(home, channel)
     except OSError as error:
         raise DenseDemoError(
@@ -57,7 +57,7 @@ def check(toolkit: Toolkit) -> None:
 
 
 def _install_into(home: Path, channel: str) -> None:
-    """The folder appears whole or not at all. Of several processes, one downloads."""
+    """Installs nvcc so that `home` appears whole or not at all. Of several processes, one downloads."""
     home.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{home}.lock"):
         with suppress(DenseDemoError):
@@ -65,7 +65,7 @@ def _install_into(home: Path, channel: str) -> None:
             return
         with scratch_folder(home.parent) as scratch:
             staged = asyncio.run(_download(channel, scratch, home))
-            if home.exists():  # with an nvcc that does not run
+            if home.exists():  # Its nvcc does not run.
                 shutil.rmtree(home)
             staged.rename(home)
 

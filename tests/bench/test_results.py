@@ -7,10 +7,19 @@ import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import matplotlib
+import msgspec
 import pytest
 
-from densedemo.bench import cases, charts, report
-from densedemo.bench.results import CaseResult, Figure, Results, measure_ratio, read_baseline
+from densedemo.bench import cases
+from densedemo.bench.report import charts, render
+from densedemo.bench.results import (
+    CaseResult,
+    Figure,
+    Record,
+    Results,
+    measure_ratio,
+    read_baseline,
+)
 from densedemo.bench.suite import Ratio
 from densedemo.errors import DenseDemoError
 
@@ -18,8 +27,8 @@ RELEASED = Path(__file__).with_name("released_bench.json")  # as version 0.1.0 w
 NAME = r"a <b> $\x^$ & [red] --> 表"
 
 
-def record(ms, batch_size=1):
-    return {
+def record(ms, batch_size=1, **changes):
+    fields = {
         "config": {"global_batch_size": batch_size},
         "step_ms": {"median": ms},
         "samples_per_second": 1000 / ms,
@@ -27,6 +36,7 @@ def record(ms, batch_size=1):
         "phases_ms": {"lookup": [ms / 4], "other": [3 * ms / 4]},
         "losses": [0.7, None, 0.5],  # run.json has null for a loss that is not finite
     }
+    return msgspec.convert(fields | changes, Record)
 
 
 @pytest.fixture
@@ -71,9 +81,7 @@ def test_a_ratio_counts_the_work_that_was_done(of, over, batch_sizes, expected):
 
 def test_a_ratio_of_the_least_of_a_figure_is_above_1_for_the_smaller():
     def result(name, rss):
-        return CaseResult(
-            *cases.expand({"name": name}), records=[record(1) | {"peak_rss_mb": [rss]}]
-        )
+        return CaseResult(*cases.expand({"name": name}), records=[record(1, peak_rss_mb=[rss])])
 
     ratio = Ratio("r", {"name": "a"}, {}, 2, least="peak_rss_mb")
     assert measure_ratio(ratio, [result("a", 8), result("b", 2), result("c", 4)]).value == 0.25
@@ -86,7 +94,7 @@ def test_a_limit_on_a_figure_that_the_case_lacks_is_broken():
 
 
 def test_the_terminal_gets_aligned_tables_and_then_the_notes(results):
-    text = report.as_text(results).replace(f"{NAME}: run_tf adam ", "")
+    text = render.as_text(results).replace(f"{NAME}: run_tf adam ", "")
     assert text.splitlines()[2:] == [
         "workers=1   500 ±75%   500.00 ±75%    2.0 ±75%    7 ±0%              loss 0.5000 ±0%",
         "workers=2  1,000 ±0%  1,000.00 ±0%     1.0 ±0%    7 ±0%              loss 0.5000 ±0%",
@@ -100,7 +108,7 @@ def test_the_terminal_gets_aligned_tables_and_then_the_notes(results):
 
 
 def test_the_report_is_whole_and_keeps_text_as_text(results):
-    files = report.as_files(results)
+    files = render.as_files(results)
     html = files["report.html"]
     assert not re.search(r"<(script|b|i|u|s)>", html) and "&lt;i&gt;broken" in html
     assert not re.search(r"(src|href)=|url\(", html)
@@ -116,7 +124,7 @@ def test_the_report_is_whole_and_keeps_text_as_text(results):
 
 def test_a_report_in_which_nothing_ran_has_no_chart(results):
     del results.cases[:2]
-    files = report.as_files(results)
+    files = render.as_files(results)
     assert list(files) == ["report.html"] and "<svg" not in files["report.html"]
 
 
@@ -129,7 +137,7 @@ def test_a_chart_is_the_same_whatever_the_users_matplotlibrc():
 
 
 def test_bench_json_has_the_released_layout_and_either_is_a_baseline(here, results):
-    results.cases[1].records[0]["losses"] = [float("nan")]
+    results.cases[1].records[0].losses = [float("nan")]
     released, written = json.loads(RELEASED.read_text()), json.loads(results.to_json())
     assert list(written) == list(released)
     for part in ("cases", "ratios"):

@@ -1,4 +1,4 @@
-"""The library under each launcher. The checks themselves are in support/library_checks.py."""
+"""The library under each launcher. support/run_checks.py lists the modules that hold the checks."""
 
 import functools
 import re
@@ -14,80 +14,56 @@ from tests.support.tiers import case
 
 pytestmark = pytest.mark.slow
 KERNELS = ("native", "portable")
-OWN_TERMS = ["own_terms-under_trainer", "own_terms-dropout"]
-EVERYWHERE = [
-    *(f"exchange-{k}" for k in KERNELS),
-    "datasets-native",
-    "failures-portable",
-    "fit-native",
-    "batch_statistics-native",
-    "auc",
-    "losses_never_see_an_empty_batch-native",
-    "accumulated_checkpoint-native",
-    "penalties_of_each_worker-native",
-    *OWN_TERMS,
+ON_ANY_WORKERS = [
+    *("exchange-native", "datasets", "failures-portable", "fit", "batch_statistics", "auc"),
+    *("losses_never_see_an_empty_batch", "accumulated_checkpoint", "penalties_of_each_worker"),
+    *("under_trainer", "dropout"),
 ]
-OF_PROCESSES = [f"of_processes-{name}" for name in ("drift", "refusals", "own_steps")]
-OF_PROCESSES += ["own_terms-under_fit"]
-OF_PROCESSES += [
-    "moving_statistics-native",
-    "overlap-native",
-    "own_losses_of_masked_outputs-native",
+ON_PROCESSES = [
+    *("drift", "refusals", "own_steps", "under_fit", "moving_statistics", "overlap"),
+    "own_losses_of_masked_outputs",
 ]
-MORE_OVERLAP = ["overlap-portable", "overlap-native-clipped"]
-AS_ONE = [
-    f"as_one_worker-{kernels}-{i}-{i + 6}"
-    for i, kernels in zip(range(0, 36, 6), KERNELS * 3, strict=True)
+AS_ONE = [f"as_one_worker-{KERNELS[i % 2]}-{6 * i}-{6 * i + 6}" for i in range(6)]
+ALL_RULES = [
+    f"features-{kernels}-{rule}-{'all' if rule == 'sgd' else 'few'}"
+    for kernels in KERNELS
+    for rule in RULES
 ]
-ALL_RULES = [f"features-{k}-{rule}" + "-all" * (rule == "sgd") for k in KERNELS for rule in RULES]
-ORDER = [f"collectives-{kernels}" for kernels in KERNELS]
-CLUSTERS = {
-    ("run_sok_mirrored", 1): [*ALL_RULES, *EVERYWHERE, "fit-portable"],
+# `make test` runs every check on two MPI processes. Under MirroredStrategy it runs those that meet code
+# of that back end's own, or the shortcut of a lone worker.
+DEFAULT = {
+    ("run_sok_mpi", 2): [
+        *("features-native-adam", "collectives"),
+        *ON_ANY_WORKERS,
+        *ON_PROCESSES,
+        AS_ONE[0],
+    ],
+    ("run_sok_mirrored", 2): [
+        *("features-portable-lazy_adam", "exchange-native", "fit"),
+        *("penalties_of_each_worker", "under_trainer", "dropout"),
+    ],
+    ("run_sok_mirrored", 1): ["features-native-sgd-all"],
+}
+REPEATED = [*ON_ANY_WORKERS, "exchange-portable"]
+RELEASE = {
+    ("run_sok_mirrored", 1): [*ALL_RULES, *REPEATED, "fit-portable"],
     ("run_sok_mirrored", 3): [
-        "features-native-sgd",
-        "features-portable-lazy_adam",
-        *EVERYWHERE,
+        *("features-native-sgd", "features-portable-lazy_adam"),
+        *REPEATED,
         AS_ONE[1],
     ],
     ("run_sok_mpi", 3): [
-        "features-native-adam",
-        ORDER[0],
-        *EVERYWHERE,
-        *OF_PROCESSES,
-        *MORE_OVERLAP,
-        *AS_ONE[:4],
+        *("features-native-adam", "collectives", "overlap-portable", "overlap-native-clipped"),
+        *REPEATED,
+        *ON_PROCESSES,
+        *AS_ONE[1:4],
     ],
     ("run_sok_horovod", 3): [
+        *("collectives-portable", "clipping_adds_one_collective"),
         *ALL_RULES,
-        ORDER[1],
-        "clipping_adds_one_collective-native",
-        *EVERYWHERE,
-        *OF_PROCESSES,
+        *REPEATED,
+        *ON_PROCESSES,
         *AS_ONE[4:],
-    ],
-}
-USUAL = {
-    ("run_sok_mirrored", 1): ["features-native-sgd-all", "features-portable-adagrad"],
-    ("run_sok_mirrored", 3): [
-        "features-portable-lazy_adam",
-        "exchange-native",
-        "fit-native",
-        "batch_statistics-native",
-        "accumulated_checkpoint-native",
-        "penalties_of_each_worker-native",
-        *OWN_TERMS,
-    ],
-    ("run_sok_mpi", 3): [
-        "features-native-adam",
-        ORDER[0],
-        "datasets-native",
-        "failures-portable",
-        "fit-native",
-        "auc",
-        "losses_never_see_an_empty_batch-native",
-        *OF_PROCESSES,
-        *OWN_TERMS,
-        AS_ONE[0],
     ],
 }
 
@@ -106,7 +82,7 @@ def checked(request, tmp_path_factory):
     def launch(runner, workers):
         folder = tmp_path_factory.mktemp(f"library_{runner}")
         checks = [p["check"] for p in selected if (p["runner"], p["workers"]) == (runner, workers)]
-        script = ["-m", "tests.support.library_checks", folder, *checks]
+        script = ["-m", "tests.support.run_checks", folder, *checks]
         try:
             start(runner, workers, *script, timeout=600 + 60 * len(checks))
         except AssertionError as error:  # returned, so that the next check does not launch again
@@ -119,9 +95,9 @@ def checked(request, tmp_path_factory):
 @pytest.mark.parametrize(
     ("runner", "workers", "check"),
     [
-        case(*key, check, release=check not in USUAL.get(key, ()))
-        for key, checks in CLUSTERS.items()
-        for check in checks
+        case(*cluster, check, release=check not in DEFAULT.get(cluster, ()))
+        for cluster in DEFAULT | RELEASE
+        for check in dict.fromkeys(DEFAULT.get(cluster, []) + RELEASE.get(cluster, []))
     ],
 )
 @pytest.mark.xdist_group("library")
@@ -134,7 +110,7 @@ def test_on_every_process(checked, runner, workers, check):
 
 
 def test_fit_on_unequal_lengths_ends_with_a_message(here):
-    script = ["-m", "tests.support.library_checks", here, "unequal_fit"]
+    script = ["-m", "tests.support.run_checks", here, "unequal_fit"]
     done = start("run_sok_mpi", 2, *script, check=False, timeout=120)
     assert done.returncode != 0
     assert "densedemo.same_length()" in done.stdout
@@ -144,7 +120,7 @@ def test_fit_on_unequal_lengths_ends_with_a_message(here):
 def test_the_example_gives_one_answer_under_every_launcher(here):
     tool("gen-data")
     results = []
-    for runner, workers in [("run_sok_mirrored", 1), *((r, 2) for r, n in CLUSTERS if n > 1)]:
+    for runner, workers in [("run_sok_mirrored", 1), *((r, 2) for r, n in RELEASE if n > 1)]:
         output = start(runner, workers, ROOT / "examples/own_model.py").stdout
         (auc,) = re.findall(rf"AUC (\S+) on {workers} workers", output)
         results.append([*map(float, re.findall(r"loss (\d\.\d+)", output)), float(auc)])

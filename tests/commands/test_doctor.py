@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from densedemo.commands import doctor
+from densedemo.install import doctor
 from densedemo.runtime import ptx
 from densedemo.runtime.host import cuda_toolkits
 from tests.support.cuda import pretend_gpus
@@ -21,12 +21,12 @@ def test_doctor_names_the_cures_for_a_gpu_too_old_and_one_too_new(cluster, here,
     pretend_gpus(monkeypatch, 52)
     nvcc = doctor._nvcc(1)
     assert not nvcc.works and "no code for sm_52); run `densedemo install-nvcc`" in nvcc.text
-    kernels = doctor._cuda(1, nvcc)
+    kernels = doctor._cuda_kernels(1, nvcc)
     assert kernels.stops_gpu_jobs and "see nvcc above" in kernels.text
-    assert not doctor._binaries(1)
+    assert not doctor._tensorflow_binaries(1)
     pretend_gpus(monkeypatch, 120)
     assert doctor._nvcc(1).works
-    assert "CUDA_CACHE_PATH" in doctor._binaries(1)["TF binaries"].cure
+    assert "CUDA_CACHE_PATH" in doctor._tensorflow_binaries(1)["TF binaries"].cure
 
 
 @pytest.mark.slow

@@ -43,17 +43,20 @@ def over_two_hosts(hosts, runner, each, *command):
     ]
 
 
-@pytest.mark.parametrize("runner", [case(r, release=r != "run_sok_mpi") for r in LAUNCHED])
-def test_two_hosts_with_only_their_own_shards_match_one_worker(hosts, train, runner):
+@pytest.mark.parametrize(
+    ("runner", "per_host"), [("run_sok_mpi", 1), *(case(r, 2, release=True) for r in LAUNCHED)]
+)
+def test_two_hosts_with_only_their_own_shards_match_one_worker(hosts, train, runner, per_host):
     tool("split-data", "--split_num=4")
     flags = [*MODEL, "--eval_fraction=0.2"]
     alone = train(*flags, "--data_filename_prefix=data_", "--checkpoint_dir=alone")
     for shard in range(4):
         shutil.move(f"data_{shard}.file", ("alpha", "beta")[shard // 2])
     flags += ["--data_filename_prefix=local/data_", "--checkpoint_dir=ckpt", "--output_dir=out"]
-    run(over_two_hosts(hosts, runner, 2, *runner_command(runner, 4, *flags)), **hosts.env)
+    command = runner_command(runner, 2 * per_host, *flags)
+    run(over_two_hosts(hosts, runner, per_host, *command), **hosts.env)
     record = json.loads(Path("out/run.json").read_text())
-    assert (record["workers"], record["hardware"]["hosts"]) == (4, 2)
+    assert (record["workers"], record["hardware"]["hosts"]) == (2 * per_host, 2)
     np.testing.assert_allclose(record["losses"], alone["losses"], rtol=1e-5)
     assert record["metrics"] == pytest.approx(alone["metrics"], rel=1e-4)
     checkpoints.assert_close(checkpoints.newest("ckpt"), checkpoints.newest("alone"))

@@ -13,17 +13,13 @@ from tests.support.data import tool
 from tests.support.processes import (
     launcher,
     project_launcher,
-    run_runner,
+    run,
     runner_command,
 )
 from tests.support.tiers import case
 
 SMALL = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=adam"]
-
-
 ENDLESS = [*SMALL, "--steps=100000000"]
-
-
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_data")]
 
 
@@ -51,11 +47,27 @@ def test_a_signal_stops_all_workers_at_one_step_and_saves_it(runner, whom, numbe
     steps = len(record["losses"])
     assert record["interrupted"] and checkpoints.steps_in("ckpt") == [steps]
     if whom == "one worker":  # had they stopped at different steps, the parts would disagree
-        run_runner(runner, 2, *SMALL, f"--steps={steps}", "--checkpoint_dir=straight")
+        straight = runner_command(
+            runner, 2, *SMALL, f"--steps={steps}", "--checkpoint_dir=straight"
+        )
+        run([*launcher("run_sok_mpi", 2), *straight])  # horovodrun would load TensorFlow once more.
         checkpoints.assert_identical(checkpoints.newest("ckpt"), checkpoints.newest("straight"))
 
 
-@pytest.mark.parametrize("runner", ["run_sok_mirrored", case("run_sok_mpi", release=True)])
+def test_ctrl_c_saves_a_job_that_starts_with_sigint_ignored_and_loses_its_tee():
+    """A script starts its background jobs so. The next two tests repeat each half on two workers."""
+    command = runner_command("run_sok_mirrored", 1, *ENDLESS, "--checkpoint_dir=ckpt")
+    script = """(trap '' INT; "$@" 2>&1; echo $? >status) | tee log"""
+    with Job(["bash", "-c", script, "-", *command]) as job:
+        job.until("Iteration: 30,")
+        os.killpg(job.process.pid, signal.SIGINT)
+        job.wait()
+    (step,) = checkpoints.steps_in("ckpt")
+    assert step > 30 and Path("status").read_text() == "130\n"
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("runner", ["run_sok_mirrored", "run_sok_mpi"])
 def test_ctrl_c_saves_though_it_ends_the_tee_behind_the_job(runner):
     command = [
         *project_launcher(runner, 2),
@@ -69,7 +81,8 @@ def test_ctrl_c_saves_though_it_ends_the_tee_behind_the_job(runner):
     assert step > 30
 
 
-@pytest.mark.parametrize("runner", ["run_sok_mirrored", case("run_sok_mpi", release=True)])
+@pytest.mark.release
+@pytest.mark.parametrize("runner", ["run_sok_mirrored", "run_sok_mpi"])
 def test_sigint_saves_a_job_that_a_script_put_in_the_background(runner):
     command = [
         *project_launcher(runner, 2),

@@ -16,7 +16,7 @@ from tests.support.tiers import case
 
 SMALL = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=adam"]
 ENDLESS = [*SMALL, "--steps=100000000"]
-TIMEOUT = 15
+TIMEOUT = 10
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_data")]
 
 

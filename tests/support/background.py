@@ -41,7 +41,8 @@ class Job:
 
     @property
     def output(self):
-        return os.pread(self._log.fileno(), 1 << 26, 0).decode(errors="replace")
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), size, 0).decode(errors="replace")
 
     @property
     def errors(self):

@@ -1,4 +1,4 @@
-"""The checks of library_checks.py on terms of the user's own. The reference is a tape on the whole batch."""
+"""Checks for run_checks.py on terms of the user's own. The reference is a tape on the whole batch."""
 
 import keras
 import numpy as np
@@ -16,9 +16,9 @@ KEYS = RANDOM.integers(1, 9, (SAMPLES, 4)) * (np.arange(4) <= np.arange(SAMPLES)
 LABELS = np.where(np.arange(SAMPLES) < 4, -1, RANDOM.random(SAMPLES)).astype("f4")[:, None]
 
 
-def own_part(cluster):
-    """Of three processes, the second has no samples."""
-    ends = {1: [0, SAMPLES], 3: [0, 5, 5, SAMPLES]}[cluster.process_count]
+def own_part(cluster, cut=5):
+    """The first process has the samples before `cut`, and the last has the rest. Any other has none."""
+    ends = [0, *[cut] * (cluster.process_count - 1), SAMPLES]
     own = slice(*ends[cluster.process_index :][:2])
     return KEYS[own], LABELS[own]
 
@@ -107,15 +107,20 @@ def assert_one_step(model, step, loss, penalty=None):
     np.testing.assert_allclose(model.out.kernel, kernel - RATE * of_kernel, atol=1e-6)
 
 
-def under_trainer(cluster, folder):
-    def step_of(model, loss, eager=False):
+def under_trainer(run):
+    cluster = run.comm
+
+    def step_of(model, loss, eager=False, cut=5):
         trainer = densedemo.Trainer(
             model, densedemo.Optimizer("sgd", RATE), loss, run_eagerly=eager
         )
-        return lambda: trainer.train_step(*own_part(cluster))
+        return lambda: trainer.train_step(*own_part(cluster, cut))
 
     model = built(cluster, penalty=over_all_items)
     assert_one_step(model, step_of(model, where_known), where_known, over_items)
+    if cluster.process_count == 2:  # Of three, one has had no samples already.
+        model = built(cluster, penalty=over_all_items)
+        assert_one_step(model, step_of(model, where_known, cut=SAMPLES), where_known, over_items)
     model = built(cluster)
     assert_one_step(model, step_of(model, summed_twice), squared)
     model, summed = built(cluster), keras.losses.MeanSquaredError("sum")
@@ -143,12 +148,14 @@ def under_trainer(cluster, folder):
             step_of(built(cluster, penalty=over_items), "mse", eager)()
 
 
-def under_fit(cluster, folder):
+def under_fit(run):
+    cluster = run.comm
+
     def step_of(model, loss=None):
         model.compile(densedemo.Optimizer("sgd", RATE), loss)
         return lambda: float(np.ravel(model.train_on_batch(*own))[0])
 
-    own = [each[cluster.process_index :: 3] for each in (KEYS, LABELS)]
+    own = [each[cluster.process_index :: cluster.process_count] for each in (KEYS, LABELS)]
     model = built(cluster, penalty=over_all_items)
     assert_one_step(model, step_of(model, where_known), where_known, over_items)
     model = built(cluster)
@@ -184,7 +191,9 @@ class Masks(keras.Model):
         return self.dropout(ones, training=training) / 2 + 0 * self.rows(keys)
 
 
-def dropout(cluster, folder):
+def dropout(run):
+    cluster = run.comm
+
     def trainer_of(layer_kind):
         def loss(_, masks):
             drawn.assign(masks)
@@ -208,7 +217,7 @@ def dropout(cluster, folder):
 
     stock = trainer_of(keras.layers.Dropout)
     assert len(np.unique(masks_of(stock), axis=0)) == 6
-    saved = densedemo.save(folder / "dropout", stock.model, stock.optimizer)
+    saved = densedemo.save(run.folder / "dropout", stock.model, stock.optimizer)
     following = masks_of(stock)
     densedemo.restore(saved, stock.model, stock.optimizer)
     np.testing.assert_array_equal(masks_of(stock), following)

@@ -1,4 +1,4 @@
-"""The checks of library_checks.py that hold overlapped steps to plain ones."""
+"""A check for run_checks.py that holds overlapped steps to plain ones."""
 
 import keras
 import numpy as np
@@ -59,16 +59,18 @@ FAULTS = {
 }
 
 
-def same_steps(comm, new_engine, weights_of, clipnorm):
+def overlap(run, clipped=False):
     """Losses and weights are equal bit for bit: after errors, after a break, and at the end."""
+    comm = run.comm
+    clipnorm = 0.05 if clipped else None
 
-    def history(overlap):
-        new_engine()
+    def history(overlapping):
+        run.new_engine()
         model, optimizer = Model(), densedemo.Optimizer("adagrad", 0.1, global_clipnorm=clipnorm)
-        trainer, seen = densedemo.Trainer(model, optimizer, "mse", overlap=overlap), []
+        trainer, seen = densedemo.Trainer(model, optimizer, "mse", overlap=overlapping), []
 
         def note():
-            seen.append({name: array.tobytes() for name, array in weights_of(model).items()})
+            seen.append({name: array.tobytes() for name, array in run.weights_of(model).items()})
 
         for message, spoil in FAULTS.items():
             losses = []

@@ -1,4 +1,4 @@
-"""The checks of library_checks.py in which the processes do different things."""
+"""Checks for run_checks.py in which the processes do different things."""
 
 import pickle
 
@@ -16,8 +16,9 @@ def tiny_model(trainable=True):
     return keras.Model(keys, keras.layers.Dense(1)(vectors))
 
 
-def drift(cluster, folder):
+def drift(run):
     """Processes whose rates or dense weights have parted are stopped, all at the same step."""
+    cluster = run.comm
     model, optimizer = tiny_model(), densedemo.Optimizer("sgd", 0.1)
     trainer, batch = densedemo.Trainer(model, optimizer, "mse"), (np.arange(3), np.ones(3))
     trainer.train_step(*batch)
@@ -30,8 +31,9 @@ def drift(cluster, folder):
         list(trainer.train([batch] * 20))
 
 
-def refusals(cluster, folder):
+def refusals(run):
     """What cannot be made to equal one worker is refused, or at least named."""
+    cluster = run.comm
     keys, last = np.arange(4), cluster.process_index == cluster.process_count - 1
     frozen = tiny_model(trainable=False)
     frozen.compile("sgd", "mse")
@@ -42,7 +44,7 @@ def refusals(cluster, folder):
     with pytest.raises(densedemo.DenseDemoError, match="mix the reductions mean and sum"):
         two.fit(keys, [np.ones(4)] * 2, verbose=0)
     with pytest.raises(densedemo.DenseDemoError, match="only this process's rows"):
-        tf.train.Checkpoint(frozen).save(folder / "never")
+        tf.train.Checkpoint(frozen).save(run.folder / "never")
     own = cluster.gather_arrays(np.frombuffer(pickle.dumps(frozen.get_weights()), np.uint8))
     with pytest.raises(densedemo.DenseDemoError, match=r"only the rows of table 'a' that process"):
         frozen.set_weights(pickle.loads(own[cluster.process_index - 1].tobytes()))
@@ -77,8 +79,9 @@ def refusals(cluster, folder):
         bags_of(tf.ragged.constant([[1, 2], [3]]), weights=weights)
 
 
-def own_steps(cluster, folder):
+def own_steps(run):
     """A program's own loop with a frozen layer, and a model's own `train_step`, weigh by samples."""
+    cluster = run.comm
     parts = [np.arange(1 + 3 * p) for p in range(cluster.process_count)]
     keys, whole = parts[cluster.process_index], np.concatenate(parts)
     model = tiny_model(trainable=False)

@@ -1,1 +1,1 @@
-"""What a case runs, apart from the runners. The peers' programs need only NumPy and their own library."""
+"""Programs that time a part of a step in TensorFlow, and what they share with those of the peers."""

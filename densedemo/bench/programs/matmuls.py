@@ -1,14 +1,14 @@
-"""The matrix products of a model's step and nothing else: a floor for its time."""
+"""Times the matrix products of a model's step and nothing else, which gives a floor for the step."""
 
 from itertools import pairwise
-from typing import Any
 
+from densedemo.arrays import Nest, Tensor
 from densedemo.bench.programs import common
 from densedemo.runtime import loading
 
 
 def main() -> None:
-    parser = common.parser_for(__doc__)
+    parser = common.parser_for(__doc__, ["matmuls"])
     sizes = {"global_batch_size": 8192, "inputs": 4000, "dense_units": 1024, "num_dense_layers": 6}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -19,31 +19,31 @@ def main() -> None:
     import tensorflow as tf
 
     samples = args.global_batch_size
-    widths = [args.inputs, *[args.dense_units] * args.num_dense_layers, 1]
-    towers = (
-        [map(int, each.split(",")) for each in args.towers.split("/")] if args.towers else [widths]
-    )
-    layers = [
-        [tf.random.normal(shape) for shape in ([samples, a], [a, b], [samples, b])]
-        for tower in towers
-        for a, b in pairwise(tower)
-    ]
+    towers = [[args.inputs, *[args.dense_units] * args.num_dense_layers, 1]]
+    if args.towers:
+        towers = [list(map(int, tower.split(","))) for tower in args.towers.split("/")]
+    layers = []
+    for tower in towers:
+        for inputs, units in pairwise(tower):
+            shapes = [samples, inputs], [inputs, units], [samples, units]
+            layers.append(list(map(tf.random.normal, shapes)))
+    # Small products fill the cores only if they run side by side.
+    groups = [layers] if args.towers else [[layer] for layer in layers]
 
-    def products(inputs: Any, kernel: Any, upstream: Any) -> Any:
+    def products(inputs: Tensor, kernel: Tensor, upstream: Tensor) -> Nest:
         kernel_gradient = tf.matmul(inputs, upstream, transpose_a=True)
         input_gradient = tf.matmul(upstream, kernel, transpose_b=True)
         return inputs @ kernel, kernel_gradient, input_gradient
 
     @tf.function(autograph=False, jit_compile=args.xla)
-    def together(group: list[Any]) -> Any:
+    def together(group: list[list[Tensor]]) -> Nest:
         return [products(*layer) for layer in group]
 
-    def step(_: int) -> None:
-        # Small products fill the cores only if they run side by side.
-        for group in [layers] if args.towers else [[layer] for layer in layers]:
+    def step() -> None:
+        for group in groups:
             together(group)
 
-    seconds, _ = common.time_steps(step, args.steps)
+    seconds = [common.seconds_of(step) for _ in range(args.steps)]
     common.write_record(args.output_dir, seconds, samples, ["tensorflow"])
 
 

@@ -1,7 +1,6 @@
 """Models for `run_ps --async` whose steps wait, to show what a slow worker costs the others."""
 
 import time
-from typing import Any
 
 import keras
 import numpy as np
@@ -10,16 +9,17 @@ import tensorflow as tf
 import densedemo
 from densedemo.runtime.launch import Launch
 
-_COMPUTE_SECONDS = 0.1  # of waiting, which stands for work on cores that no other worker shares
-_SLOWED_BY = 4  # steps' time, in each step
+_COMPUTE_SECONDS = 0.1  # Waiting stands for work on cores that no other worker shares.
+_SLOWED_BY = 4  # In each step, the slow worker waits for the time of so many more.
 
 
 def even(spec: densedemo.ModelSpec) -> keras.Model:
+    """Returns a model on which all workers are equally fast."""
     return _model(spec, is_slow=False)
 
 
 def slowed(spec: densedemo.ModelSpec) -> keras.Model:
-    """The first worker is the slow one."""
+    """Returns a model on which the first worker is slow."""
     pod = Launch.detect().pod
     return _model(spec, is_slow=bool(pod and (pod.role, pod.index) == ("worker", 0)))
 
@@ -33,14 +33,15 @@ def _model(spec: densedemo.ModelSpec, is_slow: bool) -> keras.Model:
 class _Waiting(keras.layers.Layer):
     def __init__(self, is_slow: bool) -> None:
         super().__init__()
-        self._is_slow, self._woken_at = is_slow, 0.0
+        self._is_slow = is_slow
+        self._woken_at = 0.0
 
     def call(self, values: tf.Tensor, training: bool = False) -> tf.Tensor:
         if not training:
             return values
         return values + tf.ensure_shape(tf.numpy_function(self._wait, [], tf.float32), [])
 
-    def _wait(self) -> Any:
+    def _wait(self) -> np.float32:
         time.sleep(_COMPUTE_SECONDS)
         if self._is_slow and self._woken_at:
             step_seconds = min(time.monotonic() - self._woken_at, 2 * _COMPUTE_SECONDS)

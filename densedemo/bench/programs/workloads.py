@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from densedemo.arrays import Array
 from densedemo.bench.programs import common
 
-KEY_BATCHES = 4  # with the warm-up's five steps, a growing table has seen every key
+KEY_BATCHES = 4  # So after the five steps of warm-up, a growing table has seen every key.
 # The distinct ids in each column of Criteo's Kaggle log, and of its terabyte log as MLPerf's
 # DLRM-DCNv2 has it, with that model's bags. The largest are cut to two million.
 _CUT = 2_000_000
@@ -20,11 +21,16 @@ _MLPERF_ROWS = (
     *(2209, 11_938, 155, 4, 976, 14, _CUT, _CUT, _CUT, 590_152, 12_973, 108, 36),
 )
 _MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
-_NAMED = {"criteo": (CRITEO_ROWS, (1,) * 26), "mlperf": (_MLPERF_ROWS, _MLPERF_BAGS)}
+_NAMED: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
+    "criteo": (CRITEO_ROWS, (1,) * 26),
+    "mlperf": (_MLPERF_ROWS, _MLPERF_BAGS),
+}
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The sizes of an embedding step, and how its keys are drawn."""
+
     rows: tuple[int, ...]  # by table
     bag_sizes: tuple[int, ...]
     samples: int
@@ -33,20 +39,24 @@ class Workload:
 
     @classmethod
     def of(cls, args: argparse.Namespace) -> "Workload":
-        rows, bags = _NAMED.get(args.tables) or (
-            (args.rows,) * int(args.tables),
-            (args.bag or 1,) * int(args.tables),
-        )
+        if args.tables in _NAMED:
+            rows, bags = _NAMED[args.tables]
+        else:
+            rows = (args.rows,) * int(args.tables)
+            bags = (args.bag or 1,) * int(args.tables)
         samples = args.samples or args.keys // sum(bags)
         return cls(rows, bags, samples, args.width, args.distribution)
 
-    def inputs(self) -> tuple[list[list[np.ndarray]], np.ndarray]:
-        """Batches with each table's keys, [samples, bag size]; and the gradient of the joined outputs."""
+    def inputs(self) -> tuple[list[list[Array]], Array]:
+        """Returns some batches, and the gradient of the tables' joined outputs.
+
+        A batch has the keys of each table, in the shape [samples, bag size].
+        """
         random = np.random.default_rng(0)
 
-        def draw(rows: int, bag_size: int) -> np.ndarray:
+        def draw(rows: int, bag_size: int) -> Array:
             shape = KEY_BATCHES, self.samples, bag_size
-            if self.distribution == "zipf":  # with the hot keys scattered over the table
+            if self.distribution == "zipf":  # The hot keys are scattered over the table.
                 return random.permutation(rows)[(random.zipf(1.1, shape) - 1) % rows]
             if self.distribution == "distinct":
                 return np.stack([random.choice(rows, shape[1:], False) for _ in range(KEY_BATCHES)])
@@ -58,10 +68,9 @@ class Workload:
 
 
 def embedding_arguments(engines: list[str]) -> argparse.Namespace:
-    """An embedding step is a lookup, its backward pass and the update."""
-    parser = common.parser_for(embedding_arguments.__doc__)
+    """Parses the flags of a program that times an embedding step."""
+    parser = common.parser_for("Times a lookup, its backward pass and the update.", engines)
     add = parser.add_argument
-    add("--engine", choices=engines, required=True)
     add("--optimizer", default="sgd")
     add("--tables", default="1", help=f"how many have --rows and --bag; or {' or '.join(_NAMED)}")
     add("--rows", type=int)
@@ -74,8 +83,7 @@ def embedding_arguments(engines: list[str]) -> argparse.Namespace:
     add("--growing", action="store_true")
     add("--form", choices=["packed", "list"], default="packed", help="of our keys and outputs")
     args = parser.parse_args()
-    if args.tables not in _NAMED and not (
-        args.tables.isdecimal() and int(args.tables) and args.rows
-    ):
+    is_count = args.tables.isdecimal() and int(args.tables) > 0
+    if args.tables not in _NAMED and not (is_count and args.rows):
         parser.error(f"--tables must be {' or '.join(_NAMED)}, or a number that comes with --rows")
     return args

@@ -12,7 +12,9 @@ from tests.gpu.standin.environment import DRIVERS, Machine
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m tests.gpu.standin", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m tests.gpu.standin", description=__doc__, allow_abbrev=False
+    )
     add = parser.add_argument
     add("--gpus", type=int, choices=range(1, 9), default=Machine.gpus)
     add("--driver", type=int, choices=DRIVERS, default=Machine.driver)

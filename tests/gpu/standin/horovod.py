@@ -34,5 +34,5 @@ def nccl_build(toolkit: Path, variables: dict[str, str]) -> Path:
 
 
 if __name__ == "__main__":
-    with zipfile.ZipFile(horovod._cached_wheel(None, horovod.build_settings("nccl"))) as wheel:
+    with zipfile.ZipFile(horovod.cached_wheel(None, horovod.build_settings("nccl"))) as wheel:
         wheel.extractall(sys.argv[1])

@@ -2,6 +2,7 @@
 
 Keras imports these packages wherever they are installed, and does without them elsewhere. The
 garbage collector would search TensorFlow's modules again and again, while they load and at the exit.
+Afterwards it runs less often, because tracing a graph makes many small objects.
 """
 
 import gc
@@ -26,6 +27,7 @@ class QuickImport:
                 execute(module)
             finally:
                 gc.freeze()
+                gc.set_threshold(50_000)
                 gc.enable()
                 for package in hidden:
                     del sys.modules[package]

@@ -1,19 +1,28 @@
-"""The embedding step in TensorFlow: our kernels, and stock Keras."""
+"""Times the embedding step in TensorFlow, on our kernels or in stock Keras."""
 
 import argparse
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 import densedemo
 from densedemo import startup
+from densedemo.arrays import Array, Tensor
 from densedemo.bench.programs import common
 from densedemo.bench.programs.workloads import Workload, embedding_arguments
 from densedemo.runtime.settings import Settings
 
 
-def our_step(args: argparse.Namespace, work: Workload, gradient: np.ndarray) -> tuple[Any, Any]:
-    """The step, and what makes its argument from each table's keys."""
+class Step(NamedTuple):
+    """The function to time, and the one that makes its arguments from the keys of each table."""
+
+    run: Callable[..., Tensor]
+    arrange: Callable[[list[Array]], list[Array]]
+
+
+def our_step(args: argparse.Namespace, work: Workload, gradient: Array) -> Step:
+    """Returns a step of `densedemo.Embedding` and `densedemo.Optimizer`."""
     import tensorflow as tf
 
     tables = [
@@ -24,23 +33,25 @@ def our_step(args: argparse.Namespace, work: Workload, gradient: np.ndarray) -> 
     layer = densedemo.Embedding(
         densedemo.Packed(tables, work.bag_sizes) if packs else tables, "sum"
     )
-    optimizer, weights = densedemo.Optimizer(args.optimizer, common.RATE), layer.trainable_weights
+    optimizer = densedemo.Optimizer(args.optimizer, common.RATE)
+    weights = layer.trainable_weights
     optimizer.build(weights)
     upstream = tf.constant(gradient) if packs else tf.split(gradient, len(tables), axis=1)
 
-    def step(*keys: Any) -> Any:
+    def step(*keys: Tensor) -> Tensor:
         with tf.GradientTape() as tape:
             vectors = layer(keys[0] if packs else list(keys), training=True)
         optimizer.apply(tape.gradient(vectors, weights, upstream), weights)
-        return vectors if packs else vectors[0]  # one op computes all
+        return vectors if packs else vectors[0]  # One op computes all of them.
 
-    return step, lambda keys: [np.concatenate(keys, axis=1)] if packs else keys
+    return Step(step, lambda keys: [np.concatenate(keys, axis=1)] if packs else keys)
 
 
-def keras_step(args: argparse.Namespace, work: Workload, gradient: np.ndarray) -> tuple[Any, Any]:
-    """`keras` is what `tf.gather` and an optimizer do by themselves, which errs on repeated keys.
+def keras_step(args: argparse.Namespace, work: Workload, gradient: Array) -> Step:
+    """Returns a step of `tf.gather` and a Keras optimizer.
 
-    `keras_xla` sums the gradient into a dense one under XLA: right, and the best for small tables.
+    `keras` is what those do by themselves, which is wrong for repeated keys. `keras_xla` first sums the
+    gradient into a dense one under XLA, which is right, and the fastest way for small tables.
     """
     import keras
     import tensorflow as tf
@@ -56,19 +67,20 @@ def keras_step(args: argparse.Namespace, work: Workload, gradient: np.ndarray) -
     summed = tf.function(tf.math.unsorted_segment_sum, jit_compile=True)
     upstream = tf.constant(gradient)
 
-    def step(keys: Any) -> Any:
+    def step(keys: Tensor) -> Tensor:
         vectors = tf.gather(table, keys)
         slices = tf.IndexedSlices(upstream, keys, tf.shape(table))
         dense = args.engine == "keras_xla"
         optimizer.apply([summed(upstream, keys, args.rows) if dense else slices], [table])
         return vectors
 
-    return step, lambda keys: [keys[0].ravel()]
+    return Step(step, lambda keys: [keys[0].ravel()])
 
 
 def main() -> None:
     args = embedding_arguments(["native", "portable", "keras", "keras_xla"])
-    stock, work = args.engine.startswith("keras"), Workload.of(args)
+    stock = args.engine.startswith("keras")
+    work = Workload.of(args)
     startup.start(Settings("mirrored", "cpu", kernels="portable" if stock else args.engine))
     import tensorflow as tf
 
@@ -76,7 +88,7 @@ def main() -> None:
     step, arrange = (keras_step if stock else our_step)(args, work, gradient)
     batches = [list(map(tf.constant, arrange(batch))) for batch in keys]
     compiled = tf.function(step, autograph=False).get_concrete_function(*batches[0])
-    seconds, _ = common.time_steps(lambda i: compiled(*batches[i % len(batches)]).shape, args.steps)
+    seconds = [common.seconds_of(compiled, *batches[i % len(batches)]) for i in range(args.steps)]
     common.write_record(args.output_dir, seconds, work.samples, ["tensorflow", "keras"])
 
 

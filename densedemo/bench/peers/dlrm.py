@@ -1,9 +1,8 @@
-"""TorchRec's DLRM on one of our data files, with fused tables sharded by its own planner."""
+"""Times TorchRec's DLRM on one of our data files, with fused tables that its own planner shards."""
 
 import argparse
 import itertools
 import os
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,9 +22,12 @@ from densedemo.runtime.host import machine
 from densedemo.runtime.host.allocator import use_allocator
 
 
-def batches_of(file: DataFile, args: argparse.Namespace, rank: int, names: list[str]) -> list[Any]:
-    """Made beforehand, so that TorchRec never waits for input."""
-    share, batches = args.global_batch_size // args.workers, []
+def batches_of(
+    file: DataFile, args: argparse.Namespace, rank: int, names: list[str]
+) -> list[Batch]:
+    """Returns one worker's batches. They are made beforehand, so that TorchRec never waits for input."""
+    share = args.global_batch_size // args.workers
+    batches = []
     lows = np.array(file.schema.key_ranges)[:, 0]
     for step in range(min(args.steps, file.samples // args.global_batch_size)):
         first = step * args.global_batch_size + rank * share
@@ -40,11 +42,13 @@ def batches_of(file: DataFile, args: argparse.Namespace, rank: int, names: list[
 
 
 def work(rank: int, args: argparse.Namespace) -> None:
+    """Trains as one of the workers. The first writes the record."""
     use_allocator()
     torch.set_num_threads(max(1, machine.usable_cores() // args.workers))
     rendezvous = (args.output_dir / "rendezvous").resolve().as_uri()
     dist.init_process_group("gloo", rendezvous, rank=rank, world_size=args.workers)
-    file, width = open_data_file(args.data_filename), args.embedding_vec_size
+    file = open_data_file(args.data_filename)
+    width = args.embedding_vec_size
     sizes = [high - low for low, high in file.schema.key_ranges or ()]
     names = [f"slot_{i}" for i in range(len(sizes))]
     tables = [
@@ -54,7 +58,8 @@ def work(rank: int, args: argparse.Namespace) -> None:
     bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
     model = DLRM(bags, file.schema.floats, [512, 256, 64, width], [512, 256, 1])
     apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": common.RATE})
-    model = DistributedModelParallel(DLRMTrain(model), device=(cpu := torch.device("cpu")))
+    cpu = torch.device("cpu")
+    model = DistributedModelParallel(DLRMTrain(model), device=cpu)
     dense = [parameter for _, parameter in in_backward_optimizer_filter(model.named_parameters())]
     optimizer = torch.optim.Adagrad(
         dense, lr=common.RATE, initial_accumulator_value=0.1, fused=True
@@ -62,7 +67,7 @@ def work(rank: int, args: argparse.Namespace) -> None:
     batches = itertools.cycle(batches_of(file, args, rank, names))
     pipeline = TrainPipelineSparseDist(model, optimizer, cpu) if args.pipelined else None
 
-    def step(_: int) -> float:
+    def step() -> float:
         if pipeline:
             return float(pipeline.progress(batches)[0])
         optimizer.zero_grad()
@@ -71,24 +76,25 @@ def work(rank: int, args: argparse.Namespace) -> None:
         optimizer.step()
         return float(loss.detach())
 
-    seconds, losses = common.time_steps(step, args.steps)
+    losses: list[float] = []
+    seconds = [common.seconds_of(lambda: losses.append(step())) for _ in range(args.steps)]
     if rank == 0:
         packages = ["torch", "torchrec", "fbgemm-gpu-cpu"]
         common.write_record(
             args.output_dir, seconds, args.global_batch_size, packages, losses=losses
         )
     dist.barrier()
-    os._exit(0)  # PyTorch now and then aborts while it tears down its threads
+    os._exit(0)  # PyTorch now and then aborts while it tears down its threads.
 
 
 def main() -> None:
-    parser = common.parser_for(__doc__)
+    parser = common.parser_for(__doc__, ["torchrec"])
     add = parser.add_argument
     add("--data_filename", required=True)
     add("--model", choices=["dlrm"])
     add("--optimizer", choices=["rowwise_adagrad"], required=True)
     add("--pipelined", action="store_true", help="exchange the next batch's keys during the step")
-    for name, default in (("workers", 1), ("global_batch_size", 2048), ("embedding_vec_size", 16)):
+    for name, default in (("global_batch_size", 2048), ("embedding_vec_size", 16)):
         add(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -1,7 +1,7 @@
-"""The embedding step in PyTorch: sparse gradients, and FBGEMM's fused kernels, which TorchRec uses."""
+"""Times the embedding step in PyTorch, with sparse gradients or with FBGEMM's fused kernels."""
 
 import argparse
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from densedemo.bench.programs import common
 from densedemo.bench.programs.workloads import Workload, embedding_arguments
 from densedemo.runtime.host import machine
 
+Step = Callable[[torch.Tensor, torch.Tensor], object]  # takes keys and their vectors' gradient
 
-def fbgemm_step(args: argparse.Namespace, work: Workload, offsets: Any) -> Any:
+
+def fbgemm_step(args: argparse.Namespace, work: Workload, offsets: torch.Tensor) -> Step:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
     rules = {"sgd": ops.OptimType.EXACT_SGD, "rowwise_adagrad": ops.OptimType.EXACT_ROWWISE_ADAGRAD}
@@ -28,7 +30,7 @@ def fbgemm_step(args: argparse.Namespace, work: Workload, offsets: Any) -> Any:
     return lambda keys, upstream: table(keys, offsets).backward(upstream)
 
 
-def sparse_step(args: argparse.Namespace, work: Workload, offsets: Any) -> Any:
+def sparse_step(args: argparse.Namespace, work: Workload, offsets: torch.Tensor) -> Step:
     if len(work.rows) > 1:
         raise SystemExit("the pytorch case has one table; use fbgemm")
     rules = {
@@ -41,9 +43,10 @@ def sparse_step(args: argparse.Namespace, work: Workload, offsets: Any) -> Any:
             f"PyTorch's sparse optimizers are {', '.join(rules)}, not {args.optimizer}"
         )
     weight = torch.empty(args.rows, args.width).uniform_(-0.05, 0.05).requires_grad_()
-    optimizer, functions = rules[args.optimizer]([weight], lr=common.RATE), torch.nn.functional
+    optimizer = rules[args.optimizer]([weight], lr=common.RATE)
+    functions = torch.nn.functional
 
-    def step(keys: Any, upstream: Any) -> None:
+    def step(keys: torch.Tensor, upstream: torch.Tensor) -> None:
         optimizer.zero_grad()
         if args.bag:
             vectors = functions.embedding_bag(keys, weight, offsets[:-1], mode="sum", sparse=True)
@@ -62,11 +65,13 @@ def main() -> None:
     torch.set_num_threads(machine.usable_cores())
     work = Workload.of(args)
     keys, gradient = work.inputs()
-    batches = [torch.from_numpy(np.concatenate([each.ravel() for each in batch])) for batch in keys]
+    batches = [torch.from_numpy(np.concatenate(batch, axis=None)) for batch in keys]
     offsets = torch.from_numpy(np.cumsum([0, *np.repeat(work.bag_sizes, work.samples)]))
     upstream = torch.from_numpy(gradient)
     step = (fbgemm_step if args.engine == "fbgemm" else sparse_step)(args, work, offsets)
-    seconds, _ = common.time_steps(lambda i: step(batches[i % len(batches)], upstream), args.steps)
+    seconds = [
+        common.seconds_of(step, batches[i % len(batches)], upstream) for i in range(args.steps)
+    ]
     common.write_record(args.output_dir, seconds, len(upstream), ["torch", "fbgemm-gpu-cpu"])
 
 

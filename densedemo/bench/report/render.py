@@ -1,20 +1,22 @@
-"""Presents results: as text for the terminal, and as one HTML file that needs no other."""
+"""Renders results as text for the terminal, and as one HTML page that needs no other file."""
 
 from pathlib import Path
 
 import jinja2
 
 from densedemo import console
-from densedemo.bench import charts
 from densedemo.bench.cases import PROGRAMS, RUNNERS
+from densedemo.bench.report import charts
 from densedemo.bench.results import CaseResult, Figure, RatioResult, Results
 
 _DECIMALS = {"samples_per_second": 0, "steps_per_second": 2, "latency_ms": 1, "peak_rss_mb": 0}
-_OF_BALANCE = ("busiest_sent_mb", "lookup_skew", "row_skew")
+_HEADINGS = ("samples/s", "steps/s", "latency ms", "peak MB", "input wait", "quality", "accuracy")
+_BALANCE_FIGURES = ("busiest_sent_mb", "lookup_skew", "row_skew")
 _MOST_POINTS = 300  # of a loss curve
 
 
 def as_text(results: Results) -> str:
+    """Returns the tables of cases and ratios, followed by the notes."""
     lines = []
     for rows in (_case_rows(results.cases), _ratio_rows(results.ratios)):
         if len(rows) > 1:
@@ -24,7 +26,7 @@ def as_text(results: Results) -> str:
 
 
 def as_files(results: Results) -> dict[str, str]:
-    """The text of report.html and, if any case ran, of throughput.svg."""
+    """Returns the text of report.html and, if any case ran, of throughput.svg, by file name."""
     groups: dict[str, list[CaseResult]] = {}
     for result in results.cases:
         if result.status == "ok":
@@ -33,7 +35,7 @@ def as_files(results: Results) -> dict[str, str]:
         heading: [svg for name, group in groups.items() if (svg := draw(name, group))]
         for heading, draw in _CHARTS.items()
     }
-    source = Path(__file__).with_suffix(".html").read_text("utf-8")
+    source = Path(__file__).with_name("page.html").read_text("utf-8")
     html = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         results=results,
         notes=_notes(results.cases),
@@ -45,29 +47,20 @@ def as_files(results: Results) -> dict[str, str]:
 
 
 def _notes(results: list[CaseResult]) -> list[str]:
+    """Returns a line for each case that did not run, and for each broken limit and regression."""
     lines = [f"{r.case.label} is absent: {r.reason}" for r in results if r.status == "absent"]
     lines += [f"{r.case.label} failed: {r.reason}" for r in results if r.status == "failed"]
-    for result in results:  # these have no column
-        limited = result.case.max.keys() & _OF_BALANCE
-        shown = [n for n in _OF_BALANCE if limited and n in result.figures]
-        figures = ", ".join(f"{name} {result.figures[name].median:,.3f}" for name in shown)
-        lines += [f"{result.case.label}: {figures}"] if figures else []
+    for result in results:
+        # The figures of balance have no column. They are shown for a case that has a limit on one.
+        names = [name for name in _BALANCE_FIGURES if name in result.figures]
+        if names and result.case.max.keys() & _BALANCE_FIGURES:
+            figures = ", ".join(f"{name} {result.figures[name].median:,.3f}" for name in names)
+            lines.append(f"{result.case.label}: {figures}")
     return lines + [f"{r.case.label}: {problem}" for r in results for problem in r.problems]
 
 
 def _case_rows(results: list[CaseResult]) -> list[list[str]]:
-    rows = [
-        [
-            "case",
-            "samples/s",
-            "steps/s",
-            "latency ms",
-            "peak MB",
-            "input wait",
-            "quality",
-            "accuracy",
-        ]
-    ]
+    rows = [["case", *_HEADINGS]]
     for result in results:
         if not (figures := result.figures):
             rows.append([result.case.label, result.status, *[""] * 6])
@@ -83,7 +76,7 @@ def _case_rows(results: list[CaseResult]) -> list[list[str]]:
 
 
 def _with_spread(figure: Figure, decimals: int) -> str:
-    """The spread is half the range of the repeats."""
+    """Returns a figure's median, with half the range of its repeats as the spread."""
     spread = (figure.max - figure.min) / 2 / figure.median if figure.median else 0
     return f"{figure.median:,.{decimals}f} ±{spread:.0%}"
 
@@ -93,9 +86,8 @@ def _ratio_rows(ratios: list[RatioResult]) -> list[list[str]]:
     for ratio in ratios:
         value = "not run" if ratio.value is None else f"{ratio.value:.2f}×"
         target = "" if ratio.target is None else f"{ratio.target:g}×"
-        rows.append(
-            [ratio.name, value, target, {True: "met", False: "missed", None: ""}[ratio.met]]
-        )
+        verdict = {True: "met", False: "missed", None: ""}[ratio.met]
+        rows.append([ratio.name, value, target, verdict])
     return rows
 
 
@@ -125,7 +117,8 @@ def _scaling_chart(name: str, results: list[CaseResult]) -> str | None:
     }
     if not series:
         return None
-    ideal, most = "ideal, if each worker brings its own cores", max(map(max, series.values()))
+    ideal = "ideal, if each worker brings its own cores"
+    most = max(map(max, series.values()))
     series[ideal] = {1: 1, most: most}
     return charts.lines(f"{name}: throughput over one worker's", "workers", series, dashed=ideal)
 

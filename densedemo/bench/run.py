@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from densedemo import __version__, console
-from densedemo.bench import report
 from densedemo.bench.execution import Executor
+from densedemo.bench.report import render
 from densedemo.bench.results import CaseResult, Results, measure_ratio, read_baseline
 from densedemo.bench.suite import Suite
 from densedemo.errors import DenseDemoError
@@ -24,7 +24,10 @@ def run_suite(
     timeout: float,
     peer_python: str | None,
 ) -> Results:
-    """A case that fails is noted in the results, and the others still run."""
+    """Runs a suite, writes its results into `folder`, and returns them.
+
+    A case that fails is noted in the results, and the others still run.
+    """
     if peer_python and not shutil.which(peer_python):
         raise DenseDemoError(f"--peer_python {peer_python} is no program. Name a Python.")
     earlier = read_baseline(baseline) if baseline else {}
@@ -46,13 +49,13 @@ def run_suite(
             result.problems = result.broken_limits() + regressions
     results = _summarise(suite, cases)
     _write(folder / "bench.json", results.to_json())
-    for name, text in report.as_files(results).items():
+    for name, text in render.as_files(results).items():
         _write(folder / name, text)
     return results
 
 
 def _run_cases(suite: Suite, executor: Executor, folder: Path) -> list[CaseResult]:
-    """Cases take turns, so that a machine whose speed drifts treats them alike."""
+    """Runs all repeats. The cases take turns, so that a machine whose speed drifts treats them alike."""
     results = [CaseResult(case) for case in suite.cases]
     for result in results:
         if reason := executor.missing_software(result.case):
@@ -79,8 +82,9 @@ def _summarise(suite: Suite, cases: list[CaseResult]) -> Results:
         "platform": platform.platform(),
     }
     versions = {"densedemo": __version__}
-    for record in (record for result in cases for record in result.records):
-        versions |= {name: version for name, version in record["versions"].items() if version}
+    for result in cases:
+        for record in result.records:
+            versions |= {name: version for name, version in record.versions.items() if version}
     return Results(suite.name, suite.description, suite.repeats, cases, ratios, hardware, versions)
 
 

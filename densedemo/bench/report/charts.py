@@ -1,4 +1,4 @@
-"""Charts as SVG that needs no script and no other file. The same figures give the same bytes."""
+"""Draws charts as SVG that needs no script and no other file. The same figures give the same bytes."""
 
 import io
 import warnings
@@ -13,9 +13,9 @@ from matplotlib.ticker import MaxNLocator
 
 _COLOURS = "#0072b2 #e69f00 #009e73 #cc79a7 #56b4e9 #d55e00 #7f7f00 #6a3d9a #999999"
 _STYLE = {
-    "text.parse_math": False,  # a `$` in a user's label starts no formula
-    "svg.fonttype": "none",  # text stays text, which the viewer draws in its own fonts
-    "svg.hashsalt": "densedemo",  # ids are random without one
+    "text.parse_math": False,  # A `$` in a user's label starts no formula.
+    "svg.fonttype": "none",  # Text stays text, which the viewer draws in its own fonts.
+    "svg.hashsalt": "densedemo",  # Without a salt, ids are random.
     "font.sans-serif": ["DejaVu Sans"],
     "axes.prop_cycle": cycler(color=_COLOURS.split()),
     "axes.formatter.useoffset": False,
@@ -31,7 +31,7 @@ _INCHES_PER_BAR = 0.28
 
 
 def bars(title: str, rows: Sequence[tuple[str, int, float, float, float]]) -> str:
-    """Each row is a label, the number of a colour, a value, and the two ends of its range."""
+    """Returns a bar chart. Each row is a label, a colour's number, a value and the ends of its range."""
     labels, colours, values, least, most = zip(*rows, strict=True)
 
     def draw(axes: Axes) -> None:
@@ -44,7 +44,7 @@ def bars(title: str, rows: Sequence[tuple[str, int, float, float, float]]) -> st
 
 
 def stacked_bars(title: str, rows: Mapping[str, Mapping[str, float]]) -> str:
-    """Each row has milliseconds, by the name of a part."""
+    """Returns a chart with a bar for each row, which has milliseconds by the name of a part."""
 
     def draw(axes: Axes) -> None:
         ends = np.zeros(len(rows))
@@ -60,15 +60,17 @@ def stacked_bars(title: str, rows: Mapping[str, Mapping[str, float]]) -> str:
 
 
 def lines(
-    title: str, x_name: str, series: Mapping[str, Mapping[int, float]], dashed: str | None = None
+    title: str,
+    x_name: str,
+    series: Mapping[str, Mapping[int, float | None]],
+    dashed: str | None = None,
 ) -> str:
-    """Each series has y by x. `dashed` names one of them."""
+    """Returns a line chart. Each series has y by x, with None for a gap. `dashed` names one series."""
 
     def draw(axes: Axes) -> None:
         for name, points in series.items():
-            axes.plot(
-                list(points), list(points.values()), "--" if name == dashed else "-", label=name
-            )
+            values = np.array(list(points.values()), float)
+            axes.plot(list(points), values, "--" if name == dashed else "-", label=name)
         axes.set_xlabel(x_name)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
@@ -79,7 +81,10 @@ def lines(
 def log_panels(
     title: str, x_name: str, panels: Mapping[str, Mapping[str, Mapping[int, float]]]
 ) -> str:
-    """Side by side, each with series of y by x. Both axes are logarithmic, and leave out a y of 0."""
+    """Returns line charts side by side, each with series of y by x.
+
+    Both axes are logarithmic, so a y of 0 is left out.
+    """
 
     def draw(frame: Axes) -> None:
         frame.set_axis_off()
@@ -109,15 +114,15 @@ def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
 
 
 def _svg(title: str, inches_high: float, draw: Callable[[Axes], None]) -> str:
-    """The plot has a fixed size, and the picture grows around it to hold the labels."""
+    """Returns a drawing as an `<svg>` element. The plot has a fixed size, and labels add to that."""
     text = io.StringIO()
     with style.context(_STYLE, after_reset=True), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # missing from a font that only measures
+        warnings.filterwarnings("ignore", "Glyph")  # Our font only measures the text.
         figure = Figure(figsize=(5.5, inches_high))
         axes = figure.add_axes((0, 0, 1, 1), title=title)
         draw(axes)
         for artist in axes.get_children():
-            artist.set_clip_on(False)  # clip paths go by id, and a page's charts share their ids
+            artist.set_clip_on(False)  # Clip paths go by id, and a page's charts share their ids.
         metadata = {"Title": title} | dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text, format="svg", bbox_inches="tight", metadata=metadata)
-    return '<svg role="img"' + text.getvalue().partition("<svg")[2]  # HTML takes no XML prologue
+    return '<svg role="img"' + text.getvalue().partition("<svg")[2]

@@ -1,0 +1,1 @@
+"""Programs that time PyTorch, FBGEMM and TorchRec. They run in an environment without TensorFlow."""

@@ -1,0 +1,1 @@
+"""Shows the results of a suite, as text, as a page and as charts."""

@@ -14,7 +14,6 @@ from densedemo import console, limits
 from densedemo.comm import backends
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import exits, loading, watchdog
-from densedemo.runtime.host import machine
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
 
@@ -112,7 +111,6 @@ def init(
 
 def start(settings: Settings) -> "Context":
     """`init`, with all of the runners' settings. A later call gives the same workers a new engine."""
-    machine.state_memory_limit(settings.memory_limit_gb)
     comm = backends.join(settings)
     import keras
 
@@ -161,7 +159,9 @@ def _engine_among_servers(comm: Any, settings: Settings) -> "Engine":
     if role != "chief" and is_stock:
         strategy.serve(comm)
     if role == "ps":
-        server.serve(comm.follower, choose_kernels("native", comm, lambda _: None))
+        server.serve(
+            comm.follower, choose_kernels("native", comm, lambda _: None), settings.memory_limit_gb
+        )
     if role == "worker":
         comm.follower.join()
         return engine.ServedEngine(comm, settings.seed, lambda _: None)
@@ -192,9 +192,9 @@ def _end_job_on_uncaught_exception() -> None:
 
 
 def _check_that_all_leave(comm: "Communicator") -> None:
-    from densedemo.comm.base import OUT_OF_STEP
+    from densedemo.comm.messages import OUT_OF_STEP
 
     with watchdog.phase("leaving", watchdog.Pace.LEAVING):
-        if not comm.all_are_leaving():
+        if not comm.messages.all_are_leaving():
             console.report_error(OUT_OF_STEP)
             exits.leave(1)

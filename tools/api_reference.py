@@ -29,7 +29,7 @@ INTERNAL = {
         "share_weights",
         "state_variables",
     },
-    "StopSignals": {"poll", "end_with_caller"},
+    "StopSignals": {"poll", "end_with"},
     "Table": {"fixed_keys", "valid_keys"},
     **{
         name: {"ragged", "build"}

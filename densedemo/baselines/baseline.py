@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.base import Communicator
 from densedemo.comm.multiworker import MultiWorkerCommunicator, padded_length
 from densedemo.embedding import checks, phases, pooling
 from densedemo.embedding.engine import Engine, rows_per_piece
@@ -24,6 +24,7 @@ from densedemo.embedding.request import KeyGradients, Lookup, Request, RowGradie
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.rules import Rule
+from densedemo.runtime.scopes import outside_scopes
 
 
 @dataclass(frozen=True)

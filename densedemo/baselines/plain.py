@@ -9,12 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.baselines.baseline import check_stock_rule
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.base import Communicator
 from densedemo.embedding import checks, pooling
 from densedemo.embedding.engine import Engine, rows_per_piece
 from densedemo.embedding.request import KeyGradients, Lookup, Request, RowGradients, Rows, tables_in
 from densedemo.embedding.table import Table
 from densedemo.kernels.rules import Rule
+from densedemo.runtime.scopes import outside_scopes
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.manifest import DamagedError, stated_checksum
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.errors import DenseDemoError, SharedError
-from densedemo.files import local_path, lock_folder, writing
+from densedemo.files import local_path, writing
 from densedemo.runtime import watchdog
+from densedemo.runtime.folder_locks import lock_folder
 from densedemo.runtime.group import ProcessGroup
 
 _SECONDS_TO_APPEAR = 5  # a network file system shows a new file late

@@ -16,7 +16,6 @@ from densedemo.checkpoint.format import parts
 from densedemo.checkpoint.format.manifest import Manifest, TableInfo
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.weights import dense_weights
-from densedemo.comm.base import outside_scopes
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engine import Engine, TableHistory
 from densedemo.embedding.placement.base import Placement
@@ -27,6 +26,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.layers import preprocessing
 from densedemo.layers.seeds import give_each_worker_its_own, seeds_of
 from densedemo.runtime import watchdog
+from densedemo.runtime.scopes import outside_scopes
 from densedemo.training.optimizer import Optimizer
 
 _BUILD_IT_ALIKE = (

@@ -138,7 +138,7 @@ def _forecast_table(points: list[dict[str, Any]]) -> list[str]:
 
 
 def _plot(curves: dict[str, list[dict[str, Any]]]) -> str:
-    from densedemo.bench import charts  # imports matplotlib
+    from densedemo.bench.report import charts  # imports matplotlib
 
     def series(figure: str, unit: float) -> dict[str, dict[int, float]]:
         return {

@@ -140,7 +140,8 @@ class Engine(ABC, Generic[LookupT, GradientsT]):
             else:
                 by_owner[placement.owners] += size / len(placement.owners)
         whole = max(by_owner.max(), here * by_owner.mean())
-        needed, limit = here * (shared + copied) + whole, machine.memory_limit_bytes()
+        needed = here * (shared + copied) + whole
+        limit = machine.memory_limit_bytes(devices.memory_limit_gb)
         if needed > limit and devices.tables_on_host:
             raise DenseDemoError(
                 f"the tables do not fit: this host's part of {', '.join(t.name for t in tables)} "

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.base import Communicator
 from densedemo.runtime.devices import HOST
+from densedemo.runtime.scopes import outside_scopes
 from densedemo.runtime.tracing import open_nvtx_range
 
 PHASES = (

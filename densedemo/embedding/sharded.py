@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
 from densedemo.embedding.engine import (
     Baseline,
@@ -37,6 +37,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.kernels.choice import choose_for_gpus, choose_kernels
 from densedemo.kernels.interface import CoreShard, Shard, ShardSpec
 from densedemo.kernels.rules import RowStep, Rule
+from densedemo.runtime.scopes import outside_scopes
 
 ShardedLookup = ReturnedVectors | LocalVectors
 _BYTES_WORTH_COLLECTING = 1 << 25

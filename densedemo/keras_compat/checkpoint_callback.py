@@ -14,6 +14,7 @@ from densedemo.checkpoint.manager import CheckpointManager, Policy
 from densedemo.checkpoint.weights import dense_weights
 from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
+from densedemo.keras_compat.keras_step import running_fits
 from densedemo.runtime import watchdog
 
 
@@ -99,7 +100,8 @@ class CheckpointCallback(keras.callbacks.Callback):
         self._compiled_rate = self._compiled_rate or _plain_rate(self.model)
         self._signals = api.StopSignals()
         self._signals.__enter__()
-        self._signals.end_with_caller("fit")  # Keras tells no callback when `fit` raises
+        if callbacks := next(running_fits(), None):  # Keras tells no callback when `fit` raises.
+            self._signals.end_with(callbacks, lambda owner: owner in running_fits())
         self._manager.start_clock(self._signals)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:

@@ -5,6 +5,7 @@ the frames of Keras's own functions, never from a user's. What is known of the s
 outermost of those frames, and ends with it.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -24,6 +25,14 @@ from densedemo.training.step.statistics import Statistics
 
 _NOTE = "densedemo step"  # among the frame's locals, and no name that code can have
 _STOCK_STEPS = (keras.Model.train_step.__code__, keras.Model.test_step.__code__)
+
+
+def running_fits() -> Iterator[keras.callbacks.CallbackList]:
+    """Yields the callback list of each `fit` that the calling code runs under, the innermost first."""
+    for frame in stack.callers("fit"):
+        yield from (
+            v for v in frame.f_locals.values() if isinstance(v, keras.callbacks.CallbackList)
+        )
 
 
 class KerasStep:

@@ -117,7 +117,7 @@ def stack_over_workers(value: tf.Tensor, rows: Any) -> tf.Tensor:
 def report_anywhere(failed: tf.Tensor, message: str) -> None:
     """Fails the step on all workers if this is true on any."""
     flag = tf.cast(failed, tf.float32)[tf.newaxis]
-    flag = comm.all_reduce(comm.unfoldable(flag)) if (comm := _among_workers()) else flag
+    flag = comm.all_reduce(comm.prevent_folding(flag)) if (comm := _among_workers()) else flag
     checks.report(flag > 0, [checks.Problem(message)])
 
 

@@ -84,7 +84,7 @@ def stack(comm: Communicator, value: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
         def backward(upstream: tf.Tensor) -> tf.Tensor:
             sent = tf.math.multiply_no_nan(tf.convert_to_tensor(upstream), weight)
             flat = tf.reshape(sent, [comm.size * math.prod(value.shape)])
-            summed = comm.all_reduce(comm.unfoldable(flat))  # a sum's gradient is a constant
+            summed = comm.all_reduce(comm.prevent_folding(flat))  # a sum's gradient is a constant
             return tf.math.divide_no_nan(tf.reshape(summed, [-1, *value.shape])[rank], weight)
 
         return comm.all_gather(own), backward

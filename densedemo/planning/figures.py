@@ -33,7 +33,9 @@ def figures_for(
         )
     reader = builders.open_data(comm, config)
     needed = input_bytes(reader.schema, reader.global_batch_size)
-    if needed > max(machine.memory_limit_bytes(), machine.memory_bytes()):
+    if needed > max(
+        machine.memory_limit_bytes(config.system.memory_limit_gb), machine.memory_bytes()
+    ):
         raise DenseDemoError(
             f"plan reads whole batches, and would need {needed / 2**30:,.1f} GB for that. Lower "
             "--global_batch_size, or plan on a larger host."
@@ -92,7 +94,7 @@ class _Sizer:
             },
             "gpu_bytes": on_gpu,
             "one_host_bytes": one_host - (0 if self._tables_on_gpus else round(spare.sum())),
-            "host_limit_bytes": machine.memory_limit_bytes(),
+            "host_limit_bytes": machine.memory_limit_bytes(self.run.config.system.memory_limit_gb),
         }
 
     def curves(self) -> dict[str, list[dict[str, Any]]]:
@@ -145,4 +147,6 @@ class _Sizer:
 
     def _share_of_a_host(self, workers: int) -> float:
         here = self._per_host(workers)
-        return placing.share_of_a_host(here, self._processes(here))
+        return placing.share_of_a_host(
+            here, self._processes(here), self.run.config.system.memory_limit_gb
+        )

@@ -34,7 +34,7 @@ def build_if_it_fits(
         if config.model.model in catalog.built_in():
             without_weights(lambda: _check_fits(build(), config, reader, comm))
             return build()
-        with _limiting_weights(comm.devices.processes_on_host):
+        with _limiting_weights(comm.devices.processes_on_host, config.system.memory_limit_gb):
             model = build()
     _check_fits(model, config, reader, comm)
     return model
@@ -57,17 +57,18 @@ def _check_fits(
     processes = comm.devices.processes_on_host
     workers = comm.devices.count * processes
     needed = estimates.host_bytes(memory, workers, processes)
-    if needed > machine.memory_limit_bytes():
+    if needed > (limit := machine.memory_limit_bytes(config.system.memory_limit_gb)):
         largest = max(memory, key=memory.__getitem__).replace("_", " ")
         raise _too_large(
+            limit,
             f"this host's {workers} worker{'s' * (workers > 1)} would need about "
-            f"{needed / 2**30:,.1f} GB, most of it for {largest}"
+            f"{needed / 2**30:,.1f} GB, most of it for {largest}",
         )
 
 
 @contextmanager
-def _limiting_weights(processes: int) -> Iterator[None]:
-    needed, limit = processes * estimates.RUNTIME_BYTES, machine.memory_limit_bytes()
+def _limiting_weights(processes: int, limit_gb: float | None) -> Iterator[None]:
+    needed, limit = processes * estimates.RUNTIME_BYTES, machine.memory_limit_bytes(limit_gb)
 
     def create(create_next: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
         nonlocal needed
@@ -75,7 +76,8 @@ def _limiting_weights(processes: int) -> Iterator[None]:
         needed += processes * variable.dtype.size * (variable.shape.num_elements() or 0)
         if needed > limit:
             raise _too_large(
-                f"with the model's dense weights this host needs over {needed / 2**30:,.1f} GB"
+                limit,
+                f"with the model's dense weights this host needs over {needed / 2**30:,.1f} GB",
             )
         return variable
 
@@ -83,9 +85,9 @@ def _limiting_weights(processes: int) -> Iterator[None]:
         yield
 
 
-def _too_large(need: str) -> DenseDemoError:
+def _too_large(limit: int, need: str) -> DenseDemoError:
     return DenseDemoError(
         f"the job does not fit in memory: {need}, and the limit is "
-        f"{machine.memory_limit_bytes() / 2**30:,.1f} GB. Use more hosts, smaller tables or layers, "
+        f"{limit / 2**30:,.1f} GB. Use more hosts, smaller tables or layers, "
         "or a smaller batch; `densedemo plan` shows the parts, and --memory_limit_gb sets the limit."
     )

@@ -125,9 +125,13 @@ def memory_of_a_worker(comm: Communicator) -> float:
     """Where its tables are."""
     devices = comm.devices
     if devices.tables_on_host:
-        return share_of_a_host(devices.count * devices.processes_on_host, devices.processes_on_host)
+        return share_of_a_host(
+            devices.count * devices.processes_on_host,
+            devices.processes_on_host,
+            devices.memory_limit_gb,
+        )
     return GPU_PART * nvml.least_memory_bytes()
 
 
-def share_of_a_host(workers: int, processes: int) -> float:
-    return (machine.memory_limit_bytes() - processes * RUNTIME_BYTES) / workers
+def share_of_a_host(workers: int, processes: int, limit_gb: float | None) -> float:
+    return (machine.memory_limit_bytes(limit_gb) - processes * RUNTIME_BYTES) / workers

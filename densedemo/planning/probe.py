@@ -8,11 +8,11 @@ from typing import TypeVar
 import keras
 import tensorflow as tf
 
-from densedemo.comm.base import outside_scopes
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import without_anchors
 from densedemo.embedding.lookup.features import OUTPUT_NAME
 from densedemo.embedding.lookup.sequences import PER_ITEM
+from densedemo.runtime.scopes import outside_scopes
 from densedemo.training.inputs.key_probe import KeyProbe
 from densedemo.training.inputs.reader import BatchSource
 from densedemo.training.inputs.tensors import as_batch

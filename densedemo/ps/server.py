@@ -36,9 +36,9 @@ _NEED_TABLES = ("reseed", "write", "shard", "look_up")
 _METHODS = (*_NEED_TABLES, "create", "begin", "push", "commit", "roll_back", "pull")
 
 
-def serve(follower: Follower, kernels: Kernels) -> NoReturn:
+def serve(follower: Follower, kernels: Kernels, memory_limit_gb: float | None) -> NoReturn:
     """Until the follower ends the process."""
-    server = Server(kernels)
+    server = Server(kernels, memory_limit_gb)
 
     def in_session(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(session: str, *arguments: Any) -> Any:
@@ -66,7 +66,8 @@ def serve(follower: Follower, kernels: Kernels) -> NoReturn:
 class Server:
     """Lookups run side by side, and batches are applied one at a time."""
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, memory_limit_gb: float | None) -> None:
+        self._memory_limit_gb = memory_limit_gb
         self._kernels, self._lock = kernels, threading.Lock()
         self.tables: dict[int, Table] = {}
         self._shards: dict[int, CoreShard] = {}
@@ -131,7 +132,8 @@ class Server:
         return self._applier
 
     def _check_room(self, table: Table, more_bytes: int) -> None:
-        needed, limit = machine.rss_mb() * 2**20 + more_bytes, machine.memory_limit_bytes()
+        needed = machine.rss_mb() * 2**20 + more_bytes
+        limit = machine.memory_limit_bytes(self._memory_limit_gb)
         if needed > limit:
             raise DenseDemoError(
                 f"table {table.name!r} does not fit: with it a server needs {needed / 2**30:,.1f} GB, and "

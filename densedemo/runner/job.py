@@ -16,7 +16,7 @@ from densedemo.checkpoint.weights import check_weights_output
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
 from densedemo.errors import SharedError
-from densedemo.files import check_writable, claimed, claimed_folder, local_path
+from densedemo.files import check_writable, claimed, local_path
 from densedemo.models import catalog
 from densedemo.planning import placing
 from densedemo.planning.fit import build_if_it_fits
@@ -31,6 +31,7 @@ from densedemo.runner.reporting.listener import Listener, RunInfo
 from densedemo.runner.reporting.record import RUN_JSON, RecordListener
 from densedemo.runner.reporting.terminal import Printer, TerminalListener
 from densedemo.runtime import precision
+from densedemo.runtime.folder_locks import claimed_folder
 from densedemo.runtime.group import ProcessGroup
 from densedemo.training.inputs import key_sources
 from densedemo.training.inputs.reader import BatchSource

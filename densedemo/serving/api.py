@@ -7,11 +7,12 @@ from typing import Any
 import keras
 
 from densedemo import console
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.base import Communicator
 from densedemo.embedding.context import current
 from densedemo.embedding.sharded import ShardedEngine
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
+from densedemo.runtime.scopes import outside_scopes
 from densedemo.serving import export as exporting
 from densedemo.serving.options import ModelNeededError, Options
 

@@ -25,7 +25,7 @@ from densedemo.serving.tracing import traced_once
 def check_room(checkpoint: Checkpoint) -> None:
     manifest = checkpoint.manifest
     sizes = [manifest.row_count(i) * (4 * t.width + 16) for i, t in enumerate(manifest.tables)]
-    if sum(sizes) > (limit := machine.memory_limit_bytes()):
+    if sum(sizes) > (limit := machine.memory_limit_bytes(stated_gb=None)):
         raise DenseDemoError(
             f"a SavedModel holds whole tables, which need {sum(sizes) / 2**30:,.1f} GB here, and this "
             f"host has {limit / 2**30:,.1f} GB. Use a larger host, or `densedemo predict` on several. "

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.base import Communicator
 from densedemo.embedding import checks, phases
 from densedemo.embedding.anchor import Anchor, tables_of, without_anchors
 from densedemo.embedding.context import current
@@ -22,6 +22,7 @@ from densedemo.kernels.portable.lookup import PortableKernels
 from densedemo.kernels.rules import DEFAULT_RULE, rule_named
 from densedemo.layers import preprocessing, seeds
 from densedemo.runtime.devices import HOST
+from densedemo.runtime.scopes import outside_scopes
 from densedemo.training.step import dense as dense_half
 from densedemo.training.step import reduction, statistics
 from densedemo.training.step.accumulation import Accumulator

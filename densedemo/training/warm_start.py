@@ -14,13 +14,13 @@ from densedemo.checkpoint.api import DataSource
 from densedemo.checkpoint.directory import open_checkpoint
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.weights import dense_weights
-from densedemo.comm.base import outside_scopes
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.table import Table
 from densedemo.layers import preprocessing
 from densedemo.runtime import watchdog
+from densedemo.runtime.scopes import outside_scopes
 from densedemo.training.inputs import key_checks
 from densedemo.training.optimizer import Optimizer
 from densedemo.training.shifted_inputs import shifted_weights

@@ -174,7 +174,7 @@ def test_a_terminal_gets_a_bar_and_sigterm_leaves_no_file(here):
             shown, deadline = b"", time.monotonic() + 60
             while b"samples/s" not in shown and time.monotonic() < deadline:
                 shown += os.read(ours, 1000)
-            assert b"%|" in shown
+            assert b"%" in shown
             assert list(here.iterdir())
             process.terminate()
             assert process.wait(60) == 128 + signal.SIGTERM

@@ -98,7 +98,9 @@ def _find_sanitizer() -> str | None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.gpu_check", description=__doc__, allow_abbrev=False
+    )
     add = parser.add_argument
     add("--output", type=Path, default=Path("runs/gpu-check.md"), help="default: %(default)s")
     add("--host", action="store_true", help="rehearse on the emulator, with small workloads")

@@ -7,7 +7,7 @@ from densedemo.checkpoint.format import folder, parts
 from densedemo.checkpoint.format.manifest import TableInfo
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.errors import DenseDemoError
-from densedemo.files import lock_folder
+from densedemo.runtime.folder_locks import lock_folder
 
 
 def fold(checkpoint: Checkpoint, directory: Path) -> Path:

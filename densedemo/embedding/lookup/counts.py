@@ -4,10 +4,11 @@ from collections import defaultdict
 
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.base import Communicator
 from densedemo.embedding.lookup.exchange import ExchangedKeys
 from densedemo.kernels import buffers
 from densedemo.runtime.devices import HOST
+from densedemo.runtime.scopes import outside_scopes
 
 
 class LookupCounts:

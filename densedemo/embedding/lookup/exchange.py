@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.comm.base import Arrival, Communicator, Splits
+from densedemo.comm.base import Communicator
+from densedemo.comm.collectives import Splits
+from densedemo.comm.ordering import Arrival
 from densedemo.embedding import checks
 from densedemo.embedding.request import AnyRequest
 from densedemo.kernels.interface import Route, Routing
@@ -87,7 +89,7 @@ class KeyExchange:
         return route.keys(sent), splits
 
     def start_headers(self, sent: tf.Tensor) -> Arrival:
-        return self.comm.start_exchange_of_rows(sent)
+        return self.comm.start_host_all_to_all(sent)
 
     def result(self, route: Route, headers: Headers, keys: tf.Tensor) -> ExchangedKeys:
         with self.comm.on_host():

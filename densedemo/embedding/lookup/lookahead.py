@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from densedemo.comm.base import Arrival
+from densedemo.comm.ordering import Arrival
 from densedemo.embedding.lookup.exchange import ExchangedKeys, Headers, KeyExchange
 from densedemo.embedding.lookup.slots import Slots
 from densedemo.embedding.lookup.subgraph import Subgraph

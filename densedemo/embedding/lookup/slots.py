@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from densedemo.comm.base import outside_scopes
+from densedemo.runtime.scopes import outside_scopes
 
 
 class Slots:

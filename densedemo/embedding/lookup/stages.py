@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from densedemo.comm.base import OUT_OF_STEP, Activity, Communicator
+from densedemo.comm.base import Communicator
+from densedemo.comm.messages import OUT_OF_STEP, Activity
 from densedemo.embedding import checks, phases, pooling
 from densedemo.embedding.lookup.exchange import ExchangedKeys, Headers, KeyExchange
 from densedemo.embedding.lookup.lookahead import EarlyKeys, current_lookahead
@@ -115,7 +116,9 @@ class Stages:
         requests = phases.mark_keys("key_exchange", requests)
         (exchange, route), guards = self._route(requests, wire), []
         if self.comm.process_count > 1 and not checks.in_lockstep():
-            strayed = self.comm.out_of_step(Activity.TRAINING if training else Activity.EVALUATING)
+            strayed = self.comm.messages.out_of_step(
+                Activity.TRAINING if training else Activity.EVALUATING
+            )
             guards = checks.enforce(strayed[tf.newaxis], [checks.Problem(OUT_OF_STEP)])
         with tf.control_dependencies(guards):
             sent = exchange.write_headers(route)
@@ -153,9 +156,7 @@ class Stages:
     def return_vectors(self, gathered: GatheredRows, wire: tf.DType) -> ReturnedVectors:
         """Sends the vectors to the workers that asked, which repeat and pool them."""
         keys, vectors = gathered.keys, phases.mark("vector_exchange", gathered.vectors)
-        vectors = self.comm.all_to_all(
-            self._narrow(vectors, wire), keys.float_splits.of_the_reply()
-        )
+        vectors = self.comm.all_to_all(self._narrow(vectors, wire), keys.float_splits.for_reply())
         vectors = self._widen(vectors, wire)
         outputs = keys.route.expand(vectors)
         return ReturnedVectors(keys.requests, outputs, gathered, vectors, wire)

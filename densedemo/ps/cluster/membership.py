@@ -55,7 +55,7 @@ class Chief:
         self._lost: str | None = None
         methods: dict[str, Callable[..., Any]] = {"beat": self._beat, "ask": self._ask}
         self._service = Service(pod.address, methods, credentials, threads_for(pod))
-        exits.farewells.append(self.say_farewell)
+        exits.on_leave(self.say_farewell)
         threading.Thread(target=self._watch, name="densedemo-members", daemon=True).start()
 
     def await_servers(self) -> None:

@@ -85,7 +85,7 @@ class TerminalListener(Listener):
         if self._bar is None:
             self.printer.info(f"Iteration: {progress.step - 1}, loss={progress.losses[-1]:.6f}")
         else:
-            self._bar.set_postfix_str(f"loss={progress.losses[-1]:.4f}", refresh=False)
+            self._bar.note = f"loss={progress.losses[-1]:.4f}"
             self._bar.update()
         if len(progress.losses) == 1 or progress.step % _STEPS_BETWEEN_TABLE_CHECKS == 0:
             self.count_rows()

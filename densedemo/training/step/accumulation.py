@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from densedemo.comm.base import outside_scopes
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.request import KeyGradients, RowGradients
 from densedemo.embedding.table import Table
+from densedemo.runtime.scopes import outside_scopes
 
 ByTable = dict[Table, KeyGradients]
 

@@ -7,11 +7,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
 from densedemo.errors import DenseDemoError
 from densedemo.layers import global_batch
 from densedemo.layers.preprocessing import layers_in
+from densedemo.runtime.scopes import outside_scopes
 
 _SUMS_OVER_ELEMENTS = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 _ADD_NO_LOSS = ("keras.", "densedemo.embedding.")  # modules whose layers do not
@@ -60,7 +61,9 @@ def which_are_sums(
             _require_global(comm, model, term)
         elif comm.size > 1 and not tf.executing_eagerly() and term.op.type == "DivNoNan":
             differs = tf.not_equal(tf.cast(term.op.inputs[1], tf.float32), samples)
-            anywhere = comm.all_reduce(comm.unfoldable(tf.cast(differs, tf.float32)[tf.newaxis]))
+            anywhere = comm.all_reduce(
+                comm.prevent_folding(tf.cast(differs, tf.float32)[tf.newaxis])
+            )
             checks.report(anywhere > 0, [_ROWS_ARE_NO_SAMPLES])
     return [is_activity and _keras_sums_activity() for is_activity in are_activity]
 

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.comm import int64_ops
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.base import Communicator
 from densedemo.comm.multiworker import MultiWorkerCommunicator, padded_length
 from densedemo.embedding import checks, phases
 from densedemo.embedding.engine import Engine, rows_per_piece
@@ -26,6 +26,7 @@ from densedemo.kernels import pooling
 from densedemo.kernels.placement import RowWise
 from densedemo.kernels.requests import Request, tables_in
 from densedemo.kernels.rules import Rule
+from densedemo.runtime.scopes import outside_scopes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.baselines.baseline import check_stock_rule
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
 from densedemo.embedding.engine import Engine, rows_per_piece
 from densedemo.embedding.request import KeyGradients, Lookup, RowGradients, Rows
@@ -17,6 +17,7 @@ from densedemo.embedding.table import Table
 from densedemo.kernels import pooling
 from densedemo.kernels.requests import Request, tables_in
 from densedemo.kernels.rules import Rule
+from densedemo.runtime.scopes import outside_scopes
 
 
 @dataclass(frozen=True)

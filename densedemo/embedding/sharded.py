@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
 from densedemo.embedding.engine import (
     Baseline,
@@ -33,6 +33,7 @@ from densedemo.kernels.interface import CoreKernels
 from densedemo.kernels.requests import AnyRequest, Request, tables_in
 from densedemo.kernels.rules import RowStep, Rule
 from densedemo.kernels.shard import Shard, ShardRows, ShardSpec
+from densedemo.runtime.scopes import outside_scopes
 
 ShardedLookup = ReturnedVectors | LocalVectors
 _BYTES_WORTH_COLLECTING = 1 << 25

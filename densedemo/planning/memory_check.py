@@ -27,16 +27,17 @@ def build_if_it_fits(
     """
     if comm.devices.gpus or comm.pod:  # Parameter servers see to their own memory.
         return build()
+    limit = machine.memory_limit_bytes(options.settings.memory_limit_gb)
     if options.model_is_built_in:
-        without_weights(lambda: _check_fits(ModelSize(build(), batches), comm, options))
+        without_weights(lambda: _check_fits(ModelSize(build(), batches), comm, options, limit))
         return build()
-    with _limiting_weights(comm.devices.processes_on_host):
+    with _limiting_weights(comm.devices.processes_on_host, limit):
         model = build()
-    _check_fits(ModelSize(model, batches), comm, options)
+    _check_fits(ModelSize(model, batches), comm, options, limit)
     return model
 
 
-def _check_fits(model: ModelSize, comm: Communicator, options: RunOptions) -> None:
+def _check_fits(model: ModelSize, comm: Communicator, options: RunOptions, limit: int) -> None:
     """Counts only what is certain, and so not the rows that growing tables will add."""
     placements = Placements(comm.size, options.placement)
     tables, replicated_bytes = {}, 0
@@ -52,19 +53,19 @@ def _check_fits(model: ModelSize, comm: Communicator, options: RunOptions) -> No
     processes = comm.devices.processes_on_host
     workers = comm.devices.count * processes
     needed = memory.bytes_on_host(by_purpose, workers, processes)
-    if needed > machine.memory_limit_bytes():
+    if needed > limit:
         largest = max(by_purpose, key=by_purpose.__getitem__).replace("_", " ")
         raise _too_large(
+            limit,
             f"this host's {workers} {'workers' if workers > 1 else 'worker'} would need about "
-            f"{needed / 2**30:,.1f} GB, most of it for {largest}"
+            f"{needed / 2**30:,.1f} GB, most of it for {largest}",
         )
 
 
 @contextmanager
-def _limiting_weights(processes: int) -> Iterator[None]:
+def _limiting_weights(processes: int, limit: int) -> Iterator[None]:
     """Refuses the first new variable with which so many processes would pass the host's limit."""
     needed = processes * memory.RUNTIME_BYTES
-    limit = machine.memory_limit_bytes()
 
     def create(create_next: Callable[..., tf.Variable], **options: object) -> tf.Variable:
         nonlocal needed
@@ -72,7 +73,8 @@ def _limiting_weights(processes: int) -> Iterator[None]:
         needed += processes * variable.dtype.size * (variable.shape.num_elements() or 0)
         if needed > limit:
             raise _too_large(
-                f"with the model's dense weights this host needs over {needed / 2**30:,.1f} GB"
+                limit,
+                f"with the model's dense weights this host needs over {needed / 2**30:,.1f} GB",
             )
         return variable
 
@@ -80,9 +82,9 @@ def _limiting_weights(processes: int) -> Iterator[None]:
         yield
 
 
-def _too_large(need: str) -> DenseDemoError:
+def _too_large(limit: int, need: str) -> DenseDemoError:
     return DenseDemoError(
         f"the job does not fit in memory: {need}, and the limit is "
-        f"{machine.memory_limit_bytes() / 2**30:,.1f} GB. Use more hosts, smaller tables or layers, "
+        f"{limit / 2**30:,.1f} GB. Use more hosts, smaller tables or layers, "
         "or a smaller batch; `densedemo plan` shows the parts, and --memory_limit_gb sets the limit."
     )

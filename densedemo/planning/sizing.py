@@ -27,6 +27,7 @@ class Sizer:
         self.options = options
         self.workers = workers
         self.cluster = cluster
+        self._host_limit = machine.memory_limit_bytes(options.settings.memory_limit_gb)
         self._on_gpus = memory.runs_on_gpus(options.settings)
         self._tables_on_gpus = self._on_gpus and options.settings.table_device != "cpu"
         self._kernels = memory.kernels_for(options.settings, self._on_gpus)
@@ -42,7 +43,7 @@ class Sizer:
     ) -> report.JobFigures:
         """Returns the job's figures. `build` is called in another thread, where weights take no memory."""
         needed = input_bytes(batches.schema, batches.batch_size)
-        if needed > max(machine.memory_limit_bytes(), machine.memory_bytes()):
+        if needed > max(self._host_limit, machine.memory_bytes()):
             raise DenseDemoError(
                 f"plan reads whole batches, and would need {needed / 2**30:,.1f} GB for that. Lower "
                 "--global_batch_size, or plan on a larger host."
@@ -98,7 +99,7 @@ class Sizer:
             },
             gpu_bytes=on_gpu,
             one_host_bytes=on_host,
-            host_limit_bytes=machine.memory_limit_bytes(),
+            host_limit_bytes=self._host_limit,
         )
 
     def _forecast_point(
@@ -147,4 +148,4 @@ class Sizer:
 
     def _share_of_host(self, workers: int) -> float:
         per_host = self._per_host(workers)
-        return memory.share_of_host(per_host, self._processes(per_host))
+        return memory.share_of_host(self._host_limit, per_host, self._processes(per_host))

@@ -35,7 +35,11 @@ def _served_engine(comm: PodCommunicator, role: str, seed: int) -> Engine:
     from densedemo.ps.engine import ServedEngine
 
     if role == "ps":
-        server.serve(comm.follower, choose_kernels("native", comm, lambda _: None))
+        server.serve(
+            comm.follower,
+            choose_kernels("native", comm, lambda _: None),
+            comm.devices.memory_limit_gb,
+        )
     if role == "worker":
         comm.follower.join()
         return ServedEngine(comm, seed, lambda _: None)

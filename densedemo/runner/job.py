@@ -20,7 +20,7 @@ from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, SharedError
-from densedemo.files import check_writable, claimed, claimed_folder, local_path
+from densedemo.files import check_writable, claimed, local_path
 from densedemo.models import catalog
 from densedemo.ps import slicing
 from densedemo.runner import inherited_flags, record, resume
@@ -31,6 +31,7 @@ from densedemo.runner.optimizer import make_optimizer
 from densedemo.runner.progress import RunInfo
 from densedemo.runner.terminal import Printer, Terminal
 from densedemo.runtime import precision
+from densedemo.runtime.folder_locks import claimed_folder
 from densedemo.runtime.group import ProcessGroup
 from densedemo.training.building import create_weights, model_from_flags
 from densedemo.training.inputs import key_sources

@@ -82,7 +82,7 @@ class Terminal:
         with console.bar(sys.stdout, shown, total=total, initial=progress.step, unit="step") as bar:
 
             def advance(loss: float) -> None:
-                bar.set_postfix_str(f"loss={loss:.4f}", refresh=False)
+                bar.note = f"loss={loss:.4f}"
                 bar.update()
 
             self._advance_bar = advance if shown else None

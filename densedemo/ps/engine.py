@@ -176,7 +176,8 @@ class ServedLookup:
             table: directory[table][1] if is_known else RowWise(len(self._servers))
             for table in tables
         }
-        route = self._kernels.route(requests, Routing(placements))
+        routing = Routing(placements)
+        route = self._kernels.route(requests, routing)
         with tf.control_dependencies(checks.report_bad_keys(requests, route.bounds)):
             keys = route.keys(route.counts)
         if is_known:
@@ -227,6 +228,7 @@ class ServedEngine(Engine):
     """An engine with the connections that its parts share."""
 
     lookup: ServedLookup
+    lifetimes: ShardedLifetimes
     servers: Servers
 
 

@@ -20,7 +20,7 @@ from densedemo.embedding.store.validation import check_fits, check_values_fit
 from densedemo.embedding.table import Initializer, Table, spec_of
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.core_shard import LOWEST_RANK, CoreShard
-from densedemo.kernels.interface import CoreKernels, Kernels, all_of
+from densedemo.kernels.interface import CoreKernels, Kernels
 from densedemo.kernels.rules import Rule
 from densedemo.kernels.shard import Shard, ShardRows, ShardSpec
 from densedemo.runtime.scopes import outside_scopes
@@ -169,7 +169,10 @@ class ShardedStore:
 
     def core_shards(self, table: Table) -> list[CoreShard]:
         """Returns `shards`, for a caller that knows them to be of the native or CUDA kernels."""
-        return all_of(CoreShard, self.shards(table))
+        shards = self.shards(table)
+        cores = [shard for shard in shards if isinstance(shard, CoreShard)]
+        assert len(cores) == len(shards)
+        return cores
 
     def allocate(self, tables: Sequence[Table]) -> None:
         """Gives shards to those of the tables that have none, unless all together would not fit."""

@@ -13,6 +13,7 @@ from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.store.rows import read_whole
 from densedemo.hashing import initial_values, salt
 from densedemo.kernels.rules import RULES
+from tests.embedding.tiers import native_first
 from tests.support import reference
 from tests.support.layers import rows_of, sequence
 from tests.support.tiers import on_native_kernels
@@ -207,6 +208,7 @@ def shared_batch():
     }
 
 
+@native_first
 def test_a_config_rebuilds_fresh_tables_and_keeps_their_sharing(engine):
     model = shared_model()
     copies = [keras.Model.from_config(model.get_config()), keras.models.clone_model(model)]
@@ -217,6 +219,7 @@ def test_a_config_rebuilds_fresh_tables_and_keeps_their_sharing(engine):
         np.testing.assert_array_equal(copy(shared_batch()), model(shared_batch()))
 
 
+@native_first
 def test_a_keras_file_holds_the_rows(engine, here):
     model, schedule = shared_model(), keras.optimizers.schedules.CosineDecay(0.1, 50)
     model.compile(Optimizer("adagrad", schedule, embedding_learning_rate=0.5), "mse")
@@ -230,6 +233,7 @@ def test_a_keras_file_holds_the_rows(engine, here):
     assert loaded.optimizer.get_config() == model.optimizer.get_config()
 
 
+@native_first
 def test_what_would_leave_tables_untrained_is_an_error(engine):
     model = sequence([Embedding(Table("t", 2)), keras.layers.Dense(1)])
     model.compile("adam", "mse")
@@ -268,11 +272,13 @@ def test_tables_too_large_for_the_machine_are_refused(engine):
         (lambda: Trainer(keras.Sequential(), keras.optimizers.SGD()), "as `dense`"),
     ],
 )
+@native_first
 def test_mistakes_are_named(engine, mistake, phrase):
     with pytest.raises(DenseDemoError, match=phrase):
         mistake()
 
 
+@native_first
 def test_a_summary_counts_the_values_of_each_table_once(engine, capsys):
     fixed, growing, keys = Table("f", 16, rows=1000), Table("g", 4), keras.Input((), dtype="int64")
     vectors = [Embedding(table)(keys) for table in (fixed, fixed, growing)]

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import densedemo
 from densedemo import DenseDemoError, Embedding, Optimizer, Table
+from tests.embedding.tiers import native_first_with
 from tests.support import internals
 from tests.support.layers import contents, one_weight_model, sequence, weight_and_row
 from tests.support.tiers import on_native_kernels
@@ -75,7 +76,7 @@ WAYS = WITH_STATE | {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@native_first_with("way", WAYS)
 def test_going_back_restores_the_rows_and_drops_those_made_since(engine, here, way):
     model = build()
     train(model, [1, 2])
@@ -88,7 +89,7 @@ def test_going_back_restores_the_rows_and_drops_those_made_since(engine, here, w
     assert (contents(engine, model) == then) == (way in WITH_STATE)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@native_first_with("way", WAYS)
 def test_unseen_keys_read_the_same_under_another_seed_and_scale(engine, here, way):
     model = build()
     train(model, [1, 2])
@@ -103,7 +104,7 @@ def test_unseen_keys_read_the_same_under_another_seed_and_scale(engine, here, wa
         restore = WAYS[way](model)
 
 
-@pytest.mark.parametrize("way", WITH_STATE)
+@native_first_with("way", WITH_STATE)
 def test_training_goes_on_as_if_never_stopped(engine, here, way):
     def build_with_options():
         model, dense = build(), keras.optimizers.Adam(0.1, gradient_accumulation_steps=2)

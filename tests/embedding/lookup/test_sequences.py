@@ -6,6 +6,7 @@ import pytest
 import densedemo
 from densedemo import DenseDemoError
 from densedemo.embedding.store.rows import read_whole
+from tests.embedding.tiers import native_first_with
 from tests.support import data, feed
 from tests.support.tiers import on_native_kernels
 
@@ -30,7 +31,7 @@ def stored_after_a_step(engine, layer, keys, **options):
     )
 
 
-@pytest.mark.parametrize("kind", ["ragged", "sparse", "padded"])
+@native_first_with("kind", ["ragged", "sparse", "padded"])
 def test_keras_layers_see_each_sequence_as_if_it_were_alone(engine, kind):
     import keras
     import tensorflow as tf

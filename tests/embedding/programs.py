@@ -1,7 +1,7 @@
 """Programs for the shared launches. They import late, because a launch joins before TensorFlow loads."""
 
 import io
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 
 from tests.support import internals
 
@@ -47,7 +47,7 @@ def generate_and_train(runner, data_flags, legs, flags):
     _fresh_engine().comm.on_first(lambda: tool("gen-data", *data_flags, f"--filename={filename}"))
     runs = []
     for leg in legs:
-        with redirect_stdout(io.StringIO()) as output:
+        with redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
             record = internals.train([*flags, *leg], runner)
         runs.append((record, output.getvalue()))
     return runs

@@ -6,7 +6,7 @@ outputs' gradients, and the optimizer is handed the anchor with the other weight
 assigning the anchor reads and assigns the rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import NoReturn
@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from densedemo.arrays import Tensor
 from densedemo.embedding import phases
-from densedemo.embedding.context import Context, current
+from densedemo.embedding.context import Context
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.gradients import Backward, custom_gradient
 from densedemo.embedding.lookup.features import Feature, PackedFeatures
@@ -32,22 +32,23 @@ from densedemo.kernels.requests import AnyRequest, Request
 
 
 class Anchor(keras.Variable):
-    """A scalar weight that is always 0. Keras calls its methods, so they use the current context."""
+    """A scalar weight that is always 0. Keras calls its methods, so it is given a way to the context."""
 
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def __init__(self, tables: Sequence[Table], context: Callable[[], Context]) -> None:
         super().__init__(keras.initializers.Zeros(), (), "float32", autocast=False, name="anchor")
         self.constraint = _RefuseStockOptimizer()
         self.tables = tables
+        self._context = context
         self.recorder = Recorder()
 
     def look_up(
         self,
-        context: Context,
         features: Sequence[Feature | PackedFeatures],
         training: bool,
         wire: tf.DType,
     ) -> list[Tensor]:
         """Returns the features' vectors, as functions of this anchor and of the weights of pooled keys."""
+        context = self._context()
         engine = context.engine
         requests: list[AnyRequest[Table]] = [feature.request for feature in features]
         if not engine.comm.in_worker():
@@ -82,7 +83,7 @@ class Anchor(keras.Variable):
         """
         if current_placeholder():
             return ()
-        context = current()
+        context = self._context()
         if (weights := context.keras.weights_being_counted()) is None:
             return ()
         earlier = tables_of(list(takewhile(lambda weight: weight is not self, weights)))
@@ -95,7 +96,9 @@ class Anchor(keras.Variable):
 
     def numpy(self) -> WeightWithRows:
         """Returns the weight with a copy of this process's rows attached."""
-        return WeightWithRows.of([Snapshot.take(current().engine.store, t) for t in self.tables])
+        return WeightWithRows.of(
+            [Snapshot.take(self._context().engine.store, t) for t in self.tables]
+        )
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         """Refuses to become a plain array, which has no room for rows. Keras's `.h5` format asks for one."""
@@ -116,7 +119,7 @@ class Anchor(keras.Variable):
                 "survive only copying and pickling. Use densedemo.save_weights and load_weights, whose "
                 "arrays you can change. To keep the rows, pass the layer's weight from get_weights."
             )
-        restore_all(current().engine.store, self.tables, value.snapshots)
+        restore_all(self._context().engine.store, self.tables, value.snapshots)
         return self.value
 
 

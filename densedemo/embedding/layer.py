@@ -60,7 +60,7 @@ class Embedding(keras.layers.Layer):
         self._structure = Structure(tables, combiner, padding_key, ragged)
         self.supports_jit = False
         with keras.name_scope(self.name):
-            self._anchor = Anchor(self.tables)
+            self._anchor = Anchor(self.tables, current)
         self._anchor.trainable = self.trainable
         # A `tf.train.Checkpoint` stores these two under the names of the attributes.
         self._rows = _SavedRows(self.tables)
@@ -103,12 +103,11 @@ class Embedding(keras.layers.Layer):
             requests = [feature.request for feature in features]
             vectors = placeholder.look_up(self, all_of(Request, requests))
         else:
-            context = current()
-            step = context.keras.step()
+            step = current().keras.step()
             deferred = step.checks if step else None
             with nullcontext() if deferred is None else checks.collected(deferred):
                 wire = tf.as_dtype(self.compute_dtype)
-                vectors = self._anchor.look_up(context, features, bool(training), wire)
+                vectors = self._anchor.look_up(features, bool(training), wire)
         remaining = iter(vectors)
         outputs = [given.output(list(islice(remaining, len(given.features)))) for given in inputs]
         return structure.pack([tf.cast(output, self.compute_dtype) for output in outputs])

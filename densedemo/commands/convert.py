@@ -41,16 +41,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add = formats.add_parser(
             name, help=summary, description=summary, formatter_class=parser.formatter_class
         ).add_argument
-        add("inputs", nargs="+", metavar="INPUT", help="files or globs, read in order")
+        add(
+            "inputs",
+            nargs="+",
+            metavar="INPUT",
+            help="the logs to convert, as files or globs; they are read in order",
+        )
         add("--output", required=True, metavar="FILE", help="the data file to write")
-        add("--skip_bad_rows", action="store_true", help="count bad rows instead of stopping")
+        add(
+            "--skip_bad_rows",
+            action="store_true",
+            help="leave out and count the rows that cannot be read, instead of stopping at the first",
+        )
         add_encoding(add)
         add(
             "--where",
             action="append",
             default=[],
             metavar="TEST",
-            help='take only the rows that pass, such as "date<=20220504"',
+            help='convert only the rows that pass this test, such as "date<=20220504"; repeat the '
+            "flag to require several",
         )
     parser.set_defaults(id_column=None, buckets_per_slot=None)  # movielens has no such flags
     _add_criteo_arguments(formats.choices["criteo"])
@@ -62,7 +72,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_encoding(add: Callable[..., object]) -> None:
     """Gives a command that reads logs its `--encoding`. It takes the parser's `add_argument`."""
-    add("--encoding", type=_encoding, help="of logs in text, such as cp1252 (default: UTF-8)")
+    add(
+        "--encoding",
+        type=_encoding,
+        help="the character encoding of logs that are text files, such as cp1252 (default: UTF-8)",
+    )
 
 
 def _add_criteo_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,12 +85,28 @@ def _add_criteo_arguments(parser: argparse.ArgumentParser) -> None:
         "--labels",
         choices=_ANSWERS,
         default="auto",
-        help="whether the column before the features is the label, where the file leaves a doubt",
+        help="whether the column before the features holds the label; say yes or no if the "
+        "converter cannot tell",
     )
     parser.epilog = _COLUMNS_HELP
-    _add_column(parser, "--label_column", "the label, where the header leaves a doubt")
-    _add_columns(parser, "--numeric", "the 13 counts, likewise")
-    _add_columns(parser, "--categorical", "the 26 ids, likewise")
+    _add_column(
+        parser,
+        "--label_column",
+        "the column of the label, by name or by number from 1, if the converter cannot tell "
+        "it from the header",
+    )
+    _add_columns(
+        parser,
+        "--numeric",
+        "the 13 columns of counts, by name or by number such as 2-14, if the converter "
+        "cannot tell them from the header",
+    )
+    _add_columns(
+        parser,
+        "--categorical",
+        "the 26 columns of ids, by name or by number such as 15-40, if the converter cannot "
+        "tell them from the header",
+    )
 
 
 def _add_movielens_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,68 +115,144 @@ def _add_movielens_arguments(parser: argparse.ArgumentParser) -> None:
         f"`{event_columns.NO_COLUMN}`."
     )
     for role in event_columns.ROLES:
-        _add_column(parser, f"--{role}", f"the {role}, where the header leaves a doubt")
+        _add_column(
+            parser,
+            f"--{role}",
+            f"the column of the {role}, by name or by number from 1, if the converter cannot tell "
+            "it from the header",
+        )
 
 
 def _add_table_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     parser.epilog = _COLUMNS_HELP
     _add_column(
-        parser, "--label", "0 or 1, true or false; several as a,b,c; none for unlabelled rows"
+        parser,
+        "--label",
+        "the column of the label, which holds 0 or 1, or true or false. Give several as "
+        "a,b,c, and leave the flag out for rows without labels",
     )
-    _add_columns(parser, "--categorical", "one id or string each")
-    _add_columns(parser, "--numeric", "numbers; a blank counts as 0")
-    _add_columns(parser, "--multi_valued", "lists of ids or strings")
-    _add_column(parser, "--weight", "sample weights")
+    _add_columns(
+        parser,
+        "--categorical",
+        "the columns that hold one id or string in each row, by name or by number from 1, "
+        "such as user,item or 2,5-9",
+    )
+    _add_columns(
+        parser, "--numeric", "the columns that hold a number in each row; a blank counts as 0"
+    )
+    _add_columns(
+        parser, "--multi_valued", "the columns that hold a list of ids or strings in each row"
+    )
+    _add_column(
+        parser, "--weight", "the column that holds each sample's weight in the loss and the metrics"
+    )
     add(
         "--list_separator",
         action=console.Once,
         metavar="TEXT",
-        help="between the ids of every list (default: | or ; or ,)",
+        help="the text that separates the items of every list (default: the first of '|', ';' "
+        "and ',' that a cell has)",
     )
     _add_settings(
-        parser, "--padding", "COL=ID", "what fills up a list and is no item; none if nothing does"
+        parser,
+        "--padding",
+        "COL=ID",
+        "the id with which a column's lists are padded, as in history=0; it is left out. "
+        "Say history=none if what looks like padding is a real item",
     )
-    add("--keep_blank_rows", action="store_true", help="in text, a row of blanks is a sample")
+    add(
+        "--keep_blank_rows",
+        action="store_true",
+        help="in a text file, take a row whose cells are all blank as a sample, instead of "
+        "leaving it out",
+    )
     add(
         "--key_version",
         type=int,
         choices=NORMALIZATIONS,
         default=NEWEST_KEY_VERSION,
-        help="1 gives the keys of densedemo 0.1.0, for its files and checkpoints",
+        help="the version of the rules by which values become keys; choose 1 to match the files "
+        "and checkpoints of densedemo 0.1.0",
     )
-    add("--header", choices=_ANSWERS, default="auto", help="where columns go by number")
+    add(
+        "--header",
+        choices=_ANSWERS,
+        default="auto",
+        help="whether the first row is a header; say yes or no if you pick columns by number and "
+        "the converter cannot tell",
+    )
     _add_id_arguments(parser)
 
 
 def _add_name_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "Named features",
-        "With any of these, or several labels, features go by name and not by place.",
+        "With any of these flags, or with several labels, each feature keeps its column's "
+        "name. Otherwise features are known only by their order.",
     )
     add = group.add_argument
     add(
         "--features",
         action=console.Once,
         metavar="TOML",
-        help="a file with any of the column flags",
+        help="a feature config: a TOML file that gives the columns' roles, with these flags' "
+        "names as its keys",
     )
-    add("--by_name", action="store_true", help="where no other flag asks for it")
-    _add_columns(group, "--real_label", "labels that are any number")
-    add("--no_labels", action="store_true", help="leave out the labels, weight and group")
+    add(
+        "--by_name",
+        action="store_true",
+        help="name each feature after its column, as every other flag of this group does too; "
+        "otherwise features are known only by their order",
+    )
+    _add_columns(
+        group,
+        "--real_label",
+        "the columns of labels that may be any number, which are learnt by squared error",
+    )
+    add(
+        "--no_labels",
+        action="store_true",
+        help="leave out the labels, the weight and the group, to convert rows that are only to "
+        "be scored",
+    )
     add(
         "--share",
         action="append",
         default=[],
         metavar="COL,COL",
-        help="columns whose ids are the same things; their table has the name of the first",
+        help="columns whose ids stand for the same things, as in item,history; they share one "
+        "table, which has the name of the first. Repeat the flag for each such set",
     )
-    _add_column(group, "--group", "the user, for per-user metrics")
-    _add_settings(group, "--max_length", "COL=N", "keep a list's newest N items")
-    _add_columns(group, "--newest_first", "lists that are written in that order")
-    _add_columns(group, "--disjoint", "shared lists that need not hold any of the log's candidates")
-    _add_columns(group, "--log", "numbers to store as sign(x) log(1 + |x|)")
-    _add_settings(group, "--edges", "COL=X,X", "look up a number's bucket between these edges")
+    _add_column(
+        group, "--group", "the column that says which user a sample belongs to, for per-user AUC"
+    )
+    _add_settings(
+        group,
+        "--max_length",
+        "COL=N",
+        "keep only the newest N items of a column's lists, as in history=50; the newest are "
+        "the last, unless --newest_first names the column",
+    )
+    _add_columns(group, "--newest_first", "the columns whose lists have their newest item first")
+    _add_columns(
+        group,
+        "--disjoint",
+        "lists of --share that may have no id in common with the column whose table they "
+        "share, which is otherwise refused as a likely mistake",
+    )
+    _add_columns(
+        group,
+        "--log",
+        "the numeric columns to store on a logarithmic scale, as sign(x) log(1 + |x|)",
+    )
+    _add_settings(
+        group,
+        "--edges",
+        "COL=X,X",
+        "turn a numeric column into a categorical feature, whose id is the bucket that the "
+        "number falls in between these edges, as in price=1,5,20",
+    )
 
 
 def _add_din_arguments(parser: argparse.ArgumentParser) -> None:
@@ -155,13 +261,34 @@ def _add_din_arguments(parser: argparse.ArgumentParser) -> None:
         "--max_length",
         type=console.up_to(limits.NNZ),
         metavar="N",
-        help=f"keep a history's newest N items (default: all, or {_EVENT_HISTORY} of a log of events)",
+        help="keep only the newest N items of each history "
+        f"(default: all, or {_EVENT_HISTORY} with --events)",
     )
-    add("--events", action="store_true", help="the input is a log of (user, item, time)")
-    add("--eval_output", metavar="FILE", help="with --events: for each user's last event")
-    add("--header", choices=_ANSWERS, default="auto", help="with --events: whether there is one")
+    add(
+        "--events",
+        action="store_true",
+        help="make samples with histories from a log that has a user, an item and a time in each "
+        "row, instead of reading DIN's own files",
+    )
+    add(
+        "--eval_output",
+        metavar="FILE",
+        help="with --events: a second data file, for evaluation, which gets the samples of each "
+        "user's last event",
+    )
+    add(
+        "--header",
+        choices=_ANSWERS,
+        default="auto",
+        help="with --events: whether the first row is a header; say yes or no if the converter "
+        "cannot tell",
+    )
     for role in _EVENT_ROLES:
-        _add_column(parser, f"--{role}", f"with --events: the {role}'s column")
+        _add_column(
+            parser,
+            f"--{role}",
+            f"with --events: the column of the {role}, by name or by number from 1",
+        )
     _add_id_arguments(parser)
 
 
@@ -171,13 +298,17 @@ def _add_settings(parser: _Flags, flag: str, form: str, holds: str) -> None:
 
 def _add_id_arguments(parser: argparse.ArgumentParser) -> None:
     _add_column(
-        parser, "--id_column", "a column, by name or number, for `predict` to carry through"
+        parser,
+        "--id_column",
+        "a column, by name or number, to keep as text, so that `densedemo predict` can "
+        "write it beside each score",
     )
     parser.add_argument(
         "--buckets_per_slot",
         type=console.number(int, lambda n: 0 < n <= 2**32, "between 1 and 2^32"),
         metavar="N",
-        help="fold each slot's ids into N keys, so that a fixed table can hold them",
+        help="map each feature's ids onto N keys, so that a fixed table can hold them; different "
+        "ids may then share a row",
     )
 
 

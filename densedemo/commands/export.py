@@ -9,38 +9,54 @@ from densedemo.serving.options import QUANTIZATIONS, Options
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a folder for its newest"
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="a checkpoint, or a folder of checkpoints, of which the newest is taken",
     )
     parser.add_argument(
         "--model",
         metavar="MODULE:FUNCTION",
-        help="builds the model; needed for any that is not built in",
+        help="the function that builds the model; it is needed unless the model is built in, or "
+        "was saved with a Keras config that has only Keras's and densedemo's layers",
     )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
-    parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--output",
+        required=True,
+        metavar="DIR",
+        help="the folder to write to, which must be new or empty",
+    )
     parser.add_argument(
         "--logits",
         action="store_true",
-        help="a model from densedemo.save gives logits: add probabilities",
+        help="for a model that a program saved with densedemo.save: its outputs are logits, so "
+        "also output their probabilities",
     )
     parser.add_argument(
-        "--quantize", choices=QUANTIZATIONS, help="store rows so, and say how far scores move"
+        "--quantize",
+        choices=QUANTIZATIONS,
+        help="store the tables' rows in this smaller type, and print how far that moves the scores",
     )
     parser.add_argument(
-        "--data_filename", metavar="FILE", help="compare those scores on this data file"
+        "--data_filename",
+        metavar="FILE",
+        help="with --quantize: the data file on which the scores are compared (default: stored "
+        "rows, drawn at random)",
     )
     parser.add_argument(
         "--updatable",
         action="store_true",
-        help="add the signature `update`, with which any client can replace the weights",
+        help="add the signature `update`, through which a served model takes the updates that "
+        "--since writes; any client can then replace the weights",
     )
     parser.add_argument(
         "--since",
         metavar="OLDER",
-        help="write an update for the model of that checkpoint, and no SavedModel",
+        help="in place of a SavedModel, write an update that brings a model which was exported "
+        "from the checkpoint OLDER up to this one",
     )
 
 

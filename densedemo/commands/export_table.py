@@ -12,18 +12,38 @@ from densedemo.serving import table_ids, table_output
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a folder for its newest")
-    add("--table", action=console.Once, metavar="NAME", help="needed if the model has several")
-    add("--output", required=True, metavar="FILE", help="ending in .npz or .parquet")
+    add(
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="a checkpoint, or a folder of checkpoints, of which the newest is taken",
+    )
+    add(
+        "--table",
+        action=console.Once,
+        metavar="NAME",
+        help="the table to write; it may be left out if the model has only one",
+    )
+    add(
+        "--output",
+        required=True,
+        metavar="FILE",
+        help="the file to write, whose name must end in .npz or .parquet",
+    )
     add_encoding(add)
     add = parser.add_mutually_exclusive_group().add_argument
     add(
         "--raw_ids",
         nargs="*",
         metavar="LOG",
-        help="add the id that each key stands for, as these logs have it (MovieLens needs none)",
+        help="read these logs to find the id that each key was made from, and write it beside "
+        "the key; the output must be Parquet. A checkpoint that was trained on MovieLens "
+        "data needs no logs",
     )
-    add("--by_key", action="store_true", help="write keys alone, even if they are not the ids")
+    add(
+        "--by_key",
+        action="store_true",
+        help="write each row with its key and no id, even if the keys are hashes of the logs' ids",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

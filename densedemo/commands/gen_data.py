@@ -17,51 +17,87 @@ from densedemo.files import check_room, claimed, staged
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, positive, up_to = parser.add_argument, console.positive_int, console.up_to
-    add("--filename", default="./data.file", help="the file to write")
-    add("--global_batch_size", type=positive, default=DEFAULT_BATCH_SIZE, help="samples a batch")
-    add("--iter_num", type=positive, default=60, help="batches to write")
-    add("--slot_num", type=up_to(limits.SLOTS), help="slots a sample (default: 10)")
-    add("--nnz_per_slot", type=up_to(limits.NNZ), help="keys a slot (default: 2)")
-    add("--vocabulary_size", type=positive, help="keys in all, shared by the slots (default: 8192)")
+    add("--filename", default="./data.file", help="the data file to write")
+    add(
+        "--global_batch_size",
+        type=positive,
+        default=DEFAULT_BATCH_SIZE,
+        help="the samples in a batch; the runners take this as their default batch size for the file",
+    )
+    add("--iter_num", type=positive, default=60, help="the number of batches to write")
+    add(
+        "--slot_num",
+        type=up_to(limits.SLOTS),
+        help="the number of slots, or categorical columns, in a sample (default: 10)",
+    )
+    add(
+        "--nnz_per_slot",
+        type=up_to(limits.NNZ),
+        help="the number of keys that a sample has in each slot (default: 2, or 1 with --table_sizes)",
+    )
+    add(
+        "--vocabulary_size",
+        type=positive,
+        help="the number of possible keys, which is divided evenly among the slots (default: 8192)",
+    )
     add(
         "--table_sizes",
         type=console.positive_ints,
         metavar="N,N,...",
-        help="write Criteo-shaped samples: 13 floats, and a slot of one key for each size; "
+        help="write samples shaped like Criteo's, with 13 floats and a slot for each N, which "
+        "has N possible keys; "
         "with --slot_num, one size serves every slot",
     )
     add(
         "--bag_sizes",
         type=console.positive_ints,
         metavar="N,N,...",
-        help="with --table_sizes: write a list of so many keys for each table, in place of its slot",
+        help="with --table_sizes: give each table a list of so many keys in every sample, in "
+        "place of its slot",
     )
     add(
         "--history_length",
         type=up_to(limits.NNZ),
         metavar="N",
-        help="with --table_sizes USERS,ITEMS,CATEGORIES: write DIN's samples, with histories of 1 to N",
+        help="with --table_sizes USERS,ITEMS,CATEGORIES: write samples for the din model, whose "
+        "histories have 1 to N items",
     )
-    add("--key_step", type=positive, default=1, help="make every key a multiple of this")
+    add(
+        "--key_step",
+        type=positive,
+        default=1,
+        help="make every key a multiple of this number, to imitate ids with a pattern",
+    )
     add(
         "--num_floats",
         type=up_to(limits.FLOATS, console.natural),
-        help="float features (default: 0, or Criteo's 13)",
+        help="the number of numeric features in a sample (default: 0, or 13 with --table_sizes)",
     )
     add(
         "--distribution",
         choices=["uniform", "zipf", "scattered_zipf"],
         default="uniform",
-        help="of a slot's keys",
+        help="how a slot's keys are drawn: uniform makes all equally likely, zipf makes the "
+        "lowest ones frequent, and scattered_zipf spreads the frequent ones over the table",
     )
     add(
         "--labels",
         choices=["learnable", "random"],
         default="learnable",
-        help="a noisy function of the keys, or coin flips",
+        help="learnable labels are a noisy function of the keys, and random ones are coin flips",
     )
-    add("--seed", type=console.natural, default=0, help="the same seed gives the same bytes")
-    add("--device", choices=["cpu", "gpu"], default="cpu", help="gpu needs CuPy")
+    add(
+        "--seed",
+        type=console.natural,
+        default=0,
+        help="the seed of the random numbers; the same seed and flags give the same file (default: 0)",
+    )
+    add(
+        "--device",
+        choices=["cpu", "gpu"],
+        default="cpu",
+        help="where the samples are generated; gpu needs CuPy",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

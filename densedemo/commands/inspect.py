@@ -28,9 +28,22 @@ _Lines = Iterator[tuple[str, str | None]]  # titles and texts; a title without t
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("files", nargs="+", metavar="PATH", help="data files, checkpoints, or folders of them")
-    add("--header_only", action="store_true", help="do not read the samples or rows")
-    add("--json", action="store_true", help="print a line of JSON for each file")
+    add(
+        "files",
+        nargs="+",
+        metavar="PATH",
+        help="data files, checkpoints, or folders of checkpoints, of which the newest is described",
+    )
+    add(
+        "--header_only",
+        action="store_true",
+        help="do not read a file's samples or a checkpoint's rows, and so do not check their checksums",
+    )
+    add(
+        "--json",
+        action="store_true",
+        help="print one line of JSON for each file or checkpoint, in place of the text",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -29,18 +29,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action=console.LastList,
         metavar="FILE",
-        help="files or globs, in order; for a model of named features, also logs as they are",
+        help="the data files to score, as files or globs that are read in order; a model with "
+        "named features also takes logs that were not converted",
     )
-    add("--output", required=True, metavar="FILE", help="ending in .csv or .parquet")
-    add("--where", action="append", default=[], metavar="TEST", help="the rows of logs to score")
-    add("--id_column", action=console.Once, metavar="COL", help="a column of logs to carry through")
+    add(
+        "--output",
+        required=True,
+        metavar="FILE",
+        help="the file to write the scores to, whose name must end in .csv or .parquet",
+    )
+    add(
+        "--where",
+        action="append",
+        default=[],
+        metavar="TEST",
+        help='score only the rows of the logs that pass this test, such as "date>20220504"',
+    )
+    add(
+        "--id_column",
+        action=console.Once,
+        metavar="COL",
+        help="a column of the logs to write beside each score",
+    )
     add_encoding(add)
-    add("--item_vectors", action="store_true", help="of a two-tower model: each item's, not scores")
-    add("--by_key", action="store_true", help="item vectors may go by key, without their ids")
-    add("--batch_size", type=console.positive_int, default=8192, help="on all workers together")
-    add("--device", choices=["auto", "cpu", "gpu"], default="auto", help="auto takes GPUs, if any")
-    add("--table_device", choices=["auto", "cpu"], default="auto", help="cpu: in host memory")
-    add("--kernels", choices=KERNEL_CHOICES, default="auto", help="as in training")
+    add(
+        "--item_vectors",
+        action="store_true",
+        help="for a two-tower model: write the vector of each distinct item, in place of scores; "
+        "the output must be Parquet",
+    )
+    add(
+        "--by_key",
+        action="store_true",
+        help="with --item_vectors: accept a data file that has no id column, and tell the items "
+        "by their keys alone",
+    )
+    add(
+        "--batch_size",
+        type=console.positive_int,
+        default=8192,
+        help="the samples that are scored at once, on all workers together",
+    )
+    add(
+        "--device",
+        choices=["auto", "cpu", "gpu"],
+        default="auto",
+        help="what the workers compute on; auto takes GPUs where there are any",
+    )
+    add(
+        "--table_device",
+        choices=["auto", "cpu"],
+        default="auto",
+        help="cpu keeps the tables of GPU workers in host memory",
+    )
+    add(
+        "--kernels",
+        choices=KERNEL_CHOICES,
+        default="auto",
+        help="the code that works on the tables; auto is native for tables in host memory, and "
+        "cuda for tables on a GPU",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -9,9 +9,19 @@ from densedemo.data.format.split import split
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--filename", default="./data.file", help="the file to split")
-    add("--split_num", type=console.up_to(limits.SHARDS), default=2, help="how many shards")
-    add("--save_prefix", default="./data_", help="shard i is <prefix><i>.file")
+    add("--filename", default="./data.file", help="the data file to split")
+    add(
+        "--split_num",
+        type=console.up_to(limits.SHARDS),
+        default=2,
+        help="the number of shards to write",
+    )
+    add(
+        "--save_prefix",
+        default="./data_",
+        help="the start of the shards' paths; the prefix ./data_ gives ./data_0.file, "
+        "./data_1.file and so on",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

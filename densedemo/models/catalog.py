@@ -96,44 +96,96 @@ class ModelConfig:
 
     model: str = DEFAULT_MODEL
     embedding_vec_size: int | None = flag(
-        None, "the width of a vector (default: the model's)", up_to(limits.WIDTH)
+        None,
+        "the number of floats in each embedding vector (default: the model's own)",
+        up_to(limits.WIDTH),
     )
     vocabulary_size: int | None = flag(
-        None, "use a fixed table of this many rows, which keys index", positive_int
+        None,
+        "make each table a fixed one with this many rows, one for each key of a range "
+        "(default: tables are fixed if the data states its range of keys, and else grow)",
+        positive_int,
     )
     max_vocabulary_size_per_gpu: int | None = flag(
-        None, "use a growing table with at most this many rows a worker", positive_int
+        None,
+        "make each table a growing one, in which any int64 is a key; it is an error if a "
+        "worker then needs more than this many rows",
+        positive_int,
     )
     table_optimizer: TableValues = _by_table(
-        "in place of --optimizer", _one_of(*RULES, *ALIASES), "RULE"
+        "the rule that steps a table, in place of --optimizer. Like every flag that takes "
+        "[TABLE=], it is for all tables unless you name one; the name may have wildcards, "
+        "as in 'wide_*=ftrl'",
+        _one_of(*RULES, *ALIASES),
+        "RULE",
     )
     table_learning_rate: TableValues = _by_table(
-        "in place of the tables' rate", not_negative, "RATE"
+        "a table's learning rate, in place of --embedding_learning_rate or --learning_rate",
+        not_negative,
+        "RATE",
     )
     table_initializer: TableValues = _by_table(
-        "uniform or normal, perhaps with a scale as in normal:0.01; or zeros", _initializer, "KIND"
+        "how a table's initial values are drawn: uniform, normal or zeros. A number after a "
+        "colon, as in normal:0.01, is uniform's bound or normal's standard deviation",
+        _initializer,
+        "KIND",
     )
-    table_l2: TableValues = _by_table("a penalty on the rows of each step", not_negative, "X")
-    table_l1: TableValues = _by_table("likewise, under ftrl", not_negative, "X")
-    table_weight_decay: TableValues = _by_table("in place of --weight_decay", not_negative, "X")
+    table_l2: TableValues = _by_table(
+        "an L2 penalty: each row that a step moves adds X times the sum of its squares to "
+        "what is minimised",
+        not_negative,
+        "X",
+    )
+    table_l1: TableValues = _by_table(
+        "an L1 penalty: each row that a step moves adds X times the sum of its absolute "
+        "values to what is minimised; the table's rule must be ftrl",
+        not_negative,
+        "X",
+    )
+    table_weight_decay: TableValues = _by_table(
+        "the weight decay of a table's rows, in place of --weight_decay", not_negative, "X"
+    )
     table_dtype: TableValues = _by_table(
-        "fp32, fp16 or bf16: how values are stored", _one_of(*DTYPE_ALIASES), "TYPE"
+        "the type in which a table stores its values: fp32, fp16 or bf16. Optimizer state "
+        "stays in fp32 (default: fp32)",
+        _one_of(*DTYPE_ALIASES),
+        "TYPE",
     )
     admit_after: TableValues = _by_table(
-        "a key gets its row once N steps have seen it", _or_none(positive_int), "N|none"
+        "give a key its row only once N steps have looked it up; none lifts a limit that "
+        "was taken over from a checkpoint",
+        _or_none(positive_int),
+        "N|none",
     )
     expire_after: TableValues = _by_table(
-        "a key unseen for longer loses its row", _or_none(positive_int), "STEPS|none"
+        "remove a key's row once no step has looked it up for more than so many steps; none "
+        "lifts a limit that was taken over from a checkpoint",
+        _or_none(positive_int),
+        "STEPS|none",
     )
     table_capacity: TableValues = _by_table(
-        "cut back to this many rows over all workers", _or_none(positive_int), "ROWS|none"
+        "every --cut_every steps, evict rows until the table has at most this many on all "
+        "workers together; none lifts a limit that was taken over from a checkpoint",
+        _or_none(positive_int),
+        "ROWS|none",
     )
     evict: TableValues = _by_table(
-        "which rows a cut takes: lru (default) or lfu", _one_of(*EVICTIONS), "ORDER"
+        "which rows --table_capacity evicts first: lru for the least recently used, or lfu "
+        "for the least often used (default: lru)",
+        _one_of(*EVICTIONS),
+        "ORDER",
     )
-    cut_every: TableValues = _by_table("the steps from one cut to the next", positive_int, "STEPS")
+    cut_every: TableValues = _by_table(
+        "how many steps pass between two cuts of a table to its --table_capacity and "
+        "--max_waiting (default: one for each 16,384 rows of capacity, and at least 10)",
+        positive_int,
+        "STEPS",
+    )
     max_waiting: TableValues = _by_table(
-        "the capacity for keys that wait for admission", positive_int, "KEYS"
+        "under --admit_after, how many keys that still wait for a row are remembered; those "
+        "seen longest ago are forgotten first (default: --table_capacity, or 4,194,304)",
+        positive_int,
+        "KEYS",
     )
 
     def table_options(self, table: str) -> dict[str, Any]:
@@ -190,7 +242,11 @@ def all_flags() -> type[ModelConfig]:
                 f"two models declare --{item.name}: {', '.join(owners)}. Rename one flag, or give "
                 "their Configs a common base."
             )
-    model = flag(DEFAULT_MODEL, f"{', '.join(built_in())}, or your own package.module:function")
+    model = flag(
+        DEFAULT_MODEL,
+        f"the model to train: {', '.join(built_in())}, or package.module:function for a function "
+        "of your own that builds one",
+    )
     leaves = [c for c in configs if not any(c in other.__mro__[1:] for other in configs)]
     bases = tuple(reversed(leaves))
     title = {"__doc__": "Model."}  # the heading of these flags in --help

@@ -18,12 +18,19 @@ SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 @dataclass(frozen=True)
 class Config(ModelConfig):
     dcnv2_bottom: tuple[int, ...] = flag(
-        (512, 256), "dcnv2: layers on the numbers, before one of the width", layer_sizes
+        (512, 256),
+        "dcnv2: the units of each layer that reads the numeric features; one more layer, as "
+        "wide as an embedding vector, follows them",
+        layer_sizes,
     )
-    dcnv2_crosses: int = flag(3, "dcnv2: cross layers", up_to(limits.CROSSES))
-    dcnv2_rank: int = flag(512, "dcnv2: the rank of each", up_to(limits.UNITS))
+    dcnv2_crosses: int = flag(3, "dcnv2: the number of cross layers", up_to(limits.CROSSES))
+    dcnv2_rank: int = flag(
+        512, "dcnv2: the rank of each cross layer's low-rank matrix", up_to(limits.UNITS)
+    )
     dcnv2_top: tuple[int, ...] = flag(
-        (1024, 1024, 512, 256), "dcnv2: layers on the crosses", layer_sizes
+        (1024, 1024, 512, 256),
+        "dcnv2: the units of each hidden layer after the cross layers",
+        layer_sizes,
     )
 
 

@@ -15,7 +15,9 @@ SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    deepfm_mlp: tuple[int, ...] = flag((400, 400, 400), "deepfm: the deep part", layer_sizes)
+    deepfm_mlp: tuple[int, ...] = flag(
+        (400, 400, 400), "deepfm: the units of each hidden layer of the deep part", layer_sizes
+    )
 
 
 def build(spec: densedemo.ModelSpec) -> "keras.Model":

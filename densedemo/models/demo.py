@@ -17,8 +17,10 @@ NAME = DEFAULT_MODEL
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    num_dense_layers: int = flag(6, "densedemo: ReLU layers", up_to(limits.LAYERS, natural))
-    dense_units: int = flag(1024, "densedemo: units in each", up_to(limits.UNITS))
+    num_dense_layers: int = flag(
+        6, "densedemo: the number of hidden ReLU layers", up_to(limits.LAYERS, natural)
+    )
+    dense_units: int = flag(1024, "densedemo: the units of each hidden layer", up_to(limits.UNITS))
 
 
 def build(spec: densedemo.ModelSpec) -> "keras.Model":

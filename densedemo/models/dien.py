@@ -18,9 +18,17 @@ SYNTHETIC_DATA = din.SYNTHETIC_DATA
 @dataclass(frozen=True)
 class Config(din.Config):
     dien_auxiliary: tuple[int, ...] = flag(
-        (100, 50), "dien: the auxiliary loss's layers", layer_sizes
+        (100, 50),
+        "dien: the units of each hidden layer of the auxiliary network, which predicts a "
+        "history's next item",
+        layer_sizes,
     )
-    dien_auxiliary_weight: float = flag(1.0, "dien: what that loss is multiplied by", not_negative)
+    dien_auxiliary_weight: float = flag(
+        1.0,
+        "dien: what the auxiliary network's loss is multiplied by before it is added to the "
+        "main loss",
+        not_negative,
+    )
 
 
 def build(spec: densedemo.ModelSpec) -> "keras.Model":

@@ -24,13 +24,21 @@ SYNTHETIC_DATA = SyntheticData(history=50)
 class Config(ModelConfig):
     history: tuple[str, ...] | None = flag(
         None,
-        "din, dien: the lists to attend to (default: all that share a table with one key)",
+        "din, dien: the list features that the candidate item attends to, separated by "
+        "commas (default: every list that shares its table with a feature of one id)",
         names,
     )
     din_attention: tuple[int, ...] = flag(
-        (80, 40), "din, dien: the attention's layers", layer_sizes
+        (80, 40),
+        "din, dien: the units of each hidden layer of the network that scores a history's "
+        "items against the candidate",
+        layer_sizes,
     )
-    din_top: tuple[int, ...] = flag((200, 80), "din, dien: the layers on top", layer_sizes)
+    din_top: tuple[int, ...] = flag(
+        (200, 80),
+        "din, dien: the units of each hidden layer between the joined features and the output",
+        layer_sizes,
+    )
 
 
 def build(spec: densedemo.ModelSpec) -> "keras.Model":

@@ -17,10 +17,21 @@ SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 @dataclass(frozen=True)
 class Config(ModelConfig):
     bottom_mlp: tuple[int, ...] | None = flag(
-        None, "dlrm: layers on the floats (default: 512,256,64 and the width)", layer_sizes
+        None,
+        "dlrm: the units of each layer that reads the numeric features; the last must equal "
+        "the width of an embedding vector (default: 512,256,64 and then that width)",
+        layer_sizes,
     )
-    top_mlp: tuple[int, ...] = flag((512, 256, 1), "dlrm: layers on the products", layer_sizes)
-    combiner: str = flag("sum", "dlrm: pools a slot's keys", choices=["sum", "mean", "sqrtn"])
+    top_mlp: tuple[int, ...] = flag(
+        (512, 256, 1),
+        "dlrm: the units of each layer after the vectors' dot products; the last must be 1",
+        layer_sizes,
+    )
+    combiner: str = flag(
+        "sum",
+        "dlrm: how the vectors of a list, or of a slot with several keys, are pooled into one",
+        choices=["sum", "mean", "sqrtn"],
+    )
 
 
 def build(spec: densedemo.ModelSpec) -> "keras.Model":

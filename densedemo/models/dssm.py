@@ -20,14 +20,22 @@ SYNTHETIC_DATA = SyntheticData(history=50)
 class Config(ModelConfig):
     dssm_item: tuple[str, ...] | None = flag(
         None,
-        "dssm: the item's id, then its other features; the rest describe the query "
-        "(default: the keys that share a table with a list, or the second of two slots)",
+        "dssm: the features of the item tower, separated by commas and with the item's id "
+        "first; all others go to the query tower "
+        "(default: the feature that shares its table with a list, or the second of two slots)",
         names,
     )
     dssm_tower: tuple[int, ...] = flag(
-        (128, 64), "dssm: each tower's layers; the last is linear", layer_sizes
+        (128, 64),
+        "dssm: the units of each layer of a tower; the last layer is linear, and gives the "
+        "tower's vector",
+        layer_sizes,
     )
-    dssm_temperature: float = flag(0.1, "dssm: what the cosines are divided by", positive_float)
+    dssm_temperature: float = flag(
+        0.1,
+        "dssm: what the cosine of a query and an item is divided by before the softmax",
+        positive_float,
+    )
 
 
 def build(spec: densedemo.ModelSpec) -> "keras.Model":

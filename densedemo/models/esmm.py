@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Config(ModelConfig):
     esmm_tower: tuple[int, ...] = flag(
-        (360, 200, 80), "esmm: the layers for each label", layer_sizes
+        (360, 200, 80),
+        "esmm: the units of each hidden layer of the tower that every label has",
+        layer_sizes,
     )
 
 

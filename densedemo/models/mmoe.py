@@ -18,9 +18,15 @@ SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    mmoe_experts: int = flag(4, "mmoe: how many experts", up_to(limits.EXPERTS))
-    mmoe_expert: tuple[int, ...] = flag((128, 64), "mmoe: the layers of each", layer_sizes)
-    mmoe_tower: tuple[int, ...] = flag((32,), "mmoe: the layers for each label", layer_sizes)
+    mmoe_experts: int = flag(
+        4, "mmoe: the number of experts, which all labels share", up_to(limits.EXPERTS)
+    )
+    mmoe_expert: tuple[int, ...] = flag(
+        (128, 64), "mmoe: the units of each layer of an expert", layer_sizes
+    )
+    mmoe_tower: tuple[int, ...] = flag(
+        (32,), "mmoe: the units of each hidden layer of the tower that every label has", layer_sizes
+    )
 
 
 def build(spec: densedemo.ModelSpec) -> "keras.Model":

@@ -19,8 +19,17 @@ _INIT_SCALE = 0.01 * 3**0.5  # a standard deviation of 0.01, as in the paper
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    num_factors: int = flag(8, "ncf: the width of the factorisation", up_to(limits.WIDTH))
-    layers: tuple[int, ...] = flag((64, 32, 16, 8), "ncf: the MLP's input and layers", layer_sizes)
+    num_factors: int = flag(
+        8,
+        "ncf: the width of a user's and an item's vector in the matrix factorisation",
+        up_to(limits.WIDTH),
+    )
+    layers: tuple[int, ...] = flag(
+        (64, 32, 16, 8),
+        "ncf: the width of the MLP's input, of which the user's and the item's vector fill "
+        "half each, and then the units of each of its layers",
+        layer_sizes,
+    )
 
 
 def build(spec: densedemo.ModelSpec) -> "keras.Model":

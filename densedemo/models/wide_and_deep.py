@@ -16,7 +16,9 @@ SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 @dataclass(frozen=True)
 class Config(ModelConfig):
     wide_and_deep_mlp: tuple[int, ...] = flag(
-        (1024, 512, 256), "wide_and_deep: the deep part", layer_sizes
+        (1024, 512, 256),
+        "wide_and_deep: the units of each hidden layer of the deep part",
+        layer_sizes,
     )
 
 

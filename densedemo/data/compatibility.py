@@ -165,19 +165,9 @@ class _Places(NamedTuple):
 
 def _layout_of(schema: Schema) -> object:
     """Returns a value that is equal for files with the same arrays under the same names."""
-    names = [item.name for item in schema.inputs]
+    inputs = schema.slots, schema.nnz, schema.lists, [item.name for item in schema.inputs]
     labels = [(label.name, label.is_real) for label in schema.labels]
-    group = schema.group and folded(schema.group)
-    return (
-        schema.named,
-        schema.slots,
-        schema.nnz,
-        schema.lists,
-        schema.weights,
-        names,
-        labels,
-        group,
-    )
+    return schema.named, inputs, labels, schema.weights, schema.group and folded(schema.group)
 
 
 def _check_same_headings(schemas: Mapping[str, Schema]) -> None:

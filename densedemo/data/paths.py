@@ -39,15 +39,6 @@ def expand(patterns: Sequence[str], repeats: bool = False) -> list[str]:
     return paths
 
 
-def _file_identity(path: str) -> object:
-    """Returns a value that is equal for all names of one file, links among them."""
-    try:
-        status = os.stat(path)
-    except OSError:  # whoever opens it will say why
-        return path
-    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
-
-
 def _expand(pattern: str) -> list[str]:
     if os.path.exists(pattern):
         return [pattern]
@@ -88,7 +79,9 @@ def _list_items(pattern: str) -> list[str]:
 def _refuse_repeats(paths: Sequence[str]) -> None:
     first_names: dict[object, str] = {}
     for path in filter(os.path.exists, paths):
-        if first := first_names.get(identity := _file_identity(path)):
+        status = os.stat(path)  # some file systems number no inodes
+        identity = (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+        if first := first_names.get(identity):
             also = "" if first == path else f", once as {path}"
             raise DenseDemoError(
                 f"{first} is named twice{also}, so its rows would count twice. Name each file "

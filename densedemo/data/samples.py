@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,6 +23,15 @@ class Bags:
     def __getitem__(self, keep: Array) -> "Bags":
         """Returns the bags where the boolean mask `keep` is set."""
         return Bags(self.keys[np.repeat(keep, self.lengths)], self.lengths[keep])
+
+    def take(self, rows: Array, axis: Literal[0] = 0) -> "Bags":
+        """Returns the bags with these numbers, as an array's `take` does."""
+        lengths = self.lengths[rows]
+        return Bags(self.keys[ranges(self._starts[rows], lengths)], lengths)
+
+    @cached_property
+    def _starts(self) -> Array:
+        return np.cumsum(self.lengths) - self.lengths
 
 
 # The arrays of a data file, by name: "keys" always, and where the schema has them "floats", "labels",

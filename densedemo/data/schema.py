@@ -162,6 +162,13 @@ class Schema:
         lists = {name: (f"{name}/keys", self.key_type) for name in self.list_names}
         return lists | ({"ids": ("ids/text", "uint8")} if self.id_column else {})
 
+    def arrays(self) -> ArrayTypes:
+        """Returns the type and shape of a row of each array that stores the samples, in file order."""
+        arrays = self.columns()
+        for name, (items, dtype) in self.ragged_columns().items():
+            arrays |= {f"{name}/ends": ("int64", ()), items: (dtype, ())}
+        return arrays
+
     def no_samples(self) -> Samples:
         empty: Samples = {n: np.zeros((0, *shape), t) for n, (t, shape) in self.columns().items()}
         no_bags = Bags(np.zeros(0, self.key_type), np.zeros(0, np.int64))
@@ -265,15 +272,10 @@ def positional_schema(
     rules, columns = _rules_and_columns(source, len(names), floats)
     if (len(rules), len(columns)) != (len(names), len(names) + floats):
         raise ValueError("its source is of other columns")
-    features = [
-        Feature(name, name, place >= slots, rules[place], columns[place])
-        for place, name in enumerate(names)
-    ]
+    features = [Feature(n, n, i >= slots, rules[i], columns[i]) for i, n in enumerate(names)]
     spaced, fillers = source.get("spaced_lists", ()), dict(enumerate(source.get("padding", ())))
-    for i in range(lists):
-        features[slots + i] = replace(
-            features[slots + i], spaced=i in spaced, padding=fillers.get(i)
-        )
+    for i, feature in enumerate(features[slots:]):
+        features[slots + i] = replace(feature, spaced=i in spaced, padding=fillers.get(i))
     return Schema(
         features=tuple(features),
         numbers=tuple(Number(f"float_{i}", column=columns[len(names) + i]) for i in range(floats)),

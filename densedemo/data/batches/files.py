@@ -38,7 +38,9 @@ class FileBatches(Batches):
             "seed": shuffle_seed,
         }
         train_sizes = train.training_sizes(eval_fraction)
-        parts = {i: Part(file, i, 0, train_sizes[i]) for i, file in train.files.items()}
+        self._parts = parts = {
+            i: Part(file, i, 0, train_sizes[i]) for i, file in train.files.items()
+        }
         # Shards take turns to add a sample to a batch. Files read in turn are like one shard.
         if train.interleaved:
             self._shards = {i: PartsInTurn([part]) for i, part in parts.items()}
@@ -77,7 +79,7 @@ class FileBatches(Batches):
         return concatenate(pieces or [self.schema.no_samples()])
 
     def training_labels(self) -> Iterator[Array]:
-        for part in (part for parts in self._shards.values() for part in parts):
+        for part in self._parts.values():
             file = part.file
             for rows in slices(part.start, part.stop, 1 << 18):
                 labels = file.array("labels", rows).reshape(-1, len(self.schema.labels))

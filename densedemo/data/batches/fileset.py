@@ -85,9 +85,9 @@ def open_files(patterns: Sequence[str], peers: Peers, held_out: FileSet | None =
         if interleaved:
             files = [shards[index] for index in range(count)]
         else:
-            notes += [
+            notes.append(
                 f"{name} names {len(files)} of a set of {count} shards; reading them in turn."
-            ]
+            )
     sizes = [file.samples for file in files]
     contents = [file.content_id for file in files]
     return FileSet(name, interleaved, sizes, dict(enumerate(files)), schema, contents, notes)

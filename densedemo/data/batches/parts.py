@@ -9,8 +9,8 @@ import numpy as np
 
 from densedemo.arrays import Array
 from densedemo.data.batches.base import Peers
-from densedemo.data.format.datafile import DataFile
-from densedemo.data.samples import Bags, Samples, concatenate, ranges, slices
+from densedemo.data.format.datafile import DataFile, Rows
+from densedemo.data.samples import Samples, concatenate, ranges, slices
 from densedemo.hashing import permute, salt
 
 Shuffle = tuple[int, int] | None  # the seed and the epoch
@@ -51,9 +51,6 @@ class PartsInTurn:
         self._parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
         self._open: DataFile | None = None
 
-    def __iter__(self) -> Iterator[Part]:
-        return iter(self._parts)
-
     def read(self, start: int, stop: int, shuffle: Shuffle = None) -> Iterator[Samples]:
         """Yields samples `start` to `stop` of all parts, in a piece for each part that they lie in."""
         while start < stop:
@@ -80,19 +77,6 @@ class _Window:
     steps: range
     samples: Samples
     origins: Array  # for each shard, the row at which its sample 0 would lie
-    bag_starts: dict[str, Array]
-
-    def take(self, rows: Array) -> Samples:
-        """Returns these rows of the window."""
-
-        def take_bags(name: str, bags: Bags) -> Bags:
-            lengths = bags.lengths[rows]
-            return Bags(bags.keys[ranges(self.bag_starts[name][rows], lengths)], lengths)
-
-        return {
-            name: take_bags(name, column) if isinstance(column, Bags) else column.take(rows, axis=0)
-            for name, column in self.samples.items()
-        }
 
 
 class ShardWindows:
@@ -125,7 +109,8 @@ class ShardWindows:
             window = self._window = self._read(range(step, stop), shuffle)
         starts = self._taken(step)
         first, last = ((self._taken(step + 1) - starts) * e // self._processes for e in self._edges)
-        return window.take(ranges(window.origins + starts + first, last - first))
+        rows = ranges(window.origins + starts + first, last - first)
+        return {name: column.take(rows, axis=0) for name, column in window.samples.items()}
 
     def _taken(self, steps: int) -> Array:
         """Returns how many samples of each shard an epoch's first steps use."""
@@ -139,21 +124,13 @@ class ShardWindows:
         pieces = []
         for i in np.flatnonzero(lengths).tolist():
             part, start, length = self._parts[i], int(starts[i]), int(lengths[i])
-            first = part.start + start
-            rows = (
-                slice(first, first + length)
-                if places is None
-                else part.start + places[offsets[i] :][:length]
-            )
+            rows: Rows = slice(part.start + start, part.start + start + length)
+            if places is not None:
+                rows = part.start + places[offsets[i] :][:length]
             pieces.append(part.file.read(rows))
             part.file.close()
         samples = concatenate(pieces or [self._parts[0].file.schema.no_samples()])
-        bag_starts = {
-            name: np.cumsum(column.lengths) - column.lengths
-            for name, column in samples.items()
-            if isinstance(column, Bags)
-        }
-        return _Window(shuffle, steps, samples, offsets - starts, bag_starts)
+        return _Window(shuffle, steps, samples, offsets - starts)
 
     def _shuffled(self, starts: Array, lengths: Array, shuffle: tuple[int, int]) -> Array:
         """Returns where these ranges of the shards' shuffled samples lie in their parts."""

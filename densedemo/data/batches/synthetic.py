@@ -33,11 +33,8 @@ class SyntheticBatches(Batches):
     def __init__(self, schema: Schema, batch_size: int, peers: Peers, seed: int) -> None:
         self.schema, self.batch_size = schema, batch_size
         self.notes = []
-        self.order = {
-            "samples": samples_digest(schema),
-            "global_batch_size": batch_size,
-            "seed": seed,
-        }
+        digest = samples_digest(schema)
+        self.order = {"samples": digest, "global_batch_size": batch_size, "seed": seed}
         keys = schema.slots * schema.nnz + sum(schema.source.get("bag_sizes", []))
         self.steps_per_epoch = min(_MAX_STEPS, max(2, _MAX_KEYS // (batch_size * keys)))
         self._seed, self._share = seed, peers.share(batch_size)

@@ -1,7 +1,7 @@
 """Brings each user's events together through temporary files, so that memory follows the users alone."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,14 +20,7 @@ class EventsByUser:
 
     users: Array  # distinct and ascending
     catalog: Array  # the first event of each item, in the order of the items
-    file: IO[bytes]
-    dtype: np.dtype
-    sizes: list[int]
-
-    def groups(self) -> Iterator[Array]:
-        """Yields all events of some consecutive users at a time, in the order in which they came."""
-        self.file.seek(0)
-        return (_read(self.file, size, self.dtype) for size in self.sizes)
+    groups: Callable[[], Iterator[Array]]  # yields each group's events, in the order they came in
 
 
 @contextmanager
@@ -60,9 +53,12 @@ def by_user(events: Iterable[Array], dtype: np.dtype, output: str) -> Iterator[E
                 grouped.seek(next_place[number] * dtype.itemsize)
                 grouped.write(part.tobytes())
                 next_place[number] += len(part)
-        yield EventsByUser(
-            users, catalog, grouped, dtype, [size for size in sizes.tolist() if size]
-        )
+
+        def read_groups() -> Iterator[Array]:
+            grouped.seek(0)
+            return (_read(grouped, size, dtype) for size in sizes.tolist() if size)
+
+        yield EventsByUser(users, catalog, read_groups)
 
 
 def _read(file: IO[bytes], count: int, dtype: np.dtype) -> Array:

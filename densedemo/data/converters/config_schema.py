@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -13,9 +14,8 @@ from densedemo.data.converters.lists import padding_item
 from densedemo.data.converters.matching import label_is_a_feature
 from densedemo.data.features import Bucketized, Feature, Label, Number
 from densedemo.data.names import GROUP, folded, identifier
-from densedemo.data.normalization import MISSING, NEWEST_KEY_VERSION
+from densedemo.data.normalization import NEWEST_KEY_VERSION
 from densedemo.data.schema import Schema, in_name_order, named_schema, positional_schema
-from densedemo.data.sources.columns import describe, find_column, has_column, has_names, is_spaced
 from densedemo.data.sources.layout import column_number, without_type
 from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
@@ -27,8 +27,7 @@ def schema_by_name(config: FeatureConfig, source: Source) -> Schema:
     Features and numbers are sorted by name, and the labels keep the user's order.
     """
 
-    def name_of(column: str) -> str:
-        return _name_of(source, column)
+    name_of = partial(_name_of, source)
 
     def key(column: str) -> str:
         """Returns what is equal for all ways to write one column."""
@@ -86,21 +85,21 @@ def schema_by_place(config: FeatureConfig, sources: Sequence[Source], key_versio
     first, buckets = sources[0], config.buckets_per_slot
     labelled = all_labelled(sources, [_has_labels(source, config) for source in sources])
     roles = {role: getattr(config, role) for role in ("categorical", "multi_valued", "numeric")}
-    picked = {role: [find_column(first, role, name) for name in roles[role]] for role in roles}
+    picked = {role: [first.find_column(role, name) for name in roles[role]] for role in roles}
     lists, stated = picked["multi_valued"], {}
     for name, item in config.padding.items():
-        if (column := find_column(first, "padding", name)) not in lists:
+        if (column := first.find_column("padding", name)) not in lists:
             raise _not_a_list("padding", name)
         stated[column] = padding_item(item, key_version)
 
     source: dict[str, object] = {"kind": "table"}
     source |= {role: [name.lower() for name in names] for role, names in roles.items()}
     source["list_separator"] = config.list_separator
-    source["spaced_lists"] = [i for i, column in enumerate(lists) if is_spaced(first, column)]
+    source["spaced_lists"] = [i for i, column in enumerate(lists) if first.is_spaced(column)]
     if any(stated.values()):
         source["padding"] = [stated.get(column) for column in lists]
     by_number = any(column_number(name) for names in roles.values() for name in names)
-    if first.header and has_names(first) and by_number:  # other files must agree in these
+    if first.header and first.has_names() and by_number:  # other files must agree in these
         source["headings"] = [without_type(first.header[i]) for role in roles for i in picked[role]]
     source["buckets_per_slot"] = buckets
     keyed = ", ".join(name.lower() for name in config.categorical + config.multi_valued)
@@ -119,17 +118,17 @@ def _has_labels(source: Source, config: FeatureConfig) -> bool:
     if not config.label:
         return False
     advice = "For rows without labels, leave out --label."
-    column = find_column(source, "label", config.label[0], advice)
-    if config.weight and find_column(source, "weight", config.weight) == column:
+    column = source.find_column("label", config.label[0], advice)
+    if config.weight and source.find_column("weight", config.weight) == column:
         raise label_is_a_feature(config.label[0])
-    return any(cell.lower() not in MISSING for cell in source.first_cells(column))
+    return bool(source.first_values(column))
 
 
 def _name_of(source: Source, column: str) -> str:
     """Returns a column's name. One that was picked by number has the header's, or `column_<number>`."""
-    if not column_number(column) or has_column(source, column):
+    if not column_number(column) or source.has_column(column):
         return column
-    index = find_column(source, "features", column)
+    index = source.find_column("features", column)
     cell = source.header[index] if source.header else ""
     return cell[: len(without_type(cell))] if cell else f"column_{index + 1}"
 
@@ -180,12 +179,12 @@ def _check_columns_differ(source: Source, config: FeatureConfig) -> None:
     """Refuses two columns of one name, in any letter case, which would become one number or label."""
     indices: dict[str, int] = {}
     for column in config.columns():
-        if not (has_column(source, column) or column_number(column)):
+        if not (source.has_column(column) or column_number(column)):
             continue  # matching will name the flag that it is missing for
-        name, index = _name_of(source, column), find_column(source, "features", column)
+        name, index = _name_of(source, column), source.find_column("features", column)
         if (other := indices.setdefault(folded(name), index)) != index:
             raise DenseDemoError(
-                f"in {source.path}, both of {describe(source, [other, index])} would be called "
+                f"in {source.path}, both of {source.describe([other, index])} would be called "
                 f"{name!r}. Rename one."
             )
 

@@ -13,9 +13,9 @@ from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
 from densedemo.data.sources import where
 from densedemo.data.sources.chunk import Chunk
-from densedemo.data.sources.columns import check_numbers_are_clear, find_column
 from densedemo.data.sources.layout import Hints
-from densedemo.data.sources.source import Source, open_source
+from densedemo.data.sources.opening import open_source
+from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_writable, refuse_overwrite, staged
 
@@ -43,23 +43,23 @@ class Conversion:
         refuse_overwrite(options.output, paths)
         check_data_output(options.output)
         self._options = options
-        self._filter = where.Filter(options.where)
+        self._filter = where.Filter(options.where, "where")
         self.sources = [open_source(path, hints, options.encoding) for path in paths]
         tested = [condition.column for condition in self._filter.conditions]
         self._held_out: dict[Source, where.Filter] = {}
-        self._tested: dict[Source, list[int]] = {}  # the columns of the filter, then of `_held_out`
+        self._tested: dict[Source, list[int]] = {}
         for source in self.sources:
-            check_numbers_are_clear(
-                source, hints.picking([*tested, options.id_column or ""]).numbers
+            source.check_numbers_are_clear(
+                hints.picking([*tested, options.id_column or ""]).numbers
             )
-            held_out = self._held_out[source] = where.Filter(options.held_out.get(source.path, ()))
+            held_out = where.Filter(options.held_out.get(source.path, ()), "eval_where")
+            self._held_out[source] = held_out
             self._tested[source] = [
-                *(find_column(source, "where", column) for column in tested),
-                *(find_column(source, "eval_where", c.column) for c in held_out.conditions),
+                *(self._filter.columns(source) | held_out.columns(source)).values()
             ]
         self._id_columns: dict[Source, int] = {}
         if name := (options.id_column or "").strip():
-            self._id_columns = {s: find_column(s, "id_column", name) for s in self.sources}
+            self._id_columns = {s: s.find_column("id_column", name) for s in self.sources}
         check_writable(options.output)
         self._bad_rows = self._ignored_rows = 0
         self._first_bad_row = ""
@@ -68,13 +68,8 @@ class Conversion:
         self,
         parsers: Sequence[Callable[[Chunk], Samples]],
         columns: Sequence[Collection[int | None]],
-        final_check: Callable[[], None] = lambda: None,
     ) -> Iterator[Samples]:
-        """Yields the good rows of all sources, each read by its own parser, which needs those columns.
-
-        `final_check` is called after the last row, and may refuse the log before the output
-        appears.
-        """
+        """Yields the good rows of all sources, each read by its own parser, which needs those columns."""
         sizes = [os.path.getsize(source.path) for source in self.sources]
         done = good_rows = 0
         with console.progress(sum(sizes), "B", self._options.output) as bar:
@@ -84,7 +79,8 @@ class Conversion:
                 used = [*needed, *self._tested[source], self._id_columns.get(source)]
                 for chunk, position in source.chunks([i for i in used if i is not None]):
                     if len(chunk):
-                        self._pick_rows(source, chunk)
+                        self._held_out[source].leave_out_matches(source, chunk)
+                        self._filter.apply(source, chunk)
                         chunk.expect_text()
                         samples, good = parse(chunk), chunk.good_rows()
                         if self._id_columns:
@@ -100,7 +96,6 @@ class Conversion:
             if conditions := self._filter.conditions:
                 row += f" with {' and '.join(map(str, conditions))}"
             raise DenseDemoError(f"the input has no good {row}. {self._first_bad_row}".strip())
-        final_check()
 
     def write(
         self,
@@ -129,19 +124,12 @@ class Conversion:
         for warning in self._filter.warnings():
             console.warn(warning)
         if self._ignored_rows:
-            console.warn(
-                f"Left out {_count(self._ignored_rows, 'row')} of blanks alone, or of the header's "
-                "names."
-            )
+            rows = _count(self._ignored_rows, "row")
+            console.warn(f"Left out {rows} of blanks alone, or of the header's names.")
         if self._bad_rows:
             rows = _count(self._bad_rows, "bad row")
             console.warn(f"Skipped {rows}. The first: {self._first_bad_row}")
         return written
-
-    def _pick_rows(self, source: Source, chunk: Chunk) -> None:
-        columns, count = self._tested[source], len(self._filter.conditions)
-        self._held_out[source].leave_out_matches(chunk, columns[count:])
-        self._filter.apply(chunk, columns[:count])
 
     def _note_bad_rows(self, source: Source, chunk: Chunk) -> None:
         """Counts a chunk's bad rows, or stops at the first unless they are to be skipped."""

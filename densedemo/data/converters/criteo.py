@@ -11,19 +11,11 @@ from densedemo.data.converters.conversion import Conversion, Options, all_labell
 from densedemo.data.converters.keys import hexadecimal_keys
 from densedemo.data.features import Hexadecimal
 from densedemo.data.format.header import Header
-from densedemo.data.normalization import MISSING
 from densedemo.data.samples import Samples
 from densedemo.data.schema import positional_schema
 from densedemo.data.sources.chunk import LABEL_WORDS, NUMBER, Chunk
-from densedemo.data.sources.columns import (
-    ambiguous,
-    announce,
-    describe,
-    find_column,
-    misfit_header,
-)
 from densedemo.data.sources.layout import Hints, without_type
-from densedemo.data.sources.source import Source
+from densedemo.data.sources.source import Source, announce
 from densedemo.errors import DenseDemoError
 
 FLOATS, SLOTS = 13, 26
@@ -36,43 +28,37 @@ _SLOT_NAME = re.compile(r"(?:c|cat\w*?|sparse\w*?)[ _]?([0-9]+)")
 
 @dataclass(frozen=True)
 class _Columns:
-    label: int | None
+    label: list[int]  # one column, or none
     floats: list[int]
     ids: list[int]
     blank_label: int | None = None  # a column for labels that has none
 
-    def by_role(self) -> dict[str, list[int]]:
-        label = [] if self.label is None else [self.label]
-        return {"label": label, "counts": self.floats, "ids": self.ids}
 
-
-def convert(
-    options: Options, labels: bool | None = None, stated: Mapping[str, Sequence[str]] | None = None
-) -> Header:
+def convert(options: Options, labels: bool | None, stated: Mapping[str, Sequence[str]]) -> Header:
     """Converts the logs, and returns the new file's header.
 
     `labels` says whether the column before the features is the label, and None finds that out.
     `stated` has the names or numbers of the "label_column", "numeric" or "categorical" columns.
     """
-    stated, buckets = stated or {}, options.buckets
+    buckets = options.buckets
     numbers = tuple(name for names in stated.values() for name in names if name.isdecimal())
     conversion = Conversion(options, Hints(_FEATURES, numbers=numbers))
     sources = conversion.sources
     columns = [_find_columns(source, labels, stated) for source in sources]
-    announce(sources, [c.by_role() for c in columns])
-    labelled = all_labelled(sources, [c.label is not None for c in columns])
+    announce(sources, [{"label": c.label, "counts": c.floats, "ids": c.ids} for c in columns])
+    labelled = all_labelled(sources, [bool(c.label) for c in columns])
     # Files that are read together must agree in this text, so it is a format: never reword it.
     keys = f"Criteo ids in {buckets} buckets" if buckets else "raw Criteo ids"
     source = {"kind": "criteo", "buckets_per_slot": buckets, "keys": keys}
     schema = positional_schema(SLOTS, 1, floats=FLOATS, labels=labelled, source=source)
     rules = [f.rule for f in schema.features if isinstance(f.rule, Hexadecimal)]
-    used = [[c.label, c.blank_label, *c.floats, *c.ids] for c in columns]
+    used = [[*c.label, c.blank_label, *c.floats, *c.ids] for c in columns]
     rows = conversion.rows([partial(_parse, c, rules) for c in columns], used)
     return conversion.write(schema, rows)
 
 
 def _parse(columns: _Columns, rules: Sequence[Hexadecimal], chunk: Chunk) -> Samples:
-    samples = {} if columns.label is None else {"labels": chunk.labels(columns.label)}
+    samples = {"labels": chunk.labels(columns.label[0])} if columns.label else {}
     if columns.blank_label is not None:
         chunk.expect_no_labels(columns.blank_label)
     floats = np.stack([chunk.numbers(column, 0, counts=True) for column in columns.floats], axis=1)
@@ -84,7 +70,7 @@ def _find_columns(
     source: Source, labels: bool | None, stated: Mapping[str, Sequence[str]]
 ) -> _Columns:
     """Returns the columns of one log: as the user has stated them, or else as its header and cells show."""
-    given = {flag: [find_column(source, flag, n) for n in stated[flag]] for flag in stated}
+    given = {flag: [source.find_column(flag, n) for n in stated[flag]] for flag in stated}
     names = [without_type(name) for name in source.header or []]
     named_labels = [i for i, name in enumerate(names) if _LABEL_NAME.fullmatch(name)]
     chosen = given.get("label_column") or named_labels
@@ -94,17 +80,16 @@ def _find_columns(
     before = [i for i in range(min(floats + ids)) if not (names and _ID_NAME.fullmatch(names[i]))]
     fits = chosen or [i for i in before if _may_hold_labels(source, i)] or before[-1:]
     if len(fits) > 1 and labels is not False:
-        raise ambiguous(source, "label", "label_column", fits)
-    label = fits[-1] if fits else None
-    if label is None and labels:
+        raise source.ambiguous("label", "label_column", fits)
+    if not fits and labels:
         raise DenseDemoError(f"{source.path} has no column for a label. Leave out --labels=yes.")
-    if label is not None and not labels:
-        cells = [cell.lower() for cell in source.first_cells(label)]
-        if cells and all(cell in MISSING for cell in cells):
-            return _Columns(None, floats, ids, blank_label=label)
-        if labels is False or not (chosen or _holds_labels(source, label, cells)):
-            label = None
-    return _Columns(label, floats, ids)
+    if fits and not labels:
+        cells = [cell.lower() for cell in source.first_cells(fits[-1])]
+        if cells and not source.first_values(fits[-1]):
+            return _Columns([], floats, ids, blank_label=fits[-1])
+        if labels is False or not (chosen or _holds_labels(source, fits[-1], cells)):
+            return _Columns([], floats, ids)
+    return _Columns(fits[-1:], floats, ids)
 
 
 def _features(
@@ -121,13 +106,13 @@ def _features(
     cure = "name the counts with --numeric and the ids with --categorical"
     for row in source.title:
         if _numbered([without_type(name) for name in row], _SLOT_NAME)[1:]:
-            raise misfit_header(source, row, cure)
+            raise source.misfit_header(row, cure)
     features = _features_by_position(source, not_features)
     for named, placed in ((floats, features[:FLOATS]), (ids, features[FLOATS:])):
         if named != [i for i in placed if i in named]:
             raise DenseDemoError(
                 f"the names in {source.path} are not those of {FLOATS} counts and then {SLOTS} "
-                f"ids: {describe(source, named)}. Mend the header, or {cure}."
+                f"ids: {source.describe(named)}. Mend the header, or {cure}."
             )
     return features[:FLOATS], features[FLOATS:]
 
@@ -159,10 +144,8 @@ def _features_by_position(source: Source, labels: list[int]) -> list[int]:
         )
 
     def holds_ids(column: int) -> bool:
-        cells = [cell for cell in source.first_cells(column) if cell.lower() not in MISSING]
-        ids = [
-            cell for cell in cells if len(cell) == Hexadecimal.DIGITS and not re.match(NUMBER, cell)
-        ]
+        cells = source.first_values(column)
+        ids = [c for c in cells if len(c) == Hexadecimal.DIGITS and not re.match(NUMBER, c)]
         return 2 * len(ids) > len(cells)
 
     def holds_counts(column: int) -> bool:

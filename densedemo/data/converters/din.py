@@ -11,7 +11,6 @@ from densedemo.data.converters.table import Parser
 from densedemo.data.format.header import Header
 from densedemo.data.schema import history_schema
 from densedemo.data.sources.chunk import Chunk
-from densedemo.data.sources.columns import find_column, has_column
 from densedemo.data.sources.layout import Hints
 from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
@@ -50,8 +49,8 @@ def _find_columns(source: Source) -> Columns:
             "nor the heading label. Mend or remove the row."
         )
     places = {name: i for i, name in enumerate(_FIELDS)}
-    if all(has_column(source, name) for name in _FIELDS):
-        places = {name: find_column(source, name, name) for name in _FIELDS}
+    if all(source.has_column(name) for name in _FIELDS):
+        places = {name: source.find_column(name, name) for name in _FIELDS}
     return Columns(places, group=places["user"])
 
 

@@ -3,15 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from densedemo.data.normalization import MISSING
 from densedemo.data.sources.chunk import NUMBER
-from densedemo.data.sources.columns import (
-    ambiguous,
-    describe,
-    find_column,
-    has_names,
-    misfit_header,
-)
 from densedemo.data.sources.layout import Hints, without_type
 from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
@@ -42,22 +34,22 @@ def hints_for(stated: Mapping[str, str]) -> Hints:
     return Hints(2).picking(name for name in stated.values() if name.lower() != NO_COLUMN)
 
 
-def names_user_and_item(cells: list[str]) -> bool:
-    """Returns whether a row is a header. Only that tells it from the first event, if ids are words."""
+def is_header(cells: list[str]) -> bool:
+    """Returns whether a row names the user and the item. If ids are words, only that shows a header."""
     return bool(_named(cells, "user") and _named(cells, "item"))
 
 
 def find_roles(source: Source, stated: Mapping[str, str]) -> Roles:
     """Returns each role's column: as `stated` by name or number, else by the header, else by place."""
     roles: Roles = {
-        role: None if name.lower() == NO_COLUMN else find_column(source, role, name)
+        role: None if name.lower() == NO_COLUMN else source.find_column(role, name)
         for role, name in stated.items()
     }
     if not {"user", "item"} <= roles.keys():
         for row in source.title:
             if _named(row, "user") or _named(row, "item"):
-                raise misfit_header(source, row, _BY_NUMBER)
-    if source.header and has_names(source):
+                raise source.misfit_header(row, _BY_NUMBER)
+    if source.header and source.has_names():
         roles = _by_name(source, source.header, roles)
     elif not {"user", "item"} <= roles.keys():
         roles = _by_place(source) | roles
@@ -89,9 +81,11 @@ def _by_name(source: Source, header: list[str], stated: Roles) -> Roles:
             continue
         fits = [i for i in _named(header, role) if i not in stated.values()]
         if len(fits) > 1 and role != "time":  # a film's title beside its id
-            fits = [i for i in fits if len(_numbers(source, i)) == len(_cells(source, i))] or fits
+            fits = [
+                i for i in fits if len(_numbers(source, i)) == len(source.first_values(i))
+            ] or fits
         if len(fits) > 1 and role != "rating":  # whose value is not used
-            raise ambiguous(source, role, role, fits)
+            raise source.ambiguous(role, role, fits)
         if fits:
             roles[role] = fits[0]
     times = [i for i in _unused(source, roles) if _SOME_TIME.search(without_type(header[i]))]
@@ -100,7 +94,7 @@ def _by_name(source: Source, header: list[str], stated: Roles) -> Roles:
     if times and "time" not in roles:
         raise DenseDemoError(
             f"in {source.path}, the time of an interaction may or may not be "
-            f"{describe(source, times)}. Name its column with --time, or pass --time={NO_COLUMN}."
+            f"{source.describe(times)}. Name its column with --time, or pass --time={NO_COLUMN}."
         )
     unknown = [role for role in ("user", "item") if role not in roles]
     left = [i for i in _unused(source, roles) if not _ROW_ID.fullmatch(without_type(header[i]))]
@@ -108,7 +102,7 @@ def _by_name(source: Source, header: list[str], stated: Roles) -> Roles:
     if len(unknown) == 1 and len(left) == 1:
         return roles | {unknown[0]: left[0]}
     if len(unknown) == 1 and left:
-        raise ambiguous(source, unknown[0], unknown[0], left)
+        raise source.ambiguous(unknown[0], unknown[0], left)
     if unknown:
         raise DenseDemoError(
             f"the header of {source.path} ({', '.join(header)}) does not tell the user and the "
@@ -119,7 +113,7 @@ def _by_name(source: Source, header: list[str], stated: Roles) -> Roles:
 
 def _may_be_time(source: Source, column: int) -> bool:
     """Returns whether a column of an unknown name holds dates, or numbers like today's times."""
-    cells = _cells(source, column)
+    cells = source.first_values(column)
     are_numbers = len(_numbers(source, column)) == len(cells)
     are_times = _holds_times(source, column) if are_numbers else all(map(_DATE.match, cells))
     return bool(cells) and are_times
@@ -133,7 +127,7 @@ def _by_place(source: Source) -> Roles:
 
     def holds_ratings(column: int) -> bool:
         small = [number for number in _numbers(source, column) if number <= _LARGEST_RATING]
-        return len(small) >= 0.9 * len(_cells(source, column))
+        return len(small) >= 0.9 * len(source.first_values(column))
 
     columns = list(range(source.width))
     if (lasts := source.first_cells(columns[-1])) and not any(lasts):
@@ -163,10 +157,6 @@ def _unused(source: Source, roles: Roles) -> list[int]:
     return [i for i in range(source.width) if i not in roles.values()]
 
 
-def _cells(source: Source, column: int) -> list[str]:
-    return [cell for cell in source.first_cells(column) if cell.lower() not in MISSING]
-
-
 def _numbers(source: Source, column: int) -> list[float]:
-    cells = (cell.replace(",", ".") for cell in _cells(source, column))
+    cells = (cell.replace(",", ".") for cell in source.first_values(column))
     return [float(cell) for cell in cells if re.match(NUMBER, cell)]

@@ -1,7 +1,7 @@
 """Turns a log of events into DIN's samples: each event and a negative, with what came before."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,12 +9,7 @@ import numpy as np
 from densedemo.arrays import Array
 from densedemo.data.converters.by_user import by_user
 from densedemo.data.converters.conversion import Conversion, Options
-from densedemo.data.converters.event_columns import (
-    Roles,
-    find_roles,
-    hints_for,
-    names_user_and_item,
-)
+from densedemo.data.converters.event_columns import Roles, find_roles, hints_for, is_header
 from densedemo.data.converters.keys import hashed_keys, read_values
 from densedemo.data.features import Hashed
 from densedemo.data.format.header import Header
@@ -24,8 +19,7 @@ from densedemo.data.paths import expand
 from densedemo.data.samples import Bags, Samples, ranges, slices
 from densedemo.data.schema import Schema, history_schema
 from densedemo.data.sources.chunk import Chunk, is_missing
-from densedemo.data.sources.columns import announce, check_header_is_clear, find_column
-from densedemo.data.sources.source import Source
+from densedemo.data.sources.source import Source, announce
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_writable, refuse_overwrite, staged
 from densedemo.hashing import random_bits, salt
@@ -40,7 +34,7 @@ def convert(
     columns: Mapping[str, str],
     max_length: int,
     eval_output: str | None,
-    header: bool | None = None,
+    header: bool | None,
 ) -> Header:
     """Converts logs of events, and returns the header of the file to train on.
 
@@ -49,7 +43,7 @@ def convert(
         eval_output: a file for the samples of each user's last moment.
         header: whether the files have one; None finds that out.
     """
-    hints = replace(hints_for(columns), header=header, is_header=names_user_and_item)
+    hints = replace(hints_for(columns), header=header, is_header=is_header)
     conversion = Conversion(options, hints)
     if eval_output:
         refuse_overwrite(eval_output, expand(options.inputs))
@@ -67,7 +61,7 @@ def convert(
         def samples(held_out: bool) -> Iterator[Samples]:
             count = 0
             for group in events.groups():
-                timeline = _Timeline.of(group, events.catalog, schema)
+                timeline = _Timeline(group, events.catalog, schema)
                 chosen = timeline.has_history & ((timeline.is_last & bool(eval_output)) == held_out)
                 places = np.flatnonzero(chosen)
                 count += len(places)
@@ -88,18 +82,16 @@ def convert(
 
 
 def _roles_in(source: Source, columns: Mapping[str, str]) -> Roles:
-    check_header_is_clear(source)
+    source.check_header_is_clear()
     roles = find_roles(source, {role: c for role, c in columns.items() if role != "category"})
     if roles["time"] is None and "time" not in columns:
         raise DenseDemoError(
             f"a history needs the time of each event, and {source.path} has no column known as one. "
             "Name it with --time, or pass --time=none if the rows are in order."
         )
-    category = columns.get("category")
-    return roles | {
-        "rating": None,
-        "category": find_column(source, "category", category) if category else None,
-    }
+    if category := columns.get("category"):
+        roles["category"] = source.find_column("category", category)
+    return roles | {"rating": None}
 
 
 def _with_columns(schema: Schema, source: Source, roles: Roles) -> Schema:
@@ -120,7 +112,7 @@ def _parse(roles: Roles, chunk: Chunk) -> Samples:
     """Returns a chunk's events. Their hashes are not folded yet, so that users and items stay apart."""
     events = np.zeros(len(chunk), _EVENT)
     for role in _IDS:
-        if (column := roles[role]) is not None:
+        if (column := roles.get(role)) is not None:
             events[role] = hashed_keys(read_values(chunk, column), Hashed(key_prefix(role)))
             if role != "category":
                 chunk.reject(is_missing(chunk.text(column)), column, f"the id of the {role}")
@@ -131,42 +123,35 @@ def _parse(roles: Roles, chunk: Chunk) -> Samples:
     return {"events": events}
 
 
-@dataclass(frozen=True)
 class _Timeline:
-    """Some users' events, by user and then by time. Events of one moment do not see each other."""
+    """Some users' events, by user and then by time. Events of one moment do not see each other.
 
-    schema: Schema
-    events: Array
-    negatives: Array  # for each event, an item that its user never had; else its own
-    user_start: Array  # for each event, the place of its user's first
-    moment_start: Array  # and of the first at the same time
-    is_last: Array
+    Attributes:
+        user_start, moment_start: for each event, the place of its user's first, and of the first at
+            the same time.
+        has_history, is_last: whether each event comes after its user's first moment, and at the last.
+        negatives: for each event, an item that its user never had; else its own.
+    """
 
-    @classmethod
-    def of(cls, events: Array, catalog: Array, schema: Schema) -> "_Timeline":
-        events = events[np.lexsort((events["fraction"], events["time"], events["user"]))]
+    def __init__(self, events: Array, catalog: Array, schema: Schema) -> None:
+        self.schema = schema
+        self.events = events = events[
+            np.lexsort((events["fraction"], events["time"], events["user"]))
+        ]
         places = np.arange(len(events))
         new_user, new_time, new_fraction = (
             np.append(True, events[name][1:] != events[name][:-1])
             for name in ("user", "time", "fraction")
         )
-        user_start, moment_start = (
-            np.maximum.accumulate(places * is_new)
-            for is_new in (new_user, new_user | new_time | new_fraction)
-        )
-        users = np.cumsum(new_user) - 1
-        is_last = moment_start == moment_start[np.append(new_user[1:], True)][users]
-        bits = random_bits(
-            (places - user_start + events["user"]).view(np.uint64), salt("negatives")
-        )
-        items = _unseen_items(
-            users, np.searchsorted(catalog["item"], events["item"]), len(catalog), bits
-        )
-        return cls(schema, events, catalog[items], user_start, moment_start, is_last)
-
-    @property
-    def has_history(self) -> Array:
-        return self.moment_start > self.user_start
+        self.user_start = np.maximum.accumulate(places * new_user)
+        self.moment_start = np.maximum.accumulate(places * (new_user | new_time | new_fraction))
+        users, user_ends = np.cumsum(new_user) - 1, np.append(new_user[1:], True)
+        self.has_history = self.moment_start > self.user_start
+        self.is_last = self.moment_start == self.moment_start[user_ends][users]
+        counters = (places - self.user_start + events["user"]).view(np.uint64)
+        bits = random_bits(counters, salt("negatives"))
+        items = np.searchsorted(catalog["item"], events["item"])
+        self.negatives = catalog[_unseen_items(users, items, len(catalog), bits)]
 
     def samples(self, chosen: Array, max_length: int) -> Samples:
         """Returns a negative and a positive sample for each of these events, as in the files of DIN's
@@ -180,19 +165,12 @@ class _Timeline:
         ends = self.moment_start[places]
         lengths = np.minimum(ends - self.user_start[places], max_length)
         earlier = self.events[ranges(ends - lengths, lengths)]
-        singles = np.stack(
-            [f.hashing.fold(rows[f.table]) for f in self.schema.single_features], axis=1
-        )
-        lists = {
-            name: Bags(f.hashing.fold(earlier[f.table]), lengths)
-            for name, f in zip(self.schema.list_names, self.schema.list_features, strict=True)
-        }
-        return {
-            "keys": singles[:, :, None],
-            "labels": labels[:, None],
-            "groups": rows["user"],
-            **lists,
-        }
+        singles = [f.hashing.fold(rows[f.table]) for f in self.schema.single_features]
+        keys = np.stack(singles, axis=1)[:, :, None]
+        samples: Samples = {"keys": keys, "labels": labels[:, None], "groups": rows["user"]}
+        for name, feature in zip(self.schema.list_names, self.schema.list_features, strict=True):
+            samples[name] = Bags(feature.hashing.fold(earlier[feature.table]), lengths)
+        return samples
 
 
 def _unseen_items(users: Array, items: Array, count: int, bits: Array) -> Array:

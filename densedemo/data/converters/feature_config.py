@@ -12,16 +12,6 @@ import msgspec
 from densedemo.data.sources.decoding import check_encoding
 from densedemo.errors import DenseDemoError
 
-_LISTS = (
-    "label",
-    "real_label",
-    "categorical",
-    "multi_valued",
-    "numeric",
-    "log",
-    "newest_first",
-    "disjoint",
-)
 _LARGEST_FILE = 1 << 20  # bytes
 # tomllib's memory grows with the square of a dotted key's parts, and ours have two at most.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
@@ -84,6 +74,10 @@ class FeatureConfig(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
         roles = [self.label, self.real_label, self.categorical, self.multi_valued, self.numeric]
         others = [*self.log, *self.edges, self.group, self.weight]
         return list(dict.fromkeys(filter(None, chain(*roles, others))))
+
+
+# The fields that list columns. Each may also be written as one text with commas.
+_LISTS = {f.name for f in msgspec.structs.fields(FeatureConfig) if f.type == list[str]} - {"where"}
 
 
 def read_feature_config(source: str | os.PathLike[str] | Mapping[str, object]) -> FeatureConfig:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from densedemo.data.converters.feature_config import FeatureConfig
 from densedemo.data.features import Feature, Input, Label, Number
 from densedemo.data.schema import Schema
-from densedemo.data.sources.columns import find_column, has_column, has_names, no_column
 from densedemo.data.sources.layout import column_number
 from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
@@ -47,16 +46,16 @@ def match_config(source: Source, schema: Schema, config: FeatureConfig) -> Colum
     """Returns the columns that a user has picked, by name or by number, for this very log."""
 
     def find(flag: str, column: str | None) -> int | None:
-        return find_column(source, flag, column) if column else None
+        return source.find_column(flag, column) if column else None
 
     by_name = {
-        item.name: find_column(source, _flag_of(item), item.column or item.name)
+        item.name: source.find_column(_flag_of(item), item.column or item.name)
         for item in schema.inputs
     }
     inputs, advice = set(by_name.values()), "For rows without labels, pass --no_labels."
     for label in schema.labels:
         column = label.column or label.name
-        by_name[label.name] = find_column(source, "label", column, advice)
+        by_name[label.name] = source.find_column("label", column, advice)
         if by_name[label.name] in inputs:
             raise label_is_a_feature(column)
     blank_label = find("label", config.label[0]) if config.label and not schema.labels else None
@@ -75,15 +74,15 @@ def match_schema(source: Source, schema: Schema) -> Columns:
         number = column_number(item.column or "")
         names = [item.name] if number else [item.column or item.name, item.name]
         for name in names:
-            if has_column(source, name):
-                return find_column(source, _flag_of(item), name)
+            if source.has_column(name):
+                return source.find_column(_flag_of(item), name)
         unnamed = 0 if item.name.isdecimal() else column_number(item.name)  # as column_3 is
-        if not has_names(source):
+        if not source.has_names():
             number = number or unnamed
         elif not unnamed:
             number = 0
         if not 1 <= number <= source.width:
-            raise no_column(source, _flag_of(item), item.name)
+            raise source.no_column(_flag_of(item), item.name)
         return number - 1
 
     items: list[Input | Label] = [*schema.inputs, *schema.labels]

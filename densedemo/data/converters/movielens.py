@@ -14,19 +14,18 @@ from densedemo.data.format.header import Header
 from densedemo.data.samples import Samples
 from densedemo.data.schema import positional_schema
 from densedemo.data.sources.chunk import Chunk
-from densedemo.data.sources.columns import announce
+from densedemo.data.sources.source import announce
 from densedemo.errors import DenseDemoError
 
 _RATING = np.dtype([("user", "i8"), ("item", "i8"), ("time", "i8"), ("fraction", "f8")])
 
 
-def convert(options: Options, columns: Mapping[str, str] | None = None) -> Header:
+def convert(options: Options, stated: Mapping[str, str]) -> Header:
     """Converts the logs, and returns the new file's header.
 
-    `columns` has the name or number of the "user", "item", "rating" or "time", where the user has
+    `stated` has the name or number of the "user", "item", "rating" or "time", where the user has
     stated it.
     """
-    stated = columns or {}
     conversion = Conversion(options, hints_for(stated))
     roles = [find_roles(source, stated) for source in conversion.sources]
     for source, matched in zip(conversion.sources, roles, strict=True):

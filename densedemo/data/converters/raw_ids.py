@@ -9,9 +9,9 @@ from densedemo.data.converters import keys
 from densedemo.data.features import Bucketized, Feature, Hashed
 from densedemo.data.paths import expand
 from densedemo.data.schema import Schema
-from densedemo.data.sources.columns import find_column, has_column, is_spaced
 from densedemo.data.sources.layout import Hints, column_number
-from densedemo.data.sources.source import Source, open_source
+from densedemo.data.sources.opening import open_source
+from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
 
 _COLUMNS = pa.schema({"key": pa.int64(), "id": pa.string(), "column": pa.string()})
@@ -78,7 +78,7 @@ def _hash_logs(
             if not len(chunk):
                 continue
             for feature, column in zip(features, columns, strict=True):
-                rule, spaced = feature.hashing, is_spaced(source, column)
+                rule, spaced = feature.hashing, source.is_spaced(column)
                 if feature.is_list:
                     lists = keys.read_lists(chunk, column, rule.version, separator, spaced)
                     ids = pc.unique(lists.flatten().drop_null())
@@ -91,9 +91,9 @@ def _hash_logs(
 def _column_of(source: Source, feature: Feature) -> int:
     """Returns a feature's column. Its name beats its number, as this log may have another order."""
     column = feature.column or feature.name
-    if column_number(column) and has_column(source, feature.name):
+    if column_number(column) and source.has_column(feature.name):
         column = feature.name
-    return find_column(source, "raw_ids", column)
+    return source.find_column("raw_ids", column)
 
 
 def _distinct(parts: list[pa.Table]) -> pa.Table:

@@ -1,6 +1,6 @@
 """The table converter: turns the columns of any log into the samples of a schema."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
@@ -23,15 +23,8 @@ from densedemo.data.normalization import NEWEST_KEY_VERSION
 from densedemo.data.samples import Bags, Samples
 from densedemo.data.schema import Schema, named_schema
 from densedemo.data.sources.chunk import Chunk
-from densedemo.data.sources.columns import (
-    announce,
-    check_header_is_clear,
-    check_same_order,
-    find_column,
-    is_spaced,
-)
 from densedemo.data.sources.layout import Hints, column_number
-from densedemo.data.sources.source import Source
+from densedemo.data.sources.source import Source, announce, check_same_order
 from densedemo.errors import DenseDemoError
 
 RowCheck = Callable[[Chunk, Columns, Mapping[str, Lists]], None]
@@ -54,23 +47,20 @@ def convert(
     encoding, hints = config.text_encoding(), hints or Hints()
     options = replace(options, id_column=config.id_column, where=config.where, encoding=encoding)
     labels = config.label + config.real_label
+    # The header is found without named labels, so that one which lacks them gets the right advice.
+    picked = [c for c in config.columns() if not named or c.isdecimal() or c not in labels]
+    conversion = Conversion(options, hints.picking(picked))
     if named:
-        # The header is found without its labels, so that one which lacks them gets the right advice.
-        picked = [
-            column for column in config.columns() if column.isdecimal() or column not in labels
-        ]
-        conversion = Conversion(options, hints.picking(picked))
         schema = schema_by_name(config, conversion.sources[0])
     else:
-        conversion = Conversion(options, hints.picking(config.columns()))
         schema = schema_by_place(config, conversion.sources, key_version)
     columns = [matching.match_config(source, schema, config) for source in conversion.sources]
     if not labels:
         for source in conversion.sources:
-            check_header_is_clear(source)
+            source.check_header_is_clear()
 
     def lists_except(flag: str, exempt: Collection[str]) -> set[str]:
-        skipped = {find_column(conversion.sources[0], flag, column) for column in exempt}
+        skipped = {conversion.sources[0].find_column(flag, column) for column in exempt}
         return {f.name for f in schema.list_features if columns[0][f.name] not in skipped}
 
     unpadded = [column for column, value in config.padding.items() if value == NO_PADDING]
@@ -144,17 +134,16 @@ class Parser:
     def convert(self, conversion: Conversion, columns: Sequence[Columns]) -> Header:
         """Reads all sources, each with its own `columns`, and writes the output."""
         sources, first, tracker = conversion.sources, columns[0], self._tracker
-        by_role = [matched.by_role(self._schema) for matched in columns]
         used = [matched.used() for matched in columns]
         check_same_order(sources, used)
-        announce(sources, by_role)
+        announce(sources, [matched.by_role(self._schema) for matched in columns])
         features = tuple(
-            replace(f, spaced=f.is_list and is_spaced(sources[0], first[f.name]))
+            replace(f, spaced=f.is_list and sources[0].is_spaced(first[f.name]))
             for f in self._schema.features
         )
         schema = replace(self._schema, features=features, weights=first.weight is not None)
         parsers = [partial(self._parse, *pair) for pair in zip(sources, columns, strict=True)]
-        rows = conversion.rows(parsers, used, self._check_whole_log)
+        rows = self._checked(conversion.rows(parsers, used))
         header = conversion.write(schema, rows, key_versions=tracker.versions if tracker else None)
         if tracker:
             for note in tracker.notes():
@@ -176,7 +165,7 @@ class Parser:
         lists: dict[str, Lists] = {}
         for name, feature in zip(self._schema.list_names, self._schema.list_features, strict=True):
             column, reader = columns[feature.name], self._readers[feature.name]
-            lists[feature.name] = reader.read(chunk, column, is_spaced(source, column))
+            lists[feature.name] = reader.read(chunk, column, source.is_spaced(column))
             samples[name] = _newest_keys(lists[feature.name], feature)
         if self._check:
             self._check(chunk, columns, lists)
@@ -211,13 +200,13 @@ class Parser:
             samples["floats"] = np.stack(floats, axis=1)
         return samples
 
-    def _check_whole_log(self) -> None:
+    def _checked(self, rows: Iterator[Samples]) -> Iterator[Samples]:
+        """Yields the rows, and then makes the checks that need the whole log, before the output appears."""
+        yield from rows
         for reader in self._readers.values():
             reader.finish()
-        for meeting in self._meetings:
-            meeting.finish()
-        for alignment in self._alignments:
-            alignment.finish()
+        for check in self._meetings + self._alignments:
+            check.finish()
 
 
 def _floats(chunk: Chunk, column: int, number: Number) -> Array:

@@ -158,12 +158,12 @@ def _parse(text: bytes) -> Header:
     for name, array in arrays.items():
         if array.offset + array.shape[0] * array.row_bytes > header.body_bytes:
             raise ValueError(f"{name} lies outside the file")
-    columns = schema.columns() | {f"{name}/ends": ("int64", ()) for name in schema.ragged_columns()}
-    for name, (dtype, shape) in columns.items():
-        if (arrays[name].dtype, arrays[name].shape) != (dtype, (header.samples, *shape)):
-            raise ValueError(f"{name} does not match the schema")
-    for name, dtype in schema.ragged_columns().values():
-        if (arrays[name].dtype, len(arrays[name].shape)) != (dtype, 1):
+    items = dict(
+        schema.ragged_columns().values()
+    )  # these have a row for each item, not each sample
+    for name, (dtype, shape) in schema.arrays().items():
+        rows = arrays[name].shape[0] if name in items else header.samples
+        if (arrays[name].dtype, arrays[name].shape) != (dtype, (rows, *shape)):
             raise ValueError(f"{name} does not match the schema")
     if header.samples > header.body_bytes:
         raise ValueError("it claims more samples than it has bytes")

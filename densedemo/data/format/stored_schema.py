@@ -18,6 +18,7 @@ from densedemo.data.schema import KeyType, Provenance, Schema, named_schema, pos
 
 MOST_COLUMNS_OF_A_KIND = 2**18  # each gets an object, so a forged count must not pass
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MOST_COLUMNS_OF_A_KIND)]
+_STORED_AS_THEY_ARE = ("weights", "key_type", "key_ranges", "source", "id_column")
 
 
 class _Source(TypedDict, total=False):
@@ -47,12 +48,6 @@ class _Feature(msgspec.Struct):
     edges: tuple[float, ...] | None = None
     column: str | None = None
     padding: str | None = None
-
-    @classmethod
-    def of(cls, feature: Feature) -> "_Feature":
-        fields = {name: value for name, value in vars(feature).items() if name != "rule"}
-        edges = feature.rule.edges if isinstance(feature.rule, Bucketized) else None
-        return cls(**fields, edges=edges)
 
     def to_feature(self) -> Feature:
         fields = msgspec.structs.asdict(self)
@@ -85,25 +80,19 @@ class _Schema(msgspec.Struct, forbid_unknown_fields=True):
 
 def schema_to_json(schema: Schema) -> dict[str, Any]:
     """Returns the fields to store."""
-    stored = _Schema(
-        *_shape_of(schema),
-        weights=schema.weights,
-        key_type=schema.key_type,
-        key_ranges=schema.key_ranges,
-        source=schema.source,
-        id_column=schema.id_column,
-    )
-    if schema.named:
-        features = tuple(map(_Feature.of, schema.features))
-        stored.description = _Description(
-            features,
-            schema.numbers,
-            schema.labels,
-            schema.group,
-            schema.buckets,
-            schema.list_separator,
-        )
+    shape = _shape_of(schema)
+    stored = _Schema(*shape, **{name: getattr(schema, name) for name in _STORED_AS_THEY_ARE})
+    if schema.named:  # the description has some of the schema's fields, under the same names
+        fields = {name: getattr(schema, name) for name in _Description.__struct_fields__}
+        fields["features"] = tuple(map(_stored_feature, schema.features))
+        stored.description = _Description(**fields)
     return msgspec.to_builtins(stored)
+
+
+def _stored_feature(feature: Feature) -> _Feature:
+    fields = {name: value for name, value in vars(feature).items() if name != "rule"}
+    edges = feature.rule.edges if isinstance(feature.rule, Bucketized) else None
+    return _Feature(**fields, edges=edges)
 
 
 def schema_from_json(fields: Mapping[str, object]) -> Schema:
@@ -123,27 +112,15 @@ def _parse(text: str) -> Schema:
     shape = stored.slots, stored.nnz, stored.lists, stored.floats
     if stored.key_ranges is not None and len(stored.key_ranges) != stored.slots + stored.lists:
         raise ValueError("not one key range per slot")
-    if description := stored.description:
-        schema = named_schema(
-            (feature.to_feature() for feature in description.features),
-            description.numbers,
-            description.labels,
-            group=description.group,
-            buckets=description.buckets,
-            list_separator=description.list_separator,
-            source=stored.source,
-        )
+    if stored.description:
+        fields = msgspec.structs.asdict(stored.description)
+        fields["features"] = map(_Feature.to_feature, stored.description.features)
+        schema = named_schema(**fields, source=stored.source)
     else:
         schema = positional_schema(*shape, labels=stored.labels, source=stored.source)
     if _shape_of(schema) != (*shape, stored.labels):
         raise ValueError("its description is of other columns")
-    return replace(
-        schema,
-        weights=stored.weights,
-        key_type=stored.key_type,
-        key_ranges=stored.key_ranges,
-        id_column=stored.id_column,
-    )
+    return replace(schema, **{name: getattr(stored, name) for name in _STORED_AS_THEY_ARE})
 
 
 def _shape_of(schema: Schema) -> tuple[int, int, int, int, bool]:

@@ -72,9 +72,7 @@ def write_samples(
             to the `source`, for which the header has room.
     """
     extras = extras or {}
-    types = schema.columns()
-    for name, (items, dtype) in schema.ragged_columns().items():
-        types |= {f"{name}/ends": ("int64", ()), items: (dtype, ())}
+    types = schema.arrays()
     types |= dict.fromkeys(extras, ("int64", ()))
     rows = dict.fromkeys(types, 0)
     body_offset = room_for_header(schema, len(types))

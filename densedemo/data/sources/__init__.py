@@ -1,4 +1,4 @@
 """Where samples come from: logs in text, Parquet or ORC, and the generator of synthetic data.
 
-A new kind of log implements `source.Source`, and gets a branch in `source.open_source`.
+A new kind of log subclasses `source.Source`, and gets a branch in `opening.open_source`.
 """

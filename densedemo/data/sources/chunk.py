@@ -222,11 +222,13 @@ class Chunk:
         whole = whole.astype(np.int64)
         integers = good & matches(cells, "^[0-9]+$")
         whole[integers] = select(cells, integers).cast(pa.int64()).to_numpy()
-        for pattern, whole_of in ((_DECIMAL, _whole_number), (_DATE, _seconds)):
+        for pattern in (_DECIMAL, _DATE):
             extracted = pc.extract_regex(cells, pattern)
             rows = as_mask(extracted.is_valid()) & (good if pattern == _DECIMAL else ~good)
             parts = select(extracted, rows)
-            exact = whole_of(parts)
+            exact = (
+                parts.field("whole").cast(pa.int64()) if pattern == _DECIMAL else _seconds(parts)
+            )
             whole[rows], good[rows] = exact.fill_null(0).to_numpy(), as_mask(exact.is_valid())
             digits = pc.binary_join_element_wise("0.", parts.field("fraction"), "")
             fractions[rows] = digits.cast(pa.float64()).to_numpy()
@@ -267,10 +269,6 @@ class Chunk:
             if same.any():
                 same &= as_mask(pc.equal(column, cell))
         return same
-
-
-def _whole_number(parts: pa.StructArray) -> pa.Array:
-    return parts.field("whole").cast(pa.int64())
 
 
 def _seconds(dates: pa.StructArray) -> pa.Array:

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from densedemo.data.sources.chunk import LONGEST_LIST, Chunk, Dialect, one_item_as_value
 from densedemo.data.sources.decoding import LONGEST_LINE
 from densedemo.data.sources.layout import SAMPLE_ROWS
+from densedemo.data.sources.source import Source
 from densedemo.data.sources.typed_cells import Cells, as_cells, has_text, is_list, stored_type
 from densedemo.errors import DenseDemoError
 
@@ -25,6 +26,8 @@ _CHUNK_BYTES = 1 << 26
 # for each byte. Even the plainest list takes a few bytes until it is compressed, and one after that.
 _ITEMS_OF_ANY_GROUP = 1 << 23
 _ITEMS_PER_BYTE = 1 << 10
+_TOO_LONG = f"has a list of more than the limit of {LONGEST_LIST:,} items. Shorten it"
+_TOO_LARGE = f"has a value of more than the limit of {LONGEST_LINE:,} bytes. Shorten it"
 
 
 class _UnusableColumnError(DenseDemoError):
@@ -40,22 +43,25 @@ def columnar_format(path: str) -> str | None:
     return "Parquet" if start.startswith(b"PAR1") else "ORC" if start.startswith(b"ORC") else None
 
 
-class ColumnarSource:
-    """A Parquet or ORC file as a `Source`."""
+class ColumnarSource(Source):
+    """A Parquet or ORC file."""
 
     unit = "row"
-    delimiter = ""
-    title: tuple[list[str], ...] = ()
-    header_in_doubt = False
 
     def __init__(self, path: str, file_format: str) -> None:
         self.path, self._format = path, file_format
         with self._open() as raw:
-            self._schema, self._rows = self._describe(raw)
+            if file_format == "ORC":
+                orc = pyarrow.orc.ORCFile(raw)
+                self._schema, self._rows = orc.schema, orc.nrows
+            else:
+                parquet = pq.ParquetFile(raw)
+                self._schema, self._rows = parquet.schema_arrow, parquet.metadata.num_rows
             names = self._schema.names
         # For each column, its place in the schema. The index that pandas saves is no column.
         self._fields = [i for i, name in enumerate(names) if not name.startswith("__index_level_")]
-        self.header: list[str] | None = [names[i].strip() for i in self._fields]
+        self._names = [names[i] for i in self._fields]
+        self.header = [name.strip() for name in self._names]
         self.width = len(self._fields)
         self._first_cells: dict[int, list[str]] = {}
 
@@ -87,14 +93,6 @@ class ColumnarSource:
                         chunk.inexact[i] = column.inexact
                 yield chunk, size * done // max(self._rows, done, 1)
 
-    def _describe(self, raw: IO[bytes]) -> tuple[pa.Schema, int]:
-        """Returns the file's columns, and its count of rows."""
-        if self._format == "ORC":
-            orc = pyarrow.orc.ORCFile(raw)
-            return orc.schema, orc.nrows
-        parquet = pq.ParquetFile(raw)
-        return parquet.schema_arrow, parquet.metadata.num_rows
-
     def _batches(
         self, raw: IO[bytes], columns: Sequence[int], most_rows: int = _CHUNK_VALUES
     ) -> Iterator[dict[int, Cells]]:
@@ -122,21 +120,20 @@ class ColumnarSource:
 
     def _cells(self, batch: pa.RecordBatch, column: int) -> Cells:
         """Returns one column as text. A batch has its own order of columns, and several may have one name."""
-        field = self._fields[column]
-        name = self._schema.field(field).name
+        field, name = self._fields[column], self._names[column]
         in_file, in_batch = (s.get_all_field_indices(name) for s in (self._schema, batch.schema))
         if len(in_batch) != len(in_file):
             raise self._unusable(column, "has the name of another. Rename one")
         array = batch.column(sorted(in_batch)[sorted(in_file).index(field)])
         plain = array.storage if isinstance(array, pa.ExtensionArray) else array
         if is_list(plain.type) and _largest(pc.list_value_length(plain)) > LONGEST_LIST:
-            raise self._too_long(column)
+            raise self._unusable(column, _TOO_LONG)
         try:
             cells = as_cells(array)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise self._unusable(column, f"has no text ({error}). Store it as text") from error
         if not is_list(plain.type) and _largest(pc.binary_length(cells.texts)) > LONGEST_LINE:
-            raise self._too_large(column)
+            raise self._unusable(column, _TOO_LARGE)
         return cells
 
     def _rows_at_once(self, raw: IO[bytes], file: pq.FileMetaData, columns: Sequence[int]) -> int:
@@ -155,7 +152,7 @@ class ColumnarSource:
                 leaf = leaves[self._fields[column]]
                 part = group.column(leaf)
                 if part.num_values > rows * LONGEST_LIST:
-                    raise self._too_long(column)
+                    raise self._unusable(column, _TOO_LONG)
                 unpacked = part.total_uncompressed_size
                 stored = min(unpacked, rows + part.total_compressed_size)
                 if part.num_values - rows > max(_ITEMS_OF_ANY_GROUP, _ITEMS_PER_BYTE * stored):
@@ -165,7 +162,7 @@ class ColumnarSource:
                         f"{_ITEMS_PER_BYTE:,} for each byte. Shorten its lists",
                     )
                 if unpacked > 2 * LONGEST_LINE * part.num_values:
-                    raise self._too_large(column)
+                    raise self._unusable(column, _TOO_LARGE)
                 has_words = part.physical_type == "BYTE_ARRAY" and part.has_dictionary_page
                 if has_words and unpacked * part.num_values > _CHUNK_BYTES:
                     longest = self._longest_word(raw, file, number, column, leaf)
@@ -179,7 +176,7 @@ class ColumnarSource:
         self, raw: IO[bytes], file: pq.FileMetaData, group: int, column: int, leaf: int
     ) -> int:
         """Returns the most bytes of an entry in the row group's dictionary, which every row may repeat."""
-        name = self._schema.field(self._fields[column]).name
+        name = self._names[column]
         parquet = pq.ParquetFile(
             raw, metadata=file, read_dictionary=[leaf], buffer_size=1 << 18, pre_buffer=False
         )
@@ -189,21 +186,11 @@ class ColumnarSource:
             if pa.types.is_dictionary(values.type):
                 longest = max(longest, _largest(pc.binary_length(values.dictionary)))
         if longest > LONGEST_LINE:
-            raise self._too_large(column)
+            raise self._unusable(column, _TOO_LARGE)
         return longest
 
-    def _too_long(self, column: int) -> DenseDemoError:
-        return self._unusable(
-            column, f"has a list of more than the limit of {LONGEST_LIST:,} items. Shorten it"
-        )
-
-    def _too_large(self, column: int) -> DenseDemoError:
-        return self._unusable(
-            column, f"has a value of more than the limit of {LONGEST_LINE:,} bytes. Shorten it"
-        )
-
     def _unusable(self, column: int, complaint: str) -> DenseDemoError:
-        name = self._schema.field(self._fields[column]).name
+        name = self._names[column]
         return _UnusableColumnError(f"{self.path}: column {column + 1} ({name}) {complaint}.")
 
     @contextmanager

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import closing
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.csv
@@ -10,14 +11,15 @@ import pyarrow.csv
 from densedemo.data.sources.chunk import BadRow, Chunk, Dialect
 from densedemo.data.sources.decoding import LONGEST_LINE, TextFile
 from densedemo.data.sources.layout import DOUBLE_COLON, MOST_COLUMNS, Hints, find_layout, records
+from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
 
 _CHUNK_CHARACTERS = 1 << 22
 _SAMPLE_CHARACTERS = 1 << 20
 
 
-class TextSource:
-    """A file of delimited text as a `Source`."""
+class TextSource(Source):
+    """A file of delimited text."""
 
     unit = "line"
 
@@ -76,19 +78,14 @@ class TextSource:
         return match.end() if match else text.rfind("\n") + 1
 
     def _chunk(self, block: str, lines_before: int) -> Chunk:
+        parse_slowly = partial(self._parse_with_lines, block, lines_before)
         malformed: list[BadRow] = []
         try:
             columns = self._parse_quickly(block)
         except pa.ArrowInvalid:  # some row has another width
-            rows, _, malformed = self._parse_with_lines(block, lines_before)
+            rows, _, malformed = parse_slowly()
             columns = [pa.array([row[i] for row in rows], pa.string()) for i in range(self.width)]
-        return Chunk(
-            columns,
-            self.header,
-            lambda: self._parse_with_lines(block, lines_before)[1],
-            malformed,
-            self._dialect,
-        )
+        return Chunk(columns, self.header, lambda: parse_slowly()[1], malformed, self._dialect)
 
     def _parse_quickly(self, block: str) -> list[pa.Array]:
         if self.delimiter == DOUBLE_COLON:

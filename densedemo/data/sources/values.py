@@ -61,9 +61,7 @@ def normalize(cells: pa.Array, rules: Normalization, decimal_comma: bool = False
         values = rewrite(values, rules.values)
         if rules.canonical:
             values = _change(values, matches(values, normalization.EXPONENT_FORM), _write_out)
-            values = _change(
-                values, ~as_mask(pc.string_is_ascii(values)), _per_distinct_cell(_compose)
-            )
+            values = _change_non_ascii(values, _compose)
         return values
 
     return _change(cells, has_punctuation(cells), normalize_all)
@@ -120,7 +118,7 @@ def as_in_version_1(cells: pa.Array, encoding: str) -> pa.Array:
     def garble(text: str) -> str:
         return text.encode(encoding).decode("utf-8", "surrogateescape").translate(windows)
 
-    return _change(cells, ~as_mask(pc.string_is_ascii(cells)), _per_distinct_cell(garble))
+    return _change_non_ascii(cells, garble)
 
 
 def _change(cells: pa.Array, chosen: Array, function: Callable[[pa.Array], pa.Array]) -> pa.Array:
@@ -132,15 +130,15 @@ def _change(cells: pa.Array, chosen: Array, function: Callable[[pa.Array], pa.Ar
     return pc.replace_with_mask(cells, pa.array(chosen), function(select(cells, chosen)))
 
 
-def _per_distinct_cell(function: Callable[[str], str]) -> Callable[[pa.Array], pa.Array]:
-    """Returns a function on columns that calls `function` once for each distinct cell."""
+def _change_non_ascii(cells: pa.Array, function: Callable[[str], str]) -> pa.Array:
+    """Returns the cells with `function` applied to those beyond ASCII, once for each distinct one."""
 
-    def apply(cells: pa.Array) -> pa.Array:
-        encoded = cells.dictionary_encode()
+    def apply(chosen: pa.Array) -> pa.Array:
+        encoded = chosen.dictionary_encode()
         results = pa.array(map(function, encoded.dictionary.to_pylist()), pa.string())
         return results.take(encoded.indices)
 
-    return apply
+    return _change(cells, ~as_mask(pc.string_is_ascii(cells)), apply)
 
 
 def _substitute(rule: Rewrite, cells: pa.Array) -> pa.Array:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from densedemo.arrays import Array
 from densedemo.data.sources.chunk import LABEL_WORDS, NUMBER, Chunk, Dialect
+from densedemo.data.sources.source import Source
 from densedemo.data.sources.values import as_mask, matches
 from densedemo.errors import DenseDemoError
 
@@ -74,19 +75,23 @@ class Condition:
 
 
 class Filter:
-    """Applies conditions to chunks. Their order makes no difference."""
+    """Applies the conditions of `--<flag>` to chunks. Their order makes no difference."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
-        self.conditions = _parse(texts)
+    def __init__(self, texts: Sequence[str], flag: str) -> None:
+        self.conditions, self._flag = _parse(texts), flag
         self._idle = {condition for condition in self.conditions if condition.operator == "!="}
 
-    def apply(self, chunk: Chunk, columns: Sequence[int]) -> None:
-        """Leaves out the rows that fail a condition. `columns` has the column of each condition.
+    def columns(self, source: Source) -> dict[Condition, int]:
+        """Returns the column that each condition tests in this log."""
+        return {c: source.find_column(self._flag, c.column) for c in self.conditions}
+
+    def apply(self, source: Source, chunk: Chunk) -> None:
+        """Leaves out the rows that fail a condition.
 
         A cell that cannot be compared is a fault only if no other condition leaves its row out.
         """
         undecided = []
-        for condition, column in zip(self.conditions, columns, strict=True):
+        for condition, column in self.columns(source).items():
             alone = _alone(chunk, column)
             fails = ~condition.holds(alone, 0) & alone.good_rows()
             chunk.leave_out(fails)
@@ -97,10 +102,10 @@ class Filter:
         for condition, column in undecided:
             condition.holds(chunk, column)
 
-    def leave_out_matches(self, chunk: Chunk, columns: Sequence[int]) -> None:
+    def leave_out_matches(self, source: Source, chunk: Chunk) -> None:
         """Leaves out the rows that pass all conditions. Without conditions, it leaves out nothing."""
         met = np.full(len(chunk), bool(self.conditions))
-        for condition, column in zip(self.conditions, columns, strict=True):
+        for condition, column in self.columns(source).items():
             alone = _alone(chunk, column)
             met &= condition.holds(alone, 0) & alone.good_rows()
         chunk.leave_out(met)

@@ -4,8 +4,8 @@ import argparse
 import functools
 import os
 import re
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from densedemo import console, limits
 from densedemo.data.converters import criteo, din, event_columns, events, movielens, table
@@ -14,14 +14,13 @@ from densedemo.data.converters.feature_config import read_feature_config
 from densedemo.data.format.header import Header
 from densedemo.data.normalization import NEWEST_KEY_VERSION, NORMALIZATIONS
 from densedemo.data.paths import expand
-from densedemo.data.sources.columns import has_column
 from densedemo.data.sources.decoding import check_encoding
 from densedemo.data.sources.layout import Hints
-from densedemo.data.sources.source import Source, open_source
+from densedemo.data.sources.opening import open_source
+from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
 
 T = TypeVar("T")
-_Flags = argparse._ActionsContainer  # a parser, or one of its groups
 _FORMATS = {
     "criteo": "Criteo click logs: a label, 13 counts and 26 hexadecimal ids a row.",
     "movielens": "MovieLens ratings, or any log of (user, item, rating, time), for the ncf model.",
@@ -35,39 +34,152 @@ _EXAMPLES = {"max_length": "history=50", "edges": "price=1,5,20", "padding": "hi
 _COLUMNS_HELP = "COLS is names in any letter case, or numbers from 1 such as 2,5-9."
 
 
+_IF_UNCLEAR = "if the converter cannot tell it from the header"
+
+# The help of each flag, in the order in which it is shown. `_PARSING` says how the flag is read.
+_COMMON_FLAGS = {
+    "inputs": "the logs to convert, as files or globs; they are read in order",
+    "--output": "the data file to write",
+    "--skip_bad_rows": "leave out and count the rows that cannot be read, instead of stopping at "
+    "the first",
+    "--where": 'convert only the rows that pass this test, such as "date<=20220504"; repeat the '
+    "flag to require several",
+}
+_ID_FLAGS = {
+    "--id_column": "a column, by name or number, to keep as text, so that `densedemo predict` can "
+    "write it beside each score",
+    "--buckets_per_slot": "map each feature's ids onto N keys, so that a fixed table can hold "
+    "them; different ids may then share a row",
+}
+_CRITEO_FLAGS = {
+    "--labels": "whether the column before the features holds the label; say yes or no if the "
+    "converter cannot tell",
+    "--label_column": f"the column of the label, by name or by number from 1, {_IF_UNCLEAR}",
+    "--numeric": "the 13 columns of counts, by name or by number such as 2-14, if the converter "
+    "cannot tell them from the header",
+    "--categorical": "the 26 columns of ids, by name or by number such as 15-40, if the converter "
+    "cannot tell them from the header",
+}
+_MOVIELENS_FLAGS = {
+    f"--{role}": f"the column of the {role}, by name or by number from 1, {_IF_UNCLEAR}"
+    for role in event_columns.ROLES
+}
+_TABLE_FLAGS = {
+    "--label": "the column of the label, which holds 0 or 1, or true or false. Give several as "
+    "a,b,c, and leave the flag out for rows without labels",
+    "--categorical": "the columns that hold one id or string in each row, by name or by number "
+    "from 1, such as user,item or 2,5-9",
+    "--numeric": "the columns that hold a number in each row; a blank counts as 0",
+    "--multi_valued": "the columns that hold a list of ids or strings in each row",
+    "--weight": "the column that holds each sample's weight in the loss and the metrics",
+    "--list_separator": "the text that separates the items of every list (default: the first of "
+    "'|', ';' and ',' that a cell has)",
+    "--padding": "the id with which a column's lists are padded, as in history=0; it is left out. "
+    "Say history=none if what looks like padding is a real item",
+    "--keep_blank_rows": "in a text file, take a row whose cells are all blank as a sample, "
+    "instead of leaving it out",
+    "--key_version": "the version of the rules by which values become keys; choose 1 to match the "
+    "files and checkpoints of densedemo 0.1.0",
+    "--header": "whether the first row is a header; say yes or no if you pick columns by number "
+    "and the converter cannot tell",
+}
+_NAMING_FLAGS = {
+    "--features": "a feature config: a TOML file that gives the columns' roles, with these flags' "
+    "names as its keys",
+    "--by_name": "name each feature after its column, as every other flag of this group does too; "
+    "otherwise features are known only by their order",
+    "--real_label": "the columns of labels that may be any number, which are learnt by squared "
+    "error",
+    "--no_labels": "leave out the labels, the weight and the group, to convert rows that are only "
+    "to be scored",
+    "--share": "columns whose ids stand for the same things, as in item,history; they share one "
+    "table, which has the name of the first. Repeat the flag for each such set",
+    "--group": "the column that says which user a sample belongs to, for per-user AUC",
+    "--max_length": "keep only the newest N items of a column's lists, as in history=50; the "
+    "newest are the last, unless --newest_first names the column",
+    "--newest_first": "the columns whose lists have their newest item first",
+    "--disjoint": "lists of --share that may have no id in common with the column whose table they "
+    "share, which is otherwise refused as a likely mistake",
+    "--log": "the numeric columns to store on a logarithmic scale, as sign(x) log(1 + |x|)",
+    "--edges": "turn a numeric column into a categorical feature, whose id is the bucket that the "
+    "number falls in between these edges, as in price=1,5,20",
+}
+_EVENT_FLAGS = {
+    "--events": "make samples with histories from a log that has a user, an item and a time in "
+    "each row, instead of reading DIN's own files",
+    "--eval_output": "with --events: a second data file, for evaluation, which gets the samples of "
+    "each user's last event",
+    "--header": "with --events: whether the first row is a header; say yes or no if the converter "
+    "cannot tell",
+} | {
+    f"--{role}": f"with --events: the column of the {role}, by name or by number from 1"
+    for role in _EVENT_ROLES
+}
+
+_SWITCH = {"action": "store_true"}
+_ANSWER = {"choices": _ANSWERS, "default": "auto"}
+_ONE_COLUMN = {"action": console.Once, "type": str.strip, "metavar": "COL"}
+_COLUMNS = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLS"}
+_BUCKET_COUNT = console.number(int, lambda n: 0 < n <= 2**32, "between 1 and 2^32")
+# The arguments of `add_argument` for each flag. A flag that is not listed takes one column.
+_PARSING: dict[str, Mapping[str, Any]] = {
+    "inputs": {"nargs": "+", "metavar": "INPUT"},
+    "--output": {"required": True, "metavar": "FILE"},
+    "--eval_output": {"metavar": "FILE"},
+    "--features": {"action": console.Once, "metavar": "TOML"},
+    "--list_separator": {"action": console.Once, "metavar": "TEXT"},
+    "--where": {"action": "append", "default": [], "metavar": "TEST"},
+    "--share": {"action": "append", "default": [], "metavar": "COL,COL"},
+    "--buckets_per_slot": {"type": _BUCKET_COUNT, "metavar": "N"},
+    "--key_version": {"type": int, "choices": NORMALIZATIONS, "default": NEWEST_KEY_VERSION},
+    "--padding": _COLUMNS | {"metavar": "COL=ID"},
+    "--max_length": _COLUMNS | {"metavar": "COL=N"},
+    "--edges": _COLUMNS | {"metavar": "COL=X,X"},
+    **dict.fromkeys(["--categorical", "--multi_valued", "--numeric", "--real_label"], _COLUMNS),
+    **dict.fromkeys(["--newest_first", "--disjoint", "--log"], _COLUMNS),
+    **dict.fromkeys(["--header", "--labels"], _ANSWER),
+    **dict.fromkeys(["--skip_bad_rows", "--keep_blank_rows", "--events"], _SWITCH),
+    **dict.fromkeys(["--by_name", "--no_labels"], _SWITCH),
+}
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    formats = parser.add_subparsers(dest="format", required=True, metavar="FORMAT")
-    for name, summary in _FORMATS.items():
-        add = formats.add_parser(
-            name, help=summary, description=summary, formatter_class=parser.formatter_class
-        ).add_argument
-        add(
-            "inputs",
-            nargs="+",
-            metavar="INPUT",
-            help="the logs to convert, as files or globs; they are read in order",
-        )
-        add("--output", required=True, metavar="FILE", help="the data file to write")
-        add(
-            "--skip_bad_rows",
-            action="store_true",
-            help="leave out and count the rows that cannot be read, instead of stopping at the first",
-        )
-        add_encoding(add)
-        add(
-            "--where",
-            action="append",
-            default=[],
-            metavar="TEST",
-            help='convert only the rows that pass this test, such as "date<=20220504"; repeat the '
-            "flag to require several",
-        )
+    subparsers = parser.add_subparsers(dest="format", required=True, metavar="FORMAT")
     parser.set_defaults(id_column=None, buckets_per_slot=None)  # movielens has no such flags
-    _add_criteo_arguments(formats.choices["criteo"])
-    _add_movielens_arguments(formats.choices["movielens"])
-    _add_table_arguments(formats.choices["table"])
-    _add_name_arguments(formats.choices["table"])
-    _add_din_arguments(formats.choices["din"])
+    for name, summary in _FORMATS.items():
+        subparser = subparsers.add_parser(
+            name, help=summary, description=summary, formatter_class=parser.formatter_class
+        )
+        _add_flags(subparser, _COMMON_FLAGS)
+        add_encoding(subparser.add_argument)
+    formats = subparsers.choices
+    formats["criteo"].epilog = formats["table"].epilog = _COLUMNS_HELP
+    formats["movielens"].epilog = (
+        "COL is a name in any letter case, or a number from 1. The rating and the time may be "
+        f"`{event_columns.NO_COLUMN}`."
+    )
+    _add_flags(formats["criteo"], _ID_FLAGS | _CRITEO_FLAGS)
+    _add_flags(formats["movielens"], _MOVIELENS_FLAGS)
+    _add_flags(formats["table"], _TABLE_FLAGS | _ID_FLAGS)
+    naming = formats["table"].add_argument_group(
+        "Named features",
+        "With any of these flags, or with several labels, each feature keeps its column's "
+        "name. Otherwise features are known only by their order.",
+    )
+    _add_flags(naming, _NAMING_FLAGS)
+    formats["din"].add_argument(
+        "--max_length",
+        type=console.up_to(limits.NNZ),
+        metavar="N",
+        help="keep only the newest N items of each history "
+        f"(default: all, or {_EVENT_HISTORY} with --events)",
+    )
+    _add_flags(formats["din"], _EVENT_FLAGS | _ID_FLAGS)
+
+
+def _add_flags(parser: argparse._ActionsContainer, helps: Mapping[str, str]) -> None:
+    for flag, text in helps.items():
+        parser.add_argument(flag, help=text, **_PARSING.get(flag, _ONE_COLUMN))
 
 
 def add_encoding(add: Callable[..., object]) -> None:
@@ -77,247 +189,6 @@ def add_encoding(add: Callable[..., object]) -> None:
         type=_encoding,
         help="the character encoding of logs that are text files, such as cp1252 (default: UTF-8)",
     )
-
-
-def _add_criteo_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_id_arguments(parser)
-    parser.add_argument(
-        "--labels",
-        choices=_ANSWERS,
-        default="auto",
-        help="whether the column before the features holds the label; say yes or no if the "
-        "converter cannot tell",
-    )
-    parser.epilog = _COLUMNS_HELP
-    _add_column(
-        parser,
-        "--label_column",
-        "the column of the label, by name or by number from 1, if the converter cannot tell "
-        "it from the header",
-    )
-    _add_columns(
-        parser,
-        "--numeric",
-        "the 13 columns of counts, by name or by number such as 2-14, if the converter "
-        "cannot tell them from the header",
-    )
-    _add_columns(
-        parser,
-        "--categorical",
-        "the 26 columns of ids, by name or by number such as 15-40, if the converter cannot "
-        "tell them from the header",
-    )
-
-
-def _add_movielens_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "COL is a name in any letter case, or a number from 1. The rating and the time may be "
-        f"`{event_columns.NO_COLUMN}`."
-    )
-    for role in event_columns.ROLES:
-        _add_column(
-            parser,
-            f"--{role}",
-            f"the column of the {role}, by name or by number from 1, if the converter cannot tell "
-            "it from the header",
-        )
-
-
-def _add_table_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    parser.epilog = _COLUMNS_HELP
-    _add_column(
-        parser,
-        "--label",
-        "the column of the label, which holds 0 or 1, or true or false. Give several as "
-        "a,b,c, and leave the flag out for rows without labels",
-    )
-    _add_columns(
-        parser,
-        "--categorical",
-        "the columns that hold one id or string in each row, by name or by number from 1, "
-        "such as user,item or 2,5-9",
-    )
-    _add_columns(
-        parser, "--numeric", "the columns that hold a number in each row; a blank counts as 0"
-    )
-    _add_columns(
-        parser, "--multi_valued", "the columns that hold a list of ids or strings in each row"
-    )
-    _add_column(
-        parser, "--weight", "the column that holds each sample's weight in the loss and the metrics"
-    )
-    add(
-        "--list_separator",
-        action=console.Once,
-        metavar="TEXT",
-        help="the text that separates the items of every list (default: the first of '|', ';' "
-        "and ',' that a cell has)",
-    )
-    _add_settings(
-        parser,
-        "--padding",
-        "COL=ID",
-        "the id with which a column's lists are padded, as in history=0; it is left out. "
-        "Say history=none if what looks like padding is a real item",
-    )
-    add(
-        "--keep_blank_rows",
-        action="store_true",
-        help="in a text file, take a row whose cells are all blank as a sample, instead of "
-        "leaving it out",
-    )
-    add(
-        "--key_version",
-        type=int,
-        choices=NORMALIZATIONS,
-        default=NEWEST_KEY_VERSION,
-        help="the version of the rules by which values become keys; choose 1 to match the files "
-        "and checkpoints of densedemo 0.1.0",
-    )
-    add(
-        "--header",
-        choices=_ANSWERS,
-        default="auto",
-        help="whether the first row is a header; say yes or no if you pick columns by number and "
-        "the converter cannot tell",
-    )
-    _add_id_arguments(parser)
-
-
-def _add_name_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "Named features",
-        "With any of these flags, or with several labels, each feature keeps its column's "
-        "name. Otherwise features are known only by their order.",
-    )
-    add = group.add_argument
-    add(
-        "--features",
-        action=console.Once,
-        metavar="TOML",
-        help="a feature config: a TOML file that gives the columns' roles, with these flags' "
-        "names as its keys",
-    )
-    add(
-        "--by_name",
-        action="store_true",
-        help="name each feature after its column, as every other flag of this group does too; "
-        "otherwise features are known only by their order",
-    )
-    _add_columns(
-        group,
-        "--real_label",
-        "the columns of labels that may be any number, which are learnt by squared error",
-    )
-    add(
-        "--no_labels",
-        action="store_true",
-        help="leave out the labels, the weight and the group, to convert rows that are only to "
-        "be scored",
-    )
-    add(
-        "--share",
-        action="append",
-        default=[],
-        metavar="COL,COL",
-        help="columns whose ids stand for the same things, as in item,history; they share one "
-        "table, which has the name of the first. Repeat the flag for each such set",
-    )
-    _add_column(
-        group, "--group", "the column that says which user a sample belongs to, for per-user AUC"
-    )
-    _add_settings(
-        group,
-        "--max_length",
-        "COL=N",
-        "keep only the newest N items of a column's lists, as in history=50; the newest are "
-        "the last, unless --newest_first names the column",
-    )
-    _add_columns(group, "--newest_first", "the columns whose lists have their newest item first")
-    _add_columns(
-        group,
-        "--disjoint",
-        "lists of --share that may have no id in common with the column whose table they "
-        "share, which is otherwise refused as a likely mistake",
-    )
-    _add_columns(
-        group,
-        "--log",
-        "the numeric columns to store on a logarithmic scale, as sign(x) log(1 + |x|)",
-    )
-    _add_settings(
-        group,
-        "--edges",
-        "COL=X,X",
-        "turn a numeric column into a categorical feature, whose id is the bucket that the "
-        "number falls in between these edges, as in price=1,5,20",
-    )
-
-
-def _add_din_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--max_length",
-        type=console.up_to(limits.NNZ),
-        metavar="N",
-        help="keep only the newest N items of each history "
-        f"(default: all, or {_EVENT_HISTORY} with --events)",
-    )
-    add(
-        "--events",
-        action="store_true",
-        help="make samples with histories from a log that has a user, an item and a time in each "
-        "row, instead of reading DIN's own files",
-    )
-    add(
-        "--eval_output",
-        metavar="FILE",
-        help="with --events: a second data file, for evaluation, which gets the samples of each "
-        "user's last event",
-    )
-    add(
-        "--header",
-        choices=_ANSWERS,
-        default="auto",
-        help="with --events: whether the first row is a header; say yes or no if the converter "
-        "cannot tell",
-    )
-    for role in _EVENT_ROLES:
-        _add_column(
-            parser,
-            f"--{role}",
-            f"with --events: the column of the {role}, by name or by number from 1",
-        )
-    _add_id_arguments(parser)
-
-
-def _add_settings(parser: _Flags, flag: str, form: str, holds: str) -> None:
-    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=form, help=holds)
-
-
-def _add_id_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_column(
-        parser,
-        "--id_column",
-        "a column, by name or number, to keep as text, so that `densedemo predict` can "
-        "write it beside each score",
-    )
-    parser.add_argument(
-        "--buckets_per_slot",
-        type=console.number(int, lambda n: 0 < n <= 2**32, "between 1 and 2^32"),
-        metavar="N",
-        help="map each feature's ids onto N keys, so that a fixed table can hold them; different "
-        "ids may then share a row",
-    )
-
-
-def _add_column(parser: _Flags, flag: str, holds: str) -> None:
-    parser.add_argument(flag, action=console.Once, type=str.strip, metavar="COL", help=holds)
-
-
-def _add_columns(parser: _Flags, flag: str, holds: str) -> None:
-    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLS", help=holds)
 
 
 def _encoding(name: str) -> str:
@@ -375,7 +246,11 @@ def _convert_din(args: argparse.Namespace, options: Options) -> Header:
 
 def _convert_table(args: argparse.Namespace, options: Options, names: "_ColumnNames") -> Header:
     """Converts a table. Its features go by name if any flag asks for that, and else by place."""
-    labels = _labels_in(args, names)
+    labels = names([args.label or ""])
+    if len(labels) > 1:  # unless one column has the comma in its name
+        hints = Hints(names=(args.label.lower(),), header=_ANSWERS[args.header])
+        if _first_input(args, hints).has_column(args.label):
+            labels = [args.label]
     fields: dict[str, object] = {
         "real_label": names(args.real_label),
         "share": [names([columns]) for columns in args.share],
@@ -401,16 +276,6 @@ def _convert_table(args: argparse.Namespace, options: Options, names: "_ColumnNa
         config = config.without_labels()
     hints = Hints(header=_ANSWERS[args.header], blank_rows=args.keep_blank_rows)
     return table.convert(options, config, hints, named, args.key_version)
-
-
-def _labels_in(args: argparse.Namespace, names: "_ColumnNames") -> list[str]:
-    """Returns the columns of `--label`. A comma separates them, unless one column has it in its name."""
-    labels = names([args.label or ""])
-    if len(labels) > 1:
-        hints = Hints(names=(args.label.lower(),), header=_ANSWERS[args.header])
-        if has_column(_first_input(args, hints), args.label):
-            return [args.label]
-    return labels
 
 
 def _settings(flag: str, words: list[str], parse: Callable[[str], T]) -> dict[str, T]:
@@ -448,10 +313,10 @@ class _ColumnNames:
     def __call__(self, words: list[str]) -> list[str]:
         names: list[str] = []
         for word in words:
-            is_whole = "," not in word or has_column(self._source, word)
+            is_whole = "," not in word or self._source.has_column(word)
             for name in filter(None, map(str.strip, [word] if is_whole else word.split(","))):
                 span = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", name)
-                if span and int(span[1]) <= int(span[2]) and not has_column(self._source, name):
+                if span and int(span[1]) <= int(span[2]) and not self._source.has_column(name):
                     names += map(str, range(int(span[1]), int(span[2]) + 1))
                 else:
                     names.append(name)

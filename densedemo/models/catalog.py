@@ -16,37 +16,33 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, make_dataclass
 from fnmatch import fnmatchcase
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from densedemo import limits, models
 from densedemo.console import not_negative, positive_int, positive_ints, up_to
-from densedemo.embedding.table import DTYPE_ALIASES, EVICTIONS, INITIALIZERS, LIFETIME_OPTIONS
+from densedemo.embedding.table import DTYPE_ALIASES, EVICTIONS, INITIALIZERS
 from densedemo.errors import DenseDemoError
 from densedemo.flags import flag
 from densedemo.kernels.rules import ALIASES, RULES
 
+if TYPE_CHECKING:
+    from keras import Model as Model
+else:
+    Model = object  # It annotates `build`, in files that may not load Keras yet.
+
 DEFAULT_MODEL = "densedemo"
-# These options have a flag `--table_<option>`, to tell them from those of the dense weights.
-_PREFIXED = (
-    "optimizer",
-    "learning_rate",
-    "initializer",
-    "l2",
-    "l1",
-    "weight_decay",
-    "dtype",
-    "capacity",
-)
-# The flag for each argument of `Table`.
-TABLE_FLAGS = {option: option for option in LIFETIME_OPTIONS} | {o: f"table_{o}" for o in _PREFIXED}
 TableValues = Sequence[tuple[str, Any]] | None
 
 
-def layer_sizes(text: str) -> tuple[int, ...]:
-    """Parses a flag that gives the units of each layer, such as `512,256`."""
-    sizes: tuple[int, ...] = up_to(limits.UNITS, positive_ints)(text)
-    up_to(limits.LAYERS)(str(len(sizes)))
-    return sizes
+def layers_flag(default: tuple[int, ...] | None, help: str) -> Any:
+    """Returns a flag that gives the units of each layer, such as `512,256`."""
+
+    def layer_sizes(text: str) -> tuple[int, ...]:
+        sizes: tuple[int, ...] = up_to(limits.UNITS, positive_ints)(text)
+        up_to(limits.LAYERS)(str(len(sizes)))
+        return sizes
+
+    return flag(default, help, layer_sizes)
 
 
 def names(text: str) -> tuple[str, ...]:
@@ -59,7 +55,7 @@ def names_table(pattern: str, table: str) -> bool:
     return pattern == table or fnmatchcase(table, pattern)
 
 
-def _by_table(help: str, parse: Callable[[str], object], form: str) -> Any:
+def _by_table(help: str, parse: Callable[[str], object], form: str) -> TableValues:
     """Returns a flag that takes `TABLE=VALUE`, with wildcards, or one value for all tables."""
 
     def setting(text: str) -> tuple[str, object]:
@@ -69,9 +65,13 @@ def _by_table(help: str, parse: Callable[[str], object], form: str) -> Any:
     return flag(None, help, setting, nargs="+", action="extend", metavar=f"[TABLE=]{form}")
 
 
-def _or_none(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """Returns a parser that also takes `none`, which lifts a limit that a checkpoint would pass on."""
-    return lambda text: None if text == "none" else parse(text)
+def _table_limit(help: str, unit: str) -> TableValues:
+    """Returns a flag like those of `_by_table`, which takes a count or `none`."""
+    return _by_table(
+        f"{help}; none lifts a limit that was taken over from a checkpoint",
+        lambda text: None if text == "none" else positive_int(text),
+        f"{unit}|none",
+    )
 
 
 def _one_of(*known: str) -> Callable[[str], str]:
@@ -151,23 +151,16 @@ class ModelConfig:
         _one_of(*DTYPE_ALIASES),
         "TYPE",
     )
-    admit_after: TableValues = _by_table(
-        "give a key its row only once N steps have looked it up; none lifts a limit that "
-        "was taken over from a checkpoint",
-        _or_none(positive_int),
-        "N|none",
+    admit_after: TableValues = _table_limit(
+        "give a key its row only once N steps have looked it up", "N"
     )
-    expire_after: TableValues = _by_table(
-        "remove a key's row once no step has looked it up for more than so many steps; none "
-        "lifts a limit that was taken over from a checkpoint",
-        _or_none(positive_int),
-        "STEPS|none",
+    expire_after: TableValues = _table_limit(
+        "remove a key's row once no step has looked it up for more than so many steps", "STEPS"
     )
-    table_capacity: TableValues = _by_table(
+    table_capacity: TableValues = _table_limit(
         "every --cut_every steps, evict rows until the table has at most this many on all "
-        "workers together; none lifts a limit that was taken over from a checkpoint",
-        _or_none(positive_int),
-        "ROWS|none",
+        "workers together",
+        "ROWS",
     )
     evict: TableValues = _by_table(
         "which rows --table_capacity evicts first: lru for the least recently used, or lfu "
@@ -189,9 +182,7 @@ class ModelConfig:
     )
 
     def table_options(self, table: str) -> dict[str, Any]:
-        """Returns the arguments of `Table` that the flags give this table. Of several values, the last
-        wins.
-        """
+        """Returns the arguments of `Table` that the flags give this table. The last value wins."""
         options = {
             option: value
             for option, name in TABLE_FLAGS.items()
@@ -202,6 +193,12 @@ class ModelConfig:
             options["initializer"], _, scale = options["initializer"].partition(":")
             options |= {"init_scale": float(scale)} if scale else {}
         return options
+
+
+# The flag for each argument of `Table`. A prefix tells some from the flags of the dense weights.
+TABLE_FLAGS = {
+    f.name.removeprefix("table_"): f.name for f in fields(ModelConfig) if f.type is TableValues
+}
 
 
 @dataclass(frozen=True)
@@ -218,6 +215,9 @@ class SyntheticData:
     floats: int = 0
     table_per_slot: bool = False
     history: int = 0
+
+
+LIKE_CRITEO = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
 
 
 @functools.cache

@@ -1,40 +1,33 @@
 """MLPerf's DLRM-DCNv2: DLRM with the low-rank cross layers of Wang et al. (2021) as its interaction."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo import limits
 from densedemo.console import up_to
 from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+from densedemo.models.catalog import LIKE_CRITEO, Model, ModelConfig, layers_flag
 
-if TYPE_CHECKING:
-    import keras
-
-SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
+SYNTHETIC_DATA = LIKE_CRITEO
 
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    dcnv2_bottom: tuple[int, ...] = flag(
+    dcnv2_bottom: tuple[int, ...] = layers_flag(
         (512, 256),
         "dcnv2: the units of each layer that reads the numeric features; one more layer, as "
         "wide as an embedding vector, follows them",
-        layer_sizes,
     )
     dcnv2_crosses: int = flag(3, "dcnv2: the number of cross layers", up_to(limits.CROSSES))
     dcnv2_rank: int = flag(
         512, "dcnv2: the rank of each cross layer's low-rank matrix", up_to(limits.UNITS)
     )
-    dcnv2_top: tuple[int, ...] = flag(
-        (1024, 1024, 512, 256),
-        "dcnv2: the units of each hidden layer after the cross layers",
-        layer_sizes,
+    dcnv2_top: tuple[int, ...] = layers_flag(
+        (1024, 1024, 512, 256), "dcnv2: the units of each hidden layer after the cross layers"
     )
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
     from keras import layers
 

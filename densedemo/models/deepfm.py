@@ -1,26 +1,21 @@
 """DeepFM (Guo et al., 2017): a factorisation machine and an MLP, on the same vectors."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import densedemo
-from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+from densedemo.models.catalog import LIKE_CRITEO, Model, ModelConfig, layers_flag
 
-if TYPE_CHECKING:
-    import keras
-
-SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
+SYNTHETIC_DATA = LIKE_CRITEO
 
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    deepfm_mlp: tuple[int, ...] = flag(
-        (400, 400, 400), "deepfm: the units of each hidden layer of the deep part", layer_sizes
+    deepfm_mlp: tuple[int, ...] = layers_flag(
+        (400, 400, 400), "deepfm: the units of each hidden layer of the deep part"
     )
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
     from keras import layers, ops
 

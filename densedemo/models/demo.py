@@ -1,16 +1,12 @@
 """The tutorial's model: a vector for every key, flattened, through ReLU layers to one logit."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo import limits
 from densedemo.console import natural, up_to
 from densedemo.flags import flag
-from densedemo.models.catalog import DEFAULT_MODEL, ModelConfig
-
-if TYPE_CHECKING:
-    import keras
+from densedemo.models.catalog import DEFAULT_MODEL, Model, ModelConfig
 
 NAME = DEFAULT_MODEL
 
@@ -23,7 +19,7 @@ class Config(ModelConfig):
     dense_units: int = flag(1024, "densedemo: the units of each hidden layer", up_to(limits.UNITS))
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
 
     flags: Config = spec.flags

@@ -1,27 +1,22 @@
 """DIEN (Zhou et al., 2019): DIN with a GRU for the user's interests, and a second for how they evolve."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo.console import not_negative
 from densedemo.flags import flag
 from densedemo.models import din
-from densedemo.models.catalog import layer_sizes
-
-if TYPE_CHECKING:
-    import keras
+from densedemo.models.catalog import Model, layers_flag
 
 SYNTHETIC_DATA = din.SYNTHETIC_DATA
 
 
 @dataclass(frozen=True)
 class Config(din.Config):
-    dien_auxiliary: tuple[int, ...] = flag(
+    dien_auxiliary: tuple[int, ...] = layers_flag(
         (100, 50),
         "dien: the units of each hidden layer of the auxiliary network, which predicts a "
         "history's next item",
-        layer_sizes,
     )
     dien_auxiliary_weight: float = flag(
         1.0,
@@ -31,7 +26,7 @@ class Config(din.Config):
     )
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     flags: Config = spec.flags
     inputs = spec.inputs()
     candidates = din.candidates_by_history(spec)

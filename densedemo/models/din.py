@@ -6,16 +6,12 @@ of items and of their categories, are read side by side.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo.arrays import Tensor
 from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes, names
+from densedemo.models.catalog import Model, ModelConfig, SyntheticData, layers_flag, names
 from densedemo.models.vectors import Vectors
-
-if TYPE_CHECKING:
-    import keras
 
 SYNTHETIC_DATA = SyntheticData(history=50)
 
@@ -28,20 +24,18 @@ class Config(ModelConfig):
         "commas (default: every list that shares its table with a feature of one id)",
         names,
     )
-    din_attention: tuple[int, ...] = flag(
+    din_attention: tuple[int, ...] = layers_flag(
         (80, 40),
         "din, dien: the units of each hidden layer of the network that scores a history's "
         "items against the candidate",
-        layer_sizes,
     )
-    din_top: tuple[int, ...] = flag(
+    din_top: tuple[int, ...] = layers_flag(
         (200, 80),
         "din, dien: the units of each hidden layer between the joined features and the output",
-        layer_sizes,
     )
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     flags: Config = spec.flags
     inputs = spec.inputs()
     candidates = candidates_by_history(spec)
@@ -98,7 +92,7 @@ def on_top(
     item: Tensor,
     history: Tensor,
     interest: Tensor,
-) -> "keras.Model":
+) -> Model:
     """Returns the model, with the layers that DIN and DIEN both put on the user's `interest`."""
     import keras
 

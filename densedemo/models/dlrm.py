@@ -1,31 +1,25 @@
 """DLRM (Naumov et al., 2019): a table for each slot, and dot products between all vectors."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo import limits
 from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+from densedemo.models.catalog import LIKE_CRITEO, Model, ModelConfig, layers_flag
 
-if TYPE_CHECKING:
-    import keras
-
-SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
+SYNTHETIC_DATA = LIKE_CRITEO
 
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    bottom_mlp: tuple[int, ...] | None = flag(
+    bottom_mlp: tuple[int, ...] | None = layers_flag(
         None,
         "dlrm: the units of each layer that reads the numeric features; the last must equal "
         "the width of an embedding vector (default: 512,256,64 and then that width)",
-        layer_sizes,
     )
-    top_mlp: tuple[int, ...] = flag(
+    top_mlp: tuple[int, ...] = layers_flag(
         (512, 256, 1),
         "dlrm: the units of each layer after the vectors' dot products; the last must be 1",
-        layer_sizes,
     )
     combiner: str = flag(
         "sum",
@@ -34,7 +28,7 @@ class Config(ModelConfig):
     )
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
     from keras import ops
 

@@ -2,16 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo.arrays import Tensor
 from densedemo.console import positive_float
 from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes, names
-
-if TYPE_CHECKING:
-    import keras
+from densedemo.models.catalog import Model, ModelConfig, SyntheticData, layers_flag, names
 
 SYNTHETIC_DATA = SyntheticData(history=50)
 
@@ -25,11 +21,10 @@ class Config(ModelConfig):
         "(default: the feature that shares its table with a list, or the second of two slots)",
         names,
     )
-    dssm_tower: tuple[int, ...] = flag(
+    dssm_tower: tuple[int, ...] = layers_flag(
         (128, 64),
         "dssm: the units of each layer of a tower; the last layer is linear, and gives the "
         "tower's vector",
-        layer_sizes,
     )
     dssm_temperature: float = flag(
         0.1,
@@ -38,7 +33,7 @@ class Config(ModelConfig):
     )
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
 
     flags: Config = spec.flags

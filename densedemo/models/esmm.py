@@ -5,26 +5,19 @@ Both are trained on all impressions. The first label is the click, and each othe
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 import densedemo
 from densedemo.data.features import Label
 from densedemo.data.names import identifier
-from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, layer_sizes
-
-if TYPE_CHECKING:
-    import keras
+from densedemo.models.catalog import Model, ModelConfig, layers_flag
 
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    esmm_tower: tuple[int, ...] = flag(
-        (360, 200, 80),
-        "esmm: the units of each hidden layer of the tower that every label has",
-        layer_sizes,
+    esmm_tower: tuple[int, ...] = layers_flag(
+        (360, 200, 80), "esmm: the units of each hidden layer of the tower that every label has"
     )
 
 
@@ -53,7 +46,7 @@ def check_labels(labels: Sequence[Label], chunks: Iterable[np.ndarray], data_nam
         )
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
     from keras import ops
 

@@ -1,19 +1,15 @@
 """MMoE (Ma et al., 2018): each label mixes shared experts by a gate of its own, and has its own tower."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo import limits
 from densedemo.console import up_to
 from densedemo.data.names import identifier
 from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+from densedemo.models.catalog import LIKE_CRITEO, Model, ModelConfig, layers_flag
 
-if TYPE_CHECKING:
-    import keras
-
-SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
+SYNTHETIC_DATA = LIKE_CRITEO
 
 
 @dataclass(frozen=True)
@@ -21,15 +17,15 @@ class Config(ModelConfig):
     mmoe_experts: int = flag(
         4, "mmoe: the number of experts, which all labels share", up_to(limits.EXPERTS)
     )
-    mmoe_expert: tuple[int, ...] = flag(
-        (128, 64), "mmoe: the units of each layer of an expert", layer_sizes
+    mmoe_expert: tuple[int, ...] = layers_flag(
+        (128, 64), "mmoe: the units of each layer of an expert"
     )
-    mmoe_tower: tuple[int, ...] = flag(
-        (32,), "mmoe: the units of each hidden layer of the tower that every label has", layer_sizes
+    mmoe_tower: tuple[int, ...] = layers_flag(
+        (32,), "mmoe: the units of each hidden layer of the tower that every label has"
     )
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
     from keras import layers, ops
 

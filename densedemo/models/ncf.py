@@ -2,16 +2,12 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo import limits
 from densedemo.console import up_to
 from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
-
-if TYPE_CHECKING:
-    import keras
+from densedemo.models.catalog import Model, ModelConfig, SyntheticData, layers_flag
 
 SYNTHETIC_DATA = SyntheticData(slots=2, nnz=1, table_per_slot=True)
 _INIT_SCALE = 0.01 * 3**0.5  # a standard deviation of 0.01, as in the paper
@@ -24,15 +20,14 @@ class Config(ModelConfig):
         "ncf: the width of a user's and an item's vector in the matrix factorisation",
         up_to(limits.WIDTH),
     )
-    layers: tuple[int, ...] = flag(
+    layers: tuple[int, ...] = layers_flag(
         (64, 32, 16, 8),
         "ncf: the width of the MLP's input, of which the user's and the item's vector fill "
         "half each, and then the units of each of its layers",
-        layer_sizes,
     )
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
     from keras import ops
 

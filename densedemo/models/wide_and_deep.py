@@ -1,28 +1,21 @@
 """Wide & Deep (Cheng et al., 2016): a linear model on the keys, beside an MLP on their vectors."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import densedemo
-from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+from densedemo.models.catalog import LIKE_CRITEO, Model, ModelConfig, layers_flag
 
-if TYPE_CHECKING:
-    import keras
-
-SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
+SYNTHETIC_DATA = LIKE_CRITEO
 
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    wide_and_deep_mlp: tuple[int, ...] = flag(
-        (1024, 512, 256),
-        "wide_and_deep: the units of each hidden layer of the deep part",
-        layer_sizes,
+    wide_and_deep_mlp: tuple[int, ...] = layers_flag(
+        (1024, 512, 256), "wide_and_deep: the units of each hidden layer of the deep part"
     )
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
 
     flags: Config = spec.flags

@@ -16,7 +16,7 @@ from densedemo.kernels import KERNEL_CHOICES
 from densedemo.runtime import exits, watchdog
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
-from densedemo.serving.score_files import check_name
+from densedemo.serving.output_files import check_suffix
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -94,7 +94,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     several = Launch.detect().size > 1
     with exits.ending_the_job() if several else nullcontext(), ExitStack() as stack:
-        check_name(local_path(args.output))
+        check_suffix(local_path(args.output), ".csv")
         if args.item_vectors and not args.output.lower().endswith(".parquet"):
             raise DenseDemoError(f"vectors go into Parquet, so {args.output} must end in .parquet.")
         if args.by_key and not args.item_vectors:

@@ -1,13 +1,12 @@
 """Exports a checkpoint into a folder that appears whole or not at all."""
 
 import os
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from densedemo import startup
 from densedemo.checkpoint.format import folder
-from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.held import held
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path, scratch_folder, sync, writing
@@ -27,54 +26,40 @@ def export(
     """
     if options.since:
         _check_older(options.since)
-    with (
-        held(source) as checkpoint,
-        held(options.since) if options.since else nullcontext() as older,
-    ):
-        return checkpoint.path, _write(checkpoint, older, name, options, engine)
-
-
-def _write(
-    checkpoint: Checkpoint,
-    older: Checkpoint | None,
-    name: str,
-    options: Options,
-    engine: "Engine | None",
-) -> list[str]:
-    """Writes the folder, and returns lines about it. TensorFlow is only loaded once the name is checked."""
-    output = Path(os.path.realpath(local_path(name)))
     with ExitStack() as stack:
+        checkpoint = stack.enter_context(held(source))
+        older = stack.enter_context(held(options.since)) if options.since else None
+        output = Path(os.path.realpath(local_path(name)))
         with writing(name):
             if output.exists() and not (output.is_dir() and not any(output.iterdir())):
                 raise DenseDemoError(f"{name} exists already. Name a new or empty folder.")
-            scratch = stack.enter_context(scratch_folder(output.parent))
+            unfinished = stack.enter_context(scratch_folder(output.parent)) / "model"
         engine = engine or startup.start(Settings("mirrored", "cpu", kernels="portable")).engine
-        import tensorflow as tf
+        import tensorflow as tf  # only now, so that a bad name is refused at once
 
         from densedemo.serving import drift, updates
         from densedemo.serving.saved_model import ServedModel
 
-        unfinished = scratch / "model"
         if older:
             updates.check_same_model(older, checkpoint)
         served = ServedModel(engine, checkpoint, options)
         moved = drift.report(served, options.samples) if options.quantize else []
-        try:
-            with writing(name):
-                lines = (
-                    served.write_update(unfinished, older) if older else served.write(unfinished)
-                )
-        except (
-            tf.errors.ResourceExhaustedError,
-            tf.errors.PermissionDeniedError,
-            tf.errors.OutOfRangeError,  # a limit on the size of files
-        ) as error:
-            raise DenseDemoError(f"cannot write {name}: {error.message}") from error
         with writing(name):
+            try:
+                if older:
+                    lines = [served.state.write_update(unfinished, older, served.fingerprint())]
+                else:
+                    lines = served.write(unfinished)
+            except (
+                tf.errors.ResourceExhaustedError,
+                tf.errors.PermissionDeniedError,
+                tf.errors.OutOfRangeError,  # a limit on the size of files
+            ) as error:
+                raise DenseDemoError(f"cannot write {name}: {error.message}") from error
             for part in (*unfinished.rglob("*"), unfinished):
                 sync(part)
             unfinished.replace(output)
-    return lines + moved
+    return checkpoint.path, lines + moved
 
 
 def _check_older(name: str) -> None:

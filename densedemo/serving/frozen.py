@@ -1,7 +1,7 @@
 """A checkpoint's tables, whole, in stock TensorFlow ops."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -17,8 +17,9 @@ from densedemo.kernels.pooling import pool
 from densedemo.kernels.portable.shard import initial_values
 from densedemo.kernels.requests import Request
 from densedemo.runtime.host import machine
-from densedemo.serving import quantization
 from densedemo.serving.tracing import traced_once
+
+_LEVELS = 255  # of a value in int8
 
 
 def check_room(checkpoint: Checkpoint) -> None:
@@ -36,7 +37,7 @@ def check_room(checkpoint: Checkpoint) -> None:
 class FrozenTable:
     """Rows in the order of their keys. A key without a row reads its initial value, as in evaluation.
 
-    `variables` are the matrices of `quantization.encode`, and then a growing table's keys. Such a table
+    `variables` are the matrices of `encode`, and then a growing table's keys. Such a table
     ends in a spare row, so that every search lands on one. Traced code never reads the variables
     themselves, but `held`: their values at one moment.
     """
@@ -45,18 +46,32 @@ class FrozenTable:
         self, table: Table, initializer: Initializer, keys: Array, quantize: str | None
     ) -> None:
         """Takes the keys of a growing table in ascending order. The rows are zeros until they are written."""
-        self.table, self.keys = table, keys
+        self.table, self.keys, self._quantize = table, keys, quantize
         self._spec = spec_of(initializer.given_to(table), initializer.stream)
         self.length = table.rows or len(keys)
         count = table.rows or len(keys) + 1
-        one_row = np.zeros((1, table.width), np.float32)
         self._matrices = [
             tf.Variable(tf.zeros([count, m.shape[1]], m.dtype), False, shape=[None, m.shape[1]])
-            for m in quantization.encode(one_row, quantize, table.name)
+            for m in self.encode(np.zeros((1, table.width), np.float32))
         ]
         self.variables = list(self._matrices)
         if not table.rows:
             self.variables.append(tf.Variable(np.append(keys, 2**63 - 1), False, shape=[None]))
+
+    def encode(self, values: Array) -> list[Array]:
+        """Returns the matrices that store these rows. In int8, each row has a minimum and a scale."""
+        if self._quantize == "fp16":
+            if (largest := np.abs(values).max(initial=0)) > np.finfo(np.float16).max:
+                raise DenseDemoError(
+                    f"table {self.table.name!r} has values up to {largest:g}, too large for fp16. Use int8."
+                )
+            return [values.astype(np.float16)]
+        if self._quantize == "int8":
+            lowest = values.min(axis=1, keepdims=True)
+            scale = (values.max(axis=1, keepdims=True) - lowest) / np.float32(_LEVELS)
+            levels = np.rint((values - lowest) / np.where(scale > 0, scale, 1))
+            return [levels.clip(0, _LEVELS).astype(np.uint8), np.hstack([lowest, scale])]
+        return [values]
 
     def rows_of(self, keys: Array) -> Array:
         return keys - self.table.first_key if self.table.rows else np.searchsorted(self.keys, keys)
@@ -64,9 +79,10 @@ class FrozenTable:
     def keys_of(self, rows: Array) -> Array:
         return rows + self.table.first_key if self.table.rows else self.keys[rows]
 
-    def write(self, rows: Array, matrices: Sequence[Array]) -> None:
-        for variable, values in zip(self._matrices, matrices, strict=True):
-            tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=values)
+    def write(self, keys: Array, values: Array) -> None:
+        rows = self.rows_of(keys)
+        for variable, matrix in zip(self._matrices, self.encode(values), strict=True):
+            tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=matrix)
 
     def read(self, rows: Array) -> list[Array]:
         return [variable.sparse_read(rows).numpy() for variable in self._matrices]
@@ -120,29 +136,28 @@ def freeze(
     for number, keys, _ in checkpoint.rows(only=numbers):
         pieces[infos[number].name].append(keys.copy())
     initializers = state.initializers_in(checkpoint.manifest)
-    frozen_tables = []
+    by_name = {}
     for table in tables:
         keys = np.sort(np.concatenate([np.zeros(0, np.int64), *pieces.pop(table.name, [])]))
-        frozen_tables.append(FrozenTable(table, initializers[table.name], keys, quantize))
-    for frozen, keys, matrices in _pieces(checkpoint, frozen_tables, quantize):
-        frozen.write(frozen.rows_of(keys), matrices)
-    return frozen_tables
+        by_name[table.name] = FrozenTable(table, initializers[table.name], keys, quantize)
+    for number, keys, (values, *_) in checkpoint.rows():
+        by_name[infos[number].name].write(keys, values)
+    return list(by_name.values())
 
 
-def changes_since(
-    older: Checkpoint, tables: Sequence[FrozenTable], quantize: str | None
-) -> list[list[Array]]:
-    """Returns for each table the matrices of the rows that differ, their keys, and the keys that are
-    gone.
+def changes_since(older: Checkpoint, tables: Sequence[FrozenTable]) -> list[list[Array]]:
+    """Returns for each table the matrices of the rows that differ, their keys, and the keys that are gone.
 
     The keys are in ascending order.
     """
+    by_name = {frozen.table.name: frozen for frozen in tables}
     differs = {frozen: np.ones(frozen.length, bool) for frozen in tables}
     gone = {frozen: [np.zeros(0, np.int64)] for frozen in tables}
-    for frozen, keys, matrices in _pieces(older, tables, quantize):
+    for number, keys, (values, *_) in older.rows():
+        frozen = by_name[older.manifest.tables[number].name]
         stays = np.ones(len(keys), bool) if frozen.table.rows else are_among(keys, frozen.keys)
         rows = frozen.rows_of(keys[stays])
-        pairs = zip(frozen.read(rows), matrices, strict=True)
+        pairs = zip(frozen.read(rows), frozen.encode(values), strict=True)
         differs[frozen][rows] = np.any([(now != then[stays]).any(1) for now, then in pairs], axis=0)
         gone[frozen].append(keys[~stays])
     changed = {frozen: np.flatnonzero(differs[frozen]) for frozen in tables}
@@ -150,16 +165,6 @@ def changes_since(
         [*frozen.read(rows), frozen.keys_of(rows), np.sort(np.concatenate(gone[frozen]))]
         for frozen, rows in changed.items()
     ]
-
-
-def _pieces(
-    checkpoint: Checkpoint, tables: Sequence[FrozenTable], quantize: str | None
-) -> Iterator[tuple[FrozenTable, Array, list[Array]]]:
-    """Yields the checkpoint's rows piece by piece: their table, their keys and their encoded matrices."""
-    by_name = {frozen.table.name: frozen for frozen in tables}
-    for number, keys, (values, *_) in checkpoint.rows():
-        name = checkpoint.manifest.tables[number].name
-        yield by_name[name], keys, quantization.encode(values, quantize, name)
 
 
 @traced_once
@@ -194,9 +199,15 @@ def _look_up(
         guards = [tf.debugging.Assert(tf.size(unseen_keys) == 0, [complaint, unseen_keys])]
     with tf.control_dependencies(guards):
         fresh = initial_values(unseen_keys, width, seed, normal, unit)
-        stored = quantization.decode(*(tf.gather(matrix, rows) for matrix in matrices))
+        stored = _decode(*(tf.gather(matrix, rows) for matrix in matrices))
         vectors = tf.tensor_scatter_nd_update(stored, unseen, fresh)
     return pool(vectors, Request(Table("any", width), keys, splits, weights, combiner))
+
+
+def _decode(stored: tf.Tensor, ranges: tf.Tensor | None = None) -> tf.Tensor:
+    """Returns float32 rows from the matrices that `FrozenTable.encode` gave."""
+    values = tf.cast(stored, tf.float32)
+    return values if ranges is None else ranges[:, :1] + ranges[:, 1:] * values
 
 
 @traced_once

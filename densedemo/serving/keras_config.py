@@ -2,17 +2,14 @@
 
 Keras imports some of the modules that a config names, and has layers that load files or call any of
 its functions. So a config is checked whole before Keras sees it. It may name only Keras's own parts
-of models, and classes that this process has registered already.
+of models, and classes that this process has registered already, as `init` does with densedemo's.
 """
 
-import importlib
-import pkgutil
 import sys
 from typing import Any
 
 import keras
 
-from densedemo import layers
 from densedemo.embedding.table import LIFETIME_OPTIONS
 
 # The options of a table that change no score, and that not all kernels have.
@@ -35,8 +32,6 @@ def model_from(config: object) -> keras.Model:
 
     It raises ValueError for a config that names anything else, and what Keras raises for a bad one.
     """
-    for module in pkgutil.iter_modules(layers.__path__):  # they register themselves with Keras
-        importlib.import_module(f"{layers.__name__}.{module.name}")
     model = keras.saving.deserialize_keras_object(_checked(config))
     if not isinstance(model, keras.Model):
         raise ValueError("Keras could not describe it")

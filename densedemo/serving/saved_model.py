@@ -1,7 +1,6 @@
 """Traces a trained model, with its tables and converter, into a SavedModel of stock ops."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from pathlib import Path
 
 import keras
@@ -58,13 +57,13 @@ class ServedModel:
         )
         if self.schema and self.schema.is_converted:
             self.inputs = signatures.raw_inputs(self.schema, dict(checkpoint.arrays("data/")))
+        self._default = self._trace(self.inputs)
 
     def state_in(self, quantize: str | None) -> updates.ServedState:
         """Returns the dense weights and the tables, with the rows stored as `quantize` says."""
-        tables = frozen.freeze(self.checkpoint, tables_of(self._model.weights), quantize)
-        version = updates.version_of(self.checkpoint, quantize)
+        tables = tables_of(self._model.weights)
         updatable = self._options.updatable or bool(self._options.since)
-        return updates.ServedState(self._dense, tables, version, updatable)
+        return updates.ServedState(self.checkpoint, self._dense, tables, quantize, updatable)
 
     def outputs(
         self,
@@ -73,8 +72,11 @@ class ServedModel:
         strict: bool,
         change: Callable[[Request[Table]], Request[Table]] = lambda r: r,
     ) -> dict[str, tf.Tensor]:
-        """Runs the model on this state. `change` gets each request before its table does."""
-        dense, held = served.read()
+        """Runs the model on this state. `change` gets each request before its table does.
+
+        With `strict`, a key outside a fixed table is an error.
+        """
+        dense, held, _ = served.read()
         tables = {frozen_table.table: frozen_table for frozen_table in served.tables}
 
         def answer(request: Request[Table]) -> tf.Tensor:
@@ -95,10 +97,10 @@ class ServedModel:
         towers = signatures.tower_inputs(self._model, self.schema) if self.schema else {}
         functions |= {name: self._trace(inputs, only=name) for name, inputs in towers.items()}
         if self._options.updatable:
-            functions["update"] = self.state.update_signature(self._fingerprint())
+            functions["update"] = self.state.update_signature(self.fingerprint())
         root = tf.Module()
         root.state = self.state.variables
-        root.ids = list(self.inputs.variables)
+        root.ids = list(self.inputs.known_ids)
         root.others = list(self._default.variables)  # such as the seeds of random layers
         root.vocabularies = [
             layer.lookup_table for layer in layers_in(self._model) if hasattr(layer, "lookup_table")
@@ -110,18 +112,11 @@ class ServedModel:
         renamed = self.inputs.renamed.items()
         return lines + [f"The input {name} is the column {column!r}." for name, column in renamed]
 
-    def write_update(self, folder: Path, older: Checkpoint) -> list[str]:
-        """Writes the update that leads from the older checkpoint's model, and returns a line about it."""
-        since = updates.version_of(older, self._options.quantize)
-        changes = frozen.changes_since(older, self.state.tables, self._options.quantize)
-        changed, gone = self.state.write_update(folder, changes, since, self._fingerprint())
-        return [
-            f"It updates the model of {since}: {changed:,} rows are new or changed, and {gone:,} are gone."
-        ]
-
-    @cached_property
-    def _default(self) -> tf.types.experimental.ConcreteFunction:
-        return self._trace(self.inputs)
+    def fingerprint(self) -> str:
+        """Returns a digest of all in the model that no update can change."""
+        names = sorted(self.inputs.specs), sorted(self._default.structured_outputs)
+        tokens = [array.tobytes() for array in vocabularies.arrays_of(self._model).values()]
+        return updates.fingerprint(self._default, [repr(names).encode(), *tokens])
 
     def _trace(
         self, inputs: Inputs, only: str | None = None
@@ -129,15 +124,10 @@ class ServedModel:
         """Returns a signature with these inputs, and with all outputs or `only` one."""
 
         def serve(columns: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-            outputs = self.outputs(inputs.prepare(columns), self.state, inputs.strict)
+            outputs = self.outputs(inputs.prepare(columns), self.state, strict=not inputs.known_ids)
             return {only: outputs[only]} if only else outputs
 
         return tf.function(serve, autograph=False).get_concrete_function(inputs.specs)
-
-    def _fingerprint(self) -> str:
-        names = sorted(self.inputs.specs), sorted(self._default.structured_outputs)
-        tokens = [array.tobytes() for array in vocabularies.arrays_of(self._model).values()]
-        return updates.fingerprint(self._default, [repr(names).encode(), *tokens])
 
 
 def _saved_beside(

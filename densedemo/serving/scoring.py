@@ -1,8 +1,8 @@
 """Runs a checkpoint's model over files, on all workers."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -27,15 +27,14 @@ from densedemo.files import local_path, refuse_overwrite
 from densedemo.layers.retrieval import retrieval_layer_of
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
-from densedemo.serving import own_files, trained
+from densedemo.serving import output_files, trained
 from densedemo.serving.outputs import TOWER_OUTPUTS, named_labels, named_outputs, with_blank_inputs
-from densedemo.serving.score_files import score_file
 from densedemo.training.inputs.logs import Logs
 from densedemo.training.inputs.tensors import as_batch
 from densedemo.training.trainer import Trainer
 
 Outputs = dict[str, Array]
-Append = Callable[[pa.Table], None]
+Scored = Iterator[tuple[DataFile, Samples, Outputs]]
 _RESERVED = ("probability", "logit", "output", "label")  # an id column of such a name gets a suffix
 
 
@@ -86,17 +85,26 @@ def score(
 
     comm.collectively(check_files)
     state.read(engine, checkpoint, rebuilt.model, None, same_rows=False)
-    scorer = _Scorer(comm, rebuilt, schema, files, batch_size, is_one_tower=bool(item_tower))
-    kind = own_files.ITEM_VECTORS if items else own_files.SCORES
-    with ExitStack() as stack:
+    output = local_path(data.output)
+    kind = output_files.ITEM_VECTORS if items else output_files.SCORES
+    if output_files.is_parquet(output):  # for CSV, the first rows' names decide this
+        comm.on_first(lambda: output_files.check_replaceable(output, kind))
 
-        def open_output() -> Append:
-            if not comm.is_first:
-                return lambda rows: None
-            return stack.enter_context(score_file(local_path(data.output), kind))
+    def run_model(slices: Iterator[Nest]) -> Iterator[Outputs]:
+        if schema and item_tower:
+            slices = (with_blank_inputs(x, schema) for x in slices)
+        for prediction, _, _ in Trainer(rebuilt.model).predict(slices):
+            tensors = tf.nest.map_structure(tf.constant, prediction)
+            named = named_outputs(tensors, rebuilt.gives_logits, schema)
+            arrays = {name: tensor.numpy() for name, tensor in named.items()}
+            yield (
+                {n: arrays[n] for n in ("item_key", "item")} if items else _one_number_each(arrays)
+            )
 
-        write = scorer.write_items if items else scorer.write_scores
-        return write(comm.collectively(open_output), data.output)
+    raw_ids = comm.collectively(files[0].raw_ids)
+    scored = _scored_batches(comm, files, batch_size, run_model, title=data.output)
+    rows = (_item_rows if items else _score_rows)(scored, files, raw_ids)
+    return output_files.write_rows(output, kind, rows)
 
 
 def _open_files(
@@ -154,87 +162,69 @@ def _check_has_ids(file: DataFile) -> None:
         )
 
 
-@dataclass(frozen=True)
-class _Scorer:
-    """Runs a model over files. Every process calls its methods, and only the first gets rows to write.
+def _scored_batches(
+    comm: ProcessGroup,
+    files: Sequence[DataFile],
+    batch_size: int,
+    run_model: Callable[[Iterator[Nest]], Iterator[Outputs]],
+    title: str,
+) -> Scored:
+    """Yields each global batch with its outputs. Every process runs this, and only the first gets any.
 
-    Attributes:
-        schema: that of the training data, if the checkpoint has it.
-        is_one_tower: whether the files may lack the inputs of the model's other tower.
+    `run_model` yields the outputs for this process's slice of each batch.
     """
+    spans = [
+        (file, start, min(start + batch_size, file.samples))
+        for file in files
+        for start in range(0, max(file.samples, 1), batch_size)
+    ]
 
-    comm: ProcessGroup
-    rebuilt: trained.Trained
-    schema: Schema | None
-    files: Sequence[DataFile]
-    batch_size: int
-    is_one_tower: bool
+    def own_slices() -> Iterator[Nest]:
+        index, count = comm.process_index, comm.process_count
+        for file, start, stop in spans:
+            bounds = (start + (stop - start) * i // count for i in (index, index + 1))
+            yield as_batch(file.read(slice(*bounds)), file.schema)[0]
 
-    def write_scores(self, append: Append, title: str) -> int:
-        """Writes each sample's id, its scores, and those of its labels that all files have."""
-        raw_ids, written = self.comm.collectively(self.files[0].raw_ids), 0
-        names = [set(named_labels(f.schema.no_samples(), f.schema)) for f in self.files]
-        in_all = set.intersection(*names)
-        for file, samples, scores in self._outputs(_one_number_each, title):
-            labels = named_labels(samples, file.schema)
-            scores |= {name: labels[name] for name in labels if name in in_all}
-            ids = _id_columns(samples, self.files[0].schema, raw_ids, written, scores)
-            append(pa.table(ids | scores))
-            written += len(samples["keys"])
-        return written
+    total = sum(file.samples for file in files)
+    with console.progress(total, " samples", title) if comm.is_first else nullcontext() as bar:
+        for outputs, (file, start, stop) in zip(run_model(own_slices()), spans, strict=True):
+            joined = {}
+            for name, array in outputs.items():
+                if parts := comm.gather_arrays(array, first_only=True):
+                    joined[name] = np.concatenate(parts)
+            comm.collectively(partial(_check_finite, joined, file, start))
+            if bar is not None:
+                yield file, file.read(slice(start, stop), with_ids=True), joined
+                bar.update(stop - start)
+            if stop == file.samples:
+                file.close()
 
-    def write_items(self, append: Append, title: str) -> int:
-        """Writes each item's vector once, from its last row. The first process holds them all."""
-        raw_ids, schema = self.comm.collectively(self.files[0].raw_ids), self.files[0].schema
-        parts: list[pa.Table] = []
-        for _, samples, outputs in self._outputs(_item_vectors, title):
-            width = outputs["item"].shape[1]
-            vectors = pa.FixedSizeListArray.from_arrays(outputs["item"].ravel(), width)
-            columns = {"key": outputs["item_key"], "vector": vectors}
-            ids = _id_columns(samples, schema, raw_ids, 0, columns)
-            parts.append(pa.table({n: ids[n] for n in ids if n not in ("row", "user")} | columns))
-            if sum(map(len, parts[1:])) > len(parts[0]):
-                parts = [_last_of_each(parts, bool(schema.buckets))]
-        if not parts:
-            return 0
-        append(items := _last_of_each(parts, bool(schema.buckets)))
-        return len(items)
 
-    def _outputs(
-        self, choose: Callable[[Outputs], Outputs], title: str
-    ) -> Iterator[tuple[DataFile, Samples, Outputs]]:
-        """Yields each global batch with the chosen outputs, in the first process alone."""
-        comm, size = self.comm, self.batch_size
-        spans = [
-            (file, start, min(start + size, file.samples))
-            for file in self.files
-            for start in range(0, max(file.samples, 1), size)
-        ]
+def _score_rows(scored: Scored, files: Sequence[DataFile], raw_ids: Outputs) -> Iterator[pa.Table]:
+    """Yields each sample's id, its scores, and those of its labels that all files have."""
+    in_all = set.intersection(*(set(named_labels(f.schema.no_samples(), f.schema)) for f in files))
+    first_row = 0
+    for file, samples, scores in scored:
+        labels = named_labels(samples, file.schema)
+        scores |= {name: labels[name] for name in labels if name in in_all}
+        yield pa.table(_id_columns(samples, files[0].schema, raw_ids, first_row, scores) | scores)
+        first_row += len(samples["keys"])
 
-        def own_slices() -> Iterator[Nest]:
-            index, count = comm.process_index, comm.process_count
-            for file, start, stop in spans:
-                bounds = (start + (stop - start) * i // count for i in (index, index + 1))
-                x = as_batch(file.read(slice(*bounds)), file.schema)[0]
-                yield with_blank_inputs(x, self.schema) if self.schema and self.is_one_tower else x
 
-        predictions = Trainer(self.rebuilt.model).predict(own_slices())
-        total = sum(file.samples for file in self.files)
-        with console.progress(total, " samples", title) if comm.is_first else nullcontext() as bar:
-            for number, (output, _, _) in enumerate(predictions):
-                file, start, stop = spans[number]
-                tensors = tf.nest.map_structure(tf.constant, output)
-                named = named_outputs(tensors, self.rebuilt.gives_logits, self.schema)
-                joined = {}
-                for name, array in choose({name: named[name].numpy() for name in named}).items():
-                    if parts := comm.gather_arrays(array, first_only=True):
-                        joined[name] = np.concatenate(parts)
-                comm.collectively(partial(_check_finite, joined, file, start))
-                if bar is not None:
-                    yield file, file.read(slice(start, stop), with_ids=True), joined
-                    bar.update(stop - start)
-                if stop == file.samples:
-                    file.close()
+def _item_rows(scored: Scored, files: Sequence[DataFile], raw_ids: Outputs) -> Iterator[pa.Table]:
+    """Yields one table, which has each item's vector once, from the item's last row."""
+    schema = files[0].schema
+    parts: list[pa.Table] = []
+    for _, samples, outputs in scored:
+        width = outputs["item"].shape[1]
+        vectors = pa.FixedSizeListArray.from_arrays(outputs["item"].ravel(), width)
+        columns = {"key": outputs["item_key"], "vector": vectors}
+        ids = _id_columns(samples, schema, raw_ids, 0, columns)
+        parts.append(pa.table({n: ids[n] for n in ids if n not in ("row", "user")} | columns))
+        if sum(map(len, parts[1:])) > len(parts[0]):
+            parts = [_last_of_each(parts, bool(schema.buckets))]
+    if parts:
+        yield _last_of_each(parts, bool(schema.buckets))
 
 
 def _one_number_each(outputs: Outputs) -> Outputs:
@@ -248,10 +238,6 @@ def _one_number_each(outputs: Outputs) -> Outputs:
                 "Use `densedemo export`."
             )
     return {name: values.astype(np.float32).reshape(-1) for name, values in outputs.items()}
-
-
-def _item_vectors(outputs: Outputs) -> Outputs:
-    return {name: outputs[name] for name in ("item_key", "item")}
 
 
 def _last_of_each(parts: list[pa.Table], shares_keys: bool) -> pa.Table:

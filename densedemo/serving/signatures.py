@@ -27,15 +27,14 @@ class Inputs:
 
     Attributes:
         prepare: turns a request into what the model takes.
-        variables: those that `prepare` reads, which must be saved with the model.
-        strict: whether a key outside a fixed table is an error.
+        known_ids: the variables in which `prepare` looks ids up, which must be saved with the model.
+            With them, a key outside a fixed table stands for an unknown id, and is no error.
         renamed: the log's column for each input that could not keep its name.
     """
 
     specs: dict[str, tf.TensorSpec]
     prepare: Callable[[Columns], Nest]
-    variables: tuple[tf.Variable, ...] = ()
-    strict: bool = True
+    known_ids: tuple[tf.Variable, ...] = ()
     renamed: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -73,7 +72,7 @@ def raw_inputs(schema: Schema, raw_ids: Mapping[str, Array]) -> Inputs:
     }
     titles = {names[item.name]: schema.title_of(item) for item in schema.inputs}
     renamed = {name: title for name, title in titles.items() if name != title}
-    return Inputs(specs, prepare, tuple(known_ids.values()), not known_ids, renamed)
+    return Inputs(specs, prepare, tuple(known_ids.values()), renamed)
 
 
 def tower_inputs(model: keras.Model, schema: Schema) -> dict[str, Inputs]:

@@ -11,18 +11,17 @@ from numpy.lib import format as npy
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.errors import DenseDemoError
 from densedemo.files import staged
-from densedemo.serving import own_files
+from densedemo.serving import output_files
 
 
 def check_name(path: Path, with_ids: bool) -> None:
     """Refuses an output of an unknown format, or one that would replace a file of another kind."""
-    if path.suffix.lower() not in (".npz", ".parquet"):
-        raise DenseDemoError(f"{path} must end in .npz or .parquet, which chooses the format.")
-    if with_ids and path.suffix.lower() != ".parquet":
+    output_files.check_suffix(path, ".npz")
+    if with_ids and not output_files.is_parquet(path):
         raise DenseDemoError(
             f"raw ids go into Parquet, so {path} must end in .parquet. --by_key writes keys alone."
         )
-    own_files.check_replaceable(path, own_files.TABLE)
+    output_files.check_replaceable(path, output_files.TABLE)
 
 
 def write_table(checkpoint: Checkpoint, table: int, path: Path, ids: pa.Table | None) -> int:
@@ -32,7 +31,7 @@ def write_table(checkpoint: Checkpoint, table: int, path: Path, ids: pa.Table | 
     written for each.
     """
     with staged(path) as temporary:
-        if path.suffix.lower() == ".parquet":
+        if output_files.is_parquet(path):
             return _write_parquet(checkpoint, table, temporary, ids)
         _write_npz(checkpoint, table, temporary)
         return 0
@@ -47,7 +46,7 @@ def _write_npz(checkpoint: Checkpoint, table: int, path: Path) -> None:
                 npy.write_array_header_1_0(file, header)
                 for _, keys, (values, *_state) in checkpoint.rows(only=[table]):
                     file.write((keys if name == "keys" else values).tobytes())
-        archive.comment = own_files.mark(own_files.TABLE, archive.namelist())
+        archive.comment = output_files.mark(output_files.TABLE, archive.namelist())
 
 
 def _write_parquet(checkpoint: Checkpoint, table: int, path: Path, ids: pa.Table | None) -> int:
@@ -59,7 +58,7 @@ def _write_parquet(checkpoint: Checkpoint, table: int, path: Path, ids: pa.Table
         known = ids["key"].to_numpy()
         ids = ids.drop_columns("key")
         schema = pa.schema([*schema, *ids.schema])
-    schema = own_files.marked(schema, own_files.TABLE)
+    schema = output_files.marked(schema, output_files.TABLE)
     with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
         for _, keys, (values, *_state) in checkpoint.rows(only=[table]):
             columns = [pa.array(keys), pa.FixedSizeListArray.from_arrays(values.ravel(), width)]

@@ -1,7 +1,6 @@
 """Builds again the model that a checkpoint was saved from. Only the user names code to import."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, fields
 
 import keras
 
@@ -81,18 +80,17 @@ def _from_flags(
     saved = notes["run"]["flags"] if "run" in notes else {}
     known = {item.name: saved[item.name] for item in fields(config) if item.name in saved}
     known |= {name: tuple(value) for name, value in known.items() if isinstance(value, list)}
-    flags = config(**known)
-    if not function and flags.model not in list(catalog.built_in()):
+    known["model"] = function or known.get("model", catalog.DEFAULT_MODEL)
+    if not function and known["model"] not in list(catalog.built_in()):
         raise ModelNeededError(
-            f"{checkpoint.path} was trained with the model {flags.model!r}, which is not built in, "
+            f"{checkpoint.path} was trained with the model {known['model']!r}, which is not built in, "
             "and a checkpoint may not choose code to run"
         )
-    cap = flags.max_vocabulary_size_per_gpu and _NO_CAP
-    flags = replace(flags, model=function or flags.model, max_vocabulary_size_per_gpu=cap)
-    plain: Any = dict.fromkeys(catalog.TABLE_FLAGS[option] for option in keras_config.OF_TRAINING)
-    if any(getattr(flags, catalog.TABLE_FLAGS[option]) for option in LIFETIME_OPTIONS):
-        plain["max_vocabulary_size_per_gpu"] = _NO_CAP  # so that its tables still grow
-    flags = replace(flags, **plain)
+    has_lifetimes = any(known.get(catalog.TABLE_FLAGS[option]) for option in LIFETIME_OPTIONS)
+    if has_lifetimes or known.get("max_vocabulary_size_per_gpu"):
+        known["max_vocabulary_size_per_gpu"] = _NO_CAP  # so that its tables still grow
+    known |= {catalog.TABLE_FLAGS[option]: None for option in keras_config.OF_TRAINING}
+    flags = config(**known)
     spec = spec_for(schema or positional_schema(0, 0))
     return building.model_from_flags(comm, flags, spec, checkpoint.manifest.seed, "fp32")
 

@@ -7,7 +7,7 @@ that: TensorFlow's is released by any waiter whose time runs out.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
@@ -15,7 +15,6 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from densedemo.arrays import Array
 from densedemo.checkpoint import provenance, state
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.embedding.table import Table
@@ -33,31 +32,34 @@ class ServedState:
 
     def __init__(
         self,
+        checkpoint: Checkpoint,
         dense: Sequence[tf.Variable],
-        tables: Sequence[frozen.FrozenTable],
-        version: str,
+        tables: Sequence[Table],
+        quantize: str | None,
         updatable: bool,
     ) -> None:
-        self.tables, self._dense, self._version = tables, dense, version
-        self._of_tables = list(chain(*(table.variables for table in tables)))
+        self.tables = frozen.freeze(checkpoint, tables, quantize)
+        self._dense = dense
+        self._suffix = f" in {quantize}" if quantize else ""  # of a version's name
+        self._version = checkpoint.version + self._suffix
+        self._of_tables = list(chain(*(table.variables for table in self.tables)))
         self._exported = [*dense, *self._of_tables]
         self.variables = list(self._exported)
         self._updated = None
         if updatable:
-            self._exported.append(tf.Variable(_codes(version), False, shape=[None]))
+            self._exported.append(tf.Variable(_codes(self._version), False, shape=[None]))
             self._updated = tf.Variable(tf.raw_ops.OptionalNone(), False)
             self.variables = [*self._exported, self._updated]
 
-    def read(self) -> tuple[list[tf.Tensor], dict[Table, list[tf.Tensor]]]:
-        """Returns the dense weights and each table's tensors, all of one moment."""
-        return self._by_table(self._current())
+    def read(self) -> tuple[list[tf.Tensor], dict[Table, list[tf.Tensor]], tf.Tensor | None]:
+        """Returns the dense weights, each table's tensors and the version, all of one moment.
 
-    def _by_table(
-        self, current: Sequence[tf.Tensor]
-    ) -> tuple[list[tf.Tensor], dict[Table, list[tf.Tensor]]]:
-        values = iter(current)
+        A model that is not updatable holds no version.
+        """
+        values = iter(self._current())
         dense = list(islice(values, len(self._dense)))
-        return dense, {t.table: list(islice(values, len(t.variables))) for t in self.tables}
+        tables = {t.table: list(islice(values, len(t.variables))) for t in self.tables}
+        return dense, tables, next(values, None)
 
     def _current(self, start: int = 0) -> list[tf.Tensor]:
         """Returns the values that stand for the exported variables, from the one at `start` on."""
@@ -85,12 +87,12 @@ class ServedState:
             prefix = tf.strings.join([tf.reshape(path, []), _FILES], "/")
             head = _load(prefix, {"head": [tf.TensorSpec([], tf.string)] * 3})
             since, version, made_for = head["head"]
-            current = self._current()
+            _, held, served_version = self.read()
             changed = "the model has changed in more than its weights and rows. Export it afresh."
-            with tf.control_dependencies([_assert_follows(since, current[-1])]):
+            with tf.control_dependencies([_assert_follows(since, served_version)]):
                 same = tf.debugging.Assert(tf.equal(made_for, graph), [changed])
             with tf.control_dependencies([same]):
-                values = [*self._new_values(prefix, self._by_table(current)[1]), _codes(version)]
+                values = [*self._new_values(prefix, held), _codes(version)]
             with tf.control_dependencies(values):  # the lock may have let another update pass
                 still_follows = _assert_follows(since, self._current(start=-1)[0])
             with tf.control_dependencies([still_follows]):
@@ -99,7 +101,15 @@ class ServedState:
                 return tf.reshape(version, [1])
 
         def update(path: tf.Tensor) -> dict[str, tf.Tensor]:
-            return {"version": _one_at_a_time(lambda: apply(path))}
+            # The lock only keeps two updates from building their tables at once. No answer's wholeness
+            # rests on it, and TensorFlow frees it also if the update fails.
+            lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="densedemo_updating"))
+            with tf.control_dependencies([lock]):
+                version = apply(path)
+            with tf.control_dependencies([version]):
+                released = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
+            with tf.control_dependencies([released]):
+                return {"version": tf.identity(version)}
 
         return tf.function(update, autograph=False).get_concrete_function(
             tf.TensorSpec(None, tf.string, "path")
@@ -127,14 +137,11 @@ class ServedState:
             ]
         return [assigned, *emptied]
 
-    def write_update(
-        self, folder: Path, changes: Sequence[Sequence[Array]], since: str, graph: str
-    ) -> tuple[int, int]:
-        """Writes an update, and returns the count of rows that have changed and of those that are gone."""
-        groups: dict[str, Sequence[object]] = {"head": [since, self._version, graph]}
-        groups["dense"] = self._dense
-        groups |= {f"table_{i}": arrays for i, arrays in enumerate(changes)}
-        named = _numbered(groups)
+    def write_update(self, folder: Path, older: Checkpoint, graph: str) -> str:
+        """Writes the update that leads from the older checkpoint's model, and returns a line about it."""
+        since, changes = older.version + self._suffix, frozen.changes_since(older, self.tables)
+        groups = {"head": [since, self._version, graph], "dense": self._dense}
+        named = _numbered(groups | {f"table_{i}": arrays for i, arrays in enumerate(changes)})
         folder.mkdir()
         tensors = list(map(tf.convert_to_tensor, named.values()))
         tf.raw_ops.SaveV2(
@@ -143,12 +150,9 @@ class ServedState:
             shape_and_slices=[""] * len(named),
             tensors=tensors,
         )
-        return sum(len(keys) for *_, keys, _ in changes), sum(len(gone) for *_, gone in changes)
-
-
-def version_of(checkpoint: Checkpoint, quantize: str | None) -> str:
-    """Returns the name by which an update knows the model that it is for."""
-    return checkpoint.version + (f" in {quantize}" if quantize else "")
+        changed = sum(len(keys) for *_, keys, _ in changes)
+        gone = sum(len(keys) for *_, keys in changes)
+        return f"It updates the model of {since}: {changed:,} rows are new or changed, and {gone:,} are gone."
 
 
 def fingerprint(
@@ -232,18 +236,3 @@ def _assert_follows(since: tf.Tensor, codes: tf.Tensor) -> tf.Operation:
     served = tf.strings.unicode_encode(tf.cast(codes, tf.int32), "UTF-8")
     complaint = "this update is out of order, or for another --quantize: it is for the model of"
     return tf.debugging.Assert(tf.equal(since, served), [complaint, since, "and this is", served])
-
-
-def _one_at_a_time(work: Callable[[], tf.Tensor]) -> tf.Tensor:
-    """Runs `work` under a lock, which TensorFlow frees also if it fails.
-
-    The lock only keeps two updates from building their tables at once. No answer's wholeness rests
-    on it.
-    """
-    lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="densedemo_updating"))
-    with tf.control_dependencies([lock]):
-        result = work()
-    with tf.control_dependencies([result]):
-        released = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
-    with tf.control_dependencies([released]):
-        return tf.identity(result)

@@ -11,8 +11,7 @@ from densedemo import DenseDemoError
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.held import held
-from densedemo.serving import own_files
-from densedemo.serving.score_files import score_file
+from densedemo.serving import output_files
 from tests.support import checkpoints, data, feed
 from tests.support.processes import ROOT
 
@@ -67,9 +66,8 @@ def test_the_commands_outlast_a_job_that_prunes(small_data, here, train, monkeyp
         assert data.tool(command, "live", *flags) == 0 and not (here / "live").exists()
 
 
-def write_scores(path, kind=own_files.SCORES, names=("row", "probability", "logit")):
-    with score_file(path, kind) as append:
-        append(pa.table({name: [1] for name in names}))
+def write_scores(path, kind=output_files.SCORES, names=("row", "probability", "logit")):
+    output_files.write_rows(path, kind, iter([pa.table({name: [1] for name in names})]))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +96,7 @@ def test_scores_replace_scores(here):
         write_scores(path, names=["row", "rating"])
     assert (here / "s.csv").read_text() == '"row","rating"\n1,1\n'
     with pytest.raises(DenseDemoError, match="not a file of item vectors"):
-        write_scores(path, own_files.ITEM_VECTORS)
+        write_scores(path, output_files.ITEM_VECTORS)
     pq.write_table(pq.read_table(path).append_column("mine", [[2]]), path)
     with pytest.raises(DenseDemoError, match="not a file of scores"):
         write_scores(path)

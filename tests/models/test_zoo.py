@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support import checkpoints, data, feed
-from tests.support.jobs import BASELINE, HOROVOD, MIRRORED, MPI_OVER_TENSORFLOW, Cluster
+from tests.support.jobs import ALONE, BASELINE, HOROVOD, MIRRORED, MPI_OVER_TENSORFLOW, THREE
 from tests.support.tiers import case
 
 SMALL = [
@@ -33,7 +33,8 @@ SMALL = [
     "--optimizer=sgd",
 ]
 MODELS = ["din", "dien", "wide_and_deep", "deepfm", "dcnv2", "mmoe", "esmm", "dssm"]
-ONE, THREE = Cluster("run_sok_mirrored", 1), Cluster("run_sok_mpi", 3)
+# The two workers on which `make test` holds each model to one worker's answer.
+USUAL_PAIR = dict.fromkeys(MODELS, MIRRORED) | {"din": HOROVOD, "dssm": HOROVOD}
 
 
 @pytest.fixture
@@ -86,21 +87,18 @@ def jobs(model, cluster, batch_size=20):
         f"--global_batch_size={batch_size}",
         "--checkpoint_dir={out}",
     ]
-    return [each.job(f"zoo {model} {batch_size}", *flags) for each in (ONE, cluster)]
+    return [each.job(f"zoo {model} {batch_size}", *flags) for each in (ALONE, cluster)]
 
 
 @pytest.mark.parametrize(
     ("alone", "together"),
     [
-        *(case(*jobs(m, THREE), release=m not in ("dien", "dssm", "deepfm")) for m in MODELS),
+        *(case(*jobs(m, THREE), release=m != "dssm") for m in MODELS),
         *(
             case(*jobs(m, THREE, batch_size=2), release=True) for m in ("din", "dssm")
         ),  # a worker has none
         *(
-            case(
-                *jobs(m, cluster),
-                release=(m, cluster) not in [("dssm", MIRRORED), ("din", HOROVOD)],
-            )
+            case(*jobs(m, cluster), release=cluster != USUAL_PAIR[m])
             for cluster in (BASELINE, MIRRORED, HOROVOD, MPI_OVER_TENSORFLOW)
             for m in MODELS
         ),

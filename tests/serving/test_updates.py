@@ -11,7 +11,7 @@ import pytest
 
 import densedemo
 from densedemo import DenseDemoError
-from tests.support import data, feed
+from tests.support import data, feed, internals
 from tests.support.tiers import on_native_kernels
 
 pytestmark = pytest.mark.slow
@@ -40,12 +40,12 @@ class Learner:
     def save(self, folder="ck"):
         return densedemo.save(folder, self.model, self.optimizer, full_every=3)
 
-    def learn(self):
+    def learn(self, folder="ck"):
         keys = np.append(
             self.random.choice(KEYS, 9), KEYS[-1:] if self.random.random() < 0.6 else 0
         )
         self.trainer.train_step(keys, self.random.normal(size=(10, 1)).astype("f"))
-        return self.save()
+        return self.save(folder)
 
 
 def load(folder):
@@ -75,7 +75,8 @@ def test_requests_see_the_old_model_or_the_new_which_equals_a_fresh_export(engin
     for i, path in enumerate(saved):
         densedemo.export(path, f"fresh{i}", quantize=quantize, updatable=not i)
         densedemo.export(path, f"to{i}", quantize=quantize, since=saved[i - 1])  # to0 goes back
-    fresh, (score, update) = [load(f"fresh{i}")[0]() for i in range(4)], load("fresh0")
+    score, update = load("fresh0")
+    fresh = [score(), *(load(f"fresh{i}")[0]() for i in (1, 2, 3))]
     exact = learner.model(KEYS).numpy().ravel()
     error = np.abs(np.frombuffer(fresh[3], "f") - exact).max()
     assert len(set(fresh)) == 4 and error < {None: 1e-6, "fp16": 1e-3, "int8": 1e-2}[quantize]
@@ -108,38 +109,49 @@ def test_requests_see_the_old_model_or_the_new_which_equals_a_fresh_export(engin
     assert score() == fresh[0] and update("to1") and score() == fresh[1]
 
 
+@pytest.fixture(scope="module")
+def exported(cluster, tmp_path_factory):
+    """Two checkpoints in a row, and an updatable export of the first."""
+    import keras
+
+    keras.config.set_dtype_policy("float32")
+    internals.use_engine("native")
+    folder, learner = tmp_path_factory.mktemp("exported"), Learner()
+    older, newer = (learner.learn(folder / "ck") for _ in range(2))
+    densedemo.export(older, folder / "model", updatable=True)
+    return older, newer, str(folder / "model")
+
+
 @on_native_kernels
-def test_an_update_for_another_model_is_refused(engine, here):
+def test_an_update_for_another_model_is_refused(exported, engine, here):
     import tensorflow as tf
 
-    older = Learner().learn()
-    densedemo.export(older, "served", updatable=True)
+    older, _, served = exported
     assert data.tool("fold", older, "--output=folded") == 0
     densedemo.export(older, "same", since="folded")
     densedemo.export(Learner("relu").save("other"), "changed", since=older)
     densedemo.export(older, "narrow", since=older, quantize="int8")
-    _, update = load("served")
+    _, update = load(served)
     assert update("same")
     for path, phrase in (("changed", "more than its weights and rows"), ("narrow", "in int8")):
         with pytest.raises(tf.errors.InvalidArgumentError, match=phrase):
             update(path)
     with pytest.raises(DenseDemoError, match="takes the checkpoint that the served model has"):
-        densedemo.export(older, "no", since="served")
+        densedemo.export(older, "no", since=served)
 
 
 @on_native_kernels
-def test_calls_that_run_out_of_time_leave_no_mixture(engine, here):
+def test_calls_that_run_out_of_time_leave_no_mixture(exported, engine, here):
     """Through a session, as the model server calls it. Whenever a call ends, all answers are whole."""
     import tensorflow as tf
 
-    learner, v1 = Learner(), tf.compat.v1
-    saved = [learner.learn(), learner.learn()]
-    densedemo.export(saved[0], "model", updatable=True)
-    densedemo.export(saved[1], "up", since=saved[0])
-    densedemo.export(saved[0], "down", since=saved[1])
+    older, newer, served = exported
+    v1 = tf.compat.v1
+    densedemo.export(newer, "up", since=older)
+    densedemo.export(older, "down", since=newer)
     session = v1.Session(graph=tf.Graph(), config=v1.ConfigProto(inter_op_parallelism_threads=8))
     with session.graph.as_default():
-        meta = v1.saved_model.loader.load(session, ["serve"], "model")
+        meta = v1.saved_model.loader.load(session, ["serve"], served)
     assert [
         dim.size for dim in meta.signature_def["update"].outputs["version"].tensor_shape.dim
     ] == [1]

@@ -2,15 +2,17 @@
 
 import json
 import sys
+from functools import cache
 from pathlib import Path
 
 sys.modules["densedemo"] = None  # importing it would now fail
 
 import tensorflow as tf  # noqa: E402
 
+load = cache(tf.saved_model.load)
 answers = {}
 for name, (folder, signature, columns) in json.loads(Path(sys.argv[1]).read_text()).items():
-    model = tf.saved_model.load(folder)
+    model = load(folder)
     serve = model.signatures[signature]
     specs = serve.structured_input_signature[1]
     try:

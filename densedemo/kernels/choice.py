@@ -24,9 +24,8 @@ def choose_kernels(choice: str, comm: Communicator, announce: Callable[[str], No
     devices = comm.devices
     usual = "native" if devices.tables_on_host else "cuda"
     wanted = usual if choice == "auto" else choice
-    prepare = _native if wanted == "native" else _cuda
     try:
-        return comm.collectively(lambda: prepare(devices, announce).load())
+        return comm.collectively(lambda: _load(wanted, devices, announce))
     except SharedError as error:
         lack = f"the {wanted} kernels are not available: {error}."
         if choice != "auto":
@@ -42,14 +41,10 @@ def choose_for_gpus(
     of_tables: Kernels, comm: Communicator, announce: Callable[[str], None]
 ) -> Kernels:
     """Returns the kernels that route, expand and sum on the GPUs while the tables are in host memory."""
-
-    def prepare() -> Kernels:
-        return _checked(build.cuda_for_gpus(comm.devices.gpus), comm.devices, announce).load()
-
     if isinstance(of_tables, PortableKernels):
         return of_tables
     try:
-        return comm.collectively(prepare)
+        return comm.collectively(lambda: _load_cuda(comm.devices, announce))
     except SharedError as error:
         raise SharedError(f"the cuda kernels are not available: {error}. {_OR_PORTABLE}") from error
 
@@ -64,26 +59,22 @@ def check_suit(kernels: str, gpus: bool, table_device: str) -> None:
         raise DenseDemoError("they keep the tables on the GPUs, so leave out --table_device cpu")
 
 
-def _native(devices: Devices, announce: Callable[[str], None]) -> build.KernelSet:
-    check_suit("native", bool(devices.gpus), devices.table_device)
+def _load(name: str, devices: Devices, announce: Callable[[str], None]) -> Kernels:
+    """Returns the native or the CUDA kernels, if they suit the devices."""
+    check_suit(name, bool(devices.gpus), devices.table_device)
+    if name == "cuda":
+        return _load_cuda(devices, announce)
     kernels = build.native_for_this_cpu()
     kernels.build(announce)
-    return kernels
+    return kernels.load()
 
 
-def _cuda(devices: Devices, announce: Callable[[str], None]) -> build.KernelSet:
+def _load_cuda(devices: Devices, announce: Callable[[str], None]) -> Kernels:
     if not devices.gpus and not devices.cpu_requested:
         raise DenseDemoError(
             "TensorFlow can use no GPU here; --device cpu runs them on the host, slowly, for checking"
         )
-    check_suit("cuda", bool(devices.gpus), devices.table_device)
     kernels = build.cuda_for_gpus(devices.gpus) if devices.gpus else build.emulated()
-    return _checked(kernels, devices, announce)
-
-
-def _checked(
-    kernels: build.KernelSet, devices: Devices, announce: Callable[[str], None]
-) -> build.KernelSet:
     kernels.build(announce)
     self_check.require(kernels, devices.gpus, announce)
-    return kernels
+    return kernels.load()

@@ -19,7 +19,8 @@ from filelock import FileLock
 from densedemo.arrays import Nest
 from densedemo.errors import DenseDemoError
 from densedemo.kernels import build, compilers
-from densedemo.kernels.conformance import cases
+from densedemo.kernels.conformance.cases import SELF_CHECK
+from densedemo.kernels.conformance.inputs import Draw
 from densedemo.kernels.conformance.subject import Subject
 from densedemo.kernels.interface import Kernels
 from densedemo.runtime import ptx
@@ -103,7 +104,7 @@ def _crash(done: subprocess.CompletedProcess[str], core: str) -> str:
 
 
 def main(name: str, gpu: str, core: str, *ops: str) -> None:
-    """Runs the quick cases in the check's own process. A `gpu` of -1 stands for the host."""
+    """Runs the cases in the check's own process. A `gpu` of -1 stands for the host."""
     chosen = [tf.config.list_physical_devices("GPU")[int(gpu)]] if int(gpu) >= 0 else []
     tf.config.set_visible_devices(chosen, "GPU")
     for each in chosen:
@@ -113,8 +114,9 @@ def main(name: str, gpu: str, core: str, *ops: str) -> None:
     try:
         subject = subject_of(build.load(name, Path(core), list(map(Path, ops))), device)
         with tf.device(device):
-            for stage in cases.names(cases.Cost.QUICK):
-                cases.run(stage, subject)
+            for case in SELF_CHECK:
+                stage = case.__name__
+                case(subject, Draw(seed=0))
     except Exception as error:
         print(f"{_FAILED}{stage}: {' '.join(str(error).split())[:300]}", flush=True)
         raise

@@ -3,10 +3,9 @@
 import pytest
 
 from densedemo.kernels import build, self_check
-from densedemo.kernels.conformance import cases
 from densedemo.kernels.conformance.subject import NotApplicableError
 from tests.support import internals
-from tools.gpu_check import array_kernels
+from tools.gpu_check import array_kernels, cases
 from tools.gpu_check.ctypes_core import Call, Core
 
 QUICK = cases.names(cases.Cost.QUICK)

@@ -8,10 +8,10 @@ import shutil
 import pytest
 
 from densedemo.kernels import compilers
-from densedemo.kernels.conformance import cases
 from tests.kernels.builds import cached_build
 from tests.support.processes import python, require, run
 from tests.support.tiers import case
+from tools.gpu_check import cases
 
 CORES = {"native": compilers.NATIVE_CORE, "cuda": compilers.EMULATED_CORE}
 SANITIZERS = {"address,undefined": "libasan.so", "thread": "libtsan.so"}

@@ -2,8 +2,7 @@
 
 import sys
 
-from densedemo.kernels.conformance import cases
-from tools.gpu_check import array_kernels
+from tools.gpu_check import array_kernels, cases
 from tools.gpu_check.ctypes_core import Call, Core
 
 if __name__ == "__main__":

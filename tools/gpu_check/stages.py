@@ -20,10 +20,9 @@ import numpy as np
 from densedemo.data.schema import Schema, positional_schema
 from densedemo.data.sources.generator import Generator
 from densedemo.kernels import compilers
-from densedemo.kernels.conformance import cases
 from densedemo.runtime.host import machine
 from densedemo.runtime.host.compiler import compile_library, cxx
-from tools.gpu_check import array_kernels, workloads
+from tools.gpu_check import array_kernels, cases, workloads
 from tools.gpu_check.ctypes_core import Core
 from tools.gpu_check.report import Record, Timing
 

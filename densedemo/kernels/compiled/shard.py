@@ -1,7 +1,7 @@
 """A core's shard behind a TensorFlow resource."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -65,32 +65,25 @@ class CompiledShard(CoreShard):
         self.spec = spec
 
     def clock(self) -> Tensor:
-        with tf.device(self.spec.device):
-            return self._ops.clock(**self._as_group())
+        return self._on_device(self._ops.clock)
 
     def set_clock(self, clock: int) -> None:
-        with tf.device(self.spec.device):
-            self._ops.set_clock(host_clock=on_host(clock, tf.int64), **self._as_group())
+        self._on_device(self._ops.set_clock, host_clock=on_host(clock, tf.int64))
 
     def track_access(self) -> None:
-        with tf.device(self.spec.device):
-            self._ops.track_access(**self._as_group())
+        self._on_device(self._ops.track_access)
 
     def counters(self) -> Array:
-        with tf.device(self.spec.device):
-            return self._ops.counters(**self._as_group()).numpy()
+        return self._on_device(self._ops.counters).numpy()
 
     def histogram(self, place: Tensor, rank: Tensor, waiting: bool = False) -> Tensor:
         place, rank = on_host(place, tf.int64), on_host(rank, tf.int64)
-        with tf.device(self.spec.device):
-            return self._ops.histogram(
-                host_place=place, host_rank=rank, waiting=waiting, **self._as_group()
-            )
+        return self._on_device(
+            self._ops.histogram, host_place=place, host_rank=rank, waiting=waiting
+        )
 
     def evict(self, threshold: Tensor, waiting: bool = False) -> None:
-        rank = on_host(threshold, tf.int64)
-        with tf.device(self.spec.device):
-            self._ops.evict(host_rank=rank, waiting=waiting, **self._as_group())
+        self._on_device(self._ops.evict, host_rank=on_host(threshold, tf.int64), waiting=waiting)
 
     def read_matrix(self, matrix: int, width: int, start: int, count: int) -> tuple[Array, Array]:
         part = np.array([matrix, width, start, count], np.int64)
@@ -104,7 +97,12 @@ class CompiledShard(CoreShard):
     def write_matrices(
         self, keys: Array, matrices: Mapping[int, Array], purpose: Purpose
     ) -> Refusal | None:
-        one_feature = {"parts": [1], "table_of": [0], "bag_sizes": [1], **self._as_group()}
+        one_feature = {
+            "parts": [1],
+            "table_of": [0],
+            "bag_sizes": [1],
+            **self._groups.arguments([self]),
+        }
         asked = {"keys": [keys], "found": [np.full(len(keys), -1, np.int64)], **one_feature}
         (rows,), refusals = self._ops.local_insert_missing(purpose=purpose.value, **asked)
         if reasons := np.flatnonzero(refusals).tolist():
@@ -124,5 +122,7 @@ class CompiledShard(CoreShard):
         # Unlike `numpy()`, a memoryview does not copy.
         return self._unpack_piece(int(count), *(np.asarray(memoryview(b)) for b in buffers))
 
-    def _as_group(self) -> dict[str, Nest]:
-        return self._groups.arguments([self])
+    def _on_device(self, op: Callable[..., Nest], **arguments: Nest) -> Nest:
+        """Runs an op that takes a group of shards, on this shard alone."""
+        with tf.device(self.spec.device):
+            return op(**arguments, **self._groups.arguments([self]))

@@ -56,7 +56,7 @@ def sixteen_bit_casts(subject: Subject, draw: Draw) -> None:
         assert_array_equal(subject.to_host(bits).view(np.uint16)[numbers], wanted[numbers], wire)
 
 
-def _check_dots(subject: Subject, draw: Draw, count: int, samples: int, width: int) -> None:
+def check_dots(subject: Subject, draw: Draw, count: int, samples: int, width: int) -> None:
     x, (i, j) = draw.quarters((count, samples, width)), np.tril_indices(count, -1)
     slopes, expected = draw.quarters((samples, len(i))), np.zeros(x.shape)
     dots, backward = subject.kernels.pairwise_dots(list(map(subject.to_device, x)))
@@ -74,11 +74,7 @@ def _check_dots(subject: Subject, draw: Draw, count: int, samples: int, width: i
 
 def pairwise_dots(subject: Subject, draw: Draw) -> None:
     for shape in [(2, 3, 1), (27, 2, 16), (4, 0, 8), (4, 2, 83), (40, 1, 333)]:
-        _check_dots(subject, draw, *shape)
-
-
-def many_samples_of_pairwise_dots(subject: Subject, draw: Draw) -> None:
-    _check_dots(subject, draw, 3, 2100, 6)
+        check_dots(subject, draw, *shape)
 
 
 def concatenation(subject: Subject, draw: Draw) -> None:
@@ -93,10 +89,8 @@ def concatenation(subject: Subject, draw: Draw) -> None:
 
 
 def assignment(subject: Subject, draw: Draw) -> None:
-    kernels, values = (
-        subject.core("`assign`, since Keras steps their dense weights"),
-        _joined(_arrays(draw)),
-    )
+    kernels = subject.core("`assign`, since Keras steps their dense weights")
+    values = _joined(_arrays(draw))
     variables = [subject.to_variable(np.zeros(shape, np.float32)) for shape in _SHAPES]
     kernels.assign(variables, subject.to_device(values))
     assert_array_equal(_joined(list(map(subject.to_host, variables))), values)

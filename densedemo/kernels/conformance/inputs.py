@@ -34,6 +34,9 @@ class Table(TableSpec):
         return f"table {self.name!r} of width {self.width}"
 
 
+Pools = dict[Table, ArrayLike]  # the keys that a case draws from, for each table
+
+
 def keys_with_hashes(hashes: np.ndarray) -> np.ndarray:
     """Returns the keys that have these hashes under `mix`, which both key indexes use."""
     x = hashes.astype(np.uint64)
@@ -73,6 +76,3 @@ class Draw:
         splits = np.arange(0, count + 1, size) if size else np.concatenate([[0], cuts, [count]])
         weights = np.abs(self.quarters((count,))) * 2 if weighted else None
         return Request(table, keys, splits, weights, combiner, size or None)
-
-    def kind(self) -> Kind:
-        return KINDS[self.random.integers(len(KINDS))] if self.random.random() < 0.7 else UNPOOLED

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.testing import assert_array_equal
 from numpy.typing import ArrayLike
 
-from densedemo.arrays import Array, Tensor
+from densedemo.arrays import Array, Nest, Tensor
 from densedemo.hashing import salt
 from densedemo.kernels.conformance import reference, segments
 from densedemo.kernels.conformance.inputs import UNPOOLED, Draw, Kind, Table
 from densedemo.kernels.conformance.subject import Subject, assert_close
 from densedemo.kernels.interface import (
+    Asked,
     CoreKernels,
     LocalRequests,
     LookupGradients,
@@ -143,6 +144,14 @@ class Job:
             steps |= dict.fromkeys(shards, RowStep(rule, RATE, RATE * rule.weight_decay))
         on_device = self.subject.to_device(np.array(scale, np.float32))
         self.kernels.update(lookups, steps.__getitem__, on_device)
+
+    def insert_and_update(
+        self, asked: Asked, found: RowNumbers, gradients: Nest, scale: float = SCALE
+    ) -> None:
+        """Ends a lone worker's step without the reference. Its tables must have room."""
+        rows, refusals = self.kernels.insert_missing(asked, found)
+        assert not self.subject.to_host(refusals).any(), "rows were refused"
+        self.update([LookupGradients(asked, rows, gradients)], scale)
 
     def read(self, lookup: Lookup) -> None:
         """Runs a forward pass alone, which must change no row."""

@@ -10,7 +10,6 @@ from densedemo.kernels.conformance.inputs import EXTREME_KEYS, Draw, Table
 from densedemo.kernels.conformance.job import RATE, SCALE, Job, by_key, joined, scanned
 from densedemo.kernels.conformance.subject import Subject, assert_close
 from densedemo.kernels.core_shard import LOWEST_RANK, CoreShard
-from densedemo.kernels.interface import LookupGradients
 from densedemo.kernels.requests import Request
 
 
@@ -18,9 +17,7 @@ def _step(job: Job, table: Table, keys: Array, gradient: Array) -> Array:
     """Takes a lone worker's step without the reference, and returns the vectors that it read."""
     subject, asked = job.subject, job.local([Request(table, keys)], training=True)
     (vectors,), found, _ = job.core.lookup_local(asked)
-    rows, refusals = job.core.insert_missing(asked, found)
-    assert not subject.to_host(refusals).any()
-    job.update([LookupGradients(asked, rows, [subject.to_device(gradient)])])
+    job.insert_and_update(asked, found, [subject.to_device(gradient)])
     return subject.to_host(vectors)
 
 
@@ -146,17 +143,13 @@ def skipped_steps(subject: Subject, draw: Draw) -> None:
                 continue
             asked = job.local([Request(table, keys) for table in tables], training=True)
             _, found, _ = kernels.lookup_local(asked)
-            rows, _ = kernels.insert_missing(asked, found)
             values, scale = (gradient * np.nan, 0) if number in skipped else (gradient, SCALE)
             gradients = [subject.to_device(values[:, : t.width].copy()) for t in tables]
-            job.update([LookupGradients(asked, rows, gradients)], scale)
+            job.insert_and_update(asked, found, gradients, scale)
             kernels.roll_back([(asked, found)], number in skipped)
         _shard(job, admits).evict(LOWEST_RANK)
         clocks = [int(_shard(job, table).clock()) for table in tables]
-        return [
-            *(by_key(job.stored(t)) for t in tables),
-            clocks,
-            _shard(job, admits).counters()[:3],
-        ]
+        stored = [by_key(job.stored(table)) for table in tables]
+        return [stored, clocks, _shard(job, admits).counters()[:3]]
 
     assert_equal(train([0, 3], []), train([], [0, 3]))

@@ -3,17 +3,22 @@
 from dataclasses import replace
 
 import numpy as np
-from numpy.testing import assert_equal
-from numpy.typing import ArrayLike
 
 from densedemo.kernels.conformance import reference
-from densedemo.kernels.conformance.inputs import EXTREME_KEYS, KINDS, UNPOOLED, Draw, Kind, Table
+from densedemo.kernels.conformance.inputs import (
+    EXTREME_KEYS,
+    KINDS,
+    UNPOOLED,
+    Draw,
+    Kind,
+    Pools,
+    Table,
+)
 from densedemo.kernels.conformance.job import Job
 from densedemo.kernels.conformance.subject import Subject, assert_close
 from densedemo.kernels.interface import CoreKernels
 from densedemo.kernels.requests import Request
 from densedemo.kernels.rules import RULES
-from densedemo.kernels.shard import ShardRows
 
 
 def extreme_keys(subject: Subject, draw: Draw) -> None:
@@ -46,7 +51,7 @@ def keys_outside_a_table(subject: Subject, draw: Draw) -> None:
 
 
 def every_optimizer(subject: Subject, draw: Draw) -> None:
-    pools: dict[Table, ArrayLike] = {
+    pools: Pools = {
         Table("growing", 20): draw.any_keys(12),
         Table("fixed", 3, rows=9): range(9),
     }
@@ -57,7 +62,7 @@ def every_optimizer(subject: Subject, draw: Draw) -> None:
 
 
 def tables_with_their_own_rules_penalties_and_starts(subject: Subject, draw: Draw) -> None:
-    pools: dict[Table, ArrayLike] = {}
+    pools: Pools = {}
     for i, (name, rule) in enumerate(RULES.items()):
         table = Table(name, (19, 2)[i // 3 % 2], rows=(0, 9)[i % 2], normal=True, init_scale=0.5)
         l1, decay = (0.3, None) if rule.is_proximal else (0.0, 0.2)
@@ -103,9 +108,7 @@ def several_lookups_in_a_step(subject: Subject, draw: Draw) -> None:
 
 def every_placement(subject: Subject, draw: Draw) -> None:
     """Fixed tables start and end inside a block. Lazy Adam shows a step of an untouched row."""
-    pools: dict[Table, ArrayLike] = {
-        Table(p, 4, placement=p): EXTREME_KEYS for p in ("hashed", "whole")
-    }
+    pools: Pools = {Table(p, 4, placement=p): EXTREME_KEYS for p in ("hashed", "whole")}
     for i, placement in enumerate(("replicated", "hashed", "whole", "replicated")):
         table = Table(f"fixed{i}", 3 + i, rows=11, first_key=-5 - i, placement=placement)
         pools[table] = table.fixed_keys
@@ -119,7 +122,7 @@ def every_placement(subject: Subject, draw: Draw) -> None:
 def owners_pool(subject: Subject, draw: Draw) -> None:
     """They do so beside single and weighted keys of the same tables, and an owner of few distinct keys."""
     lopsided = np.concatenate([np.arange(0, 120, 2), np.ones(40, np.int64)])
-    pools: dict[Table, ArrayLike] = {
+    pools: Pools = {
         Table("rows", 17): lopsided,
         Table("whole", 8, rows=90, placement="whole"): np.arange(90),
         Table("replicated", 5, rows=40, placement="replicated"): np.arange(40),
@@ -130,86 +133,11 @@ def owners_pool(subject: Subject, draw: Draw) -> None:
         (5, "sqrtn", False): 30,
         (5, "sum", True): 5,
     }
-    _check_pooling(subject, draw, pools, counts, [2])
+    check_pooling(Job(subject, pools, 2, "rowwise_adagrad"), draw, pools, counts)
 
 
-def many_bags_pooled(subject: Subject, draw: Draw) -> None:
-    """There is a hot key, and there are enough keys for the threads and for the pieces of long sums."""
-    keys = np.concatenate([np.arange(30_000), np.full(3000, 7)])
-    pools: dict[Table, ArrayLike] = {Table(p, 32, placement=p): keys for p in ("hashed", "whole")}
-    _check_pooling(
-        subject, draw, pools, {(50, "sum", False): 20_000, (0, "mean", False): 900}, [2, 5]
-    )
-
-
-def _check_pooling(
-    subject: Subject,
-    draw: Draw,
-    pools: dict[Table, ArrayLike],
-    counts: dict[Kind, int],
-    workers: list[int],
-) -> None:
-    for count in workers:
-        job = Job(subject, pools, count, "rowwise_adagrad")
-        job.train(draw, pools, counts)
-        can_pool = isinstance(subject.kernels, CoreKernels)
-        assert (job.pooled_segments > count) == can_pool, "owners did not pool"
-
-
-def odd_widths(subject: Subject, draw: Draw) -> None:
-    """The widths are mixed in one buffer, so that rows start at every alignment."""
-    widths = [1, 2, 3, 4, 5, 7, 8, 16, 31, 33, 64, 127, 128, 129, 260]
-    pools = {Table(f"t{w}", w, rows=6 if w % 2 else 0): range(6) for w in widths}
-    for workers, rule in ((0, "rowwise_adagrad"), (2, "adam")):
-        Job(subject, pools, workers, rule).train(draw, pools, {UNPOOLED: 70, (0, "mean", True): 70})
-
-
-def random_jobs(subject: Subject, draw: Draw) -> None:
-    pick = draw.random.choice
-    for _ in range(6):
-        pools: dict[Table, ArrayLike] = {}
-        for i in range(pick([1, 2, 4])):
-            width, rows = int(pick([1, 4, 6, 16, 35, 64])), int(pick([1, 10, 400]))
-            fixed = Table(f"t{i}", width, rows=rows, first_key=int(pick([-5, 0, 2**40])))
-            growing = Table(f"t{i}", width, max_rows_per_worker=150 if pick(3) == 0 else None)
-            fixed = replace(fixed, placement=str(pick(["rows", "hashed", "whole", "replicated"])))
-            growing = replace(growing, placement=str(pick(["rows", "hashed", "whole"])))
-            pools |= {fixed: fixed.fixed_keys} if pick(2) else {growing: draw.any_keys(rows)}
-        job = Job(subject, pools, int(pick(5)), str(pick(list(RULES))))
-        for _ in range(3):
-            features = [(table, draw.kind()) for table in pools for _ in range(pick([1, 1, 3]))]
-            lookup = [
-                [draw.request(t, pools[t], pick([0, 1, 40, 300]), kind) for t, kind in features]
-                for _ in range(job.workers)
-            ]
-            job.step(lookup, draw=draw.quarters)
-
-
-def a_third_of_the_batch_is_one_key(subject: Subject, draw: Draw) -> None:
-    """The batch is large enough for every level of the sums, and for the CPU's threads."""
-    narrow, wide = Table("narrow", 4, rows=300), Table("wide", 24)
-    for workers, table, rows in ((0, wide, 9000), (1, wide, 9000), (2, narrow, 300)):
-        pool = np.concatenate([np.arange(rows), np.full(rows // 2, 7)])
-        Job(subject, [table], workers).train(draw, {table: pool}, 150_000)
-
-
-def many_tables(subject: Subject, draw: Draw) -> None:
-    pools = {Table(f"t{i}", 16, rows=20 if i % 2 else 0): range(20) for i in range(60)}
-    for workers in (0, 2):
-        Job(subject, pools, workers, "adagrad").train(draw, pools, 40)
-
-
-def a_rerun_is_equal_bit_for_bit(subject: Subject, draw: Draw) -> None:
-    """The gradients' sum depends on their order. The rows must be stored in the same order too."""
-    table, seed = Table("t", 20), int(draw.random.integers(2**32))
-
-    def train(workers: int) -> ShardRows:
-        job, again = Job(subject, [table], workers, "rowwise_adagrad"), Draw(seed)
-        pool = np.concatenate([again.any_keys(500), np.full(200, 3)])
-        for kind in (UNPOOLED, (0, "sqrtn", True)):
-            lookup = [[again.request(table, pool, 4000, kind)] for _ in range(job.workers)]
-            job.step(lookup, draw=again.normal)
-        return job.stored(table)
-
-    for workers in (0, 2):
-        assert_equal(train(workers), train(workers))
+def check_pooling(job: Job, draw: Draw, pools: Pools, counts: dict[Kind, int]) -> None:
+    """Takes a step in which the owners must pool, if their kernels can."""
+    job.train(draw, pools, counts)
+    can_pool = isinstance(job.kernels, CoreKernels)
+    assert (job.pooled_segments > job.workers) == can_pool, "owners did not pool"

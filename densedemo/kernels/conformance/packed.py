@@ -8,7 +8,7 @@ from densedemo.kernels.conformance import reference
 from densedemo.kernels.conformance.inputs import Draw, Table
 from densedemo.kernels.conformance.job import Job, alone
 from densedemo.kernels.conformance.subject import Subject, assert_close
-from densedemo.kernels.interface import LocalRequests, LookupGradients, ReceivedKeys
+from densedemo.kernels.interface import LocalRequests, ReceivedKeys
 from densedemo.kernels.requests import PackedRequest, Request, tables_in
 
 
@@ -16,16 +16,10 @@ def as_a_list(subject: Subject, draw: Draw) -> None:
     """One table stands twice, and rows start at odd places of the output."""
     growing, fixed = Table("growing", 16), Table("fixed", 5, rows=20)
     for samples, combiner in ((7, "sum"), (0, "sum"), (6, "mean"), (3, "sqrtn")):
-        _check(subject, draw, [growing, fixed, growing], [1, 3, 2], samples, combiner)
+        check_packed(subject, draw, [growing, fixed, growing], [1, 3, 2], samples, combiner)
 
 
-def many_samples_packed(subject: Subject, draw: Draw) -> None:
-    """There are enough samples for the CPU's threads and tiles."""
-    tables = [Table(f"t{i}", 32, rows=3000 if i % 2 else 0) for i in range(5)]
-    _check(subject, draw, tables, [1, 1, 7, 1, 2], 5000, "sum")
-
-
-def _check(
+def check_packed(
     subject: Subject, draw: Draw, tables: list[Table], sizes: list[int], samples: int, combiner: str
 ) -> None:
     kernels = subject.core("packed requests; the layer takes the features apart for them")
@@ -56,8 +50,7 @@ def _check(
 def _local_step(job: Job, request: PackedRequest, gradient: Tensor) -> Tensor:
     asked = LocalRequests([shard for (shard,) in job.shards.values()], list(job.shards), [request])
     (output,), found, _ = job.core.lookup_local(asked)
-    rows, _ = job.kernels.insert_missing(asked, found)
-    job.update([LookupGradients(asked, rows, [gradient])])
+    job.insert_and_update(asked, found, [gradient])
     return output
 
 
@@ -66,6 +59,5 @@ def _routed_step(job: Job, request: PackedRequest, gradient: Tensor) -> Tensor:
     shards = [shard for (shard,) in job.shards.values()]
     asked = ReceivedKeys(shards, route.keys(route.counts), route.counts)
     vectors, found = job.kernels.lookup(asked)
-    rows, _ = job.kernels.insert_missing(asked, found)
-    job.update([LookupGradients(asked, rows, route.reduce_gradients([gradient], route.counts))])
+    job.insert_and_update(asked, found, route.reduce_gradients([gradient], route.counts))
     return route.expand(vectors)[0]

@@ -5,22 +5,17 @@ from dataclasses import replace
 import numpy as np
 from numpy.testing import assert_array_equal, assert_equal
 
-from densedemo.hashing import initial_values
 from densedemo.kernels.conformance.inputs import EXTREME_KEYS, Draw, Table, keys_with_hashes
-from densedemo.kernels.conformance.job import RATE, SCALE, Job, alone, by_key, joined
-from densedemo.kernels.conformance.subject import Subject, assert_close
+from densedemo.kernels.conformance.job import Job, alone, by_key, joined
+from densedemo.kernels.conformance.subject import Subject
 from densedemo.kernels.interface import (
     Asked,
     CoreKernels,
-    LocalRequests,
-    LookupGradients,
     ReceivedKeys,
     RowNumbers,
 )
-from densedemo.kernels.placement import RowWise
 from densedemo.kernels.requests import Request
-from densedemo.kernels.rules import RowStep, Sgd
-from densedemo.kernels.shard import Refusal, ShardRows, ShardSpec
+from densedemo.kernels.shard import Refusal, ShardRows
 
 
 def full_table(subject: Subject, draw: Draw) -> None:
@@ -157,41 +152,3 @@ def snapshot_beside_steps(subject: Subject, draw: Draw) -> None:
     assert_equal(by_key(joined(pieces, shard.widths)), expected, "the snapshot's rows")
     shard.snapshot(7).close()  # unread, which must free the shard for other changes too
     job.erase(table, pool[:5])
-
-
-def growth_and_churn(subject: Subject, draw: Draw) -> None:
-    """A table goes through many chunks and rebuilds of its index, while erased keys pile up in that."""
-    table, keys = Table("t", 16), draw.any_keys(20_000)
-    job = Job(subject, [table], 0, "adam")
-    for count in (100, 300, 3000, 9000, 2000, 2000, 2000, 2000):
-        job.train(draw, {table: keys}, count)
-        job.erase(table, draw.random.choice(keys, 3000))
-    job.read([[Request(table, keys)]])
-
-
-def churn_in_a_small_table(subject: Subject, draw: Draw) -> None:
-    """Far more keys pass through than its index has slots, and must not use up the empty ones."""
-    table = Table("t", 16)
-    job = Job(subject, [table])
-    for _ in range(60):
-        keys = draw.any_keys(40)
-        job.step([[Request(table, keys)]], draw=draw.quarters)
-        job.erase(table, keys)
-
-
-def more_than_2_31_floats(subject: Subject, draw: Draw) -> None:
-    kernels = subject.core("lookups without an exchange")
-    table = Table("t", 1024, rows=2**21 + 8, seed=5)
-    shard = kernels.new_shard(ShardSpec(table, RowWise(1), device=subject.device))
-    keys, gradient = np.array([0, 2**21 - 1, 2**21, 2**21 + 7]), draw.quarters((4, 1024))
-    asked = LocalRequests([shard], [table], [subject.request(Request(table, keys))])
-    (vectors,), rows, _ = kernels.lookup_local(asked)
-    start = initial_values(keys, table.width, table.seed, table.init_scale)
-    assert_array_equal(subject.to_host(vectors), start)
-    step, scale = RowStep(Sgd(), RATE), subject.to_device(np.array(SCALE, np.float32))
-    kernels.update(
-        [LookupGradients(asked, rows, [subject.to_device(gradient)])], lambda _: step, scale
-    )
-    (stored,) = shard.find(keys)[1].matrices
-    assert_close(stored, start - RATE * SCALE * gradient, "the rows beyond 2^31 floats")
-    assert_array_equal(shard.read_matrix(0, table.width, 2**21, 1)[1], stored[2:3])

@@ -32,12 +32,11 @@ def initial_values(
     seeds = mix(keys * signed(GOLDEN) + seed)
     columns = [signed(GOLDEN * (j + 1) % 2**64) for j in range(width)]
     bits = mix(seeds[:, tf.newaxis] + tf.constant(columns, tf.int64))
-
-    def bell() -> tf.Tensor:
-        quarters = (tf.bitwise.right_shift(bits, i) for i in range(0, 64, 16))
-        return tf.add_n([tf.bitwise.bitwise_and(q, 0xFFFF) for q in quarters]) - 2 * 0xFFFF
-
-    return tf.cast(bell() if normal else tf.bitwise.right_shift(bits, 40), tf.float32) * unit
+    if not normal:
+        return tf.cast(tf.bitwise.right_shift(bits, 40), tf.float32) * unit
+    quarters = (tf.bitwise.right_shift(bits, i) for i in range(0, 64, 16))
+    bell = tf.add_n([tf.bitwise.bitwise_and(q, 0xFFFF) for q in quarters]) - 2 * 0xFFFF
+    return tf.cast(bell, tf.float32) * unit
 
 
 class _Copy(Snapshot):

@@ -17,7 +17,7 @@ from densedemo.runner.config import RUNNERS, RunConfig
 from densedemo.runtime.settings import Settings
 
 if TYPE_CHECKING:
-    from densedemo.planning.report import JobFigures
+    from densedemo.planning.costs import SampledRun
 
 _is_forecast = starts_like(rb'<svg role="img"[^>]*>\s*<title>Forecast, not measured\.')
 
@@ -56,23 +56,27 @@ def run(args: argparse.Namespace) -> None:
         check_replaceable(args.forecast, "a plot of a forecast", _is_forecast)
         check_writable(args.forecast)
     workers = args.workers or config.system.num_devices or 1
-    cluster = read_flags(args, Cluster)
-    figures = _size(config.with_batch_of(workers), workers, cluster, args.forecast is not None)
-    from densedemo.planning import report
+    sampled = _sample(config.with_batch_of(workers), workers, args.forecast is not None)
+    from densedemo.planning import forecast, report, sizing
 
+    job = sizing.SizedJob(sampled, read_flags(args, Cluster), workers, sampled.options.placement)
+    curves = {} if args.forecast is None else forecast.curves(job)
     if args.forecast:
         with staged(args.forecast) as temporary:
-            temporary.write_text(report.forecast_as_svg(figures["forecast"]), "utf-8")
-    print(json.dumps(figures) if args.json else report.as_text(figures))
-    for name, table in figures["tables"].items():
-        cap = table["max_rows_per_worker"] or math.inf
-        if table["most_rows_on_a_worker"] > cap:
-            would_fit = table["rows"] <= cap * workers
+            temporary.write_text(report.forecast_as_svg(curves), "utf-8")
+    if args.json:
+        print(json.dumps(report.as_json(args.runner, job, curves)))
+    else:
+        print(report.as_text(args.runner, job, curves))
+    for table in job.choices:
+        cap = table.max_rows_per_worker or math.inf
+        if job.most_rows(table) > cap:
+            would_fit = round(sampled.final_rows(table)) <= cap * workers
             cure = "Use --placement hashed" if would_fit else "Raise --max_vocabulary_size_per_gpu"
-            console.warn(f"Table {name} is likely to fill up. {cure}.")
+            console.warn(f"Table {table.name} is likely to fill up. {cure}.")
 
 
-def _size(config: RunConfig, workers: int, cluster: Cluster, with_forecast: bool) -> "JobFigures":
+def _sample(config: RunConfig, workers: int, with_forecast: bool) -> "SampledRun":
     """Starts this process as a lone CPU worker, and opens the job's data and model as a runner would."""
     settings = Settings(
         backend="mirrored",
@@ -84,10 +88,9 @@ def _size(config: RunConfig, workers: int, cluster: Cluster, with_forecast: bool
     )
     comm = startup.start(settings).comm
     # These import TensorFlow, which is set up by now.
-    from densedemo.planning.sizing import Sizer
+    from densedemo.planning.sizing import sample_run
     from densedemo.runner import data, job
 
-    sizer = Sizer(config.runner.name, config.options(), workers, cluster)
     if with_forecast and config.stock:
         raise DenseDemoError(
             f"--forecast knows the sharded engine's exchange, and not that of {config.stock}."
@@ -96,4 +99,4 @@ def _size(config: RunConfig, workers: int, cluster: Cluster, with_forecast: bool
     catalog.find_model(config.model.model)  # A user's module must load in the main thread.
     build = partial(job.build_model, comm, config, reader)
     steps = config.train.total_steps(reader.steps_per_epoch)
-    return sizer.figures(build, reader.batches, steps, with_forecast)
+    return sample_run(config.options(), build, reader.batches, workers, steps)

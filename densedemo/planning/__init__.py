@@ -3,8 +3,8 @@
 | Job | Modules |
 |---|---|
 | Measuring a model and its keys | `model_size`, `sampling` |
-| Turning those into bytes | `traffic`, `memory`, and `costs` for a whole run |
-| Choosing placements, and giving them to an engine | `planner`, `placement` |
+| Turning those into bytes | `traffic`, `memory` |
+| Choosing placements, and giving them to an engine | `planner`, `costs`, `placement` |
 | `densedemo plan` | `sizing`, `cluster`, `forecast`, `report` |
 | Guarding a run | `memory_check`, `balance` |
 

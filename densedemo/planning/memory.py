@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from densedemo.comm.base import Communicator
 from densedemo.embedding.table import Table
+from densedemo.kernels.placement import reduced_floats
 from densedemo.kernels.rules import Rule, rule_named
 from densedemo.planning.model_size import ModelSize
 from densedemo.plugins import RunOptions
@@ -36,20 +37,7 @@ class TableUsage:
     keys: float = 0
     lookups: float = 0
     waiting_keys: float = 0
-
-
-@dataclass(frozen=True)
-class Usage:
-    """What the data and the placements ask of one worker.
-
-    Attributes:
-        vector_bytes: those of the replies that it gets or of those that it gives, whichever are more.
-        replicated_bytes: what replicated tables add to the all-reduce.
-    """
-
-    tables: Mapping[Table, TableUsage]
-    vector_bytes: float = 0
-    replicated_bytes: int = 0
+    is_replicated: bool = False
 
 
 def runs_on_gpus(settings: Settings) -> bool:
@@ -77,12 +65,17 @@ class MemoryModel:
     model: ModelSize
     slices: int
 
-    def of_worker(self, usage: Usage, workers: int) -> dict[str, int]:
-        """Returns the bytes of one of so many workers, by purpose. A process pays "runtime" once."""
+    def of_worker(
+        self, tables: Mapping[Table, TableUsage], workers: int, vector_bytes: float = 0
+    ) -> dict[str, int]:
+        """Returns the bytes of one of so many workers, by purpose. A process pays "runtime" once.
+
+        `vector_bytes` are those of the replies that it gets or of those that it gives, whichever are more.
+        """
         kernels = self.kernels
         rule = rule_named(self.options.optimizer)
         values, index, state, working = [0], 0, 0, 0
-        for table, used in usage.tables.items():
+        for table, used in tables.items():
             rows = math.ceil(used.rows)
             if not table.rows:
                 # An owner is asked for distinct keys, but a lone worker's kernels see them all.
@@ -99,14 +92,15 @@ class MemoryModel:
                 index += int(used.waiting_keys * (INDEX_BYTES[kernels] + _MARK_BYTES + 4))
         gradient_bytes = self.model.gradient_bytes
         dense_states = len(rule_named(rule.dense_rule or rule.name).state(1))
-        reduce_buffers = (gradient_bytes + usage.replicated_bytes) * (2 if workers == 1 else 4)
+        replicated = sum(4 * reduced_floats(t) for t, used in tables.items() if used.is_replicated)
+        reduce_buffers = (gradient_bytes + replicated) * (2 if workers == 1 else 4)
         return {
             "rows": sum(values),
             "key_index": index,
             "optimizer_state": state + gradient_bytes * dense_states,
             "dense_weights": self.model.weight_bytes,
             "gradients": reduce_buffers + self._table_copies(rule) * max(values) + working,
-            "activations": self._activations() + int(usage.vector_bytes * self._buffers(workers)),
+            "activations": self._activations() + int(vector_bytes * self._buffers(workers)),
             "runtime": RUNTIME_BYTES,
         }
 
@@ -160,16 +154,6 @@ def working_bytes(kernels: str, table: Table, keys: int, shard_bytes: int) -> in
         return keys * (_CUDA_BYTES_PER_KEY + table.width // 4)
     is_copied_to_grow = kernels == "portable" and not table.rows
     return shard_bytes if is_copied_to_grow else 0
-
-
-def bytes_on_gpu(memory: Mapping[str, int], kernels: str, tables_on_gpu: bool) -> int:
-    """Returns the part of a GPU worker's memory that is on its GPU."""
-    on_host = ["runtime"]
-    if not tables_on_gpu:
-        on_host += ["rows", "key_index", "optimizer_state"]
-    elif kernels == "portable":
-        on_host += ["key_index"]
-    return sum(count for purpose, count in memory.items() if purpose not in on_host)
 
 
 def bytes_on_host(memory: Mapping[str, int], workers: int, processes: int) -> int:

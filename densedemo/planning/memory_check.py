@@ -10,7 +10,6 @@ from densedemo.comm.base import Communicator
 from densedemo.data.batches.base import Batches
 from densedemo.embedding.placement.registry import Placements
 from densedemo.errors import DenseDemoError
-from densedemo.kernels.placement import reduced_floats
 from densedemo.planning import memory
 from densedemo.planning.model_size import ModelSize, without_weights
 from densedemo.plugins import RunOptions
@@ -40,16 +39,13 @@ def build_if_it_fits(
 def _check_fits(model: ModelSize, comm: Communicator, options: RunOptions, limit: int) -> None:
     """Counts only what is certain, and so not the rows that growing tables will add."""
     placements = Placements(comm.size, options.placement)
-    tables, replicated_bytes = {}, 0
+    tables = {}
     for table in model.tables:
-        if placements.asked_for(table) == "replicated":
-            tables[table] = memory.TableUsage(len(table.fixed_keys))
-            replicated_bytes += 4 * reduced_floats(table)
-        else:
-            tables[table] = memory.TableUsage((table.rows or 0) / comm.size)
+        is_replicated = placements.asked_for(table) == "replicated"
+        rows = len(table.fixed_keys) / (1 if is_replicated else comm.size)
+        tables[table] = memory.TableUsage(rows, is_replicated=is_replicated)
     kernels = memory.kernels_for(options.settings, on_gpus=False)
-    usage = memory.Usage(tables, replicated_bytes=replicated_bytes)
-    by_purpose = memory.MemoryModel(options, kernels, model, comm.size).of_worker(usage, comm.size)
+    by_purpose = memory.MemoryModel(options, kernels, model, comm.size).of_worker(tables, comm.size)
     processes = comm.devices.processes_on_host
     workers = comm.devices.count * processes
     needed = memory.bytes_on_host(by_purpose, workers, processes)

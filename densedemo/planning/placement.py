@@ -13,6 +13,7 @@ from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.stand_in import answered_by
 from densedemo.errors import SharedError
+from densedemo.kernels.placement import placement_named
 from densedemo.kernels.rules import Adam, Rule
 from densedemo.planning import costs, memory, planner, report
 from densedemo.planning.model_size import ModelSize
@@ -89,7 +90,7 @@ def place_by_data(
         kernels = engine.kernels.removesuffix("-emulated") if engine.pools else "portable"
         run = costs.SampledRun(options, kernels, ModelSize(model, data), comm.size, steps)
         available = memory.available_to_worker(comm)
-        return run.plan(engine.placements, available, not comm.devices.tables_on_host).choices
+        return run.plan(engine.placements, available, not comm.devices.tables_on_host)
 
     _apply(plan, engine, model, planning_process=0)
 
@@ -100,15 +101,20 @@ def _apply(
     """A collective in which one process calls `plan`, all take its choices, and the first prints them."""
     comm = engine.comm
 
-    def decide() -> dict[str, report.ChoiceFigures] | None:
+    def decide() -> tuple[dict[str, tuple[str, int, int]], list[str]] | None:
         if comm.process_index != planning_process:
             return None
-        return {table.name: report.describe(choice) for table, choice in plan().items()}
+        choices = plan()
+        placements = {table.name: choice.placement for table, choice in choices.items()}
+        chosen = {name: (p.name, p.owners.start, p.owners.stop) for name, p in placements.items()}
+        return chosen, report.placement_lines(choices)
 
     with watchdog.phase("placing the tables"):
-        chosen = comm.gather(decide)[planning_process]
+        chosen, lines = comm.gather(decide)[planning_process]
     for table in filter(engine.placements.is_open, tables_of(model.weights)):
-        engine.placements.settle(table, report.placement_in(chosen[table.name]), planned=True)
+        kind, start, stop = chosen[table.name]
+        placement = placement_named(kind, engine.placements.workers, range(start, stop))
+        engine.placements.settle(table, placement, planned=True)
     if comm.is_first:
-        for line in report.placement_lines(chosen):
+        for line in lines:
             console.info(line)

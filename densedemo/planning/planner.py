@@ -47,9 +47,8 @@ class Choice:
         old = self.placement
         owners = range(old.owners.start + offset, old.owners.stop + offset)
         placement = placement_named(old.name, old.workers, owners)
-        return Choice(
-            placement, self.load.shifted(offset), np.roll(self.memory, offset), self.reason
-        )
+        memory = np.roll(self.memory, offset)
+        return Choice(placement, self.load.shifted(offset), memory, self.reason)
 
 
 Plan = dict[Table, Choice]

@@ -1,95 +1,67 @@
 """The figures of a plan as `densedemo plan --json` prints them, and the same as text and as a plot."""
 
 from collections.abc import Mapping
-from typing import NotRequired, TypedDict
 
 import numpy as np
 
 from densedemo import console
 from densedemo.arrays import Array
-from densedemo.kernels.placement import Placement, placement_named
-from densedemo.planning.planner import Choice
+from densedemo.planning.forecast import Curves, ForecastPoint
+from densedemo.planning.planner import Plan
+from densedemo.planning.sizing import SizedJob
 
 _MOST_WORKERS_LISTED = 16
 
 
-class ChoiceFigures(TypedDict):
-    """A table's placement. The lists are by worker, and bytes sent and lookups are those of a step."""
-
-    placement: str
-    first_owner: int
-    owner_count: int
-    reason: str
-    memory_bytes: list[int]
-    sent_bytes: list[int]
-    lookups: list[int]
-
-
-class TableFigures(ChoiceFigures):
-    """A table's placement and its size."""
-
-    width: int
-    grows: bool
-    rows: int
-    most_rows_on_a_worker: int
-    max_rows_per_worker: int | None
-
-
-class ForecastPoint(TypedDict):
-    """The job on one count of workers. Memory is the fullest worker's, and traffic the busiest's."""
-
-    workers: int
-    placements: dict[str, int]  # How many tables have each.
-    memory_bytes: int
-    fits: bool
-    sent_bytes: int
-    step_ms: dict[str, float]
-    samples_per_second: float
-
-
-class JobFigures(TypedDict):
-    """The whole job. Memory is the fullest worker's and traffic is the mean, each by purpose."""
-
-    runner: str
-    workers: int
-    kernels: str
-    global_batch_size: int
-    tables: dict[str, TableFigures]
-    memory_bytes: dict[str, int]
-    sent_bytes: dict[str, int]
-    by_worker: dict[str, list[int]]
-    gpu_bytes: int
-    one_host_bytes: int
-    host_limit_bytes: int
-    forecast: NotRequired[dict[str, list[ForecastPoint]]]  # A curve for each --placement.
+def as_json(runner: str, job: SizedJob, curves: Curves) -> dict[str, object]:
+    """Returns what `densedemo plan --json` prints. Lists are by worker, and traffic is that of a step."""
+    tables = {
+        table.name: {
+            "width": table.width,
+            "grows": not table.rows,
+            "rows": round(job.run.final_rows(table)),
+            "most_rows_on_a_worker": job.most_rows(table),
+            "max_rows_per_worker": table.max_rows_per_worker,
+            "placement": choice.placement.name,
+            "first_owner": choice.placement.owners.start,
+            "owner_count": len(choice.placement.owners),
+            "reason": choice.reason,
+            **_by_worker(choice.memory, choice.load.sent, choice.load.lookups),
+        }
+        for table, choice in job.choices.items()
+    }
+    memory, sent = _by_purpose(job)
+    memory_by_worker = memory["total"] - job.less_than_fullest
+    figures: dict[str, object] = {
+        "runner": runner,
+        "workers": job.workers,
+        "kernels": job.run.kernels,
+        "global_batch_size": job.run.model.batches.batch_size,
+        "tables": tables,
+        "memory_bytes": memory,
+        "sent_bytes": sent,
+        "by_worker": _by_worker(memory_by_worker, job.bytes_sent()["total"], job.load.lookups),
+        "gpu_bytes": job.gpu_bytes,
+        "one_host_bytes": job.one_host_bytes,
+        "host_limit_bytes": job.host_limit,
+    }
+    return figures | {"forecast": curves} if curves else figures
 
 
-def rounded(numbers: Array) -> list[int]:
-    return [round(number) for number in numbers.tolist()]
+def _by_worker(memory: Array, sent: Array, lookups: Array) -> dict[str, list[int]]:
+    figures = {"memory_bytes": memory, "sent_bytes": sent, "lookups": lookups}
+    return {name: list(map(round, numbers.tolist())) for name, numbers in figures.items()}
 
 
-def describe(choice: Choice) -> ChoiceFigures:
-    """Returns a choice in the form that is printed, and sent between processes."""
-    return ChoiceFigures(
-        placement=choice.placement.name,
-        first_owner=choice.placement.owners.start,
-        owner_count=len(choice.placement.owners),
-        reason=choice.reason,
-        memory_bytes=rounded(choice.memory),
-        sent_bytes=rounded(choice.load.sent),
-        lookups=rounded(choice.load.lookups),
-    )
+def _by_purpose(job: SizedJob) -> tuple[dict[str, int], dict[str, int]]:
+    """Returns the memory of the fullest worker, and the bytes that a worker sends on average."""
+    sent = {purpose: round(by_worker.mean()) for purpose, by_worker in job.bytes_sent().items()}
+    return job.memory | {"total": sum(job.memory.values())}, sent
 
 
-def placement_in(figures: ChoiceFigures) -> Placement:
-    """Returns the placement that `describe` was given."""
-    owners = range(figures["first_owner"], figures["first_owner"] + figures["owner_count"])
-    return placement_named(figures["placement"], len(figures["lookups"]), owners)
-
-
-def placement_lines(tables: Mapping[str, ChoiceFigures]) -> list[str]:
+def placement_lines(choices: Plan) -> list[str]:
     """Returns a table of text with each table's placement and its reason, and each worker's totals."""
-    if not tables:
+    if not choices:
         return []
 
     def cells(figures: Array) -> list[str]:
@@ -98,11 +70,11 @@ def placement_lines(tables: Mapping[str, ChoiceFigures]) -> list[str]:
 
     rows, reasons = [["Table", "placement", "memory MB", "sent MB", "lookups"]], ["why"]
     by_table = []
-    for name, table in tables.items():
-        figures = np.array([table["memory_bytes"], table["sent_bytes"], table["lookups"]], float)
+    for table, choice in choices.items():
+        figures = np.round([choice.memory, choice.load.sent, choice.load.lookups])
         by_table.append(figures)
-        rows.append([f"  {name}", str(placement_in(table)), *cells(figures.max(axis=1))])
-        reasons.append(table["reason"])
+        rows.append([f"  {table.name}", str(choice.placement), *cells(figures.max(axis=1))])
+        reasons.append(choice.reason)
     totals = np.sum(by_table, axis=0)
     rows.append(["Worker", "", "", "", ""])
     if totals.shape[1] <= _MOST_WORKERS_LISTED:
@@ -117,32 +89,31 @@ def placement_lines(tables: Mapping[str, ChoiceFigures]) -> list[str]:
     ]
 
 
-def as_text(job: JobFigures) -> str:
+def as_text(runner: str, job: SizedJob, curves: Curves) -> str:
     """Returns what `densedemo plan` prints without --json."""
-    lines = [
-        f"{job['runner']}, workers: {job['workers']}, batch: {job['global_batch_size']:,}, "
-        f"kernels: {job['kernels']}"
-    ]
-    if fixed := [table["rows"] for table in job["tables"].values() if not table["grows"]]:
+    run = job.run
+    memory, sent = _by_purpose(job)
+    batch_size = run.model.batches.batch_size
+    lines = [f"{runner}, workers: {job.workers}, batch: {batch_size:,}, kernels: {run.kernels}"]
+    if fixed := [table.rows for table in job.choices if table.rows]:
         lines.append(f"Fixed tables: {len(fixed)} with {sum(fixed):,} rows")
-    if growing := [table["rows"] for table in job["tables"].values() if table["grows"]]:
+    if growing := [round(growth.rows) for growth in run.growth.values()]:
         lines.append(f"Growing tables: {len(growing)}, to about {sum(growing):,} rows")
-    if job["workers"] > 1:
-        lines += ["", *placement_lines(job["tables"])]
-    lines += ["", "Memory per worker, on the fullest", *_megabyte_lines(job["memory_bytes"])]
-    lines += ["", "Sent by each worker in a step, on average", *_megabyte_lines(job["sent_bytes"])]
-    lines.append("")
-    if job["gpu_bytes"]:
+    if job.workers > 1:
+        lines += ["", *placement_lines(job.choices)]
+    lines += ["", "Memory per worker, on the fullest", *_megabyte_lines(memory)]
+    lines += ["", "Sent by each worker in a step, on average", *_megabyte_lines(sent), ""]
+    if job.gpu_bytes:
         lines.append(
-            f"Each GPU must have {job['gpu_bytes'] / 2**20:,.0f} MB of a worker's memory, and room for "
+            f"Each GPU must have {job.gpu_bytes / 2**20:,.0f} MB of a worker's memory, and room for "
             "CUDA itself. That was not compared with any GPU."
         )
-    needed, limit = job["one_host_bytes"] / 2**30, job["host_limit_bytes"] / 2**30
+    needed, limit = job.one_host_bytes / 2**30, job.host_limit / 2**30
     lines.append(
-        f"On one host the {'rest' if job['gpu_bytes'] else 'job'} needs {needed:,.1f} GB: "
+        f"On one host the {'rest' if job.gpu_bytes else 'job'} needs {needed:,.1f} GB: "
         f"it {'fits' if needed <= limit else 'does not fit'} in {limit:,.1f} GB."
     )
-    for placement, points in job.get("forecast", {}).items():
+    for placement, points in curves.items():
         lines += ["", f"Forecast for the placement {placement}. It is no measurement."]
         lines += _forecast_lines(points)
     return "\n".join(lines)
@@ -173,7 +144,7 @@ def _forecast_lines(points: list[ForecastPoint]) -> list[str]:
     return console.table([heading, *rows], [10, 12, 10, 10, 15, 16, 14])
 
 
-def forecast_as_svg(curves: Mapping[str, list[ForecastPoint]]) -> str:
+def forecast_as_svg(curves: Curves) -> str:
     """Returns a plot of memory, traffic and speed against the number of workers."""
     from densedemo.bench.report import charts  # It imports matplotlib, which takes a while.
 

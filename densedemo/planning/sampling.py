@@ -110,10 +110,7 @@ def estimate_growth(sampler: KeySampler, batches: Batches, steps: int) -> dict[T
         if in_half:
             exponent = min(math.log(in_all / in_half) / math.log(sampled / (sampled // 2)), 1)
         keys = in_all * max(parts_in_run / sampled, 1) ** exponent
-        if table.has_lifetimes:
-            growth[table] = _growth_within_limits(table, keys, exponent, steps, epochs)
-        else:
-            growth[table] = Growth(keys)
+        growth[table] = _growth_within_limits(table, keys, exponent, steps, epochs)
     return growth
 
 
@@ -121,6 +118,8 @@ def _growth_within_limits(
     table: Table, keys: float, exponent: float, steps: int, epochs: float
 ) -> Growth:
     """Returns what admission, expiry and capacity leave of the `keys` that so many steps bring."""
+    if not table.has_lifetimes:
+        return Growth(keys)
 
     def keys_within(window: float) -> float:
         return float(keys * min(window / steps, 1) ** exponent)

@@ -2,16 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo.arrays import Tensor
 from densedemo.console import positive_float
 from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes, names
-
-if TYPE_CHECKING:
-    import keras
+from densedemo.models.catalog import Model, ModelConfig, SyntheticData, layers_flag, names
 
 SYNTHETIC_DATA = SyntheticData(history=50)
 
@@ -20,17 +16,24 @@ SYNTHETIC_DATA = SyntheticData(history=50)
 class Config(ModelConfig):
     dssm_item: tuple[str, ...] | None = flag(
         None,
-        "dssm: the item's id, then its other features; the rest describe the query "
-        "(default: the keys that share a table with a list, or the second of two slots)",
+        "dssm: the features of the item tower, separated by commas and with the item's id "
+        "first; all others go to the query tower "
+        "(default: the feature that shares its table with a list, or the second of two slots)",
         names,
     )
-    dssm_tower: tuple[int, ...] = flag(
-        (128, 64), "dssm: each tower's layers; the last is linear", layer_sizes
+    dssm_tower: tuple[int, ...] = layers_flag(
+        (128, 64),
+        "dssm: the units of each layer of a tower; the last layer is linear, and gives the "
+        "tower's vector",
     )
-    dssm_temperature: float = flag(0.1, "dssm: what the cosines are divided by", positive_float)
+    dssm_temperature: float = flag(
+        0.1,
+        "dssm: what the cosine of a query and an item is divided by before the softmax",
+        positive_float,
+    )
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
 
     flags: Config = spec.flags

@@ -138,9 +138,10 @@ def start(settings: Settings) -> "Context":
 
     from densedemo.embedding.context import Context, make_current
     from densedemo.keras_compat import keras_step
+    from densedemo.keras_compat.eager_tags import ValueTags
 
-    context = Context(comm, _new_engine(comm, settings))
-    context.model_under_keras = keras_step.model_reading_data
+    is_first = comm.is_first and (not comm.pod or comm.pod.role == "chief")
+    context = Context(_new_engine(comm, settings), is_first, keras_step.Bridge(comm), ValueTags())
     make_current(context)
     keras.utils.set_random_seed(settings.seed)
     _register_keras_classes()
@@ -149,14 +150,14 @@ def start(settings: Settings) -> "Context":
 
 def _new_engine(comm: "Communicator", settings: Settings) -> "Engine":
     """Returns the engine of the first plug-in that offers one, or else the sharded engine."""
-    from densedemo.embedding.sharded import ShardedEngine
+    from densedemo.embedding.sharded import sharded_engine
 
     for plugin in plugins.installed():
         if engine := plugin.new_engine(comm, settings):
             return engine
     assert settings.engine == "densedemo", f"no plug-in has the engine {settings.engine!r}"
     announce = console.info if comm.is_first else lambda _: None
-    return ShardedEngine(comm, settings.seed, settings.kernels, announce)
+    return sharded_engine(comm, settings.seed, settings.kernels, announce)
 
 
 def _register_keras_classes() -> None:

@@ -6,6 +6,7 @@ import pytest
 
 import densedemo
 from densedemo import limits
+from densedemo.embedding.store.validation import check_fits
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.host import machine
 from tests.support import data, internals, processes
@@ -97,8 +98,8 @@ def test_a_program_takes_its_limit_from_the_environment(cluster, monkeypatch):
     engine = internals.use_engine("native")
     table = densedemo.Table("large", 1024, rows=2**40)
     monkeypatch.setenv("DENSEDEMO_MEMORY_LIMIT_GB", "5e6")
-    engine.check_fits([table])
+    check_fits(engine.catalog, [table])
     for text, phrase in [("4e6", "the tables do not fit"), ("lots", "must be a number above 0")]:
         monkeypatch.setenv("DENSEDEMO_MEMORY_LIMIT_GB", text)
         with pytest.raises(DenseDemoError, match=phrase):
-            engine.check_fits([table])
+            check_fits(engine.catalog, [table])

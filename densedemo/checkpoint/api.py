@@ -93,7 +93,7 @@ def save(
     context = current()
     if _only_trains(context):
         return Path(directory)
-    ahead = context.engine.settle()
+    ahead = context.drain()
     if step is not None and ahead and not (optimizer and step == optimizer.batches_taken()):
         step += ahead  # the caller has counted losses
     policy = context.comm.collectively(
@@ -117,7 +117,7 @@ def save(
 
 def wait_for_save() -> None:
     """Returns once a checkpoint that is being written in the background is there. All processes call it."""
-    current().engine.finish_saving()
+    current().finish_saving()
 
 
 def notes_for(
@@ -254,7 +254,7 @@ class StopSignals(Signals):
 
 def _only_trains(context: Context) -> bool:
     """A worker of parameter servers leaves the state to its chief."""
-    return context.engine.is_remote and not context.is_first
+    return not context.engine.catalog.in_own_memory and not context.is_first
 
 
 def _check_optimizer(optimizer: object) -> None:

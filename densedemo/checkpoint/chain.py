@@ -7,7 +7,8 @@ from pathlib import Path
 
 from densedemo.checkpoint.format.manifest import Parent
 from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.embedding.engine import Baseline, Engine
+from densedemo.embedding.engine import Engine
+from densedemo.embedding.store.protocol import DeltaWatermark
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 
@@ -15,7 +16,7 @@ from densedemo.errors import DenseDemoError
 @dataclass(frozen=True)
 class Delta:
     parent: Parent
-    baselines: Sequence[Baseline]  # by table, as are the cuts
+    baselines: Sequence[DeltaWatermark]  # by table, as are the cuts
     cuts: Sequence[list[list[int]]]
 
 
@@ -25,7 +26,7 @@ class _Link:
     crc32: int
     step: int
     contents: object  # which tables, and whether with their state
-    baselines: Sequence[Baseline]
+    baselines: Sequence[DeltaWatermark]
 
 
 class Chain:
@@ -33,7 +34,7 @@ class Chain:
 
     def __init__(self) -> None:
         self._links: list[_Link] = []
-        self._next: tuple[int, object, list[Baseline]] | None = None
+        self._next: tuple[int, object, list[DeltaWatermark]] | None = None
 
     def begin(
         self, engine: Engine, tables: Sequence[Table], with_state: bool, step: int, full_every: int
@@ -46,13 +47,15 @@ class Chain:
             self._links, self._next = [], None
             return None
         contents = list(map(weakref.ref, tables)), with_state
+        snapshots = engine.snapshots
+        assert snapshots
         self._next = (
             step,
             contents,
-            engine.comm.collectively(lambda: list(map(engine.baseline, tables))),
+            engine.comm.collectively(lambda: list(map(snapshots.watermark, tables))),
         )
         if 0 < len(self._links) < full_every and (last := self._links[-1]).contents == contents:
-            cuts = list(map(engine.cuts_since, tables, last.baselines))
+            cuts = list(map(snapshots.cuts_since, tables, last.baselines))
             if all(
                 engine.comm.gather(
                     lambda: None not in cuts and (not engine.comm.is_first or _is_there(last))
@@ -73,7 +76,10 @@ class Chain:
 
 def moves_every_row(engine: Engine, tables: Sequence[Table]) -> bool:
     """Exact Adam does, in each step."""
-    return any(table in engine.rules and engine.rules[table].name == "adam" for table in tables)
+    return any(
+        table in engine.catalog.rules and engine.catalog.rules[table].name == "adam"
+        for table in tables
+    )
 
 
 def _is_there(link: _Link) -> bool:

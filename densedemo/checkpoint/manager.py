@@ -16,6 +16,7 @@ from densedemo.checkpoint.directory import CheckpointDirectory
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.saving import Contents, Save
 from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import watchdog
@@ -57,7 +58,7 @@ class CheckpointManager:
     """Every process makes one and calls the same methods."""
 
     def __init__(self, engine: Engine, directory: CheckpointDirectory, policy: Policy) -> None:
-        if policy.full_every > 1 and not engine.freezes:
+        if policy.full_every > 1 and not engine.snapshots:
             raise SharedError(
                 f"full_every needs the native or CUDA kernels, and this is {engine.description}. "
                 "Leave it out, or use a run_sok_* runner on those."
@@ -112,8 +113,8 @@ class CheckpointManager:
         """
         engine, policy, directory = self._engine, self.policy, self.directory
         step, metrics, tables = position[0], notes["metrics"], tables_of(model.weights)
-        engine.finish_saving()
-        engine.settle()
+        current().finish_saving()
+        current().drain()
         before = self.saved, self._saved_metrics, self._best
 
         def done(path: Path | None, crc32: int) -> None:
@@ -137,13 +138,15 @@ class CheckpointManager:
                 engine, tables, optimizer is not None, step, policy.full_every
             )
             contents = Contents(model, optimizer, step, notes, data_arrays, delta, replaces)
-            background = background and engine.freezes and not moves_every_row(engine, tables)
+            background = (
+                background and bool(engine.snapshots) and not moves_every_row(engine, tables)
+            )
             prune = partial(folder.prune, directory.path, policy.keep, policy.keep_best)
             path = Save(engine, directory.path, contents, background, prune, done).path
         self.saved, self._saved_metrics = position, bool(metrics)
         self._best = metrics[policy.metric] if self.is_best(metrics) else self._best
         if not background:
-            engine.finish_saving()
+            current().finish_saving()
         if self._clock:
             self._clock.poll()
             self._saved_at = self._clock.seconds

@@ -16,10 +16,11 @@ from densedemo.checkpoint.key_origins import KeyOrigins, LoadedFrom
 from densedemo.data.batches.base import Batches
 from densedemo.data.names import folded
 from densedemo.embedding.context import current
-from densedemo.embedding.engine import check_keys_fit, check_values_fit
+from densedemo.embedding.store.validation import check_keys_fit, check_values_fit
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path
+from densedemo.kernels.shard import ShardRows
 from densedemo.runtime import watchdog
 
 
@@ -48,7 +49,9 @@ def load_table(
                 check_values_fit(table, values)
             except DenseDemoError as error:
                 raise DenseDemoError(f"{path}: {error}") from error
-            own.append(keys[np.isin(engine.placements[table].owner_of(keys), engine.local_owners)])
+            own.append(
+                keys[np.isin(engine.placements[table].owner_of(keys), engine.catalog.local_owners)]
+            )
             watchdog.progressed()
         file.check_column(list(origins.readers))
         ordered = np.sort(np.concatenate(own))
@@ -59,7 +62,7 @@ def load_table(
 
     def fill() -> None:
         for keys, values in file.rows():
-            engine.write(table, keys, values)
+            engine.store.insert(table, ShardRows(keys, [values]))
             watchdog.progressed()
 
     with watchdog.phase("loading a table"):

@@ -26,7 +26,9 @@ from densedemo.checkpoint.format.manifest import (
     read_manifest,
 )
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.engine import Engine, Saved, TableHistory
+from densedemo.embedding.context import current
+from densedemo.embedding.engine import Engine, rows_to_save, table_histories
+from densedemo.embedding.store.protocol import SavedPieces, TableHistory
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import exits, watchdog
@@ -50,7 +52,7 @@ class Contents:
     def manifest(self, engine: Engine) -> Manifest:
         """A collective. It has no pieces and arrays yet."""
         tables, optimizer = tables_of(self.model.weights), self.optimizer
-        histories = engine.histories(tables)
+        histories = table_histories(engine, tables)
         infos = [self._info(engine, table, histories[i], i) for i, table in enumerate(tables)]
         created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         notes = {
@@ -80,7 +82,9 @@ class Contents:
         )
 
     def _info(self, engine: Engine, table: Table, history: TableHistory, number: int) -> TableInfo:
-        info = state.table_info(engine, table, engine.state_of(table) if self.optimizer else {})
+        info = state.table_info(
+            engine, table, engine.catalog.state_of(table) if self.optimizer else {}
+        )
         info = replace(info, clock=history.clock, total_rows=history.rows if self.delta else None)
         if not table.has_lifetimes:
             return info
@@ -101,7 +105,7 @@ class Contents:
 class Save:
     """A checkpoint on its way: a thread writes the files, and then the first process publishes them.
 
-    Creating it is a collective. Until it is complete it is the engine's `pending_save`.
+    Creating it is a collective. Until it is complete it is the context's `pending_save`.
     """
 
     def __init__(
@@ -124,11 +128,11 @@ class Save:
         )
         self._unfinished, self.path = map(Path, paths)
         since = contents.delta.baselines if contents.delta else None
-        rows = engine.rows_to_save(tables, contents.optimizer is not None, since)
+        rows = rows_to_save(engine, tables, contents.optimizer is not None, since)
         self._thread, self._is_given_up = futures.ThreadPoolExecutor(1, "densedemo-saver"), False
         self._writing = self._thread.submit(self._write, rows, arrays)
         self._publishing: futures.Future[int] | None = None
-        engine.pending_save = self
+        current().pending_save = self
         atexit.register(self._at_exit)
 
     def await_rows(self) -> None:
@@ -164,12 +168,12 @@ class Save:
         return self._is_given_up or "busy" not in states
 
     def _end(self, path: Path | None, crc32: int) -> None:
-        self._engine.pending_save = None
+        current().pending_save = None
         atexit.unregister(self._at_exit)
         self._thread.shutdown()
         self._done(path, crc32)
 
-    def _write(self, rows: Saved, arrays: Arrays) -> dict[str, Any]:
+    def _write(self, rows: SavedPieces, arrays: Arrays) -> dict[str, Any]:
         def pieces() -> Iterator[tuple[int, parts.StoredRows]]:
             for worker, table, piece in rows:
                 if self._is_given_up:
@@ -180,7 +184,7 @@ class Save:
         with closing(rows):
             names = [table.name for table in self._manifest.tables]
             by_worker = parts.write_parts(
-                self._unfinished, self._engine.local_owners, names, pieces()
+                self._unfinished, self._engine.catalog.local_owners, names, pieces()
             )
         written = parts.write_arrays(self._unfinished, arrays) if self._engine.comm.is_first else []
         return {
@@ -207,7 +211,7 @@ class Save:
 
 def _streams(engine: Engine, tables: list[Table]) -> dict[str, Any]:
     """The note on tables whose initial values came with an earlier restore, and not from the seed."""
-    own = {table.name: engine.initializer_of(table) for table in tables}
+    own = {table.name: engine.catalog.initializer_of(table) for table in tables}
     streams = {
         n: i.stream for n, i in own.items() if i.stream != Initializer.of(engine.seed, n, 0).stream
     }

@@ -17,7 +17,9 @@ from densedemo.checkpoint.format.manifest import Manifest, TableInfo
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.weights import dense_weights
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.engine import Engine, TableHistory
+from densedemo.embedding.context import current
+from densedemo.embedding.engine import Engine
+from densedemo.embedding.store.protocol import TableHistory
 from densedemo.embedding.table import Initializer, Table
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.placement import Placement, placement_named
@@ -44,7 +46,8 @@ def read(
     """A collective. Without `same_rows`, a table need only have room for the checkpoint's keys."""
     manifest = checkpoint.manifest
     comm, tables = engine.comm, {table.name: table for table in tables_of(model.weights)}
-    engine.settle(afresh=True)
+    if current().engine is engine:
+        current().drain(afresh=True)
     keep_placements(engine, manifest, tables.values())
     if optimizer:
         optimizer.prepare(model.trainable_weights, engine)
@@ -53,9 +56,9 @@ def read(
 
     def read_own() -> None:
         for name, initializer in initializers_in(manifest).items():
-            engine.reseed(tables[name], initializer)
+            engine.store.reseed(tables[name], initializer)
         for table in tables.values():
-            engine.clear(table)
+            engine.store.clear(table)
         read_rows(engine, checkpoint, tables, with_state=optimizer is not None)
         assign_arrays(checkpoint, model, optimizer)
         if optimizer and optimizer.accumulator:
@@ -69,12 +72,12 @@ def keep_placements(engine: Engine, manifest: Manifest, tables: Iterable[Table])
     """On as many workers, tables that are yet to be placed go where they went before."""
     saved, placements = {info.name: info for info in manifest.tables}, engine.placements
     for table in (
-        filter(placements.is_open, tables) if len(manifest.parts) == placements.workers else ()
+        filter(placements.is_undecided, tables) if len(manifest.parts) == placements.workers else ()
     ):
         if (info := saved.get(table.name)) and info.rows == table.rows:
-            asked = placements.asked_for(table)
+            asked = placements.requested(table)
             if asked == info.placement or (asked == "auto" and info.planned):
-                placements.settle(table, _placement_of(info, manifest), info.planned)
+                placements.assign(table, _placement_of(info, manifest), info.planned)
 
 
 def _placement_of(info: TableInfo, manifest: Manifest) -> Placement:
@@ -88,14 +91,17 @@ def read_rows(
     """Fills tables that were just cleared. They take optimizer state only of their own kind."""
     infos = checkpoint.manifest.tables
     for info in (info for info in infos if info.name in tables):
-        engine.take_up(
-            tables[info.name],
-            TableHistory(info.clock, info.lifetimes.tally if info.lifetimes else {}),
-        )
+        if engine.lifetimes:
+            engine.lifetimes.restore_history(
+                tables[info.name],
+                TableHistory(info.clock, info.lifetimes.tally if info.lifetimes else {}),
+            )
     for number, keys, matrices, marks in _own_pieces(engine, checkpoint, tables):
         table = tables[infos[number].name]
-        takes_state = with_state and infos[number].state == engine.state_of(table)
-        engine.write_saved(table, ShardRows(keys, matrices if takes_state else matrices[:1], marks))
+        takes_state = with_state and infos[number].state == engine.catalog.state_of(table)
+        engine.store.insert(
+            table, ShardRows(keys, matrices if takes_state else matrices[:1], marks)
+        )
         watchdog.progressed()
 
 
@@ -108,7 +114,9 @@ def _own_pieces(
         if info.name not in tables:
             continue
         saved = _placement_of(info, checkpoint.manifest)
-        for part in engine.placements[tables[info.name]].parts_to_read(engine.local_owners, saved):
+        for part in engine.placements[tables[info.name]].parts_to_read(
+            engine.catalog.local_owners, saved
+        ):
             wanted[part].add(number)
     for part in sorted(wanted):
         yield from checkpoint.pieces([part], only=wanted[part])
@@ -144,7 +152,7 @@ def check_fits(
         raise differs("the optimizer", "missing", optimizer.rule.name)
     for number, info in enumerate(manifest.tables):
         table = tables[info.name]
-        own = table_info(engine, table, engine.state_of(table) if optimizer else info.state)
+        own = table_info(engine, table, engine.catalog.state_of(table) if optimizer else info.state)
         same = (own.rows, own.first_key) == (info.rows, info.first_key)
         if own.width != info.width or not (
             same if same_rows else has_room(table, checkpoint, number)
@@ -229,7 +237,7 @@ def _unnumbered(array: tuple[str, tuple[int, ...]] | None) -> object:
 
 
 def table_info(engine: Engine, table: Table, state: dict[str, int]) -> TableInfo:
-    scale, placement = engine.initializer_of(table).scale, engine.placements[table]
+    scale, placement = engine.catalog.initializer_of(table).scale, engine.placements[table]
     owners = (
         [placement.owners[0], placement.owners[-1]]
         if len(placement.owners) < placement.workers

@@ -16,6 +16,7 @@ from densedemo.checkpoint.key_origins import KeyOrigins
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.snapshot import Snapshot
+from densedemo.embedding.store.rows import read_whole, rows_by_owner
 from densedemo.embedding.table import Initializer
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_replaceable, local_path, staged
@@ -33,7 +34,9 @@ def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
     engine, tables = current().engine, tables_of(model.weights)
     arrays = {name: weight.numpy() for name, weight in dense_weights(model).items()}
     for table in tables:
-        arrays[f"{table.name}/keys"], arrays[f"{table.name}/values"] = engine.read_whole(table)
+        arrays[f"{table.name}/keys"], arrays[f"{table.name}/values"] = read_whole(
+            engine.store, table
+        )
 
     def write() -> None:
         for name in (name for name, array in arrays.items() if not np.isfinite(array).all()):
@@ -48,7 +51,7 @@ def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
             with zipfile.ZipFile(temporary, "a") as archive:
                 for table in tables:
                     archive.getinfo(f"{table.name}/keys.npy").comment = msgspec.json.encode(
-                        engine.initializer_of(table)
+                        engine.catalog.initializer_of(table)
                     )
                 archive.comment = _WHOLE_TABLES
 
@@ -90,11 +93,11 @@ def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
         }
         try:
             for table, snapshot in snapshots.items():
-                snapshot.check_fits(engine, table)
+                snapshot.check_fits(engine.catalog, table)
         except DenseDemoError as error:
             raise DenseDemoError(f"{path}: {error}") from error
         for table, snapshot in snapshots.items():
-            (snapshot.restore if snapshot.initializer else snapshot.overlay)(engine, table)
+            (snapshot.restore if snapshot.initializer else snapshot.overlay)(engine.store, table)
             if snapshot.initializer:  # no row from before is left
                 current().state_of(KeyOrigins).tables.pop(table, None)
         for name, weight in dense.items():
@@ -102,7 +105,7 @@ def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
         preprocessing.after_loading(model)
         return [len(snapshot.keys) for snapshot in snapshots.values()]
 
-    loaded, held = engine.comm.collectively(load), engine.rows_by_owner(tables)
+    loaded, held = engine.comm.collectively(load), rows_by_owner(engine.store, tables)
     for table, rows in zip(tables, loaded, strict=True):
         if not table.rows and (others := sum(held[table.name]) - rows):
             warnings.warn(

@@ -1,5 +1,6 @@
 """The MirroredStrategy back end: one process, with a worker on each of its devices."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
@@ -42,9 +43,10 @@ class MirroredCommunicator(Communicator):
 
     def run(self, function: Callable[[], T]) -> list[T]:
         results: dict[int, T] = {}  # The strategy would regroup results that were returned to it.
+        caller = contextvars.copy_context()  # Each worker runs in a thread of its own.
 
         def as_worker() -> None:
-            results[self.local_index()] = function()
+            results[self.local_index()] = caller.copy().run(function)
 
         self.strategy.run(tf.autograph.experimental.do_not_convert(as_worker))
         return [results[i] for i in range(self.size)]

@@ -1,5 +1,6 @@
 """The `tensorflow` transport: MultiWorkerMirroredStrategy, with TensorFlow's own collective ops."""
 
+import contextvars
 import signal
 import threading
 import zlib
@@ -77,8 +78,9 @@ class MultiWorkerCommunicator(Communicator):
 
     def run(self, function: Callable[[], T]) -> list[T]:
         results: list[T] = []
+        caller = contextvars.copy_context()  # The worker runs in a thread of its own.
         self.strategy.run(
-            tf.autograph.experimental.do_not_convert(lambda: results.append(function()))
+            tf.autograph.experimental.do_not_convert(lambda: results.append(caller.run(function)))
         )
         return results
 

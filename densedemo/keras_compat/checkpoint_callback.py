@@ -111,7 +111,7 @@ class CheckpointCallback(keras.callbacks.Callback):
         self.step, self.batch = self.step + batch + 1 - self.batch, batch + 1
         watchdog.at_step(self.step)
         watchdog.progressed()
-        current().engine.finish_saving(wait=False)
+        current().finish_saving(wait=False)
         if self._signals.received():
             self.on_train_end()
         elif self._manager.is_due(self.step):

@@ -112,6 +112,29 @@ class KerasStep:
         return loss
 
 
+class Bridge:
+    """The `KerasBridge` that `startup` puts on the context."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+
+    def step(self) -> KerasStep | None:
+        return begin(self._comm)
+
+    def step_metrics(self) -> list[keras.metrics.Metric]:
+        step = under_way()
+        return [step.metrics] if step and step.metrics else []
+
+    def model_reading_data(self) -> keras.Model | None:
+        return model_reading_data()
+
+    def weights_being_counted(self) -> list[keras.Variable] | None:
+        frame = next(stack.callers("count_params", "weight_memory_size"), None)
+        if not (frame and frame.f_globals.get("__name__", "").endswith(".utils.summary_utils")):
+            return None
+        return list(stack.arguments(frame)[0])
+
+
 def begin(comm: Communicator) -> KerasStep | None:
     """The step, which is created if need be. None outside one, and in a graph nested within one."""
     if len(comm.local_ranks) > 1 or not (frames := _frames()):

@@ -9,9 +9,8 @@ import tensorflow as tf
 
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
-from densedemo.embedding.context import current_or_none
-from densedemo.embedding.lookup import recording
-from densedemo.embedding.stand_in import current_stand_in
+from densedemo.embedding.context import current, current_or_none
+from densedemo.embedding.placeholder import current_placeholder
 from densedemo.errors import DenseDemoError
 from densedemo.keras_compat import keras_step
 from densedemo.layers import global_batch
@@ -142,7 +141,7 @@ def accumulating(does: bool) -> Iterator[None]:
 
 
 def _refuse_accumulation(what: str) -> None:
-    context = None if current_stand_in() else current_or_none()
+    context = None if current_placeholder() else current_or_none()
     step = context and keras_step.begin(context.comm)
     if _accumulates.get() or (step and step.micro_batches > 1):
         raise DenseDemoError(
@@ -158,7 +157,7 @@ def _note_use() -> None:
 def _among_workers() -> Communicator | None:
     """None for a lone worker, for code that has the global batch, and while a model is built or exported."""
     context = None if global_batch.sees_all() else current_or_none()
-    if not context or context.size == 1 or current_stand_in() or not context.comm.in_worker():
+    if not context or context.size == 1 or current_placeholder() or not context.comm.in_worker():
         return None
     if only_stock_ops():
         raise DenseDemoError(
@@ -210,5 +209,9 @@ def _weight_of_loss(comm: Communicator, rows: Any) -> tf.Tensor:
     """
     if checks.in_lockstep():
         return tf.constant(1.0)
-    samples = step.samples if (step := keras_step.begin(comm)) else recording.latest_samples()
+    samples = (
+        step.samples
+        if (step := keras_step.begin(comm))
+        else current().forward_passes.latest_samples()
+    )
     return tf.cast(rows if samples is None else samples, tf.float32)

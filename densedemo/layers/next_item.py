@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from densedemo.embedding.lookup.sequences import PER_ITEM
-from densedemo.embedding.stand_in import current_stand_in
+from densedemo.embedding.placeholder import current_placeholder
 from densedemo.hashing import GOLDEN, MIX_1, signed
 from densedemo.layers.collectives import all_gather, global_mean
 from densedemo.layers.sequences import SequenceLayer, affine, sum_by_sample
@@ -26,7 +26,7 @@ class SampledItems(SequenceLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, lists: Sequence[tf.RaggedTensor], training: bool | None = None) -> list[Any]:
-        if not training or current_stand_in():
+        if not training or current_placeholder():
             return [each.with_values(tf.identity(each.values)) for each in lists]
         count = tf.size(lists[0].values, tf.int64)
         sizes = [tf.size(each.values, tf.int64) for each in lists]

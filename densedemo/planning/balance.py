@@ -36,7 +36,8 @@ class BalanceCheck:
         comm = self._engine.comm
         steps_since_check = self._steps - self._steps // 10
         self._next_check = 10 * self._steps
-        by_process = comm.gather(self._engine.take_lookup_counts)
+        lookup_counts = self._engine.lookup_counts
+        by_process = comm.gather(lookup_counts.take if lookup_counts else dict)
         counted = [table for table in tables if table.name in by_process[0]]
         counts = [
             np.concatenate([process[table.name] for process in by_process]) for table in counted

@@ -23,7 +23,9 @@ def candidates(
         rows = table.rows or (growth[table].rows if table in growth else len(sample.distinct))
         row_bytes = table.value_bytes + memory.state_bytes_per_row(table, rule)
         row_bytes += memory.bookkeeping_bytes("native", table)
-        wanted = placements.asked_for(table) if placements.is_open(table) else placements[table]
+        wanted = (
+            placements.requested(table) if placements.is_undecided(table) else placements[table]
+        )
         result.append(planner.Candidate(sample, wanted, rows * row_bytes, placements.workers))
     return result
 

@@ -41,7 +41,7 @@ def _check_fits(model: ModelSize, comm: Communicator, options: RunOptions, limit
     placements = Placements(comm.size, options.placement)
     tables = {}
     for table in model.tables:
-        is_replicated = placements.asked_for(table) == "replicated"
+        is_replicated = placements.requested(table) == "replicated"
         rows = len(table.fixed_keys) / (1 if is_replicated else comm.size)
         tables[table] = memory.TableUsage(rows, is_replicated=is_replicated)
     kernels = memory.kernels_for(options.settings, on_gpus=False)

@@ -11,7 +11,7 @@ from densedemo.data.batches.base import Batches
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.errors import SharedError
 from densedemo.kernels.placement import placement_named
 from densedemo.kernels.rules import Adam, Rule
@@ -66,14 +66,14 @@ def place_by_inputs(
     The process with the most samples plans. Without a `rule`, the rows get room for Adam's state.
     """
     comm = engine.comm
-    if not any(map(engine.placements.is_open, tables_of(model.weights))):
+    if not any(map(engine.placements.is_undecided, tables_of(model.weights))):
         return
     slices = [batches.divide(x, len(comm.local_ranks))[-1] for x in inputs]
     sizes = comm.gather(lambda: sum(int(batches.size_of(x)) for x in slices))
 
     def plan() -> planner.Plan:
         alike = [x for x in slices if batches.spec_of(x) == batches.spec_of(slices[0])]
-        samples = KeySampler(model, alike[0]).sample(alike, engine.pools)
+        samples = KeySampler(model, alike[0]).sample(alike, engine.lookup.pools_bags)
         candidates = costs.candidates(engine.placements, samples, rule or Adam(), growth={})
         return planner.plan(candidates, _PART_FOR_TABLES * memory.available_to_worker(comm))
 
@@ -87,7 +87,9 @@ def place_by_data(
     comm = engine.comm
 
     def plan() -> planner.Plan:
-        kernels = engine.kernels.removesuffix("-emulated") if engine.pools else "portable"
+        kernels = (
+            engine.kernels.removesuffix("-emulated") if engine.lookup.pools_bags else "portable"
+        )
         run = costs.SampledRun(options, kernels, ModelSize(model, data), comm.size, steps)
         available = memory.available_to_worker(comm)
         return run.plan(engine.placements, available, not comm.devices.tables_on_host)
@@ -111,10 +113,10 @@ def _apply(
 
     with watchdog.phase("placing the tables"):
         chosen, lines = comm.gather(decide)[planning_process]
-    for table in filter(engine.placements.is_open, tables_of(model.weights)):
+    for table in filter(engine.placements.is_undecided, tables_of(model.weights)):
         kind, start, stop = chosen[table.name]
         placement = placement_named(kind, engine.placements.workers, range(start, stop))
-        engine.placements.settle(table, placement, planned=True)
+        engine.placements.assign(table, placement, planned=True)
     if comm.is_first:
         for line in lines:
             console.info(line)

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from densedemo import console
 from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.context import current
+from densedemo.embedding.engine import table_histories
 from densedemo.errors import DivergedError, SharedError, UnreachableError
 from densedemo.layers import preprocessing
 from densedemo.ps import dense, messages, wire
@@ -17,7 +19,7 @@ from densedemo.ps.dense import DenseLayout
 from densedemo.ps.dispatch import Dispatcher, Options
 from densedemo.ps.engine import ServedEngine
 from densedemo.ps.learner import Learner
-from densedemo.ps.messages import Dense, Round
+from densedemo.ps.messages import Dense, Round, SharedFlags
 from densedemo.ps.queue import Queue, Result, Ticket
 from densedemo.ps.screening import KeyScreen
 from densedemo.runtime import watchdog
@@ -60,7 +62,9 @@ class QueueDispatcher(Dispatcher):
         self._layout = layout = DenseLayout(model, holders)
         config = dense.config_for_servers(update.dense_optimizer, layout.weights)
         self._trained = tables_of(model.trainable_weights)
-        histories = engine.histories(tables := tables_of(model.weights))  # which also creates them
+        histories = table_histories(
+            engine, tables := tables_of(model.weights)
+        )  # which also creates them
         # By what must be added to the count of applied batches:
         self._first_iteration = int(update.iterations) - queue.applied
         self._clocks = {
@@ -69,7 +73,10 @@ class QueueDispatcher(Dispatcher):
             if t in self._trained and t.has_lifetimes
         }
         rules = {
-            engine.directory[t][0]: [engine.rules[t].name, *astuple(engine.rules[t])]
+            engine.servers.directory[t][0]: [
+                engine.catalog.rules[t].name,
+                *astuple(engine.catalog.rules[t]),
+            ]
             for t in self._trained
         }
         weights, statistics = (
@@ -92,7 +99,7 @@ class QueueDispatcher(Dispatcher):
             )
             return [Round(queue.round + 1, own, config, int(update.iterations), rules, overlaps)]
 
-        engine.on_servers("begin", share)
+        engine.servers.call_all("begin", share)
         plan = {
             "model": [
                 {t.name: t.width for t in tables},
@@ -100,10 +107,10 @@ class QueueDispatcher(Dispatcher):
                 layout.shapes(),
             ],
             "tables": {
-                t.name: [engine.directory[t][0], messages.describe(engine.placements[t])]
+                t.name: [engine.servers.directory[t][0], messages.describe(engine.placements[t])]
                 for t in tables
             },
-            "flags": engine.flags,
+            "flags": current().state_of(SharedFlags),
             "dense_servers": holders,
             "constants": [weight.numpy() for weight in layout.constants],
         }
@@ -119,7 +126,8 @@ class QueueDispatcher(Dispatcher):
 
     def _fetch_dense(self) -> None:
         slices = [
-            messages.read(Dense, own) for own in self._servers.on_servers("pull", lambda _: [True])
+            messages.read(Dense, own)
+            for own in self._servers.servers.call_all("pull", lambda _: [True])
         ]
         if {own.version for own in slices} != {self._queue.applied}:
             self._damage = "some servers have applied a batch that others have not"
@@ -145,7 +153,7 @@ class QueueDispatcher(Dispatcher):
         self._parts = self._parts or self._choose_parts(batch)
         samples, numbers = (
             int(batches.size_of(batch)),
-            [self._servers.directory[t][0] for t in self._trained],
+            [self._servers.servers.directory[t][0] for t in self._trained],
         )
         step = self._first_iteration + self._next
         rates = dict(zip([-1, *numbers], self._rates(step), strict=True))
@@ -233,7 +241,7 @@ class QueueDispatcher(Dispatcher):
         del self._sizes[result.batch], self._results[result.batch]
         if result.batch in self._held:
             self._held.remove(result.batch)
-            self._servers.on_servers("commit", lambda _: [])
+            self._servers.servers.call_all("commit", lambda _: [])
         results = sorted((each for _, each in done), key=lambda each: each.part)
         self.tally.staleness += [each.staleness for each in results if each.staleness is not None][
             :1
@@ -242,7 +250,7 @@ class QueueDispatcher(Dispatcher):
         if parts > 1:
             self._idleness.note_step([(who, each.seconds) for who, each in done])
         if self._cuts_after(self._queue.applied + 1):
-            self._servers.cut_if_due(list(self._clocks))
+            self._servers.lifetimes.maybe_evict(list(self._clocks))
         self._queue.count_applied()
         self._done(sum(each.loss for each in results) / samples)
 
@@ -276,7 +284,7 @@ class QueueDispatcher(Dispatcher):
                 break
             worker, result = self._next_result()
         self._is_in_a_round = False
-        self._servers.on_servers("roll_back", lambda _: [])
+        self._servers.servers.call_all("roll_back", lambda _: [])
         self._fetch_dense()
         self._forget_waiting()
         first = min(failed, key=lambda each: each.batch)

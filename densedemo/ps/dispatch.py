@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from densedemo import console
+from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.ps.idleness import Idleness
@@ -53,12 +54,12 @@ class Dispatcher(ABC):
             raise DenseDemoError(
                 "parameter servers do not accumulate gradients. Use larger batches."
             )
-        if engine.settler:
+        if current().driver:
             raise DenseDemoError(
                 "the workers follow the job's first Trainer that has an optimizer. Use that one."
             )
         self._learner, self.options, self.tally = learner, options, Tally()
-        self._engine, engine.settler = engine, self.settle
+        self._engine, current().driver = engine, self
         self.pauses_after: Callable[[int], bool] = lambda _: False
         self.losses = deque[float]()  # of batches that are done, and not yet given
         self._outstanding, self._is_in_a_round, self._iterations = 0, False, 0
@@ -68,12 +69,12 @@ class Dispatcher(ABC):
         self._screen: KeyScreen | None = None  # unless a bad batch does no harm on a worker
 
     def train(self, data: Iterable[Any]) -> Iterator[float]:
-        if ahead := self.settle():
+        if ahead := self.drain():
             console.warn(
                 f"The last loop applied {ahead} more batches than it gave losses for. Go on from "
                 "optimizer.iterations, which counts them."
             )
-        self.settle(afresh=True)
+        self.drain(afresh=True)
         loop = self._loop = object()
         source, sent, failure = iter(data), 0, None
         has_more = True
@@ -90,7 +91,7 @@ class Dispatcher(ABC):
                         sent += self._start(batch)
                 if not (self.losses or self._outstanding):
                     break
-                self._engine.finish_saving(wait=False)
+                current().finish_saving(wait=False)
                 if not self.losses:
                     self._resume()
                     self._await_one()
@@ -108,14 +109,14 @@ class Dispatcher(ABC):
                     )
         except GeneratorExit:
             if self._loop is loop and not sys.is_finalizing():  # by then the servers have left
-                self.settle()
+                self.drain()
             raise
-        self.settle()
+        self.drain()
         if failure:
             raise failure
 
-    def settle(self, afresh: bool = False) -> int:
-        """See `Engine.settle`."""
+    def drain(self, afresh: bool = False) -> int:
+        """See `Context.drain`."""
         if self._is_in_a_round:
             self._is_in_a_round = False
             self._end_round()

@@ -11,6 +11,10 @@ T = TypeVar("T")
 Array = Any  # NumPy's
 
 
+class SharedFlags(dict[str, str]):
+    """Those of a runner's flags on which the chief and the workers must agree."""
+
+
 class Asked(msgspec.Struct):
     """One lookup's distinct keys for one server, table after table."""
 

@@ -29,10 +29,16 @@ class ParameterServers(Plugin):
         return new_engine(comm, comm.pod.role, settings.seed)
 
 
+def _drain() -> None:
+    from densedemo.embedding.context import current
+
+    current().drain()
+
+
 def _served_engine(comm: PodCommunicator, role: str, seed: int) -> Engine:
     from densedemo.kernels.choice import choose_kernels
     from densedemo.ps import server
-    from densedemo.ps.engine import ServedEngine
+    from densedemo.ps.engine import served_engine
 
     if role == "ps":
         server.serve(
@@ -42,8 +48,8 @@ def _served_engine(comm: PodCommunicator, role: str, seed: int) -> Engine:
         )
     if role == "worker":
         comm.follower.join()
-        return ServedEngine(comm, seed, lambda _: None)
-    engine = ServedEngine(comm, seed, console.info)
+        return served_engine(comm, seed, lambda _: None, _drain)
+    engine = served_engine(comm, seed, console.info, _drain)
     comm.chief.await_servers()
     return engine
 
@@ -55,7 +61,7 @@ def _stock_engine(comm: PodCommunicator, role: str, seed: int) -> Engine:
     if role != "chief":
         strategy.serve(comm)
     comm.chief.await_servers()
-    return strategy.StrategyEngine(comm, seed)
+    return strategy.strategy_engine(comm, seed, _drain)
 
 
 PLUGIN = ParameterServers()

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.embedding.table import Table
 from densedemo.kernels.requests import Request, tables_in
 from densedemo.layers.interaction import stock_ops_only

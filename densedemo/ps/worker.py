@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from densedemo.embedding import checks
 from densedemo.embedding.anchor import tables_of
+from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError, UnreachableError
 from densedemo.kernels import buffers
 from densedemo.ps import dense, messages, wire
@@ -17,7 +18,7 @@ from densedemo.ps.cluster.membership import Follower
 from densedemo.ps.dense import DenseLayout
 from densedemo.ps.engine import OutgoingGradients, ServedEngine
 from densedemo.ps.learner import Learner
-from densedemo.ps.messages import Dense, Gradients, Receipt
+from densedemo.ps.messages import Dense, Gradients, Receipt, SharedFlags
 from densedemo.ps.queue import Result, Ticket
 from densedemo.runtime import exits, watchdog
 from densedemo.training.inputs import batches
@@ -63,12 +64,12 @@ class Worker:
         except DenseDemoError as error:
             result.error = type(error).__name__, str(error)
         except Exception as error:
-            if isinstance(failure := self._engine.failure, UnreachableError):
+            if isinstance(failure := self._engine.lookup.take_failure(), UnreachableError):
                 raise failure from error
             traceback.print_exc()
             result.error = "", f"{self._follower.pod} failed with {failure or error!r}"
         finally:
-            self._engine.failure = None
+            self._engine.lookup.take_failure()
         return result
 
     def _compute(self, ticket: Ticket) -> dict[str, Any]:
@@ -77,7 +78,7 @@ class Worker:
             self._follow(self._follower.ask("plan"), batch)
             self._round, self._version = ticket.round, -1
         if self._version < max(ticket.oldest, 0):
-            pulled = self._engine.on_servers("pull", lambda _: [False])
+            pulled = self._engine.servers.call_all("pull", lambda _: [False])
             self._keep([messages.read(Dense, fields) for fields in pulled])
         weights = np.concatenate([each.weights for each in self._latest])
         # As matrices of one row, they pass for a part of the batch.
@@ -92,7 +93,9 @@ class Worker:
             np.asarray(memoryview(computed[name])) for name in ("dense", "statistics")
         )
         lookups = [
-            self._engine.divide(traced.tables, *(np.asarray(memoryview(each)) for each in arrays))
+            self._engine.servers.divide(
+                traced.tables, *(np.asarray(memoryview(each)) for each in arrays)
+            )
             for traced, arrays in zip(self._lookups, computed["rows"], strict=True)
         ]
         head = ticket.round, ticket.batch, ticket.part, ticket.parts, ticket.samples
@@ -110,7 +113,9 @@ class Worker:
                 )
             ]
 
-        receipts = [messages.read(Receipt, own) for own in self._engine.on_servers("push", share)]
+        receipts = [
+            messages.read(Receipt, own) for own in self._engine.servers.call_all("push", share)
+        ]
         self._keep([each.dense for each in receipts])
         return receipts
 
@@ -121,7 +126,9 @@ class Worker:
     def _follow(self, plan: dict[str, Any], batch: Any) -> None:
         learner = self._learner
         for name in (
-            name for name, value in plan["flags"].items() if self._engine.flags.get(name) != value
+            name
+            for name, value in plan["flags"].items()
+            if current().state_of(SharedFlags).get(name) != value
         ):
             self._leave(f"another --{name}")
         learner.prepare(batch)
@@ -134,7 +141,7 @@ class Worker:
             self._leave("other tables or trainable weights")
         for table in tables:
             number, placement = plan["tables"][table.name]
-            self._engine.directory[table] = number, messages.placement_from(*placement)
+            self._engine.servers.directory[table] = number, messages.placement_from(*placement)
         for weight, value in zip(self._layout.constants, plan["constants"], strict=True):
             weight.assign(value)
 

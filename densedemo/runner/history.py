@@ -9,6 +9,7 @@ from statistics import fmean
 
 import tensorflow as tf
 
+from densedemo.embedding.engine import table_histories
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_replaceable, staged, starts_like, writing
 from densedemo.runner.progress import Progress, RunInfo
@@ -48,7 +49,7 @@ class History:
         self._files = HistoryFiles(folder, first_step)
         run.engine.comm.on_first(self._files.check_replaceable)
         self._evicting = [table for table in run.tables if table.has_lifetimes]
-        self._logged_tallies = run.engine.histories(self._evicting) if self._evicting else []
+        self._logged_tallies = table_histories(run.engine, self._evicting) if self._evicting else []
 
     def on_step(self, progress: Progress) -> None:
         if progress.step % self._run.config.files.log_every == 0:
@@ -79,7 +80,7 @@ class History:
     def _turnover(self) -> dict[str, dict[str, float]]:
         """Returns what has happened since the last line to the tables whose keys come and go."""
         figures: dict[str, dict[str, float]] = defaultdict(dict)
-        latest = self._run.engine.histories(self._evicting) if self._evicting else []
+        latest = table_histories(self._run.engine, self._evicting) if self._evicting else []
         for table, now, then in zip(self._evicting, latest, self._logged_tallies, strict=True):
             since = {name: count - then.tally[name] for name, count in now.tally.items()}
             for name in ("admitted", "expired", "evicted"):

@@ -27,7 +27,7 @@ def with_saved_flags(
     saved = checkpoint.manifest.notes.get("run", {}).get("flags", {})
     tables = [table.name for table in checkpoint.manifest.tables]
     model = _with_table_flags(config.model, saved, tables)
-    if not engine.freezes:
+    if not engine.snapshots:
         _refuse_unsupported_options(config.model, model, checkpoint, engine)
     config = replace(config, model=model)
     if not config.names_optimizer and (rule := checkpoint.manifest.optimizer):

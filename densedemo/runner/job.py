@@ -45,6 +45,7 @@ from densedemo.training.trainer import Trainer
 class Job:
     """A run that is ready for its first step."""
 
+    context: Context
     run: RunInfo
     reader: BatchSource
     task: Task
@@ -120,7 +121,7 @@ def prepare(config: RunConfig, context: Context) -> Job:
         history = History(run, local_path(folder), start.step, terminal.count_rows, staleness)
     if output_dir := config.files.output_dir:
         comm.on_first(lambda: record.check_replaceable(Path(output_dir)))
-    return Job(run, reader, task, trainer, optimizer, start, manager, terminal, history)
+    return Job(context, run, reader, task, trainer, optimizer, start, manager, terminal, history)
 
 
 def build_model(comm: Communicator, config: RunConfig, reader: BatchSource) -> keras.Model:
@@ -179,13 +180,15 @@ def _build_through_plugins(
 
 def _place_tables(run: RunInfo, model: keras.Model, start: resume.StartingPoint) -> None:
     engine = run.engine
-    if engine.is_remote:
+    if not engine.catalog.in_own_memory:
         slicing.place(engine, run.tables, run.config.servers.input_layer_partitioner << 20)
         return
     if start.checkpoint and start.resumed:
         state.keep_placements(engine, start.checkpoint.manifest, run.tables)
     # `is_open` also refuses a placement that does not suit its table, so it must see every table.
-    are_open = engine.comm.collectively(lambda: list(map(engine.placements.is_open, run.tables)))
+    are_open = engine.comm.collectively(
+        lambda: list(map(engine.placements.is_undecided, run.tables))
+    )
     if any(are_open):
         options = run.config.options()
         for plugin in plugins.installed():

@@ -9,7 +9,8 @@ from statistics import fmean
 
 from densedemo.arrays import Nest
 from densedemo.checkpoint.weights import save_weights
-from densedemo.embedding.phases import Profiler
+from densedemo.embedding.phases import profiled_step
+from densedemo.embedding.profiler import Profiler
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
 from densedemo.runner import profile, record, resume
 from densedemo.runner.job import Job
@@ -67,7 +68,7 @@ class Loop:
             if self.signals.stop_signal or self._target_is_met():
                 break
             watchdog.at_step(progress.step)
-            phases = self.profiler.step() if self.profiler else nullcontext()
+            phases = profiled_step(self.profiler) if self.profiler else nullcontext()
             # The workers of parameter servers go on between the chief's steps, so that time counts.
             started = last_ended if dispatcher else time.perf_counter()
             with self._saving_on_error(), nvtx_range(f"Iteration_{progress.step}"), phases:
@@ -108,7 +109,7 @@ class Loop:
     def _drain(self) -> None:
         """With parameter servers, lets the batches in flight finish, and counts them as steps."""
         if dispatcher := self.job.trainer.dispatcher:
-            dispatcher.settle()
+            dispatcher.drain()
             seconds = self.progress.step_seconds
             while dispatcher.losses:
                 self.progress.losses.append(dispatcher.losses.popleft())
@@ -134,7 +135,7 @@ class Loop:
         with self._saving_on_error():
             if job.history:
                 job.history.log(self.progress)
-            job.run.engine.finish_saving()
+            self.job.context.finish_saving()
         self._save()
         if (path := self.config.files.final_weights) and not self.signals.stop_signal:
             with watchdog.phase("writing the final weights"):
@@ -168,7 +169,7 @@ class Loop:
         try:
             yield
         except SharedError as error:
-            attempts: list[Callable[[], None]] = [self.job.run.engine.finish_saving]
+            attempts: list[Callable[[], None]] = [self.job.context.finish_saving]
             if self.progress.losses and not isinstance(error, DivergedError):
                 attempts.append(self._save)
             for attempt in attempts:

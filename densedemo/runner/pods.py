@@ -13,6 +13,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.files import local_path
 from densedemo.ps.cluster.communicator import PodCommunicator
 from densedemo.ps.engine import ServedEngine
+from densedemo.ps.messages import SharedFlags
 from densedemo.runner import job
 from densedemo.runner.config import RunConfig
 from densedemo.runner.data import open_data
@@ -31,7 +32,9 @@ def take_role(role: str, config: RunConfig, context: Context) -> None:
     if isinstance(context.engine, ServedEngine):
         # A worker must agree with the chief on these flags. Of all others, only the chief's count.
         names = [*asdict(config.model), "loss_weights", "global_clipnorm", "precision"]
-        context.engine.flags = {n: str(value) for n, value in config.flags().items() if n in names}
+        context.state_of(SharedFlags).update(
+            {n: str(value) for n, value in config.flags().items() if n in names}
+        )
     if role == "chief":
         return
     if role == "worker":

@@ -6,7 +6,7 @@ import numpy as np
 
 from densedemo import console
 from densedemo.bench.timing import warm_up_steps
-from densedemo.embedding.phases import PHASES, Profiler
+from densedemo.embedding.profiler import PHASES, Profiler
 
 # In all other phases a worker may be waiting for the rest.
 _OWN_WORK = ("input_wait", "lookup", "dense_forward_backward", "embedding_update", "dense_update")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from statistics import fmean
 
 from densedemo import console
+from densedemo.embedding.store.rows import rows_by_owner
 from densedemo.embedding.table import LIFETIME_OPTIONS, Table
 from densedemo.runner.progress import Progress, RunInfo
 from densedemo.runtime.launch import Launch
@@ -100,7 +101,7 @@ class Terminal:
     def count_rows(self) -> dict[str, list[int]]:
         """A collective that returns each table's rows by worker, and warns if they make the job slow."""
         run = self._run
-        rows = run.engine.rows_by_owner(run.tables)
+        rows = rows_by_owner(run.engine.store, run.tables)
         all_rows = sum(map(sum, rows.values()))
         if run.config.train.optimizer == "adam" and all_rows > _ADAM_ROWS_WORTH_A_WARNING:
             self.printer.warn(

@@ -9,7 +9,7 @@ from densedemo import console
 from densedemo.arrays import Nest
 from densedemo.comm.base import Communicator
 from densedemo.embedding.context import current
-from densedemo.embedding.sharded import ShardedEngine
+from densedemo.embedding.sharded import sharded_engine
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
 from densedemo.runtime.scopes import outside_scopes
@@ -48,7 +48,7 @@ def export(
         densedemo.export(densedemo.save("ckpt", model, optimizer, data=data), "served/1", logits=True)
     """
     context = current()
-    context.engine.finish_saving()
+    context.finish_saving()
 
     def write() -> None:
         if not isinstance(model, keras.Model | str | None):
@@ -56,7 +56,7 @@ def export(
                 f"`model` takes a keras.Model or a function's name, not {type(model).__name__}."
             )
         alone = Communicator(replace(context.devices, gpus=(), count=1))
-        engine = ShardedEngine(alone, context.seed, "portable", lambda _: None)
+        engine = sharded_engine(alone, context.seed, "portable", lambda _: None)
         older = None if since is None else os.fspath(since)
         policy = keras.config.dtype_policy()
         options = Options(model, logits, quantize, older, updatable=updatable, inputs=inputs)

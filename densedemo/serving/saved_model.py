@@ -13,7 +13,7 @@ from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.weights import dense_weights
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.requests import Request

@@ -9,7 +9,7 @@ from densedemo.checkpoint import input_specs, vocabularies
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.comm.base import Communicator
 from densedemo.data.schema import Schema, positional_schema
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.embedding.table import LIFETIME_OPTIONS
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog

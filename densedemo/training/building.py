@@ -7,7 +7,7 @@ import keras
 from densedemo.arrays import Nest
 from densedemo.comm.base import Communicator
 from densedemo.data.schema import Schema
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.errors import DenseDemoError
 from densedemo.models import catalog
 from densedemo.models.spec import ModelSpec

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from densedemo.comm.base import Communicator
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.errors import DenseDemoError
 from densedemo.keras_compat.losses import ACCUMULATES_ONE_NUMBER, goes_by_sample
 from densedemo.layers import collectives, global_batch

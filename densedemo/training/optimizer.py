@@ -15,10 +15,10 @@ from densedemo.embedding import checks, phases
 from densedemo.embedding.anchor import Anchor, tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.lookup import recording
+from densedemo.embedding.store.validation import check_fits
+from densedemo.embedding.update import recording
 from densedemo.errors import DenseDemoError
 from densedemo.keras_compat import keras_step
-from densedemo.kernels.portable.kernels import PortableKernels
 from densedemo.kernels.rules import DEFAULT_RULE, rule_named
 from densedemo.layers import preprocessing, seeds
 from densedemo.runtime.devices import HOST
@@ -175,10 +175,12 @@ class Optimizer(keras.optimizers.Optimizer):
         engine = engine or current().engine
         comm, build, dense = engine.comm, super().build, without_anchors(variables)
         # Once built, only a table that has since been unfrozen lacks its state.
-        tables = [t for t in tables_of(variables) if not self.built or t not in engine.rules]
+        tables = [
+            t for t in tables_of(variables) if not self.built or t not in engine.catalog.rules
+        ]
 
         def allocate() -> None:
-            engine.check_fits(tables, self.rule)
+            check_fits(engine.catalog, tables, self.rule)
             if not self.built:
                 build(variables)
                 with checks.memory_for("the dense weights' optimizer state"):
@@ -190,7 +192,7 @@ class Optimizer(keras.optimizers.Optimizer):
             for table in tables:
                 rule = self.rule.for_table(table)
                 with checks.memory_for(f"the {rule.name} state of table {table.name!r}"):
-                    engine.attach(table, rule)
+                    engine.store.reset_state(table, rule)
 
         def start() -> None:
             comm.collectively(allocate)
@@ -249,7 +251,7 @@ class Optimizer(keras.optimizers.Optimizer):
             loss_factor = self.scale_sum(1.0)
         return Update(
             engine,
-            engine.dense_kernels or PortableKernels(),
+            engine.dense_kernels,
             self.rule,
             self._rates,
             self._dense,
@@ -303,7 +305,9 @@ class Optimizer(keras.optimizers.Optimizer):
             return step.loss().weight
         if step:
             return step.samples
-        samples = records[0].forward.samples if records else recording.latest_samples()
+        samples = (
+            records[0].forward.samples if records else current().forward_passes.latest_samples()
+        )
         with comm.on_host():
             return tf.cast(1 if samples is None else samples, tf.float32)
 
@@ -384,7 +388,7 @@ def _take_apart(
 
 def _engine_outside_strategies() -> Engine:
     context = current()
-    if context.engine.is_remote:
+    if not context.engine.catalog.in_own_memory:
         raise DenseDemoError(
             "on parameter servers, train with densedemo.Trainer, and not with fit or apply."
         )

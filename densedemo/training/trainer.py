@@ -15,7 +15,7 @@ from densedemo.embedding import checks, phases
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.lookup.lookahead import Lookahead
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.layers import preprocessing, seeds
@@ -105,7 +105,7 @@ class Trainer:
         ]
         self._schema: Schema | None = None
         self.dispatcher: Dispatcher | None = None  # on the chief of parameter servers
-        if self._engine.is_remote and optimizer and self._objective:
+        if not self._engine.catalog.in_own_memory and optimizer and self._objective:
             prepare = partial(self._prepare, training=True)
             learner = Learner(model, self._forward, optimizer, self._objective, prepare)
             self.dispatcher = take_part(self._engine, learner, Options(sync, max_staleness))
@@ -116,7 +116,7 @@ class Trainer:
         if self.dispatcher:
             return sum(self.dispatcher.train([batch]), 0.0)
         self._prepare(batch, training=True)
-        self._engine.finish_saving(wait=False)
+        current().finish_saving(wait=False)
         loss = float(self._train(batch, Flags())["loss"])
         self._after_step()
         return loss
@@ -171,7 +171,7 @@ class Trainer:
 
     def _in_lockstep(self, data: Iterable[Any], training: bool) -> Iterator[tuple[Any, Any]]:
         """Runs a step while any process has a batch. Each step tells all who has, and who failed."""
-        self._engine.settle()
+        current().drain()
         comm, peekable = self._comm, self._peekable(data) if training else None
         source = Source(comm, peekable or data, self.model)
         batch = source.take()
@@ -184,7 +184,7 @@ class Trainer:
         empty = comm.collectively(lambda: _empty_batch(batch, data))
         self._prepare(empty, training, sample=batch)
         while batch or comm.process_count > 1:
-            self._engine.finish_saving(wait=False)
+            current().finish_saving(wait=False)
             flags = Flags(active=bool(batch), failed=source.failure is not None)
             upcoming = (source.peek() or empty) if all(can_peek) else None
             phases.enter("other")
@@ -222,12 +222,12 @@ class Trainer:
         if training and (self.optimizer is None or self._objective is None or batch[1] is None):
             raise DenseDemoError("training needs an optimizer, a loss, and batches with labels.")
         if not self._model_is_ready:
-            waits = any(map(self._engine.placements.is_open, tables_of(self.model.weights)))
+            waits = any(map(self._engine.placements.is_undecided, tables_of(self.model.weights)))
             with answered_by(feeding.shape_only) if waits else nullcontext():
                 feeding.build(self._comm, self.model, batch[0])
             input_specs.remember(self.model, batch[0])
             self._tables = tables_of(self.model.weights)
-            if not self._engine.is_remote:
+            if self._engine.catalog.in_own_memory:
                 rule = self.optimizer.rule if self.optimizer else None
                 for plugin in plugins.installed():
                     plugin.place_tables(self._engine, self.model, [sample[0]], rule)

@@ -78,8 +78,9 @@ def warm_start(
         print(densedemo.warm_start("yesterday", model, optimizer, data=data))
     """
     engine = current().engine
-    engine.finish_saving()
-    engine.settle(afresh=True)
+    current().finish_saving()
+    if current().engine is engine:
+        current().drain(afresh=True)
     comm = engine.comm
     checkpoint = open_checkpoint(comm, os.fspath(path))
     report = WarmStart(checkpoint.path)
@@ -175,6 +176,6 @@ def _read_rows(engine: Engine, checkpoint: Checkpoint, tables: Mapping[str, Tabl
     for name, initializer in state.initializers_in(checkpoint.manifest).items():
         if name in tables:
             if initializer.normal == tables[name].is_normal:
-                engine.reseed(tables[name], initializer)
-            engine.clear(tables[name])
+                engine.store.reseed(tables[name], initializer)
+            engine.store.clear(tables[name])
     state.read_rows(engine, checkpoint, tables, with_state=True)

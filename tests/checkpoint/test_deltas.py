@@ -11,6 +11,7 @@ import pytest
 import densedemo
 from densedemo import DenseDemoError
 from densedemo.checkpoint.format import parts
+from densedemo.embedding.context import current
 from tests.support import checkpoints, data
 from tests.support.processes import ROOT, python
 from tests.support.tiers import case, on_native_kernels
@@ -190,7 +191,7 @@ def test_a_failed_background_write_is_raised_at_the_next_step(engine, here, monk
     with monkeypatch.context() as patch:
         patch.setattr(parts, "part_name", lambda rank: "no/such/folder")
         learner.save(full_every=9, background=True)
-        engine.pending_save.await_rows()
+        current().pending_save.await_rows()
     with pytest.raises(DenseDemoError, match="No such file"):
         learner.learn(4)
     assert int(learner.optimizer.iterations) == 2 and not any(Path("ck").glob(".unfinished*"))

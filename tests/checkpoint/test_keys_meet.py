@@ -11,6 +11,7 @@ import pytest
 
 import densedemo
 from densedemo import DenseDemoError
+from densedemo.embedding.store.rows import read_whole
 from tests.support import data
 from tests.support.tiers import case, on_native_kernels
 
@@ -113,7 +114,7 @@ def test_movielens_ids_become_their_numbers_and_unknown_ones_are_left_out(engine
     assert data.tool("convert", "movielens", "ratings.dat", "--output=r.file") == 0
     source, table = densedemo.Reader("r.file", 4, eval_negatives=1), densedemo.Table("item_mf", 2)
     assert densedemo.load_table(table, write_vectors("id", VIDEOS), data=source) == 6
-    keys, values = engine.read_whole(table)
+    keys, values = read_whole(engine.store, table)
     np.testing.assert_array_equal(values[:, 0], source.batches.raw_ids["item_ids"][keys])
 
 

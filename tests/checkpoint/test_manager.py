@@ -12,10 +12,12 @@ from densedemo.checkpoint.manager import CheckpointManager, Policy
 
 @pytest.fixture
 def new_manager(here, cluster):
-    from densedemo.baselines.baseline import BaselineEngine
+    from densedemo.baselines.all_gather import all_gather_engine
 
     directory = CheckpointDirectory(cluster, "ckpt")
-    return lambda **policy: CheckpointManager(BaselineEngine(cluster), directory, Policy(**policy))
+    return lambda **policy: CheckpointManager(
+        all_gather_engine(cluster), directory, Policy(**policy)
+    )
 
 
 def save(manager, step, **metrics):

@@ -53,7 +53,7 @@ def test_a_bad_file_is_named_and_changes_no_row(here, engine):
     }.items():
         with pytest.raises(densedemo.DenseDemoError, match=f"{path}.*{message}"):
             densedemo.load_table(table, path)
-    assert engine.row_counts(table) == [0]
+    assert engine.store.row_counts(table) == [0]
     np.savez("plain.npz", keys=KEYS, values=VALUES)
     with pytest.raises(densedemo.DenseDemoError, match="key -3 is outside table 'fixed'"):
         densedemo.load_table(densedemo.Table("fixed", 2, rows=9), "plain.npz")

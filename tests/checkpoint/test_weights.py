@@ -6,6 +6,7 @@ import pytest
 
 import densedemo
 from densedemo import DenseDemoError, Embedding, Table
+from densedemo.kernels.shard import ShardRows
 from tests.support.layers import one_weight_model, sequence
 
 
@@ -38,7 +39,9 @@ def test_weights_that_are_not_finite_are_not_written(engine, here, name):
     if name == "out/kernel":
         model.layers[1].kernel.assign([[np.nan]])
     else:
-        engine.write(model.layers[0].tables[0], np.array([4]), np.float32([[np.inf]]))
+        engine.store.insert(
+            model.layers[0].tables[0], ShardRows(np.array([4]), [np.float32([[np.inf]])])
+        )
     with pytest.raises(DenseDemoError, match=f"{name} has values that are not finite"):
         densedemo.save_weights(model, "w.npz")
     assert [path.read_bytes() for path in here.iterdir()] == [good]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from densedemo.embedding.sharded import ShardedEngine
+from densedemo.embedding.sharded import sharded_engine
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.kernels import build, choice, compilers, self_check
 from densedemo.kernels.rules import RULES
@@ -223,8 +223,8 @@ def test_without_nvcc_a_gpu_runs_the_portable_kernels_only_if_asked(
     monkeypatch.setattr(ptx, "capabilities", lambda _: [52])  # for which the cache has no build
     gpu = internals.pretended_cluster((0,), table_device)
     with pytest.raises(SharedError, match=r"`densedemo install-nvcc`.*--kernels portable"):
-        ShardedEngine(gpu, 0, asked, print)
-    engine = ShardedEngine(gpu, 0, "portable", print)
+        sharded_engine(gpu, 0, asked, print)
+    engine = sharded_engine(gpu, 0, "portable", print)
     assert engine.kernels == engine.dense_kernels.name == "portable"
 
 

@@ -7,6 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import densedemo
+from densedemo.embedding.store.rows import read_whole
 from densedemo.hashing import initial_values
 from tests.support import bags, graphs, internals
 from tests.support.check_run import layer_of
@@ -93,7 +94,7 @@ def check_exchange(run, shapes, wanted):
 
     def first(table, keys):
         return initial_values(
-            np.array(keys, np.int64), table.width, engine.initializer_of(table).stream, 0.05
+            np.array(keys, np.int64), table.width, engine.catalog.initializer_of(table).stream, 0.05
         )
 
     def upstream(feature, rank):
@@ -116,7 +117,7 @@ def check_exchange(run, shapes, wanted):
             for rank in range(run.comm.size if tables[t] is table else 0):
                 for key, slope in zip(keys[rank], upstream(f, rank), strict=True):
                     moves[key] = moves.get(key, 0) - slope / run.comm.size
-        keys, values = engine.read_whole(table)
+        keys, values = read_whole(engine.store, table)
         if run.comm.is_first:
             assert keys.tolist() == sorted(moves)
             expected = np.reshape([moves[key] for key in keys], values.shape)

@@ -13,9 +13,9 @@ from tests.support.check_run import layer_of
 
 def assert_trained_by_sgd(run, model, start, batches, losses=None):
     (table,) = model.layers[1].tables
-    rows = initial_values(np.arange(9), 2, run.engine.initializer_of(table).stream, 0.05).astype(
-        np.float64
-    )
+    rows = initial_values(
+        np.arange(9), 2, run.engine.catalog.initializer_of(table).stream, 0.05
+    ).astype(np.float64)
     kernel, bias, expected = start["out/kernel"][:, 0].astype(np.float64), 0.0, []
     for keys in batches:
         errors = rows[keys] @ kernel + bias - np.sin(keys)
@@ -126,7 +126,7 @@ def penalties_of_each_worker(run):
     whole = np.arange(7)
     own = whole[run.comm.process_index :: run.comm.process_count]
     loss = densedemo.Trainer(model, densedemo.Optimizer(), "mse").train_step(own, 0.0 * own)
-    rows = run.engine.initial_values(table, whole)
+    rows = run.engine.catalog.initial_values(table, whole)
     penalties = 0.05 * (np.sum((whole - 0.3) ** 2) + np.mean((rows - 0.3) ** 2))
     activity = keras.layers.Identity(activity_regularizer=keras.regularizers.L2(0.1))
     activity(whole[:, None].astype(np.float32))

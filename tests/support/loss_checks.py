@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import densedemo
 from densedemo.embedding.context import current
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 
 RATE, SAMPLES = 0.1, 12
 RANDOM = np.random.default_rng(0)
@@ -94,7 +94,7 @@ def built(cluster, kind=Pooled, penalty=None):
 
 def assert_one_step(model, step, loss, penalty=None):
     """`step` returns its loss. `loss` and `penalty` are what it should minimise on the whole batch."""
-    rows = tf.constant(current().engine.initial_values(model.table, np.arange(9)))
+    rows = tf.constant(current().engine.catalog.initial_values(model.table, np.arange(9)))
     kernel = tf.ones([2, 1])
     with tf.GradientTape() as tape:
         tape.watch([rows, kernel])

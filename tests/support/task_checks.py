@@ -103,7 +103,7 @@ def check_a_step_over_all_workers(context, with_fit):
         given, normal = keras.Input((), dtype="int64"), densedemo.SyncBatchNormalization()
         hidden = normal(densedemo.Embedding(table)(given))
         model = keras.Model(given, {"a": AgainstAll()(hidden), "b": hidden[:, :1]})
-    rows = tf.Variable(context.engine.initial_values(table, np.arange(5)))
+    rows = tf.Variable(context.engine.catalog.initial_values(table, np.arange(5)))
     stock = keras.layers.BatchNormalization()
     with tf.GradientTape() as tape:
         hidden = stock(tf.gather(rows, keys), training=True)

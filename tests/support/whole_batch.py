@@ -183,7 +183,9 @@ def check(engine, case, seed):
         model = build(case, embedding, densedemo.global_mean, densedemo.global_sum)
     reference = build(case, keras.layers.Embedding(KEYS, WIDTH, trainable=trains))
     start = comm.on_first(lambda: [weight.numpy().tolist() for weight in model.weights[1:]])
-    reference.set_weights([engine.initial_values(table, np.arange(KEYS)), *map(np.array, start)])
+    reference.set_weights(
+        [engine.catalog.initial_values(table, np.arange(KEYS)), *map(np.array, start)]
+    )
 
     rate, clipnorm = 0.02, 0.3 if case.option == "clipping" else None
     accumulates = case.option == "accumulation"

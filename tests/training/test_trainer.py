@@ -78,7 +78,7 @@ def test_a_callback_can_set_the_rate_of_tables_and_dense_weights(engine):
     stop = keras.callbacks.LearningRateScheduler(lambda *_: 0.0)
     model.fit(np.arange(4), np.ones(4), callbacks=[stop], verbose=0)
     np.testing.assert_array_equal(model(np.arange(4)), before)
-    assert engine.row_counts(layer.tables[0]) == [4]
+    assert engine.store.row_counts(layer.tables[0]) == [4]
 
 
 def test_fit_reports_a_bad_key_and_a_full_table(engine):

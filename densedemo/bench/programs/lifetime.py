@@ -43,7 +43,7 @@ class Training:
 
     def __init__(self, args: argparse.Namespace) -> None:
         settings = Settings("mirrored", "cpu", kernels="native", intra=args.intra)
-        self.engine = startup.start(settings).engine
+        self.context = startup.start(settings)
         import keras
         import tensorflow as tf
 
@@ -123,9 +123,9 @@ def save(args: argparse.Namespace, training: Training) -> Measured:
         for _ in range(args.steps):
             timed_batch()
             delay = common.seconds_of(save_to, folder, training.model, training.optimizer)
-            while training.engine.pending_save:
+            while training.context.pending_save:
                 delay += timed_batch() - usual
-                delay += common.seconds_of(lambda: training.engine.finish_saving(wait=False))
+                delay += common.seconds_of(lambda: training.context.finish_saving(wait=False))
             seconds.append(delay)
         size = sum(file.stat().st_size for file in max(Path(folder).glob("step-*")).iterdir())
     return seconds, {"checkpoint_mb": size / 2**20}

@@ -46,7 +46,7 @@ class StockDispatcher(Dispatcher):
         if not self._copies:
             slots, devices = (
                 slots_of(update.dense_optimizer).values(),
-                cycle(self._plain.devices),
+                cycle(self._plain.store.devices),
             )
             others = [[weight] for weight in (*self._layout.statistics, *self._layout.constants)]
             self._groups = []
@@ -108,11 +108,11 @@ class StockDispatcher(Dispatcher):
         ][: len(layout.statistics)]:
             remote.assign(scope.get_current_value(weight))
         rules = {
-            t: (self._plain.rules[t], own[stated.index(t.learning_rate)])
+            t: (self._plain.catalog.rules[t], own[stated.index(t.learning_rate)])
             for each in rows
             for t in each.tables
         }
-        self._plain.update(rows, rules, count, scale)
+        self._plain.updater.update(rows, rules, count, scale)
         return loss * scale, [(check.failed, check.values) for check in self._checks]
 
     def _await_one(self) -> None:

@@ -2,7 +2,7 @@
 
 A Reader's batches may pass through any iterator on their way to a model. So whoever draws them says
 which model they are for, with `drawing_for`, and the Reader checks them against that one. Keras's own
-`fit` cannot say so, and its model is found by `Context.model_under_keras`.
+`fit` cannot say so, and its model is found by `Context.keras`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.embedding.table import Table
 from densedemo.kernels.requests import Request
 from densedemo.layers.interaction import stock_ops_only

@@ -67,7 +67,9 @@ class BatchSource:
 
     def _as_batches(self, samples: Iterator[Samples]) -> Iterator[Nest]:
         tensors = _read_ahead(as_batch(batch, self.schema) for batch in samples)
-        return key_checks.checked(tensors, self.batches, _origins(), current().model_under_keras)
+        return key_checks.checked(
+            tensors, self.batches, _origins(), current().keras.model_reading_data
+        )
 
     @property
     def spec(self) -> ModelSpec:

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from densedemo import console
 from densedemo.embedding import checks, phases
+from densedemo.embedding.lookup.carried import CarriedTensors
 from densedemo.embedding.lookup.lookahead import Lookahead
-from densedemo.embedding.lookup.slots import Slots
 from densedemo.runtime import watchdog
 from densedemo.runtime.devices import HOST
 from densedemo.runtime.host import onednn
@@ -111,8 +111,8 @@ class TrainingStep(Step):
     run, so the host would wait for a GPU's update, where it can queue the next step meanwhile.
     """
 
-    _numbers: Slots
-    _verdicts: list[list[Slots]]
+    _numbers: CarriedTensors
+    _verdicts: list[list[CarriedTensors]]
 
     def _graph(self, *args: Any) -> Any:
         result, verdicts = super()._graph(*args)
@@ -120,8 +120,8 @@ class TrainingStep(Step):
             return result, verdicts
         with tf.device(HOST):
             first = [result["loss"], tf.cast(result["is_sound"], tf.float32)]
-            self._numbers = Slots.holding(tf.concat([first, result["flags"]], axis=0))
-        self._verdicts = [list(map(Slots.holding, verdict)) for verdict in verdicts]
+            self._numbers = CarriedTensors.holding(tf.concat([first, result["flags"]], axis=0))
+        self._verdicts = [list(map(CarriedTensors.holding, verdict)) for verdict in verdicts]
         return None
 
     def _result_of(self, outputs: Any) -> dict[str, Any]:

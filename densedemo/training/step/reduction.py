@@ -10,8 +10,8 @@ import tensorflow as tf
 from densedemo.comm.base import Communicator
 from densedemo.embedding import phases
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.lookup.recording import Record
-from densedemo.embedding.request import RowGradients
+from densedemo.embedding.lookup.protocol import RowGradients
+from densedemo.embedding.update.recording import Record
 from densedemo.kernels.interface import Kernels
 from densedemo.training.step.verdict import Summary
 
@@ -30,14 +30,14 @@ class ReducedGradients(WorkerGradients):
 
     # The dense gradients again, as float32. A tensor may have those of several weights.
     flat: list[tf.Tensor]
-    replicas: list[tf.Tensor]  # for each of `rows` that has a `to_reduce`
+    replicas: list[tf.Tensor]  # for each of `rows` that has a `replicated` part
     statistics: dict[str, tf.Tensor]  # which need not be finite
     summary: tf.Tensor
 
     def with_replicas(self, engine: Engine) -> "ReducedGradients":
         """`rows` then has the gradients of the replicated tables too."""
-        waiting = [each for each in self.rows if each.to_reduce is not None]
-        added = list(map(engine.replicas_from, waiting, self.replicas))
+        waiting = [each.replicated for each in self.rows if each.replicated]
+        added = [part.finish(summed) for part, summed in zip(waiting, self.replicas, strict=True)]
         return replace(self, rows=self.rows + added, replicas=[])
 
 
@@ -55,8 +55,8 @@ def send_to_owners(
             lambda g: tf.math.multiply_no_nan(g, tf.cast(factor, g.dtype)), (dense, upstream)
         )
     dense, upstream = phases.mark("vector_exchange", (dense, upstream))
-    lookups = [record.forward.lookup for record in records]
-    rows = list(map(engine.return_gradients, lookups, upstream))
+    lookups = [record.forward.result for record in records]
+    rows = list(map(engine.lookup.return_gradients, lookups, upstream))
     return WorkerGradients([(g, v) for g, (_, v) in zip(dense, pairs, strict=True)], rows)
 
 
@@ -72,7 +72,7 @@ def all_reduce(
     It needs none of the gradients sent to owners, which may still be on their way.
     """
     dense = [gradient for gradient, _ in own.dense]
-    replicas = [each.to_reduce for each in own.rows if each.to_reduce is not None]
+    replicas = [each.replicated.to_reduce for each in own.rows if each.replicated]
     ring_bytes = 8 * sum(map(_size, dense + replicas)) * (1 - 1 / comm.size)
     sent = _as_floats([*dense, *replicas, *statistics.values(), *summary.on_device])
     sent = phases.mark("all_reduce", sent, lambda: {"all_reduce_bytes": ring_bytes})

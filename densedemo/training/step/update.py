@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from densedemo.embedding import checks, phases
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.request import RowGradients
+from densedemo.embedding.lookup.protocol import RowGradients
 from densedemo.embedding.table import Table
 from densedemo.kernels.interface import CoreKernels, Kernels
 from densedemo.kernels.rules import Rule
@@ -68,14 +68,14 @@ class Update:
         """
         engine, comm, fingerprints = self.engine, self.engine.comm, None
         if not overlap:
-            own = replace(own, rows=list(map(engine.await_gradients, own.rows)))
+            own = replace(own, rows=[sent.arrived() for sent in own.rows])
         if comm.process_count > 1:
             weights = [variable for _, variable in own.dense]
             fingerprints = drift.fingerprints(comm, self.rates.all, weights, self.iterations)
         summary = Summary(comm, report, own.rows, fingerprints)
         reduced = reduction.all_reduce(comm, self.kernels, own, summary, statistics or {})
         if overlap:
-            reduced = replace(reduced, rows=list(map(engine.await_gradients, own.rows)))
+            reduced = replace(reduced, rows=[sent.arrived() for sent in own.rows])
         reduced = reduced.with_replicas(engine)
         by_key, squares = self._sum_by_key(reduced.rows)
 
@@ -105,7 +105,7 @@ class Update:
         with comm.on_host():
             steps = first.verdict.scale > 0
         weights = [variable for _, variable in first.reduced.dense]
-        if self.engine.can_skip and self._fused_for(weights) and first.by_key is None:
+        if self.engine.rollback and self._fused_for(weights) and first.by_key is None:
             self._queue_ahead(workers, steps)
         else:
             tf.cond(steps, partial(self._take, workers), partial(self._discard, workers))
@@ -125,7 +125,9 @@ class Update:
         by_key = summed_by_key(engine, rows, 1 / self.loss_factor, earlier)
         if not (self.clipnorm and by_key):
             return by_key, 0.0
-        own = _squares([part.values for t, part in by_key.items() if engine.saves(t, worker)])
+        own = _squares(
+            [part.values for t, part in by_key.items() if engine.catalog.is_primary(t, worker)]
+        )
         return by_key, engine.comm.all_reduce(own[tf.newaxis])[0]
 
     def _fused_for(self, weights: Sequence[Any]) -> FusedStep | None:
@@ -143,11 +145,14 @@ class Update:
         self._step_dense(weights, first.reduced.flat, first.verdict.device_scale, stepped)
         with comm.on_host():
             skipped = ~steps
-        self._at_each_owner(rows, lambda own: self.engine.take_back(own, skipped))
+        assert self.engine.rollback
+        self._at_each_owner(rows, partial(self.engine.rollback.roll_back, when=skipped))
         self._finish(weights, rows, steps)
 
     def _discard(self, workers: Sequence[WorkerStep]) -> None:
-        self._at_each_owner([worker.reduced.rows for worker in workers], self.engine.discard)
+        self._at_each_owner(
+            [worker.reduced.rows for worker in workers], self.engine.updater.discard
+        )
 
     def _take(self, workers: Sequence[WorkerStep]) -> None:
         first, by_key = workers[0], [worker.by_key or {} for worker in workers]
@@ -175,7 +180,7 @@ class Update:
             scale *= self.clipnorm / tf.maximum(norm, self.clipnorm)
         for i, device in enumerate(self.engine.comm.devices.table_names):
             with tf.device(device):
-                rows.append([self.engine.from_keys(i, by_key[i])] if by_key[i] else [])
+                rows.append([self.engine.updater.from_keys(i, by_key[i])] if by_key[i] else [])
         self._step(sums, rows, scale)
 
     def _step(self, sums: Pairs, rows: RowsByWorker, scale: tf.Tensor) -> None:
@@ -196,7 +201,7 @@ class Update:
         for device, own, scale in zip(comm.devices.table_names, rows, scales, strict=True):
             with tf.device(device), phases.noting_effects() as effects:
                 if own:
-                    self.engine.update(own, rules, count, scale)
+                    self.engine.updater.update(own, rules, count, scale)
             stepped.append(effects)
         return stepped
 
@@ -233,10 +238,11 @@ class Update:
         """Counts the step and makes the cuts that are due, if `steps` says that it was taken."""
         tables = [table for table in _tables_in(rows) if table.has_lifetimes]
         with self.engine.comm.on_host():
-            if tables and steps is True:
-                self.engine.cut_if_due(tables)
-            elif tables:
-                tf.cond(steps, partial(self.engine.cut_if_due, tables), lambda: None)
+            lifetimes = self.engine.lifetimes
+            if lifetimes and tables and steps is True:
+                lifetimes.maybe_evict(tables)
+            elif lifetimes and tables:
+                tf.cond(steps, partial(lifetimes.maybe_evict, tables), lambda: None)
             if weights and (fused := self._fused_for(weights)):
                 fused.count(steps)
             self.iterations.assign_add(tf.cast(steps, self.iterations.dtype))

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
-from densedemo.embedding.request import RowGradients
+from densedemo.embedding.lookup.protocol import RowGradients
 from densedemo.embedding.table import Table
 from densedemo.kernels.interface import VERDICT_FIELDS, Kernels, StepChecks
 from densedemo.kernels.shard import Refusal

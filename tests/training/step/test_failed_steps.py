@@ -62,7 +62,7 @@ def test_a_step_that_loss_scaling_skips_creates_no_row(engine):
     model = keras.Model(keys, keras.layers.Dense(1, dtype="mixed_float16")(layer(keys)))
     optimizer = Optimizer("sgd", 1e-6)
     Trainer(model, optimizer, "mse").train_step(np.arange(4), np.full(4, 3000.0))
-    assert (optimizer.skipped_steps, engine.row_counts(layer.tables[0])) == (1, [0])
+    assert (optimizer.skipped_steps, engine.store.row_counts(layer.tables[0])) == (1, [0])
 
 
 def test_rows_that_another_step_made_since_the_lookup_stay(engine):

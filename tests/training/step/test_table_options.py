@@ -5,6 +5,7 @@ import pytest
 
 import densedemo
 from densedemo import DenseDemoError, Table
+from densedemo.embedding.store.rows import read_whole
 from tests.support.tiers import on_native_kernels
 
 KEYS, SMALL = np.array([0, 1, 2, 1]), ["--dense_units=4", "--num_dense_layers=1", "--steps=4"]
@@ -29,7 +30,7 @@ def test_each_table_moves_as_keras_would_move_it(engine):
         densedemo.Embedding(tables),
         densedemo.Optimizer("lazy_adam", 0.1, weight_decay=0.3),
     )
-    whole = [keras.Variable(engine.initial_values(table, np.arange(3))) for table in tables]
+    whole = [keras.Variable(engine.catalog.initial_values(table, np.arange(3))) for table in tables]
     for slopes in np.random.default_rng(0).normal(size=(3, 4, 4)).astype("f"):
         with tf.GradientTape() as tape:
             loss = sum(
@@ -42,7 +43,9 @@ def test_each_table_moves_as_keras_would_move_it(engine):
                 loss += table.l2 * tf.reduce_sum(tf.square(rows)) * (table.optimizer != "ftrl")
             reference.apply([tf.convert_to_tensor(tape.gradient(loss, rows))], [rows])
     for table, rows in zip(tables, whole, strict=True):
-        np.testing.assert_allclose(engine.read_whole(table)[1], rows, atol=2e-5, err_msg=table.name)
+        np.testing.assert_allclose(
+            read_whole(engine.store, table)[1], rows, atol=2e-5, err_msg=table.name
+        )
     assert 0 < np.count_nonzero(whole[-1]) < 12
 
 

@@ -15,7 +15,6 @@ from densedemo import console, layers, limits, plugins
 from densedemo.comm import backends
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import exits, loading, watchdog
-from densedemo.runtime.host import machine
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
 
@@ -134,13 +133,15 @@ def start(settings: Settings) -> "Context":
 
     Unlike `init` it can be called again, and then gives the same workers a new engine.
     """
-    machine.state_memory_limit(settings.memory_limit_gb)
     comm = backends.join(settings)
     import keras
 
     from densedemo.embedding.context import Context, make_current
+    from densedemo.keras_compat import keras_step
+    from densedemo.keras_compat.eager_tags import ValueTags
 
-    context = Context(comm, _new_engine(comm, settings))
+    is_first = comm.is_first and (not comm.pod or comm.pod.role == "chief")
+    context = Context(_new_engine(comm, settings), is_first, keras_step.Bridge(comm), ValueTags())
     make_current(context)
     keras.utils.set_random_seed(settings.seed)
     _register_keras_classes()
@@ -149,14 +150,14 @@ def start(settings: Settings) -> "Context":
 
 def _new_engine(comm: "Communicator", settings: Settings) -> "Engine":
     """Returns the engine of the first plug-in that offers one, or else the sharded engine."""
-    from densedemo.embedding.sharded import ShardedEngine
+    from densedemo.embedding.sharded import sharded_engine
 
     for plugin in plugins.installed():
         if engine := plugin.new_engine(comm, settings):
             return engine
     assert settings.engine == "densedemo", f"no plug-in has the engine {settings.engine!r}"
     announce = console.info if comm.is_first else lambda _: None
-    return ShardedEngine(comm, settings.seed, settings.kernels, announce)
+    return sharded_engine(comm, settings.seed, settings.kernels, announce)
 
 
 def _register_keras_classes() -> None:
@@ -191,9 +192,9 @@ def _end_job_on_uncaught_exception() -> None:
 
 def _check_that_all_leave(comm: "Communicator") -> None:
     """A collective at the exit, which fails the job if another process has more work to do."""
-    from densedemo.comm.base import OUT_OF_STEP
+    from densedemo.comm.messages import OUT_OF_STEP
 
     with watchdog.phase("leaving", watchdog.Pace.LEAVING):
-        if not comm.all_are_leaving():
+        if not comm.messages.all_are_leaving():
             console.report_error(OUT_OF_STEP)
             exits.leave(1)

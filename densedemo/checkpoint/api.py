@@ -11,12 +11,13 @@ from weakref import WeakKeyDictionary
 import keras
 
 from densedemo import limits
-from densedemo.checkpoint import input_specs, key_origins, options, provenance, state
+from densedemo.checkpoint import input_specs, options, provenance, state
 from densedemo.checkpoint.directory import CheckpointDirectory
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.key_origins import KeyOrigins
 from densedemo.checkpoint.manager import CheckpointManager, Policy, identity_of
-from densedemo.data.reader import Batches
+from densedemo.data.batches.base import Batches
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context, current
 from densedemo.errors import DenseDemoError, SharedError
@@ -92,7 +93,7 @@ def save(
     context = current()
     if _only_trains(context):
         return Path(directory)
-    ahead = context.engine.settle()
+    ahead = context.drain()
     if step is not None and ahead and not (optimizer and step == optimizer.batches_taken()):
         step += ahead  # the caller has counted losses
     policy = context.comm.collectively(
@@ -106,7 +107,8 @@ def save(
     elif step is None:
         step = folder.step_of(place.newest) + 1 if place.newest else 0
     if data:
-        context.comm.collectively(lambda: key_origins.pass_on_versions(model, data.batches))
+        origins = context.state_of(KeyOrigins)
+        context.comm.collectively(lambda: origins.pass_on_versions(model, data.batches))
     notes["data"] = data and provenance.describe(data.batches, step)
     manager = CheckpointManager(context.engine, place, policy)
     ids = data.batches.raw_ids if data else {}
@@ -115,7 +117,7 @@ def save(
 
 def wait_for_save() -> None:
     """Returns once a checkpoint that is being written in the background is there. All processes call it."""
-    current().engine.finish_saving()
+    current().finish_saving()
 
 
 def notes_for(
@@ -187,7 +189,7 @@ def restore(
     with watchdog.phase("restoring a checkpoint"):
         state.read(context.engine, checkpoint, model, optimizer)
     _take_over(context, directory, checkpoint, model, optimizer)
-    key_origins.note_restored(tables_of(model.weights), checkpoint)
+    context.state_of(KeyOrigins).note_restored(tables_of(model.weights), checkpoint)
     manifest = checkpoint.manifest
     return Restored(checkpoint.path, manifest.step, manifest.notes.get("extra"))
 
@@ -252,7 +254,7 @@ class StopSignals(Signals):
 
 def _only_trains(context: Context) -> bool:
     """A worker of parameter servers leaves the state to its chief."""
-    return context.engine.is_remote and not context.is_first
+    return not context.engine.catalog.in_own_memory and not context.is_first
 
 
 def _check_optimizer(optimizer: object) -> None:

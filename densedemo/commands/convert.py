@@ -4,23 +4,23 @@ import argparse
 import functools
 import os
 import re
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from densedemo import console, limits
-from densedemo.data.convert import criteo, spelling, table
-from densedemo.data.convert.columns import Source, has_column
-from densedemo.data.convert.conversion import Options, open_source
-from densedemo.data.convert.decoding import check_encoding
-from densedemo.data.convert.layout import Hints
-from densedemo.data.described import conversion, din
-from densedemo.data.described.recipe import Recipe, read_recipe
-from densedemo.data.header import Header
+from densedemo.data.converters import criteo, din, event_columns, events, movielens, table
+from densedemo.data.converters.conversion import Options
+from densedemo.data.converters.feature_config import read_feature_config
+from densedemo.data.format.header import Header
+from densedemo.data.normalization import NEWEST_KEY_VERSION, NORMALIZATIONS
 from densedemo.data.paths import expand
-from densedemo.data.ratings import histories, movielens, rating_columns
+from densedemo.data.sources.decoding import check_encoding
+from densedemo.data.sources.layout import Hints
+from densedemo.data.sources.opening import open_source
+from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
 
+T = TypeVar("T")
 _FORMATS = {
     "criteo": "Criteo click logs: a label, 13 counts and 26 hexadecimal ids a row.",
     "movielens": "MovieLens ratings, or any log of (user, item, rating, time), for the ncf model.",
@@ -34,158 +34,161 @@ _EXAMPLES = {"max_length": "history=50", "edges": "price=1,5,20", "padding": "hi
 _COLUMNS_HELP = "COLS is names in any letter case, or numbers from 1 such as 2,5-9."
 
 
+_IF_UNCLEAR = "if the converter cannot tell it from the header"
+
+# The help of each flag, in the order in which it is shown. `_PARSING` says how the flag is read.
+_COMMON_FLAGS = {
+    "inputs": "the logs to convert, as files or globs; they are read in order",
+    "--output": "the data file to write",
+    "--skip_bad_rows": "leave out and count the rows that cannot be read, instead of stopping at "
+    "the first",
+    "--where": 'convert only the rows that pass this test, such as "date<=20220504"; repeat the '
+    "flag to require several",
+}
+_ID_FLAGS = {
+    "--id_column": "a column, by name or number, to keep as text, so that `densedemo predict` can "
+    "write it beside each score",
+    "--buckets_per_slot": "map each feature's ids onto N keys, so that a fixed table can hold "
+    "them; different ids may then share a row",
+}
+_CRITEO_FLAGS = {
+    "--labels": "whether the column before the features holds the label; say yes or no if the "
+    "converter cannot tell",
+    "--label_column": f"the column of the label, by name or by number from 1, {_IF_UNCLEAR}",
+    "--numeric": "the 13 columns of counts, by name or by number such as 2-14, if the converter "
+    "cannot tell them from the header",
+    "--categorical": "the 26 columns of ids, by name or by number such as 15-40, if the converter "
+    "cannot tell them from the header",
+}
+_MOVIELENS_FLAGS = {
+    f"--{role}": f"the column of the {role}, by name or by number from 1, {_IF_UNCLEAR}"
+    for role in event_columns.ROLES
+}
+_TABLE_FLAGS = {
+    "--label": "the column of the label, which holds 0 or 1, or true or false. Give several as "
+    "a,b,c, and leave the flag out for rows without labels",
+    "--categorical": "the columns that hold one id or string in each row, by name or by number "
+    "from 1, such as user,item or 2,5-9",
+    "--numeric": "the columns that hold a number in each row; a blank counts as 0",
+    "--multi_valued": "the columns that hold a list of ids or strings in each row",
+    "--weight": "the column that holds each sample's weight in the loss and the metrics",
+    "--list_separator": "the text that separates the items of every list (default: the first of "
+    "'|', ';' and ',' that a cell has)",
+    "--padding": "the id with which a column's lists are padded, as in history=0; it is left out. "
+    "Say history=none if what looks like padding is a real item",
+    "--keep_blank_rows": "in a text file, take a row whose cells are all blank as a sample, "
+    "instead of leaving it out",
+    "--key_version": "the version of the rules by which values become keys; choose 1 to match the "
+    "files and checkpoints of densedemo 0.1.0",
+    "--header": "whether the first row is a header; say yes or no if you pick columns by number "
+    "and the converter cannot tell",
+}
+_NAMING_FLAGS = {
+    "--features": "a feature config: a TOML file that gives the columns' roles, with these flags' "
+    "names as its keys",
+    "--by_name": "name each feature after its column, as every other flag of this group does too; "
+    "otherwise features are known only by their order",
+    "--real_label": "the columns of labels that may be any number, which are learnt by squared "
+    "error",
+    "--no_labels": "leave out the labels, the weight and the group, to convert rows that are only "
+    "to be scored",
+    "--share": "columns whose ids stand for the same things, as in item,history; they share one "
+    "table, which has the name of the first. Repeat the flag for each such set",
+    "--group": "the column that says which user a sample belongs to, for per-user AUC",
+    "--max_length": "keep only the newest N items of a column's lists, as in history=50; the "
+    "newest are the last, unless --newest_first names the column",
+    "--newest_first": "the columns whose lists have their newest item first",
+    "--disjoint": "lists of --share that may have no id in common with the column whose table they "
+    "share, which is otherwise refused as a likely mistake",
+    "--log": "the numeric columns to store on a logarithmic scale, as sign(x) log(1 + |x|)",
+    "--edges": "turn a numeric column into a categorical feature, whose id is the bucket that the "
+    "number falls in between these edges, as in price=1,5,20",
+}
+_EVENT_FLAGS = {
+    "--events": "make samples with histories from a log that has a user, an item and a time in "
+    "each row, instead of reading DIN's own files",
+    "--eval_output": "with --events: a second data file, for evaluation, which gets the samples of "
+    "each user's last event",
+    "--header": "with --events: whether the first row is a header; say yes or no if the converter "
+    "cannot tell",
+} | {
+    f"--{role}": f"with --events: the column of the {role}, by name or by number from 1"
+    for role in _EVENT_ROLES
+}
+
+_SWITCH = {"action": "store_true"}
+_ANSWER = {"choices": _ANSWERS, "default": "auto"}
+_ONE_COLUMN = {"action": console.Once, "type": str.strip, "metavar": "COL"}
+_COLUMNS = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLS"}
+_BUCKET_COUNT = console.number(int, lambda n: 0 < n <= 2**32, "between 1 and 2^32")
+# The arguments of `add_argument` for each flag. A flag that is not listed takes one column.
+_PARSING: dict[str, Mapping[str, Any]] = {
+    "inputs": {"nargs": "+", "metavar": "INPUT"},
+    "--output": {"required": True, "metavar": "FILE"},
+    "--eval_output": {"metavar": "FILE"},
+    "--features": {"action": console.Once, "metavar": "TOML"},
+    "--list_separator": {"action": console.Once, "metavar": "TEXT"},
+    "--where": {"action": "append", "default": [], "metavar": "TEST"},
+    "--share": {"action": "append", "default": [], "metavar": "COL,COL"},
+    "--buckets_per_slot": {"type": _BUCKET_COUNT, "metavar": "N"},
+    "--key_version": {"type": int, "choices": NORMALIZATIONS, "default": NEWEST_KEY_VERSION},
+    "--padding": _COLUMNS | {"metavar": "COL=ID"},
+    "--max_length": _COLUMNS | {"metavar": "COL=N"},
+    "--edges": _COLUMNS | {"metavar": "COL=X,X"},
+    **dict.fromkeys(["--categorical", "--multi_valued", "--numeric", "--real_label"], _COLUMNS),
+    **dict.fromkeys(["--newest_first", "--disjoint", "--log"], _COLUMNS),
+    **dict.fromkeys(["--header", "--labels"], _ANSWER),
+    **dict.fromkeys(["--skip_bad_rows", "--keep_blank_rows", "--events"], _SWITCH),
+    **dict.fromkeys(["--by_name", "--no_labels"], _SWITCH),
+}
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    formats = parser.add_subparsers(dest="format", required=True, metavar="FORMAT")
-    for name, summary in _FORMATS.items():
-        add = formats.add_parser(
-            name, help=summary, description=summary, formatter_class=parser.formatter_class
-        ).add_argument
-        add("inputs", nargs="+", metavar="INPUT", help="files or globs, read in order")
-        add("--output", required=True, metavar="FILE", help="the data file to write")
-        add("--skip_bad_rows", action="store_true", help="count bad rows instead of stopping")
-        add_encoding(add)
-        add(
-            "--where",
-            action="append",
-            default=[],
-            metavar="TEST",
-            help='take only the rows that pass, such as "date<=20220504"',
-        )
+    subparsers = parser.add_subparsers(dest="format", required=True, metavar="FORMAT")
     parser.set_defaults(id_column=None, buckets_per_slot=None)  # movielens has no such flags
-    _add_criteo_arguments(formats.choices["criteo"])
-    _add_movielens_arguments(formats.choices["movielens"])
-    _add_table_arguments(formats.choices["table"])
-    _add_name_arguments(formats.choices["table"])
-    _add_din_arguments(formats.choices["din"])
-
-
-def add_encoding(add: Callable[..., Any]) -> None:
-    """Gives a command that reads logs its `--encoding`. It takes the parser's `add_argument`."""
-    add("--encoding", type=_encoding, help="of logs in text, such as cp1252 (default: UTF-8)")
-
-
-def _add_criteo_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_id_arguments(parser)
-    parser.add_argument(
-        "--labels",
-        choices=_ANSWERS,
-        default="auto",
-        help="whether the column before the features is the label, where the file leaves a doubt",
-    )
-    parser.epilog = _COLUMNS_HELP
-    _add_column(parser, "--label_column", "the label, where the header leaves a doubt")
-    _add_columns(parser, "--numeric", "the 13 counts, likewise")
-    _add_columns(parser, "--categorical", "the 26 ids, likewise")
-
-
-def _add_movielens_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
+    for name, summary in _FORMATS.items():
+        subparser = subparsers.add_parser(
+            name, help=summary, description=summary, formatter_class=parser.formatter_class
+        )
+        _add_flags(subparser, _COMMON_FLAGS)
+        add_encoding(subparser.add_argument)
+    formats = subparsers.choices
+    formats["criteo"].epilog = formats["table"].epilog = _COLUMNS_HELP
+    formats["movielens"].epilog = (
         "COL is a name in any letter case, or a number from 1. The rating and the time may be "
-        f"`{rating_columns.NO_COLUMN}`."
+        f"`{event_columns.NO_COLUMN}`."
     )
-    for role in rating_columns.ROLES:
-        _add_column(parser, f"--{role}", f"the {role}, where the header leaves a doubt")
-
-
-def _add_table_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    parser.epilog = _COLUMNS_HELP
-    _add_column(
-        parser, "--label", "0 or 1, true or false; several as a,b,c; none for unlabelled rows"
-    )
-    _add_columns(parser, "--categorical", "one id or string each")
-    _add_columns(parser, "--numeric", "numbers; a blank counts as 0")
-    _add_columns(parser, "--multi_valued", "lists of ids or strings")
-    _add_column(parser, "--weight", "sample weights")
-    add(
-        "--list_separator",
-        action=console.Once,
-        metavar="TEXT",
-        help="between the ids of every list (default: | or ; or ,)",
-    )
-    _add_settings(
-        parser, "--padding", "COL=ID", "what fills up a list and is no item; none if nothing does"
-    )
-    add("--keep_blank_rows", action="store_true", help="in text, a row of blanks is a sample")
-    add(
-        "--key_version",
-        type=int,
-        choices=spelling.SPELLINGS,
-        default=spelling.NEWEST,
-        help="1 gives the keys of densedemo 0.1.0, for its files and checkpoints",
-    )
-    add("--header", choices=_ANSWERS, default="auto", help="where columns go by number")
-    _add_id_arguments(parser)
-
-
-def _add_name_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
+    _add_flags(formats["criteo"], _ID_FLAGS | _CRITEO_FLAGS)
+    _add_flags(formats["movielens"], _MOVIELENS_FLAGS)
+    _add_flags(formats["table"], _TABLE_FLAGS | _ID_FLAGS)
+    naming = formats["table"].add_argument_group(
         "Named features",
-        "With any of these, or several labels, features go by name and not by place.",
+        "With any of these flags, or with several labels, each feature keeps its column's "
+        "name. Otherwise features are known only by their order.",
     )
-    add = group.add_argument
-    add(
-        "--features",
-        action=console.Once,
-        metavar="TOML",
-        help="a file with any of the column flags",
-    )
-    add("--by_name", action="store_true", help="where no other flag asks for it")
-    _add_columns(group, "--real_label", "labels that are any number")
-    add("--no_labels", action="store_true", help="leave out the labels, weight and group")
-    add(
-        "--share",
-        action="append",
-        default=[],
-        metavar="COL,COL",
-        help="columns whose ids are the same things; their table has the name of the first",
-    )
-    _add_column(group, "--group", "the user, for per-user metrics")
-    _add_settings(group, "--max_length", "COL=N", "keep a list's newest N items")
-    _add_columns(group, "--newest_first", "lists that are written in that order")
-    _add_columns(group, "--disjoint", "shared lists that need not hold any of the log's candidates")
-    _add_columns(group, "--log", "numbers to store as sign(x) log(1 + |x|)")
-    _add_settings(group, "--edges", "COL=X,X", "look up a number's bucket between these edges")
-
-
-def _add_din_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
+    _add_flags(naming, _NAMING_FLAGS)
+    formats["din"].add_argument(
         "--max_length",
         type=console.up_to(limits.NNZ),
         metavar="N",
-        help=f"keep a history's newest N items (default: all, or {_EVENT_HISTORY} of a log of events)",
+        help="keep only the newest N items of each history "
+        f"(default: all, or {_EVENT_HISTORY} with --events)",
     )
-    add("--events", action="store_true", help="the input is a log of (user, item, time)")
-    add("--eval_output", metavar="FILE", help="with --events: for each user's last event")
-    add("--header", choices=_ANSWERS, default="auto", help="with --events: whether there is one")
-    for role in _EVENT_ROLES:
-        _add_column(parser, f"--{role}", f"with --events: the {role}'s column")
-    _add_id_arguments(parser)
+    _add_flags(formats["din"], _EVENT_FLAGS | _ID_FLAGS)
 
 
-def _add_settings(parser: Any, flag: str, form: str, holds: str) -> None:
-    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=form, help=holds)
+def _add_flags(parser: argparse._ActionsContainer, helps: Mapping[str, str]) -> None:
+    for flag, text in helps.items():
+        parser.add_argument(flag, help=text, **_PARSING.get(flag, _ONE_COLUMN))
 
 
-def _add_id_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_column(
-        parser, "--id_column", "a column, by name or number, for `predict` to carry through"
+def add_encoding(add: Callable[..., object]) -> None:
+    """Gives a command that reads logs its `--encoding`. It takes the parser's `add_argument`."""
+    add(
+        "--encoding",
+        type=_encoding,
+        help="the character encoding of logs that are text files, such as cp1252 (default: UTF-8)",
     )
-    parser.add_argument(
-        "--buckets_per_slot",
-        type=console.number(int, lambda n: 0 < n <= 2**32, "between 1 and 2^32"),
-        metavar="N",
-        help="fold each slot's ids into N keys, so that a fixed table can hold them",
-    )
-
-
-def _add_column(parser: Any, flag: str, holds: str) -> None:
-    parser.add_argument(flag, action=console.Once, type=str.strip, metavar="COL", help=holds)
-
-
-def _add_columns(parser: Any, flag: str, holds: str) -> None:
-    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLS", help=holds)
 
 
 def _encoding(name: str) -> str:
@@ -215,40 +218,20 @@ def run(args: argparse.Namespace) -> None:
         }
         file = criteo.convert(options, _ANSWERS[args.labels], columns)
     elif args.format == "movielens":
-        stated = {role: name for role in rating_columns.ROLES if (name := getattr(args, role))}
+        stated = {role: name for role in event_columns.ROLES if (name := getattr(args, role))}
         file = movielens.convert(options, stated)
     elif args.format == "din":
         file = _convert_din(args, options)
-    elif recipe := _recipe_from(args, names):
-        if args.key_version != spelling.NEWEST:
-            raise DenseDemoError("--key_version 1 is for features that go by place. Leave it out.")
-        hints = Hints(header=_ANSWERS[args.header], blank_rows=args.keep_blank_rows)
-        file = conversion.convert(replace(options, buckets=None), recipe, hints)
     else:
-        columns = {
-            "label": [args.label] if args.label else [],
-            "weight": [args.weight] if args.weight else [],
-            "categorical": names(args.categorical),
-            "multi_valued": names(args.multi_valued),
-            "numeric": names(args.numeric),
-        }
-        file = table.convert(
-            options,
-            columns,
-            _ANSWERS[args.header],
-            args.list_separator,
-            args.key_version,
-            args.keep_blank_rows,
-            _settings("padding", args.padding, _filler),
-        )
+        file = _convert_table(args, options, names)
     console.info(f"Wrote {file.samples:,} samples ({file.schema.describe()}) to {args.output}")
 
 
 def _convert_din(args: argparse.Namespace, options: Options) -> Header:
     stated = {role: name for role in _EVENT_ROLES if (name := getattr(args, role))}
     if not args.events:
-        others = {"eval_output": args.eval_output, "header": args.header != "auto"}
-        for flag in [*stated, *filter(others.get, others)]:
+        given = stated | {"eval_output": args.eval_output, "header": args.header != "auto"}
+        if flag := next(filter(given.get, given), None):
             raise DenseDemoError(
                 f"--{flag} is for a log of events. Pass --events, or leave it out."
             )
@@ -258,13 +241,17 @@ def _convert_din(args: argparse.Namespace, options: Options) -> Header:
     if args.eval_output and os.path.realpath(args.eval_output) == os.path.realpath(args.output):
         raise DenseDemoError("--eval_output and --output name the same file. Give two.")
     longest = args.max_length or _EVENT_HISTORY
-    return histories.convert(options, stated, longest, args.eval_output, _ANSWERS[args.header])
+    return events.convert(options, stated, longest, args.eval_output, _ANSWERS[args.header])
 
 
-def _recipe_from(args: argparse.Namespace, names: "_ColumnNames") -> Recipe | None:
-    """None if the flags are those of features that go by place."""
-    labels = _labels_in(args, names)
-    by_name = {
+def _convert_table(args: argparse.Namespace, options: Options, names: "_ColumnNames") -> Header:
+    """Converts a table. Its features go by name if any flag asks for that, and else by place."""
+    labels = names([args.label or ""])
+    if len(labels) > 1:  # unless one column has the comma in its name
+        hints = Hints(names=(args.label.lower(),), header=_ANSWERS[args.header])
+        if _first_input(args, hints).has_column(args.label):
+            labels = [args.label]
+    fields: dict[str, object] = {
         "real_label": names(args.real_label),
         "share": [names([columns]) for columns in args.share],
         "group": args.group,
@@ -274,33 +261,25 @@ def _recipe_from(args: argparse.Namespace, names: "_ColumnNames") -> Recipe | No
         "log": names(args.log),
         "edges": _settings("edges", args.edges, lambda text: list(map(float, text.split(",")))),
     }
-    if not (
-        any(by_name.values()) or len(labels) > 1 or args.features or args.by_name or args.no_labels
-    ):
-        return None
-    fields = {
-        role: names(getattr(args, role)) for role in ("categorical", "multi_valued", "numeric")
-    }
-    for name in ("where", "weight", "id_column", "list_separator", "encoding", "buckets_per_slot"):
-        fields[name] = getattr(args, name)
-    padding = _settings("padding", args.padding, _filler)
-    recipe = read_recipe(args.features or {}).joined_with(
-        read_recipe({"label": labels, "padding": padding} | by_name | fields)
-    )
-    return recipe.without_labels() if args.no_labels else recipe
+    named = any([*fields.values(), len(labels) > 1, args.features, args.by_name, args.no_labels])
+    fields |= {"label": labels, "padding": _settings("padding", args.padding, _filler)}
+    for role in ("categorical", "multi_valued", "numeric"):
+        fields[role] = names(getattr(args, role))
+    for flag in ("where", "weight", "id_column", "list_separator", "encoding", "buckets_per_slot"):
+        fields[flag] = getattr(args, flag)
+    config = read_feature_config(fields)
+    if named:
+        config = read_feature_config(args.features or {}).joined_with(config)
+        if args.key_version != NEWEST_KEY_VERSION:
+            raise DenseDemoError("--key_version 1 is for features that go by place. Leave it out.")
+    if args.no_labels:
+        config = config.without_labels()
+    hints = Hints(header=_ANSWERS[args.header], blank_rows=args.keep_blank_rows)
+    return table.convert(options, config, hints, named, args.key_version)
 
 
-def _labels_in(args: argparse.Namespace, names: "_ColumnNames") -> list[str]:
-    """One column may have a comma in its name."""
-    labels = names([args.label or ""])
-    if len(labels) > 1:
-        hints = Hints(names=(args.label.lower(),), header=_ANSWERS[args.header])
-        if has_column(_first_input(args, hints), args.label):
-            return [args.label]
-    return labels
-
-
-def _settings(flag: str, words: list[str], parse: Callable[[str], Any]) -> dict[str, Any]:
+def _settings(flag: str, words: list[str], parse: Callable[[str], T]) -> dict[str, T]:
+    """Returns the values of a flag that takes COLUMN=VALUE, by column."""
     settings = {}
     for word in words:
         column, _, value = word.rpartition("=")
@@ -321,7 +300,7 @@ def _filler(text: str) -> str:
 
 def _first_input(args: argparse.Namespace, hints: Hints) -> Source:
     features = getattr(args, "features", None)
-    encoding = args.encoding or (features and read_recipe(features).text_encoding())
+    encoding = args.encoding or (features and read_feature_config(features).text_encoding())
     return open_source(expand(args.inputs)[0], hints, encoding)
 
 
@@ -334,10 +313,10 @@ class _ColumnNames:
     def __call__(self, words: list[str]) -> list[str]:
         names: list[str] = []
         for word in words:
-            is_whole = "," not in word or has_column(self._source, word)
+            is_whole = "," not in word or self._source.has_column(word)
             for name in filter(None, map(str.strip, [word] if is_whole else word.split(","))):
                 span = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", name)
-                if span and int(span[1]) <= int(span[2]) and not has_column(self._source, name):
+                if span and int(span[1]) <= int(span[2]) and not self._source.has_column(name):
                     names += map(str, range(int(span[1]), int(span[2]) + 1))
                 else:
                     names.append(name)

@@ -7,76 +7,106 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from densedemo import console, limits
-from densedemo.data.generate import Generator, array_module
-from densedemo.data.outputs import check_data_output
-from densedemo.data.reader import DEFAULT_BATCH_SIZE
-from densedemo.data.schema import Schema
-from densedemo.data.synthetic import history_schema
-from densedemo.data.writer import write_samples
+from densedemo.data.batches.base import DEFAULT_BATCH_SIZE
+from densedemo.data.format.writer import check_data_output, write_samples
+from densedemo.data.schema import Schema, positional_schema
+from densedemo.data.sources.generator import Generator, array_module, synthetic_histories
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_room, claimed, staged
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, positive, up_to = parser.add_argument, console.positive_int, console.up_to
-    add("--filename", default="./data.file", help="the file to write")
-    add("--global_batch_size", type=positive, default=DEFAULT_BATCH_SIZE, help="samples a batch")
-    add("--iter_num", type=positive, default=60, help="batches to write")
-    add("--slot_num", type=up_to(limits.SLOTS), help="slots a sample (default: 10)")
-    add("--nnz_per_slot", type=up_to(limits.NNZ), help="keys a slot (default: 2)")
-    add("--vocabulary_size", type=positive, help="keys in all, shared by the slots (default: 8192)")
+    add("--filename", default="./data.file", help="the data file to write")
+    add(
+        "--global_batch_size",
+        type=positive,
+        default=DEFAULT_BATCH_SIZE,
+        help="the samples in a batch; the runners take this as their default batch size for the file",
+    )
+    add("--iter_num", type=positive, default=60, help="the number of batches to write")
+    add(
+        "--slot_num",
+        type=up_to(limits.SLOTS),
+        help="the number of slots, or categorical columns, in a sample (default: 10)",
+    )
+    add(
+        "--nnz_per_slot",
+        type=up_to(limits.NNZ),
+        help="the number of keys that a sample has in each slot (default: 2, or 1 with --table_sizes)",
+    )
+    add(
+        "--vocabulary_size",
+        type=positive,
+        help="the number of possible keys, which is divided evenly among the slots (default: 8192)",
+    )
     add(
         "--table_sizes",
         type=console.positive_ints,
         metavar="N,N,...",
-        help="write Criteo-shaped samples: 13 floats, and a slot of one key for each size; "
+        help="write samples shaped like Criteo's, with 13 floats and a slot for each N, which "
+        "has N possible keys; "
         "with --slot_num, one size serves every slot",
     )
     add(
         "--bag_sizes",
         type=console.positive_ints,
         metavar="N,N,...",
-        help="with --table_sizes: write a list of so many keys for each table, in place of its slot",
+        help="with --table_sizes: give each table a list of so many keys in every sample, in "
+        "place of its slot",
     )
     add(
         "--history_length",
         type=up_to(limits.NNZ),
         metavar="N",
-        help="with --table_sizes USERS,ITEMS,CATEGORIES: write DIN's samples, with histories of 1 to N",
+        help="with --table_sizes USERS,ITEMS,CATEGORIES: write samples for the din model, whose "
+        "histories have 1 to N items",
     )
-    add("--key_step", type=positive, default=1, help="make every key a multiple of this")
+    add(
+        "--key_step",
+        type=positive,
+        default=1,
+        help="make every key a multiple of this number, to imitate ids with a pattern",
+    )
     add(
         "--num_floats",
         type=up_to(limits.FLOATS, console.natural),
-        help="float features (default: 0, or Criteo's 13)",
+        help="the number of numeric features in a sample (default: 0, or 13 with --table_sizes)",
     )
     add(
         "--distribution",
         choices=["uniform", "zipf", "scattered_zipf"],
         default="uniform",
-        help="of a slot's keys",
+        help="how a slot's keys are drawn: uniform makes all equally likely, zipf makes the "
+        "lowest ones frequent, and scattered_zipf spreads the frequent ones over the table",
     )
     add(
         "--labels",
         choices=["learnable", "random"],
         default="learnable",
-        help="a noisy function of the keys, or coin flips",
+        help="learnable labels are a noisy function of the keys, and random ones are coin flips",
     )
-    add("--seed", type=console.natural, default=0, help="the same seed gives the same bytes")
-    add("--device", choices=["cpu", "gpu"], default="cpu", help="gpu needs CuPy")
+    add(
+        "--seed",
+        type=console.natural,
+        default=0,
+        help="the seed of the random numbers; the same seed and flags give the same file (default: 0)",
+    )
+    add(
+        "--device",
+        choices=["cpu", "gpu"],
+        default="cpu",
+        help="where the samples are generated; gpu needs CuPy",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    schema, samples = _schema(args), args.global_batch_size * args.iter_num
-    sample_bytes = sum(
-        np.dtype(t).itemsize * math.prod(shape) for t, shape in schema.columns().values()
-    )
-    sample_bytes += (
-        np.dtype(schema.key_type).itemsize * sum(schema.source.get("bag_sizes", ()))
-        + 8 * schema.lists
-    )
+    schema = _schema(args)
+    samples = args.global_batch_size * args.iter_num
     check_data_output(args.filename, generated=True)
-    check_room(args.filename, samples * sample_bytes, "Lower --iter_num or --global_batch_size")
+    check_room(
+        args.filename, samples * _sample_bytes(schema), "Lower --iter_num or --global_batch_size"
+    )
     generator = Generator(
         schema, args.seed, args.distribution, args.labels, array_module(args.device)
     )
@@ -89,7 +119,14 @@ def run(args: argparse.Namespace) -> None:
     console.info(f"Wrote {samples:,} samples ({schema.describe()}) to {args.filename}")
 
 
+def _sample_bytes(schema: Schema) -> int:
+    columns = sum(np.dtype(t).itemsize * math.prod(shape) for t, shape in schema.columns().values())
+    items = sum(schema.source.get("bag_sizes", ()))
+    return columns + np.dtype(schema.key_type).itemsize * items + 8 * schema.lists
+
+
 def _schema(args: argparse.Namespace) -> Schema:
+    """Returns the schema that the flags ask for, and refuses flags that contradict each other."""
     if args.table_sizes:
         sizes = args.table_sizes * ((args.slot_num or 1) if len(args.table_sizes) == 1 else 1)
         if args.vocabulary_size or args.slot_num not in (None, len(sizes)):
@@ -118,22 +155,20 @@ def _schema(args: argparse.Namespace) -> Schema:
     }
     source |= {"key_step": args.key_step} if args.key_step > 1 else {}
     if args.history_length:
-        if (
-            len(args.table_sizes or ()) != 3
-            or args.bag_sizes
-            or args.num_floats
-            or args.nnz_per_slot
-        ):
+        has_other_shape = args.bag_sizes or args.num_floats or args.nnz_per_slot
+        if len(args.table_sizes or ()) != 3 or has_other_shape:
             raise DenseDemoError(
                 "--history_length needs --table_sizes USERS,ITEMS,CATEGORIES, and no other shape."
             )
-        return history_schema(sizes, args.history_length, source)
+        return synthetic_histories(sizes, args.history_length, source)
     floats = floats if args.num_floats is None else args.num_floats
-    schema = Schema(len(sizes), args.nnz_per_slot or nnz, floats=floats, source=source)
+    schema = positional_schema(len(sizes), args.nnz_per_slot or nnz, floats=floats, source=source)
     if bags := args.bag_sizes:
         if not args.table_sizes or len(bags) != len(sizes) or args.nnz_per_slot:
             raise DenseDemoError("--bag_sizes needs as many --table_sizes, and no --nnz_per_slot.")
         limits.SAMPLE_KEYS.check(sum(bags), "--bag_sizes")
-        schema = Schema(0, 1, len(bags), floats, source=source | {"bag_sizes": list(bags)})
+        schema = positional_schema(
+            0, 1, len(bags), floats, source=source | {"bag_sizes": list(bags)}
+        )
     limits.SAMPLE_KEYS.check(schema.slots * schema.nnz, "--slot_num times --nnz_per_slot")
     return schema.with_ranges(list(pairwise(accumulate(sizes, initial=0))))

@@ -1,4 +1,4 @@
-"""From what a user typed to the names of files."""
+"""Turns the names, lists and patterns that a user types into the names of files."""
 
 import glob
 import os
@@ -19,16 +19,17 @@ def shard_path(prefix: str, index: int) -> str:
 
 
 def shards_on_disk(prefix: str) -> list[int]:
-    """The numbers of the shards with this prefix that this machine can see."""
+    """Returns the numbers of the shards with this prefix that this machine can see."""
     tail = re.compile(re.escape(os.path.basename(prefix)) + r"(0|[1-9][0-9]*)\.file")
     names = map(os.path.basename, glob.glob(f"{glob.escape(prefix)}*.file"))
     return sorted(int(match[1]) for name in names if (match := tail.fullmatch(name)))
 
 
 def expand(patterns: Sequence[str], repeats: bool = False) -> list[str]:
-    """Expands patterns as bash does with `globstar`, and comma-separated lists of them.
+    """Returns the files that these names, patterns and comma-separated lists stand for.
 
-    A file that has the very name always wins. Without `repeats`, a file that comes twice is refused.
+    Patterns match as in bash with `globstar`, but a file that has the very name always wins.
+    Without `repeats`, a file that comes twice is refused.
     """
     paths = [path for pattern in patterns for path in _expand(os.path.expanduser(pattern))]
     if not paths:
@@ -38,21 +39,12 @@ def expand(patterns: Sequence[str], repeats: bool = False) -> list[str]:
     return paths
 
 
-def _file_identity(path: str) -> object:
-    """Equal for all names of one file, links among them."""
-    try:
-        status = os.stat(path)
-    except OSError:  # whoever opens it will say why
-        return path
-    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
-
-
 def _expand(pattern: str) -> list[str]:
     if os.path.exists(pattern):
         return [pattern]
     if len(items := _list_items(pattern)) > 1:
-        each = (path for item in items if item for path in _expand(os.path.expanduser(item)))
-        return _matches(pattern) or list(each)  # a folder's name may have a comma
+        listed = (path for item in items if item for path in _expand(os.path.expanduser(item)))
+        return _matches(pattern) or list(listed)  # a folder's name may have a comma
     try:
         words = bracex.expand(pattern, keep_escapes=True, limit=limits.NAMES.most)
     except (bracex.ExpansionLimitException, RecursionError) as error:
@@ -87,7 +79,9 @@ def _list_items(pattern: str) -> list[str]:
 def _refuse_repeats(paths: Sequence[str]) -> None:
     first_names: dict[object, str] = {}
     for path in filter(os.path.exists, paths):
-        if first := first_names.get(identity := _file_identity(path)):
+        status = os.stat(path)  # some file systems number no inodes
+        identity = (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+        if first := first_names.get(identity):
             also = "" if first == path else f", once as {path}"
             raise DenseDemoError(
                 f"{first} is named twice{also}, so its rows would count twice. Name each file "
@@ -97,5 +91,5 @@ def _refuse_repeats(paths: Sequence[str]) -> None:
 
 
 def _natural_order(path: str) -> list[str | int]:
-    """Puts day_2 before day_10."""
+    """Returns a sort key that puts day_2 before day_10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", path))]

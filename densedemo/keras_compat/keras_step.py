@@ -5,6 +5,7 @@ the frames of Keras's own functions, never from a user's. What is known of the s
 outermost of those frames, and ends with it.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -24,6 +25,14 @@ from densedemo.training.step.statistics import Statistics
 
 _NOTE = "densedemo step"  # among the frame's locals, and no name that code can have
 _STOCK_STEPS = (keras.Model.train_step.__code__, keras.Model.test_step.__code__)
+
+
+def running_fits() -> Iterator[keras.callbacks.CallbackList]:
+    """Yields the callback list of each `fit` that the calling code runs under, the innermost first."""
+    for frame in stack.callers("fit"):
+        yield from (
+            v for v in frame.f_locals.values() if isinstance(v, keras.callbacks.CallbackList)
+        )
 
 
 class KerasStep:
@@ -103,6 +112,29 @@ class KerasStep:
         return loss
 
 
+class Bridge:
+    """The `KerasBridge` that `startup` puts on the context."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+
+    def step(self) -> KerasStep | None:
+        return begin(self._comm)
+
+    def step_metrics(self) -> list[keras.metrics.Metric]:
+        step = under_way()
+        return [step.metrics] if step and step.metrics else []
+
+    def model_reading_data(self) -> keras.Model | None:
+        return model_reading_data()
+
+    def weights_being_counted(self) -> list[keras.Variable] | None:
+        frame = next(stack.callers("count_params", "weight_memory_size"), None)
+        if not (frame and frame.f_globals.get("__name__", "").endswith(".utils.summary_utils")):
+            return None
+        return list(stack.arguments(frame)[0])
+
+
 def begin(comm: Communicator) -> KerasStep | None:
     """The step, which is created if need be. None outside one, and in a graph nested within one."""
     if len(comm.local_ranks) > 1 or not (frames := _frames()):
@@ -126,6 +158,15 @@ def under_way() -> KerasStep | None:
 def is_nested_in_a_step(comm: Communicator) -> bool:
     """Whether the caller is in a `tf.function` of its own, which a step of `fit` calls."""
     return bool(_frames()) and not begin(comm)
+
+
+def model_reading_data() -> keras.Model | None:
+    """Returns the model whose `fit`, `evaluate` or `predict` of Keras's own is under way, if any."""
+    for frame in stack.callers("fit", "evaluate", "predict"):
+        is_keras = frame.f_globals.get("__name__", "").startswith("keras.")
+        if is_keras and isinstance(model := frame.f_locals.get("self"), keras.Model):
+            return model
+    return None
 
 
 def _loss_of_current_step() -> JobLoss:

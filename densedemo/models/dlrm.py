@@ -1,26 +1,34 @@
 """DLRM (Naumov et al., 2019): a table for each slot, and dot products between all vectors."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import densedemo
 from densedemo import limits
 from densedemo.flags import flag
-from densedemo.models.catalog import ModelConfig, SyntheticData, layer_sizes
+from densedemo.models.catalog import LIKE_CRITEO, Model, ModelConfig, layers_flag
 
-SYNTHETIC_DATA = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
+SYNTHETIC_DATA = LIKE_CRITEO
 
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    bottom_mlp: tuple[int, ...] | None = flag(
-        None, "dlrm: layers on the floats (default: 512,256,64 and the width)", layer_sizes
+    bottom_mlp: tuple[int, ...] | None = layers_flag(
+        None,
+        "dlrm: the units of each layer that reads the numeric features; the last must equal "
+        "the width of an embedding vector (default: 512,256,64 and then that width)",
     )
-    top_mlp: tuple[int, ...] = flag((512, 256, 1), "dlrm: layers on the products", layer_sizes)
-    combiner: str = flag("sum", "dlrm: pools a slot's keys", choices=["sum", "mean", "sqrtn"])
+    top_mlp: tuple[int, ...] = layers_flag(
+        (512, 256, 1),
+        "dlrm: the units of each layer after the vectors' dot products; the last must be 1",
+    )
+    combiner: str = flag(
+        "sum",
+        "dlrm: how the vectors of a list, or of a slot with several keys, are pooled into one",
+        choices=["sum", "mean", "sqrtn"],
+    )
 
 
-def build(spec: densedemo.ModelSpec) -> Any:
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
     from keras import ops
 

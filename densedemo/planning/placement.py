@@ -7,12 +7,13 @@ import keras
 
 from densedemo import console
 from densedemo.arrays import Nest
-from densedemo.data.reader import Batches
+from densedemo.data.batches.base import Batches
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.errors import SharedError
+from densedemo.kernels.placement import placement_named
 from densedemo.kernels.rules import Adam, Rule
 from densedemo.planning import costs, memory, planner, report
 from densedemo.planning.model_size import ModelSize
@@ -65,14 +66,14 @@ def place_by_inputs(
     The process with the most samples plans. Without a `rule`, the rows get room for Adam's state.
     """
     comm = engine.comm
-    if not any(map(engine.placements.is_open, tables_of(model.weights))):
+    if not any(map(engine.placements.is_undecided, tables_of(model.weights))):
         return
     slices = [batches.divide(x, len(comm.local_ranks))[-1] for x in inputs]
     sizes = comm.gather(lambda: sum(int(batches.size_of(x)) for x in slices))
 
     def plan() -> planner.Plan:
         alike = [x for x in slices if batches.spec_of(x) == batches.spec_of(slices[0])]
-        samples = KeySampler(model, alike[0]).sample(alike, engine.pools)
+        samples = KeySampler(model, alike[0]).sample(alike, engine.lookup.pools_bags)
         candidates = costs.candidates(engine.placements, samples, rule or Adam(), growth={})
         return planner.plan(candidates, _PART_FOR_TABLES * memory.available_to_worker(comm))
 
@@ -86,10 +87,12 @@ def place_by_data(
     comm = engine.comm
 
     def plan() -> planner.Plan:
-        kernels = engine.kernels.removesuffix("-emulated") if engine.pools else "portable"
+        kernels = (
+            engine.kernels.removesuffix("-emulated") if engine.lookup.pools_bags else "portable"
+        )
         run = costs.SampledRun(options, kernels, ModelSize(model, data), comm.size, steps)
         available = memory.available_to_worker(comm)
-        return run.plan(engine.placements, available, not comm.devices.tables_on_host).choices
+        return run.plan(engine.placements, available, not comm.devices.tables_on_host)
 
     _apply(plan, engine, model, planning_process=0)
 
@@ -100,15 +103,20 @@ def _apply(
     """A collective in which one process calls `plan`, all take its choices, and the first prints them."""
     comm = engine.comm
 
-    def decide() -> dict[str, report.ChoiceFigures] | None:
+    def decide() -> tuple[dict[str, tuple[str, int, int]], list[str]] | None:
         if comm.process_index != planning_process:
             return None
-        return {table.name: report.describe(choice) for table, choice in plan().items()}
+        choices = plan()
+        placements = {table.name: choice.placement for table, choice in choices.items()}
+        chosen = {name: (p.name, p.owners.start, p.owners.stop) for name, p in placements.items()}
+        return chosen, report.placement_lines(choices)
 
     with watchdog.phase("placing the tables"):
-        chosen = comm.gather(decide)[planning_process]
-    for table in filter(engine.placements.is_open, tables_of(model.weights)):
-        engine.placements.settle(table, report.placement_in(chosen[table.name]), planned=True)
+        chosen, lines = comm.gather(decide)[planning_process]
+    for table in filter(engine.placements.is_undecided, tables_of(model.weights)):
+        kind, start, stop = chosen[table.name]
+        placement = placement_named(kind, engine.placements.workers, range(start, stop))
+        engine.placements.assign(table, placement, planned=True)
     if comm.is_first:
-        for line in report.placement_lines(chosen):
+        for line in lines:
             console.info(line)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     from densedemo.arrays import Nest
     from densedemo.comm.base import Communicator
-    from densedemo.data.reader import Batches
+    from densedemo.data.batches.base import Batches
     from densedemo.embedding.engine import Engine
     from densedemo.embedding.table import Table
     from densedemo.kernels.rules import Rule

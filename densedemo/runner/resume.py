@@ -13,7 +13,7 @@ from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.manager import CheckpointManager
 from densedemo.checkpoint.pretrained import load_table
 from densedemo.checkpoint.weights import load_weights
-from densedemo.data.reader import Batches
+from densedemo.data.batches.base import Batches
 from densedemo.errors import SharedError
 from densedemo.files import local_path
 from densedemo.runner import inherited_flags
@@ -23,7 +23,7 @@ from densedemo.runner.record import without_nan
 from densedemo.runner.terminal import Printer
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
-from densedemo.training.inputs import key_checks
+from densedemo.training.inputs.reader import check_keys
 from densedemo.training.optimizer import Optimizer
 from densedemo.training.warm_start import warm_start
 
@@ -118,7 +118,7 @@ def restore(
         if name not in tables:
             raise SharedError(f"--initial_table names {name!r}; the model has {', '.join(tables)}.")
         rows = load_table(tables[name], file, data=reader)
-        comm.collectively(lambda: key_checks.check_model(model, run.batches))
+        comm.collectively(lambda: check_keys(model, run.batches))
         printer.info(f"Took {rows:,} rows of table {name} from {file}")
 
 

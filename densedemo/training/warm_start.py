@@ -8,18 +8,19 @@ from pathlib import Path
 
 import keras
 
-from densedemo.checkpoint import key_origins, provenance, state, vocabularies
+from densedemo.checkpoint import provenance, state, vocabularies
 from densedemo.checkpoint.api import DataSource
 from densedemo.checkpoint.directory import open_checkpoint
 from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.key_origins import KeyOrigins
 from densedemo.checkpoint.weights import dense_weights
-from densedemo.comm.base import outside_scopes
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.table import Table
 from densedemo.layers import preprocessing
 from densedemo.runtime import watchdog
+from densedemo.runtime.scopes import outside_scopes
 from densedemo.training.inputs import key_checks
 from densedemo.training.optimizer import Optimizer
 from densedemo.training.shifted_inputs import shifted_weights
@@ -77,14 +78,15 @@ def warm_start(
         print(densedemo.warm_start("yesterday", model, optimizer, data=data))
     """
     engine = current().engine
-    engine.finish_saving()
-    engine.settle(afresh=True)
+    current().finish_saving()
+    if current().engine is engine:
+        current().drain(afresh=True)
     comm = engine.comm
     checkpoint = open_checkpoint(comm, os.fspath(path))
     report = WarmStart(checkpoint.path)
     tables = comm.collectively(lambda: _tables_to_take(checkpoint, model, report))
     comm.collectively(lambda: vocabularies.check_same_by_name(checkpoint, model))
-    trained = comm.collectively(lambda: key_origins.trained_on(checkpoint))
+    trained = comm.collectively(lambda: provenance.trained_on(checkpoint))
     if data and trained:
         taken = list(tables.values())
         comm.collectively(lambda: key_checks.check_meanings(trained, model, taken, data.batches))
@@ -106,7 +108,7 @@ def warm_start(
 
     with watchdog.phase("restoring a checkpoint"):
         comm.collectively(lambda: outside_scopes(read_checkpoint))
-    key_origins.note_restored(tables.values(), checkpoint, warn=not data)
+    current().state_of(KeyOrigins).note_restored(tables.values(), checkpoint, warn=not data)
     return report
 
 
@@ -174,6 +176,6 @@ def _read_rows(engine: Engine, checkpoint: Checkpoint, tables: Mapping[str, Tabl
     for name, initializer in state.initializers_in(checkpoint.manifest).items():
         if name in tables:
             if initializer.normal == tables[name].is_normal:
-                engine.reseed(tables[name], initializer)
-            engine.clear(tables[name])
+                engine.store.reseed(tables[name], initializer)
+            engine.store.clear(tables[name])
     state.read_rows(engine, checkpoint, tables, with_state=True)

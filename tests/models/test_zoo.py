@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support import checkpoints, data, feed
-from tests.support.jobs import BASELINE, HOROVOD, MIRRORED, MPI_OVER_TENSORFLOW, Cluster
+from tests.support.jobs import ALONE, BASELINE, HOROVOD, MIRRORED, MPI_OVER_TENSORFLOW, THREE
 from tests.support.tiers import case
 
 SMALL = [
@@ -33,7 +33,8 @@ SMALL = [
     "--optimizer=sgd",
 ]
 MODELS = ["din", "dien", "wide_and_deep", "deepfm", "dcnv2", "mmoe", "esmm", "dssm"]
-ONE, THREE = Cluster("run_sok_mirrored", 1), Cluster("run_sok_mpi", 3)
+# The two workers on which `make test` holds each model to one worker's answer.
+USUAL_PAIR = dict.fromkeys(MODELS, MIRRORED) | {"din": HOROVOD, "dssm": HOROVOD}
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_loss_and_gradients_are_the_papers(run, model):
         "--learning_rate=1",
         "--final_weights=after.npz",
     ]
-    run(model, *flags)
+    run(model, *flags, "--run_eagerly")  # only for the names, shapes and keys of its weights
     random, weights = np.random.default_rng(1), dict(np.load("after.npz"))
     for name, array in weights.items():
         if not name.endswith("/keys"):
@@ -86,21 +87,18 @@ def jobs(model, cluster, batch_size=20):
         f"--global_batch_size={batch_size}",
         "--checkpoint_dir={out}",
     ]
-    return [each.job(f"zoo {model} {batch_size}", *flags) for each in (ONE, cluster)]
+    return [each.job(f"zoo {model} {batch_size}", *flags) for each in (ALONE, cluster)]
 
 
 @pytest.mark.parametrize(
     ("alone", "together"),
     [
-        *(case(*jobs(m, THREE), release=m not in ("dien", "dssm", "deepfm")) for m in MODELS),
+        *(case(*jobs(m, THREE), release=m != "dssm") for m in MODELS),
         *(
             case(*jobs(m, THREE, batch_size=2), release=True) for m in ("din", "dssm")
         ),  # a worker has none
         *(
-            case(
-                *jobs(m, cluster),
-                release=(m, cluster) not in [("dssm", MIRRORED), ("din", HOROVOD)],
-            )
+            case(*jobs(m, cluster), release=cluster != USUAL_PAIR[m])
             for cluster in (BASELINE, MIRRORED, HOROVOD, MPI_OVER_TENSORFLOW)
             for m in MODELS
         ),
@@ -125,6 +123,7 @@ def test_a_model_resumes_and_serves_the_scores_of_predict_from_raw_values(run, m
     import tensorflow as tf
 
     flags = ["--global_batch_size=20", "--steps=3", "--optimizer=lazy_adam", "--learning_rate=0.05"]
+    flags.append("--run_eagerly")  # a few steps cost less than tracing one
     first, rest = (
         run(model, *flags, "--checkpoint_dir=ck", "--resume", f"--stop_at_iter={n}") for n in (2, 3)
     )
@@ -152,7 +151,13 @@ def test_a_model_resumes_and_serves_the_scores_of_predict_from_raw_values(run, m
 def test_two_towers_serve_apart_and_give_each_items_vector(run):
     import tensorflow as tf
 
-    run("dssm", "--global_batch_size=20", "--checkpoint_dir=ck", "--dssm_item=video,topic")
+    run(
+        "dssm",
+        "--global_batch_size=20",
+        "--checkpoint_dir=ck",
+        "--dssm_item=video,topic",
+        "--run_eagerly",
+    )
     pq.write_table(pq.read_table("feed.parquet", columns=["topic", "video"]), "catalog.parquet")
     assert (
         data.tool(
@@ -197,7 +202,7 @@ def test_synthetic_data_and_half_precision(train, here, model):
         "--steps=2",
     ]
     flags = [flag for flag in flags if "dssm_item" not in flag] + ["--slot_num=3"]
-    plain = train(*flags)["losses"]
+    plain = train(*flags, "--run_eagerly")["losses"]
     assert train(*flags, "--precision=bf16")["losses"] == pytest.approx(plain, rel=0.1)
 
 
@@ -240,4 +245,6 @@ def test_lists_that_do_not_belong_together_fail_the_step(run):
     )
     with pytest.raises(DenseDemoError, match=r"seen and tags.*different lengths.*--history"):
         run("din", "--global_batch_size=20")
-    assert len(run("din", "--global_batch_size=20", "--history=seen")["losses"]) == 4
+    assert (
+        len(run("din", "--global_batch_size=20", "--history=seen", "--run_eagerly")["losses"]) == 4
+    )

@@ -11,8 +11,7 @@ from densedemo import DenseDemoError
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.parts import Checkpoint
 from densedemo.checkpoint.held import held
-from densedemo.serving import own_files
-from densedemo.serving.score_files import score_file
+from densedemo.serving import output_files
 from tests.support import checkpoints, data, feed
 from tests.support.processes import ROOT
 
@@ -67,9 +66,8 @@ def test_the_commands_outlast_a_job_that_prunes(small_data, here, train, monkeyp
         assert data.tool(command, "live", *flags) == 0 and not (here / "live").exists()
 
 
-def write_scores(path, kind=own_files.SCORES, names=("row", "probability", "logit")):
-    with score_file(path, kind) as append:
-        append(pa.table({name: [1] for name in names}))
+def write_scores(path, kind=output_files.SCORES, names=("row", "probability", "logit")):
+    output_files.write_rows(path, kind, iter([pa.table({name: [1] for name in names})]))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +96,7 @@ def test_scores_replace_scores(here):
         write_scores(path, names=["row", "rating"])
     assert (here / "s.csv").read_text() == '"row","rating"\n1,1\n'
     with pytest.raises(DenseDemoError, match="not a file of item vectors"):
-        write_scores(path, own_files.ITEM_VECTORS)
+        write_scores(path, output_files.ITEM_VECTORS)
     pq.write_table(pq.read_table(path).append_column("mine", [[2]]), path)
     with pytest.raises(DenseDemoError, match="not a file of scores"):
         write_scores(path)
@@ -121,7 +119,7 @@ def test_a_table_comes_with_the_logs_ids_or_says_how_to_get_them(here, train, re
     (here / "log.csv").write_text("y,user,item\n1,7,7\n0,8,7\n")
     columns = ["--label=y", "--categorical=user,item"]
     assert data.tool("convert", "table", "log.csv", *columns, "--output=data.file") == 0
-    train("--global_batch_size=2", "--num_dense_layers=0", "--checkpoint_dir=ck")
+    train("--global_batch_size=2", "--num_dense_layers=0", "--checkpoint_dir=ck", "--run_eagerly")
     assert "--raw_ids LOG" in refused("export-table", "ck", "--output=t.parquet")
     assert data.tool("export-table", "ck", "--output=t.parquet", "--raw_ids=log.csv") == 0
     keys = data.read("data.file")["keys"][:, :, 0].tolist()

@@ -4,6 +4,7 @@ import atexit
 from contextlib import nullcontext
 
 from densedemo.comm.base import Communicator
+from densedemo.embedding.context import Drainable
 from densedemo.errors import DenseDemoError
 from densedemo.ps.cluster.credentials import TLS_DIR, Credentials
 from densedemo.ps.cluster.errors import UnreachableError
@@ -46,10 +47,15 @@ class PodCommunicator(Communicator):
 
 
 class ChiefCommunicator(PodCommunicator):
-    """Answers the other pods' heartbeats and the workers' calls for work, until the process ends."""
+    """Answers the other pods' heartbeats and the workers' calls for work, until the process ends.
+
+    Attributes:
+        dispatcher: the driver that fills the queue, once the program has made its `Trainer`.
+    """
 
     def __init__(self, devices: Devices, pod: Pod, credentials: Credentials) -> None:
         super().__init__(devices, pod, credentials)
+        self.dispatcher: Drainable | None = None
         self.roster = roster = Roster(pod, watchdog.timeout())
         self.queue = WorkQueue(
             lambda index: roster.is_alive("worker", index), roster.timeout / 2, pod.count("worker")
@@ -58,6 +64,11 @@ class ChiefCommunicator(PodCommunicator):
         self._service = Service(pod.address, methods, credentials, threads_for(pod), self._guard)
         roster.start()
         atexit.register(self._close)
+
+    def drain(self) -> None:
+        """Lets the batches in flight finish. The chief's store calls it before it touches rows."""
+        if self.dispatcher:
+            self.dispatcher.drain()
 
     def _guard(self, session: str, method: str) -> nullcontext[None]:
         if method != "heartbeat" and session != self.roster.session:
@@ -76,3 +87,5 @@ class FollowerCommunicator(PodCommunicator):
     def __init__(self, devices: Devices, pod: Pod, credentials: Credentials) -> None:
         super().__init__(devices, pod, credentials)
         self.follower = Follower(pod, watchdog.timeout(), credentials)
+        if pod.role == "worker":
+            self.independent_rank = pod.index

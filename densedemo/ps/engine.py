@@ -6,9 +6,9 @@ chief where the tables are.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -31,13 +31,15 @@ from densedemo.kernels.placement import Placement, RowWise
 from densedemo.kernels.requests import AnyRequest, tables_in
 from densedemo.kernels.routing import Route, Routing
 from densedemo.kernels.shard import ShardSpec
-from densedemo.ps import messages
-from densedemo.ps.cluster.communicator import PodCommunicator
 from densedemo.ps.cluster.rpc import Peer
-from densedemo.ps.messages import Asked
+from densedemo.ps.communicator import PodCommunicator
+from densedemo.ps.messages import PlacementSpec, ServerKeys
 from densedemo.ps.remote_shard import RemoteShard
+from densedemo.ps.server.service import Server
 from densedemo.runtime import watchdog
 from densedemo.runtime.devices import HOST
+
+R = TypeVar("R")
 
 
 class Servers:
@@ -47,31 +49,25 @@ class Servers:
         directory: each table's number on the servers, and its placement.
     """
 
-    def __init__(self, comm: PodCommunicator) -> None:
-        assert comm.pod
+    def __init__(self, comm: PodCommunicator, session: str) -> None:
         self.directory: WeakKeyDictionary[Table, tuple[int, Placement]] = WeakKeyDictionary()
-        self._member = comm.chief if comm.pod.role == "chief" else comm.follower
-        self._peers = [
-            Peer(address, f"server {i}", watchdog.timeout(), comm.credentials)
-            for i, address in enumerate(comm.pod.addresses["ps"])
+        self.peers = [
+            Peer(address, f"server {i}", watchdog.timeout(), comm.credentials, session)
+            for i, address in enumerate(comm.pod.cluster["ps"])
         ]
 
     def __len__(self) -> int:
-        return len(self._peers)
+        return len(self.peers)
 
-    def call(self, server: int, method: str, *arguments: object) -> Any:
-        """Calls a method of one server, and returns its reply."""
-        return self._peers[server].call(method, self._member.session, *arguments)
+    def number_of(self, table: Table) -> int:
+        return self.directory[table][0]
 
-    def call_all(self, method: str, arguments: Callable[[int], Sequence[object]]) -> list[Any]:
-        """Calls a method of all servers side by side. `arguments` takes a server's number.
+    def call_all(self, start: Callable[[int, Peer], Callable[[], R]]) -> list[R]:
+        """Calls all servers side by side. `start` takes a server's number and peer, and starts its call.
 
         If a server fails, this still waits for the others, so that no request is left under way.
         """
-        calls = [
-            peer.start(method, self._member.session, *arguments(i))
-            for i, peer in enumerate(self._peers)
-        ]
+        calls = [start(i, peer) for i, peer in enumerate(self.peers)]
         replies, errors = [], []
         for await_reply in calls:
             try:
@@ -84,14 +80,14 @@ class Servers:
 
     def divide(
         self, tables: Sequence[Table], counts: Array, keys: Array, sums: Array | None = None
-    ) -> list[Asked]:
+    ) -> list[ServerKeys]:
         """Returns each server's part of a lookup's keys, and of their gradients if those are given."""
-        numbers = [self.directory[table][0] for table in tables]
+        numbers = [self.number_of(table) for table in tables]
         keys_by_server = np.split(keys, np.cumsum(counts[:-1, 0].sum(axis=1)))
         ends = np.cumsum(counts[:-1, 1] @ [table.width for table in tables])
         sums_by_server = [None] * len(self) if sums is None else np.split(sums, ends)
         return [
-            Asked(numbers, counts[i : i + 1], keys_by_server[i], sums_by_server[i])
+            ServerKeys(numbers, counts[i : i + 1], keys_by_server[i], sums_by_server[i])
             for i in range(len(self))
         ]
 
@@ -117,20 +113,11 @@ class ServerHost:
         self._tables_created += 1
         number, placement = self._tables_created, specs[0].placement
         self._servers.directory[table] = number, placement
-        initializer = self._catalog.initializer_of(table)
-        fields = asdict(initializer.given_to(table))
-        shards = []
+        where, shards = PlacementSpec.of(placement), []
         for spec in specs:
-            call = partial(self._servers.call, spec.owner)
-            call(
-                "create",
-                number,
-                fields,
-                messages.describe(placement),
-                spec.owner,
-                initializer.stream,
-            )
-            shards.append(RemoteShard(call, number, spec))
+            peer = self._servers.peers[spec.owner]
+            peer.call(Server.create_shard, number, spec.table, where, spec.owner, table.value_bytes)
+            shards.append(RemoteShard(peer, number, spec))
         return shards
 
     def drain(self) -> None:
@@ -206,13 +193,16 @@ class ServedLookup:
     def _fetch(self, tables: Sequence[Table], training: bool, counts: Array, keys: Array) -> Array:
         parts = self._servers.divide(tables, counts, keys)
         try:
-            return np.concatenate(self._servers.call_all("look_up", lambda i: (parts[i], training)))
+            replies = self._servers.call_all(
+                lambda i, peer: peer.start(Server.look_up, parts[i], training)
+            )
         except DenseDemoError as error:
             self._failure = error
             raise
+        return np.concatenate(replies)
 
 
-class ServersUpdate:
+class RefusingUpdater:
     """The `Updater` of a pod that holds no rows. The servers step them, so it refuses every call."""
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
@@ -233,12 +223,15 @@ class ServedEngine(Engine):
 
 
 def served_engine(
-    comm: PodCommunicator, seed: int, announce: Callable[[str], None], drain: Callable[[], object]
+    comm: PodCommunicator,
+    session: str,
+    seed: int,
+    announce: Callable[[str], None],
+    drain: Callable[[], object],
 ) -> ServedEngine:
     """Returns the chief's or a worker's engine. Before its store touches rows, it calls `drain`."""
-    assert comm.pod
     kernels = choose_kernels("native", comm, announce)
-    servers = Servers(comm)
+    servers = Servers(comm, session)
     count = len(servers)
     owners = range(count if comm.pod.role == "chief" else 0)
     catalog = Catalog(comm, seed, Placements(count, warn=announce), owners, in_own_memory=False)
@@ -250,7 +243,7 @@ def served_engine(
         description=f"densedemo's native kernels, with {count} {noun},",
         lookup=ServedLookup(servers, store, kernels),
         store=store,
-        updater=ServersUpdate(),
+        updater=RefusingUpdater(),
         dense_kernels=kernels,
         snapshots=ShardedSnapshots(store),
         lifetimes=ShardedLifetimes(store),

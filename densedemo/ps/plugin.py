@@ -25,9 +25,7 @@ if TYPE_CHECKING:
     from densedemo.training.driver import Driver, DriverOptions
     from densedemo.training.learner import Learner
 
-RUNNER = Runner(
-    "run_ps", "ps", inherits_placement=False, workers_flag="num_workers", workers_default="num_ps"
-)
+RUNNER = Runner("run_ps", "ps", inherits_placement=False, workers_flag="num_workers")
 
 
 class ParameterServers(Plugin):

@@ -151,4 +151,4 @@ def partition_tables(placements: Placements, tables: Sequence[Table], slice_byte
             first = int(np.convolve(load, np.ones(count), "valid").argmin())
             load[first : first + count] += sizes[table] / count
             name = "hashed" if count > 1 else "whole"
-            placements.settle(table, placement_named(name, servers, range(first, first + count)))
+            placements.assign(table, placement_named(name, servers, range(first, first + count)))

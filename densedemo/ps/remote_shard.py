@@ -1,82 +1,86 @@
 """The chief's handle on a shard that a server holds."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Array, Tensor
 from densedemo.kernels.core_shard import CoreShard, Purpose
 from densedemo.kernels.shard import Refusal, ShardRows, ShardSpec
+from densedemo.ps.cluster.rpc import Peer, read_result
+from densedemo.ps.server.service import Server
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class RemoteShard(CoreShard):
     """A shard whose every method is a call to the server, where it has the table's `number`."""
 
-    def __init__(self, call: Callable[..., Any], number: int, spec: ShardSpec) -> None:
-        """`call` takes the name of a method of the server, and then its arguments."""
+    def __init__(self, server: Peer, number: int, spec: ShardSpec) -> None:
         super().__init__(spec)
-        self._call = call
+        self._server = server
         self._number = number
-        self._call_shard = partial(call, "shard", number)
+
+    def _call(
+        self, method: Callable[Concatenate[CoreShard, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Runs a method on the server's own shard."""
+        assert not kwargs, "arguments travel by position"
+        result = self._server.call(Server.call_shard, self._number, method.__name__, list(args))
+        return read_result(method, result)
 
     def reset_state(self, widths: list[int], fill: float) -> None:
-        self._call_shard("reset_state", widths, fill)
+        self._server.call(Server.reset_state, self._number, widths, fill)
         self.widths = [self.spec.width, *widths]
 
-    def clear(self) -> None:
-        self._call_shard("clear")
-
     def reseed(self, spec: ShardSpec) -> None:
-        self._call("reseed", self._number, spec.table.seed, spec.table.init_scale)
+        self._server.call(Server.reseed, self._number, spec.table)
         self.spec = spec
 
+    def clear(self) -> None:
+        self._call(CoreShard.clear)
+
     def row_count(self) -> int:
-        return int(self._call_shard("row_count"))
+        return self._call(CoreShard.row_count)
 
-    def erase(self, keys: np.ndarray) -> None:
-        self._call_shard("erase", keys)
+    def erase(self, keys: Array) -> None:
+        self._call(CoreShard.erase, keys)
 
-    def clock(self) -> tf.Tensor:
-        return tf.constant(self._call_shard("clock"))
+    def clock(self) -> Tensor:
+        return tf.constant(self._call(CoreShard.clock))
 
     def set_clock(self, clock: int) -> None:
-        self._call_shard("set_clock", clock)
+        self._call(CoreShard.set_clock, int(clock))
 
     def track_access(self) -> None:
-        self._call_shard("track_access")
+        self._call(CoreShard.track_access)
 
-    def counters(self) -> np.ndarray:
-        return self._call_shard("counters")
+    def counters(self) -> Array:
+        return self._call(CoreShard.counters)
 
-    def histogram(self, place: tf.Tensor, rank: tf.Tensor, waiting: bool = False) -> tf.Tensor:
-        return tf.constant(self._call_shard("histogram", int(place), np.asarray(rank), waiting))
+    def histogram(self, place: Tensor, rank: Tensor, waiting: bool = False) -> Tensor:
+        return tf.constant(self._call(CoreShard.histogram, int(place), np.asarray(rank), waiting))
 
-    def evict(self, threshold: tf.Tensor, waiting: bool = False) -> None:
-        self._call_shard("evict", np.asarray(threshold), waiting)
+    def evict(self, threshold: Tensor, waiting: bool = False) -> None:
+        self._call(CoreShard.evict, np.asarray(threshold), waiting)
 
-    def keep_rows(self, wanted: np.ndarray, piece_rows: int, budget: int) -> None:
-        self._call_shard("keep_rows", wanted, piece_rows, budget)
+    def keep_rows(self, wanted: Array, piece_rows: int, budget: int) -> None:
+        self._call(CoreShard.keep_rows, wanted, piece_rows, budget)
 
-    def read_snapshot(self, only_copies: bool, piece_rows: int) -> tuple[np.ndarray, ShardRows]:
-        numbers, rows = self._call_shard("read_snapshot", only_copies, piece_rows)
-        return numbers, ShardRows(*rows)
+    def read_snapshot(self, only_copies: bool, piece_rows: int) -> tuple[Array, ShardRows]:
+        return self._call(CoreShard.read_snapshot, only_copies, piece_rows)
 
-    def find_in_matrix(
-        self, matrix: int, width: int, keys: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        found, values = self._call_shard("find_in_matrix", matrix, width, keys)
-        return found, values
+    def find_in_matrix(self, matrix: int, width: int, keys: Array) -> tuple[Array, Array]:
+        return self._call(CoreShard.find_in_matrix, matrix, width, keys)
 
     def write_matrices(
-        self, keys: np.ndarray, matrices: Mapping[int, np.ndarray], purpose: Purpose
+        self, keys: Array, matrices: Mapping[int, Array], purpose: Purpose
     ) -> Refusal | None:
-        refusal = self._call("write", self._number, keys, matrices, purpose)
-        return None if refusal is None else Refusal(refusal)
+        return self._call(CoreShard.write_matrices, keys, matrices, purpose)
 
-    def read_matrix(
-        self, matrix: int, width: int, start: int, count: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        keys, values = self._call_shard("read_matrix", matrix, width, start, count)
+    def read_matrix(self, matrix: int, width: int, start: int, count: int) -> tuple[Array, Array]:
+        keys, values = self._call(CoreShard.read_matrix, matrix, width, start, count)
         return keys, values.copy()  # The reply is read-only, and the caller may change this.

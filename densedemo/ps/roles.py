@@ -72,7 +72,10 @@ def new_driver(learner: Learner, options: DriverOptions) -> Dispatcher:
         Worker(comm, engine, learner, settings.shared_flags).work()
     assert isinstance(comm, ChiefCommunicator)
     if isinstance(engine, ServedEngine):
-        return QueueDispatcher(comm, engine, learner, dispatch, settings.shared_flags)
-    from densedemo.ps.stock.dispatcher import StockDispatcher
+        driver: Dispatcher = QueueDispatcher(comm, engine, learner, dispatch, settings.shared_flags)
+    else:
+        from densedemo.ps.stock.dispatcher import StockDispatcher
 
-    return StockDispatcher(comm.pod.count("worker"), learner, dispatch)
+        driver = StockDispatcher(comm.pod.count("worker"), learner, dispatch)
+    comm.dispatcher = learner.context.driver = driver
+    return driver

@@ -1,4 +1,4 @@
-"""Models for `run_ps --async` whose steps wait, to show what a slow worker costs the others."""
+"""Models for a benchmark of `run_ps --async`. Their steps wait, to show what a slow worker costs the others."""
 
 import time
 
@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 import densedemo
-from densedemo.runtime.launch import Launch
+from densedemo.ps.cluster.pod import detect_pod
 
 _COMPUTE_SECONDS = 0.1  # Waiting stands for work on cores that no other worker shares.
 _SLOWED_BY = 4  # In each step, the slow worker waits for the time of so many more.
@@ -20,7 +20,7 @@ def even(spec: densedemo.ModelSpec) -> keras.Model:
 
 def slowed(spec: densedemo.ModelSpec) -> keras.Model:
     """Returns a model on which the first worker is slow."""
-    pod = Launch.detect().pod
+    pod = detect_pod()
     return _model(spec, is_slow=bool(pod and (pod.role, pod.index) == ("worker", 0)))
 
 

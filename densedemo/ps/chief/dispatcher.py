@@ -60,7 +60,6 @@ class Dispatcher(ABC):
             raise DenseDemoError(
                 "the workers follow the job's first Trainer that has an optimizer. Use that one."
             )
-        learner.context.driver = self
         self.options = options
         self.pauses_after: Callable[[int], bool] = lambda _: False
         self.losses = deque[float]()

@@ -10,7 +10,7 @@ import tensorflow as tf
 from densedemo import console
 from densedemo.arrays import Nest, Tensor
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.engine import histories
+from densedemo.embedding.engine import table_histories
 from densedemo.embedding.table import Table
 from densedemo.errors import DivergedError, SharedError
 from densedemo.layers import preprocessing
@@ -84,12 +84,12 @@ class QueueDispatcher(Dispatcher):
         self._trained = tables_of(model.trainable_weights)
         optimizer = dense.config_for_servers(update.dense_optimizer, self._layout.weights)
         tables = tables_of(model.weights)
-        pasts = histories(self._engine, tables)  # This also creates the tables on the servers.
+        histories = table_histories(self._engine, tables)  # This also creates them on the servers.
         # Both kinds of offset turn a count of applied batches into another count.
         self._iteration_offset = int(update.iterations) - queue.applied
         self._clock_offsets = {
             table: history.clock - queue.applied
-            for table, history in zip(tables, pasts, strict=True)
+            for table, history in zip(tables, histories, strict=True)
             if table in self._trained and table.has_lifetimes
         }
         self._start_servers(optimizer)
@@ -254,7 +254,6 @@ class QueueDispatcher(Dispatcher):
         if sent.parts > 1:
             self._idle_warning.note_step([(index, part.seconds) for index, part in sent.results])
         if self._evicts_after(self._queue.applied + 1):
-            assert self._engine.lifetimes
             self._engine.lifetimes.maybe_evict(list(self._clock_offsets))
         self._queue.count_applied()
         self._note_done(sum(part.loss for part in results) / sent.samples)

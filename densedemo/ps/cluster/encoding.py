@@ -26,8 +26,10 @@ def encode(value: object) -> bytes:
     buffers: list[bytes | memoryview] = []
     offset = 0
 
-    def describe(tensor: Tensor | Array) -> msgspec.msgpack.Ext:
+    def describe(tensor: Tensor | Array) -> object:
         nonlocal offset
+        if isinstance(tensor, np.number | np.bool_):  # It stands where Python's own is declared.
+            return tensor.item()
         array = as_array(tensor)
         if array.dtype.kind in "OSU":
             strings = msgspec.msgpack.encode([array.shape, array.ravel().tolist()])

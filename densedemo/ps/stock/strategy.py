@@ -1,6 +1,5 @@
 """The pods of `--tf`, which are the tasks of TensorFlow's ParameterServerStrategy."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,14 +15,14 @@ from densedemo.comm.firewall.follower import following
 from densedemo.comm.ports import unproxied
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.store.catalog import Catalog
-from densedemo.ps.cluster.communicator import PodCommunicator
-from densedemo.runtime import watchdog
-from densedemo.runtime.launch import Pod, split_address
+from densedemo.ps.cluster.pod import Pod
+from densedemo.ps.communicator import ChiefCommunicator, FollowerCommunicator
+from densedemo.runtime.launch import split_address
 
 
-def serve(comm: PodCommunicator) -> NoReturn:
+def serve(comm: FollowerCommunicator) -> NoReturn:
     """Runs whatever the chief sends to this worker or server, until the follower ends the process."""
-    pod = comm.follower.pod
+    pod = comm.pod
     config = tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=comm.devices.threads,
         inter_op_parallelism_threads=tf.config.threading.get_inter_op_parallelism_threads(),
@@ -32,9 +31,7 @@ def serve(comm: PodCommunicator) -> NoReturn:
     with _guarded_port(pod, guard, split_address(pod.address)[1]):
         _server = tf.distribute.Server(_tasks(pod), pod.role, pod.index, "grpc", config)
     comm.follower.join()
-    while True:
-        watchdog.progressed()
-        time.sleep(1)
+    comm.follower.idle()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,10 +48,10 @@ class StrategyEngine(Engine):
 
 
 def strategy_engine(
-    comm: PodCommunicator, seed: int, drain: Callable[[], object]
+    comm: ChiefCommunicator, seed: int, drain: Callable[[], object]
 ) -> StrategyEngine:
     """Connects the chief to the other tasks. Before its store writes rows, it calls `drain`."""
-    pod = comm.chief.pod
+    pod = comm.pod
     guard = ExitStack()
     with _guarded_port(pod, guard) as port:  # The chief's own port is taken by the heartbeats.
         host = pod.address.rpartition(":")[0]
@@ -73,7 +70,7 @@ def strategy_engine(
 
 
 def _tasks(pod: Pod) -> dict[str, list[str]]:
-    return {role: unproxied(pod.addresses[role]) for role in ("worker", "ps")}
+    return {role: unproxied(pod.cluster[role]) for role in ("worker", "ps")}
 
 
 @contextmanager
@@ -84,5 +81,5 @@ def _guarded_port(pod: Pod, guard: ExitStack, port: int = 0) -> Iterator[int]:
     """
     firewall = Firewall()
     with firewall.grpc_port(port) as chosen:
-        guard.enter_context(following(firewall, chain(*pod.addresses.values())))
+        guard.enter_context(following(firewall, chain(*pod.cluster.values())))
         yield chosen

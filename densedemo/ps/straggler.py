@@ -1,4 +1,4 @@
-"""Models for a benchmark of `run_ps --async`. Their steps wait, to show what a slow worker costs the others."""
+"""Models whose steps wait, for the benchmark of what a slow worker costs the others under `--async`."""
 
 import time
 

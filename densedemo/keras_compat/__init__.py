@@ -1,1 +1,1 @@
-"""Makes the steps of `model.fit` and `model.evaluate` those of the whole job."""
+"""What makes `fit`, callbacks and Keras's files see the tables, and the whole job."""

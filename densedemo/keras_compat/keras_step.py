@@ -1,158 +1,137 @@
-"""The call of a Keras model's `train_step` or `test_step` that is under way.
+"""Finds out what Keras is doing in the calling thread. No other module reads a stack frame.
 
-Keras tells neither a layer nor an optimizer which model or batch it works for. So they are read from
-the frames of Keras's own functions, never from a user's. What is known of the step is kept in the
-outermost of those frames, and ends with it.
+Keras tells neither a layer nor an optimizer which model or batch it works for, and offers no hook. So
+they are read from the frames of Keras's own functions. No frame is written, and none of a user's is read.
 """
 
-from functools import partial
+import inspect
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
-from densedemo.errors import DenseDemoError
-from densedemo.keras_compat import losses
-from densedemo.keras_compat.losses import JobLoss, Terms
-from densedemo.keras_compat.metrics import JobMetrics
-from densedemo.layers import global_batch
-from densedemo.runtime import stack
-from densedemo.training.step.statistics import Statistics
+from densedemo.embedding.engine import Engine
+from densedemo.keras_compat.job_step import JobStep, StockStep
 
-_NOTE = "densedemo step"  # among the frame's locals, and no name that code can have
-_STOCK_STEPS = (keras.Model.train_step.__code__, keras.Model.test_step.__code__)
+_STOCK_STEPS = ("train_step", "test_step")
+_STEP_RUNNER = (
+    "one_step_on_data"  # Through this, `fit` and its like call a step, also a user's own.
+)
 
 
-class KerasStep:
-    """Created by the step's first lookup.
+@dataclass(frozen=True, eq=False)
+class _DirectCall:
+    """Stands for a program's own call of Keras's `train_step` or `test_step`."""
 
-    Attributes:
-        checks: those of the lookups, if the optimizer is sure to come and raise them.
-        is_weighed: whether the loss has been through `Optimizer.scale_loss`.
+    frame: FrameType
+
+
+class KerasFrames(threading.local):
+    """The `KerasBridge`, with its state for each thread.
+
+    A step must be told from the next, and must not keep its model alive. So it is filed, weakly, under
+    the replica context that TensorFlow makes for each step that Keras runs. A direct call has no such
+    context, so its frame is held instead, until the next question shows that the call has ended.
     """
 
-    def __init__(self, comm: Communicator, model: keras.Model, data: Any, name: str) -> None:
-        self._comm, self.model, self.training = comm, model, name == "train_step"
-        self._batch = keras.utils.unpack_x_y_sample_weight(data)
-        first = next(each for each in tf.nest.flatten(self._batch) if each is not None)
-        shape = tf.shape(first)
-        with comm.on_host():
-            self.samples = tf.cast(shape[0], tf.float32)
-        is_stock = _is_stock(model, name)
-        updates = is_stock and self.training and bool(model.trainable_weights)
-        is_ours = hasattr(getattr(model, "optimizer", None), "update_on")
-        if updates and not is_ours and comm.process_count > 1:
-            raise DenseDemoError(
-                "a stock Keras optimizer would train another model in each process. Use "
-                "densedemo.Optimizer, which takes a Keras optimizer for the dense weights as `dense`."
-            )
-        if updates and is_ours and isinstance(model, keras.Function | keras.Sequential):
-            model.optimizer.share_weights(comm, model)  # other models may lack weights as yet
-        self.checks: list[checks.Check] | None = [] if updates and is_ours else None
-        self.statistics = Statistics(comm, model, late=True) if self.training else None
-        self.is_weighed = False
-        self.metrics: JobMetrics | None = None
-        self._loss: JobLoss | None = None
-        if comm.process_count > 1 and model.compiled:
-            is_stock &= type(model).metrics is keras.Model.metrics
-            is_stock &= _is_stock(model, "compute_metrics")
-            self.metrics = JobMetrics(comm, model, self.samples, _loss_of_current_step, is_stock)
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._steps: WeakKeyDictionary[object, JobStep] = WeakKeyDictionary()
+        self._direct_call: _DirectCall | None = None
 
-    def weigh(self, loss: tf.Tensor) -> tf.Tensor:
-        """Returns what this worker must take the gradients of, given the loss that the step computed."""
-        if not self._has_compiled_loss():
-            losses.check_own_loss(self._comm, self.model, loss, self.micro_batches > 1)
-        self.is_weighed = True
-        return self.loss().to_minimise(loss, self.micro_batches)
+    def step(self) -> JobStep | None:
+        if len(self._engine.comm.local_ranks) > 1:
+            return None
+        frames = _frames_of_step()
+        if (call := self._identify(frames)) is None:
+            return None
+        model, data = frames[0].f_locals["self"], frames[0].f_locals["data"]
+        tensors = [t for t in tf.nest.flatten(data, expand_composites=True) if hasattr(t, "shape")]
+        if not tensors or getattr(tensors[0], "graph", None) is not checks.current_graph():
+            return None
+        if call not in self._steps:
+            if len(list(_keras_frames(_STEP_RUNNER))) < 2:  # No other step is still running.
+                self._steps.clear()
+            training = _is_training(frames[-1])
+            self._steps[call] = JobStep(self._engine, model, data, training, _stock_step)
+        return self._steps[call]
 
-    def loss(self) -> JobLoss:
-        """Returns how this step's loss is weighed. Call it after `compute_loss`."""
-        if self._loss is None:
-            terms, frame = Terms(), _frame_of_stock_step()
-            if frame and self._has_compiled_loss():
-                outputs, accumulates = frame.f_locals["y_pred"], self.micro_batches > 1
-                anew = partial(self._loss_of_global_batch, outputs)
-                terms = losses.compiled_terms(
-                    self._comm, self.model, self._batch, outputs, self.samples, accumulates, anew
-                )
-            elif frame and not self.is_weighed:
-                losses.check_own_loss(self._comm, self.model, frame.f_locals["loss"], False)
-            self._loss = JobLoss(self._comm, terms, self.samples)
-        return self._loss
+    def step_metrics(self) -> list[keras.metrics.Metric]:
+        call = self._identify(_frames_of_step())
+        step = None if call is None else self._steps.get(call)
+        return [step.metrics] if step and step.metrics else []
 
-    @property
-    def micro_batches(self) -> int:
-        return getattr(self.model.optimizer, "micro_batches", 1) if self.training else 1
+    def is_nested_in_step(self) -> bool:
+        return bool(_frames_of_step()) and not self.step()
 
-    def _has_compiled_loss(self) -> bool:
-        """Whether Keras's own step is at work, with its own `compute_loss`."""
-        return bool(_frame_of_stock_step()) and _is_stock(self.model, "compute_loss")
+    def model_reading_data(self) -> keras.Model | None:
+        owners = (f.f_locals.get("self") for f in _keras_frames("fit", "evaluate", "predict"))
+        return next((owner for owner in owners if isinstance(owner, keras.Model)), None)
 
-    def _loss_of_global_batch(self, outputs: Any) -> tf.Tensor:
-        """The logs get it too, in place of the loss of this worker's part."""
-        x, y, weights = self._batch
-        whole, _ = global_batch.gather(self._comm, (y, outputs, weights), self.samples)
-        assert self.metrics
-        self.metrics.forget_losses()
-        with global_batch.seeing_all():
-            loss = self.model.compute_loss(x, *whole)
-        self.metrics.log_loss(loss)
-        return loss
-
-
-def begin(comm: Communicator) -> KerasStep | None:
-    """The step, which is created if need be. None outside one, and in a graph nested within one."""
-    if len(comm.local_ranks) > 1 or not (frames := _frames()):
+    def weights_being_counted(self) -> Sequence[keras.Variable] | None:
+        frame = next(_keras_frames("count_params", "weight_memory_size"), None)
+        if frame and frame.f_globals["__name__"].endswith(".utils.summary_utils"):
+            return frame.f_locals["weights"]
         return None
-    model, data = frames[0].f_locals["self"], frames[0].f_locals["data"]
-    tensors = [t for t in tf.nest.flatten(data, expand_composites=True) if hasattr(t, "shape")]
-    if not tensors or getattr(tensors[0], "graph", None) is not checks.current_graph():
+
+    def is_saving_h5(self) -> bool:
+        return any(_keras_frames("save_model_to_hdf5"))
+
+    def _identify(self, frames: list[FrameType]) -> object:
+        """Returns an object that stands for the running step. Outside one, it forgets those that ended."""
+        if not frames:
+            self._steps.clear()
+            self._direct_call = None
+            return None
+        if frames[-1].f_code.co_name == _STEP_RUNNER:
+            return tf.distribute.get_replica_context()
+        if self._direct_call is None or self._direct_call.frame is not frames[-1]:
+            self._direct_call = _DirectCall(frames[-1])
+        return self._direct_call
+
+
+def running_fits() -> Iterator[keras.callbacks.CallbackList]:
+    """Yields the callback list of each `fit` that the calling code runs under, the innermost first."""
+    for frame in _keras_frames("fit"):
+        yield from (
+            v for v in frame.f_locals.values() if isinstance(v, keras.callbacks.CallbackList)
+        )
+
+
+def _keras_frames(*names: str) -> Iterator[FrameType]:
+    """Yields the calling thread's frames of Keras's functions with these names, the innermost first."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name in names and frame.f_globals.get("__name__", "").startswith(
+            "keras."
+        ):
+            yield frame
+
+
+def _frames_of_step() -> list[FrameType]:
+    """Returns the frames of Keras's own step and of its runner, where there are such, in that order."""
+    frames = []
+    for frame in _keras_frames(*_STOCK_STEPS, _STEP_RUNNER):
+        if frame.f_code.co_name in _STOCK_STEPS:
+            frames.append(frame)
+        elif "step_function" in frame.f_code.co_freevars:  # `predict` has a namesake without it.
+            return [*frames, frame]
+    return frames
+
+
+def _is_training(frame: FrameType) -> bool:
+    if frame.f_code.co_name in _STOCK_STEPS:
+        return frame.f_code.co_name == "train_step"
+    return bool(frame.f_locals["step_function"] == frame.f_locals["self"].train_step)
+
+
+def _stock_step() -> StockStep | None:
+    frames = _frames_of_step()
+    if not frames or frames[0].f_code.co_name not in _STOCK_STEPS:
         return None
-    notes = frames[-1].f_locals
-    if _NOTE not in notes:
-        notes[_NOTE] = KerasStep(comm, model, data, _name_of_step(frames[-1]))
-    return notes[_NOTE]
-
-
-def under_way() -> KerasStep | None:
-    """The step, if it has been created."""
-    frames = _frames()
-    return frames[-1].f_locals.get(_NOTE) if frames else None
-
-
-def is_nested_in_a_step(comm: Communicator) -> bool:
-    """Whether the caller is in a `tf.function` of its own, which a step of `fit` calls."""
-    return bool(_frames()) and not begin(comm)
-
-
-def _loss_of_current_step() -> JobLoss:
-    step = under_way()
-    assert step
-    return step.loss()
-
-
-def _is_stock(model: keras.Model, method: str) -> bool:
-    return getattr(getattr(model, method), "__func__", None) is getattr(keras.Model, method)
-
-
-def _frames() -> list[FrameType]:
-    """The frames of Keras's own step and of its caller of any step, from the innermost outward."""
-    return [
-        frame
-        for frame in stack.callers("train_step", "test_step", "one_step_on_data")
-        if frame.f_code in _STOCK_STEPS or "step_function" in frame.f_code.co_freevars
-    ]
-
-
-def _frame_of_stock_step() -> FrameType | None:
-    return next((frame for frame in _frames() if frame.f_code in _STOCK_STEPS), None)
-
-
-def _name_of_step(frame: FrameType) -> str:
-    if frame.f_code in _STOCK_STEPS:
-        return frame.f_code.co_name
-    called, model = frame.f_locals["step_function"], frame.f_locals["self"]
-    return "train_step" if called == model.train_step else "test_step"
+    return StockStep(frames[0].f_locals.get("y_pred"), frames[0].f_locals.get("loss"))

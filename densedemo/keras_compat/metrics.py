@@ -2,18 +2,25 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Nest, Tensor
 from densedemo.comm.base import Communicator
-from densedemo.keras_compat.losses import JobLoss
+from densedemo.errors import DenseDemoError
+from densedemo.keras_compat.losses import JobLoss, lacks_last_axis
+from densedemo.runtime.scopes import outside_scopes
 from densedemo.training.step.reduction import sum_over_workers
 
 
 class JobMetrics(keras.metrics.Metric):
     """Joins `model.metrics` for one step. Keras asks it last, and its results replace the others'.
+
+    Args:
+        loss: returns the step's `JobLoss`.
+        is_stock_step: whether the step, and the way that it reports metrics, are Keras's own.
 
     Attributes:
         guards: the ops that raise if the step has failed, which no collective may overtake.
@@ -23,38 +30,45 @@ class JobMetrics(keras.metrics.Metric):
         self,
         comm: Communicator,
         model: keras.Model,
-        samples: tf.Tensor,
+        samples: Tensor,
         loss: Callable[[], JobLoss],
         is_stock_step: bool,
     ) -> None:
-        super().__init__(name="~job")  # it must also come last where logs are sorted by name
-        self._comm, self._model, self._samples, self._loss = comm, model, samples, loss
-        self._calls, self._is_stock_step = 0, is_stock_step
-        self.guards: list[Any] = []
+        super().__init__(name="~job")  # It must also come last where logs are sorted by name.
+        self._comm = comm
+        self._model = model
+        self._samples = samples
+        self._loss = loss
+        self._is_stock_step = is_stock_step
+        self._calls = 0
+        self.guards: list[tf.Operation] = []
+        # Each variable's value before the step, and the value that this worker's changes start from.
         self._before = {id(v): v.value.read_value() for v in self._variables_of_model()}
         self._start = dict(self._before)
         # From zero, Keras's sums are this step's loss exactly, however large the epoch's have grown.
-        for tracker in self._loss_trackers() if is_stock_step else []:
-            for variable in tracker.variables:
+        if is_stock_step:
+            for variable in self._loss_variables():
                 self._start[id(variable)] = variable.assign(tf.zeros_like(variable))
 
-    def update_state(self, *args: Any, **kwargs: Any) -> None:
-        """A step of the user's own may update all of `model.metrics`."""
+    def update_state(self, *args: object, **kwargs: object) -> None:
+        """Does nothing. It is there for a step of the user's own that updates all of `model.metrics`."""
 
     def forget_losses(self) -> None:
         """Takes this step's losses out of the logs again."""
-        for variable in (v for tracker in self._loss_trackers() for v in tracker.variables):
+        for variable in self._loss_variables():
             variable.assign(self._start.get(id(variable), 0.0))
 
-    def log_loss(self, loss: tf.Tensor) -> None:
+    def log_loss(self, loss: Tensor) -> None:
+        """Puts this loss into the logs."""
         for tracker in self._loss_trackers():
             if tracker.name == "loss":
                 tracker.update_state(loss)
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> dict[str, Tensor]:
+        """Returns the results of all other metrics, over all workers. It is a collective."""
         self._calls += 1
         if self._calls % sum(metric is self for metric in self._model.metrics):
-            return {}  # Keras lists it for each Embedding layer, and each layer around one
+            return {}  # Keras lists it for each Embedding layer, and for each layer around one.
         with tf.control_dependencies(self.guards):
             self._sum_over_workers()
         results = {}
@@ -73,8 +87,13 @@ class JobMetrics(keras.metrics.Metric):
             )
 
     def _sum_over_workers(self) -> None:
-        """Keras builds the compiled metrics during the first step, in which they start from zero."""
-        loss, variables, comm = self._loss(), self._variables_of_model(), self._comm
+        """Replaces this worker's changes of the metrics' variables with the sum of all workers'.
+
+        Keras builds the compiled metrics during the first step, in which they start from zero.
+        """
+        comm = self._comm
+        loss = self._loss()
+        variables = self._variables_of_model()
         if not tf.executing_eagerly() and any(id(v) not in self._before for v in variables):
             # A tf.function whose first trace creates a variable traces anew for its later calls.
             with tf.control_dependencies(None):
@@ -86,24 +105,64 @@ class JobMetrics(keras.metrics.Metric):
             changes[count] = tf.where(changes[count] > 0, loss.logged_weight, 0.0)
             changes[total] = tf.math.multiply_no_nan(value, changes[count])
         shares = {"mean": 1 / comm.size, "only_first_replica": float(comm.is_first)}
-        own = [
-            tf.math.multiply_no_nan(  # an empty batch may have made NaN
+        sent = [
+            tf.math.multiply_no_nan(  # An empty batch may have made NaN.
                 tf.cast(changes[id(v)], tf.float32),
                 tf.sign(self._samples) * shares.get(v.aggregation, 1.0),
             )
             for v in variables
         ]
-        for variable, change in zip(variables, sum_over_workers(comm, own), strict=True):
+        for variable, change in zip(variables, sum_over_workers(comm, sent), strict=True):
             value = self._before.get(id(variable), 0) + tf.cast(change, variable.dtype)
             self._before[id(variable)] = self._start[id(variable)] = variable.assign(value)
 
-    def _others(self) -> list[Any]:
+    def _others(self) -> list[keras.metrics.Metric]:
         return [metric for metric in self._model.metrics if not isinstance(metric, JobMetrics)]
 
-    def _variables_of_model(self) -> list[Any]:
+    def _variables_of_model(self) -> list[keras.Variable]:
         return list({id(v): v for metric in self._others() for v in metric.variables}.values())
 
-    def _loss_trackers(self) -> list[Any]:
-        """The means that `compile` keeps of the loss, and of each output's."""
+    def _loss_variables(self) -> list[keras.Variable]:
+        return [variable for tracker in self._loss_trackers() for variable in tracker.variables]
+
+    def _loss_trackers(self) -> list[keras.metrics.Mean]:
+        """Returns the means that `compile` keeps of the loss, and of each output's."""
         of_layers = keras.Layer.metrics.fget(self._model)
         return [m for m in self._others() if type(m) is keras.metrics.Mean and m not in of_layers]
+
+
+def check_metrics_count_samples(model: keras.Model, labels: Nest, outputs: Nest) -> None:
+    """Refuses compiled metrics that would take each worker's whole batch for one sample.
+
+    Some do so for an output of the shape `[samples]`, such as mae, and others do not, such as AUC. So
+    they are shown two samples, in a scope that changes nothing, and asked how many they have counted.
+    """
+    compiled = next((m for m in model.metrics if m.name == "compile_metrics"), None)
+    if compiled is None or not lacks_last_axis(labels, outputs):
+        return
+
+    def names_of_miscounting_metrics() -> list[str]:
+        y, predictions = tf.nest.map_structure(_two_samples_like, (labels, outputs))
+        if not compiled.built:
+            compiled.build(y, predictions)
+        zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in compiled.variables]
+        with keras.StatelessScope(zeros) as scope:
+            compiled.update_state(y, predictions)
+        counts = [variable for variable, _ in zeros if variable.name == "count"]
+        return [
+            v.path.split("/")[-2] for v in counts if np.array_equal(scope.get_current_value(v), 1)
+        ]
+
+    if names := outside_scopes(names_of_miscounting_metrics):
+        raise DenseDemoError(
+            f"an output has the shape [samples], so the metric {names[0]!r} would count each worker's "
+            "batch as one sample, and its result would depend on the number of workers. Give the output "
+            "the shape [samples, 1], or use densedemo.MetricsCallback."
+        )
+
+
+def _two_samples_like(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    ones = tf.ones([2, *(size or 1 for size in tensor.shape[1:])], tensor.dtype)
+    return tf.RaggedTensor.from_tensor(ones) if isinstance(tensor, tf.RaggedTensor) else ones

@@ -1,1 +1,1 @@
-"""Training: the step, the loop, evaluation, weights, and the record of a run."""
+"""`Trainer`, `Optimizer`, the training step that they share, and the metrics."""

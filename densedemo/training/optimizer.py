@@ -2,34 +2,32 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import astuple
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator, outside_scopes
-from densedemo.embedding import checks, phases
-from densedemo.embedding.anchor import Anchor, tables_of, without_anchors
+from densedemo.arrays import Array, Tensor
+from densedemo.embedding import checks
+from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.lookup import recording
 from densedemo.errors import DenseDemoError
-from densedemo.keras_compat import keras_step
-from densedemo.kernels.portable.lookup import PortableKernels
+from densedemo.kernels.interface import CoreKernels
+from densedemo.kernels.portable.kernels import PortableKernels
 from densedemo.kernels.rules import DEFAULT_RULE, rule_named
-from densedemo.layers import preprocessing, seeds
 from densedemo.runtime.devices import HOST
+from densedemo.runtime.scopes import outside_scopes
 from densedemo.training.step import dense as dense_half
-from densedemo.training.step import reduction, statistics
+from densedemo.training.step import external_tape
 from densedemo.training.step.accumulation import Accumulator
 from densedemo.training.step.extra_state import ExtraState
 from densedemo.training.step.fused import FusedStep
 from densedemo.training.step.loss_scale import LossScale
+from densedemo.training.step.rates import Rate, Rates, Schedule
 from densedemo.training.step.update import Update
-from densedemo.training.step.verdict import Report
 
 # Every Keras optimizer has these attributes, but here they are the business of `dense`.
 _OPTIONS_OF_DENSE = (
@@ -72,17 +70,17 @@ class Optimizer(keras.optimizers.Optimizer):
     def __init__(
         self,
         rule: str | None = None,
-        learning_rate: Any = 0.001,
+        learning_rate: Rate = 0.001,
         *,
-        embedding_learning_rate: Any = None,
+        embedding_learning_rate: Rate | None = None,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
-        dense: Any = None,
+        dense: keras.optimizers.Optimizer | None = None,
         global_clipnorm: float | None = None,
         name: str | None = None,
         weight_decay: float = 0.0,
-        table_schedule: Any = None,
+        table_schedule: Schedule | None = None,
     ) -> None:
         if global_clipnorm is not None and not 0 < global_clipnorm < np.inf:
             raise DenseDemoError(f"global_clipnorm must be above 0, not {global_clipnorm}.")
@@ -95,28 +93,25 @@ class Optimizer(keras.optimizers.Optimizer):
             chosen = DEFAULT_RULE if rule is None else rule
             self.rule = rule_named(chosen, beta_1, beta_2, epsilon, weight_decay or 0.0)
             if dense is None:
-                self._dense = self.rule.keras_optimizer(
-                    keras.optimizers, lambda: self.learning_rate
-                )
+                self._dense = self._matching_optimizer()
                 self._dense.weight_decay = weight_decay or None
             else:
                 self._dense = dense_half.private_copy(dense)
-            self._rates = dense_half.Rates(
-                self, rate, embedding_learning_rate, dense, table_schedule
-            )
+            self._rates = Rates(self, rate, embedding_learning_rate, dense, table_schedule)
             self._scale_state = LossScale()
 
         # Its variables stay plain under a strategy. Counters and rates are the host's to work with.
         outside_scopes(create, HOST)
         self.loss_scale_factor = getattr(dense, "loss_scale_factor", None)
-        self.loss_scale: LossScale | None = None  # once in use
-        self.accumulator: Accumulator | None = None  # once prepared
+        self.loss_scale: LossScale | None = None  # It is set once scaling is in use.
+        self.accumulator: Accumulator | None = None  # `prepare` makes this, and `_fused`.
         self._extra_state = ExtraState(self._rates, self._scale_state)
-        self._has_shared_weights = self._spares_some_weights = False
-        self._fused: FusedStep | None = None  # once prepared
+        self.has_shared_weights = False  # Whether `fit` has made the workers' models agree.
+        self._spares_some_weights = False
+        self._fused: FusedStep | None = None
 
     @keras.optimizers.Optimizer.learning_rate.setter
-    def learning_rate(self, value: Any) -> None:
+    def learning_rate(self, value: Rate) -> None:
         if self._rates.cannot_follow() and (callable(value) or value != 0):
             warnings.warn(
                 "This optimizer was made with a learning_rate of 0, so embedding_learning_rate and "
@@ -126,12 +121,12 @@ class Optimizer(keras.optimizers.Optimizer):
         keras.optimizers.Optimizer.learning_rate.fset(self, value)
 
     @property
-    def embedding_learning_rate(self) -> Any:
-        """As it was given or set, without the factor by which `learning_rate` has changed."""
+    def embedding_learning_rate(self) -> Rate | None:
+        """The tables' rate as it was given or set, without the factor by which `learning_rate` has changed."""
         return self._rates.tables
 
     @embedding_learning_rate.setter
-    def embedding_learning_rate(self, value: Any) -> None:
+    def embedding_learning_rate(self, value: Rate | None) -> None:
         self._rates.set_tables(value)
 
     @property
@@ -145,55 +140,56 @@ class Optimizer(keras.optimizers.Optimizer):
         return int(self.loss_scale.skipped_steps) if self.loss_scale else 0
 
     def take_rule(self, name: str) -> None:
-        """For `restore`: changes the rule of an optimizer that is not built yet."""
+        """Changes the rule of an optimizer that is not built yet, as `restore` does."""
 
         def change() -> None:
-            self.rule, old = rule_named(name, *astuple(self.rule)), self._dense
+            self.rule = rule_named(name, *astuple(self.rule))
             if self._rates.dense is None:
-                new = self.rule.keras_optimizer(keras.optimizers, lambda: self.learning_rate)
-                vars(new).update({n: v for n, v in vars(old).items() if "weight_decay" in n})
-                self._dense = new
+                decay = {n: v for n, v in vars(self._dense).items() if "weight_decay" in n}
+                self._dense = self._matching_optimizer()
+                vars(self._dense).update(decay)
 
         outside_scopes(change, HOST)
 
+    def _matching_optimizer(self) -> keras.optimizers.Optimizer:
+        return self.rule.keras_optimizer(keras.optimizers, lambda: self.learning_rate)
+
     def batches_taken(self) -> int:
+        """Returns how many batches it has been given, with micro-batches and skipped steps."""
         waiting = int(self.accumulator.batches) if self.accumulator else 0
         return int(self.iterations) * self.micro_batches + waiting + self.skipped_steps
 
-    def __getattr__(self, name: str) -> Any:
-        """SwapEMAWeights looks for `inner_optimizer`. As a property, Keras would save it by that name."""
+    def __getattr__(self, name: str) -> keras.optimizers.Optimizer:
+        """Gives SwapEMAWeights its `inner_optimizer`. Keras would save a property under that name."""
         if name == "inner_optimizer" and self._dense.use_ema:
             return self._dense
         raise AttributeError(f"'Optimizer' object has no attribute {name!r}")
 
-    def build(self, variables: Sequence[Any]) -> None:
-        self.prepare(variables, _engine_outside_strategies())
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        external_tape.check_supported(current())
+        self.prepare(variables)
 
-    def prepare(self, variables: Sequence[Any], engine: Engine | None = None) -> None:
+    def prepare(self, variables: Sequence[keras.Variable], engine: Engine | None = None) -> None:
         """Allocates all state, and gives every process the first one's dense weights."""
         engine = engine or current().engine
-        comm, build, dense = engine.comm, super().build, without_anchors(variables)
-        # Once built, only a table that has since been unfrozen lacks its state.
+        dense = without_anchors(variables)
+        # Once it is built, only a table that has since been unfrozen lacks its state.
         tables = [t for t in tables_of(variables) if not self.built or t not in engine.rules]
 
         def allocate() -> None:
             engine.check_fits(tables, self.rule)
             if not self.built:
-                build(variables)
+                keras.optimizers.Optimizer.build(self, variables)
                 with checks.memory_for("the dense weights' optimizer state"):
-                    self._dense.build([dense_half.first_copy(comm, variable) for variable in dense])
-                    if self._rates.dense is None and not self._spares_some_weights:
-                        self._fused = FusedStep.of(self.rule, self._dense, dense)
-                    if self.micro_batches > 1:
-                        self.accumulator = Accumulator(engine, self.micro_batches, dense)
+                    self._allocate_dense_state(engine, dense)
             for table in tables:
                 rule = self.rule.for_table(table)
                 with checks.memory_for(f"the {rule.name} state of table {table.name!r}"):
                     engine.attach(table, rule)
 
         def start() -> None:
-            comm.collectively(allocate)
-            comm.broadcast(dense)
+            engine.comm.collectively(allocate)
+            engine.comm.broadcast(dense)
 
         if tables or not self.built:
             outside_scopes(start)
@@ -202,144 +198,116 @@ class Optimizer(keras.optimizers.Optimizer):
         if self.accumulator:
             self.accumulator.make_room_for(tables_of(variables))
 
-    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        if step := self._step_to_weigh(current().comm):
+    def _allocate_dense_state(self, engine: Engine, weights: Sequence[keras.Variable]) -> None:
+        comm, kernels = engine.comm, engine.dense_kernels
+        self._dense.build([dense_half.first_copy(comm, weight) for weight in weights])
+        is_plain = self._rates.dense is None and not self._spares_some_weights
+        if (
+            is_plain
+            and isinstance(kernels, CoreKernels)
+            and FusedStep.can_replace(self.rule, weights)
+        ):
+            self._fused = FusedStep(comm, kernels, self.rule, self._dense, weights)
+        if self.micro_batches > 1:
+            self.accumulator = Accumulator(engine, self.micro_batches, weights)
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        context = current()
+        external_tape.check_not_nested(context)
+        is_joined = context.size > 1 or self.micro_batches > 1
+        if is_joined and (step := context.keras.step()):
             loss = step.weigh(loss)
-        return self.scale_sum(loss)
+        return self.apply_loss_scale(loss)
 
     @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
-        """Takes the gradients of this worker's mean loss, as `model.fit` computes them."""
+    def apply(
+        self,
+        grads: Sequence[Tensor | None],
+        trainable_variables: Sequence[keras.Variable] | None = None,
+    ) -> None:
+        """Takes a step, given the gradients of this worker's mean loss, as `model.fit` computes them."""
         if trainable_variables is None:
             raise DenseDemoError("give densedemo.Optimizer.apply the variables with the gradients.")
-        engine, variables = _engine_outside_strategies(), list(trainable_variables)
-        self.prepare(variables, engine)
-        step = keras_step.begin(engine.comm)
-        pairs, records = _take_apart(engine, list(grads), variables)
-        weight = self._weight_of_batch(engine.comm, step, records)
-        is_alone = engine.comm.size == self.micro_batches == 1
-        own = reduction.send_to_owners(engine, pairs, records, None if is_alone else weight)
-        moving = step.statistics if step else None
-        if step:
-            self.share_weights(engine.comm, step.model)
-        update = self.update_on(engine)
-        with checks.collected(list((step and step.checks) or [])) as found:
-            changes = moving.changes(step.samples) if step and moving else {}
-            with engine.comm.on_host():
-                report = Report(tf.sign(weight) if is_alone else weight)
-            worker = update.reduce(own, report, changes)
-        with phases.noting_effects() as effects:
-            update.apply([worker], moving)
-        with engine.comm.on_host():
-            guards = checks.enforce_after(found, effects)
-        if step and step.metrics:
-            step.metrics.guards += guards
-
-    def send_to_owners(
-        self, engine: Engine, gradients: Sequence[Any], variables: Sequence[Any]
-    ) -> reduction.WorkerGradients:
-        """For `Trainer`, whose gradients are of a summed loss. `update_on` takes them from here."""
-        return reduction.send_to_owners(engine, *_take_apart(engine, gradients, variables))
+        gradients, variables = list(grads), list(trainable_variables)
+        context = current()
+        external_tape.check_supported(context)
+        self.prepare(variables)
+        if step := context.keras.step():
+            step.apply(self, gradients, variables)
+        else:
+            update = self.update_on(context.engine)
+            external_tape.finish_own_step(context, update, gradients, variables)
 
     def update_on(self, engine: Engine) -> Update:
-        for name in (name for name in _OPTIONS_OF_DENSE if getattr(self, name)):
-            raise DenseDemoError(f"set {name} on a Keras optimizer, and pass that as `dense`.")
+        """Returns the `Update` that applies gradients by this optimizer's present settings."""
+        if ignored := [name for name in _OPTIONS_OF_DENSE if getattr(self, name)]:
+            raise DenseDemoError(
+                f"set {ignored[0]} on a Keras optimizer, and pass that as `dense`."
+            )
         with engine.comm.on_host():
-            loss_factor = self.scale_sum(1.0)
+            loss_factor = self.apply_loss_scale(1.0)
         return Update(
-            engine,
-            engine.dense_kernels or PortableKernels(),
-            self.rule,
-            self._rates,
-            self._dense,
-            self._fused,
-            self.iterations,
-            loss_factor,
-            self.loss_scale,
-            self.accumulator,
-            self.global_clipnorm,
+            engine=engine,
+            kernels=engine.dense_kernels or PortableKernels(),
+            rule=self.rule,
+            rates=self._rates,
+            dense_optimizer=self._dense,
+            fused=self._fused,
+            iterations=self.iterations,
+            loss_factor=loss_factor,
+            loss_scale=self.loss_scale,
+            accumulator=self.accumulator,
+            clipnorm=self.global_clipnorm,
         )
 
     def use_loss_scaling(self) -> None:
-        """For `Trainer`, which passes its summed loss through `scale_sum`."""
+        """Turns dynamic loss scaling on, as `Trainer` does for float16."""
         self.loss_scale = self._scale_state
 
-    def scale_sum(self, value: Any) -> Any:
-        value = value * self.loss_scale_factor if self.loss_scale_factor else value
-        return value * self.loss_scale.factor if self.loss_scale else value
+    def apply_loss_scale(self, loss: Tensor | float) -> Tensor | float:
+        """Multiplies a loss by the fixed and the dynamic loss scale, where there are such."""
+        loss = loss * self.loss_scale_factor if self.loss_scale_factor else loss
+        return loss * self.loss_scale.factor if self.loss_scale else loss
 
-    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+    def exclude_from_weight_decay(
+        self,
+        var_list: Sequence[keras.Variable] | None = None,
+        var_names: Sequence[str] | None = None,
+    ) -> None:
         self._dense.exclude_from_weight_decay(var_list, var_names)
         self._spares_some_weights = bool(self.rule.weight_decay)
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """Under `use_ema`, gives the dense weights their moving average. `fit` calls it at its end."""
         comm, dense = current().comm, without_anchors(var_list)
         if self.built and any(part.use_ema for part in dense_half.parts_of(self._dense)):
             self._dense.finalize_variable_values([dense_half.first_copy(comm, v) for v in dense])
             dense_half.copy_to_other_devices(comm, dense)
 
-    def _step_to_weigh(self, comm: Communicator) -> keras_step.KerasStep | None:
-        """Keras's step, if its loss is joined with those of other workers or micro-batches."""
-        if comm.process_count > 1 and keras_step.is_nested_in_a_step(comm):
-            raise DenseDemoError(
-                "on several workers, a train_step must not be a tf.function of its own. fit makes it one."
-            )
-        step = keras_step.begin(comm) if comm.size > 1 or self.micro_batches > 1 else None
-        return step if step and step.model.compiled else None
-
-    def _weight_of_batch(
-        self, comm: Communicator, step: keras_step.KerasStep | None, records: list[recording.Record]
-    ) -> tf.Tensor:
-        """What this worker's gradients count for in the mean: usually its samples."""
-        if self._step_to_weigh(comm) and step:
-            if comm.size > 1 and not step.is_weighed:
-                raise DenseDemoError(
-                    "on several workers, a train_step of your own must take the gradients of "
-                    "self.optimizer.scale_loss(loss), with a loss of the global batch, such as "
-                    "self.compute_loss(x, *densedemo.all_gather((y, y_pred, sample_weight)))."
-                )
-            return step.loss().weight
-        if step:
-            return step.samples
-        samples = records[0].forward.samples if records else recording.latest_samples()
-        with comm.on_host():
-            return tf.cast(1 if samples is None else samples, tf.float32)
-
-    def share_weights(self, comm: Communicator, model: keras.Model) -> None:
-        """Once, gives every process the first one's weights, frozen ones too."""
-        if not self._has_shared_weights:
-            weights = [w for w in without_anchors(model.weights) if "float" in w.dtype]
-            if tf.executing_eagerly():  # the forward pass may have changed these by now
-                weights = [weight for weight in weights if not statistics.is_averaged(weight)]
-            outside_scopes(lambda: preprocessing.check_adapted_alike(comm, model))
-            outside_scopes(lambda: comm.broadcast(weights))
-            outside_scopes(lambda: seeds.give_each_worker_its_own(comm, model))
-            self._has_shared_weights = True
-
-    def state_variables(self) -> dict[str, Any]:
-        """What a checkpoint holds of a prepared optimizer, beside the tables' state. Rates are not state."""
+    def state_variables(self) -> dict[str, keras.Variable | tf.Variable]:
+        """Returns what a checkpoint holds of a prepared optimizer, beside the tables' state. It holds no rate."""
         state = {"iterations": self.iterations, **self._scale_state.state_variables()}
         seen = Counter[str]()
         for variable in self._dense.variables:
             if variable.name != "learning_rate":
-                kind = variable.name.rsplit("_", 1)[-1]  # the rest differs under a strategy
+                kind = variable.name.rsplit("_", 1)[-1]  # The rest differs under a strategy.
                 state[f"{type(self._dense).__name__}/{kind}/{seen[kind]}"] = variable
                 seen[kind] += 1
         return state | (self.accumulator.state_variables() if self.accumulator else {})
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: MutableMapping[str, Array]) -> None:
         super().save_own_variables(store)
         for name, array in self._extra_state.save().items():
             store[name] = array
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: MutableMapping[str, Array]) -> None:
         arrays = {name: np.asarray(store[name]) for name in store.keys()}  # noqa: SIM118
         super().load_own_variables({name: a for name, a in arrays.items() if name.isdecimal()})
         self._extra_state.load({name: a for name, a in arrays.items() if not name.isdecimal()})
 
-    def get_config(self) -> dict[str, Any]:
-        rates, rule, rate = self._rates, self.rule, super().get_config()["learning_rate"]
+    def get_config(self) -> dict[str, object]:
+        rates, rule = self._rates, self.rule
+        rate = super().get_config()["learning_rate"]
         config = {
             "rule": rule.name,
             "learning_rate": rate,
@@ -358,38 +326,14 @@ class Optimizer(keras.optimizers.Optimizer):
         return config
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Optimizer":
+    def from_config(
+        cls, config: Mapping[str, object], custom_objects: Mapping[str, object] | None = None
+    ) -> "Optimizer":
         revive = keras.saving.deserialize_keras_object
         arguments = {name: revive(value, custom_objects) for name, value in config.items()}
         if "compiled_learning_rate" not in arguments:
             return cls(**arguments)
-        compiled, reached = arguments.pop("compiled_learning_rate"), arguments.pop("learning_rate")
-        optimizer = cls(learning_rate=compiled, **arguments)
+        reached = arguments.pop("learning_rate")
+        optimizer = cls(learning_rate=arguments.pop("compiled_learning_rate"), **arguments)
         optimizer.learning_rate = reached
         return optimizer
-
-
-def _take_apart(
-    engine: Engine, gradients: Sequence[Any], variables: Sequence[Any]
-) -> tuple[list[tuple[Any, Any]], list[recording.Record]]:
-    """The dense gradients with their variables, and what the anchors have recorded."""
-    pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
-    anchors = {id(v): (g, v) for g, v in pairs if isinstance(v, Anchor)}.values()
-    worker = engine.comm.local_index()
-    records = [record for g, anchor in anchors for record in anchor.recorder.take(worker, g)]
-    records.sort(key=lambda record: record.forward.number)
-    return [(g, v) for g, v in pairs if not isinstance(v, Anchor)], records
-
-
-def _engine_outside_strategies() -> Engine:
-    context = current()
-    if context.engine.is_remote:
-        raise DenseDemoError(
-            "on parameter servers, train with densedemo.Trainer, and not with fit or apply."
-        )
-    if len(context.comm.local_ranks) > 1 or tf.distribute.has_strategy():
-        raise DenseDemoError(
-            "model.fit and optimizer.apply cannot train sharded tables under a tf.distribute "
-            "strategy. Use densedemo.Trainer, or launch a process for each device."
-        )
-    return context.engine

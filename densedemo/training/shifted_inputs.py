@@ -6,12 +6,10 @@ its weights were learnt for other inputs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 
 from densedemo.checkpoint.format.manifest import Manifest
-from densedemo.data.description import Description
 from densedemo.data.names import folded, identifier
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of
@@ -37,14 +35,14 @@ class _Change:
 def shifted_weights(
     model: keras.Model, manifest: Manifest, before: Schema | None, now: Schema | None
 ) -> set[int]:
-    """The `id` of each such weight. The schemas are those of the data then and now, if known."""
+    """Returns the `id` of each such weight. The schemas are those of the data then and now, if known."""
     changes = [_of_tables(model, manifest), _of_numbers(model, manifest)]
     if before and now:
         changes.append(_of_columns(before, now))
     gained = set().union(*(change.gained for change in changes))
     has_new_order = any(change.has_new_order for change in changes)
     if not (has_new_order or (gained and any(change.has_lost for change in changes))):
-        return set()  # a layer that has only gained or only lost inputs has another shape
+        return set()  # A layer that has only gained or only lost inputs has another shape.
     graph = _graph_of(model)
     layers = _first_readers(graph, None if has_new_order else gained) if graph else layers_in(model)
     scalers = [layer for layer in layers_in(model) if isinstance(layer, Standardization)]
@@ -53,7 +51,7 @@ def shifted_weights(
 
 
 def _of_tables(model: keras.Model, manifest: Manifest) -> _Change:
-    """A table that has grown wider counts as gained, and a narrower one as lost."""
+    """Returns the change of tables, in which a wider one counts as gained and a narrower one as lost."""
     before = {f"table {table.name}": table.width for table in manifest.tables}
     now = {f"table {table.name}": table.width for table in tables_of(model.weights)}
     change = _Change.between(list(before), list(now))
@@ -66,7 +64,7 @@ def _of_tables(model: keras.Model, manifest: Manifest) -> _Change:
 
 
 def _of_numbers(model: keras.Model, manifest: Manifest) -> _Change:
-    """Named numbers show by their layers, also in a checkpoint that was saved without its data."""
+    """Returns the change of named numbers, which their layers show even if a checkpoint has no schema."""
     saved = (a.name.split("/")[1] for a in manifest.arrays if a.name.startswith("weights/"))
     before, now = (
         sorted({f"layer {name}" for name in names if name.startswith("standard_")})
@@ -76,8 +74,8 @@ def _of_numbers(model: keras.Model, manifest: Manifest) -> _Change:
 
 
 def _of_columns(before: Schema, now: Schema) -> _Change:
-    if before.description and now.description:
-        return _Change.between(_inputs_in(before.description), _inputs_in(now.description))
+    if before.named and now.named:
+        return _Change.between(_inputs_in(before), _inputs_in(now))
     # Without names, a column's place is all that the model knows of it.
     roles = ("categorical", "multi_valued", "numeric")
     pairs = [
@@ -89,15 +87,15 @@ def _of_columns(before: Schema, now: Schema) -> _Change:
     return _Change(set(), False, differ)
 
 
-def _inputs_in(description: Description) -> list[str]:
-    names = [f.name for f in description.features] + [n.name for n in description.numbers]
+def _inputs_in(schema: Schema) -> list[str]:
+    names = [item.name for item in schema.inputs]
     return [f"input {folded(identifier(name))}" for name in names]
 
 
-def _graph_of(model: keras.Model) -> list[Any] | None:
-    """The operations of a functional model that calls each once, each after those that feed it.
+def _graph_of(model: keras.Model) -> list[keras.Operation] | None:
+    """Returns the operations of a functional model that calls each once, each after those that feed it.
 
-    None for any other model, in which all layers must count as shifted.
+    It returns None for any other model, in which all layers must count as shifted.
     """
     if not isinstance(model, keras.Function):
         return None
@@ -109,30 +107,30 @@ def _graph_of(model: keras.Model) -> list[Any] | None:
     return list(model.operations) if made >= set(map(id, model.outputs)) else None
 
 
-def _first_readers(operations: list[Any], gained: set[str] | None) -> list[keras.Layer]:
-    """The layers that the gained features (None for all) reach, up to the first Dense on each path.
+def _first_readers(operations: list[keras.Operation], gained: set[str] | None) -> list[keras.Layer]:
+    """Returns the layers that the gained features (None for all) reach, up to the first Dense on each path.
 
     Any other layer may keep its inputs apart, as normalisation does, and so pass the shift on.
     """
     shifted: set[int] = set()
-    found = []
+    layers = []
     for operation in operations:
         is_input = isinstance(operation, keras.layers.InputLayer)
         is_reached = not is_input and bool(shifted & _inputs_of(operation))
         if is_reached and isinstance(operation, keras.Layer):
-            found.append(operation)
+            layers.append(operation)
         if isinstance(operation, keras.layers.Dense):
             continue
         if is_reached or (is_input if gained is None else _is_among(operation, gained)):
             shifted |= set(map(id, keras.tree.flatten(operation.output)))
-    return found
+    return layers
 
 
-def _is_among(operation: Any, gained: set[str] | None) -> bool:
+def _is_among(operation: keras.Operation, gained: set[str] | None) -> bool:
     tables = tables_of(getattr(operation, "weights", []))
     names = {f"input {folded(operation.name)}", f"layer {operation.name}"}
     return bool(gained and gained & (names | {f"table {table.name}" for table in tables}))
 
 
-def _inputs_of(operation: Any) -> set[int]:
+def _inputs_of(operation: keras.Operation) -> set[int]:
     return set(map(id, keras.tree.flatten(operation.input)))

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Nest
 from densedemo.checkpoint.format.folder import goal_of
+from densedemo.data.batches.base import Batches
 from densedemo.data.names import folded
-from densedemo.data.reader import Batches
 from densedemo.data.schema import Schema
 from densedemo.embedding.stand_in import answered_by
 from densedemo.errors import DenseDemoError
@@ -20,6 +20,7 @@ from densedemo.models import catalog
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.tensors import as_batch
 from densedemo.training.labels import Labels, losses_for
+from densedemo.training.losses import Loss
 from densedemo.training.metrics.evaluation import Evaluation
 
 _KEEPING_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "StridedSlice")
@@ -27,79 +28,93 @@ _KEEPING_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Stri
 
 @dataclass(frozen=True)
 class Task:
-    losses: dict[str, Any]  # by label
+    """The labels of some data that a model learns, with the loss of each."""
+
+    losses: dict[str, Loss]
     labels: Labels
     batches: Batches
 
     @classmethod
     def of(cls, model: keras.Model, data: Batches, loss_weights: Mapping[str, float]) -> "Task":
-        """A retrieval model learns the first label's positives; any other, each label that it names."""
-        losses, is_functional = (
-            losses_for(data.schema.description),
-            isinstance(model, keras.Function),
-        )
+        """Returns the task. A retrieval model learns the first label, and any other those that it names."""
+        losses = losses_for(data.schema.labels)
+        is_functional = isinstance(model, keras.Function)
         outputs = model.output if is_functional else _traced(model, data.schema).structured_outputs
         if retrieval_layer_of(model):
             losses = {next(iter(losses)): RetrievalLoss()}
         elif isinstance(outputs, Mapping):
             losses = {label: loss for label, loss in losses.items() if label in outputs}
-        for label in (label for label in loss_weights if label not in losses):
+        if unknown := [label for label in loss_weights if label not in losses]:
             raise DenseDemoError(
-                f"--loss_weights names {label!r}; the model learns {', '.join(losses)}."
+                f"--loss_weights names {unknown[0]!r}; the model learns {', '.join(losses)}."
             )
         return cls(losses, Labels(model, losses, loss_weights), data)
 
     def new_evaluation(self) -> Evaluation:
+        """Returns an evaluation with the default metrics of each label."""
         return Evaluation(self.labels, ranked_among=self.batches.eval_group)
 
     def metric_names(self) -> list[str]:
+        """Returns the names of an evaluation's results."""
         x, y, *_ = as_batch(self.batches.schema.no_samples(), self.batches.schema)
         return self.new_evaluation().names_for(x, y, dict.fromkeys(self.losses))
 
     def has_reached(self, metrics: dict[str, float], name: str, target: float) -> bool:
+        """Returns whether a metric is at least as good as the target."""
         return metrics[name] <= target if goal_of(name)[1] else metrics[name] >= target
 
 
-def check_outputs(name: str, model: keras.Model, outputs: Any, schema: Schema) -> None:
+def check_outputs(name: str, model: keras.Model, outputs: Nest, schema: Schema) -> None:
+    """Refuses a runner's model whose outputs do not suit the labels. `name` is its `--model`."""
     if retrieval_layer_of(model):
         if not (isinstance(outputs, Mapping) and {"query", "item", "item_key"} <= set(outputs)):
             raise DenseDemoError(
                 f"the model of {name} must give the whole dict of its InBatchSoftmax."
             )
         return
-    labels = list(losses_for(schema.description))
-    named = (
-        outputs
-        if isinstance(outputs, Mapping)
-        else dict.fromkeys(labels[: len(labels) == 1], outputs)
-    )
-    if not set(named) & set(labels) and (schema.description or not named):
+    labels = list(losses_for(schema.labels))
+    if isinstance(outputs, Mapping):
+        named = outputs
+    else:
+        named = {labels[0]: outputs} if len(labels) == 1 else {}
+    names_a_label = bool(set(named) & set(labels))
+    if not names_a_label and (schema.named or not named):
         given = f"gives {', '.join(named)}" if named else "its output has no name"
         raise DenseDemoError(
             f"the model of {name} must give a dict with outputs for some of the labels "
             f"{', '.join(labels)}, but {given}. spec.outputs makes one."
         )
-    for output in (set(named) - set(labels)) if schema.description else ():
-        for label in get_close_matches(
-            folded(output), map(folded, set(labels) - set(named)), 1, 0.8
-        ):
-            meant = next(each for each in labels if folded(each) == label)
-            raise DenseDemoError(
-                f"the model of {name} gives {output!r}, which would not be trained: the label is {meant!r}."
-            )
+    if schema.named:
+        _check_spelling(name, list(named), labels)
     for label, output in named.items():
-        if tuple(getattr(output, "shape", (0, 0)))[1:] not in ((), (1,)) or not set(named) & set(
-            labels
-        ):
-            what = f" for {label!r}" * (isinstance(outputs, Mapping) and label in labels)
+        is_one_number = tuple(getattr(output, "shape", (0, 0)))[1:] in ((), (1,))
+        if is_one_number and names_a_label:
+            continue
+        if isinstance(outputs, Mapping) and label in labels:
             raise DenseDemoError(
-                f"the model of {name} must give one logit a sample{what}, but gives "
-                f"{output if what else outputs}."
+                f"the model of {name} must give one logit a sample for {label!r}, but gives {output}."
+            )
+        raise DenseDemoError(
+            f"the model of {name} must give one logit a sample, but gives {outputs}."
+        )
+
+
+def _check_spelling(name: str, outputs: list[str], labels: list[str]) -> None:
+    """Refuses an output whose name is nearly that of a label which has no output."""
+    unlearnt = {folded(label): label for label in labels if label not in outputs}
+    for output in outputs:
+        if output not in labels and (close := get_close_matches(folded(output), unlearnt, 1, 0.8)):
+            raise DenseDemoError(
+                f"the model of {name} gives {output!r}, which would not be trained: the label is "
+                f"{unlearnt[close[0]]!r}."
             )
 
 
 def drop_final_sigmoid(name: str, model: keras.Model, schema: Schema) -> None:
-    """Keras trains such a model rightly, but metrics and scores would apply a second sigmoid."""
+    """Takes the sigmoid off a model's last layer, and refuses a model that ends in any other.
+
+    Keras trains such a model rightly, but metrics and scores would apply a second sigmoid.
+    """
     if name in catalog.built_in() or not _ends_in_sigmoid(model, schema):
         return
     last = model.layers[-1] if isinstance(model, keras.Function | keras.Sequential) else None
@@ -117,11 +132,9 @@ def drop_final_sigmoid(name: str, model: keras.Model, schema: Schema) -> None:
 
 
 def _ends_in_sigmoid(model: keras.Model, schema: Schema) -> bool:
-    """For a real label, a sigmoid is the model's own business."""
-    function, labels = (
-        _traced(model, schema),
-        schema.description.labels if schema.description else (),
-    )
+    """Returns whether a sigmoid gives the output for some binary label."""
+    function = _traced(model, schema)
+    labels = schema.labels
     outputs = tf.nest.pack_sequence_as(function.structured_outputs, function.outputs)
     named = outputs if isinstance(outputs, Mapping) else {labels[0].name if labels else "": outputs}
     for name in set(named) - {label.name for label in labels if label.is_real}:
@@ -133,8 +146,10 @@ def _ends_in_sigmoid(model: keras.Model, schema: Schema) -> bool:
     return False
 
 
-def _traced(model: keras.Model, schema: Schema) -> Any:
-    def forward(x: Any) -> Any:
+def _traced(model: keras.Model, schema: Schema) -> tf.types.experimental.ConcreteFunction:
+    """Traces the model on the data's inputs, without looking anything up."""
+
+    def forward(x: Nest) -> Nest:
         return model(feeding.inputs_for(model, x), training=False)
 
     specs = batches.spec_of(as_batch(schema.no_samples(), schema)[0])

@@ -1,11 +1,11 @@
 """Compiles a model's dense tower with XLA. Lookups stay outside: their shapes change every step."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Nest
 from densedemo.embedding.layer import Embedding
 from densedemo.errors import DenseDemoError
 from densedemo.layers.dropout import Dropout
@@ -21,8 +21,8 @@ SLOWER_ON_A_CPU = (
 )
 
 
-def with_compiled_tower(model: keras.Model) -> Callable[..., Any]:
-    """A function that computes what the model does, as a lookup model and then a compiled one."""
+def with_compiled_tower(model: keras.Model) -> Callable[..., Nest]:
+    """Returns a function that computes what the model does, as a lookup model and then a compiled one."""
     lookups = [layer for layer in model.layers if isinstance(layer, Embedding)]
     refusal = DenseDemoError(
         "XLA needs a functional model that calls each Embedding layer once, at its top level, so "
@@ -50,7 +50,7 @@ def with_compiled_tower(model: keras.Model) -> Callable[..., Any]:
         lambda inputs, training: tower(inputs, training=training), jit_compile=True, autograph=False
     )
 
-    def forward(x: Any, training: bool) -> Any:
+    def forward(x: Nest, training: bool) -> Nest:
         given = keras.tree.flatten(x)
         looked_up = keras.tree.flatten(front(x, training=training))
         with stock_ops_only():

@@ -1,9 +1,9 @@
 """The area under the ROC curve: of all samples, and of each user's."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
+from densedemo.arrays import Array
 from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import mix
@@ -12,7 +12,8 @@ from densedemo.runtime.group import ProcessGroup
 _GROUPED = np.dtype([("group", "i8"), ("score", "f4"), ("label", "u1"), ("weight", "f4")])
 
 
-def sum_over(comm: ProcessGroup, values: Any) -> np.ndarray:
+def sum_over(comm: ProcessGroup, values: ArrayLike) -> Array:
+    """Returns the sum of all processes' values, in float64. It is a collective."""
     rows = np.asarray(values, np.float64)[np.newaxis]
     return np.asarray(np.concatenate(comm.gather_arrays(rows)).sum(axis=0))
 
@@ -34,13 +35,15 @@ class AUC:
 
     def reset(self) -> None:
         """Forgets all samples."""
-        # By class: rows of (score, weight).
+        # Each class has rows of a score and a weight.
         self._samples = {label: [np.zeros((0, 2), np.float32)] for label in (0, 1)}
 
-    def update(self, labels: Any, scores: Any, weights: Any = None) -> None:
+    def update(
+        self, labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None
+    ) -> None:
         """Adds this process's samples. Scores may be logits or probabilities."""
         for name, values in (("labels", labels), ("scores", scores), ("weights", weights)):
-            if any(size != 1 for size in np.shape(values)[1:]):
+            if values is not None and any(size != 1 for size in np.shape(values)[1:]):
                 raise DenseDemoError(
                     f"AUC takes one number for each sample, but {name} have shape {np.shape(values)}. "
                     "Use an AUC for each column, or flatten them yourself to rank all together."
@@ -54,19 +57,27 @@ class AUC:
             kept.append(rows[labels == label])
 
     def result(self) -> float:
-        """Every process calls this, and gets the same. NaN if a class is absent or a score is NaN."""
+        """Returns the AUC of all processes' samples, or NaN if a class is absent or a score is NaN.
+
+        Every process must call it, and gets the same result.
+        """
         comm = current().comm
         local = [np.concatenate(self._samples[label]) for label in (0, 1)]
         rare = int(sum_over(comm, [len(rows) for rows in local]).argmin())
         everyone = np.concatenate(comm.gather_arrays(local[rare]))
         scores, weights = everyone[np.argsort(everyone[:, 0])].T
         below = np.concatenate([[0], np.cumsum(weights, dtype=np.float64)])
-        mine, my_weights = local[1 - rare].T
+        common, common_weights = local[1 - rare].T
         beaten = (
-            below[np.searchsorted(scores, mine)] + below[np.searchsorted(scores, mine, "right")]
+            below[np.searchsorted(scores, common)] + below[np.searchsorted(scores, common, "right")]
         )
         wins, total, nans = sum_over(
-            comm, [beaten @ my_weights / 2, my_weights.sum(dtype=np.float64), np.isnan(mine).sum()]
+            comm,
+            [
+                beaten @ common_weights / 2,
+                common_weights.sum(dtype=np.float64),
+                np.isnan(common).sum(),
+            ],
         )
         if nans or np.isnan(scores).any() or not total * below[-1]:
             return float("nan")
@@ -80,23 +91,24 @@ class GroupAUC:
     def __init__(self) -> None:
         self._samples = [np.zeros(0, _GROUPED)]
 
-    def update(self, labels: Any, scores: Any, weights: Any, groups: np.ndarray) -> None:
+    def update(self, labels: Array, scores: Array, weights: Array, groups: Array) -> None:
+        """Adds this process's samples, with the user of each."""
         self._samples.append(np.rec.fromarrays([groups, scores, labels, weights], dtype=_GROUPED))
 
     def result(self, comm: ProcessGroup) -> float:
-        """Each process takes a share of the users."""
+        """Returns the metric of all processes' samples. Each process works out a share of the users."""
         local = np.concatenate(self._samples)
         owners = mix(local["group"].astype(np.uint64)) % np.uint64(comm.process_count)
         for owner in range(comm.process_count):
             parts = comm.gather_arrays(local[owners == owner])
             if owner == comm.process_index:
-                own = np.concatenate(parts)
-        weighted, total = sum_over(comm, _sums_of_users(own))
+                share = np.concatenate(parts)
+        weighted, total = sum_over(comm, _sums_of_users(share))
         return float(weighted / total) if total else float("nan")
 
 
-def _sums_of_users(samples: np.ndarray) -> tuple[float, float]:
-    """Of their AUCs times their weights, and of the weights."""
+def _sums_of_users(samples: Array) -> tuple[float, float]:
+    """Returns the sum of the users' AUCs times their weights, and the sum of those weights."""
     if not len(samples):
         return 0, 0
     samples = samples[np.lexsort((samples["score"], samples["group"]))]

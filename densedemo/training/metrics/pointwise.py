@@ -2,37 +2,43 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from densedemo.arrays import Array, Nest
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.group import ProcessGroup
 from densedemo.training.metrics.auc import AUC, GroupAUC, sum_over
 
-# By what the number is. Of any other kind, only its order and its distance from the label mean something.
-_OF_CHANCES = ("auc", "gauc", "accuracy", "logloss", "ne", "calibration")
-DEFAULTS = {"logit": _OF_CHANCES, "probability": _OF_CHANCES, "real": ("rmse",)}
-NAMES = (*_OF_CHANCES, "rmse")
-_EPSILON = 1e-7  # by which Keras's loss keeps a probability from 0 and 1
+_OF_PROBABILITIES = ("auc", "gauc", "accuracy", "logloss", "ne", "calibration")
+# The default metrics go by what the output is. Of any other kind, only its order and its distance from
+# the label mean something.
+DEFAULTS = {"logit": _OF_PROBABILITIES, "probability": _OF_PROBABILITIES, "real": ("rmse",)}
+NAMES = (*_OF_PROBABILITIES, "rmse")
+_EPSILON = 1e-7  # Keras's loss keeps a probability so far from 0 and 1.
 
 
 class LabelMetrics:
+    """The named metrics of one label. `kind` is that of its `Term`, and `what` names it in messages."""
+
     def __init__(self, names: Sequence[str], kind: str | None, what: str) -> None:
-        """`what` names the label in messages."""
-        self.names, self._kind, self._what = tuple(names), kind, what
-        self._auc, self._gauc, self._sums = AUC(), GroupAUC(), np.zeros(6)
-        for name in (
-            {"accuracy", "logloss", "ne"} & set(names)
-            if kind not in ("logit", "probability")
-            else ()
-        ):
+        self.names = tuple(names)
+        self._kind = kind
+        self._what = what
+        self._auc = AUC()
+        self._gauc = GroupAUC()
+        self._sums = np.zeros(6)
+        needy = [name for name in names if name in ("accuracy", "logloss", "ne")]
+        if needy and kind not in ("logit", "probability"):
             raise DenseDemoError(
-                f"{name} needs to know whether the output for {what} is a logit or a probability. Give "
+                f"{needy[0]} needs to know whether the output for {what} is a logit or a probability. Give "
                 "the Trainer a BinaryCrossentropy as its loss."
             )
 
-    def update(self, labels: Any, outputs: Any, weights: Any, groups: Any) -> None:
+    def update(
+        self, labels: Nest, outputs: Nest, weights: Array | None, groups: Array | None
+    ) -> None:
+        """Adds this process's samples."""
         for name, values in (("the label", labels), ("the model's output", outputs)):
             if not isinstance(values, np.ndarray) or values.size != len(values):
                 shape = getattr(values, "shape", type(values).__name__)
@@ -47,19 +53,20 @@ class LabelMetrics:
             )
         if "auc" in self.names:
             self._auc.update(y, out, w)
-        if "gauc" in self.names:
+        if "gauc" in self.names and groups is not None:
             self._gauc.update(y, out, w, groups)
         with np.errstate(invalid="ignore"):
             if self._kind == "logit":
                 logits, predicted = out, np.exp(-np.logaddexp(0, -out))
             else:
-                chances = np.clip(out, _EPSILON, 1 - _EPSILON)
-                logits, predicted = np.log(chances / (1 - chances)), out
+                clipped = np.clip(out, _EPSILON, 1 - _EPSILON)
+                logits, predicted = np.log(clipped / (1 - clipped)), out
             losses = np.logaddexp(0, logits) - y * logits
         terms = [np.ones_like(y), y, predicted, (logits > 0) == y, losses, np.square(predicted - y)]
         self._sums += np.array(terms) @ w
 
     def result(self, comm: ProcessGroup) -> dict[str, float]:
+        """Returns the metrics of all processes' samples. It is a collective."""
         total, *sums = sum_over(comm, self._sums).tolist()
         rate, predicted, accuracy, logloss, squared = (
             s / total if total else math.nan for s in sums
@@ -67,7 +74,7 @@ class LabelMetrics:
         entropy = (
             -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else math.nan
         )
-        found = {
+        results = {
             "auc": self._auc.result() if "auc" in self.names else math.nan,
             "gauc": self._gauc.result(comm) if "gauc" in self.names else math.nan,
             "accuracy": accuracy,
@@ -76,4 +83,4 @@ class LabelMetrics:
             "calibration": predicted / rate if rate else math.nan,
             "rmse": math.sqrt(squared),
         }
-        return {name: found[name] for name in self.names}
+        return {name: results[name] for name in self.names}

@@ -1,1 +1,1 @@
-"""What happens between the backward pass and the update: to gradients, rates and statistics."""
+"""The one training step: `gradients.compute_gradients` and then `update.Update`."""

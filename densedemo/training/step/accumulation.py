@@ -1,31 +1,33 @@
 """Sums the gradients of several micro-batches, so that they make one step on all their samples."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from densedemo.comm.base import outside_scopes
+from densedemo.arrays import Array, Tensor
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.request import KeyGradients, RowGradients
 from densedemo.embedding.table import Table
+from densedemo.runtime.scopes import outside_scopes
+from densedemo.training.step.gradients import DenseGradients
 
 ByTable = dict[Table, KeyGradients]
 
 
 def summed_by_key(
-    engine: Engine, arrived: Sequence[RowGradients], scale: Any, earlier: ByTable
+    engine: Engine, arrived: Sequence[RowGradients], scale: Tensor | float, earlier: ByTable
 ) -> ByTable:
-    """One gradient for each key that the calling worker owns: `earlier` plus `scale` × `arrived`."""
+    """Returns one gradient for each key that the calling worker owns: `earlier` plus `scale` × `arrived`."""
     parts = {table: [part] for table, part in earlier.items()}
-    for each in arrived:
-        for table, part in engine.gradients_by_key(each).items():
+    for lookup in arrived:
+        for table, part in engine.gradients_by_key(lookup).items():
             parts.setdefault(table, []).append(KeyGradients(part.keys, part.values * scale))
     summed = {}
-    for table, own in parts.items():
-        keys, places = tf.unique(tf.concat([part.keys for part in own], 0), out_idx=tf.int64)
-        values = tf.concat([part.values for part in own], 0)
+    for table, pieces in parts.items():
+        keys, places = tf.unique(tf.concat([part.keys for part in pieces], 0), out_idx=tf.int64)
+        values = tf.concat([part.values for part in pieces], 0)
         summed[table] = KeyGradients(
             keys, tf.math.unsorted_segment_sum(values, places, tf.size(keys))
         )
@@ -50,22 +52,25 @@ class _WaitingRows:
         self._count.assign(tf.size(gradients.keys, tf.int64))
 
     def clear(self) -> None:
-        """Were it given empty tensors, Grappler would conclude that `write` gets only such."""
+        """Resets the count alone. Given empty tensors, Grappler would conclude that `write` gets only such."""
         self._count.assign(0)
 
 
 class Accumulator:
     """Holds the gradients of summed losses. Those of rows wait at their owners. Create it eagerly."""
 
-    def __init__(self, engine: Engine, steps: int, weights: Sequence[Any]) -> None:
-        self._engine, self._steps = engine, steps
+    def __init__(self, engine: Engine, steps: int, weights: Sequence[keras.Variable]) -> None:
+        self._engine = engine
+        self._steps = steps
         self.batches = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._samples = tf.Variable(0.0, trainable=False)
         self._dense = {id(w): tf.Variable(tf.zeros(w.shape, w.dtype), False) for w in weights}
-        self._trained: dict[int, Any] = {}  # the weights that have had a gradient
-        self._rows: dict[Table, list[_WaitingRows]] = {}  # for each local worker
+        self._trained: dict[int, keras.Variable] = {}  # The weights that have had a gradient.
+        self._rows: dict[Table, list[_WaitingRows]] = {}  # One for each local worker.
 
     def make_room_for(self, tables: Sequence[Table]) -> None:
+        """Creates the variables in which these tables' gradients wait, if there are none yet."""
+
         def create() -> None:
             for table in new:
                 self._rows[table] = [_WaitingRows(table.width, device) for device in devices]
@@ -75,17 +80,22 @@ class Accumulator:
             outside_scopes(create)
 
     def rows_of(self, worker: int) -> ByTable:
+        """Returns the gradients that wait at one of this process's workers."""
         return {table: waiting[worker].read() for table, waiting in self._rows.items()}
 
     def add(
-        self, dense: Sequence[tuple[tf.Tensor, Any]], rows: Sequence[ByTable], samples: tf.Tensor
-    ) -> tuple[list[tuple[tf.Tensor, Any]], tf.Tensor, tf.Tensor]:
-        """`rows` includes `rows_of`. Returns the dense sums, the samples, and whether a step is due."""
-        # Checkpoints of version 0.1 have the gradients of means, and no count of samples.
+        self, dense: DenseGradients, rows: Sequence[ByTable], samples: Tensor
+    ) -> tuple[DenseGradients, Tensor, Tensor]:
+        """Adds a micro-batch, whose `rows` must include `rows_of` already.
+
+        Returns the dense sums, their number of samples, and whether an update is due.
+        """
+        # Early checkpoints have the gradients of means, and no count of samples.
         unknown = tf.equal(self._samples, 0)
         earlier = tf.where(unknown, tf.cast(self.batches, tf.float32) * samples, self._samples)
         for gradient, weight in dense:
-            self._trained[id(weight)], total = weight, self._dense[id(weight)]
+            self._trained[id(weight)] = weight
+            total = self._dense[id(weight)]
             total.assign(total * tf.cast(tf.where(unknown, samples, 1.0), total.dtype) + gradient)
         for worker, by_table in enumerate(rows):
             for table, part in by_table.items():
@@ -95,23 +105,24 @@ class Accumulator:
         return sums, tf.identity(self._samples.assign(earlier + samples)), is_due
 
     def reset(self) -> None:
+        """Forgets all micro-batches, after an update."""
         for variable in (self.batches, self._samples, *self._dense.values()):
             variable.assign(tf.zeros_like(variable))
         for waiting in self._rows.values():
-            for own in waiting:
-                own.clear()
+            for rows in waiting:
+                rows.clear()
 
     def state_variables(self) -> dict[str, tf.Variable]:
-        """Under their names in a checkpoint."""
+        """Returns all but the rows' variables, under their names in a checkpoint."""
         sums = {f"accumulation/{i}": total for i, total in enumerate(self._dense.values())}
         return {"accumulation/batches": self.batches, "accumulation/samples": self._samples, **sums}
 
-    def read_rows(self) -> dict[str, np.ndarray]:
-        """A collective. The first process gets the waiting gradients of all rows."""
+    def read_rows(self) -> dict[str, Array]:
+        """Returns the waiting gradients of all rows in the first process. It is a collective."""
         arrays = {}
         for table, waiting in self._rows.items():
             for name in ("keys", "values"):
-                held = [getattr(each.read(), name) for each in waiting]
+                held = [getattr(rows.read(), name) for rows in waiting]
                 own = np.concatenate(
                     [a if self._engine.saves(table, i) else a[:0] for i, a in enumerate(held)]
                 )
@@ -119,11 +130,11 @@ class Accumulator:
                 arrays[f"{name}/{table.name}"] = np.concatenate([own[:0], *parts])
         return arrays
 
-    def write_rows(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Every process takes what `read_rows` gave, on any number of workers."""
+    def write_rows(self, arrays: Mapping[str, Array]) -> None:
+        """Restores what `read_rows` gave, on any number of workers. Every process takes all of it."""
         for table in self._rows:
             keys = arrays.get(f"keys/{table.name}", np.zeros(0, np.int64))
             values = arrays.get(f"values/{table.name}", np.zeros((0, table.width), np.float32))
             for worker, owner in enumerate(self._engine.local_owners):
-                mine = self._engine.placements[table].holds(keys, owner)
-                self._rows[table][worker].write(KeyGradients(keys[mine], values[mine]))
+                is_held = self._engine.placements[table].holds(keys, owner)
+                self._rows[table][worker].write(KeyGradients(keys[is_held], values[is_held]))

@@ -1,13 +1,15 @@
 """Stops a job whose processes no longer hold the same dense weights, or step at the same rates."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+import keras
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
 from densedemo.errors import DivergedError
+from densedemo.training.step.rates import Rates
 
 STEPS_BETWEEN_CHECKSUMS = 16
 _CURE = ". Whatever sets them, such as a callback or a load, must do the same in every process."
@@ -18,14 +20,14 @@ _CHECKSUMS = 2
 
 def fingerprints(
     comm: Communicator,
-    rates: Callable[[], Sequence[tf.Tensor]],
-    weights: Sequence[Any],
-    step: tf.Tensor,
-) -> tf.Tensor:
-    """A matrix in host memory with this worker's row filled in. `check` takes the sum over the workers."""
+    rates: Rates,
+    weights: Sequence[keras.Variable],
+    step: keras.Variable,
+) -> Tensor:
+    """Returns a matrix in host memory, with this worker's rates and checksums in its row and zeros elsewhere."""
 
-    def checksums() -> tf.Tensor:
-        """Each weight counts alike, however small. Both terms measure a relative change."""
+    def checksums() -> Tensor:
+        """Returns two sums that measure relative changes, so that each weight counts alike."""
         with tf.device(comm.devices.names[0]):
             sums = tf.zeros([_CHECKSUMS])
             for weight in (tf.cast(weight, tf.float32) for weight in weights if all(weight.shape)):
@@ -37,19 +39,20 @@ def fingerprints(
         due = tf.equal(step % STEPS_BETWEEN_CHECKSUMS, 0)
         sums = tf.cond(due, checksums, lambda: tf.zeros([_CHECKSUMS]))
         # A rate of 0 gives -inf. If all workers have it, their spread is NaN, which exceeds no bound.
-        own = tf.concat([tf.math.log(tf.abs(rates())), sums], axis=0)
+        own = tf.concat([tf.math.log(tf.abs(rates.all())), sums], axis=0)
         return tf.pad(own[tf.newaxis], [[comm.rank(), comm.size - 1 - comm.rank()], [0, 0]])
 
 
 def check(
-    comm: Communicator, summary: tf.Tensor, shape: tf.TensorShape, step: tf.Tensor
+    comm: Communicator, summary: Tensor, shape: tf.TensorShape, step: keras.Variable
 ) -> checks.Check:
-    """Takes a vector that ends with the sum of all workers' fingerprints, which have this shape.
+    """Compares the workers, given a vector that ends with the sum of their fingerprints of this shape.
 
     Each fingerprint measures relative changes. Hosts with different processors round differently, and
     that much is allowed.
     """
-    everyone, rates = tf.reshape(summary[-shape.num_elements() :], shape), shape[1] - _CHECKSUMS
+    everyone = tf.reshape(summary[-shape.num_elements() :], shape)
+    rates = shape[1] - _CHECKSUMS
     spread = tf.reduce_max(everyone, axis=0) - tf.reduce_min(everyone, axis=0)
     failed = spread > [1e-5] * rates + [1e-3] * _CHECKSUMS
     with comm.on_host():

@@ -9,23 +9,28 @@ import tensorflow as tf
 
 from densedemo.embedding.snapshot import CheckpointedArrays
 from densedemo.training.step.accumulation import Accumulator
-from densedemo.training.step.dense import Rates
 from densedemo.training.step.loss_scale import LossScale
+from densedemo.training.step.rates import Rates
 
 
 class ExtraState(CheckpointedArrays):
-    """HDF5 takes a slash for a folder, so names are stored quoted."""
+    """The loss scale, the compiled rate and the accumulated gradients, as named arrays.
+
+    HDF5 takes a slash for a folder, so the names are stored quoted.
+    """
 
     def __init__(self, rates: Rates, loss_scale: LossScale) -> None:
-        self._rates, self._variables = rates, loss_scale.state_variables()
+        self._rates = rates
+        self._variables = loss_scale.state_variables()
         if isinstance(rates.compiled, tf.Variable):
             self._variables["compiled_rate"] = rates.compiled
         self._accumulator: Accumulator | None = None
         self._is_built = False
 
     def attach(self, accumulator: Accumulator | None) -> None:
-        """When the optimizer is built."""
-        self._accumulator, self._is_built = accumulator, True
+        """Adds the state that an optimizer has once it is built."""
+        self._accumulator = accumulator
+        self._is_built = True
         self._variables |= accumulator.state_variables() if accumulator else {}
 
     def save(self) -> dict[str, np.ndarray]:
@@ -35,7 +40,7 @@ class ExtraState(CheckpointedArrays):
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         arrays = {unquote(name): array for name, array in arrays.items()}
-        if not arrays:  # a file of version 0.1, in which no rate followed another
+        if not arrays:  # Early files have none, and in them no rate followed another.
             _warn("this file does not hold it. densedemo.save and densedemo.restore keep it")
             arrays = {"compiled_rate": self._rates.main().numpy()}
         elif not self._is_built:

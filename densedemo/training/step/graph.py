@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from densedemo import console
+from densedemo.arrays import Nest, Tensor
 from densedemo.embedding import checks, phases
 from densedemo.embedding.lookup.lookahead import Lookahead
 from densedemo.embedding.lookup.slots import Slots
@@ -17,49 +17,61 @@ from densedemo.runtime import watchdog
 from densedemo.runtime.devices import HOST
 from densedemo.runtime.host import onednn
 from densedemo.training.inputs import batches
+from densedemo.training.step.verdict import Flags
 
 _CURE = "Use a smaller batch, more workers or smaller tables"
 
 
-class Flags(NamedTuple):
-    """What a process tells the others in a step. Each comes back true if it is so for any."""
+@dataclass(frozen=True)
+class StepResult:
+    """What a step of all workers has given: their joint flags, and a loss or this process's predictions."""
 
-    active: bool = True  # it has a batch
-    failed: bool = False  # its input raised
-    is_behind: bool = False  # it could not stage its next batch's keys
+    flags: Flags
+    loss: float = 0.0
+    predictions: Nest = None
 
 
 class Step:
-    """A graph for batches of any size, which raises what its checks find."""
+    """A graph for batches of any size, which raises what its checks find.
 
-    def __init__(self, build: Callable[..., Any], eager: bool, name: str) -> None:
-        self._build, self._eager, self._name = build, eager, name
-        self._pace = watchdog.Pace.LONG  # a graph's first run optimises and compiles it
-        self._specs: Any = None
-        self._function: Any = None
-        self._pads = False  # whether it makes sequences as long as each batch's longest
+    Args:
+        build: takes a batch and its `Flags` as a vector, and returns a nest of tensors and the checks.
+        eager: whether to call `build` for each batch, with no graph.
+        name: what messages call the step.
+    """
+
+    def __init__(
+        self, build: Callable[..., tuple[Nest, list[checks.Check]]], eager: bool, name: str
+    ) -> None:
+        self._build = build
+        self._eager = eager
+        self._name = name
+        self._pace = watchdog.Pace.LONG  # A graph's first run optimises and compiles it.
+        self._specs: Nest = None
+        self._pads = False  # Whether the graph makes sequences as long as each batch's longest.
         self._checks: list[checks.Check] = []
-        self._shapes = (
-            None if eager or tf.config.get_visible_devices("GPU") else onednn.ShapeBudget()
-        )
+        uses_onednn = not (eager or tf.config.get_visible_devices("GPU"))
+        self._shape_budget = onednn.ShapeBudget() if uses_onednn else None
+        self.function: tf.types.experimental.ConcreteFunction = None  # The latest trace.
 
-    def traced(self, batch: Any) -> Any:
-        specs = batches.spec_of(batch)
-        if self._specs is not None and specs != self._specs:
-            specs = _covering(specs, self._specs)
+    def traced(self, batch: Nest) -> tf.types.experimental.ConcreteFunction:
+        """Returns the function for such batches, and traces it if need be."""
+        specs = self._specs_for(batch)
         if specs != self._specs:
             function = tf.function(lambda *args: self._graph(*args), autograph=False)
+            flags = tf.TensorSpec([len(Flags._fields)])
             with watchdog.phase(f"tracing the {self._name}"):
-                self._function = function.get_concrete_function(specs, tf.TensorSpec([3]))
-            self._specs, self._pace = specs, watchdog.Pace.LONG
-            ops = self._function.graph.get_operations()
-            self._pads = any(op.type == "RaggedTensorToTensor" for op in ops)
-        return self._function
+                self.function = function.get_concrete_function(specs, flags)
+            self._specs = specs
+            self._pace = watchdog.Pace.LONG
+            self._pads = self._has_op("RaggedTensorToTensor")
+        return self.function
 
-    def __call__(self, batch: Any, flags: Flags) -> dict[str, Any]:
+    def __call__(self, batch: Nest, flags: Flags) -> Nest:
+        """Runs the step, and returns the values of what `build` has returned."""
         return self._run(self._graph if self._eager else self.traced(batch), batch, flags)
 
-    def _run(self, function: Any, batch: Any, flags: Flags) -> dict[str, Any]:
+    def _run(self, function: Callable[..., Nest], batch: Nest, flags: Flags) -> Nest:
         with (
             watchdog.phase(self._name, self._pace),
             checks.memory_for(f"the {self._name}", _CURE),
@@ -69,127 +81,131 @@ class Step:
         self._pace = watchdog.Pace.BRIEF
         return self._result_of(outputs)
 
-    def _result_of(self, outputs: Any) -> dict[str, Any]:
-        result, verdicts = outputs
-        self._raise_what_failed(verdicts)
-        return {**result, "flags": Flags(*result["flags"].numpy().astype(bool))}
-
-    def _raise_what_failed(self, verdicts: Iterable[Any]) -> None:
-        for check, (failed, values) in zip(self._checks, verdicts, strict=True):
-            replace(check, failed=failed, values=values).raise_if_failed()
-
-    @contextmanager
-    def _within_shape_budget(self, batch: Any) -> Iterator[None]:
-        if not (budget := self._shapes):
-            yield
-            return
-        was_spent = budget.is_spent
-        with budget.running(_dense_shapes(batch) + self._padded_lengths(batch)):
-            yield
-        if budget.is_spent and not was_spent:
-            ops = self._function.graph.get_operations()
-            if any(op.type.startswith(("BatchMatMul", "Einsum")) for op in ops):
-                console.warn(onednn.GROWING_CACHE)
-
-    def _padded_lengths(self, batch: Any) -> tuple[int, ...]:
-        lists = (
-            [t for t in tf.nest.flatten(batch) if isinstance(t, tf.RaggedTensor)]
-            if self._pads
-            else []
-        )
-        return tuple(int(np.diff(each.row_splits).max(initial=0)) for each in lists)
-
-    def _graph(self, *args: Any) -> Any:
+    def _graph(self, *args: Nest) -> Nest:
         result, self._checks = self._build(*args)
         return result, [(check.failed, check.values) for check in self._checks]
 
+    def _result_of(self, outputs: Nest) -> Nest:
+        result, findings = outputs
+        self._raise_what_failed(findings)
+        return result
+
+    def _raise_what_failed(self, findings: Iterable[Nest]) -> None:
+        for check, (failed, values) in zip(self._checks, findings, strict=True):
+            replace(check, failed=failed, values=values).raise_if_failed()
+
+    def _specs_for(self, batch: Nest) -> Nest:
+        """Returns specs that also cover earlier batches, so that padded sequences retrace only once."""
+        specs = batches.spec_of(batch)
+        if self._specs is None or specs == self._specs:
+            return specs
+
+        def cover(new: tf.TypeSpec | None, old: tf.TypeSpec | None) -> tf.TypeSpec | None:
+            if new is None or old is None or new.shape.rank != old.shape.rank:
+                return new
+            return new.most_specific_common_supertype([old]) or new
+
+        try:
+            return tf.nest.map_structure(cover, specs, self._specs)
+        except (ValueError, TypeError):  # They differ in more than sizes.
+            return specs
+
+    def _has_op(self, *prefixes: str) -> bool:
+        return any(op.type.startswith(prefixes) for op in self.function.graph.get_operations())
+
+    @contextmanager
+    def _within_shape_budget(self, batch: Nest) -> Iterator[None]:
+        """Limits the memory that oneDNN keeps for each shape that it has seen."""
+        if not (budget := self._shape_budget):
+            yield
+            return
+        was_spent = budget.is_spent
+        with budget.running(_dense_shapes(batch) + (_longest_lists(batch) if self._pads else ())):
+            yield
+        if budget.is_spent and not was_spent and self._has_op("BatchMatMul", "Einsum"):
+            console.warn(onednn.GROWING_CACHE)
+
 
 class TrainingStep(Step):
-    """A step whose result is a "loss", "flags" and "is_sound", all in host memory.
+    """A step that returns a `StepResult`. `build` gives the loss, the verdict's `is_sound` and the flags.
 
-    Its graph leaves them in variables. TensorFlow gives a graph's outputs only once all of its ops have
-    run, so the host would wait for a GPU's update, where it can queue the next step meanwhile.
+    Its graph leaves those in variables in host memory. TensorFlow gives a graph's outputs only once all of
+    its ops have run, so the host would wait for a GPU's update, where it can queue the next step meanwhile.
     """
 
     _numbers: Slots
-    _verdicts: list[list[Slots]]
+    _findings: list[list[Slots]]
 
-    def _graph(self, *args: Any) -> Any:
-        result, verdicts = super()._graph(*args)
+    def _graph(self, *args: Nest) -> Nest:
+        result, findings = super()._graph(*args)
         if self._eager:
-            return result, verdicts
+            return result, findings
+        loss, is_sound, flags = result
         with tf.device(HOST):
-            first = [result["loss"], tf.cast(result["is_sound"], tf.float32)]
-            self._numbers = Slots.holding(tf.concat([first, result["flags"]], axis=0))
-        self._verdicts = [list(map(Slots.holding, verdict)) for verdict in verdicts]
+            numbers = tf.concat([[loss, tf.cast(is_sound, tf.float32)], flags], axis=0)
+            self._numbers = Slots.holding(numbers)
+        self._findings = [list(map(Slots.holding, finding)) for finding in findings]
         return None
 
-    def _result_of(self, outputs: Any) -> dict[str, Any]:
+    def _result_of(self, outputs: Nest) -> StepResult:
         if self._eager:
-            return super()._result_of(outputs)
-        loss, is_sound, *flags = self._numbers.read().numpy()
-        if not is_sound:  # some checks are on a GPU, and each takes a copy
-            self._raise_what_failed([slots.read() for slots in pair] for pair in self._verdicts)
-        return {"loss": loss, "flags": Flags(*map(bool, flags))}
+            loss, _, flags = super()._result_of(outputs)
+        else:
+            loss, is_sound, *flags = self._numbers.read().numpy()
+            if not is_sound:  # Some checks are on a GPU, and reading each takes a copy.
+                self._raise_what_failed(map(Slots.read, pair) for pair in self._findings)
+        return StepResult(Flags(*map(bool, flags)), float(loss))
 
 
 class LookaheadStep(TrainingStep):
     """A step that exchanges the next batch's keys. `build` takes a `Lookahead` as its last argument."""
 
-    _lookahead: Lookahead
-    _is_ready_for: object = None
+    lookahead: Lookahead
+    _staged_loop: object = None  # The loop whose next keys have been exchanged.
 
-    def run_before(self, upcoming: Any, batch: Any, flags: Flags, loop: object) -> dict[str, Any]:
-        """`upcoming` must be the `batch` of the next call that names the same `loop`."""
+    def run_before(self, upcoming: Nest, batch: Nest, flags: Flags, loop: object) -> StepResult:
+        """Steps on `batch`. `upcoming` must be the `batch` of the next call that names the same `loop`."""
         function = self.traced(batch)
         phases.enter("key_exchange")
         with watchdog.phase(self._name, self._pace), checks.memory_for(f"the {self._name}", _CURE):
-            if self._is_ready_for is not loop:
-                self._lookahead.stage(batch)
-                self._lookahead.catch_up()
-            self._is_ready_for = None
-            if is_behind := not self._try_to_stage(upcoming):
-                self._lookahead.stage(batch)  # the others expect keys all the same
+            if self._staged_loop is not loop:
+                self.lookahead.stage(batch)
+                self.lookahead.catch_up()
+            self._staged_loop = None
+            is_behind = not self._try_to_stage(upcoming)
+            if is_behind:
+                self.lookahead.stage(batch)  # The others expect keys all the same.
         result = self._run(function, batch, flags._replace(is_behind=is_behind))
-        self._is_ready_for = None if result["flags"].is_behind else loop
+        self._staged_loop = None if result.flags.is_behind else loop
         return result
 
-    def _try_to_stage(self, upcoming: Any) -> bool:
-        """Not a batch that needs another graph, nor one that fails: it will, in its own step."""
-        specs = batches.spec_of(upcoming)
-        if specs != self._specs and _covering(specs, self._specs) != self._specs:
+    def _try_to_stage(self, upcoming: Nest) -> bool:
+        """Stages a batch, unless it needs another graph, or fails, as it will again in its own step."""
+        if self._specs_for(upcoming) != self._specs:
             return False
         try:
-            self._lookahead.stage(upcoming)
+            self.lookahead.stage(upcoming)
         except tf.errors.OpError:
             return False
         return True
 
-    def _graph(self, *args: Any) -> Any:
-        self._lookahead = Lookahead(args[0])
-        return super()._graph(*args, self._lookahead)
+    def _graph(self, *args: Nest) -> Nest:
+        self.lookahead = Lookahead(args[0])
+        return super()._graph(*args, self.lookahead)
 
 
 @cache
-def _as_tensor(flags: Flags) -> tf.Tensor:
+def _as_tensor(flags: Flags) -> Tensor:
     with tf.device(HOST):
         return tf.constant(list(map(float, flags)))
 
 
-def _dense_shapes(batch: Any) -> tuple[Any, ...]:
-    """Of ragged and sparse keys that are pooled, only the count of samples reaches the dense layers."""
+def _dense_shapes(batch: Nest) -> tuple[object, ...]:
+    """Returns the shapes that reach the dense layers. Of pooled lists, only their number does."""
     dense = [tuple(t.shape) for t in tf.nest.flatten(batch) if isinstance(t, tf.Tensor)]
     return tuple(dense) or (int(batches.size_of(batch)),)
 
 
-def _covering(new: Any, old: Any) -> Any:
-    """Specs for both, where only sizes differ, so that padded sequences retrace only once."""
-
-    def cover(a: Any, b: Any) -> Any:
-        same_rank = a and b and a.shape.rank == b.shape.rank
-        return (same_rank and a.most_specific_common_supertype([b])) or a
-
-    try:
-        return tf.nest.map_structure(cover, new, old)
-    except (ValueError, TypeError):
-        return new
+def _longest_lists(batch: Nest) -> tuple[int, ...]:
+    lists = [t for t in tf.nest.flatten(batch) if isinstance(t, tf.RaggedTensor)]
+    return tuple(int(np.diff(ragged.row_splits).max(initial=0)) for ragged in lists)

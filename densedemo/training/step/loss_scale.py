@@ -2,13 +2,13 @@
 
 import tensorflow as tf
 
-_FIRST = 4.0  # of the summed loss: Keras's 2^15 on the mean of 8,192 samples
+_FIRST = 4.0  # On a summed loss, this equals Keras's 2^15 on the mean of 8,192 samples.
 _LEAST, _MOST = 2.0**-24, 2.0**24
 _STEPS_BEFORE_DOUBLING = 2000
 
 
 class LossScale:
-    """Halves when gradients overflow, and doubles after a long run without. Create it eagerly."""
+    """A factor that halves when gradients overflow, and doubles after a long run without. Create it eagerly."""
 
     def __init__(self) -> None:
         self.factor = tf.Variable(_FIRST, trainable=False)
@@ -16,7 +16,7 @@ class LossScale:
         self.good_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def state_variables(self) -> dict[str, tf.Variable]:
-        """Under their names in a checkpoint."""
+        """Returns its variables, under their names in a checkpoint."""
         return {
             "loss_scale/factor": self.factor,
             "loss_scale/skipped_steps": self.skipped_steps,
@@ -24,9 +24,11 @@ class LossScale:
         }
 
     def can_shrink(self) -> tf.Tensor:
+        """Returns whether a smaller factor could still cure an overflow."""
         return self.factor > _LEAST
 
     def adapt(self, overflowed: tf.Tensor) -> None:
+        """Adjusts the factor and the counters after a step."""
         good = tf.where(overflowed, tf.zeros_like(self.good_steps), self.good_steps + 1)
         grows = good >= _STEPS_BEFORE_DOUBLING
         change = tf.where(overflowed, 0.5, tf.where(grows, 2.0, 1.0))

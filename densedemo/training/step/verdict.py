@@ -6,98 +6,112 @@ host learns the decision and the summary together, from the step's one copy back
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import keras
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
-from densedemo.embedding.request import Refusal, RowGradients
 from densedemo.embedding.table import Table
-from densedemo.kernels.interface import VERDICT_FIELDS, Evidence, Kernels
+from densedemo.kernels.interface import VERDICT_FIELDS, Kernels, StepChecks
+from densedemo.kernels.shard import Refusal
+from densedemo.training.step.gradients import Gradients
 from densedemo.training.step.loss_scale import LossScale
 
 
-@dataclass(frozen=True)
-class Report:
-    """What a worker says of its part of a step. All but the loss is in host memory."""
+class Flags(NamedTuple):
+    """What a process tells the others in a step. Each comes back true if it is so for any process."""
 
-    samples: tf.Tensor
-    loss: tf.Tensor | float = 0.0  # summed over those samples
-    halts: tf.Tensor | float = 0.0  # above 0 to stop the step on all workers
-    flags: tf.Tensor | Sequence[float] = ()  # a vector for the caller's own use
+    active: bool = True  # It has a batch.
+    failed: bool = False  # Its input has raised, which stops the step.
+    is_behind: bool = False  # It could not stage the keys of its next batch.
 
 
 class Summary:
-    """One worker's numbers for the verdict, in the order that `Evidence` wants.
+    """One worker's numbers for the verdict, in the order that `StepChecks` wants.
 
     Attributes:
         on_device: the loss, the probes of the rows' gradients, and the tables' refusals.
-        on_host: the rest, as one vector that ends with `fingerprints`.
+        on_host: one vector of the rest: whether to stop, the samples, `flags` and `fingerprints`.
+        totals: how many of all these numbers, from the first, must be finite.
+        stops: how many of those that follow stop the step if they are above 0.
     """
 
     def __init__(
         self,
         comm: Communicator,
-        report: Report,
-        rows: Sequence[RowGradients],
-        fingerprints: tf.Tensor | None,
+        gradients: Gradients,
+        flags: Tensor | None,
+        fingerprints: Tensor | None,
     ) -> None:
-        self.samples = report.samples
-        self.tables = [table for each in rows for table in each.tables]
-        probes, refusals = [each.probe for each in rows], [each.refusals for each in rows]
-        self.on_device = [report.loss, *probes, *refusals]
+        rows = gradients.rows
+        self.tables = [table for lookup in rows for table in lookup.tables]
+        probes = [lookup.probe for lookup in rows]
+        self.on_device = [gradients.loss, *probes, *(lookup.refusals for lookup in rows)]
         with comm.on_host():
-            flags = tf.convert_to_tensor(report.flags, tf.float32)
+            stop = 0.0 if flags is None else Flags(*tf.unstack(flags)).failed
+            flags = tf.constant([], tf.float32) if flags is None else flags
             last = tf.zeros([0]) if fingerprints is None else tf.reshape(fingerprints, [-1])
-            self.on_host = tf.concat([[report.halts, report.samples], flags, last], axis=0)
-        self.totals, self.stops = 1 + len(rows), len(Refusal) * len(self.tables) + 1
-        self.flags = flags.shape[0]
-        self.size = self.totals + self.stops + 1 + self.flags + last.shape[0]
+            self.on_host = tf.concat([[stop, gradients.samples], flags, last], axis=0)
+        self.totals = 1 + len(rows)
+        self.stops = len(Refusal) * len(self.tables) + 1
+        self.flag_count = flags.shape[0]
+        self.size = self.totals + self.stops + 1 + self.flag_count + last.shape[0]
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """All workers reach the same one. Its tensors are in host memory, but for `device_scale`."""
+    """What all workers alike conclude of a step. Its tensors are in host memory, but for `device_scale`.
 
-    scale: tf.Tensor  # from the summed gradients to those of the mean loss; 0 to skip the step
-    device_scale: tf.Tensor  # the same, beside the dense layers
-    overflowed: tf.Tensor  # whether any gradient is not finite
-    # Whether the step has samples and no error. Loss scaling may still skip it.
-    is_sound: tf.Tensor
-    samples: tf.Tensor
-    loss: tf.Tensor
-    flags: tf.Tensor
+    Attributes:
+        scale: turns the summed gradients into those of the mean loss. It is 0 to skip the step.
+        device_scale: the same number, beside the dense layers.
+        overflowed: whether some gradient is not finite.
+        is_sound: whether the step has samples and no error. Loss scaling may still skip it.
+        samples, loss, flags: the sums of the workers' own.
+    """
+
+    scale: Tensor
+    device_scale: Tensor
+    overflowed: Tensor
+    is_sound: Tensor
+    samples: Tensor
+    loss: Tensor
+    flags: Tensor
 
 
 def judge(
     comm: Communicator,
     kernels: Kernels,
     layout: Summary,
-    summed: tf.Tensor,
-    gradients: Sequence[tf.Tensor],
-    found: Sequence[checks.Check],
+    summed: Tensor,
+    gradients: Sequence[Tensor],
+    earlier: Sequence[checks.Check],
     *,
-    loss_factor: tf.Tensor | float,
+    loss_factor: Tensor | float,
     loss_scale: LossScale | None,
-    step: tf.Tensor,
+    step: keras.Variable,
 ) -> Verdict:
-    """Takes all workers' summaries as `summed`, and the checks that have been made so far.
+    """Returns the verdict, given the sum of all workers' summaries and the step's earlier checks.
 
-    It reports a table with no room, and numbers that no smaller loss scale can make finite.
+    It reports a table that has no room, and numbers that no smaller loss scale can make finite.
     """
-    on_host = [check.failed for check in found if comm.is_on_host(check.failed)]
-    on_device = [check.failed for check in found if not comm.is_on_host(check.failed)]
+    on_host = [check.failed for check in earlier if comm.is_on_host(check.failed)]
+    on_device = [check.failed for check in earlier if not comm.is_on_host(check.failed)]
     with comm.on_host():
         halted = tf.reduce_any(tf.concat([[False], *on_host], axis=0))
-    counts = layout.totals, layout.stops
-    device_scale, verdict = kernels.judge(
-        Evidence(gradients, on_device, summed, *counts, halted, loss_factor)
+    device_scale, verdict = kernels.check_step(
+        StepChecks(gradients, on_device, summed, layout.totals, layout.stops, halted, loss_factor)
     )
     with comm.on_host():
-        sizes = [VERDICT_FIELDS, 1, layout.totals - 1, layout.stops - 1, 1, 1, layout.flags, -1]
+        probe_count, refusal_count = layout.totals - 1, layout.stops - 1
+        sizes = [VERDICT_FIELDS, 1, probe_count, refusal_count, 1, 1, layout.flag_count, -1]
         fields, loss, _, refusals, _, samples, flags, _ = tf.split(verdict, sizes)
         scale, overflowed, stopped = tf.unstack(fields, VERDICT_FIELDS)
-        loss, samples, overflowed = loss[0], samples[0], overflowed > 0
+        loss, samples = loss[0], samples[0]
+        overflowed = overflowed > 0
         fatal = overflowed & ~loss_scale.can_shrink() if loss_scale else overflowed
         fatal = (fatal | ~tf.math.is_finite(loss)) & (samples > 0)
         _report(layout.tables, refusals, fatal, step)
@@ -105,9 +119,7 @@ def judge(
     return Verdict(scale, device_scale, overflowed, is_sound, samples, loss, flags)
 
 
-def _report(
-    tables: Sequence[Table], refusals: tf.Tensor, fatal: tf.Tensor, step: tf.Tensor
-) -> None:
+def _report(tables: Sequence[Table], refusals: Tensor, fatal: Tensor, step: keras.Variable) -> None:
     problems = [checks.Problem(checks.refusal(t, reason)) for t in tables for reason in Refusal]
     steps = tf.fill([len(problems) + 1], tf.cast(step, tf.int64))
     checks.report(tf.concat([refusals > 0, [fatal]], axis=0), [*problems, checks.NOT_FINITE], steps)

@@ -2,72 +2,77 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from densedemo.comm.base import Communicator, outside_scopes
+from densedemo.arrays import Tensor
+from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
 from densedemo.errors import DenseDemoError
 from densedemo.layers import global_batch
 from densedemo.layers.preprocessing import layers_in
+from densedemo.runtime.scopes import outside_scopes
 
 _SUMS_OVER_ELEMENTS = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
-_ADD_NO_LOSS = ("keras.", "densedemo.embedding.")  # modules whose layers do not
+_ADD_NO_LOSS = (
+    "keras.",
+    "densedemo.embedding.",
+)  # The layers of these modules never call `add_loss`.
 _ROWS_ARE_NO_SAMPLES = checks.Problem(
     "an activity regulariser is on an output that has no row for each sample, so the result would depend "
     "on the number of workers. In its place, call self.add_loss(densedemo.global_mean(values))."
 )
-ACCUMULATES_MIXED_TERMS = (
-    "gradient_accumulation_steps cannot join micro-batches whose loss and penalties are reduced "
-    "differently. Make all of them means over the samples, or use a larger batch."
-)
 
 
-def of_last_call(layer: keras.Layer) -> list[Any]:
-    """The start of `layer.losses`. The rest regularise weights, and are the same on every worker."""
+def of_last_call(layer: keras.Layer) -> list[Tensor]:
+    """Returns the penalties that the layer's last call has added, with which `layer.losses` begins.
+
+    The rest of that list regularise weights, and are the same on every worker.
+    """
     losses = layer.losses
     return losses[: len(losses) - sum(w.regularizer is not None for w in layer.trainable_weights)]
 
 
 def are_activity_penalties(model: keras.Model) -> list[bool]:
-    """For each of `of_last_call`, whether one of Keras's activity regularisers made it."""
+    """Returns, for each of `of_last_call`, whether one of Keras's activity regularisers made it."""
     if not (terms := of_last_call(model)):
         return []
     known: set[int] = set()
     for layer in layers_in(model):
         if type(layer.activity_regularizer) in _SUMS_OVER_ELEMENTS:
-            own = _added_by(layer)
-            if len(own) == 1 or type(layer).__module__.startswith(_ADD_NO_LOSS):
-                known |= own
+            added = _added_by(layer)
+            if len(added) == 1 or type(layer).__module__.startswith(_ADD_NO_LOSS):
+                known |= added
     return [id(term) in known for term in terms]
 
 
 def which_are_sums(
     comm: Communicator,
     model: keras.Model,
-    terms: Sequence[Any],
+    terms: Sequence[Tensor],
     are_activity: Sequence[bool],
-    samples: tf.Tensor,
+    samples: Tensor,
 ) -> list[bool]:
-    """Which of the call's penalties, the first of `terms`, are sums over this worker's samples.
+    """Returns which of the call's penalties, the first of `terms`, are sums over this worker's samples.
 
-    The others are means over those, or the same on every worker. Any further kind is refused.
+    The others are means over those samples, or are the same on every worker. Any further kind is refused.
     """
     for term, is_activity in zip(terms, are_activity, strict=False):
         if not is_activity:
             _require_global(comm, model, term)
         elif comm.size > 1 and not tf.executing_eagerly() and term.op.type == "DivNoNan":
             differs = tf.not_equal(tf.cast(term.op.inputs[1], tf.float32), samples)
-            anywhere = comm.all_reduce(comm.unfoldable(tf.cast(differs, tf.float32)[tf.newaxis]))
+            anywhere = comm.all_reduce(
+                comm.prevent_folding(tf.cast(differs, tf.float32)[tf.newaxis])
+            )
             checks.report(anywhere > 0, [_ROWS_ARE_NO_SAMPLES])
     return [is_activity and _keras_sums_activity() for is_activity in are_activity]
 
 
 @cache
 def _keras_sums_activity() -> bool:
-    """Older versions sum an activity penalty over the samples, and newer ones take the mean."""
+    """Returns whether Keras sums an activity penalty over the samples. Newer versions take the mean."""
 
     def of_two_ones() -> float:
         layer = keras.layers.Identity(activity_regularizer=keras.regularizers.L1(1.0), name="ones")
@@ -77,7 +82,7 @@ def _keras_sums_activity() -> bool:
     return outside_scopes(of_two_ones) == 2
 
 
-def _require_global(comm: Communicator, model: keras.Model, term: Any) -> None:
+def _require_global(comm: Communicator, model: keras.Model, term: Tensor) -> None:
     """Refuses a penalty that each worker would take of its own part of the batch."""
     if comm.size > 1 and not global_batch.is_global(comm, term):
         adders = [layer for layer in layers_in(model) if id(term) in _added_by(layer)]
@@ -94,6 +99,6 @@ def _require_global(comm: Communicator, model: keras.Model, term: Any) -> None:
 
 
 def _added_by(layer: keras.Layer) -> set[int]:
-    """The ids of the layer's own penalties, without those of the layers inside it."""
-    inner = {id(term) for each in layers_in(layer)[1:] for term in of_last_call(each)}
+    """Returns the ids of the layer's own penalties, without those of the layers inside it."""
+    inner = {id(term) for child in layers_in(layer)[1:] for term in of_last_call(child)}
     return set(map(id, of_last_call(layer))) - inner

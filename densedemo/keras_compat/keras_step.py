@@ -44,6 +44,7 @@ class KerasFrames(threading.local):
         self._steps: WeakKeyDictionary[object, JobStep] = WeakKeyDictionary()
         self._direct_call: _DirectCall | None = None
 
+    @tf.autograph.experimental.do_not_convert
     def step(self) -> JobStep | None:
         if len(self._engine.comm.local_ranks) > 1:
             return None

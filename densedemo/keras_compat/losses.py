@@ -196,7 +196,7 @@ def _common_reduction(losses: list[Loss]) -> str:
 
 
 def _is_one_number(losses: list[Loss], labels: Nest, outputs: Nest) -> bool:
-    """Returns whether a loss is not known to give a value for each sample, before Keras weighs and reduces it."""
+    """Returns whether some loss may give one number for the batch, before Keras weighs and reduces it."""
     labels, outputs = tf.nest.flatten(labels), tf.nest.flatten(outputs)
     losses = losses * len(outputs) if len(losses) == 1 else losses
     if not len(losses) == len(labels) == len(outputs):

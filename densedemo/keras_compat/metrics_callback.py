@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
 import keras
 
+from densedemo.arrays import Nest
 from densedemo.errors import DenseDemoError
 from densedemo.layers.retrieval import LOG_PROBABILITY
 from densedemo.training.inputs.reader import BatchSource
@@ -27,7 +27,7 @@ class MetricsCallback(keras.callbacks.Callback):
     """
 
     def __init__(
-        self, data: BatchSource | Iterable[Any], metrics: Wanted = None, group: str | None = None
+        self, data: BatchSource | Iterable[Nest], metrics: Wanted = None, group: str | None = None
     ) -> None:
         super().__init__()
         if hasattr(data, "__next__"):
@@ -37,10 +37,13 @@ class MetricsCallback(keras.callbacks.Callback):
             )
         if isinstance(data, tuple) and data and not isinstance(data[0], tuple | list):
             raise DenseDemoError("MetricsCallback takes batches. For a single one, pass [(x, y)].")
-        self._data, self._metrics, self._group = data, metrics, group
+        self._data = data
+        self._metrics = metrics
+        self._group = group
 
     @cached_property
     def _trainer(self) -> Trainer:
+        """One that only evaluates, with the losses that the model was compiled with."""
         loss = self.model.loss
         if isinstance(loss, list | tuple):
             loss = dict(zip(self.model.output_names, loss, strict=True))
@@ -48,7 +51,7 @@ class MetricsCallback(keras.callbacks.Callback):
             self.model, loss=loss.get(LOG_PROBABILITY, loss) if isinstance(loss, dict) else loss
         )
 
-    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         data = self._data.evaluation() if isinstance(self._data, BatchSource) else self._data
         results = self._trainer.evaluate(data, self._metrics, self._group)
         if logs is not None:

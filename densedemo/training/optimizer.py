@@ -122,7 +122,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     @property
     def embedding_learning_rate(self) -> Rate | None:
-        """The tables' rate as it was given or set, without the factor by which `learning_rate` has changed."""
+        """The tables' rate as it was stated, without the factor by which `learning_rate` has changed."""
         return self._rates.tables
 
     @embedding_learning_rate.setter
@@ -211,6 +211,7 @@ class Optimizer(keras.optimizers.Optimizer):
         if self.micro_batches > 1:
             self.accumulator = Accumulator(engine, self.micro_batches, weights)
 
+    @tf.autograph.experimental.do_not_convert
     def scale_loss(self, loss: Tensor) -> Tensor:
         context = current()
         external_tape.check_not_nested(context)
@@ -285,7 +286,7 @@ class Optimizer(keras.optimizers.Optimizer):
             dense_half.copy_to_other_devices(comm, dense)
 
     def state_variables(self) -> dict[str, keras.Variable | tf.Variable]:
-        """Returns what a checkpoint holds of a prepared optimizer, beside the tables' state. It holds no rate."""
+        """Returns what a checkpoint holds of a prepared optimizer, which is neither rows nor rates."""
         state = {"iterations": self.iterations, **self._scale_state.state_variables()}
         seen = Counter[str]()
         for variable in self._dense.variables:

@@ -73,10 +73,8 @@ def check_outputs(name: str, model: keras.Model, outputs: Nest, schema: Schema) 
             )
         return
     labels = list(losses_for(schema.labels))
-    if isinstance(outputs, Mapping):
-        named = outputs
-    else:
-        named = {labels[0]: outputs} if len(labels) == 1 else {}
+    by_only_label = {labels[0]: outputs} if len(labels) == 1 else {}
+    named = outputs if isinstance(outputs, Mapping) else by_only_label
     names_a_label = bool(set(named) & set(labels))
     if not names_a_label and (schema.named or not named):
         given = f"gives {', '.join(named)}" if named else "its output has no name"

@@ -103,7 +103,7 @@ class Trainer:
         metrics: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
         group: str | None = None,
     ) -> dict[str, float]:
-        """Returns exact metrics over all processes' samples. With several labels they are named `auc/<label>`.
+        """Returns exact metrics of all processes' samples. With several labels they are named `auc/<label>`.
 
         Args:
             metrics: names, or lists of them by label: "auc", "gauc" (per user), "accuracy", "logloss",

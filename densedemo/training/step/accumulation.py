@@ -52,7 +52,10 @@ class _WaitingRows:
         self._count.assign(tf.size(gradients.keys, tf.int64))
 
     def clear(self) -> None:
-        """Resets the count alone. Given empty tensors, Grappler would conclude that `write` gets only such."""
+        """Resets the count alone.
+
+        If it assigned empty tensors, Grappler would conclude that `write` gets only such.
+        """
         self._count.assign(0)
 
 

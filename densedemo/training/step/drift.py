@@ -24,7 +24,7 @@ def fingerprints(
     weights: Sequence[keras.Variable],
     step: keras.Variable,
 ) -> Tensor:
-    """Returns a matrix in host memory, with this worker's rates and checksums in its row and zeros elsewhere."""
+    """Returns a matrix of zeros in host memory, with this worker's rates and checksums in its row."""
 
     def checksums() -> Tensor:
         """Returns two sums that measure relative changes, so that each weight counts alike."""

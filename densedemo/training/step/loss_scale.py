@@ -8,7 +8,7 @@ _STEPS_BEFORE_DOUBLING = 2000
 
 
 class LossScale:
-    """A factor that halves when gradients overflow, and doubles after a long run without. Create it eagerly."""
+    """A factor that halves when gradients overflow, and doubles if they long do not. Create it eagerly."""
 
     def __init__(self) -> None:
         self.factor = tf.Variable(_FIRST, trainable=False)

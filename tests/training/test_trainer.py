@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer
+from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer, plugins
 from tests.support.layers import one_weight_model, rows_of, sequence
 from tests.support.tiers import on_native_kernels
 
@@ -112,3 +112,25 @@ def test_freezing_a_layer_under_a_traced_step_is_refused(engine):
     model.layers[-1].trainable = False
     with pytest.raises(DenseDemoError, match="Make a new Trainer"):
         trainer.train_step(*batch)
+
+
+@on_native_kernels
+def test_a_plug_in_can_supply_the_driver(engine, monkeypatch):
+    class CountingSamples:
+        def __init__(self, options):
+            self.options = options
+
+        def train_step(self, batch):
+            return float(len(batch[0]))
+
+        def train(self, data):
+            return map(self.train_step, data)
+
+    plugin = plugins.Plugin()
+    plugin.new_driver = lambda learner, options: CountingSamples(options)
+    monkeypatch.setattr(plugins, "installed", lambda: (plugin,))
+    trainer = Trainer(one_weight_model(engine), Optimizer(), "mse", sync=False, max_staleness=3)
+    batch = np.full(4, 3), np.zeros(4)
+    assert (trainer.driver.options.sync, trainer.driver.options.max_staleness) == (False, 3)
+    assert [trainer.train_step(*batch), *trainer.train([batch])] == [4, 4]
+    assert trainer.evaluate([batch]) == {"rmse": 1}

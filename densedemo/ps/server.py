@@ -9,10 +9,11 @@ from typing import Any, NoReturn, cast
 import tensorflow as tf
 
 from densedemo.embedding import checks
-from densedemo.embedding.request import Refusal
-from densedemo.embedding.table import Table
+from densedemo.embedding.table import Table, spec_of
 from densedemo.errors import DenseDemoError, UnreachableError
-from densedemo.kernels.interface import CoreShard, Kernels, Purpose, Received, ShardSpec
+from densedemo.kernels.core_shard import CoreShard, Purpose
+from densedemo.kernels.interface import Kernels, ReceivedKeys
+from densedemo.kernels.shard import Refusal, ShardSpec
 from densedemo.ps import messages
 from densedemo.ps.applying import Applier
 from densedemo.ps.cluster.membership import Follower, threads_for
@@ -26,19 +27,25 @@ _SHARD_METHODS = (
     "clear",
     "row_count",
     "erase",
-    "call",
+    "clock",
+    "set_clock",
+    "track_access",
+    "counters",
+    "histogram",
+    "evict",
     "read_matrix",
-    "freeze",
-    "take",
+    "find_in_matrix",
+    "keep_rows",
+    "read_snapshot",
 )
 
 _NEED_TABLES = ("reseed", "write", "shard", "look_up")
 _METHODS = (*_NEED_TABLES, "create", "begin", "push", "commit", "roll_back", "pull")
 
 
-def serve(follower: Follower, kernels: Kernels) -> NoReturn:
+def serve(follower: Follower, kernels: Kernels, memory_limit_gb: float | None) -> NoReturn:
     """Until the follower ends the process."""
-    server = Server(kernels)
+    server = Server(kernels, memory_limit_gb)
 
     def in_session(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(session: str, *arguments: Any) -> Any:
@@ -66,7 +73,8 @@ def serve(follower: Follower, kernels: Kernels) -> NoReturn:
 class Server:
     """Lookups run side by side, and batches are applied one at a time."""
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, memory_limit_gb: float | None) -> None:
+        self._memory_limit_gb = memory_limit_gb
         self._kernels, self._lock = kernels, threading.Lock()
         self.tables: dict[int, Table] = {}
         self._shards: dict[int, CoreShard] = {}
@@ -76,12 +84,16 @@ class Server:
         self, number: int, table: dict[str, Any], placement: Any, owner: int, seed: int
     ) -> None:
         self.tables[number] = own = Table(**table)
-        spec = ShardSpec.of(own, messages.placement_from(*placement), owner, seed, "/device:CPU:0")
+        spec = ShardSpec(
+            spec_of(own, seed), messages.placement_from(*placement), owner, "/device:CPU:0"
+        )
         self._check_room(own, len(spec.fixed_rows) * own.value_bytes)
         self._shards[number] = cast(CoreShard, self._kernels.new_shard(spec))
 
-    def reseed(self, number: int, seed: int, unit: float) -> None:
-        self._shards[number].reseed(replace(self._shards[number].spec, seed=seed, unit=unit))
+    def reseed(self, number: int, seed: int, scale: float) -> None:
+        spec = self._shards[number].spec
+        table = replace(spec.table, seed=seed, init_scale=scale)
+        self._shards[number].reseed(replace(spec, table=table))
 
     def write(self, number: int, keys: Any, matrices: Any, purpose: int) -> Refusal | None:
         return self._shards[number].write_matrices(keys, matrices, Purpose(purpose))
@@ -99,7 +111,9 @@ class Server:
     def look_up(self, fields: Any, training: bool) -> tf.Tensor:
         asked = messages.read(Asked, fields)
         shards = [self._shards[number] for number in asked.tables]
-        return self._kernels.serve(Received(shards, asked.keys, asked.counts, training=training))[0]
+        return self._kernels.lookup(
+            ReceivedKeys(shards, asked.keys, asked.counts, training=training)
+        )[0]
 
     def begin(self, fields: Any) -> None:
         with self._lock:
@@ -131,7 +145,8 @@ class Server:
         return self._applier
 
     def _check_room(self, table: Table, more_bytes: int) -> None:
-        needed, limit = machine.rss_mb() * 2**20 + more_bytes, machine.memory_limit_bytes()
+        needed = machine.rss_mb() * 2**20 + more_bytes
+        limit = machine.memory_limit_bytes(self._memory_limit_gb)
         if needed > limit:
             raise DenseDemoError(
                 f"table {table.name!r} does not fit: with it a server needs {needed / 2**30:,.1f} GB, and "

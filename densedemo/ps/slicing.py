@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from densedemo.baselines.plain import PlainEngine
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.placement.registry import placement_named
 from densedemo.embedding.table import Table
+from densedemo.kernels.placement import placement_named
 
 
 def place(engine: Engine, tables: Sequence[Table], slice_bytes: int) -> None:
     """Larger tables go first, each to the neighbouring servers that hold the least."""
-    if isinstance(engine, PlainEngine):
+    if hasattr(engine, "slice_bytes"):  # The engine of --tf slices its variables itself.
         engine.slice_bytes = slice_bytes
         return
     placements, load = engine.placements, np.zeros(servers := engine.placements.workers)

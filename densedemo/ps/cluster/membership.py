@@ -55,7 +55,7 @@ class Chief:
         self._lost: str | None = None
         methods: dict[str, Callable[..., Any]] = {"beat": self._beat, "ask": self._ask}
         self._service = Service(pod.address, methods, credentials, threads_for(pod))
-        exits.farewells.append(self.say_farewell)
+        exits.on_leave(self.say_farewell)
         threading.Thread(target=self._watch, name="densedemo-members", daemon=True).start()
 
     def await_servers(self) -> None:
@@ -168,7 +168,8 @@ class Follower:
     def __init__(self, pod: Pod, timeout: float, credentials: Credentials) -> None:
         self.pod, self.timeout, self.session = pod, timeout, ""
         self.credentials = credentials
-        self.is_ending, self.at_success = False, lambda: exits.leave(0, all_workers=True)
+        self.is_ending = False
+        self.at_success: Callable[[], None] = lambda: exits.leave(0, all_workers=True)
         self._incarnation, address = secrets.token_hex(8), pod.addresses["chief"][0]
         self._heart = Peer(address, "the chief", min(2, timeout / 8), credentials)
         self._chief = Peer(address, "the chief", timeout / 2, credentials)

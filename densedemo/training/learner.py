@@ -10,7 +10,7 @@ from densedemo.checkpoint import input_specs
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
@@ -84,7 +84,7 @@ class Learner:
 
     def _prepare_model(self, x: Nest, sample: Nest) -> None:
         engine, comm, model = self.context.engine, self.context.comm, self.model
-        awaits_placement = any(map(engine.placements.is_open, tables_of(model.weights)))
+        awaits_placement = any(map(engine.placements.is_undecided, tables_of(model.weights)))
         with answered_by(feeding.shape_only) if awaits_placement else nullcontext():
             feeding.build(comm, model, x)
         input_specs.remember(model, x)

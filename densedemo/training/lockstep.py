@@ -69,7 +69,7 @@ class LockstepDriver:
 
     def train_step(self, batch: Nest) -> float:
         self._learner.prepare(batch)
-        self._context.engine.finish_saving(wait=False)
+        self._context.finish_saving(wait=False)
         result = self.step(batch, Flags())
         self._after_step()
         return result.loss
@@ -83,7 +83,7 @@ class LockstepDriver:
 
         Each step tells all processes whether any still has data, and whether the input of any has failed.
         """
-        self._context.engine.settle()
+        self._context.drain()
         comm = self._comm
         peekable = self._peekable(data) if training else None
         source = Source(comm, peekable or data, self._learner.model)
@@ -95,7 +95,7 @@ class LockstepDriver:
         empty = comm.collectively(lambda: _empty_batch(batch, data))
         self._learner.prepare(empty, training, sample=batch)
         while batch or comm.process_count > 1:
-            self._context.engine.finish_saving(wait=False)
+            self._context.finish_saving(wait=False)
             flags = Flags(active=bool(batch), failed=source.failure is not None)
             upcoming = (source.peek() or empty) if all(can_peek) else None
             phases.enter("other")

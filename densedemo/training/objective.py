@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from densedemo.arrays import Nest, Tensor
 from densedemo.comm.base import Communicator
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.errors import DenseDemoError
 from densedemo.layers import collectives, global_batch
 from densedemo.training import losses, penalties

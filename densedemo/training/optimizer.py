@@ -14,9 +14,9 @@ from densedemo.embedding import checks
 from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
+from densedemo.embedding.store.validation import check_fits
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.interface import CoreKernels
-from densedemo.kernels.portable.kernels import PortableKernels
 from densedemo.kernels.rules import DEFAULT_RULE, rule_named
 from densedemo.runtime.devices import HOST
 from densedemo.runtime.scopes import outside_scopes
@@ -174,10 +174,12 @@ class Optimizer(keras.optimizers.Optimizer):
         engine = engine or current().engine
         dense = without_anchors(variables)
         # Once it is built, only a table that has since been unfrozen lacks its state.
-        tables = [t for t in tables_of(variables) if not self.built or t not in engine.rules]
+        tables = [
+            t for t in tables_of(variables) if not self.built or t not in engine.catalog.rules
+        ]
 
         def allocate() -> None:
-            engine.check_fits(tables, self.rule)
+            check_fits(engine.catalog, tables, self.rule)
             if not self.built:
                 keras.optimizers.Optimizer.build(self, variables)
                 with checks.memory_for("the dense weights' optimizer state"):
@@ -185,7 +187,7 @@ class Optimizer(keras.optimizers.Optimizer):
             for table in tables:
                 rule = self.rule.for_table(table)
                 with checks.memory_for(f"the {rule.name} state of table {table.name!r}"):
-                    engine.attach(table, rule)
+                    engine.store.reset_state(table, rule)
 
         def start() -> None:
             engine.comm.collectively(allocate)
@@ -249,7 +251,7 @@ class Optimizer(keras.optimizers.Optimizer):
             loss_factor = self.apply_loss_scale(1.0)
         return Update(
             engine=engine,
-            kernels=engine.dense_kernels or PortableKernels(),
+            kernels=engine.dense_kernels,
             rule=self.rule,
             rates=self._rates,
             dense_optimizer=self._dense,

@@ -12,7 +12,7 @@ from densedemo.checkpoint.format.folder import goal_of
 from densedemo.data.batches.base import Batches
 from densedemo.data.names import folded
 from densedemo.data.schema import Schema
-from densedemo.embedding.stand_in import answered_by
+from densedemo.embedding.placeholder import answered_by
 from densedemo.errors import DenseDemoError
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.layers.retrieval import RetrievalLoss, retrieval_layer_of

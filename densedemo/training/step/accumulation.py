@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from densedemo.arrays import Array, Tensor
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.request import KeyGradients, RowGradients
+from densedemo.embedding.lookup.protocol import KeyGradients, RowGradients
 from densedemo.embedding.table import Table
 from densedemo.runtime.scopes import outside_scopes
 from densedemo.training.step.gradients import DenseGradients
@@ -22,7 +22,7 @@ def summed_by_key(
     """Returns one gradient for each key that the calling worker owns: `earlier` plus `scale` × `arrived`."""
     parts = {table: [part] for table, part in earlier.items()}
     for lookup in arrived:
-        for table, part in engine.gradients_by_key(lookup).items():
+        for table, part in engine.updater.by_key(lookup).items():
             parts.setdefault(table, []).append(KeyGradients(part.keys, part.values * scale))
     summed = {}
     for table, pieces in parts.items():
@@ -127,7 +127,10 @@ class Accumulator:
             for name in ("keys", "values"):
                 held = [getattr(rows.read(), name) for rows in waiting]
                 own = np.concatenate(
-                    [a if self._engine.saves(table, i) else a[:0] for i, a in enumerate(held)]
+                    [
+                        a if self._engine.catalog.is_primary(table, i) else a[:0]
+                        for i, a in enumerate(held)
+                    ]
                 )
                 parts = self._engine.comm.gather_arrays(own, first_only=True)
                 arrays[f"{name}/{table.name}"] = np.concatenate([own[:0], *parts])
@@ -138,6 +141,6 @@ class Accumulator:
         for table in self._rows:
             keys = arrays.get(f"keys/{table.name}", np.zeros(0, np.int64))
             values = arrays.get(f"values/{table.name}", np.zeros((0, table.width), np.float32))
-            for worker, owner in enumerate(self._engine.local_owners):
+            for worker, owner in enumerate(self._engine.catalog.local_owners):
                 is_held = self._engine.placements[table].holds(keys, owner)
                 self._rows[table][worker].write(KeyGradients(keys[is_held], values[is_held]))

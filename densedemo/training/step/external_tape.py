@@ -9,7 +9,6 @@ from densedemo import plugins
 from densedemo.arrays import Tensor
 from densedemo.embedding import checks, phases
 from densedemo.embedding.context import Context
-from densedemo.embedding.lookup import recording
 from densedemo.errors import DenseDemoError
 from densedemo.training.step.gradients import TapeGradients
 from densedemo.training.step.statistics import Statistics
@@ -44,7 +43,11 @@ def finish_own_step(
     """Finishes a step of a program's own loop, in which only the lookups tell the size of the batch."""
     taped = TapeGradients.of(context.engine, gradients, variables)
     check_not_nested(context)
-    samples = taped.lookups[0].forward.samples if taped.lookups else recording.latest_samples()
+    samples = (
+        taped.lookups[0].forward.samples
+        if taped.lookups
+        else context.forward_passes.latest_samples()
+    )
     with context.comm.on_host():
         weight = tf.cast(1 if samples is None else samples, tf.float32)
     finish_step(update, taped, weight)

@@ -10,8 +10,8 @@ from densedemo.arrays import Nest, Tensor
 from densedemo.embedding import phases
 from densedemo.embedding.anchor import Anchor
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.lookup.recording import Record
-from densedemo.embedding.request import RowGradients
+from densedemo.embedding.lookup.protocol import RowGradients
+from densedemo.embedding.update.recording import Record
 from densedemo.training.inputs import batches
 from densedemo.training.objective import Objective
 
@@ -114,7 +114,7 @@ class TapeGradients:
             )
         dense, upstream = phases.mark("vector_exchange", (dense, upstream))
         rows = [
-            engine.return_gradients(record.forward.lookup, gradients)
+            engine.lookup.return_gradients(record.forward.result, gradients)
             for record, gradients in zip(self.lookups, upstream, strict=True)
         ]
         return Gradients(list(zip(dense, weights_in(self.dense), strict=True)), rows, samples, loss)

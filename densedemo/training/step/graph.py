@@ -11,8 +11,8 @@ import tensorflow as tf
 from densedemo import console
 from densedemo.arrays import Nest, Tensor
 from densedemo.embedding import checks, phases
+from densedemo.embedding.lookup.carried import CarriedTensors
 from densedemo.embedding.lookup.lookahead import Lookahead
-from densedemo.embedding.lookup.slots import Slots
 from densedemo.runtime import watchdog
 from densedemo.runtime.devices import HOST
 from densedemo.runtime.host import onednn
@@ -133,8 +133,8 @@ class TrainingStep(Step):
     its ops have run, so the host would wait for a GPU's update, where it can queue the next step meanwhile.
     """
 
-    _numbers: Slots
-    _findings: list[list[Slots]]
+    _numbers: CarriedTensors
+    _findings: list[list[CarriedTensors]]
 
     def _graph(self, *args: Nest) -> Nest:
         result, findings = super()._graph(*args)
@@ -143,8 +143,8 @@ class TrainingStep(Step):
         loss, is_sound, flags = result
         with tf.device(HOST):
             numbers = tf.concat([[loss, tf.cast(is_sound, tf.float32)], flags], axis=0)
-            self._numbers = Slots.holding(numbers)
-        self._findings = [list(map(Slots.holding, finding)) for finding in findings]
+            self._numbers = CarriedTensors.holding(numbers)
+        self._findings = [list(map(CarriedTensors.holding, finding)) for finding in findings]
         return None
 
     def _result_of(self, outputs: Nest) -> StepResult:
@@ -153,7 +153,7 @@ class TrainingStep(Step):
         else:
             loss, is_sound, *flags = self._numbers.read().numpy()
             if not is_sound:  # Some checks are on a GPU, and reading each takes a copy.
-                self._raise_what_failed(map(Slots.read, pair) for pair in self._findings)
+                self._raise_what_failed(map(CarriedTensors.read, pair) for pair in self._findings)
         return StepResult(Flags(*map(bool, flags)), float(loss))
 
 

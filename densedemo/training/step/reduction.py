@@ -43,7 +43,7 @@ def all_reduce(
     It needs none of the gradients that were sent to owners, which may still be on their way.
     """
     dense = [gradient for gradient, _ in gradients.dense]
-    replicas = [rows.to_reduce for rows in gradients.rows if rows.to_reduce is not None]
+    replicas = [rows.replicated.to_reduce for rows in gradients.rows if rows.replicated]
     others = [*replicas, *statistics.values()]
     ring_bytes = 8 * sum(map(_size, dense + replicas)) * (1 - 1 / comm.size)
     sent = _as_floats([*dense, *others, *summary.on_device])

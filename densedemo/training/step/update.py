@@ -17,8 +17,9 @@ import tensorflow as tf
 from densedemo.arrays import Tensor
 from densedemo.embedding import checks, phases
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.request import RowGradients
+from densedemo.embedding.lookup.protocol import RowGradients
 from densedemo.embedding.table import Table
+from densedemo.embedding.update.protocol import Rollback
 from densedemo.kernels.interface import Kernels
 from densedemo.kernels.rules import Rule
 from densedemo.training.step import dense, drift, reduction
@@ -87,9 +88,9 @@ class Update:
             flags: its `Flags`, as a vector in host memory.
             overlap: whether the all-reduce may start while the rows' gradients are on their way.
         """
-        engine, comm = self.engine, self.engine.comm
+        comm = self.engine.comm
         if not overlap:
-            gradients = replace(gradients, rows=self._await(gradients.rows))
+            gradients = replace(gradients, rows=_arrived(gradients.rows))
         fingerprints = None
         if comm.process_count > 1:
             weights = weights_in(gradients.dense)
@@ -97,9 +98,9 @@ class Update:
         summary = Summary(comm, gradients, flags, fingerprints)
         sums = reduction.all_reduce(comm, self.kernels, gradients, summary, statistics)
 
-        rows = self._await(gradients.rows) if overlap else gradients.rows
-        with_replicas = [lookup for lookup in rows if lookup.to_reduce is not None]
-        rows = [*rows, *map(engine.replicas_from, with_replicas, sums.replicas)]
+        rows = _arrived(gradients.rows) if overlap else gradients.rows
+        replicated = [lookup.replicated for lookup in rows if lookup.replicated]
+        rows = rows + [r.finish(total) for r, total in zip(replicated, sums.replicas, strict=True)]
         by_key, row_squares = self._sum_by_key(rows)
 
         drifts = []
@@ -134,10 +135,10 @@ class Update:
         with comm.on_host():
             is_taken = first.verdict.scale > 0
         is_fused = self._fused_for(weights_in(first.sums.dense)) is not None
-        if self.engine.can_skip and is_fused and first.by_key is None:
-            self._queue_before_verdict(workers, is_taken)
+        if self.engine.rollback and is_fused and first.by_key is None:
+            self._queue_before_verdict(workers, is_taken, self.engine.rollback)
         else:
-            discard = partial(self._at_each_owner, rows, self.engine.discard)
+            discard = partial(self._at_each_owner, rows, self.engine.updater.discard)
             tf.cond(is_taken, partial(self._apply_after_verdict, workers), discard)
         if statistics:
             statistics.keep_or_restore(first.sums.statistics, first.verdict.is_sound)
@@ -145,9 +146,6 @@ class Update:
             with comm.on_host():
                 adapt = partial(self.loss_scale.adapt, first.verdict.overflowed)
                 tf.cond(first.verdict.is_sound, adapt, lambda: None)
-
-    def _await(self, rows: Sequence[RowGradients]) -> list[RowGradients]:
-        return [self.engine.await_gradients(lookup) for lookup in rows]
 
     def _sum_by_key(self, rows: Sequence[RowGradients]) -> tuple[ByTable | None, Tensor | float]:
         """Returns `by_key` and `row_squares` of `ReducedGradients`. With clipping it is a collective."""
@@ -158,13 +156,19 @@ class Update:
         by_key = summed_by_key(engine, rows, 1 / self.loss_factor, earlier)
         if not (self.clipnorm and by_key):
             return by_key, 0.0
-        owned = [part.values for table, part in by_key.items() if engine.saves(table, worker)]
+        owned = [
+            part.values
+            for table, part in by_key.items()
+            if engine.catalog.is_primary(table, worker)
+        ]
         return by_key, engine.comm.all_reduce(_sum_of_squares(owned)[tf.newaxis])[0]
 
     def _fused_for(self, weights: Sequence[keras.Variable]) -> FusedStep | None:
         return self.fused if self.fused and self.fused.suits(weights) else None
 
-    def _queue_before_verdict(self, workers: Sequence[ReducedGradients], is_taken: Tensor) -> None:
+    def _queue_before_verdict(
+        self, workers: Sequence[ReducedGradients], is_taken: Tensor, rollback: Rollback
+    ) -> None:
         """Queues the update. Only the counters and the clean-up after a failure wait for `is_taken`."""
         comm, first = self.engine.comm, workers[0]
         rows = [worker.rows for worker in workers]
@@ -175,7 +179,7 @@ class Update:
         self._step_dense(weights, first.sums.flat, first.verdict.device_scale, row_updates)
         with comm.on_host():
             is_skipped = ~is_taken
-        self._at_each_owner(rows, lambda owned: self.engine.take_back(owned, is_skipped))
+        self._at_each_owner(rows, lambda owned: rollback.roll_back(owned, is_skipped))
         self._count_step(weights, rows, is_taken)
 
     def _apply_after_verdict(self, workers: Sequence[ReducedGradients]) -> None:
@@ -217,7 +221,7 @@ class Update:
         rows = []
         for i, device in enumerate(self.engine.comm.devices.table_names):
             with tf.device(device):
-                rows.append([self.engine.from_keys(i, by_key[i])] if by_key[i] else [])
+                rows.append([self.engine.updater.from_keys(i, by_key[i])] if by_key[i] else [])
         self._step(sums, rows, scale)
 
     def _step(self, sums: DenseGradients, rows: RowsByWorker, scale: Tensor) -> None:
@@ -238,7 +242,7 @@ class Update:
         for device, owned, scale in zip(comm.devices.table_names, rows, scales, strict=True):
             with tf.device(device), phases.noting_effects() as effects:
                 if owned:
-                    self.engine.update(owned, rules, number, scale)
+                    self.engine.updater.update(owned, rules, number, scale)
             row_updates.append(effects)
         return row_updates
 
@@ -276,10 +280,12 @@ class Update:
         """Evicts the rows that are due and advances the counters, if the step was taken."""
         tables = [table for table in _tables_in(rows) if table.has_lifetimes]
         with self.engine.comm.on_host():
-            if tables and is_taken is True:
-                self.engine.cut_if_due(tables)
-            elif tables:
-                tf.cond(is_taken, partial(self.engine.cut_if_due, tables), lambda: None)
+            if tables and self.engine.lifetimes:
+                evict = partial(self.engine.lifetimes.maybe_evict, tables)
+                if is_taken is True:
+                    evict()
+                else:
+                    tf.cond(is_taken, evict, lambda: None)
             if weights and (fused := self._fused_for(weights)):
                 fused.count(is_taken)
             self.iterations.assign_add(tf.cast(is_taken, self.iterations.dtype))
@@ -290,6 +296,10 @@ class Update:
         for device, owned in zip(self.engine.comm.devices.table_names, rows, strict=True):
             with tf.device(device):
                 action(owned)
+
+
+def _arrived(rows: Sequence[RowGradients]) -> list[RowGradients]:
+    return [lookup.arrived() for lookup in rows]
 
 
 def _tables_in(rows: RowsByWorker) -> list[Table]:

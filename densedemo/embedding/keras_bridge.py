@@ -59,6 +59,3 @@ class KerasBridge(Protocol):
 
     def weights_being_counted(self) -> Sequence[keras.Variable] | None:
         """Returns the weights whose sizes `summary` or `count_params` is adding up, if one of them is."""
-
-    def is_saving_h5(self) -> bool:
-        """Returns whether Keras is writing a whole model in its legacy `.h5` format."""

@@ -80,9 +80,6 @@ class KerasFrames(threading.local):
             return frame.f_locals["weights"]
         return None
 
-    def is_saving_h5(self) -> bool:
-        return any(_keras_frames("save_model_to_hdf5"))
-
     def _identify(self, frames: list[FrameType]) -> object:
         """Returns an object that stands for the running step. Outside one, it forgets those that ended."""
         if not frames:

@@ -1,27 +1,25 @@
 """The tutorial's model: a vector for every key, flattened, through ReLU layers to one logit."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import densedemo
 from densedemo import limits
 from densedemo.console import natural, up_to
 from densedemo.flags import flag
-from densedemo.models.catalog import DEFAULT_MODEL, ModelConfig
-
-if TYPE_CHECKING:
-    import keras
+from densedemo.models.catalog import DEFAULT_MODEL, Model, ModelConfig
 
 NAME = DEFAULT_MODEL
 
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    num_dense_layers: int = flag(6, "densedemo: ReLU layers", up_to(limits.LAYERS, natural))
-    dense_units: int = flag(1024, "densedemo: units in each", up_to(limits.UNITS))
+    num_dense_layers: int = flag(
+        6, "densedemo: the number of hidden ReLU layers", up_to(limits.LAYERS, natural)
+    )
+    dense_units: int = flag(1024, "densedemo: the units of each hidden layer", up_to(limits.UNITS))
 
 
-def build(spec: densedemo.ModelSpec) -> "keras.Model":
+def build(spec: densedemo.ModelSpec) -> Model:
     import keras
 
     flags: Config = spec.flags

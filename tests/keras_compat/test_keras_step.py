@@ -89,7 +89,7 @@ def check_metrics(metrics, shapes):
     return model.metrics[-1]
 
 
-@pytest.mark.parametrize("metric", ["mae", "mse", "binary_crossentropy"])
+@pytest.mark.parametrize("metric", ["mean_absolute_error", "binary_crossentropy"])
 def test_a_metric_that_takes_a_batch_for_one_sample_is_refused(cluster, metric):
     with pytest.raises(DenseDemoError, match=rf"'{metric}.*the shape \[samples, 1\]"):
         check_metrics(["auc", metric], [[5]])

@@ -99,6 +99,6 @@ def _rate_of(optimizer: keras.optimizers.Optimizer) -> keras.Variable | Schedule
 
 
 def _value_of(rate: Rate, step: keras.Variable) -> Tensor:
-    if isinstance(rate, Schedule):
+    if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
         return tf.cast(rate(step), tf.float32)
     return tf.cast(rate() if callable(rate) else rate, tf.float32)

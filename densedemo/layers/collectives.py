@@ -3,26 +3,25 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import tensorflow as tf
 
+from densedemo.arrays import Nest, Tensor
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
-from densedemo.embedding.context import current_or_none
+from densedemo.embedding.context import current, current_or_none
 from densedemo.embedding.lookup import recording
 from densedemo.embedding.stand_in import current_stand_in
 from densedemo.errors import DenseDemoError
-from densedemo.keras_compat import keras_step
 from densedemo.layers import global_batch
-from densedemo.layers.interaction import only_stock_ops
+from densedemo.layers.interaction import needs_stock_ops
 
 _uses: ContextVar[list[bool]] = ContextVar("uses")
 _accumulates = ContextVar("accumulates", default=False)
 
 
-def all_gather(values: Any, return_start: bool = False) -> Any:
-    """All workers' `values`, joined along the first axis in the order of the global batch.
+def all_gather(values: Nest, return_start: bool = False) -> Nest:
+    """Returns all workers' `values`, joined along the first axis in the order of the global batch.
 
     Call it in a layer, `compute_loss` or `train_step`. Workers may have different numbers of rows, or none.
     Gradients go back to the worker that each row came from, so the model trains as it would on one worker.
@@ -38,32 +37,34 @@ def all_gather(values: Any, return_start: bool = False) -> Any:
         logits = tf.matmul(queries, items, transpose_b=True)  # query i belongs to item start + i
     """
     values = _as_tensors(values)
-    parts = [part for part in tf.nest.flatten(values) if part is not None]
+    tensors = [part for part in tf.nest.flatten(values) if part is not None]
     global_batch.check_gatherable(values)
     _note_use()
     start = tf.constant(0, tf.int64)
-    if parts and (comm := _among_workers()):
-        weight = _weight_of_loss(comm, tf.shape(parts[0])[0])
+    if tensors and (comm := _communicator()):
+        weight = _gradient_weight(tf.shape(tensors[0])[0])
         values, start = global_batch.gather(comm, values, weight)
     return (values, start) if return_start else values
 
 
-def global_sum(values: Any) -> tf.Tensor:
-    """The sum of all workers' `values`, over all axes, as a float32 with gradients.
+def global_sum(values: Tensor) -> Tensor:
+    """Returns the sum of all workers' `values`, over all axes, as a float32 with gradients.
 
     It makes a penalty, or the loss of your own `compute_loss` or `train_step`, the same on any worker count.
-    The values are those of samples. A penalty on weights alone takes `tf.reduce_sum`.
+    The values are those of samples. For a penalty on weights alone, use `tf.reduce_sum`.
 
     Example:
         penalty = 1e-4 * densedemo.global_sum(tf.square(tf.ones([8, 16])))
     """
     _refuse_accumulation("global_sum")
-    values = _of_samples(values, "global_sum")
+    values = _per_sample_floats(values, "global_sum")
     return tf.reduce_sum(stack_over_workers(tf.reduce_sum(values), tf.shape(values)[0]))
 
 
-def global_mean(values: Any, weights: Any = None) -> tf.Tensor:
-    """The mean of all workers' `values`, over all axes, as a float32 with gradients. That of none is 0.
+def global_mean(values: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Returns the mean of all workers' `values`, over all axes, as a float32 with gradients.
+
+    The mean of no values is 0.
 
     Args:
         weights: what each value counts for, such as a mask. They have the values' first axes, or all of them.
@@ -74,21 +75,22 @@ def global_mean(values: Any, weights: Any = None) -> tf.Tensor:
     """
     if weights is not None and isinstance(values, tf.RaggedTensor):
         weights = tf.ones_like(values, tf.float32) * with_rank(weights, values.shape.rank)
-    values = _of_samples(values, "global_mean")
+    values = _per_sample_floats(values, "global_mean")
     if weights is None:
-        own = tf.reduce_sum(values), tf.cast(tf.size(values), tf.float32)
+        total = tf.reduce_sum(values)
+        count = tf.cast(tf.size(values), tf.float32)
     else:
         _refuse_accumulation("global_mean with weights")
-        weights = tf.broadcast_to(
-            with_rank(_as_floats(weights), values.shape.rank), tf.shape(values)
-        )
-        own = tf.reduce_sum(tf.math.multiply_no_nan(values, weights)), tf.reduce_sum(weights)
-    sums = tf.reduce_sum(stack_over_workers(tf.stack(own), tf.shape(values)[0]), axis=0)
-    return tf.math.divide_no_nan(*tf.unstack(sums))
+        weights = with_rank(_flat_floats(weights), values.shape.rank)
+        weights = tf.broadcast_to(weights, tf.shape(values))
+        total = tf.reduce_sum(tf.math.multiply_no_nan(values, weights))
+        count = tf.reduce_sum(weights)
+    by_worker = stack_over_workers(tf.stack([total, count]), tf.shape(values)[0])
+    return tf.math.divide_no_nan(*tf.unstack(tf.reduce_sum(by_worker, axis=0)))
 
 
-def with_rank(weights: Any, rank: int) -> Any:
-    """Weights as float32, with axes of size 1 added or dropped at the end."""
+def with_rank(weights: Tensor, rank: int) -> Tensor:
+    """Returns weights as float32, with axes of size 1 added or dropped at the end."""
     weights = tf.cast(weights, tf.float32)
     while weights.shape.rank < rank:
         weights = tf.expand_dims(weights, weights.shape.rank)
@@ -97,33 +99,37 @@ def with_rank(weights: Any, rank: int) -> Any:
     return weights
 
 
-def first_row(rows: tf.Tensor) -> tf.Tensor:
-    """The place in the global batch of the first of this worker's `rows`, as an int64."""
+def first_row(rows: Tensor) -> Tensor:
+    """Returns the place in the global batch of the first of this worker's `rows`, as an int64."""
     _note_use()
-    if not (comm := _among_workers()):
+    if not (comm := _communicator()):
         return tf.constant(0, tf.int64)
     with comm.on_host():
-        own = tf.cast(rows, tf.int64)
-    return tf.reduce_sum(comm.all_gather(own)[: comm.rank()])
+        count = tf.cast(rows, tf.int64)
+    return tf.reduce_sum(comm.all_gather(count)[: comm.rank()])
 
 
-def stack_over_workers(value: tf.Tensor, rows: Any) -> tf.Tensor:
-    """`[workers, ...]` of a float32 tensor of known shape, which sums up so many rows of a batch."""
+def stack_over_workers(value: Tensor, rows: Tensor) -> Tensor:
+    """Returns all workers' `value` as `[workers, ...]`, with gradients.
+
+    `value` is a float32 tensor of known shape, which sums up `rows` rows of this worker's batch.
+    """
     _note_use()
-    comm = _among_workers()
-    return global_batch.stack(comm, value, _weight_of_loss(comm, rows)) if comm else value[None]
+    comm = _communicator()
+    return global_batch.stack(comm, value, _gradient_weight(rows)) if comm else value[None]
 
 
-def report_anywhere(failed: tf.Tensor, message: str) -> None:
-    """Fails the step on all workers if this is true on any."""
+def report_anywhere(failed: Tensor, message: str) -> None:
+    """Fails the step on all workers, with this message, if `failed` is true on any of them."""
     flag = tf.cast(failed, tf.float32)[tf.newaxis]
-    flag = comm.all_reduce(comm.unfoldable(flag)) if (comm := _among_workers()) else flag
+    if comm := _communicator():
+        flag = comm.all_reduce(comm.prevent_folding(flag))
     checks.report(flag > 0, [checks.Problem(message)])
 
 
 @contextmanager
 def noting_uses() -> Iterator[list[bool]]:
-    """The list gets an item whenever a layer looks beyond its worker's samples."""
+    """Yields a list that gains an item whenever a layer asks for more than its worker's samples."""
     token = _uses.set([])
     try:
         yield _uses.get()
@@ -132,9 +138,9 @@ def noting_uses() -> Iterator[list[bool]]:
 
 
 @contextmanager
-def accumulating(does: bool) -> Iterator[None]:
-    """`Trainer` says with this whether its step is one of several micro-batches."""
-    token = _accumulates.set(does)
+def accumulating(accumulates: bool) -> Iterator[None]:
+    """Tells the layers in the block whether their batch is one of several micro-batches of a step."""
+    token = _accumulates.set(accumulates)
     try:
         yield
     finally:
@@ -143,7 +149,7 @@ def accumulating(does: bool) -> Iterator[None]:
 
 def _refuse_accumulation(what: str) -> None:
     context = None if current_stand_in() else current_or_none()
-    step = context and keras_step.begin(context.comm)
+    step = context.keras.begin() if context else None
     if _accumulates.get() or (step and step.micro_batches > 1):
         raise DenseDemoError(
             f"gradient_accumulation_steps averages micro-batches by their samples, so {what} would not "
@@ -155,20 +161,23 @@ def _note_use() -> None:
     _uses.get([]).append(True)
 
 
-def _among_workers() -> Communicator | None:
-    """None for a lone worker, for code that has the global batch, and while a model is built or exported."""
+def _communicator() -> Communicator | None:
+    """Returns the communicator, or None where there is nothing to exchange.
+
+    That is so for a lone worker, for code that has the global batch, and while a model is built or exported.
+    """
     context = None if global_batch.sees_all() else current_or_none()
     if not context or context.size == 1 or current_stand_in() or not context.comm.in_worker():
         return None
-    if only_stock_ops():
+    if needs_stock_ops():
         raise DenseDemoError(
             "XLA cannot compile a layer that talks to other workers. Leave out --xla."
         )
     return context.comm
 
 
-def _as_tensors(values: Any) -> Any:
-    """A structure of tensors stays one. Anything else, such as a list of numbers, is one tensor."""
+def _as_tensors(values: Nest) -> Nest:
+    """Returns a structure of tensors as such, and anything else, such as a list of numbers, as one tensor."""
     if not any(hasattr(leaf, "shape") for leaf in tf.nest.flatten(values)):
         return tf.convert_to_tensor(values)
     kept = tf.RaggedTensor | tf.SparseTensor | None
@@ -177,15 +186,15 @@ def _as_tensors(values: Any) -> Any:
     )
 
 
-def _as_floats(values: Any) -> tf.Tensor:
-    return tf.cast(
-        values.flat_values if isinstance(values, tf.RaggedTensor) else values, tf.float32
-    )
+def _flat_floats(values: Tensor | tf.RaggedTensor) -> Tensor:
+    if isinstance(values, tf.RaggedTensor):
+        values = values.flat_values
+    return tf.cast(values, tf.float32)
 
 
-def _of_samples(values: Any, function: str) -> tf.Tensor:
-    """Refuses values that are reduced already, or that every worker has alike."""
-    values = _as_floats(values)
+def _per_sample_floats(values: Tensor | tf.RaggedTensor, function: str) -> Tensor:
+    """Returns the values as float32. It refuses those that are reduced already, or alike on all workers."""
+    values = _flat_floats(values)
     if not values.shape.rank:
         raise DenseDemoError(
             f"{function} takes the values of the samples, not one number for a worker's part. Call it in "
@@ -193,8 +202,8 @@ def _of_samples(values: Any, function: str) -> tf.Tensor:
             "compute_loss(x, *densedemo.all_gather((y, y_pred, sample_weight)))."
         )
     # In a program's own loop the samples may be constants of the graph, so nothing can be told there.
-    comm = None if tf.executing_eagerly() else _among_workers()
-    is_in_a_step = comm and (checks.in_lockstep() or keras_step.begin(comm))
+    comm = None if tf.executing_eagerly() else _communicator()
+    is_in_a_step = comm and (checks.in_lockstep() or current().keras.begin())
     is_alike = comm and is_in_a_step and global_batch.is_global(comm, values)
     if is_alike and tf.get_static_value(values) is None:
         raise DenseDemoError(
@@ -204,11 +213,14 @@ def _of_samples(values: Any, function: str) -> tf.Tensor:
     return values
 
 
-def _weight_of_loss(comm: Communicator, rows: Any) -> tf.Tensor:
-    """`Trainer` takes the gradients of a worker's summed loss. `fit` and a program's own loop take those
-    of its mean, and weigh them by its samples later: too late for what has crossed to other workers.
+def _gradient_weight(rows: Tensor) -> Tensor:
+    """Returns what this worker's gradients will be multiplied by after the backward pass.
+
+    `Trainer` takes the gradients of a worker's summed loss, so that is 1. `fit` and a program's own loop
+    take those of its mean, and weigh them by its samples later: too late for what has crossed to others.
     """
     if checks.in_lockstep():
         return tf.constant(1.0)
-    samples = step.samples if (step := keras_step.begin(comm)) else recording.latest_samples()
+    step = current().keras.begin()
+    samples = step.samples if step else recording.latest_samples()
     return tf.cast(rows if samples is None else samples, tf.float32)

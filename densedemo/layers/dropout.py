@@ -1,10 +1,9 @@
 """Dropout whose masks do not depend on how a batch is divided among workers."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import GOLDEN, signed
 from densedemo.kernels.portable.shard import mix
@@ -24,38 +23,46 @@ class Dropout(keras.layers.Layer):
         hidden = densedemo.Dropout(0.2)(keras.layers.Dense(64)(keras.Input((90,))))
     """
 
-    draws_for_global_batch = True
+    draws_for_global_batch = True  # All workers keep the same seed for it; see seeds.py.
 
-    def __init__(self, rate: float, seed: int | None = None, **kwargs: Any) -> None:
+    def __init__(self, rate: float, seed: int | None = None, **kwargs: object) -> None:
         if not 0 <= rate < 1:
             raise DenseDemoError(f"a dropout rate must lie in [0, 1), not {rate}.")
         super().__init__(**kwargs)
-        self.rate, self.seed = rate, seed
+        self.rate = rate
+        self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
-        self.supports_masking, self.supports_jit, self.built = True, False, True
+        self.supports_masking = True
+        self.supports_jit = False
+        self.built = True
 
-    def compute_output_spec(self, inputs: Any, training: Any = None) -> Any:
+    def compute_output_spec(
+        self, inputs: keras.KerasTensor, training: bool | None = None
+    ) -> keras.KerasTensor:
         kind = {"ragged": True} if getattr(inputs, "ragged", False) else {}
         return keras.KerasTensor(inputs.shape, inputs.dtype, **kind)
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: Any, training: bool | None = None) -> Any:
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         if not (training and self.rate):
             return inputs
         if isinstance(inputs, tf.RaggedTensor):
-            return inputs.with_flat_values(self._dropped(inputs.flat_values))
-        return self._dropped(inputs)
+            return inputs.with_flat_values(self._drop(inputs.flat_values))
+        return self._drop(inputs)
 
-    def _dropped(self, values: tf.Tensor) -> tf.Tensor:
-        """Each axis is hashed by itself, so padding a sequence further changes no earlier position's mask."""
+    def _drop(self, values: Tensor) -> Tensor:
+        """Applies a new mask, which is a hash of each value's indices.
+
+        Each axis is hashed by itself, so padding a sequence further changes no earlier position's mask.
+        """
         seed, draw = tf.unstack(tf.cast(self.seed_generator.next(), tf.int64))
-        places = [tf.range(size) for size in tf.unstack(tf.shape(values, tf.int64))]
-        places[0] += first_row(tf.shape(values)[0])
+        indices = [tf.range(size) for size in tf.unstack(tf.shape(values, tf.int64))]
+        indices[0] += first_row(tf.shape(values)[0])
         bits = mix(seed * 2**32 + draw)
-        for along_axis in places:
+        for along_axis in indices:
             bits = mix(bits[..., tf.newaxis] + (along_axis + 1) * signed(GOLDEN))
         is_kept = tf.bitwise.bitwise_and(bits, 2**_BITS - 1) >= round(self.rate * 2**_BITS)
         return tf.where(is_kept, values / (1 - self.rate), tf.zeros_like(values))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return super().get_config() | {"rate": self.rate, "seed": self.seed}

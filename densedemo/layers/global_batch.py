@@ -1,24 +1,24 @@
 """Joins the workers' parts of a batch, with gradients, and tells which tensors come from joined parts alone.
 
-A term of the loss that does is the same on every worker. The job's gradient is the mean of the workers',
-weighted by their samples, and is then that term's gradient on the global batch.
+A term of the loss that comes from joined parts alone is the same on every worker. The job's gradient is the
+mean of the workers', weighted by their samples, and so equals that term's gradient on the global batch.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Nest, Tensor
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
 from densedemo.embedding.gradients import custom_gradient
 from densedemo.errors import DenseDemoError
 
-_JOINED = "densedemo/joined"  # names a collection of a graph
+_JOINED = "densedemo/joined"  # The name of a graph's collection of joined tensors.
 # These ops have state, and yet depend on nothing but their inputs and the weights.
 _READ_WEIGHTS = ("ReadVariableOp", "ResourceGather", "If", "While", "StatefulPartitionedCall")
 _sees_all = ContextVar("sees_all", default=False)
@@ -30,7 +30,7 @@ _UNEQUAL_SHAPES = checks.Problem(
 
 @contextmanager
 def seeing_all() -> Iterator[None]:
-    """Around code that is given the global batch already, so that nothing is joined a second time."""
+    """Marks a block whose code is given the global batch already, so that nothing is joined a second time."""
     token = _sees_all.set(True)
     try:
         yield
@@ -39,11 +39,15 @@ def seeing_all() -> Iterator[None]:
 
 
 def sees_all() -> bool:
+    """Returns whether the caller is inside `seeing_all`."""
     return _sees_all.get()
 
 
-def check_gatherable(values: Any) -> None:
-    for part in (part for part in tf.nest.flatten(values) if part is not None):
+def check_gatherable(values: Nest) -> None:
+    """Refuses a structure with a tensor that `gather` cannot join."""
+    for part in tf.nest.flatten(values):
+        if part is None:
+            continue
         if isinstance(part, tf.SparseTensor) or not part.shape.rank or part.dtype == tf.string:
             raise DenseDemoError(
                 "all_gather, and a loss function of your own on several workers, take dense or ragged "
@@ -52,7 +56,7 @@ def check_gatherable(values: Any) -> None:
             )
 
 
-def gather(comm: Communicator, values: Any, weight: tf.Tensor) -> tuple[Any, Any]:
+def gather(comm: Communicator, values: Nest, weight: Tensor) -> tuple[Nest, Tensor]:
     """Joins each tensor of a structure along its first axis. Also returns where this worker's rows start.
 
     `weight` is what this worker's gradients will be multiplied by. Keras's masks stay with their tensors.
@@ -60,7 +64,7 @@ def gather(comm: Communicator, values: Any, weight: tf.Tensor) -> tuple[Any, Any
     check_gatherable(values)
     starts = []
 
-    def join(part: Any) -> Any:
+    def join(part: Tensor | tf.RaggedTensor | None) -> Tensor | tf.RaggedTensor | None:
         if part is None:
             return None
         if isinstance(part, tf.RaggedTensor):
@@ -75,29 +79,31 @@ def gather(comm: Communicator, values: Any, weight: tf.Tensor) -> tuple[Any, Any
     return tf.nest.map_structure(join, values), starts[0]
 
 
-def stack(comm: Communicator, value: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-    """`[workers, ...]` of a float32 tensor of known shape. `weight` is as for `gather`."""
+def stack(comm: Communicator, value: Tensor, weight: Tensor) -> Tensor:
+    """Stacks the workers' float32 tensors, of one known shape. `weight` is as for `gather`."""
     rank = comm.rank()
 
     @custom_gradient
-    def stacked(own: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        def backward(upstream: tf.Tensor) -> tf.Tensor:
+    def stacked(own: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        def backward(upstream: Tensor) -> Tensor:
             sent = tf.math.multiply_no_nan(tf.convert_to_tensor(upstream), weight)
             flat = tf.reshape(sent, [comm.size * math.prod(value.shape)])
-            summed = comm.all_reduce(comm.unfoldable(flat))  # a sum's gradient is a constant
+            # A sum's gradient is a constant, which TensorFlow would fold the all-reduce into.
+            summed = comm.all_reduce(comm.prevent_folding(flat))
             return tf.math.divide_no_nan(tf.reshape(summed, [-1, *value.shape])[rank], weight)
 
         return comm.all_gather(own), backward
 
-    return _noted(stacked(value))
+    return _mark_joined(stacked(value))
 
 
-def mask_of(tensor: Any) -> Any:
+def mask_of(tensor: Tensor) -> Tensor | None:
+    """Returns the mask that Keras has attached to a tensor, if any."""
     return getattr(tensor, "_keras_mask", None)
 
 
-def is_global(comm: Communicator, term: Any) -> bool:
-    """Whether a term depends on the batch only through what `gather` and `stack` returned.
+def is_global(comm: Communicator, term: Tensor) -> bool:
+    """Returns whether a term depends on the batch only through what `gather` and `stack` returned.
 
     Eager tensors have no history, so there the workers compare their values, which is a collective.
     """
@@ -105,41 +111,50 @@ def is_global(comm: Communicator, term: Any) -> bool:
     if tf.executing_eagerly():
         values = comm.all_gather(tf.cast(tf.reduce_sum(term), tf.float32)).numpy()
         return np.allclose(values, values[0], rtol=1e-6, atol=0, equal_nan=True)
-    graph, pending = term.graph, [term]
+    graph = term.graph
     seen = set(map(id, [*graph.get_collection(_JOINED), *graph.internal_captures]))
+    pending = [term]
     while pending:
-        if id(tensor := pending.pop()) not in seen:
-            op = tensor.op
-            if op.type == "Placeholder" or (op.op_def.is_stateful and op.type not in _READ_WEIGHTS):
-                return False
-            seen.add(id(tensor))
-            pending += op.inputs
+        tensor = pending.pop()
+        if id(tensor) in seen:
+            continue
+        op = tensor.op
+        if op.type == "Placeholder" or (op.op_def.is_stateful and op.type not in _READ_WEIGHTS):
+            return False
+        seen.add(id(tensor))
+        pending += op.inputs
     return True
 
 
-def _noted(joined: tf.Tensor) -> tf.Tensor:
+def _mark_joined(joined: Tensor) -> Tensor:
     if not tf.executing_eagerly():
         joined.graph.add_to_collection(_JOINED, joined)
     return joined
 
 
-def _gather_rows(comm: Communicator, part: tf.Tensor, weight: tf.Tensor) -> tuple[Any, Any]:
+def _gather_rows(comm: Communicator, part: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns all workers' rows of one dense tensor, and the place of this worker's first."""
     with comm.on_host():
         own_shape = tf.cast(tf.shape(part), tf.int64)
     shapes = comm.all_gather(own_shape)
     with comm.on_host():
-        counts, sizes = shapes[:, 0], tf.reduce_prod(shapes, axis=1)
+        counts = shapes[:, 0]
+        sizes = tf.reduce_prod(shapes, axis=1)
         start = tf.reduce_sum(counts[: comm.rank()])
     if part.dtype.is_floating:
         flat = _gather_floats(comm, tf.cast(part, tf.float32), sizes, weight)
     else:
-        flat = _to_all(comm, tf.cast(part, tf.int64), sizes)
+        flat = _gather_flat(comm, tf.cast(part, tf.int64), sizes)
     whole = flat if part.shape.rank == 1 else _as_rows(comm, flat, shapes, part.shape)
-    return _noted(tf.cast(whole, part.dtype)), start
+    return _mark_joined(tf.cast(whole, part.dtype)), start
 
 
-def _as_rows(comm: Communicator, flat: tf.Tensor, shapes: tf.Tensor, own: tf.TensorShape) -> Any:
-    """Workers whose rows differ in shape fail the step together, so nothing may raise before its end."""
+def _as_rows(comm: Communicator, flat: Tensor, shapes: Tensor, own: tf.TensorShape) -> Tensor:
+    """Gives gathered numbers the shape of rows. `shapes` has each worker's, and `own` the static one.
+
+    Workers whose rows differ in shape fail the step together, at its end. Nothing may raise before
+    that, so the numbers are padded or cut to fit.
+    """
     with comm.on_host():
         counts, rest = shapes[:, :1], shapes[:, 1:]
         row = rest[tf.argmax(counts[:, 0])]
@@ -153,26 +168,26 @@ def _as_rows(comm: Communicator, flat: tf.Tensor, shapes: tf.Tensor, own: tf.Ten
     return tf.reshape(tf.pad(flat, [[0, missing]])[:wanted], shape)
 
 
-def _to_all(comm: Communicator, own: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
+def _gather_flat(comm: Communicator, own: Tensor, sizes: Tensor) -> Tensor:
+    """Returns all workers' numbers end to end. `sizes` says how many each has."""
     with comm.on_host():
         sent = tf.broadcast_to(sizes[:, tf.newaxis], [comm.size, comm.size])
     return comm.all_to_all(tf.tile(tf.reshape(own, [-1]), [comm.size]), sent)
 
 
-def _gather_floats(
-    comm: Communicator, part: tf.Tensor, sizes: tf.Tensor, weight: tf.Tensor
-) -> tf.Tensor:
+def _gather_floats(comm: Communicator, part: Tensor, sizes: Tensor, weight: Tensor) -> Tensor:
+    """Does what `_gather_flat` does, and sends each gradient back to its number's worker."""
     with comm.on_host():
         returned = tf.broadcast_to(sizes, [comm.size, comm.size])
 
     @custom_gradient
-    def gathered(own: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        def backward(upstream: tf.Tensor) -> tf.Tensor:
+    def gathered(own: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        def backward(upstream: Tensor) -> Tensor:
             flat = tf.math.multiply_no_nan(tf.reshape(upstream, [-1]), weight)
             parts = tf.reshape(comm.all_to_all(flat, returned), [comm.size, tf.size(own)])
             summed = tf.reshape(tf.reduce_sum(parts, axis=0), tf.shape(own))
             return tf.math.divide_no_nan(summed, weight)
 
-        return _to_all(comm, own, sizes), backward
+        return _gather_flat(comm, own, sizes), backward
 
     return gathered(part)

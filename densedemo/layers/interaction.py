@@ -1,24 +1,25 @@
 """DLRM's feature interaction. In stock ops it costs more than all of the model's lookups."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.embedding.context import current_or_none
 from densedemo.embedding.gradients import custom_gradient
 from densedemo.errors import DenseDemoError
-from densedemo.kernels.portable.lookup import PortableKernels
+from densedemo.kernels.portable.kernels import PortableKernels
+from densedemo.layers.shapes import Shape, describe_shapes
 
 _stock_only = ContextVar("stock_only", default=False)
 
 
 @contextmanager
 def stock_ops_only() -> Iterator[None]:
-    """For tracing a graph that XLA will compile, or that is exported."""
+    """Makes layers use TensorFlow's own ops alone, for a graph that is exported or that XLA compiles."""
     token = _stock_only.set(True)
     try:
         yield
@@ -26,47 +27,55 @@ def stock_ops_only() -> Iterator[None]:
         _stock_only.reset(token)
 
 
-def only_stock_ops() -> bool:
+def needs_stock_ops() -> bool:
+    """Returns whether the caller is inside `stock_ops_only`."""
     return _stock_only.get()
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
 class PairwiseDots(keras.layers.Layer):
-    """From a list of n tensors `[samples, width]` to `[samples, n (n - 1) / 2]`.
+    """Takes a list of n tensors `[samples, width]`, and gives the dot product of each pair of them.
 
-    A tensor `[samples, k, width]` counts as k of them, and may stand alone. The columns are the dot
-    products of the pairs (1, 0), (2, 0), (2, 1), (3, 0) and so on. On the native and CUDA kernels it is
-    one fused op, in float32.
+    The output is `[samples, n (n - 1) / 2]`, for the pairs (1, 0), (2, 0), (2, 1), (3, 0) and so on. A tensor
+    `[samples, k, width]` counts as k inputs, and may stand alone. On the native and CUDA kernels the layer
+    is one fused op, in float32.
+
+    Example:
+        dots = densedemo.PairwiseDots()([keras.Input((16,)), keras.Input((26, 16))])
     """
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.supports_jit = False
 
-    def compute_output_shape(self, shapes: Sequence[Any]) -> tuple[int | None, int]:
-        shapes = shapes if isinstance(shapes[-1], Sequence | tf.TensorShape) else [shapes]
+    def compute_output_shape(self, shapes: Sequence[Shape]) -> Shape:
+        if not isinstance(shapes[-1], Sequence | tf.TensorShape):  # It is a lone tensor's shape.
+            return self.compute_output_shape([tf.TensorShape(shapes).as_list()])
         if not all(len(shape) == 2 or (len(shape) == 3 and shape[1]) for shape in shapes):
             raise DenseDemoError(
                 "PairwiseDots takes a list of [samples, width] or [samples, k, width], with k known, "
-                f"not {', '.join(str(tuple(shape)) for shape in shapes)}."
+                f"not {describe_shapes(shapes)}."
             )
         count = sum(shape[1] if len(shape) == 3 else 1 for shape in shapes)
         return shapes[0][0], count * (count - 1) // 2
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, vectors: Sequence[tf.Tensor] | tf.Tensor) -> tf.Tensor:
+    def call(self, vectors: Sequence[Tensor] | Tensor) -> Tensor:
         vectors = tf.nest.flatten(vectors)
-        if any(len({vector.shape[axis] for vector in vectors} - {None}) > 1 for axis in (0, -1)):
+        samples = {vector.shape[0] for vector in vectors} - {None}
+        widths = {vector.shape[-1] for vector in vectors} - {None}
+        if len(samples) > 1 or len(widths) > 1:
             shapes = ", ".join(str(vector.shape) for vector in vectors)
             raise DenseDemoError(
                 f"PairwiseDots takes vectors of one width and as many samples, not {shapes}."
             )
         shape = self.compute_output_shape([vector.shape for vector in vectors])
-        context = None if _stock_only.get() or vectors[0].dtype != tf.float32 else current_or_none()
+        may_fuse = not needs_stock_ops() and vectors[0].dtype == tf.float32
+        context = current_or_none() if may_fuse else None
         kernels = (context and context.engine.dense_kernels) or PortableKernels()
 
         @custom_gradient
-        def dots(*inputs: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        def dots(*inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
             return kernels.pairwise_dots(inputs)
 
         output = dots(*vectors)

@@ -1,45 +1,51 @@
 """DIEN's auxiliary task: telling each next item of a history from a sampled one."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
 
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.embedding.lookup.sequences import PER_ITEM
 from densedemo.embedding.stand_in import current_stand_in
 from densedemo.hashing import GOLDEN, MIX_1, signed
 from densedemo.layers.collectives import all_gather, global_mean
-from densedemo.layers.sequences import SequenceLayer, affine, sum_by_sample
+from densedemo.layers.sequences import Masks, SequenceLayer, affine, sum_by_sample
+from densedemo.layers.shapes import with_rows
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
 class SampledItems(SequenceLayer):
-    """From a list of ragged keys that belong together, item by item, to as many drawn from the global batch.
+    """Replaces each item of a history by one that is drawn from the global batch.
 
-    The draw is a hash of the batch, so neither the worker count nor a resume changes it. Outside
-    training the keys stay as they are.
+    It takes a list of ragged keys that belong together item by item, such as items and their categories,
+    and gives a list of the same shapes. The draw is a hash of the batch, so neither the worker count nor a
+    resume changes it. Outside training the keys stay as they are.
+
+    Example:
+        (sampled,) = densedemo.SampledItems()([keras.Input((None,), dtype="int64", ragged=True)])
     """
 
-    def compute_output_spec(self, lists: Sequence[Any], training: Any = None) -> list[Any]:
-        return [keras.KerasTensor(each.shape, each.dtype, ragged=True) for each in lists]
+    def compute_output_spec(
+        self, lists: Sequence[keras.KerasTensor], training: bool | None = None
+    ) -> list[keras.KerasTensor]:
+        return [keras.KerasTensor(keys.shape, keys.dtype, ragged=True) for keys in lists]
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, lists: Sequence[tf.RaggedTensor], training: bool | None = None) -> list[Any]:
+    def call(
+        self, lists: Sequence[tf.RaggedTensor], training: bool | None = None
+    ) -> list[tf.RaggedTensor]:
         if not training or current_stand_in():
-            return [each.with_values(tf.identity(each.values)) for each in lists]
-        count = tf.size(lists[0].values, tf.int64)
-        sizes = [tf.size(each.values, tf.int64) for each in lists]
-
-        def as_many(keys: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
-            """Lists of unequal lengths are reported once they are joined."""
-            return tf.pad(keys[:wanted], [[0, tf.maximum(wanted - tf.size(keys, tf.int64), 0)]])
-
-        own = tf.stack([as_many(each.values, count) for each in lists], axis=1)
-        everyone, start = all_gather(own, return_start=True)
-        bits = ((start + tf.range(count) + 1) * signed(GOLDEN) + own[:, 0]) * signed(MIX_1)
-        drawn = tf.gather(everyone, bits // 2**24 % tf.maximum(tf.shape(everyone, tf.int64)[0], 1))
-        return [each.with_values(as_many(drawn[:, i], sizes[i])) for i, each in enumerate(lists)]
+            return [keys.with_values(tf.identity(keys.values)) for keys in lists]
+        # Lists of unequal lengths are reported later, by the layer that joins them.
+        sizes = [tf.size(keys.values, tf.int64) for keys in lists]
+        items = tf.stack([with_rows(keys.values, sizes[0]) for keys in lists], axis=1)
+        all_items, start = all_gather(items, return_start=True)
+        bits = ((start + tf.range(sizes[0]) + 1) * signed(GOLDEN) + items[:, 0]) * signed(MIX_1)
+        choices = tf.maximum(tf.shape(all_items, tf.int64)[0], 1)
+        drawn = tf.gather(all_items, bits // 2**24 % choices)
+        return [keys.with_values(with_rows(drawn[:, i], sizes[i])) for i, keys in enumerate(lists)]
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
@@ -49,50 +55,59 @@ class NextItemLoss(SequenceLayer):
     Each state but a sample's last goes with the next item, and with the sampled one, through layers of
     sigmoid `units` to a logit. The loss is the sum of their two cross-entropies, averaged over a sample's
     states and then over the samples.
+
+    Example:
+        states, items, sampled = (keras.Input((None, 16), ragged=True) for _ in range(3))
+        states = densedemo.NextItemLoss(weight=0.5)([states, items, sampled])
     """
 
     def __init__(
-        self, units: Sequence[int] = (100, 50), weight: float = 1.0, **kwargs: Any
+        self, units: Sequence[int] = (100, 50), weight: float = 1.0, **kwargs: object
     ) -> None:
         super().__init__(**kwargs)
-        self.units, self.weight = tuple(units), weight
+        self.units = tuple(units)
+        self.weight = weight
 
-    def build(self, shapes: Sequence[Any]) -> None:
+    def build(self, shapes: Sequence[tf.TensorShape]) -> None:
         sizes = shapes[0][-1] + shapes[1][-1], *self.units, 1
-        self.stack = [
-            self.add_dense(f"layer_{i}", *sizes[i : i + 2]) for i in range(len(sizes) - 1)
-        ]
+        self.stack = [self.add_dense(f"layer_{i}", *pair) for i, pair in enumerate(pairwise(sizes))]
 
     def compute_output_spec(
-        self, inputs: Sequence[Any], training: Any = None, mask: Any = None
-    ) -> Any:
+        self, inputs: Sequence[keras.KerasTensor], training: bool | None = None, mask: Masks = None
+    ) -> keras.KerasTensor:
         return self.ragged_spec(inputs[0].shape[0], inputs[0].shape[-1])
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: Sequence[Any], training: bool | None = None, mask: Any = None) -> Any:
+    def call(
+        self, inputs: Sequence[Tensor], training: bool | None = None, mask: Masks = None
+    ) -> tf.RaggedTensor:
         states, items, sampled = (self.ragged(inputs, mask, i) for i in range(3))
         if training:
-            (kernel, bias), width = self.stack[0], states.shape[-1]
-            kernel, rows = tf.cast(kernel, states.dtype), states.value_rowids()
-            with tf.name_scope(PER_ITEM):
-                # Each item goes with the state before it. A sample's first has none, and counts for nothing.
-                earlier = affine(tf.roll(states.values, 1, axis=0), kernel[:width], bias)
-                hit, miss = (
-                    self._logits(earlier + tf.matmul(each.values, kernel[width:]))
-                    for each in (items, sampled)
-                )
-            counts = tf.cast(
-                tf.range(tf.size(rows, tf.int64)) > tf.gather(states.row_starts(), rows), tf.float32
-            )
-            losses = sum_by_sample(states, counts * (tf.nn.softplus(-hit) + tf.nn.softplus(miss)))
-            means = tf.math.divide_no_nan(losses, sum_by_sample(states, counts))
-            self.add_loss(self.weight * global_mean(means))
+            self.add_loss(self.weight * global_mean(self._losses(states, items, sampled)))
         return states.with_values(tf.identity(states.values))
 
-    def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
+    def _losses(
+        self, states: tf.RaggedTensor, items: tf.RaggedTensor, sampled: tf.RaggedTensor
+    ) -> Tensor:
+        """Returns each sample's loss."""
+        kernel, bias = self.stack[0]
+        kernel = tf.cast(kernel, states.dtype)
+        width = states.shape[-1]
+        samples = states.value_rowids()
+        with tf.name_scope(PER_ITEM):
+            # Each item goes with the state before it. A sample's first has none, and counts for nothing.
+            earlier = affine(tf.roll(states.values, 1, axis=0), kernel[:width], bias)
+            hit = self._logits(earlier + tf.matmul(items.values, kernel[width:]))
+            miss = self._logits(earlier + tf.matmul(sampled.values, kernel[width:]))
+        follows = tf.range(tf.size(samples, tf.int64)) > tf.gather(states.row_starts(), samples)
+        counts = tf.cast(follows, tf.float32)
+        losses = sum_by_sample(states, counts * (tf.nn.softplus(-hit) + tf.nn.softplus(miss)))
+        return tf.math.divide_no_nan(losses, sum_by_sample(states, counts))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
         for layer in self.stack[1:]:
             hidden = affine(tf.sigmoid(hidden), *layer)
         return tf.cast(tf.squeeze(hidden, 1), tf.float32)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return super().get_config() | {"units": list(self.units), "weight": self.weight}

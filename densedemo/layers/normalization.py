@@ -1,12 +1,12 @@
 """Layers that use the statistics of the global batch, and so do not depend on the worker count."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.errors import DenseDemoError
 from densedemo.layers.collectives import stack_over_workers
+from densedemo.layers.shapes import Shape
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
@@ -26,30 +26,38 @@ class SyncBatchNormalization(keras.layers.Layer):
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(**kwargs)
-        self.momentum, self.epsilon, self.center, self.scale = momentum, epsilon, center, scale
-        self.supports_masking, self.supports_jit = True, False
+        self.momentum = momentum
+        self.epsilon = epsilon
+        self.center = center
+        self.scale = scale
+        self.supports_masking = True
+        self.supports_jit = False
 
-    def build(self, shape: tuple[int | None, ...]) -> None:
+    def build(self, shape: Shape) -> None:
         if len(shape) < 2 or not shape[-1]:
             raise DenseDemoError(f"layer {self.name!r} takes [samples, ..., width], not {shape}.")
 
-        def add(name: str, start: str, trainable: bool = True, size: Any = shape[-1:]) -> Any:
+        def add(
+            name: str, start: str, trainable: bool = True, size: Shape = shape[-1:]
+        ) -> keras.Variable:
             return self.add_weight(size, start, trainable=trainable, autocast=False, name=name)
 
         self.gamma = add("gamma", "ones") if self.scale else 1.0
         self.beta = add("beta", "zeros") if self.center else 0.0
-        self.moving_mean = add("moving_mean", "zeros", False)
-        self.moving_variance = add("moving_variance", "ones", False)
-        self.moving_batches = add("moving_batches", "zeros", False, ())
+        self.moving_mean = add("moving_mean", "zeros", trainable=False)
+        self.moving_variance = add("moving_variance", "ones", trainable=False)
+        self.moving_batches = add("moving_batches", "zeros", trainable=False, size=())
 
-    def compute_output_shape(self, shape: Any) -> Any:
+    def compute_output_shape(self, shape: Shape) -> Shape:
         return shape
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:
+    def call(
+        self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
+    ) -> Tensor:
         x = tf.cast(inputs, tf.float32)
         mean, variance = map(tf.convert_to_tensor, (self.moving_mean, self.moving_variance))
         if training and self.trainable:
@@ -64,34 +72,43 @@ class SyncBatchNormalization(keras.layers.Layer):
         factor = tf.math.rsqrt(variance + self.epsilon) * self.gamma
         return tf.cast((x - mean) * factor + self.beta, inputs.dtype)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         names = ("momentum", "epsilon", "center", "scale")
         return super().get_config() | {name: getattr(self, name) for name in names}
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
 class Dice(SyncBatchNormalization):
-    """DIN's activation: a PReLU whose bend follows the mean of its input over the global batch."""
+    """DIN's activation: a PReLU whose bend follows the mean of its input over the global batch.
 
-    def __init__(self, momentum: float = 0.99, epsilon: float = 1e-8, **kwargs: Any) -> None:
+    Example:
+        hidden = densedemo.Dice()(keras.layers.Dense(200)(keras.Input((90,))))
+    """
+
+    def __init__(self, momentum: float = 0.99, epsilon: float = 1e-8, **kwargs: object) -> None:
         super().__init__(momentum, epsilon, **kwargs | {"center": False, "scale": False})
 
-    def build(self, shape: tuple[int | None, ...]) -> None:
+    def build(self, shape: Shape) -> None:
         super().build(shape)
         self.alpha = self.add_weight(shape[-1:], "zeros", name="alpha")
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:
+    def call(
+        self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
+    ) -> Tensor:
         gate = tf.sigmoid(super().call(inputs, training, mask))
         return inputs * (gate + (1 - gate) * tf.cast(self.alpha, inputs.dtype))
 
 
-def _moments(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The count, mean and variance over all workers. Each centres its own rows, so nothing cancels."""
-    own = tf.cast(tf.shape(rows)[0], tf.float32)
-    centre = tf.math.divide_no_nan(tf.reduce_sum(rows, axis=0), own)
+def _moments(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the count, mean and variance of all workers' rows.
+
+    Each worker centres its own rows first, so that no large sums cancel.
+    """
+    count = tf.cast(tf.shape(rows)[0], tf.float32)
+    centre = tf.math.divide_no_nan(tf.reduce_sum(rows, axis=0), count)
     spread = tf.reduce_sum(tf.square(rows - centre), axis=0)
-    parts = stack_over_workers(tf.stack([tf.fill(centre.shape, own), centre, spread]), own)
+    parts = stack_over_workers(tf.stack([tf.fill(centre.shape, count), centre, spread]), count)
     counts, centres, spreads = tf.unstack(parts, axis=1)
     total = tf.reduce_sum(counts[:, 0])
     mean = tf.math.divide_no_nan(tf.reduce_sum(counts * centres, axis=0), total)

@@ -1,22 +1,23 @@
 """The top of a two-tower model, and its loss."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.errors import DenseDemoError
 from densedemo.layers.collectives import all_gather
 from densedemo.layers.preprocessing import layers_in
+from densedemo.layers.shapes import Shape, describe_shapes
 
 LOG_PROBABILITY = "log_probability"
-_NEVER = -1e9  # a logit
+_MASKED_LOGIT = -1e9
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
 class InBatchSoftmax(keras.layers.Layer):
-    """From `[query, item, item's key]` to the outputs of a retrieval model, as a dict.
+    """Takes `[query, item, item's key]`, and gives the outputs of a retrieval model, as a dict.
 
     "query" and "item" are the vectors at length 1, "item_key" is the key, and "score" is their cosine over
     the temperature. In training, "log_probability" is that of a sample's own item among all items of the
@@ -24,8 +25,9 @@ class InBatchSoftmax(keras.layers.Layer):
     come up, which corrects for the sampling (Yi et al., 2019). Other copies of the own item are left out.
 
     Args:
-        item_features: the item tower's, its id first. With them, `export` and `predict` can run one tower.
-        counters: how many the items' keys are hashed into.
+        item_features: the features of the item tower, with its id first. With them, `export` and `predict`
+            can run one tower.
+        counters: how many counters the items' keys are hashed into.
         decay: what the counts are multiplied by in each step.
 
     Example:
@@ -39,45 +41,53 @@ class InBatchSoftmax(keras.layers.Layer):
         item_features: Sequence[str] = (),
         counters: int = 262_139,
         decay: float = 0.9999,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(**kwargs | {"dtype": "float32"})
-        self.temperature, self.item_features = temperature, tuple(item_features)
-        self.counters, self.decay, self.supports_jit = counters, decay, False
+        self.temperature = temperature
+        self.item_features = tuple(item_features)
+        self.counters = counters
+        self.decay = decay
+        self.supports_jit = False
 
-    def build(self, shapes: Sequence[Any]) -> None:
+    def build(self, shapes: Sequence[Shape]) -> None:
         is_sound = len(shapes) == 3 and len(shapes[0]) == 2 and shapes[0][1:] == shapes[1][1:]
         if not is_sound or any(size != 1 for size in shapes[2][1:]):
             raise DenseDemoError(
                 f"layer {self.name!r} takes a query and an item [samples, width], and the item's key "
-                f"[samples], not {', '.join(str(tuple(shape)) for shape in shapes)}."
+                f"[samples], not {describe_shapes(shapes)}."
             )
         self.counts = self.add_weight((self.counters,), "zeros", trainable=False, name="counts")
 
-    def compute_output_spec(self, inputs: Sequence[Any], training: Any = None) -> dict[str, Any]:
-        vectors, numbers = inputs[0].shape, (inputs[0].shape[0], 1)
+    def compute_output_spec(
+        self, inputs: Sequence[keras.KerasTensor], training: bool | None = None
+    ) -> dict[str, keras.KerasTensor]:
+        vectors = inputs[0].shape
+        numbers = (vectors[0], 1)
         shapes = {"query": vectors, "item": vectors, "score": numbers, LOG_PROBABILITY: numbers}
         specs = {name: keras.KerasTensor(shape, "float32") for name, shape in shapes.items()}
         return specs | {"item_key": keras.KerasTensor(numbers, "int64")}
 
     @tf.autograph.experimental.do_not_convert
-    def call(
-        self, inputs: Sequence[tf.Tensor], training: bool | None = None
-    ) -> dict[str, tf.Tensor]:
-        query, item = (tf.math.l2_normalize(each, axis=1) for each in inputs[:2])
+    def call(self, inputs: Sequence[Tensor], training: bool | None = None) -> dict[str, Tensor]:
+        query, item = (tf.math.l2_normalize(vectors, axis=1) for vectors in inputs[:2])
         key = tf.reshape(tf.cast(inputs[2], tf.int64), [-1, 1])
         score = tf.reduce_sum(query * item, axis=1, keepdims=True) / self.temperature
-        chance = self._log_probability(query, item, key) if training else score * float("nan")
+        log_probability = (
+            self._log_probability(query, item, key) if training else score * float("nan")
+        )
         return {
             "query": query,
             "item": item,
             "item_key": key,
             "score": score,
-            LOG_PROBABILITY: chance,
+            LOG_PROBABILITY: log_probability,
         }
 
-    def _log_probability(self, query: tf.Tensor, item: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-        (items, start), keys = all_gather(item, return_start=True), all_gather(key[:, 0])
+    def _log_probability(self, query: Tensor, item: Tensor, key: Tensor) -> Tensor:
+        """Returns that of each sample's own item, and counts the global batch's items."""
+        items, start = all_gather(item, return_start=True)
+        keys = all_gather(key[:, 0])
         counters = keys % self.counters
         seen = tf.math.unsorted_segment_sum(tf.ones_like(keys, tf.float32), counters, self.counters)
         counts = self.decay * tf.convert_to_tensor(self.counts) + seen
@@ -86,27 +96,31 @@ class InBatchSoftmax(keras.layers.Layer):
         logits -= tf.math.log(tf.gather(counts, counters))
         own = start + tf.range(tf.shape(query, tf.int64)[0])[:, tf.newaxis]
         is_own = tf.equal(own, tf.range(tf.size(keys, tf.int64)))
-        logits = tf.where(tf.equal(key, keys) & ~is_own, _NEVER, logits)
+        logits = tf.where(tf.equal(key, keys) & ~is_own, _MASKED_LOGIT, logits)
         own_logit = tf.reduce_sum(tf.where(is_own, logits, 0.0), axis=1, keepdims=True)
         return own_logit - tf.reduce_logsumexp(logits, axis=1, keepdims=True)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         numbers = {name: getattr(self, name) for name in ("temperature", "counters", "decay")}
         return super().get_config() | numbers | {"item_features": list(self.item_features)}
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
 class RetrievalLoss(keras.losses.Loss):
-    """For the outputs of `InBatchSoftmax`. Samples of label 0 only lend their items as negatives.
+    """The loss for the outputs of `InBatchSoftmax`. Samples of label 0 only lend their items as negatives.
 
     Give it to `Trainer` as it is, or as `{label: loss}` if there are several labels. Under `model.fit`,
     compile it as `{"log_probability": loss}`.
+
+    Example:
+        losses = {"log_probability": densedemo.RetrievalLoss()}
     """
 
-    def call(self, y_true: Any, y_pred: Any) -> tf.Tensor:
-        chance = y_pred[LOG_PROBABILITY] if isinstance(y_pred, dict) else y_pred
-        return -tf.reshape(tf.cast(y_true, chance.dtype), [-1]) * chance[:, 0]
+    def call(self, y_true: Tensor, y_pred: Tensor | dict[str, Tensor]) -> Tensor:
+        log_probability = y_pred[LOG_PROBABILITY] if isinstance(y_pred, dict) else y_pred
+        return -tf.reshape(tf.cast(y_true, log_probability.dtype), [-1]) * log_probability[:, 0]
 
 
 def retrieval_layer_of(model: keras.Model) -> InBatchSoftmax | None:
-    return next((each for each in layers_in(model) if isinstance(each, InBatchSoftmax)), None)
+    """Returns the model's `InBatchSoftmax`, or None if it is no retrieval model."""
+    return next((layer for layer in layers_in(model) if isinstance(layer, InBatchSoftmax)), None)

@@ -1,7 +1,5 @@
 """The states from which dropout and its like draw their random numbers."""
 
-from typing import Any
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -13,8 +11,8 @@ from densedemo.layers.preprocessing import layers_in
 _SEEDS = 2**31 - 1  # Keras keeps a seed in 32 bits
 
 
-def seeds_of(model: keras.Model) -> list[Any]:
-    """The variables of the model's `SeedGenerator`s. Each holds a seed and a count of its draws."""
+def seeds_of(model: keras.Model) -> list[keras.Variable]:
+    """Returns the variables of the model's `SeedGenerator`s. Each holds a seed and a count of its draws."""
     weights = set(map(id, model.weights))
     return [v for v in model.variables if id(v) not in weights and "seed" in v.name]
 
@@ -23,17 +21,23 @@ def give_each_worker_its_own(comm: Communicator, model: keras.Model) -> None:
     """Derives every worker's seeds from the first one's, which a checkpoint holds. It is a collective.
 
     With equal seeds, all workers would drop the same units of their first sample, of their second, and so on.
-    A layer that `draws_for_global_batch` keeps the first worker's, except beside parameter servers, whose
-    workers count their draws apart.
+    A layer that `draws_for_global_batch` keeps the first worker's seed, except on workers that take their
+    steps independently, since those count their draws apart.
     """
-    is_served = comm.pod is not None and comm.pod.role == "worker"
-    if not ((comm.size > 1 or is_served) and (seeds := seeds_of(model))):
+    if comm.size == 1 and comm.independent_rank is None:
         return
-    ranks = [comm.pod.index] if comm.pod and is_served else comm.local_ranks
-    alike = [layer for layer in layers_in(model) if getattr(layer, "draws_for_global_batch", False)]
-    shared = {id(variable) for layer in alike for variable in layer.variables if not is_served}
-    first = comm.on_first(lambda: [comm.copies(seed)[0].numpy().tolist() for seed in seeds])
-    for variable, (seed, *rest) in zip(seeds, first, strict=True):
+    if not (seeds := seeds_of(model)):
+        return
+    shared: set[int] = set()
+    if comm.independent_rank is None:
+        ranks = list(comm.local_ranks)
+        for layer in layers_in(model):
+            if getattr(layer, "draws_for_global_batch", False):
+                shared.update(map(id, layer.variables))
+    else:
+        ranks = [comm.independent_rank]
+    first_states = comm.on_first(lambda: [comm.copies(seed)[0].numpy().tolist() for seed in seeds])
+    for variable, (seed, *draws) in zip(seeds, first_states, strict=True):
         for rank, copy in zip(ranks, comm.copies(variable), strict=True):
-            own = salt(seed, rank) % _SEEDS if rank and id(variable) not in shared else seed
-            copy.assign(tf.constant(np.array([own, *rest]), copy.dtype))
+            derived = salt(seed, rank) % _SEEDS if rank and id(variable) not in shared else seed
+            copy.assign(tf.constant(np.array([derived, *draws]), copy.dtype))

@@ -1,75 +1,88 @@
-"""Layers on ragged sequences `[samples, None, width]`. They cost by the items that there are.
+"""Layers on ragged sequences `[samples, None, width]`. Their cost follows the number of real items.
 
 Each also takes padded sequences with Keras's mask, and drops the padding first.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
 
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.embedding.lookup.sequences import PER_ITEM
 from densedemo.errors import DenseDemoError
 from densedemo.layers.collectives import report_anywhere
+from densedemo.layers.shapes import describe_shapes, with_rows
+
+Masks = Sequence[Tensor | None] | None  # Keras's mask of each input, if any has one
 
 
 class SequenceLayer(keras.layers.Layer):
-    """Takes a list of inputs. Its outputs have no mask, as they are ragged or pooled."""
+    """The base of layers that take a list of inputs. Their outputs are ragged or pooled, and have no mask."""
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.supports_jit = False
 
-    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> None:
+    def compute_mask(self, inputs: Sequence[Tensor], previous_mask: Masks = None) -> None:
         return None
 
     def ragged_spec(self, samples: int | None, width: int) -> keras.KerasTensor:
         return keras.KerasTensor((samples, None, width), self.compute_dtype, ragged=True)
 
-    def ragged(self, inputs: Sequence[Any], masks: Any, i: int) -> tf.RaggedTensor:
-        """Input i, without any padding."""
-        given, mask = inputs[i], masks[i] if masks else None
-        if len(given.shape) != 3:
+    def ragged(self, inputs: Sequence[Tensor], masks: Masks, i: int) -> tf.RaggedTensor:
+        """Returns input `i` as ragged sequences, without any padding."""
+        sequences = inputs[i]
+        if len(sequences.shape) != 3:
             raise DenseDemoError(
                 f"input {i + 1} of layer {self.name!r} must be sequences [samples, length, width], not "
-                f"{tuple(given.shape)}. Look its keys up without a combiner."
+                f"{tuple(sequences.shape)}. Look its keys up without a combiner."
             )
-        if not isinstance(given, tf.RaggedTensor):
-            whole = mask is None
-            given = (
-                tf.RaggedTensor.from_tensor(given) if whole else tf.ragged.boolean_mask(given, mask)
-            )
-        return tf.cast(given.with_row_splits_dtype(tf.int64), self.compute_dtype)
+        if not isinstance(sequences, tf.RaggedTensor):
+            if masks and masks[i] is not None:
+                sequences = tf.ragged.boolean_mask(sequences, masks[i])
+            else:
+                sequences = tf.RaggedTensor.from_tensor(sequences)
+        return tf.cast(sequences.with_row_splits_dtype(tf.int64), self.compute_dtype)
 
-    def add_dense(self, name: str, inputs: int, units: int) -> tuple[Any, Any]:
+    def add_dense(
+        self, name: str, inputs: int, units: int
+    ) -> tuple[keras.Variable, keras.Variable]:
         kernel = self.add_weight((inputs, units), "glorot_uniform", name=f"{name}_kernel")
         return kernel, self.add_weight((units,), "zeros", name=f"{name}_bias")
 
 
-def affine(rows: tf.Tensor, kernel: Any, bias: Any) -> tf.Tensor:
-    """For rows whose number changes in each step.
+def affine(rows: Tensor, kernel: Tensor | keras.Variable, bias: keras.Variable) -> Tensor:
+    """Returns `rows @ kernel + bias`, for rows whose number changes in each step.
 
     The added axis keeps TensorFlow from fusing the two ops, for which oneDNN holds memory by shape.
     """
-    kernel, bias = (tf.cast(tf.convert_to_tensor(each), rows.dtype) for each in (kernel, bias))
+    kernel = tf.cast(tf.convert_to_tensor(kernel), rows.dtype)
+    bias = tf.cast(tf.convert_to_tensor(bias), rows.dtype)
     return tf.squeeze(tf.expand_dims(tf.matmul(rows, kernel), 1) + bias, 1)
 
 
-def sum_by_sample(sequences: tf.RaggedTensor, items: tf.Tensor) -> tf.Tensor:
-    """`items` has a row for each of theirs."""
+def sum_by_sample(sequences: tf.RaggedTensor, items: Tensor) -> Tensor:
+    """Returns each sample's sum of `items`, which has a row for each item of the sequences."""
     return tf.math.unsorted_segment_sum(items, sequences.value_rowids(), sequences.nrows())
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
 class SequenceSum(SequenceLayer):
-    """From `[sequences]` to the sum of each sample's items."""
+    """Takes `[sequences]`, and gives the sum of each sample's items.
 
-    def compute_output_spec(self, inputs: Sequence[Any], mask: Any = None) -> keras.KerasTensor:
+    Example:
+        total = densedemo.SequenceSum()([keras.Input((None, 16), ragged=True)])
+    """
+
+    def compute_output_spec(
+        self, inputs: Sequence[keras.KerasTensor], mask: Masks = None
+    ) -> keras.KerasTensor:
         return keras.KerasTensor((inputs[0].shape[0], inputs[0].shape[-1]), self.compute_dtype)
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: Sequence[Any], mask: Any = None) -> tf.Tensor:
+    def call(self, inputs: Sequence[Tensor], mask: Masks = None) -> Tensor:
         sequences = self.ragged(inputs, mask, 0)
         return sum_by_sample(sequences, sequences.values)
 
@@ -79,51 +92,54 @@ class JoinSequences(SequenceLayer):
     """Puts the items of several sequences side by side, such as a history's items and their categories.
 
     Args:
-        names: of the sequences, for the error that unequal lengths give.
+        names: what the error calls the sequences, if a sample has them in different lengths.
+
+    Example:
+        seen, categories = keras.Input((None, 16), ragged=True), keras.Input((None, 8), ragged=True)
+        joined = densedemo.JoinSequences()([seen, categories])
     """
 
-    def __init__(self, names: Sequence[str] = (), **kwargs: Any) -> None:
+    def __init__(self, names: Sequence[str] = (), **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.names = tuple(names)
 
-    def compute_output_spec(self, inputs: Sequence[Any], mask: Any = None) -> keras.KerasTensor:
-        return self.ragged_spec(inputs[0].shape[0], sum(each.shape[-1] for each in inputs))
+    def compute_output_spec(
+        self, inputs: Sequence[keras.KerasTensor], mask: Masks = None
+    ) -> keras.KerasTensor:
+        return self.ragged_spec(inputs[0].shape[0], sum(part.shape[-1] for part in inputs))
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: Sequence[Any], mask: Any = None) -> tf.RaggedTensor:
+    def call(self, inputs: Sequence[Tensor], mask: Masks = None) -> tf.RaggedTensor:
         first, *others = (self.ragged(inputs, mask, i) for i in range(len(inputs)))
         if not others:
             return first
-        differ = [tf.reduce_any(tf.not_equal(each.row_splits, first.row_splits)) for each in others]
+        differ = [tf.reduce_any(tf.not_equal(part.row_splits, first.row_splits)) for part in others]
+        names = " and ".join(self.names) or f"of layer {self.name}"
         report_anywhere(
             tf.reduce_any(differ),
-            f"the lists {' and '.join(self.names) or f'of layer {self.name}'} are read item by item, "
-            "but a sample has them in different lengths. If they do not belong together, name the "
-            "history with --history.",
+            f"the lists {names} are read item by item, but a sample has them in different lengths. "
+            "If they do not belong together, name the history with --history.",
         )
         count = tf.shape(first.values)[0]
-
-        def as_many(items: tf.Tensor) -> tf.Tensor:
-            """Until all workers know, the step goes on."""
-            return tf.pad(items[:count], [[0, tf.maximum(count - tf.shape(items)[0], 0)], [0, 0]])
-
         with tf.name_scope(PER_ITEM):
-            joined = tf.concat([first.values, *(as_many(each.values) for each in others)], axis=1)
-        return first.with_values(tf.ensure_shape(joined, [None, sum(s.shape[-1] for s in inputs)]))
+            columns = [first.values, *(with_rows(part.values, count) for part in others)]
+            joined = tf.concat(columns, axis=1)
+        width = sum(part.shape[-1] for part in inputs)
+        return first.with_values(tf.ensure_shape(joined, [None, width]))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return super().get_config() | {"names": list(self.names)}
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
 class TargetAttention(SequenceLayer):
-    """DIN's attention: from `[query, history]` to the sum of the history's items, weighed by the query.
+    """DIN's attention: takes `[query, history]`, and gives a weighted sum of the history's items.
 
     Each item h is scored from `[q, h, q - h, q * h]` through layers of sigmoid `units`, and a softmax
     over its sample's items gives the weights. An empty history gives zeros.
 
     Args:
-        return_weights: give those, as sequences of width 1, in place of the sum.
+        return_weights: give the weights, as sequences of width 1, in place of the sum.
 
     Example:
         vectors = densedemo.Embedding([items, items], ragged=True)([item, history])
@@ -131,32 +147,37 @@ class TargetAttention(SequenceLayer):
     """
 
     def __init__(
-        self, units: Sequence[int] = (80, 40), return_weights: bool = False, **kwargs: Any
+        self, units: Sequence[int] = (80, 40), return_weights: bool = False, **kwargs: object
     ) -> None:
         super().__init__(**kwargs)
-        self.units, self.return_weights = tuple(units), return_weights
+        self.units = tuple(units)
+        self.return_weights = return_weights
 
-    def build(self, shapes: Sequence[Any]) -> None:
+    def build(self, shapes: Sequence[tf.TensorShape]) -> None:
         if [len(shape) for shape in shapes] != [2, 3] or shapes[0][-1] != shapes[1][-1]:
             raise DenseDemoError(
                 f"layer {self.name!r} takes a query [samples, width] and a history [samples, length, "
-                f"width] of the same width, not {', '.join(str(tuple(shape)) for shape in shapes)}."
+                f"width] of the same width, not {describe_shapes(shapes)}."
             )
         sizes = 4 * shapes[0][-1], *self.units
         self.hidden = [
-            self.add_dense(f"hidden_{i}", *sizes[i : i + 2]) for i in range(len(self.units))
+            self.add_dense(f"hidden_{i}", *pair) for i, pair in enumerate(pairwise(sizes))
         ]
         self.score = self.add_weight((sizes[-1], 1), "glorot_uniform", name="score")
 
-    def compute_output_spec(self, inputs: Sequence[Any], mask: Any = None) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, inputs: Sequence[keras.KerasTensor], mask: Masks = None
+    ) -> keras.KerasTensor:
         if self.return_weights:
             return self.ragged_spec(inputs[0].shape[0], 1)
         return keras.KerasTensor(inputs[0].shape, self.compute_dtype)
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: Sequence[Any], mask: Any = None) -> Any:
-        query, history = inputs[0], self.ragged(inputs, mask, 1)
-        items, rows, (kernel, bias) = history.values, history.value_rowids(), self.hidden[0]
+    def call(self, inputs: Sequence[Tensor], mask: Masks = None) -> Tensor | tf.RaggedTensor:
+        query = inputs[0]
+        history = self.ragged(inputs, mask, 1)
+        items, rows = history.values, history.value_rowids()
+        kernel, bias = self.hidden[0]
         # The first layer is linear in q and in h, so the query's part is computed once a sample.
         of_q, of_h, of_difference, of_product = tf.split(tf.cast(kernel, items.dtype), 4)
         by_sample = affine(query, of_q + of_difference, bias)
@@ -174,7 +195,7 @@ class TargetAttention(SequenceLayer):
             return history.with_values(weights)
         return sum_by_sample(history, items * weights)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         return super().get_config() | {
             "units": list(self.units),
             "return_weights": self.return_weights,

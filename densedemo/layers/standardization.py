@@ -1,21 +1,19 @@
 """Scales a named number by the statistics of its data file."""
 
-from typing import Any
-
 import keras
-import tensorflow as tf
+
+from densedemo.arrays import Tensor
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
 class Standardization(keras.layers.Layer):
-    """`(x - mean) / deviation`. The two are weights, so a restored model keeps those that it learnt with."""
+    """Gives `(x - mean) / deviation`. Both are weights, so a restored model keeps those of its training."""
 
-    def __init__(self, mean: float = 0.0, deviation: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, mean: float = 0.0, deviation: float = 1.0, **kwargs: object) -> None:
         super().__init__(**kwargs | {"dtype": "float32"})
-        self.mean, self.deviation = (
-            self.add_weight((), keras.initializers.Constant(value), trainable=False, name=name)
-            for name, value in (("mean", mean), ("deviation", deviation))
-        )
+        constant = keras.initializers.Constant
+        self.mean = self.add_weight((), constant(mean), trainable=False, name="mean")
+        self.deviation = self.add_weight((), constant(deviation), trainable=False, name="deviation")
 
-    def call(self, numbers: tf.Tensor) -> tf.Tensor:
+    def call(self, numbers: Tensor) -> Tensor:
         return (numbers - self.mean) / self.deviation

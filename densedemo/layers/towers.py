@@ -1,15 +1,19 @@
 """Stacks of dense layers."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import keras
 
 from densedemo import limits
 
 
-def mlp(hidden: Any, sizes: Sequence[int], name: str, activation: Any = "relu") -> Any:
-    """Calls new layers `<name>_0`, `<name>_1` and so on, for a functional model.
+def mlp(
+    hidden: keras.KerasTensor,
+    sizes: Sequence[int],
+    name: str,
+    activation: str | Callable[..., object] | None = "relu",
+) -> keras.KerasTensor:
+    """Returns `hidden` after new `Dense` layers `<name>_0`, `<name>_1` and so on, in a functional model.
 
     Args:
         activation: as for Keras's `Dense`, or the class of a layer such as `Dice`.
@@ -18,10 +22,10 @@ def mlp(hidden: Any, sizes: Sequence[int], name: str, activation: Any = "relu") 
         hidden = densedemo.mlp(keras.Input((90,)), (200, 80), "top")
     """
     limits.LAYERS.check(len(sizes), name)
-    is_layer = isinstance(activation, type)
     for i, units in enumerate(sizes):
-        hidden = keras.layers.Dense(units, None if is_layer else activation, name=f"{name}_{i}")(
-            hidden
-        )
-        hidden = activation(name=f"{name}_{i}_activation")(hidden) if is_layer else hidden
+        if isinstance(activation, type):
+            hidden = keras.layers.Dense(units, name=f"{name}_{i}")(hidden)
+            hidden = activation(name=f"{name}_{i}_activation")(hidden)
+        else:
+            hidden = keras.layers.Dense(units, activation, name=f"{name}_{i}")(hidden)
     return hidden

@@ -149,7 +149,7 @@ def accumulating(accumulates: bool) -> Iterator[None]:
 
 def _refuse_accumulation(what: str) -> None:
     context = None if current_stand_in() else current_or_none()
-    step = context.keras.begin() if context else None
+    step = context.keras.step() if context else None
     if _accumulates.get() or (step and step.micro_batches > 1):
         raise DenseDemoError(
             f"gradient_accumulation_steps averages micro-batches by their samples, so {what} would not "
@@ -203,7 +203,7 @@ def _per_sample_floats(values: Tensor | tf.RaggedTensor, function: str) -> Tenso
         )
     # In a program's own loop the samples may be constants of the graph, so nothing can be told there.
     comm = None if tf.executing_eagerly() else _communicator()
-    is_in_a_step = comm and (checks.in_lockstep() or current().keras.begin())
+    is_in_a_step = comm and (checks.in_lockstep() or current().keras.step())
     is_alike = comm and is_in_a_step and global_batch.is_global(comm, values)
     if is_alike and tf.get_static_value(values) is None:
         raise DenseDemoError(
@@ -221,6 +221,6 @@ def _gradient_weight(rows: Tensor) -> Tensor:
     """
     if checks.in_lockstep():
         return tf.constant(1.0)
-    step = current().keras.begin()
+    step = current().keras.step()
     samples = step.samples if step else recording.latest_samples()
     return tf.cast(rows if samples is None else samples, tf.float32)

@@ -5,33 +5,29 @@ from pathlib import Path
 
 from densedemo.checkpoint.format import folder, parts
 from densedemo.checkpoint.format.manifest import TableInfo
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.errors import DenseDemoError
-from densedemo.files import lock_folder
+from densedemo.runtime.folder_locks import lock_folder
 
 
 def fold(checkpoint: Checkpoint, directory: Path) -> Path:
-    """Writes it into a folder that has no checkpoints yet, one piece at a time."""
+    """Writes a full copy of a checkpoint into a folder that has none yet, and returns its path."""
     _check_empty(directory)
     lock_folder(directory)
-    _check_empty(directory)  # whoever held the lock may have filled it
-    manifest, unfinished = checkpoint.manifest, folder.begin(directory)
+    _check_empty(directory)  # Whoever held the lock may have filled it.
+    manifest = checkpoint.manifest
     names = [table.name for table in manifest.tables]
+    unfinished = folder.begin(directory)
     try:
-        pieces = [
-            parts.write_parts(
-                unfinished, [rank], names, ((0, piece) for piece in checkpoint.pieces([rank]))
-            )[0]
-            for rank in range(len(manifest.parts))
-        ]
+        pieces = []
+        for rank in range(len(manifest.parts)):
+            rows = ((0, piece) for piece in checkpoint.pieces([rank]))
+            pieces += parts.write_parts(unfinished, [rank], names, rows)
         parts.write_arrays(unfinished, checkpoint.arrays())
-        tables, notes = (
-            list(map(_in_full, manifest.tables)),
-            manifest.notes | {"folded_from": checkpoint.version},
-        )
-        return folder.commit(
-            unfinished, replace(manifest, tables=tables, parts=pieces, notes=notes, parent=None)
-        )
+        tables = list(map(_as_full, manifest.tables))
+        notes = manifest.notes | {"folded_from": checkpoint.version}
+        folded = replace(manifest, tables=tables, parts=pieces, notes=notes, parent=None)
+        return folder.commit(unfinished, folded)
     finally:
         folder.abandon(unfinished)
 
@@ -41,7 +37,7 @@ def _check_empty(directory: Path) -> None:
         raise DenseDemoError(f"{directory} holds a checkpoint already. Name a new folder.")
 
 
-def _in_full(table: TableInfo) -> TableInfo:
-    return replace(
-        table, total_rows=None, lifetimes=table.lifetimes and replace(table.lifetimes, cuts=[])
-    )
+def _as_full(table: TableInfo) -> TableInfo:
+    """Returns a table's entry without what only a delta has."""
+    lifetimes = replace(table.lifetimes, cuts=[]) if table.lifetimes else None
+    return replace(table, total_rows=None, lifetimes=lifetimes)

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import zlib
-from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
+from densedemo.checkpoint.format import storage
 from densedemo.checkpoint.format.notes import check_notes
+from densedemo.checkpoint.format.storage import DamagedError
 from densedemo.errors import DenseDemoError
 
 VERSION = 2
@@ -22,22 +24,14 @@ ARRAYS = "arrays.bin"
 ARRAY_TYPES = r"\A(bool|float(16|32|64)|u?int(8|16|32|64))\Z"
 _HEAD = re.compile(rb'\{"crc32": "([0-9a-f]{8})", ("version": ([0-9]{1,9}),)')
 _MAX_MANIFEST_BYTES = _MAX_PIECE_BYTES = 1 << 28
-MARKED_KEY_BYTES = 16
+_KEY_BYTES = _STATS_BYTES = 8
 
 Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
-class DamagedError(DenseDemoError):
-    """A checkpoint that is incomplete or corrupt, so that an older one should be tried."""
-
-    def __init__(self, path: Path, what: str) -> None:
-        super().__init__(f"{path} {what}. Copy the checkpoint again, or use an older one.")
-        self.fact = f"{path} {what}"  # the message without its advice
-
-
 @dataclass(frozen=True)
 class Lifetimes:
-    """Of a table whose keys come and go. Its pieces have marks."""
+    """The rules and counts of a table whose keys come and go. Its pieces have access statistics."""
 
     admit_after: Size
     expire_after: Size | None
@@ -51,6 +45,8 @@ class Lifetimes:
 
 @dataclass(frozen=True)
 class TableInfo:
+    """A table's entry in the manifest. Version 1 lacks the fields that have defaults."""
+
     name: str
     width: Size
     rows: Size | None  # of a fixed table
@@ -72,12 +68,12 @@ class TableInfo:
 
     @property
     def row_bytes(self) -> int:
-        return (MARKED_KEY_BYTES if self.lifetimes else 8) + 4 * sum(self.widths)
+        return _KEY_BYTES + 4 * sum(self.widths) + (_STATS_BYTES if self.lifetimes else 0)
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Some rows of one table: their keys, each matrix, and their marks if the table has those."""
+    """The entry of some rows of one table, which lie together in a file and share a checksum."""
 
     table: Size
     rows: Size
@@ -97,6 +93,8 @@ class Parent:
 
 @dataclass(frozen=True)
 class ArrayInfo:
+    """The entry of one array in `arrays.bin`."""
+
     name: str
     dtype: Annotated[str, msgspec.Meta(pattern=ARRAY_TYPES)]
     shape: list[Size]
@@ -109,6 +107,8 @@ class ArrayInfo:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of `checkpoint.json`. Its fields are stored by name, in this order."""
+
     step: Size
     seed: int
     optimizer: str | None
@@ -120,70 +120,64 @@ class Manifest:
     parent: Parent | None = None
     crc32: int = 0  # of the file that it was read from
 
+    @property
+    def pieces(self) -> list[Piece]:
+        """The pieces of all workers."""
+        return [piece for part in self.parts for piece in part]
+
     @cached_property
     def _pieces_by_table(self) -> list[list[Piece]]:
-        found: list[list[Piece]] = [[] for _ in self.tables]
-        for piece in (piece for part in self.parts for piece in part if not piece.waiting):
-            found[piece.table].append(piece)
-        return found
+        by_table: list[list[Piece]] = [[] for _ in self.tables]
+        for piece in self.pieces:
+            if not piece.waiting:
+                by_table[piece.table].append(piece)
+        return by_table
 
     def pieces_of(self, table: int) -> list[Piece]:
-        """The pieces that hold rows of the table with this number."""
+        """Returns the pieces that hold rows of the table with this number."""
         return self._pieces_by_table[table]
 
     def row_count(self, table: int) -> int:
+        """Returns the rows of the table with this number, with those that a delta's parents hold."""
         total = self.tables[table].total_rows
         return sum(piece.rows for piece in self.pieces_of(table)) if total is None else total
 
     def bytes_of(self, piece: Piece) -> int:
-        return piece.rows * (
-            MARKED_KEY_BYTES if piece.waiting else self.tables[piece.table].row_bytes
-        )
+        if piece.waiting:
+            return piece.rows * (_KEY_BYTES + _STATS_BYTES)
+        return piece.rows * self.tables[piece.table].row_bytes
 
     def file_sizes(self) -> dict[str, int]:
+        """Returns the size that each binary file must have, by name."""
         sizes = {ARRAYS: sum(array.bytes for array in self.arrays)}
         for rank, part in enumerate(self.parts):
             sizes[part_name(rank)] = sum(map(self.bytes_of, part))
         return sizes
 
     def encode(self) -> bytes:
+        """Returns the bytes of its file, in the current version."""
         fields = {"version": VERSION} | asdict(replace(self, version=VERSION))
-        return with_checksum({name: value for name, value in fields.items() if name != "crc32"})
+        del fields["crc32"]
+        return with_checksum(fields)
 
 
 def part_name(rank: int) -> str:
     return f"rows-{rank:05d}.bin"
 
 
-def with_checksum(fields: dict[str, Any]) -> bytes:
-    """JSON whose first field is the checksum of all the bytes after it."""
+def with_checksum(fields: Mapping[str, object]) -> bytes:
+    """Returns JSON whose first field is the checksum of all the bytes after it."""
     rest = json.dumps(fields, allow_nan=False).encode()[1:] + b"\n"
     return b'{"crc32": "%08x", ' % zlib.crc32(rest) + rest
 
 
-def size_of(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except FileNotFoundError as error:
-        raise DamagedError(path, "is missing") from error
-    except OSError as error:
-        raise unreadable(path, error) from error
-
-
-def unreadable(path: Path, error: OSError) -> DenseDemoError:
-    """Not damage: the checkpoint may be sound, and must not be set aside."""
-    return DenseDemoError(f"cannot read {path}: {error.strerror}. Check its rights and its disk.")
-
-
 def read_manifest(folder: Path) -> Manifest:
-    """Every size in the result is that of a file in the folder, so it is safe to allocate."""
+    """Returns a checkpoint's manifest. Its sizes are those of the files, and so are safe to allocate."""
     path = folder / MANIFEST
-    if size_of(path) > _MAX_MANIFEST_BYTES:
+    size = storage.size_of(path)
+    if size > _MAX_MANIFEST_BYTES:
         raise DamagedError(path, "is far too large for a manifest")
-    try:
-        text = path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from error
+    text = storage.read(path, 0, size)
     head = _HEAD.match(text)
     if head and int(head[3]) > VERSION:
         raise DenseDemoError(
@@ -197,57 +191,68 @@ def read_manifest(folder: Path) -> Manifest:
     except (msgspec.ValidationError, ValueError, IndexError, RecursionError) as error:
         raise DamagedError(path, f"makes no sense ({error})") from error
     for name, wanted in manifest.file_sizes().items():
-        if (size := size_of(folder / name)) != wanted:
+        if (size := storage.size_of(folder / name)) != wanted:
             raise DamagedError(folder / name, f"has {size:,} bytes and should have {wanted:,}")
     return manifest
 
 
 def stated_checksum(folder: Path) -> int | None:
-    """The checksum that a checkpoint's manifest begins with, unchecked. None if it has none."""
+    """Returns the checksum that a checkpoint's manifest begins with, unchecked, or None if it has none."""
     try:
-        with open(folder / MANIFEST, "rb") as file:
-            head = _HEAD.match(file.read(64))
-    except OSError:
+        head = _HEAD.match(storage.read(folder / MANIFEST, 0, 64))
+    except DenseDemoError:
         return None
     return int(head[1], 16) if head else None
 
 
+def is_damaged(folder: Path) -> bool:
+    """Returns whether a checkpoint's manifest, or the size of one of its files, shows damage."""
+    try:
+        read_manifest(folder)
+    except DamagedError:
+        return True
+    return False
+
+
 def _parse(text: bytes) -> Manifest:
-    fields = json.loads(text)  # msgspec's decoder refuses the lone surrogates that names may have
+    """Decodes a manifest, and raises ValueError or the like for one that no save can have written."""
+    fields = json.loads(text)  # msgspec's decoder refuses the lone surrogates that names may have.
     manifest = msgspec.convert(fields | {"crc32": int(fields["crc32"], 16)}, Manifest)
     check_notes(manifest.notes)
-    for name in ("tables", "parts", "arrays"):  # in a dataclass, msgspec ignores unknown fields
-        if not _is_within(fields[name], msgspec.to_builtins(getattr(manifest, name))):
+    for name in ("tables", "parts", "arrays"):  # In a dataclass, msgspec ignores unknown fields.
+        if not _has_only_known_fields(fields[name], msgspec.to_builtins(getattr(manifest, name))):
             raise ValueError(f"its {name} have unknown fields")
-    pieces = [piece for part in manifest.parts for piece in part]
-    if any(manifest.bytes_of(piece) > _MAX_PIECE_BYTES for piece in pieces):
-        raise ValueError("a piece is too large")
-    if any(piece.waiting and not manifest.tables[piece.table].lifetimes for piece in pieces):
-        raise ValueError("keys wait for a table that admits all")
-    holders = defaultdict(set)
+    holders: list[set[int]] = [set() for _ in manifest.tables]
     for rank, part in enumerate(manifest.parts):
         for piece in part:
+            if manifest.bytes_of(piece) > _MAX_PIECE_BYTES:
+                raise ValueError("a piece is too large")
+            if piece.waiting and not manifest.tables[piece.table].lifetimes:
+                raise ValueError("keys wait for a table that admits all")
             holders[piece.table].add(rank)
     for number, table in enumerate(manifest.tables):
-        stored = manifest.row_count(number)
         if (table.total_rows is None) != (manifest.parent is None):
             raise ValueError(f"table {table.name!r} has total_rows only in a delta")
-        if table.row_bytes > _MAX_PIECE_BYTES or table.rows not in (None, stored):
+        if table.row_bytes > _MAX_PIECE_BYTES or table.rows not in (None, manifest.row_count(number)):
             raise ValueError(f"the size of table {table.name!r} is not that of its pieces")
-        first, last = table.owners or (0, len(manifest.parts) - 1)
-        counts = {"rows": [len(manifest.parts)], "hashed": range(1, len(manifest.parts) + 1)}
-        is_possible = last < len(manifest.parts) and last + 1 - first in counts.get(
-            table.placement, [1]
-        )
-        if not is_possible or not all(first <= rank <= last for rank in holders[number]):
+        if not _is_placed_soundly(table, len(manifest.parts), holders[number]):
             raise ValueError(f"table {table.name!r} is not where its placement says")
     return manifest
 
 
-def _is_within(given: Any, known: Any) -> bool:
-    """Whether all that was given is known. Version 1 leaves the later fields out."""
+def _is_placed_soundly(table: TableInfo, workers: int, holders: set[int]) -> bool:
+    """Returns whether a table's owners suit its placement, and include the workers that hold its pieces."""
+    first, last = table.owners or (0, workers - 1)
+    fewest = workers if table.placement == "rows" else 1
+    most = workers if table.placement in ("rows", "hashed") else 1
+    is_possible = last < workers and fewest <= last + 1 - first <= most
+    return is_possible and all(first <= rank <= last for rank in holders)
+
+
+def _has_only_known_fields(given: object, decoded: Any) -> bool:
+    """Returns whether decoding has kept every field of some JSON. It may have added defaults."""
     if isinstance(given, dict):
         return all(
-            name in known and _is_within(value, known[name]) for name, value in given.items()
+            name in decoded and _has_only_known_fields(value, decoded[name]) for name, value in given.items()
         )
-    return all(map(_is_within, given, known)) if isinstance(given, list) else True
+    return not isinstance(given, list) or all(map(_has_only_known_fields, given, decoded))

@@ -1,19 +1,20 @@
-"""The shape of a manifest's notes, checked once as it is read so that every command can rely on it."""
+"""Checks the shape of a manifest's notes once, as it is read, so that every command can rely on them."""
 
-from typing import Any, TypedDict
+from collections.abc import Mapping
+from typing import TypedDict
 
 import msgspec
 
 from densedemo import limits
-from densedemo.data.schema import Schema
+from densedemo.data.format.stored_schema import schema_from_json
 
 _Metrics = dict[str, float | None]
 
 
 class _Data(TypedDict):
     name: str
-    schema: dict[str, Any]
-    order: dict[str, Any]
+    schema: dict[str, object]
+    order: dict[str, object]
     position: tuple[int, int]
 
 
@@ -43,11 +44,8 @@ class _Notes(TypedDict, total=False):
     folded_from: str
 
 
-def check_notes(notes: dict[str, Any]) -> None:
+def check_notes(notes: Mapping[str, object]) -> None:
     """Raises ValueError, or msgspec's ValidationError, for notes that no save can have written."""
     limits.check_nesting(notes)
     if data := msgspec.convert(notes, _Notes).get("data"):
-        try:
-            Schema.from_json(data["schema"])
-        except TypeError as error:
-            raise ValueError(f"the schema in its notes is none: {error}") from error
+        schema_from_json(data["schema"])

@@ -10,12 +10,13 @@ import resource
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from densedemo.checkpoint.format import folder
-from densedemo.checkpoint.format.manifest import unreadable
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
+from densedemo.checkpoint.format.storage import unreadable
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path
 from densedemo.runtime.group import ProcessGroup
@@ -25,7 +26,7 @@ _ATTEMPTS = 20
 
 @contextmanager
 def held(name: str | os.PathLike[str], comm: ProcessGroup | None = None) -> Iterator[Checkpoint]:
-    """The checkpoint of this name, or the newest in this folder, which stays readable in the block.
+    """Yields the checkpoint of this name, or the newest in this folder. It stays readable in the block.
 
     With `comm` it is a collective, and all processes hold the same checkpoint.
     """
@@ -33,33 +34,33 @@ def held(name: str | os.PathLike[str], comm: ProcessGroup | None = None) -> Iter
     for _ in range(_ATTEMPTS):
         path = Path(gather(lambda: str(folder.newest(local_path(name))))[0])
         with ExitStack() as stack:
-            found: list[Checkpoint] = []
-            if all(gather(lambda: _try_to_hold(path, stack, found))):  # noqa: B023
-                yield found[0]
+            opened: list[Checkpoint] = []
+            if all(gather(partial(_try_to_hold, path, stack, opened))):
+                yield opened[0]
                 return
     raise _removed(local_path(name))
 
 
-def _try_to_hold(path: Path, stack: ExitStack, found: list[Checkpoint]) -> bool:
-    """False if the checkpoint was removed before all its files were open."""
-    place = os.path.realpath(path)  # `best` is a link, which the job moves on
+def _try_to_hold(path: Path, stack: ExitStack, opened: list[Checkpoint]) -> bool:
+    """Opens all files of a checkpoint, and adds it to `opened`. Returns False if it was removed meanwhile."""
+    target = folder.resolve(path)  # `best` is a link, which the job moves on.
     try:
-        links: tuple[Checkpoint, ...] = ()
         chain = Checkpoint.open(path).chain
         _allow_open_files(sum(len(link.manifest.parts) + 1 for link in chain))
+        links: tuple[Checkpoint, ...] = ()
         for link in reversed(chain):
-            files = {n: _open(link.path / n, stack) for n in link.manifest.file_sizes()}
-            links = (_Held(link.path, link.manifest, links, files=files), *links)
+            files = {name: _open(link.path / name, stack) for name in link.manifest.file_sizes()}
+            links = (_HeldCheckpoint(link.path, link.manifest, links, files), *links)
     except DenseDemoError:
-        if os.path.realpath(path) == place and (os.path.exists(path) or os.path.islink(path)):
+        if folder.resolve(path) == target and os.path.lexists(path):
             raise
         return False
-    found.append(links[0])
-    return os.path.realpath(path) == place
+    opened.append(links[0])
+    return folder.resolve(path) == target
 
 
 def _allow_open_files(count: int) -> None:
-    """A long chain of deltas from many workers has more files than the usual soft limit allows."""
+    """Raises the soft limit on open files, which a long chain of deltas from many workers may exceed."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 < soft < 4 * count:
         with suppress(ValueError, OSError):
@@ -86,14 +87,16 @@ def _removed(path: Path) -> DenseDemoError:
 
 
 @dataclass(frozen=True)
-class _Held(Checkpoint):
+class _HeldCheckpoint(Checkpoint):
+    """A checkpoint that reads from files which are open already."""
+
     files: Mapping[str, BinaryIO] = field(default_factory=dict, compare=False)
 
-    def _bytes_of(self, name: str, offset: int, length: int) -> bytes:
+    def _read(self, name: str, offset: int, length: int) -> bytes:
         try:
             self.files[name].seek(offset)
             return self.files[name].read(length)
         except OSError as error:
-            if error.errno == errno.ESTALE:  # NFS does not know of files that other hosts have open
+            if error.errno == errno.ESTALE:  # NFS does not know of files that other hosts have open.
                 raise _removed(self.path) from error
-            raise
+            raise unreadable(self.path / name, error) from error

@@ -1,0 +1,51 @@
+"""Reads and writes the bytes of a checkpoint's files, and names the two ways in which reading fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from densedemo.errors import DenseDemoError
+from densedemo.files import sync, writing
+
+
+class DamagedError(DenseDemoError):
+    """A checkpoint is incomplete or corrupt, so an older one should be tried."""
+
+    def __init__(self, path: Path, what: str) -> None:
+        super().__init__(f"{path} {what}. Copy the checkpoint again, or use an older one.")
+        self.fact = f"{path} {what}"  # the message without its advice
+
+
+def unreadable(path: Path, error: OSError) -> DenseDemoError:
+    """Returns the error for a failed read. That is no damage: the checkpoint must not be set aside."""
+    return DenseDemoError(f"cannot read {path}: {error.strerror}. Check its rights and its disk.")
+
+
+def size_of(path: Path) -> int:
+    """Returns the size of a file that a checkpoint must have."""
+    try:
+        return path.stat().st_size
+    except FileNotFoundError as error:
+        raise DamagedError(path, "is missing") from error
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def read(path: Path, offset: int, length: int) -> bytes:
+    """Returns a range of a file's bytes, or fewer if the file ends before."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(length)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file to write, whose bytes are on the disk when the block ends."""
+    with writing(path):
+        with open(path, "wb") as file:
+            yield file
+        sync(path)

@@ -8,66 +8,78 @@ import numpy as np
 import pyarrow as pa
 
 from densedemo import console
-from densedemo.checkpoint import key_origins
+from densedemo.arrays import Array
 from densedemo.checkpoint.api import DataSource
 from densedemo.checkpoint.format import sok_dump
 from densedemo.checkpoint.format.table_files import ID, KEY, read_vectors
 from densedemo.checkpoint.id_keys import Keying, could_be_hashes, keying_for, keyings_in
+from densedemo.checkpoint.key_origins import KeyOrigins, LoadedFrom
+from densedemo.data.batches.base import Batches
 from densedemo.data.names import folded
-from densedemo.data.reader import Batches
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import check_keys_fit, check_values_fit
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path
+from densedemo.kernels.shard import ShardRows
 from densedemo.runtime import watchdog
 
 
 def load_table(
     table: Table, path: str | os.PathLike[str], *, data: DataSource | None = None
 ) -> int:
-    """Every process calls this, and gets the number of rows taken. Other rows stay as they are.
+    """Fills a table from a file of vectors, and returns the number of rows taken. Every process calls this.
 
-    The file is an .npz with `keys` and `values`, a Parquet file with `key` and `vector`, or a SOK 2
-    dump. It is read in pieces, and checked whole before any row is changed.
+    Other rows stay as they are. The file is an .npz with `keys` and `values`, a Parquet file with `key`
+    and `vector`, or a SOK 2 dump. It is read in pieces, and checked whole before any row is changed.
 
     Args:
         data: the Reader, for a file that has the log's own ids in place of keys: as `ids` in an .npz
             file, and in Parquet as `id` or under the name of the log's column.
+
+    Example:
+        np.savez("vectors.npz", keys=[7, 9], values=np.ones((2, 16)))
+        densedemo.load_table(densedemo.Table("pretrained", 16), "vectors.npz")
     """
-    engine = current().engine
-    comm = engine.comm
+    context = current()
+    engine, comm = context.engine, context.comm
+    origins = context.state_of(KeyOrigins)
     batches = data.batches if data else None
     file = comm.collectively(lambda: _VectorFile(local_path(path), table, batches))
 
     def check() -> int:
-        own = [np.zeros(0, np.int64)]
+        """Checks the whole file, and returns how many of its rows this process owns."""
+        local_keys = [np.zeros(0, np.int64)]
         for keys, values in file.rows():
             try:
                 check_keys_fit(table, keys)
                 check_values_fit(table, values)
             except DenseDemoError as error:
                 raise DenseDemoError(f"{path}: {error}") from error
-            own.append(keys[np.isin(engine.placements[table].owner_of(keys), engine.local_owners)])
+            owners = engine.placements[table].owner_of(keys)
+            local_keys.append(keys[np.isin(owners, engine.catalog.local_owners)])
             watchdog.progressed()
-        file.check_column()
-        ordered = np.sort(np.concatenate(own))
-        for key in ordered[1:][ordered[1:] == ordered[:-1]]:
-            why = ": an id comes twice, or two ids share a bucket" * bool(file.keying)
-            raise DenseDemoError(f"{path} has several vectors for key {key}{why}. Keep one.")
+        file.check_column(list(origins.readers))
+        ordered = np.sort(np.concatenate(local_keys))
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        if len(repeated):
+            why = ": an id comes twice, or two ids share a bucket" if file.keying else ""
+            raise DenseDemoError(
+                f"{path} has several vectors for key {repeated[0]}{why}. Keep one."
+            )
         return len(ordered)
 
     def fill() -> None:
         for keys, values in file.rows():
-            engine.write(table, keys, values)
+            engine.store.insert(table, ShardRows(keys, [values]))
             watchdog.progressed()
 
     with watchdog.phase("loading a table"):
         rows = sum(comm.gather(check))
         comm.collectively(fill)
     if file.bounds and not file.keying:
-        says_keys, is_wide = file.column == KEY, could_be_hashes(*file.bounds)
-        key_origins.note_loaded(table, key_origins.LoadedFrom(file.path, says_keys, is_wide))
+        source = LoadedFrom(file.path, file.column == KEY, could_be_hashes(*file.bounds))
+        origins.note_loaded(table, source)
     dump = sok_dump.prefix_of(file.path, table.name)
     if dump and comm.is_first and (state := sok_dump.state_files(dump)):
         console.warn(f"Took the vectors alone, not SOK's optimizer state in {', '.join(state)}.")
@@ -84,13 +96,15 @@ class _VectorFile:
     """
 
     def __init__(self, path: Path, table: Table, batches: Batches | None) -> None:
-        self.path, self._table, self._batches = path, table, batches
+        self.path = path
+        self._table = table
+        self._batches = batches
         self.column = KEY
         self.keying: Keying | None = None
         self.bounds: tuple[int, int] | None = None
 
-    def rows(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Pieces of keys and their vectors. Ids that the data has no key for are left out."""
+    def rows(self) -> Iterator[tuple[Array, Array]]:
+        """Yields pieces of keys and their vectors. Ids that the data has no key for are left out."""
         table = self._table
         for column, given, values in read_vectors(self.path, table.name, table.width):
             self.column = column
@@ -100,15 +114,15 @@ class _VectorFile:
                 ends = [*(self.bounds or ()), int(given.min()), int(given.max())]
                 self.bounds = min(ends), max(ends)
             if self.keying and self.keying.to_keys:
-                keys, found = self.keying.to_keys(pa.array(given))
-                yield keys[found], values[found]
+                keys, has_key = self.keying.to_keys(pa.array(given))
+                yield keys[has_key], values[has_key]
             elif are_integers and not self.keying:
                 yield given.astype(np.int64), values
             else:
                 raise self._cannot_make_keys()
 
-    def check_column(self) -> None:
-        """Once it is read: refuses integers that may as well be ids as keys."""
+    def check_column(self, open_readers: list[Batches]) -> None:
+        """Refuses integers that may as well be ids as keys. The file must have been read."""
         column, name = self.column, self._table.name
         if column == KEY or not self.bounds:
             return
@@ -117,7 +131,9 @@ class _VectorFile:
                 f"the column {column!r} of {self.path} may hold the log's own ids, or their keys. "
                 "Name it `id` or `key`."
             )
-        for batches in [] if self._batches else list(key_origins.READERS):
+        if self._batches:
+            return
+        for batches in open_readers:
             for keying in filter(None, keyings_in(batches)):
                 if name in keying.tables and folded(column) in keying.columns:
                     raise DenseDemoError(

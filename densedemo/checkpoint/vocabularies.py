@@ -6,22 +6,23 @@ outside a model's weights and, if they were adapted or read from a file, outside
 
 import re
 from itertools import pairwise
-from typing import Any
 
 import keras
 import numpy as np
 
-from densedemo.checkpoint.format.manifest import DamagedError
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.arrays import Array
+from densedemo.checkpoint.format.reader import Checkpoint
+from densedemo.checkpoint.format.storage import DamagedError
 from densedemo.errors import DenseDemoError
 from densedemo.layers import preprocessing
 
 # One layer's arrays: "text" and "lengths", or "integers", perhaps with "idf"; or "boundaries".
-Vocabulary = dict[str, np.ndarray]
+Vocabulary = dict[str, Array]
 _PREFIX = "vocabularies/"
 
 
-def arrays_of(model: keras.Model) -> dict[str, np.ndarray]:
+def arrays_of(model: keras.Model) -> dict[str, Array]:
+    """Returns the arrays that a checkpoint stores of the model's vocabularies, by name."""
     return {
         f"{_PREFIX}{number}/{layer.name}/{part}": array
         for number, layer in enumerate(_layers_of(model))
@@ -30,25 +31,29 @@ def arrays_of(model: keras.Model) -> dict[str, np.ndarray]:
 
 
 def missing_from(model: keras.Model) -> list[str]:
-    """The names of the layers that have not been adapted or given a vocabulary."""
+    """Returns the names of the layers that have not been adapted or given a vocabulary."""
     return [layer.name for layer in _layers_of(model) if _is_empty(layer)]
 
 
-def fit(checkpoint: Checkpoint, model: keras.Model) -> bool:
-    """Whether both have the same such layers. Like weights they go by order, as Keras numbers names."""
-    own = [layer.name for layer in _layers_of(model)]
-    saved = [name for _, name in _places_in(checkpoint)]
-    return not (own and saved) or list(map(_unnumbered, own)) == list(map(_unnumbered, saved))
+def layers_match(checkpoint: Checkpoint, model: keras.Model) -> bool:
+    """Returns whether both have the same layers with vocabularies, or one of them has none.
+
+    Like weights they go by order, because Keras numbers their names.
+    """
+    ours = [_unnumbered(layer.name) for layer in _layers_of(model)]
+    saved = [_unnumbered(name) for _, name in _layers_saved_in(checkpoint)]
+    return not ours or not saved or ours == saved
 
 
 def restore(checkpoint: Checkpoint, model: keras.Model) -> None:
-    """For a model that trains on. A layer keeps a vocabulary that only adds to the checkpoint's end."""
+    """Gives the saved vocabularies to a model that trains on. One that only adds to the saved end stays."""
     differing = _differing(checkpoint, model, may_extend=True)
-    for layer in (layer for layer, _ in differing if preprocessing.has_been_traced(layer)):
-        raise DenseDemoError(
-            f"layer {layer.name!r} has another vocabulary than in {checkpoint.path}, and the model "
-            "has already run with it. Restore before the first step, or into a new model."
-        )
+    for layer, _ in differing:
+        if preprocessing.has_been_traced(layer):
+            raise DenseDemoError(
+                f"layer {layer.name!r} has another vocabulary than in {checkpoint.path}, and the model "
+                "has already run with it. Restore before the first step, or into a new model."
+            )
     _assign(checkpoint, differing)
 
 
@@ -57,7 +62,29 @@ def load(checkpoint: Checkpoint, model: keras.Model) -> None:
     _assign(checkpoint, _differing(checkpoint, model, may_extend=False))
 
 
-def _assign(checkpoint: Checkpoint, pairs: list[tuple[Any, Vocabulary]]) -> None:
+def check_same(checkpoint: Checkpoint, model: keras.Model) -> None:
+    """Refuses a model with other vocabularies than the checkpoint's, and changes nothing."""
+    if differing := _differing(checkpoint, model, may_extend=False):
+        layer, _ = differing[0]
+        raise DenseDemoError(
+            f"layer {layer.name!r} has another vocabulary than in {checkpoint.path}. Restore that "
+            "checkpoint into the model first."
+        )
+
+
+def check_same_by_name(checkpoint: Checkpoint, model: keras.Model) -> None:
+    """Refuses a warm start if a layer numbers its values otherwise than the saved layer of its name."""
+    saved = dict(_saved_in(checkpoint))
+    for layer in _layers_of(model):
+        if layer.name in saved and not _starts_with(_read(layer), saved[layer.name]):
+            raise DenseDemoError(
+                f"layer {layer.name!r} numbers its values otherwise than in {checkpoint.path}, so they "
+                "would read each other's rows. Give it the old vocabulary with the new values at its "
+                "end, or give it and its table new names to start them afresh."
+            )
+
+
+def _assign(checkpoint: Checkpoint, pairs: list[tuple[keras.Layer, Vocabulary]]) -> None:
     for layer, saved in pairs:
         try:
             _write(layer, saved)
@@ -68,32 +95,13 @@ def _assign(checkpoint: Checkpoint, pairs: list[tuple[Any, Vocabulary]]) -> None
             ) from error
 
 
-def check_same(checkpoint: Checkpoint, model: keras.Model) -> None:
-    """For a model that must not be changed."""
-    for layer, _ in _differing(checkpoint, model, may_extend=False):
-        raise DenseDemoError(
-            f"layer {layer.name!r} has another vocabulary than in {checkpoint.path}. Restore that "
-            "checkpoint into the model first."
-        )
-
-
-def check_same_by_name(checkpoint: Checkpoint, model: keras.Model) -> None:
-    """For a warm start, which takes rows and weights that were learnt under the saved vocabularies."""
-    saved = dict(_saved_in(checkpoint))
-    for layer in (layer for layer in _layers_of(model) if layer.name in saved):
-        if not _starts_with(_read(layer), saved[layer.name]):
-            raise DenseDemoError(
-                f"layer {layer.name!r} numbers its values otherwise than in {checkpoint.path}, so they "
-                "would read each other's rows. Give it the old vocabulary with the new values at its "
-                "end, or give it and its table new names to start them afresh."
-            )
-
-
 def _differing(
     checkpoint: Checkpoint, model: keras.Model, may_extend: bool
-) -> list[tuple[Any, Vocabulary]]:
-    layers, saved = _layers_of(model), _saved_in(checkpoint)
-    if not fit(checkpoint, model):
+) -> list[tuple[keras.Layer, Vocabulary]]:
+    """Returns each layer whose vocabulary is not the saved one, with that one, unless that is empty."""
+    layers = _layers_of(model)
+    saved = _saved_in(checkpoint)
+    if not layers_match(checkpoint, model):
         raise DenseDemoError(
             f"{checkpoint.path} does not fit: the layers with a vocabulary are "
             f"{[name for name, _ in saved]} there, and {[layer.name for layer in layers]} here. Use "
@@ -102,20 +110,20 @@ def _differing(
     agrees = _starts_with if may_extend else _equals
     return [
         (layer, theirs)
-        for layer, (_, theirs) in zip(layers, saved, strict=False)  # either may have none at all
+        for layer, (_, theirs) in zip(layers, saved, strict=False)  # Either may have none at all.
         if any(map(np.size, theirs.values())) and not agrees(_read(layer), theirs)
     ]
 
 
-def _equals(own: Vocabulary, saved: Vocabulary) -> bool:
-    return own.keys() == saved.keys() and all(np.array_equal(own[n], saved[n]) for n in saved)
+def _equals(ours: Vocabulary, saved: Vocabulary) -> bool:
+    return ours.keys() == saved.keys() and all(np.array_equal(ours[n], saved[n]) for n in saved)
 
 
-def _starts_with(own: Vocabulary, saved: Vocabulary) -> bool:
-    return _equals({n: array[: np.size(saved.get(n, ()))] for n, array in own.items()}, saved)
+def _starts_with(ours: Vocabulary, saved: Vocabulary) -> bool:
+    return _equals({n: array[: np.size(saved.get(n, ()))] for n, array in ours.items()}, saved)
 
 
-def _layers_of(model: keras.Model) -> list[Any]:
+def _layers_of(model: keras.Model) -> list[keras.Layer]:
     return [
         layer
         for layer in preprocessing.layers_in(model)
@@ -123,7 +131,7 @@ def _layers_of(model: keras.Model) -> list[Any]:
     ]
 
 
-def _is_empty(layer: Any) -> bool:
+def _is_empty(layer: keras.Layer) -> bool:
     if isinstance(layer, keras.layers.Discretization):
         return layer.bin_boundaries is None
     return not layer.lookup_table.size()
@@ -133,8 +141,8 @@ def _unnumbered(name: str) -> str:
     return re.sub(r"_[0-9]+$", "", name)
 
 
-def _places_in(checkpoint: Checkpoint) -> list[tuple[str, str]]:
-    """The number and name of each layer."""
+def _layers_saved_in(checkpoint: Checkpoint) -> list[tuple[str, str]]:
+    """Returns the number and the name of each saved layer."""
     names = [info.name for info in checkpoint.manifest.arrays if info.name.startswith(_PREFIX)]
     paths = [name.split("/") for name in names]
     if any(len(path) != 4 for path in paths):
@@ -143,15 +151,16 @@ def _places_in(checkpoint: Checkpoint) -> list[tuple[str, str]]:
 
 
 def _saved_in(checkpoint: Checkpoint) -> list[tuple[str, Vocabulary]]:
-    saved: dict[tuple[str, str], Vocabulary] = {place: {} for place in _places_in(checkpoint)}
-    for name, array in checkpoint.arrays(_PREFIX) if saved else ():
+    """Returns the name and the vocabulary of each saved layer, in order."""
+    saved: dict[tuple[str, str], Vocabulary] = {place: {} for place in _layers_saved_in(checkpoint)}
+    for name, array in checkpoint.arrays(_PREFIX):
         number, layer, part = name.split("/")
         saved[number, layer][part] = array
     return [(layer, vocabulary) for (_, layer), vocabulary in saved.items()]
 
 
-def _read(layer: Any) -> Vocabulary:
-    """Tokens are taken as bytes, because `get_vocabulary` fails on some and shortens others."""
+def _read(layer: keras.Layer) -> Vocabulary:
+    """Returns a layer's vocabulary. `get_vocabulary` would fail on some tokens, and shorten others."""
     if isinstance(layer, keras.layers.Discretization):
         bins = [] if _is_empty(layer) else layer.bin_boundaries
         return {"boundaries": np.array(bins, np.float64)}
@@ -166,15 +175,17 @@ def _read(layer: Any) -> Vocabulary:
     return {"text": np.frombuffer(b"".join(tokens), np.uint8), "lengths": lengths, **idf}
 
 
-def _write(layer: Any, saved: Vocabulary) -> None:
+def _write(layer: keras.Layer, saved: Vocabulary) -> None:
     if isinstance(layer, keras.layers.Discretization):
         layer.bin_boundaries = saved["boundaries"].tolist()
         return
     # With the special tokens in front, Keras takes the idf weights as they are.
-    has_mask = layer.mask_token is not None and layer.output_mode == "int"
-    special = [layer.mask_token] * has_mask + [layer.oov_token] * layer.num_oov_indices
+    special = [layer.oov_token] * layer.num_oov_indices
+    if layer.mask_token is not None and layer.output_mode == "int":
+        special.insert(0, layer.mask_token)
     if "text" in saved:
-        text, bounds = saved["text"].tobytes(), [0, *np.cumsum(saved["lengths"]).tolist()]
+        text = saved["text"].tobytes()
+        bounds = [0, *np.cumsum(saved["lengths"]).tolist()]
         tokens = np.array(special + [text[start:end] for start, end in pairwise(bounds)], object)
     else:
         tokens = np.array(special + saved["integers"].tolist(), layer.vocabulary_dtype)

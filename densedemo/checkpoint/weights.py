@@ -4,52 +4,62 @@ import os
 import warnings
 import zipfile
 import zlib
-from collections import Counter
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
 
 import keras
 import msgspec
 import numpy as np
 
-from densedemo.checkpoint.key_origins import ORIGINS
-from densedemo.embedding.anchor import tables_of, without_anchors
+from densedemo.arrays import Array
+from densedemo.checkpoint.contents import dense_weights
+from densedemo.checkpoint.key_origins import KeyOrigins
+from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import current
 from densedemo.embedding.snapshot import Snapshot
+from densedemo.embedding.store.rows import read_whole, rows_by_owner
 from densedemo.embedding.table import Initializer
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_replaceable, local_path, staged
 from densedemo.layers import preprocessing
 
-# The archive's comment. Each table's keys then have its initializer as theirs, in JSON.
+# An archive with this comment has whole tables. The comment on each one's keys is its initializer, as JSON.
 _WHOLE_TABLES = b"densedemo: whole tables"
+_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, msgspec.MsgspecError)
 
 
 def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
-    """Every process calls this. The first gathers each table whole, and writes the file.
+    """Writes a model's dense weights and tables to an .npz file. Every process calls this.
 
-    Weights that are not finite are refused, and an earlier file then stays.
+    The first process gathers each table whole. Weights that are not finite are refused, and an earlier
+    file then stays.
+
+    Example:
+        densedemo.save_weights(model, "weights.npz")
     """
-    engine, tables = current().engine, tables_of(model.weights)
+    engine = current().engine
+    tables = tables_of(model.weights)
     arrays = {name: weight.numpy() for name, weight in dense_weights(model).items()}
     for table in tables:
-        arrays[f"{table.name}/keys"], arrays[f"{table.name}/values"] = engine.read_whole(table)
+        arrays[f"{table.name}/keys"], arrays[f"{table.name}/values"] = read_whole(
+            engine.store, table
+        )
 
     def write() -> None:
-        for name in (name for name, array in arrays.items() if not np.isfinite(array).all()):
-            raise DenseDemoError(
-                f"{name} has values that are not finite, so {path} was not written. Lower the "
-                "learning rate, and check the data for huge values."
-            )
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise DenseDemoError(
+                    f"{name} has values that are not finite, so {path} was not written. Lower the "
+                    "learning rate, and check the data for huge values."
+                )
         check_weights_output(path)
         with staged(os.fspath(path)) as temporary:
             with open(temporary, "wb") as file:
                 np.savez(file, **arrays)
             with zipfile.ZipFile(temporary, "a") as archive:
                 for table in tables:
-                    archive.getinfo(f"{table.name}/keys.npy").comment = msgspec.json.encode(
-                        engine.initializer_of(table)
-                    )
+                    comment = msgspec.json.encode(engine.catalog.initializer_of(table))
+                    archive.getinfo(f"{table.name}/keys.npy").comment = comment
                 archive.comment = _WHOLE_TABLES
 
     engine.comm.on_first(write)
@@ -58,7 +68,7 @@ def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
 def check_weights_output(path: str | os.PathLike[str]) -> None:
     """Refuses to replace a file that `save_weights` did not write, such as pretrained vectors."""
 
-    def is_ours(existing: os.PathLike[str]) -> bool:
+    def is_ours(existing: Path) -> bool:
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(existing) as archive:
             return archive.comment == _WHOLE_TABLES
         return False
@@ -67,15 +77,24 @@ def check_weights_output(path: str | os.PathLike[str]) -> None:
 
 
 def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
-    """Every process calls this. A file of `save_weights` makes the tables what they were.
+    """Loads a model's dense weights and tables from an .npz file. Every process calls this.
 
-    With a file that you have made or changed, the rows that it lacks stay as they are.
+    A file of `save_weights` makes the tables what they were. With a file that you have made or changed,
+    the rows that it lacks stay as they are.
+
+    Example:
+        densedemo.save_weights(model, "weights.npz")
+        densedemo.load_weights(model, "weights.npz")
     """
-    engine, dense, tables = current().engine, dense_weights(model), tables_of(model.weights)
-    wanted = [*dense, *(f"{table.name}/{part}" for table in tables for part in ("keys", "values"))]
+    context = current()
+    engine = context.engine
+    dense = dense_weights(model)
+    tables = tables_of(model.weights)
+    wanted = {*dense, *(f"{table.name}/{part}" for table in tables for part in ("keys", "values"))}
 
     def load() -> list[int]:
-        arrays, initializers = _read(path, wanted)
+        arrays, initializers = _read(path)
+        _check_arrays(path, arrays, wanted)
         for name, weight in dense.items():
             if arrays[name].shape != tuple(weight.shape):
                 raise DenseDemoError(
@@ -94,15 +113,18 @@ def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
         except DenseDemoError as error:
             raise DenseDemoError(f"{path}: {error}") from error
         for table, snapshot in snapshots.items():
-            (snapshot.restore if snapshot.initializer else snapshot.overlay)(engine, table)
-            if snapshot.initializer:  # no row from before is left
-                ORIGINS.pop(table, None)
+            if snapshot.initializer:
+                snapshot.restore(engine, table)
+                context.state_of(KeyOrigins).tables.pop(table, None)  # No row from before is left.
+            else:
+                snapshot.overlay(engine, table)
         for name, weight in dense.items():
             weight.assign(arrays[name])
         preprocessing.after_loading(model)
         return [len(snapshot.keys) for snapshot in snapshots.values()]
 
-    loaded, held = engine.comm.collectively(load), engine.rows_by_owner(tables)
+    loaded = engine.comm.collectively(load)
+    held = rows_by_owner(engine.store, tables)
     for table, rows in zip(tables, loaded, strict=True):
         if not table.rows and (others := sum(held[table.name]) - rows):
             warnings.warn(
@@ -112,53 +134,40 @@ def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
             )
 
 
-def dense_weights(model: keras.Model) -> dict[str, Any]:
-    """By `<layer>/<weight>`; where that is not unique, with `#<n>` after it."""
-    if not model.built:
-        raise DenseDemoError("the model has no weights yet. Call it on a batch first.")
-    weights, seen = {}, Counter[str]()
-    for weight in without_anchors(model.weights):
-        name = "/".join(weight.path.split("/")[-2:])
-        weights[f"{name}#{seen[name]}" if seen[name] else name] = weight
-        seen[name] += 1
-    return weights
-
-
-def _read(
-    path: str | os.PathLike[str], wanted: list[str]
-) -> tuple[dict[str, np.ndarray], dict[str, Initializer]]:
+def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Array], dict[str, Initializer]]:
+    """Returns a file's arrays, and the initializers of the tables that it has whole."""
     try:
         with open(local_path(path), "rb") as file, np.lib.npyio.NpzFile(file) as archive:
             arrays = {name: np.asarray(archive[name]) for name in archive.files}
-            initializers = _initializers_in(zipfile.ZipFile(file))
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        zipfile.BadZipFile,
-        zlib.error,
-        msgspec.MsgspecError,
-    ) as error:
+            return arrays, _initializers_in(zipfile.ZipFile(file))
+    except _UNREADABLE as error:
         raise DenseDemoError(
             f"cannot read {path} as an .npz file of plain arrays ({error}). Name a file that "
             "--final_weights or numpy.savez wrote."
         ) from error
-    differences = {"lacks": set(wanted) - set(arrays), "also has": set(arrays) - set(wanted)}
-    if any(differences.values()):
-        lists = [
-            f"{verb} {', '.join(sorted(names))}" for verb, names in differences.items() if names
-        ]
+
+
+def _initializers_in(archive: zipfile.ZipFile) -> dict[str, Initializer]:
+    if archive.comment != _WHOLE_TABLES:
+        return {}
+    return {
+        entry.filename.removesuffix("/keys.npy"): msgspec.json.decode(
+            entry.comment, type=Initializer
+        )
+        for entry in archive.infolist()
+        if entry.comment
+    }
+
+
+def _check_arrays(path: str | os.PathLike[str], arrays: dict[str, Array], wanted: set[str]) -> None:
+    """Refuses arrays with other names than those wanted, or with values that are not finite numbers."""
+    differences = {"lacks": wanted - set(arrays), "also has": set(arrays) - wanted}
+    phrases = [f"{verb} {', '.join(sorted(names))}" for verb, names in differences.items() if names]
+    if phrases:
         raise DenseDemoError(
-            f"{path} does not fit the model: it {' and '.join(lists)}. Use the model flags that "
+            f"{path} does not fit the model: it {' and '.join(phrases)}. Use the model flags that "
             "the file was made with."
         )
     for name, array in arrays.items():
         if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
             raise DenseDemoError(f"{name} in {path} has values that are not finite numbers.")
-    return arrays, initializers
-
-
-def _initializers_in(archive: zipfile.ZipFile) -> dict[str, Initializer]:
-    noted = [e for e in archive.infolist() if e.comment and archive.comment == _WHOLE_TABLES]
-    decode = msgspec.json.Decoder(Initializer).decode
-    return {entry.filename.removesuffix("/keys.npy"): decode(entry.comment) for entry in noted}

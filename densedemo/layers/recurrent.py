@@ -57,7 +57,9 @@ class SequenceGRU(SequenceLayer):
         sequences = self.ragged(inputs, mask, 0)
         steps = _Steps.of(sequences)
         items = sequences.values
-        attention = self.ragged(inputs, mask, 1).values if len(inputs) > 1 else tf.ones_like(items[:, :1])
+        attention = (
+            self.ragged(inputs, mask, 1).values if len(inputs) > 1 else tf.ones_like(items[:, :1])
+        )
         with tf.name_scope(PER_ITEM):
             terms = affine(_permuted(items, steps.items, steps.places), self.kernel, self.bias)
             attention = _permuted(attention, steps.items, steps.places)

@@ -97,6 +97,8 @@ class _HeldCheckpoint(Checkpoint):
             self.files[name].seek(offset)
             return self.files[name].read(length)
         except OSError as error:
-            if error.errno == errno.ESTALE:  # NFS does not know of files that other hosts have open.
+            if (
+                error.errno == errno.ESTALE
+            ):  # NFS does not know of files that other hosts have open.
                 raise _removed(self.path) from error
             raise unreadable(self.path / name, error) from error

@@ -233,7 +233,10 @@ def _parse(text: bytes) -> Manifest:
     for number, table in enumerate(manifest.tables):
         if (table.total_rows is None) != (manifest.parent is None):
             raise ValueError(f"table {table.name!r} has total_rows only in a delta")
-        if table.row_bytes > _MAX_PIECE_BYTES or table.rows not in (None, manifest.row_count(number)):
+        if table.row_bytes > _MAX_PIECE_BYTES or table.rows not in (
+            None,
+            manifest.row_count(number),
+        ):
             raise ValueError(f"the size of table {table.name!r} is not that of its pieces")
         if not _is_placed_soundly(table, len(manifest.parts), holders[number]):
             raise ValueError(f"table {table.name!r} is not where its placement says")
@@ -253,6 +256,7 @@ def _has_only_known_fields(given: object, decoded: Any) -> bool:
     """Returns whether decoding has kept every field of some JSON. It may have added defaults."""
     if isinstance(given, dict):
         return all(
-            name in decoded and _has_only_known_fields(value, decoded[name]) for name, value in given.items()
+            name in decoded and _has_only_known_fields(value, decoded[name])
+            for name, value in given.items()
         )
     return not isinstance(given, list) or all(map(_has_only_known_fields, given, decoded))

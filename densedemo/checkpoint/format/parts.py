@@ -11,7 +11,14 @@ import numpy as np
 
 from densedemo.arrays import Array
 from densedemo.checkpoint.format import storage
-from densedemo.checkpoint.format.manifest import ARRAY_TYPES, ARRAYS, ArrayInfo, Piece, TableInfo, part_name
+from densedemo.checkpoint.format.manifest import (
+    ARRAY_TYPES,
+    ARRAYS,
+    ArrayInfo,
+    Piece,
+    TableInfo,
+    part_name,
+)
 from densedemo.errors import DenseDemoError
 
 
@@ -20,8 +27,12 @@ class StoredRows(NamedTuple):
 
     table: int
     keys: Array
-    matrices: list[Array]  # the values, then the optimizer state; none for keys that wait for admission
-    stats: Array | None = None  # uint32 [keys, 2]: the access statistics, if the table has lifetimes
+    matrices: list[
+        Array
+    ]  # the values, then the optimizer state; none for keys that wait for admission
+    stats: Array | None = (
+        None  # uint32 [keys, 2]: the access statistics, if the table has lifetimes
+    )
 
     def select(self, rows: Array) -> "StoredRows":
         """Returns the rows with these indices."""

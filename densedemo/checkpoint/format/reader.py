@@ -133,7 +133,9 @@ class Checkpoint:
                 waiting_bytes += size
             for number, table in enumerate(link.manifest.tables):
                 if table.lifetimes and table.lifetimes.cuts:
-                    later_cuts[number] = deltas.condense([*table.lifetimes.cuts, *later_cuts[number]])
+                    later_cuts[number] = deltas.condense(
+                        [*table.lifetimes.cuts, *later_cuts[number]]
+                    )
         for kept in newest.values():
             yield from kept.flush()
 

@@ -71,14 +71,18 @@ def _open(path: Path, table: str, piece_rows: int) -> Vectors:
 def _from_npz(path: Path, table: str, piece_rows: int) -> Vectors:
     with zipfile.ZipFile(path) as archive, ExitStack() as stack:
         members = archive.namelist()
-        prefix = f"{table}/" if f"{table}/keys.npy" in members else ""  # as --final_weights names them
+        prefix = (
+            f"{table}/" if f"{table}/keys.npy" in members else ""
+        )  # as --final_weights names them
         column = ID if "ids.npy" in members and f"{prefix}keys.npy" not in members else KEY
         names = [f"{prefix}{column}s.npy", f"{prefix}values.npy"]
         if not set(names) <= set(members):
             listing = ", ".join(name.removesuffix(".npy") for name in members)
             raise ValueError(f"it needs the arrays keys (or ids) and values, and has {listing}")
         members_read = [
-            _read_npy(stack.enter_context(archive.open(name)), archive.getinfo(name).file_size, piece_rows)
+            _read_npy(
+                stack.enter_context(archive.open(name)), archive.getinfo(name).file_size, piece_rows
+            )
             for name in names
         ]
         (count, keys), (rows, values) = members_read

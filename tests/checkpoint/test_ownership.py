@@ -123,3 +123,12 @@ def test_the_last_checkpoint_has_the_averages_that_fit_ends_on(options):
         fit(averaging_model(), callback)
     fit(again := averaging_model(), callback, initial_epoch=callback.resume(again))
     assert sorted(os.listdir("ck")) == before and again.layers[-1].bias.numpy() == ended_on
+
+
+def test_a_folder_keeps_its_checkpoints_under_another_name_and_working_directory(here, monkeypatch):
+    model = new_model()
+    densedemo.save("ck", model, None)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert densedemo.save(here / "ck", model, None) == here / "ck/step-000000001"
+    assert names_in(here / "ck") == ["0", "1"] and not os.listdir()

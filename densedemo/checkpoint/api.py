@@ -89,13 +89,11 @@ def save(
     elif step is None:
         step = folder.step_of(manager.newest) + 1 if manager.newest else 0
     elif unreported and not (optimizer and step == optimizer.batches_taken()):
-        step += (
-            unreported  # The caller has counted losses, and more batches than those were applied.
-        )
+        # The caller has counted losses, and more batches than those have been applied.
+        step += unreported
     if data:
-        comm.collectively(
-            lambda: context.state_of(KeyOrigins).pass_on_versions(model, data.batches)
-        )
+        origins = context.state_of(KeyOrigins)
+        comm.collectively(lambda: origins.pass_on_versions(model, data.batches))
         notes["data"] = provenance.describe(data.batches, step)
     ids = data.batches.raw_ids if data else {}
     return manager.save(model, optimizer, (int(step), 0), notes, ids, background)

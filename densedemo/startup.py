@@ -15,7 +15,6 @@ from densedemo import console, layers, limits, plugins
 from densedemo.comm import backends
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import exits, loading, watchdog
-from densedemo.runtime.host import machine
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
 
@@ -134,7 +133,6 @@ def start(settings: Settings) -> "Context":
 
     Unlike `init` it can be called again, and then gives the same workers a new engine.
     """
-    machine.state_memory_limit(settings.memory_limit_gb)
     comm = backends.join(settings)
     import keras
 
@@ -193,9 +191,9 @@ def _end_job_on_uncaught_exception() -> None:
 
 def _check_that_all_leave(comm: "Communicator") -> None:
     """A collective at the exit, which fails the job if another process has more work to do."""
-    from densedemo.comm.base import OUT_OF_STEP
+    from densedemo.comm.messages import OUT_OF_STEP
 
     with watchdog.phase("leaving", watchdog.Pace.LEAVING):
-        if not comm.all_are_leaving():
+        if not comm.messages.all_are_leaving():
             console.report_error(OUT_OF_STEP)
             exits.leave(1)

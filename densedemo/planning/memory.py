@@ -177,14 +177,17 @@ def bytes_on_host(memory: Mapping[str, int], workers: int, processes: int) -> in
     return (sum(memory.values()) - memory["runtime"]) * workers + memory["runtime"] * processes
 
 
-def share_of_host(workers: int, processes: int) -> float:
+def share_of_host(limit: int, workers: int, processes: int) -> float:
     """Returns the bytes that each of a host's workers has, once its processes have started."""
-    return (machine.memory_limit_bytes() - processes * RUNTIME_BYTES) / workers
+    return (limit - processes * RUNTIME_BYTES) / workers
 
 
 def available_to_worker(comm: Communicator) -> float:
     """Returns the bytes that a worker of this job has where its tables are."""
     devices = comm.devices
     if devices.tables_on_host:
-        return share_of_host(devices.count * devices.processes_on_host, devices.processes_on_host)
+        limit = machine.memory_limit_bytes(devices.memory_limit_gb)
+        return share_of_host(
+            limit, devices.count * devices.processes_on_host, devices.processes_on_host
+        )
     return USABLE_PART_OF_GPU * nvml.least_memory_bytes()

@@ -8,13 +8,13 @@ from typing import TypeVar
 import keras
 import tensorflow as tf
 
-from densedemo.comm.base import outside_scopes
 from densedemo.data.batches.base import Batches
 from densedemo.data.schema import Schema
 from densedemo.embedding.anchor import without_anchors
 from densedemo.embedding.lookup.features import OUTPUT_NAME
 from densedemo.embedding.lookup.sequences import PER_ITEM
 from densedemo.planning.sampling import KeySampler
+from densedemo.runtime.scopes import outside_scopes
 from densedemo.training.inputs.tensors import as_batch
 
 T = TypeVar("T")

@@ -176,7 +176,8 @@ def restore(
         if not drop_limits:
             comm.collectively(lambda: _check_limits_kept(checkpoint, model))
         comm.collectively(lambda: restoring.inherit_rule(checkpoint, optimizer))
-    restoring.restore(context, checkpoint, model, optimizer)
+    context.drain(afresh=True)
+    restoring.restore(context.engine, checkpoint, model, optimizer)
     manager.continue_from(checkpoint, optimizer)
     context.state_of(KeyOrigins).note_restored(tables_of(model.weights), checkpoint)
     manifest = checkpoint.manifest

@@ -35,13 +35,15 @@ class Optimizer(Protocol):
 
     Attributes:
         names_rule: whether its user chose the rule. If not, it takes a checkpoint's.
-        micro_batches: how many batches make one update.
     """
 
     rule: Rule
     names_rule: bool
     built: bool
-    micro_batches: int
+
+    @property
+    def micro_batches(self) -> int:
+        """How many batches make one update."""
 
     @property
     def accumulator(self) -> Accumulator | None: ...

@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from densedemo.arrays import Nest
-from densedemo.checkpoint.format.manifest import DamagedError
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
+from densedemo.checkpoint.format.storage import DamagedError
 
 _KINDS = {"dense": tf.TensorSpec, "ragged": tf.RaggedTensorSpec, "sparse": tf.SparseTensorSpec}
 _ATTRIBUTE = "_densedemo_inputs"  # of a model

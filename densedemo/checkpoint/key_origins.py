@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import keras
 
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.checkpoint.provenance import TrainedOn, trained_on
 from densedemo.data.batches.base import Batches
 from densedemo.data.schema import Schema

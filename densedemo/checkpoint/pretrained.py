@@ -17,7 +17,7 @@ from densedemo.checkpoint.key_origins import KeyOrigins, LoadedFrom
 from densedemo.data.batches.base import Batches
 from densedemo.data.names import folded
 from densedemo.embedding.context import current
-from densedemo.embedding.engine import check_keys_fit, check_values_fit
+from densedemo.embedding.store.validation import check_keys_fit, check_values_fit
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from densedemo.arrays import Array
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.data import compatibility
 from densedemo.data.batches.base import Batches
 from densedemo.data.format.stored_schema import schema_from_json, schema_to_json

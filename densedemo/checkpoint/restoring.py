@@ -14,7 +14,6 @@ from densedemo.checkpoint.format.manifest import Manifest, TableInfo
 from densedemo.checkpoint.format.parts import StoredRows
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.embedding.anchor import tables_of
-from densedemo.embedding.context import Context
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.store.protocol import TableHistory
 from densedemo.embedding.table import Table
@@ -29,7 +28,7 @@ _NamedShape = tuple[str, tuple[int, ...]]
 
 
 def restore(
-    context: Context,
+    engine: Engine,
     checkpoint: Checkpoint,
     model: keras.Model,
     optimizer: Optimizer | None,
@@ -37,9 +36,9 @@ def restore(
 ) -> None:
     """A collective that replaces the state of a model, and of its optimizer if that is given.
 
-    Without `same_rows`, a table need only have room for the checkpoint's keys.
+    No batch may be in flight. Without `same_rows`, a table need only have room for the checkpoint's keys.
     """
-    engine, comm = context.engine, context.comm
+    comm = engine.comm
     tables = {table.name: table for table in tables_of(model.weights)}
 
     def read() -> None:
@@ -49,7 +48,6 @@ def restore(
             optimizer.accumulator.write_rows(dict(checkpoint.arrays("accumulated/")))
 
     with watchdog.phase("restoring a checkpoint"):
-        context.drain(afresh=True)
         keep_placements(engine, checkpoint.manifest, tables.values())
         if optimizer:
             optimizer.prepare(model.trainable_weights, engine)
@@ -65,11 +63,11 @@ def keep_placements(engine: Engine, manifest: Manifest, tables: Iterable[Table])
     if len(manifest.parts) != placements.workers:
         return
     saved = {info.name: info for info in manifest.tables}
-    for table in filter(placements.is_open, tables):
+    for table in filter(placements.is_undecided, tables):
         if (info := saved.get(table.name)) and info.rows == table.rows:
-            wanted = placements.asked_for(table)
+            wanted = placements.requested(table)
             if wanted == info.placement or (wanted == "auto" and info.planned):
-                placements.settle(table, _saved_placement(info, manifest), info.planned)
+                placements.assign(table, _saved_placement(info, manifest), info.planned)
 
 
 def read_rows(

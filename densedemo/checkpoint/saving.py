@@ -29,7 +29,7 @@ from densedemo.checkpoint.format.manifest import (
 )
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
-from densedemo.embedding.engine import Engine, histories, rows_to_save
+from densedemo.embedding.engine import Engine, rows_to_save, table_histories
 from densedemo.embedding.store.protocol import SavedPieces, TableHistory
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, SharedError
@@ -53,12 +53,8 @@ class Draft:
     def manifest(self, engine: Engine) -> Manifest:
         """A collective that returns the manifest, as yet without pieces and arrays."""
         tables = tables_of(self.model.weights)
-        infos = [
-            self._table_info(engine, table, history, number)
-            for number, (table, history) in enumerate(
-                zip(tables, histories(engine, tables), strict=True)
-            )
-        ]
+        histories = table_histories(engine, tables)
+        infos = [self._table_info(engine, table, histories[i], i) for i, table in enumerate(tables)]
         created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         notes = {"created": created, "densedemo": __version__, **self.notes}
         notes |= notes_on_streams(engine, tables)

@@ -109,15 +109,15 @@ def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
         }
         try:
             for table, snapshot in snapshots.items():
-                snapshot.check_fits(engine, table)
+                snapshot.check_fits(engine.catalog, table)
         except DenseDemoError as error:
             raise DenseDemoError(f"{path}: {error}") from error
         for table, snapshot in snapshots.items():
             if snapshot.initializer:
-                snapshot.restore(engine, table)
+                snapshot.restore(engine.store, table)
                 context.state_of(KeyOrigins).tables.pop(table, None)  # No row from before is left.
             else:
-                snapshot.overlay(engine, table)
+                snapshot.overlay(engine.store, table)
         for name, weight in dense.items():
             weight.assign(arrays[name])
         preprocessing.after_loading(model)

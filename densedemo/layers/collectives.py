@@ -10,8 +10,7 @@ from densedemo.arrays import Nest, Tensor
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
 from densedemo.embedding.context import current, current_or_none
-from densedemo.embedding.lookup import recording
-from densedemo.embedding.stand_in import current_stand_in
+from densedemo.embedding.placeholder import current_placeholder
 from densedemo.errors import DenseDemoError
 from densedemo.layers import global_batch
 from densedemo.layers.interaction import needs_stock_ops
@@ -148,7 +147,7 @@ def accumulating(accumulates: bool) -> Iterator[None]:
 
 
 def _refuse_accumulation(what: str) -> None:
-    context = None if current_stand_in() else current_or_none()
+    context = None if current_placeholder() else current_or_none()
     step = context.keras.step() if context else None
     if _accumulates.get() or (step and step.micro_batches > 1):
         raise DenseDemoError(
@@ -167,7 +166,7 @@ def _communicator() -> Communicator | None:
     That is so for a lone worker, for code that has the global batch, and while a model is built or exported.
     """
     context = None if global_batch.sees_all() else current_or_none()
-    if not context or context.size == 1 or current_stand_in() or not context.comm.in_worker():
+    if not context or context.size == 1 or current_placeholder() or not context.comm.in_worker():
         return None
     if needs_stock_ops():
         raise DenseDemoError(
@@ -222,5 +221,5 @@ def _gradient_weight(rows: Tensor) -> Tensor:
     if checks.in_lockstep():
         return tf.constant(1.0)
     step = current().keras.step()
-    samples = step.samples if step else recording.latest_samples()
+    samples = step.samples if step else current().forward_passes.latest_samples()
     return tf.cast(rows if samples is None else samples, tf.float32)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from densedemo.arrays import Tensor
 from densedemo.embedding.lookup.sequences import PER_ITEM
-from densedemo.embedding.stand_in import current_stand_in
+from densedemo.embedding.placeholder import current_placeholder
 from densedemo.hashing import GOLDEN, MIX_1, signed
 from densedemo.layers.collectives import all_gather, global_mean
 from densedemo.layers.sequences import Masks, SequenceLayer, affine, sum_by_sample
@@ -36,7 +36,7 @@ class SampledItems(SequenceLayer):
     def call(
         self, lists: Sequence[tf.RaggedTensor], training: bool | None = None
     ) -> list[tf.RaggedTensor]:
-        if not training or current_stand_in():
+        if not training or current_placeholder():
             return [keys.with_values(tf.identity(keys.values)) for keys in lists]
         # Lists of unequal lengths are reported later, by the layer that joins them.
         sizes = [tf.size(keys.values, tf.int64) for keys in lists]

@@ -12,8 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from densedemo.checkpoint.format.manifest import MANIFEST, DamagedError, with_checksum
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.manifest import MANIFEST, with_checksum
+from densedemo.checkpoint.format.reader import Checkpoint
+from densedemo.checkpoint.format.storage import DamagedError
 from densedemo.data.format.datafile import open_data_file
 from densedemo.data.format.writer import write_samples
 from densedemo.data.schema import positional_schema

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import keras
 import pytest
-
 from densedemo.checkpoint.directory import CheckpointDirectory
+
 from densedemo.checkpoint.manager import CheckpointManager, Policy
 
 

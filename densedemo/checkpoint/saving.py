@@ -64,7 +64,7 @@ class Draft:
 
     def arrays(self) -> _NamedArrays:
         """A collective that returns the named arrays. Each variable is read only when its turn comes."""
-        variables = {}
+        variables: dict[str, keras.Variable] = {}
         for group, members in variable_groups(self.model, self.optimizer).items():
             variables |= {f"{group}/{name}": variable for name, variable in members.items()}
         others = {f"data/{name}": array for name, array in self.data_arrays.items()}

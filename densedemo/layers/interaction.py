@@ -51,12 +51,15 @@ class PairwiseDots(keras.layers.Layer):
     def compute_output_shape(self, shapes: Sequence[Shape]) -> Shape:
         if not isinstance(shapes[-1], Sequence | tf.TensorShape):  # It is a lone tensor's shape.
             return self.compute_output_shape([tf.TensorShape(shapes).as_list()])
-        if not all(len(shape) == 2 or (len(shape) == 3 and shape[1]) for shape in shapes):
+        counts = [
+            1 if len(shape) == 2 else shape[1] or 0 for shape in shapes if len(shape) in (2, 3)
+        ]
+        if len(counts) < len(shapes) or 0 in counts:
             raise DenseDemoError(
                 "PairwiseDots takes a list of [samples, width] or [samples, k, width], with k known, "
                 f"not {describe_shapes(shapes)}."
             )
-        count = sum(shape[1] if len(shape) == 3 else 1 for shape in shapes)
+        count = sum(counts)
         return shapes[0][0], count * (count - 1) // 2
 
     @tf.autograph.experimental.do_not_convert

@@ -86,7 +86,10 @@ class Dice(SyncBatchNormalization):
     """
 
     def __init__(self, momentum: float = 0.99, epsilon: float = 1e-8, **kwargs: object) -> None:
-        super().__init__(momentum, epsilon, **kwargs | {"center": False, "scale": False})
+        # A stored config has these two, as every SyncBatchNormalization's does.
+        kwargs.pop("center", None)
+        kwargs.pop("scale", None)
+        super().__init__(momentum, epsilon, center=False, scale=False, **kwargs)
 
     def build(self, shape: Shape) -> None:
         super().build(shape)

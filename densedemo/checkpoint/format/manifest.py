@@ -53,7 +53,7 @@ class TableInfo:
     first_key: int
     init_scale: int | float
     state: dict[str, Size]  # the widths of the matrices of optimizer state
-    placement: Literal["rows", "hashed", "whole", "replicated"] = "rows"
+    placement: Annotated[str, msgspec.Meta(pattern=r"\A(rows|hashed|whole|replicated)\Z")] = "rows"
     owners: list[Size] | None = None  # the first and last part with its rows; None for all
     planned: bool = False  # whether the planner chose the placement
     initializer: Literal["uniform", "normal"] = "uniform"

@@ -18,6 +18,12 @@ KEYS = np.random.default_rng(0).integers(-40, 40, (24, 3))
 LABELS = (KEYS[:, :1] % 2).astype(np.float32)
 
 
+def on_kernels(*usual):
+    """Runs a test on these kernels, and repeats it on the others before a release."""
+    cases = [case(name, release=name not in usual) for name in ("native", "portable", "cuda")]
+    return pytest.mark.parametrize("engine", cases, indirect=True)
+
+
 def new_model(seed=0):
     import keras
 
@@ -33,6 +39,7 @@ def take_steps(model, optimizer, steps):
     return [trainer.train_step(KEYS[4 * i : 4 * i + 4], LABELS[4 * i : 4 * i + 4]) for i in steps]
 
 
+@on_kernels("native", "portable")
 def test_restore_goes_on_exactly_in_a_new_model_and_in_the_old_one(here, engine):
     model, optimizer = new_model(), densedemo.Optimizer("lazy_adam", 0.05)
     assert densedemo.restore("ckpt", model, optimizer, missing_ok=True).step == 0
@@ -48,6 +55,7 @@ def test_restore_goes_on_exactly_in_a_new_model_and_in_the_old_one(here, engine)
         assert_identical(densedemo.save(f"again_{number}", *pair), newest("straight"))
 
 
+@on_kernels("native")
 def test_mistakes_are_refused(here, engine):
     import keras
 
@@ -90,6 +98,7 @@ def fit(folder, epochs, *others, seed=0):
 
 
 @pytest.mark.slow
+@on_kernels("native")
 def test_the_callback_resumes_fit_and_saves_on_a_signal(here, engine):
     import keras
 
@@ -136,6 +145,7 @@ def test_signals_are_handed_back_when_fit_raises(here, cluster, traceback_is_kep
         signal.signal(signal.SIGTERM, previous)
 
 
+@on_kernels("native")
 def test_a_released_checkpoint_between_two_micro_batches_goes_on(engine):
     """It has three of four batches. The rows' rate is 0, so the dense weight ends as it did then."""
     import keras
@@ -155,7 +165,7 @@ def test_a_released_checkpoint_between_two_micro_batches_goes_on(engine):
 
 
 MEASURE = """
-import sys, keras, densedemo
+import sys, keras, densedemo, numpy as np
 from densedemo.runtime.host import machine
 densedemo.init(kernels=sys.argv[1])
 keys = keras.Input((1,), dtype="int64")
@@ -171,16 +181,33 @@ for call in (densedemo.save, densedemo.restore):
     before = machine.rss_mb()
     call("ckpt", model, optimizer)
     print("added", machine.peak_rss_mb() - before, "to", before)
+small = keras.Model(keys, keras.layers.Dense(1)(densedemo.Embedding(densedemo.Table("t", 2), "sum")(keys)))
+optimizer = densedemo.Optimizer("adagrad")
+densedemo.Trainer(small, optimizer, "mse", run_eagerly=True).train_step(np.array([[5], [6]]), np.ones((2, 1)))
+densedemo.save("last", small, optimizer, background=True)
 """
 
 
+@pytest.fixture(scope="module", params=["native", case("portable", release=True)])
+def program(request, tmp_path_factory):
+    """The folder and the output of a program that saves a large table, and ends during a small save."""
+    folder = tmp_path_factory.mktemp("program")
+    output = python("-c", MEASURE, request.param, cwd=folder, **PLAIN_START).stdout
+    for large in ("warm", "ckpt"):
+        shutil.rmtree(folder / large)
+    return folder, output.splitlines()
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", ["native", case("portable", release=True)])
-def test_saving_and_restoring_a_large_table_adds_little_memory(here, kernels):
-    lines = python("-c", MEASURE, kernels, **PLAIN_START).stdout.splitlines()
+def test_a_program_that_ends_finishes_its_save(program):
+    folder, _ = program
+    assert contents(folder / "last/step-000000001")["t/keys"].tolist() == [5, 6]
+
+
+@pytest.mark.slow
+def test_saving_and_restoring_a_large_table_adds_little_memory(program):
+    _, lines = program
     figures = [[float(word) for word in line.split()[1::2]] for line in lines if "added" in line]
-    for folder in ("warm", "ckpt"):
-        shutil.rmtree(folder)
     assert len(figures) == 2
     for added, before in figures:
         assert added < 300

@@ -83,10 +83,10 @@ class NextItemLoss(SequenceLayer):
     ) -> tf.RaggedTensor:
         states, items, sampled = (self.ragged(inputs, mask, i) for i in range(3))
         if training:
-            self.add_loss(self.weight * global_mean(self._losses(states, items, sampled)))
+            self.add_loss(self.weight * global_mean(self._sample_losses(states, items, sampled)))
         return states.with_values(tf.identity(states.values))
 
-    def _losses(
+    def _sample_losses(
         self, states: tf.RaggedTensor, items: tf.RaggedTensor, sampled: tf.RaggedTensor
     ) -> Tensor:
         """Returns each sample's loss."""

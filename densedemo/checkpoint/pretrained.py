@@ -38,6 +38,8 @@ def load_table(
             file, and in Parquet as `id` or under the name of the log's column.
 
     Example:
+        import numpy as np
+
         np.savez("vectors.npz", keys=[7, 9], values=np.ones((2, 16)))
         densedemo.load_table(densedemo.Table("pretrained", 16), "vectors.npz")
     """

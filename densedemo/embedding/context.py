@@ -3,17 +3,29 @@
 Only the public API looks the current context up. All other code is handed what it needs of it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
-import keras
-
-from densedemo.comm.base import Communicator
 from densedemo.embedding.engine import Engine
+from densedemo.embedding.keras_bridge import KerasBridge
+from densedemo.embedding.update.recording import EagerTags, ForwardPasses
 from densedemo.errors import DenseDemoError
 
 T = TypeVar("T")
+
+
+class Drainable(Protocol):
+    """What the context needs of a training driver that may have batches in flight."""
+
+    def drain(self, afresh: bool = False) -> int: ...
+
+
+class PendingSave(Protocol):
+    """A checkpoint that is being written while training goes on."""
+
+    def advance(self, wait: bool) -> None:
+        """A collective that moves it on, with `wait` until it is complete. It raises if the write failed."""
 
 
 class Context:
@@ -26,18 +38,25 @@ class Context:
         seed: the one that `init` was given.
     """
 
-    def __init__(self, comm: Communicator, engine: Engine) -> None:
-        self.comm = comm
+    def __init__(
+        self, engine: Engine, is_first: bool, keras: KerasBridge, eager_tags: EagerTags
+    ) -> None:
         self.engine = engine
+        self.comm = comm = engine.comm
         self.devices = comm.devices
         self.size = comm.size
         self.process_index = comm.process_index
         self.process_count = comm.process_count
-        self.is_first = comm.is_first and (not comm.pod or comm.pod.role == "chief")
-        # All arguments of the first call of `init`. It is empty if only a command has started.
+        self.is_first = is_first
+        self.keras = keras
+        self.eager_tags = eager_tags
+        self.forward_passes = ForwardPasses(comm)
+        self.driver: Drainable | None = (
+            None  # A driver sets it if its steps run in other processes.
+        )
+        self.pending_save: PendingSave | None = None
+        # These are all arguments of the first call of `init`. A command starts without any.
         self.init_arguments: Mapping[str, object] = {}
-        # Gives the model whose `fit`, `evaluate` or `predict` is under way. `init` sets it.
-        self.model_under_keras: Callable[[], keras.Model | None] = lambda: None
         self._state: dict[type, object] = {}
 
     @property
@@ -47,6 +66,19 @@ class Context:
     def scope(self) -> AbstractContextManager[object]:
         """Returns the scope to build models in, so that each device of this process has their weights."""
         return self.comm.scope()
+
+    def drain(self, afresh: bool = False) -> int:
+        """Lets the batches in flight finish, so that the model is that of a whole step.
+
+        Returns how many have been applied beyond those whose losses `Trainer.train` has yielded. `afresh`
+        forgets those, and the batches that were read ahead.
+        """
+        return self.driver.drain(afresh) if self.driver else 0
+
+    def finish_saving(self, wait: bool = True) -> None:
+        """A collective that completes the checkpoint being written, or without `wait` only moves it on."""
+        if self.pending_save:
+            self.pending_save.advance(wait)
 
     def state_of(self, kind: type[T]) -> T:
         """Returns this context's one instance of a class of a higher layer, made on first use."""

@@ -1,6 +1,7 @@
 """Every way that Keras and TensorFlow have to save, load, copy, roll back or export a model."""
 
 import copy
+import io
 import pickle
 
 import keras
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 import densedemo
 from densedemo import DenseDemoError, Embedding, Optimizer, Table
+from tests.embedding.tiers import native_first_with
 from tests.support import internals
 from tests.support.layers import contents, one_weight_model, sequence, weight_and_row
 from tests.support.tiers import on_native_kernels
@@ -74,7 +76,7 @@ WAYS = WITH_STATE | {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@native_first_with("way", WAYS)
 def test_going_back_restores_the_rows_and_drops_those_made_since(engine, here, way):
     model = build()
     train(model, [1, 2])
@@ -87,7 +89,7 @@ def test_going_back_restores_the_rows_and_drops_those_made_since(engine, here, w
     assert (contents(engine, model) == then) == (way in WITH_STATE)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@native_first_with("way", WAYS)
 def test_unseen_keys_read_the_same_under_another_seed_and_scale(engine, here, way):
     model = build()
     train(model, [1, 2])
@@ -102,7 +104,7 @@ def test_unseen_keys_read_the_same_under_another_seed_and_scale(engine, here, wa
         restore = WAYS[way](model)
 
 
-@pytest.mark.parametrize("way", WITH_STATE)
+@native_first_with("way", WITH_STATE)
 def test_training_goes_on_as_if_never_stopped(engine, here, way):
     def build_with_options():
         model, dense = build(), keras.optimizers.Adam(0.1, gradient_accumulation_steps=2)
@@ -153,12 +155,13 @@ def test_weights_that_have_lost_their_rows_are_not_taken_in_silence(engine, here
     halved = model.get_weights()
     halved[0] /= 2
     averaged = [(a + b) / 2 for a, b in zip(model.get_weights(), model.get_weights(), strict=True)]
-    for weights in (list(np.load("plain.npz").values()), halved, averaged):
+    foreign = [np.zeros(()), *model.get_weights()[1:]]
+    for weights in (list(np.load("plain.npz").values()), halved, averaged, foreign):
         with pytest.raises(DenseDemoError, match=r"lost the rows of t.*save_weights"):
             model.set_weights(weights)
-    with pytest.warns(UserWarning, match="no rows for t"):
-        model.set_weights([np.zeros(()), *model.get_weights()[1:]])
-    assert engine.row_counts(model.layers[0].tables[0]) == [2]
+    with pytest.raises(DenseDemoError, match="with get_weights"):
+        np.array(model.weights[0])
+    assert engine.store.row_counts(model.layers[0].tables[0]) == [2]
 
 
 @on_native_kernels
@@ -196,3 +199,22 @@ def test_an_optimizer_that_cannot_take_its_state_yet_says_so(engine, here):
     fresh.compile(Optimizer("adagrad", 0.5), "mse")
     with pytest.warns(UserWarning, match=r"optimizer\.build"):
         tf.train.Checkpoint(fresh).restore(tf.train.Checkpoint(model).save("c")).expect_partial()
+
+
+@on_native_kernels
+def test_pickled_weights_name_the_classes_that_released_pickles_do(engine):
+    names = []
+
+    class Spy(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.append(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    pickled = pickle.dumps(build().get_weights()[0])
+    (snapshot,) = Spy(io.BytesIO(pickled)).load().snapshots
+    assert {name.removeprefix("densedemo.embedding.") for name in names if "densedemo" in name} == {
+        "snapshot.WeightWithRows",
+        "snapshot.Snapshot",
+        "table.Initializer",
+    }
+    assert {"keys", "values", "initializer", "state", "part", "placement"} <= set(vars(snapshot))

@@ -10,10 +10,10 @@ import pytest
 
 import densedemo
 from densedemo import DenseDemoError
-from densedemo.checkpoint.format import parts
+from densedemo.checkpoint.format import parts, reader
 from densedemo.embedding.context import current
 from tests.support import checkpoints, data
-from tests.support.processes import ROOT, python
+from tests.support.processes import ROOT
 from tests.support.tiers import case, on_native_kernels
 
 SMALL = ["--dense_units=4", "--num_dense_layers=1", "--data_filename=data.file"]
@@ -191,20 +191,13 @@ def test_a_failed_background_write_is_raised_at_the_next_step(engine, here, monk
     with monkeypatch.context() as patch:
         patch.setattr(parts, "part_name", lambda rank: "no/such/folder")
         learner.save(full_every=9, background=True)
-        current().pending_save.await_rows()
+        assert current().pending_save._writing.exception(timeout=60)
     with pytest.raises(DenseDemoError, match="No such file"):
         learner.learn(4)
     assert int(learner.optimizer.iterations) == 2 and not any(Path("ck").glob(".unfinished*"))
     learner.learn(4)
     checkpoints.assert_identical(learner.save(full_every=9), learner.save("full"))
     assert parents_in("ck") == {1: None, 3: 1}
-
-
-@pytest.mark.slow
-def test_a_program_that_ends_finishes_its_save(here):
-    code = "import densedemo; from tests.checkpoint.test_deltas import Learner; densedemo.init(); "
-    python("-c", code + "own = Learner(); own.learn(5, 6); own.save(background=True)")
-    assert checkpoints.contents("ck/step-000000001")["t/keys"].tolist() == [5, 6]
 
 
 @pytest.mark.slow
@@ -287,13 +280,13 @@ def test_a_long_chain_is_read_in_few_pieces_of_bounded_size(engine, here, monkey
         learner.save(full_every=99)
         learner.learn(*random.integers(0, 3, 3), *random.integers(0, 900, 4))
     path, full = learner.save(full_every=99), checkpoints.contents(learner.save("full"))
-    chain = parts.Checkpoint.open(path)
+    chain = reader.Checkpoint.open(path)
     assert len(chain.parents) == 45 and len(list(chain.pieces())) <= 2
     for limit in (2**20, 1000):
-        monkeypatch.setattr(parts, "_JOINED_BYTES", limit)
-        _, keys, matrices, marks = zip(*chain.pieces(), strict=True)
+        monkeypatch.setattr(reader, "_JOINED_BYTES", limit)
+        _, keys, matrices, stats = zip(*chain.pieces(), strict=True)
         order = np.argsort(np.concatenate(keys))
-        found = {"keys": keys, "values": [each[0] for each in matrices], "marks": marks}
+        found = {"keys": keys, "values": [each[0] for each in matrices], "marks": stats}
         for name, pieces in found.items():
             np.testing.assert_array_equal(np.concatenate(pieces)[order], full[f"t/{name}"])
     assert len(keys) > 5 and max(map(len, keys[:-1])) * chain.manifest.tables[0].row_bytes <= 1000

@@ -5,19 +5,16 @@ from types import SimpleNamespace
 
 import keras
 import pytest
-from densedemo.checkpoint.directory import CheckpointDirectory
 
 from densedemo.checkpoint.manager import CheckpointManager, Policy
+from densedemo.embedding.context import current
+from tests.support import internals
 
 
 @pytest.fixture
 def new_manager(here, cluster):
-    from densedemo.baselines.all_gather import all_gather_engine
-
-    directory = CheckpointDirectory(cluster, "ckpt")
-    return lambda **policy: CheckpointManager(
-        all_gather_engine(cluster), directory, Policy(**policy)
-    )
+    internals.use_engine("portable")
+    return lambda **policy: CheckpointManager(current(), "ckpt", Policy(**policy))
 
 
 def save(manager, step, **metrics):
@@ -44,6 +41,6 @@ def test_a_step_is_saved_again_only_for_the_best_metrics_so_far(new_manager):
     resumed = new_manager(keep_best="logloss")
     resumed.resume_at((2, 0), has_metrics=False)
     for each in (manager, resumed):
-        news = [each.has_news((2, 0), {"logloss": value}) for value in (0.4, 0.5, math.nan)]
+        news = [each.needs_saving((2, 0), {"logloss": value}) for value in (0.4, 0.5, math.nan)]
         assert news == [True, False, False]
-        assert each.has_news((3, 0), {}) and not each.has_news((2, 0), {})
+        assert each.needs_saving((3, 0), {}) and not each.needs_saving((2, 0), {})

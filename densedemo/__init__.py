@@ -9,7 +9,7 @@ import importlib
 import pkgutil
 from pathlib import Path
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     alias.name: statement.module

@@ -78,8 +78,8 @@ _TABLE_FLAGS = {
     "Say history=none if what looks like padding is a real item",
     "--keep_blank_rows": "in a text file, take a row whose cells are all blank as a sample, "
     "instead of leaving it out",
-    "--key_version": "the version of the rules by which values become keys; choose 1 to match the "
-    "files and checkpoints of densedemo 0.1.0",
+    "--key_version": "the version of the rules by which values become keys; choose 1 to match "
+    "files and checkpoints that were made by the older rules",
     "--header": "whether the first row is a header; say yes or no if you pick columns by number "
     "and the converter cannot tell",
 }

@@ -27,9 +27,11 @@ class Communicator(Collectives, ProcessGroup):
     Attributes:
         name: the back end, as a run's output names it.
         pod: this process's role, in a job with parameter servers.
+        independent_rank: this process's number among workers that take their steps without each other.
     """
 
     name = "one process"
+    independent_rank: int | None = None
     pod: Pod | None = None
 
     @cached_property

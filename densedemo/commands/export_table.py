@@ -3,7 +3,7 @@
 import argparse
 
 from densedemo import console
-from densedemo.checkpoint.held import held
+from densedemo.checkpoint.format.held import held
 from densedemo.commands.convert import add_encoding
 from densedemo.errors import DenseDemoError
 from densedemo.files import claimed, local_path

@@ -5,7 +5,7 @@ import argparse
 from densedemo import console
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.fold import fold
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.files import local_path
 
 

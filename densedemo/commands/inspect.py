@@ -14,7 +14,7 @@ import numpy as np
 
 from densedemo import console
 from densedemo.checkpoint.format import folder
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.data.compatibility import input_meanings
 from densedemo.data.format.datafile import ChecksummedFile, DataFile, open_data_file
 from densedemo.data.format.stored_schema import schema_from_json, schema_to_json

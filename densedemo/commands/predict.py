@@ -4,7 +4,7 @@ import argparse
 from contextlib import ExitStack, nullcontext
 
 from densedemo import console, limits, startup
-from densedemo.checkpoint.held import held
+from densedemo.checkpoint.format.held import held
 from densedemo.commands.convert import add_encoding
 from densedemo.commands.export import add_checkpoint_arguments
 from densedemo.data.converters.conversion import Options

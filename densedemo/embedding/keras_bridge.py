@@ -10,6 +10,7 @@ from typing import Protocol
 
 import keras
 
+from densedemo.arrays import Tensor
 from densedemo.embedding.checks import Check
 
 
@@ -18,9 +19,15 @@ class KerasStep(Protocol):
 
     Attributes:
         checks: where lookups leave their checks, if the optimizer is sure to come and raise them.
+        samples: the size of this worker's batch, as a float32 in host memory.
     """
 
     checks: list[Check] | None
+    samples: Tensor
+
+    @property
+    def micro_batches(self) -> int:
+        """How many such steps make one update."""
 
 
 class KerasBridge(Protocol):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from densedemo.checkpoint import options
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint import restoring
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.table import LIFETIME_OPTIONS, Table
 from densedemo.errors import SharedError
@@ -46,7 +46,7 @@ def with_saved_flags(
 
 def check_limits_kept(flags: ModelConfig, checkpoint: Checkpoint, tables: Sequence[Table]) -> None:
     """Refuses to lose a limit that a program's own code had set, and which so came with no flag."""
-    for table, dropped in options.dropped_limits(checkpoint.manifest, tables):
+    for table, dropped in restoring.dropped_limits(checkpoint.manifest, tables):
         for option, value in dropped.items():
             if option not in flags.table_options(table.name):
                 flag = f"--{TABLE_FLAGS[option]} {table.name}="

@@ -10,8 +10,7 @@ import keras
 
 from densedemo import plugins
 from densedemo.arrays import Nest
-from densedemo.checkpoint import state
-from densedemo.checkpoint.directory import CheckpointDirectory
+from densedemo.checkpoint import restoring
 from densedemo.checkpoint.manager import CheckpointManager, Policy
 from densedemo.checkpoint.weights import check_weights_output
 from densedemo.comm.base import Communicator
@@ -184,7 +183,7 @@ def _place_tables(run: RunInfo, model: keras.Model, start: resume.StartingPoint)
         slicing.place(engine, run.tables, run.config.servers.input_layer_partitioner << 20)
         return
     if start.checkpoint and start.resumed:
-        state.keep_placements(engine, start.checkpoint.manifest, run.tables)
+        restoring.keep_placements(engine, start.checkpoint.manifest, run.tables)
     # `is_open` also refuses a placement that does not suit its table, so it must see every table.
     are_open = engine.comm.collectively(
         lambda: list(map(engine.placements.is_undecided, run.tables))
@@ -205,8 +204,7 @@ def _checkpoint_manager(flags: CheckpointConfig, context: Context) -> Checkpoint
         flags.keep_best,
         flags.full_every,
     )
-    directory = CheckpointDirectory(context.comm, flags.checkpoint_dir)
-    return CheckpointManager(context.engine, directory, policy)
+    return CheckpointManager(context, flags.checkpoint_dir, policy)
 
 
 def _check_outputs_writable(files: FilesConfig) -> None:

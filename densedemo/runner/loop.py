@@ -151,7 +151,7 @@ class Loop:
             return
         self._drain()
         position = (progress.step, 0)
-        if not manager.has_news(position, progress.metrics):
+        if not manager.needs_saving(position, progress.metrics):
             return
         is_best = manager.is_best(progress.metrics)
         remark = f", the best by {manager.policy.keep_best}" if is_best else ""

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from densedemo import console
-from densedemo.checkpoint import state
+from densedemo.checkpoint import restoring
 from densedemo.checkpoint.format import folder
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.embedding.context import Context
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path
@@ -80,7 +80,7 @@ def _evaluate(config: RunConfig, context: Context) -> None:
 
     def score(path: Path) -> None:
         checkpoint = Checkpoint.open(path)
-        state.read(context.engine, checkpoint, model, None, same_rows=False)
+        restoring.restore(context.engine, checkpoint, model, None, same_rows=False)
         batches = reader.evaluation(config.data.eval_batch_size)
         metrics = trainer.measure(batches, task.new_evaluation())
         console.info(f"{path}: {format_metrics(metrics)}")

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import keras
 
-from densedemo.checkpoint import provenance, state
+from densedemo.checkpoint import provenance, restoring
 from densedemo.checkpoint.api import DataSource
-from densedemo.checkpoint.directory import open_checkpoint
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.finding import open_checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.checkpoint.manager import CheckpointManager
 from densedemo.checkpoint.pretrained import load_table
 from densedemo.checkpoint.weights import load_weights
@@ -71,11 +71,11 @@ def find_start(
     """A collective that finds and checks the checkpoint, before any table is allocated."""
     if manager:
         with watchdog.phase("checking the checkpoint folder"):
-            manager.directory.lock()
-        newest = manager.directory.find() if flags.resume else None
+            manager.lock()
+        newest = manager.find() if flags.resume else None
         if newest:
-            manager.directory.continue_from(newest.path.name)
-        manager.directory.refuse_others("Pass --resume to continue them")
+            manager.continue_from(newest)
+        manager.claim("Pass --resume to continue them")
         if newest:
             return _resume_from(comm, newest, manager, batches)
     if not flags.init_from:
@@ -98,8 +98,7 @@ def restore(
         inherited_flags.check_limits_kept(config.model, source, run.tables)
         if start.resumed:
             _warn_of_changes(run, source, printer)
-        with watchdog.phase("restoring a checkpoint"):
-            state.read(engine, source, model, optimizer, same_rows=start.resumed)
+        restoring.restore(engine, source, model, optimizer, same_rows=start.resumed)
         if start.resumed:
             printer.info(f"Resumed from {source.path}, at step {start.step:,}")
             return
@@ -110,7 +109,7 @@ def restore(
     elif path := config.files.initial_weights:
         if comm.on_first(lambda: local_path(path).is_dir()):
             other = _open_other_run(comm, path, run.batches)
-            state.read(engine, other, model, None, same_rows=False)
+            restoring.restore(engine, other, model, None, same_rows=False)
         else:
             load_weights(model, path)
     tables = {table.name: table for table in run.tables}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from densedemo import startup
 from densedemo.checkpoint.format import folder
-from densedemo.checkpoint.held import held
+from densedemo.checkpoint.format.held import held
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path, scratch_folder, sync, writing
 from densedemo.runtime.settings import Settings

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Array
-from densedemo.checkpoint import state
+from densedemo.checkpoint import contents
 from densedemo.checkpoint.format.deltas import are_among
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.embedding import checks
 from densedemo.embedding.table import Initializer, Table, spec_of
 from densedemo.errors import DenseDemoError
@@ -135,7 +135,7 @@ def freeze(
     pieces = defaultdict(list)
     for number, keys, _ in checkpoint.rows(only=numbers):
         pieces[infos[number].name].append(keys.copy())
-    initializers = state.initializers_in(checkpoint.manifest)
+    initializers = contents.initializers_in(checkpoint.manifest)
     by_name = {}
     for table in tables:
         keys = np.sort(np.concatenate([np.zeros(0, np.int64), *pieces.pop(table.name, [])]))

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Nest
-from densedemo.checkpoint import provenance, state, vocabularies
-from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.checkpoint.weights import dense_weights
+from densedemo.checkpoint import provenance, restoring, vocabularies
+from densedemo.checkpoint.contents import dense_weights
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.placeholder import answered_by
@@ -44,12 +44,12 @@ class ServedModel:
         )
         self._model = rebuilt.model
         self._gives_logits = rebuilt.gives_logits or options.logits
-        state.check_fits(engine, checkpoint, self._model, None, same_rows=False)
+        restoring.check_fits(engine, checkpoint, self._model, None, same_rows=False)
         self._weights = list(dense_weights(self._model).values())
         if self._model is options.model:
             self._dense = _saved_beside(checkpoint, self._model, self._weights)
         else:
-            state.assign_arrays(checkpoint, self._model, None)
+            restoring.assign_arrays(checkpoint, self._model, None)
             self._dense = [weight.value for weight in self._weights]
         self.state = self.state_in(options.quantize)
         self.key_inputs = self.inputs = signatures.key_inputs(

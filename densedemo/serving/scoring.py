@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from densedemo import console
 from densedemo.arrays import Array, Nest
-from densedemo.checkpoint import provenance, state
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint import provenance, restoring
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.data.compatibility import check_has_features
 from densedemo.data.converters.conversion import Options
 from densedemo.data.converters.table import convert_like
@@ -84,7 +84,7 @@ def score(
             _check_has_ids(files[0])
 
     comm.collectively(check_files)
-    state.read(engine, checkpoint, rebuilt.model, None, same_rows=False)
+    restoring.restore(engine, checkpoint, rebuilt.model, None, same_rows=False)
     output = local_path(data.output)
     kind = output_files.ITEM_VECTORS if items else output_files.SCORES
     if output_files.is_parquet(output):  # for CSV, the first rows' names decide this

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from densedemo.arrays import Array
 from densedemo.checkpoint import provenance
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.data.converters.raw_ids import ids_in_logs
 from densedemo.data.features import Bucketized
 from densedemo.data.schema import Schema

@@ -6,7 +6,7 @@ import keras
 
 from densedemo.arrays import Nest
 from densedemo.checkpoint import input_specs, vocabularies
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.comm.base import Communicator
 from densedemo.data.schema import Schema, positional_schema
 from densedemo.embedding.placeholder import answered_by
@@ -27,7 +27,9 @@ _NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers th
 class Trained:
     """A checkpoint's model, built again."""
 
-    model: keras.Model  # with the checkpoint's vocabularies; `state.read` gives it the weights
+    model: (
+        keras.Model
+    )  # with the checkpoint's vocabularies; `restoring.restore` gives it the weights
     gives_logits: bool  # known only of a runner's model
     inputs: Nest = None  # the specs of a subclassed model's inputs, if no schema describes them
 
@@ -53,7 +55,9 @@ def rebuild(
         model = _from_flags(comm, checkpoint, schema, given)
     else:
         model = _from_config(comm, checkpoint)
-    if not is_live and vocabularies.fit(checkpoint, model):  # a layer's width may depend on them
+    if not is_live and vocabularies.layers_match(
+        checkpoint, model
+    ):  # a layer's width may depend on them
         vocabularies.load(checkpoint, model)
     specs = _input_specs(checkpoint, model, schema, inputs)
     if specs is not None and not (is_live and model.built):

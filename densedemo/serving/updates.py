@@ -15,8 +15,8 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from densedemo.checkpoint import provenance, state
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint import contents, provenance
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.serving import frozen
@@ -191,7 +191,7 @@ def check_same_model(older: Checkpoint, newer: Checkpoint) -> None:
         manifest = checkpoint.manifest
         return {
             "tables": sorted((t.name, t.width, t.rows or 0, t.first_key) for t in manifest.tables),
-            "initial values": state.initializers_in(manifest),
+            "initial values": contents.initializers_in(manifest),
             "dense weights": [a.shape for a in manifest.arrays if a.name.startswith("weights/")],
         }
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from densedemo.checkpoint.format.folder import goal_of
+from densedemo.checkpoint.format.retention import goal_of
 from densedemo.data.batches.base import Batches
 from densedemo.data.names import folded
 from densedemo.data.schema import Schema

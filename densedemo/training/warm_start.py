@@ -8,15 +8,14 @@ from pathlib import Path
 
 import keras
 
-from densedemo.checkpoint import provenance, state, vocabularies
+from densedemo.checkpoint import provenance, restoring, vocabularies
 from densedemo.checkpoint.api import DataSource
-from densedemo.checkpoint.directory import open_checkpoint
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.contents import dense_weights
+from densedemo.checkpoint.finding import open_checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.checkpoint.key_origins import KeyOrigins
-from densedemo.checkpoint.weights import dense_weights
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import current
-from densedemo.embedding.engine import Engine
 from densedemo.embedding.table import Table
 from densedemo.layers import preprocessing
 from densedemo.runtime import watchdog
@@ -95,12 +94,12 @@ def warm_start(
     new_schema = data.batches.schema if data else None
     shifted = shifted_weights(model, checkpoint.manifest, old_schema, new_schema)
     weights = comm.collectively(lambda: _weights_to_take(checkpoint, model, shifted, report))
-    state.keep_placements(engine, checkpoint.manifest, tables.values())
+    restoring.keep_placements(engine, checkpoint.manifest, tables.values())
     if optimizer:
         optimizer.prepare(model.trainable_weights, engine)
 
     def read_checkpoint() -> None:
-        _read_rows(engine, checkpoint, tables)
+        restoring.read_rows(engine, checkpoint, tables, with_state=True)
         for name, array in checkpoint.arrays(_WEIGHTS):
             if name in weights:
                 weights[name].assign(array)
@@ -126,7 +125,7 @@ def _tables_to_take(
             report.fresh[title] = "new"
         elif (width := manifest.tables[number].width) != table.width:
             report.fresh[title] = f"its width was {width}"
-        elif not state.has_room(table, checkpoint, number):
+        elif not restoring.has_room(table, checkpoint, number):
             report.fresh[title] = "it had keys that it has no row for"
         else:
             report.taken.append(title)
@@ -169,13 +168,3 @@ def _by_layer(shapes: Mapping[str, Sequence[int]]) -> dict[str, dict[str, tuple[
     for name, shape in shapes.items():
         layers[name.split("/")[0]][name] = tuple(shape)
     return dict(layers)
-
-
-def _read_rows(engine: Engine, checkpoint: Checkpoint, tables: Mapping[str, Table]) -> None:
-    """Replaces the tables' rows by the saved ones. Keys without a row keep their saved initial values."""
-    for name, initializer in state.initializers_in(checkpoint.manifest).items():
-        if name in tables:
-            if initializer.normal == tables[name].is_normal:
-                engine.store.reseed(tables[name], initializer)
-            engine.store.clear(tables[name])
-    state.read_rows(engine, checkpoint, tables, with_state=True)

@@ -9,8 +9,8 @@ import pytest
 
 from densedemo import DenseDemoError
 from densedemo.checkpoint.format import folder
-from densedemo.checkpoint.format.parts import Checkpoint
-from densedemo.checkpoint.held import held
+from densedemo.checkpoint.format.held import held
+from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.serving import output_files
 from tests.support import checkpoints, data, feed
 from tests.support.processes import ROOT

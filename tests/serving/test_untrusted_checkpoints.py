@@ -73,7 +73,7 @@ def test_keras_never_sees_a_config_that_names_more_than_parts_of_models(cluster,
 def test_ordinary_parts_of_keras_come_from_a_config(cluster):
     import keras
 
-    from densedemo.checkpoint.state import keras_config
+    from densedemo.checkpoint.contents import keras_config
     from densedemo.serving.keras_config import model_from
 
     given = keras.Input((4,))
@@ -97,7 +97,7 @@ def test_ordinary_parts_of_keras_come_from_a_config(cluster):
 def test_densedemos_own_layers_come_from_a_config(engine, here):
     import keras
 
-    from densedemo.checkpoint.state import keras_config
+    from densedemo.checkpoint.contents import keras_config
     from densedemo.serving.keras_config import model_from
 
     feed.write(here)

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 import densedemo
 from densedemo.checkpoint.format import parts
-from densedemo.checkpoint.format.parts import Checkpoint
+from densedemo.checkpoint.format.reader import Checkpoint
 from tests.support import internals
 from tests.support.lifetimes import PlainTable
 

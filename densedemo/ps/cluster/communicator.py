@@ -30,6 +30,7 @@ class PodCommunicator(Communicator):
 
     def __init__(self, devices: Devices, pod: Pod, credentials: Credentials) -> None:
         super().__init__(devices)
+        self.independent_rank = pod.index if pod.role == "worker" else None
         self.pod, self.credentials = pod, credentials
         if pod.role == "chief":
             self.chief = Chief(pod, watchdog.timeout(), self.credentials)

@@ -70,11 +70,10 @@ class Objective:
             terms = self._labels.terms(y, outputs, weights)
             return bool(uses or scope.losses) or not all(map(_is_mean_over_samples, terms))
 
-    def summed(self, batch: Nest, samples: Tensor) -> Tensor:
+    def summed(self, x: Nest, y: Nest, weights: Nest, samples: Tensor) -> Tensor:
         """Calls the model on the calling worker's batch of so many samples, and returns its part."""
-        x, y, weights = batch
         with collectives.accumulating(self._accumulates):
-            outputs, added = self._call(feeding.inputs_for(self.model, x), samples)
+            outputs, added = self._call(x, samples)
         parts = []
         for term in self._labels.terms(y, outputs, weights):
             if _is_mean_over_samples(term):

@@ -8,6 +8,7 @@ import tensorflow as tf
 from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer, plugins
 from tests.support.layers import one_weight_model, rows_of, sequence
 from tests.support.tiers import on_native_kernels
+from tests.training.kernels import repeated_for_release
 
 
 def test_loss_scaling_skips_steps_that_overflow_and_then_trains(engine):
@@ -24,6 +25,7 @@ def test_loss_scaling_skips_steps_that_overflow_and_then_trains(engine):
     assert model.layers[1].bias.numpy() == pytest.approx([1e-6 * 2 * 3000], rel=1e-2)
 
 
+@repeated_for_release
 def test_a_frozen_layer_keeps_its_rows_and_a_dense_optimizer_is_obeyed(engine):
     layer = Embedding(Table("t", 2, rows=4), trainable=False)
     model = sequence([layer, keras.layers.Dense(1, kernel_initializer="zeros")])
@@ -34,6 +36,7 @@ def test_a_frozen_layer_keeps_its_rows_and_a_dense_optimizer_is_obeyed(engine):
     assert model.layers[1].bias.numpy() == pytest.approx([2 * 0.5 * 0.01])
 
 
+@repeated_for_release
 def test_sample_weights_regularisers_and_changing_lengths(engine):
     table = Table("t", 1, rows=4, init_scale=1.0)
     dense = keras.layers.Dense(
@@ -51,6 +54,7 @@ def test_sample_weights_regularisers_and_changing_lengths(engine):
 
 
 @pytest.mark.parametrize("loss", ["mse", lambda y, prediction: (y - prediction) ** 2])
+@repeated_for_release
 def test_labels_and_predictions_may_differ_in_a_last_axis_of_one(engine, loss):
     table, keys, y = Table("t", 1, init_scale=1.0), keras.Input((), dtype="int64"), np.arange(4.0)
     trainer = Trainer(keras.Model(keys, Embedding(table)(keys)[:, 0]), Optimizer("sgd", 0.0), loss)
@@ -70,6 +74,7 @@ def test_the_usual_losses_are_keras_own_for_any_shape_of_labels(engine, kind, sh
     assert loss == pytest.approx(expected, rel=1e-5)
 
 
+@repeated_for_release
 def test_a_callback_can_set_the_rate_of_tables_and_dense_weights(engine):
     layer = Embedding(Table("t", 2))
     model = sequence([layer, keras.layers.Dense(1)])
@@ -97,6 +102,7 @@ def test_fit_reports_a_bad_key_and_a_full_table(engine):
 @pytest.mark.parametrize(
     ("reduction", "expected"), [("mean", 0.5), ("sum", 2.0), ("mean_with_sample_weight", 1.0)]
 )
+@repeated_for_release
 def test_a_losss_reduction_is_followed(engine, reduction, expected):
     model, loss = one_weight_model(engine), keras.losses.MeanSquaredError(reduction)
     trainer = Trainer(model, Optimizer("sgd", 0.01), loss, run_eagerly=True)
@@ -105,6 +111,7 @@ def test_a_losss_reduction_is_followed(engine, reduction, expected):
     assert model.layers[-1].kernel.numpy().item() == pytest.approx(1 - 0.01 * 2 * expected)
 
 
+@repeated_for_release
 def test_freezing_a_layer_under_a_traced_step_is_refused(engine):
     model = one_weight_model(engine)
     trainer, batch = Trainer(model, Optimizer("sgd", 0.01), "mse"), (np.full(4, 3), np.zeros(4))

@@ -12,7 +12,7 @@ from densedemo.embedding.anchor import Anchor
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.lookup.protocol import RowGradients
 from densedemo.embedding.update.recording import Record
-from densedemo.training.inputs import batches
+from densedemo.training.inputs import batches, feeding
 from densedemo.training.objective import Objective
 
 DenseGradients = Sequence[tuple[Tensor, keras.Variable]]  # Each gradient comes with its weight.
@@ -54,14 +54,16 @@ def compute_gradients(
         scope: an open scope that collects losses, and has tensors in the place of all weights.
     """
     variables = objective.model.trainable_weights
-    size = batches.size_of(batch)
+    x, y, weights = batch
+    x = feeding.inputs_for(objective.model, x)
+    size = batches.size_of(x)
     with engine.comm.on_host():
         samples = tf.cast(size, tf.float32)
     sources = [scope.get_current_value(variable) for variable in variables] if scope else variables
     with tf.GradientTape() as tape:
         if scope:
             tape.watch(sources)
-        loss = objective.summed(batch, samples)
+        loss = objective.summed(x, y, weights, samples)
         scaled = scale_loss(loss) if scale_loss else loss
     taped = TapeGradients.of(engine, tape.gradient(scaled, sources), variables)
     return taped.send_to_owners(engine, samples, loss)

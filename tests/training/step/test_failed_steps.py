@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer
 from tests.support.layers import contents, one_weight_model, weight_and_row
-from tests.support.tiers import on_native_kernels
+from tests.support.tiers import case, on_native_kernels
 
 
 def build(width):
@@ -28,7 +28,18 @@ def batch(first_key, capped=(0, 1, 1), fixed=(0, 1, 2), number=1.0):
     return [np.float32([[number, 2], [3, 5], [0, 1]]), keys], np.ones((3, 1), np.float32)
 
 
-@pytest.mark.parametrize(("loop", "width"), [("Trainer", 2), ("fit", 16)])
+@pytest.mark.parametrize(
+    ("engine", "loop", "width"),
+    [
+        ("native", "Trainer", 2),
+        ("native", "fit", 16),
+        ("portable", "Trainer", 2),
+        case("portable", "fit", 16, release=True),
+        case("cuda", "Trainer", 2, release=True),
+        pytest.param("cuda", "fit", 16, marks=pytest.mark.slow),
+    ],
+    indirect=["engine"],
+)
 def test_nothing_is_left_and_training_goes_on(engine, loop, width):
     def start():
         keras.utils.set_random_seed(0)

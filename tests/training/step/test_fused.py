@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from densedemo import Embedding, Optimizer, Table, Trainer
 from tests.support import graphs
-from tests.support.tiers import on_native_kernels
+from tests.support.tiers import case, on_native_kernels
 
 KERAS = {
     "sgd": keras.optimizers.SGD,
@@ -37,8 +37,13 @@ def op_types(trainer):
 
 
 @on_native_kernels
-@pytest.mark.parametrize("clipnorm", [None, 0.05])
-@pytest.mark.parametrize("rule", KERAS)
+@pytest.mark.parametrize(
+    ("rule", "clipnorm"),
+    [
+        *((rule, None) for rule in KERAS),
+        *(case(rule, 0.05, release=rule != "lazy_adam") for rule in KERAS),
+    ],
+)
 def test_the_weights_and_the_saved_state_are_those_of_keras(engine, rule, clipnorm):
     rate = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.7)
     options = {"weight_decay": 0.3, "global_clipnorm": clipnorm}

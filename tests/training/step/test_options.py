@@ -9,11 +9,13 @@ import densedemo
 from densedemo import DenseDemoError, Embedding, Optimizer, Table, Trainer
 from tests.support import reference
 from tests.support.layers import one_weight_model, rows_of, sequence, weight_and_row
-from tests.support.tiers import on_native_kernels
+from tests.support.tiers import case, on_native_kernels
 from tests.support.whole_batch import Penalty
+from tests.training.kernels import repeated_for_release
 
 X, Y = np.array([3]), np.zeros((1, 1), np.float32)
 SGD = keras.optimizers.SGD
+RULES_AND_WIDTHS = [("adam", 2), ("lazy_adam", 16), ("rowwise_adagrad", 2)]
 
 
 def fit(model, optimizer, *callbacks, epochs=1, **options):
@@ -22,7 +24,15 @@ def fit(model, optimizer, *callbacks, epochs=1, **options):
 
 
 @pytest.mark.parametrize(
-    ("rule", "width"), [("adam", 2), ("lazy_adam", 16), ("rowwise_adagrad", 2)]
+    ("engine", "rule", "width"),
+    [
+        *(("native", *options) for options in RULES_AND_WIDTHS),
+        ("portable", *RULES_AND_WIDTHS[0]),
+        pytest.param("cuda", *RULES_AND_WIDTHS[1], marks=pytest.mark.slow),
+        *(case("portable", *options, release=True) for options in RULES_AND_WIDTHS[1:]),
+        *(case("cuda", *options, release=True) for options in RULES_AND_WIDTHS[::2]),
+    ],
+    indirect=["engine"],
 )
 def test_micro_batches_and_clipping_equal_the_reference_on_one_large_batch(engine, rule, width):
     """The rate follows the steps, and a key's gradients are summed before the norm is taken."""
@@ -153,6 +163,7 @@ def test_a_fixed_loss_scale_changes_nothing(engine):
     assert [*weight_and_row(fitted), *weight_and_row(trained)] == pytest.approx([0.8] * 4)
 
 
+@repeated_for_release
 def test_a_table_that_is_unfrozen_later_gets_its_state(engine):
     model, optimizer = one_weight_model(engine, trainable=False), Optimizer("adagrad", 0.1)
     fit(model, optimizer, run_eagerly=True)

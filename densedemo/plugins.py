@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from densedemo.embedding.engine import Engine
     from densedemo.embedding.table import Table
     from densedemo.runtime.settings import Settings
+    from densedemo.training.driver import Driver, DriverOptions
+    from densedemo.training.learner import Learner
 
 # Each has a `plugin.py` that defines `PLUGIN`. They are asked in this order.
 FOLDERS = (
@@ -77,10 +79,21 @@ class Plugin:
         """Returns this process's engine, or None to leave the choice to others."""
         return None
 
+    def new_driver(self, learner: Learner, options: DriverOptions) -> Driver | None:
+        """Returns what takes a new `Trainer`'s steps, or None to leave the choice to others."""
+        return None
+
+    def check_external_tape(self, engine: Engine) -> None:
+        """Refuses `fit` and `Optimizer.apply`, if only this plug-in's driver can train on the engine."""
+
     def place_tables(
         self, engine: Engine, model: keras.Model, inputs: Sequence[Nest], rule: Rule | None
-    ) -> None:
-        """A collective that `Trainer` calls with its first inputs, before any table has rows."""
+    ) -> bool:
+        """A collective that `Trainer` calls with its first inputs, before any table has rows.
+
+        It returns whether the placement is settled, so that no further plug-in is asked.
+        """
+        return False
 
     def step_hooks(self, engine: Engine) -> list[Callable[[Sequence[Table]], None]]:
         """Returns collectives that a new `Trainer` is to call with its tables after each step."""

@@ -137,11 +137,12 @@ def start(settings: Settings) -> "Context":
     import keras
 
     from densedemo.embedding.context import Context, make_current
-    from densedemo.keras_compat import keras_step
     from densedemo.keras_compat.eager_tags import ValueTags
+    from densedemo.keras_compat.keras_step import KerasFrames
 
     is_first = comm.is_first and (not comm.pod or comm.pod.role == "chief")
-    context = Context(_new_engine(comm, settings), is_first, keras_step.Bridge(comm), ValueTags())
+    engine = _new_engine(comm, settings)
+    context = Context(engine, is_first, KerasFrames(engine), ValueTags())
     make_current(context)
     keras.utils.set_random_seed(settings.seed)
     _register_keras_classes()

@@ -23,10 +23,11 @@ class Planning(Plugin):
 
     def place_tables(
         self, engine: Engine, model: keras.Model, inputs: Sequence[Nest], rule: Rule | None
-    ) -> None:
+    ) -> bool:
         from densedemo.planning.placement import place_by_inputs
 
         place_by_inputs(engine, model, inputs, rule)
+        return True
 
     def step_hooks(self, engine: Engine) -> list[Callable[[Sequence[Table]], None]]:
         from densedemo.planning.balance import BalanceCheck

@@ -18,12 +18,12 @@ from densedemo.ps.cluster.membership import Chief
 from densedemo.ps.dense import DenseLayout
 from densedemo.ps.dispatch import Dispatcher, Options
 from densedemo.ps.engine import ServedEngine
-from densedemo.ps.learner import Learner
 from densedemo.ps.messages import Dense, Round, SharedFlags
 from densedemo.ps.queue import Queue, Result, Ticket
 from densedemo.ps.screening import KeyScreen
 from densedemo.runtime import watchdog
 from densedemo.training.inputs import batches
+from densedemo.training.learner import Learner
 from densedemo.training.step.dense import slots_of
 
 _SECONDS_BETWEEN_CHECKS = 0.25

@@ -13,10 +13,10 @@ from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.ps.idleness import Idleness
-from densedemo.ps.learner import Learner
 from densedemo.ps.screening import KeyScreen
 from densedemo.runtime.host import machine
-from densedemo.training.inputs import batches
+from densedemo.training.inputs import batches, key_checks
+from densedemo.training.learner import Learner
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Dispatcher(ABC):
             )
         self.drain(afresh=True)
         loop = self._loop = object()
-        source, sent, failure = iter(data), 0, None
+        source, sent, failure = key_checks.drawn_for(self._learner.model, data), 0, None
         has_more = True
         try:
             while True:
@@ -114,6 +114,9 @@ class Dispatcher(ABC):
         self.drain()
         if failure:
             raise failure
+
+    def train_step(self, batch: Any) -> float:
+        return sum(self.train([batch]), 0.0)
 
     def drain(self, afresh: bool = False) -> int:
         """See `Context.drain`."""

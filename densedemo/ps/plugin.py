@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from densedemo import console
+from densedemo.errors import DenseDemoError
 from densedemo.plugins import Plugin
 
 if TYPE_CHECKING:
+    import keras
+
+    from densedemo.arrays import Nest
     from densedemo.comm.base import Communicator
     from densedemo.embedding.engine import Engine
+    from densedemo.kernels.rules import Rule
     from densedemo.ps.cluster.communicator import PodCommunicator
     from densedemo.runtime.settings import Settings
+    from densedemo.training.driver import Driver, DriverOptions
+    from densedemo.training.learner import Learner
 
 
 class ParameterServers(Plugin):
@@ -27,6 +35,27 @@ class ParameterServers(Plugin):
         assert isinstance(comm, PodCommunicator)
         new_engine = _stock_engine if settings.engine == "plain" else _served_engine
         return new_engine(comm, comm.pod.role, settings.seed)
+
+    def new_driver(self, learner: Learner, options: DriverOptions) -> Driver | None:
+        engine = learner.context.engine
+        if engine.catalog.in_own_memory or not learner.can_train:
+            return None
+        from densedemo.ps.dispatch import Options
+        from densedemo.ps.roles import take_part
+
+        return take_part(engine, learner, Options(options.sync, options.max_staleness))
+
+    def check_external_tape(self, engine: Engine) -> None:
+        if not engine.catalog.in_own_memory:
+            raise DenseDemoError(
+                "on parameter servers, train with densedemo.Trainer, and not with fit or apply."
+            )
+
+    def place_tables(
+        self, engine: Engine, model: keras.Model, inputs: Sequence[Nest], rule: Rule | None
+    ) -> bool:
+        """Tables on servers are never placed by a sample of their keys."""
+        return not engine.catalog.in_own_memory
 
 
 def _drain() -> None:

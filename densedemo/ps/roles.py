@@ -4,8 +4,8 @@ from typing import Any
 
 from densedemo.ps.chief import QueueDispatcher
 from densedemo.ps.dispatch import Dispatcher, Options
-from densedemo.ps.learner import Learner
 from densedemo.ps.worker import Worker
+from densedemo.training.learner import Learner
 
 
 def take_part(engine: Any, learner: Learner, options: Options) -> Dispatcher:

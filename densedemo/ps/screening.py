@@ -16,7 +16,8 @@ from densedemo.embedding.table import Table
 from densedemo.kernels.requests import Request, tables_in
 from densedemo.layers.interaction import stock_ops_only
 from densedemo.training.inputs import feeding
-from densedemo.training.step.graph import Flags, Step
+from densedemo.training.step.graph import Step
+from densedemo.training.step.verdict import Flags
 
 
 class KeyScreen:

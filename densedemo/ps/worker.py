@@ -17,12 +17,14 @@ from densedemo.ps import dense, messages, wire
 from densedemo.ps.cluster.membership import Follower
 from densedemo.ps.dense import DenseLayout
 from densedemo.ps.engine import OutgoingGradients, ServedEngine
-from densedemo.ps.learner import Learner
 from densedemo.ps.messages import Dense, Gradients, Receipt, SharedFlags
 from densedemo.ps.queue import Result, Ticket
 from densedemo.runtime import exits, watchdog
 from densedemo.training.inputs import batches
-from densedemo.training.step.graph import Flags, Step
+from densedemo.training.learner import Learner
+from densedemo.training.step.gradients import compute_gradients
+from densedemo.training.step.graph import Step
+from densedemo.training.step.verdict import Flags
 
 
 class Worker:
@@ -159,7 +161,9 @@ class Worker:
         dense.assign(layout.weights, weights[0])
         dense.assign(layout.statistics, statistics[0])
         with checks.collected([], lockstep=True) as found:
-            loss, gradients, self._lookups = self._learner.gradients(self._engine, batch)
+            computed = compute_gradients(self._engine, self._learner.objective, batch)
+            loss, gradients = computed.loss, computed.of_weights(layout.weights)
+            self._lookups = [rows for rows in computed.rows if isinstance(rows, OutgoingGradients)]
             flat, sums = dense.flatten(gradients), [each.sums for each in self._lookups]
             probes = [loss, tf.reduce_sum(flat), *(each.probe for each in self._lookups)]
             checks.report(~tf.math.is_finite([tf.add_n(probes)]), [checks.NOT_FINITE], number)

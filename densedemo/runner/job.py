@@ -22,6 +22,7 @@ from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import check_writable, claimed, local_path
 from densedemo.models import catalog
 from densedemo.ps import slicing
+from densedemo.ps.dispatch import Dispatcher
 from densedemo.runner import inherited_flags, record, resume
 from densedemo.runner.config import CheckpointConfig, FilesConfig, RunConfig
 from densedemo.runner.data import open_data
@@ -116,7 +117,7 @@ def prepare(config: RunConfig, context: Context) -> Job:
 
     history = None
     if folder := config.files.output_dir or config.checkpoints.checkpoint_dir:
-        staleness = trainer.dispatcher.tally.staleness if trainer.dispatcher else []
+        staleness = trainer.driver.tally.staleness if isinstance(trainer.driver, Dispatcher) else []
         history = History(run, local_path(folder), start.step, terminal.count_rows, staleness)
     if output_dir := config.files.output_dir:
         comm.on_first(lambda: record.check_replaceable(Path(output_dir)))
@@ -161,8 +162,8 @@ def make_trainer(
         sync=servers.is_synchronous,
         max_staleness=servers.max_staleness,
     )
-    if trainer.dispatcher:
-        trainer.dispatcher.options.dense_slice_bytes = servers.dense_layer_partitioner << 10
+    if isinstance(trainer.driver, Dispatcher):
+        trainer.driver.options.dense_slice_bytes = servers.dense_layer_partitioner << 10
     return trainer
 
 

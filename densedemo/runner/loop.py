@@ -12,6 +12,7 @@ from densedemo.checkpoint.weights import save_weights
 from densedemo.embedding.phases import profiled_step
 from densedemo.embedding.profiler import Profiler
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
+from densedemo.ps.dispatch import Dispatcher
 from densedemo.runner import profile, record, resume
 from densedemo.runner.job import Job
 from densedemo.runner.progress import Evaluation, Progress
@@ -58,7 +59,7 @@ class Loop:
     def _take_steps(self) -> None:
         job, progress = self.job, self.progress
         losses = job.trainer.train(self._timed(job.training_batches()))
-        if dispatcher := job.trainer.dispatcher:
+        if dispatcher := self._dispatcher:
             dispatcher.pauses_after = lambda count: self._pauses_at(progress.first_step + count)
         # The run's last start may have been interrupted during this step's evaluation.
         if progress.step and self._evaluation_is_due() and self._evaluate():
@@ -106,9 +107,14 @@ class Loop:
         periods = self.eval_every, self.config.checkpoints.save_steps
         return any(period and step % period == 0 for period in periods)
 
+    @property
+    def _dispatcher(self) -> Dispatcher | None:
+        driver = self.job.trainer.driver
+        return driver if isinstance(driver, Dispatcher) else None
+
     def _drain(self) -> None:
         """With parameter servers, lets the batches in flight finish, and counts them as steps."""
-        if dispatcher := self.job.trainer.dispatcher:
+        if dispatcher := self._dispatcher:
             dispatcher.drain()
             seconds = self.progress.step_seconds
             while dispatcher.losses:
@@ -237,6 +243,6 @@ class Loop:
             "target": self._describe_target(*self.target) if self.target else None,
             "table_rows": job.terminal.count_rows(),
             "placements": {table.name: str(run.engine.placements[table]) for table in run.tables},
-            **(job.trainer.dispatcher.describe() if job.trainer.dispatcher else {}),
+            **(self._dispatcher.describe() if self._dispatcher else {}),
             "losses": progress.losses,
         }

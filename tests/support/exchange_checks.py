@@ -150,4 +150,4 @@ def clipping_adds_one_collective(run):
         optimizer = densedemo.Optimizer(global_clipnorm=clipnorm)
         trainer = densedemo.Trainer(run.tiny_model(layer_of("a", 2)), optimizer, "mse")
         list(trainer.train(run.uneven_dataset()[0]))
-        assert graphs.critical_path(trainer._train_ahead._function.graph) == length
+        assert graphs.critical_path(trainer.driver.lookahead_step.function.graph) == length

@@ -58,8 +58,9 @@ def traced_step(flags, runner):
 
     job = prepare(flags, runner)
     trainer, batch = job.trainer, batches.as_tensors(next(job.training_batches()))
-    trainer._prepare(batch, training=True)
-    step = trainer._train_ahead if trainer._peekable([]) else trainer._train
+    trainer.learner.prepare(batch)
+    driver = trainer.driver
+    step = driver.lookahead_step if driver.may_look_ahead else driver.step
     return step.traced(batch).graph
 
 
@@ -97,13 +98,11 @@ def step_on_all_workers(engine, layer, optimizer, gradients_of):
     """`gradients_of(rank)` looks keys up on that worker, and returns the layer's gradients."""
     import tensorflow as tf
 
-    from densedemo.training.step.verdict import Report
+    from densedemo.training.step.gradients import TapeGradients
 
     def work():
-        own = optimizer.send_to_owners(
-            engine, gradients_of(engine.comm.rank()), layer.trainable_weights
-        )
-        return update.reduce(own, Report(tf.constant(1.0)))
+        taped = TapeGradients.of(engine, gradients_of(engine.comm.rank()), layer.trainable_weights)
+        return update.reduce(taped.send_to_owners(engine, tf.constant(1.0)), {})
 
     optimizer.prepare(layer.trainable_weights, engine)
     update = optimizer.update_on(engine)

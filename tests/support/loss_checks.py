@@ -175,8 +175,29 @@ def under_fit(run):
     ]:
         with pytest.raises(densedemo.DenseDemoError, match=cure):
             step_of(refused, "mse")()
+    metrics_of_flat_outputs(cluster, own[0])
     with pytest.raises(densedemo.DenseDemoError, match="Pad sequences to one length"):
         densedemo.all_gather(tf.ones([2, 1 + cluster.process_index]))
+
+
+class Flat(Pooled):
+    def call(self, keys):
+        return super().call(keys)[:, 0]
+
+
+def metrics_of_flat_outputs(cluster, keys):
+    """For an output of shape [samples], a metric is that of the whole batch or is refused."""
+    model, labels = built(cluster, Flat), np.ones(len(keys), "f4")
+    for loss, step in [("mse", model.train_on_batch), (squared, model.test_on_batch)]:
+        model.compile(densedemo.Optimizer(), loss, metrics=["mae"])
+        with pytest.raises(
+            densedemo.DenseDemoError, match=r"'mean_absolute_error'.*\[samples, 1\]"
+        ):
+            step(keys, labels)
+    model.compile(densedemo.Optimizer("sgd", 0.0), "mse", metrics=["root_mean_squared_error"])
+    expected = np.sqrt(np.mean((model(KEYS) - 1) ** 2))
+    for _ in range(2):
+        assert model.train_on_batch(keys, labels)[1] == pytest.approx(expected, rel=1e-5)
 
 
 class Masks(keras.Model):

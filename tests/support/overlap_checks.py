@@ -87,4 +87,4 @@ def overlap(run, clipped=False):
 
     (plain, _), (overlapped, trainer) = history(False), history(True)
     np.testing.assert_equal(overlapped, plain)
-    assert len(trainer._train_ahead._lookahead._lookups) == 2
+    assert len(trainer.driver.lookahead_step.lookahead._lookups) == 2

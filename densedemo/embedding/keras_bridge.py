@@ -10,6 +10,7 @@ from typing import Protocol
 
 import keras
 
+from densedemo.arrays import Tensor
 from densedemo.embedding.checks import Check
 
 
@@ -17,10 +18,25 @@ class KerasStep(Protocol):
     """One call of a model's `train_step` or `test_step`.
 
     Attributes:
+        samples: the size of this worker's batch, as a float32 in host memory.
         checks: where lookups leave their checks, if the optimizer is sure to come and raise them.
+        micro_batches: how many such steps make one update.
     """
 
+    samples: Tensor
     checks: list[Check] | None
+    micro_batches: int
+
+    def weigh(self, loss: Tensor) -> Tensor:
+        """Returns what this worker must take the gradients of, given the loss that the step computed."""
+
+    def apply(
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        gradients: Sequence[Tensor | None],
+        variables: Sequence[keras.Variable],
+    ) -> None:
+        """Updates the model by the gradients that the step has handed to a `densedemo.Optimizer`."""
 
 
 class KerasBridge(Protocol):
@@ -34,6 +50,9 @@ class KerasBridge(Protocol):
 
     def step_metrics(self) -> list[keras.metrics.Metric]:
         """Returns what a layer must add to its `metrics`, so that the step logs those of all workers."""
+
+    def is_nested_in_step(self) -> bool:
+        """Returns whether the caller is in a `tf.function` of its own, which a step calls."""
 
     def model_reading_data(self) -> keras.Model | None:
         """Returns the model whose `fit`, `evaluate` or `predict` is under way, if any."""

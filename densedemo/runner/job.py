@@ -10,8 +10,7 @@ import keras
 
 from densedemo import plugins
 from densedemo.arrays import Nest
-from densedemo.checkpoint import state
-from densedemo.checkpoint.directory import CheckpointDirectory
+from densedemo.checkpoint import restoring
 from densedemo.checkpoint.manager import CheckpointManager, Policy
 from densedemo.checkpoint.weights import check_weights_output
 from densedemo.comm.base import Communicator
@@ -23,6 +22,7 @@ from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import check_writable, claimed, local_path
 from densedemo.models import catalog
 from densedemo.ps import slicing
+from densedemo.ps.dispatch import Dispatcher
 from densedemo.runner import inherited_flags, record, resume
 from densedemo.runner.config import CheckpointConfig, FilesConfig, RunConfig
 from densedemo.runner.data import open_data
@@ -117,7 +117,7 @@ def prepare(config: RunConfig, context: Context) -> Job:
 
     history = None
     if folder := config.files.output_dir or config.checkpoints.checkpoint_dir:
-        staleness = trainer.dispatcher.tally.staleness if trainer.dispatcher else []
+        staleness = trainer.driver.tally.staleness if isinstance(trainer.driver, Dispatcher) else []
         history = History(run, local_path(folder), start.step, terminal.count_rows, staleness)
     if output_dir := config.files.output_dir:
         comm.on_first(lambda: record.check_replaceable(Path(output_dir)))
@@ -162,8 +162,8 @@ def make_trainer(
         sync=servers.is_synchronous,
         max_staleness=servers.max_staleness,
     )
-    if trainer.dispatcher:
-        trainer.dispatcher.options.dense_slice_bytes = servers.dense_layer_partitioner << 10
+    if isinstance(trainer.driver, Dispatcher):
+        trainer.driver.options.dense_slice_bytes = servers.dense_layer_partitioner << 10
     return trainer
 
 
@@ -184,7 +184,7 @@ def _place_tables(run: RunInfo, model: keras.Model, start: resume.StartingPoint)
         slicing.place(engine, run.tables, run.config.servers.input_layer_partitioner << 20)
         return
     if start.checkpoint and start.resumed:
-        state.keep_placements(engine, start.checkpoint.manifest, run.tables)
+        restoring.keep_placements(engine, start.checkpoint.manifest, run.tables)
     # `is_open` also refuses a placement that does not suit its table, so it must see every table.
     are_open = engine.comm.collectively(
         lambda: list(map(engine.placements.is_undecided, run.tables))
@@ -205,8 +205,7 @@ def _checkpoint_manager(flags: CheckpointConfig, context: Context) -> Checkpoint
         flags.keep_best,
         flags.full_every,
     )
-    directory = CheckpointDirectory(context.comm, flags.checkpoint_dir)
-    return CheckpointManager(context.engine, directory, policy)
+    return CheckpointManager(context, flags.checkpoint_dir, policy)
 
 
 def _check_outputs_writable(files: FilesConfig) -> None:

@@ -1,6 +1,7 @@
-"""The shape of a manifest's notes, checked once as it is read so that every command can rely on it."""
+"""Checks the shape of a manifest's notes once, as it is read, so that every command can rely on them."""
 
-from typing import Any, TypedDict
+from collections.abc import Mapping
+from typing import TypedDict
 
 import msgspec
 
@@ -12,8 +13,8 @@ _Metrics = dict[str, float | None]
 
 class _Data(TypedDict):
     name: str
-    schema: dict[str, Any]
-    order: dict[str, Any]
+    schema: dict[str, object]
+    order: dict[str, object]
     position: tuple[int, int]
 
 
@@ -43,7 +44,7 @@ class _Notes(TypedDict, total=False):
     folded_from: str
 
 
-def check_notes(notes: dict[str, Any]) -> None:
+def check_notes(notes: Mapping[str, object]) -> None:
     """Raises ValueError, or msgspec's ValidationError, for notes that no save can have written."""
     limits.check_nesting(notes)
     if data := msgspec.convert(notes, _Notes).get("data"):

@@ -2,66 +2,81 @@
 
 from collections import deque
 from itertools import cycle
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Nest, Tensor
 from densedemo.baselines.plain import apply_rule
 from densedemo.embedding import checks
 from densedemo.embedding.anchor import Anchor, tables_of
 from densedemo.errors import SharedError, UnreachableError
 from densedemo.ps.dense import DenseLayout
 from densedemo.ps.dispatch import Dispatcher, Options
-from densedemo.ps.learner import Learner
 from densedemo.ps.screening import KeyScreen
 from densedemo.ps.stock.strategy import StrategyEngine
 from densedemo.runtime import watchdog
 from densedemo.training.inputs import batches
+from densedemo.training.learner import Learner
 from densedemo.training.step.dense import slots_of
+from densedemo.training.step.gradients import compute_gradients
+
+_UNREACHABLE = (tf.errors.UnavailableError, tf.errors.CancelledError, tf.errors.AbortedError)
 
 
 class StockDispatcher(Dispatcher):
-    """Each dense weight lies whole on one server, with its state. Steps take no locks."""
+    """A driver under which each dense weight lies whole on one server, with its state.
+
+    The workers compute the usual gradients, and apply them to the servers' variables with no lock.
+    """
 
     def __init__(
         self, engine: StrategyEngine, workers: int, learner: Learner, options: Options
     ) -> None:
         super().__init__(engine, learner, options)
-        self._plain, self._window = engine, 2 * workers
-        self._screen = KeyScreen(learner.model)  # its steps change weights whatever they meet
+        self._stock_engine = engine
+        self._most_in_flight = 2 * workers
+        self._screen = KeyScreen(learner.model)  # These steps change weights whatever they meet.
         if options.sync and workers > 1:
             self._idleness.warn(
                 "ParameterServerStrategy cannot divide a batch, so each synchronous step of --tf runs "
                 "on one worker."
             )
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(engine.strategy)
-        self._scheduled, self._function = deque[Any](), None
-        self._pace = watchdog.Pace.LONG  # until the workers have the graph
-        self._copies: list[tuple[Any, tf.Variable]] = []  # the chief's variables, and the servers'
+        self._scheduled: deque[tf.distribute.coordinator.RemoteValue] = deque()
+        self._function: tf.types.experimental.ConcreteFunction | None = None
+        self._pace = watchdog.Pace.LONG  # It stays so until the workers have the graph.
+        # By a weight's id: the servers' variables for it and then for its optimizer state.
+        self._remote: dict[int, list[tf.Variable]] = {}
+        self._copies: list[
+            tuple[keras.Variable, tf.Variable]
+        ] = []  # The chief's, and the servers'.
 
     def _begin_round(self) -> None:
-        self._update = update = self._learner.optimizer.update_on(self._plain)
-        self._layout, self._count = DenseLayout(self._learner.model, 1), int(update.iterations)
+        self._update = self._learner.optimizer.update_on(self._stock_engine)
+        self._layout = DenseLayout(self._learner.model, 1)
+        self._count = int(self._update.iterations)
         if not self._copies:
-            slots, devices = (
-                slots_of(update.dense_optimizer).values(),
-                cycle(self._plain.store.devices),
-            )
-            others = [[weight] for weight in (*self._layout.statistics, *self._layout.constants)]
-            self._groups = []
-            for group in [*zip(self._layout.weights, *slots, strict=True), *others]:
-                with tf.device(next(devices)):
-                    self._groups.append([tf.Variable(own.numpy(), False) for own in group])
-                self._copies += zip(group, self._groups[-1], strict=True)
-        for own, remote in self._copies:
-            remote.assign(own.value)
+            self._create_remote_variables()
+        for local, remote in self._copies:
+            remote.assign(local.value)
+
+    def _create_remote_variables(self) -> None:
+        """Deals the dense weights out to the servers in turn."""
+        layout = self._layout
+        trained = zip(layout.weights, *slots_of(self._update.dense_optimizer).values(), strict=True)
+        others = [(weight,) for weight in (*layout.statistics, *layout.constants)]
+        for group, device in zip([*trained, *others], cycle(self._stock_engine.store.devices)):
+            with tf.device(device):
+                remotes = [tf.Variable(local.numpy(), False) for local in group]
+            self._remote[id(group[0])] = remotes
+            self._copies += zip(group, remotes, strict=True)
 
     def _end_round(self) -> None:
         while self._scheduled:
             self._await_one()
-        for own, remote in self._copies:
-            own.assign(remote.numpy())
+        for local, remote in self._copies:
+            local.assign(remote.numpy())
         for counter in (self._update.iterations, self._update.dense_optimizer.iterations):
             counter.assign(self._count)
 
@@ -69,72 +84,71 @@ class StockDispatcher(Dispatcher):
         return bool(self._coordinator.done())
 
     def _can_take_more(self) -> bool:
-        return len(self._scheduled) < self._window
+        return len(self._scheduled) < self._most_in_flight
 
-    def _send(self, batch: Any) -> None:
+    def _send(self, batch: Nest) -> None:
         rates = self._update.rates
         self._update.iterations.assign(self._count)
         self._count += 1
-        stated = dict.fromkeys(
-            table.learning_rate for table in tables_of(self._learner.model.trainable_weights)
-        )
+        tables = tables_of(self._learner.model.trainable_weights)
+        stated = list(dict.fromkeys(table.learning_rate for table in tables))
         numbers = tf.stack([float(self._count), rates.main(), *map(rates.of_tables, stated)])
         if self._function is None:
-            step = tf.function(lambda *given: self._step(list(stated), *given), autograph=False)
+            step = tf.function(lambda *args: self._step(stated, *args), autograph=False)
             self._function = step.get_concrete_function(batches.spec_of(batch), numbers)
         self._scheduled.append(self._coordinator.schedule(self._function, (batch, numbers)))
 
-    def _step(self, stated: list[float | None], batch: Any, numbers: tf.Tensor) -> Any:
-        (count, rate, *own), layout, rule = tf.unstack(numbers), self._layout, self._update.rule
+    def _step(self, stated: list[float | None], batch: Nest, numbers: Tensor) -> Nest:
+        """Traces a worker's step, which returns the mean loss and what its checks have found.
+
+        `numbers` has the step's number, the dense weights' rate, and the rate for each of `stated`.
+        """
+        engine, layout = self._stock_engine, self._layout
+        number, dense_rate, *table_rates = tf.unstack(numbers)
         weights = [*layout.weights, *layout.statistics, *layout.constants]
-        read = [
-            (weight, group[0].read_value())
-            for weight, group in zip(weights, self._groups, strict=True)
-        ]
-        anchors = [(w, tf.zeros([])) for w in self._learner.model.weights if isinstance(w, Anchor)]
+        values = [(weight, self._remote[id(weight)][0].read_value()) for weight in weights]
+        values += [(w, tf.zeros([])) for w in self._learner.model.weights if isinstance(w, Anchor)]
         with (
             checks.collected([]) as self._checks,
-            keras.StatelessScope(read + anchors, collect_losses=True) as scope,
+            keras.StatelessScope(values, collect_losses=True) as scope,
         ):
-            loss, gradients, rows = self._learner.gradients(self._plain, batch, scope)
-            checks.report(
-                ~tf.math.is_finite([loss]), [checks.NOT_FINITE], tf.cast([count - 1], tf.int64)
-            )
-        scale = 1 / tf.cast(batches.size_of(batch), tf.float32)
-        for group, gradient in zip(self._groups, gradients, strict=False):
-            apply_rule(rule, group, gradient * scale, rate, count)
-        for (weight, _), (remote, *_) in list(zip(read, self._groups, strict=True))[
-            len(gradients) :
-        ][: len(layout.statistics)]:
-            remote.assign(scope.get_current_value(weight))
+            gradients = compute_gradients(engine, self._learner.objective, batch, scope=scope)
+            has_diverged = ~tf.math.is_finite([gradients.loss])
+            checks.report(has_diverged, [checks.NOT_FINITE], tf.cast([number - 1], tf.int64))
+
+        scale = 1 / gradients.samples
+        for weight, gradient in zip(
+            layout.weights, gradients.of_weights(layout.weights), strict=True
+        ):
+            remotes = self._remote[id(weight)]
+            apply_rule(self._update.rule, remotes, gradient * scale, dense_rate, number)
+        for weight in layout.statistics:
+            self._remote[id(weight)][0].assign(scope.get_current_value(weight))
+        rate_of = dict(zip(stated, table_rates, strict=True))
+        tables = [table for lookup in gradients.rows for table in lookup.tables]
         rules = {
-            t: (self._plain.catalog.rules[t], own[stated.index(t.learning_rate)])
-            for each in rows
-            for t in each.tables
+            table: (engine.catalog.rules[table], rate_of[table.learning_rate]) for table in tables
         }
-        self._plain.updater.update(rows, rules, count, scale)
-        return loss * scale, [(check.failed, check.values) for check in self._checks]
+        engine.updater.update(gradients.rows, rules, number, scale)
+        return gradients.loss * scale, [(check.failed, check.values) for check in self._checks]
 
     def _await_one(self) -> None:
         try:
             with watchdog.phase("training step", self._pace):
-                loss, verdicts = self._scheduled.popleft().fetch()
-        except (
-            tf.errors.UnavailableError,
-            tf.errors.CancelledError,
-            tf.errors.AbortedError,
-        ) as error:
+                loss, findings = self._scheduled.popleft().fetch()
+        except _UNREACHABLE as error:
             raise UnreachableError(
                 f"a task does not answer ({error.message.splitlines()[0]})."
             ) from error
         try:
-            for check, (failed, values) in zip(self._checks, verdicts, strict=True):
+            for check, (failed, values) in zip(self._checks, findings, strict=True):
                 checks.Check(tf.constant(failed), values, check.problems).raise_if_failed()
         except SharedError:
-            self._is_in_a_round, self._damage = False, "--tf has applied a bad batch"
+            self._is_in_a_round = False
+            self._damage = "--tf has applied a bad batch"
             raise
         self._pace = watchdog.Pace.BRIEF
         self._done(float(loss))
 
     def _forget_waiting(self) -> None:
-        """All that it is given is begun."""
+        """Does nothing, because the coordinator begins every batch that it is given."""

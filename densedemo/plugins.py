@@ -7,6 +7,7 @@ they need when they are called.
 
 from __future__ import annotations
 
+import argparse
 import functools
 import importlib
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from densedemo.data.batches.base import Batches
     from densedemo.embedding.engine import Engine
     from densedemo.embedding.table import Table
+    from densedemo.runtime.launch import Launch
     from densedemo.runtime.settings import Settings
     from densedemo.training.driver import Driver, DriverOptions
     from densedemo.training.learner import Learner
@@ -42,6 +44,8 @@ class Runner:
 
     Attributes:
         engine, transport: if given, these replace the flags of the same names.
+        inherits_placement: whether a resumed run takes its checkpoint's --placement by default.
+        workers_flag: the flag with which it starts several workers itself, and needs no launcher.
     """
 
     name: str
@@ -49,6 +53,8 @@ class Runner:
     engine: str | None = None
     transport: str | None = None
     default_optimizer: str = DEFAULT_RULE
+    inherits_placement: bool = True
+    workers_flag: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,7 @@ class RunOptions:
     saves_deltas: bool
     overlaps_collectives: bool
     model_is_built_in: bool
+    rows_in_own_memory: bool = True
 
 
 class Plugin:
@@ -70,10 +77,28 @@ class Plugin:
     Attributes:
         commands: subcommands of `densedemo`, each with a module in `commands/`.
         runners: training programs, each with a `run_*.py`.
+        flag_groups: dataclasses of further flags, which all runners accept.
+        backends: further back ends, each with its name and its module, as in `comm/backends.py`.
     """
 
     commands: tuple[str, ...] = ()
     runners: tuple[Runner, ...] = ()
+    flag_groups: tuple[type, ...] = ()
+    backends: tuple[tuple[str, str], ...] = ()
+
+    def check_flags(self, runner: Runner, values: argparse.Namespace) -> None:
+        """Refuses a runner's flags if they do not go with this plug-in's."""
+
+    def detect_launch(self, in_program: bool) -> Launch | None:
+        """Returns this process's place, if its environment describes a job that only this plug-in knows.
+
+        `in_program` is true under `densedemo.init`, and false in a runner.
+        """
+        return None
+
+    def adjust_settings(self, settings: Settings) -> Settings:
+        """Returns the settings with which this process is to join its job, or refuses them."""
+        return settings
 
     def new_engine(self, comm: Communicator, settings: Settings) -> Engine | None:
         """Returns this process's engine, or None to leave the choice to others."""

@@ -16,6 +16,7 @@ from densedemo.comm import backends
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import exits, loading, watchdog
 from densedemo.runtime.launch import Launch
+from densedemo.runtime.process import current_launch, this_process
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
 
 if TYPE_CHECKING:  # These import TensorFlow, which must wait for the settings.
@@ -112,12 +113,8 @@ def init(
         transport=transport,
         verbose=True,
     )
-    launch = Launch.detect()
-    if launch.pod and launch.pod.role == "evaluator":
-        raise DenseDemoError(
-            "only run_ps has an evaluator. In a program, the chief calls trainer.evaluate."
-        )
-    if launch.size > 1 or launch.pod:
+    launch = detect_launch(in_program=True)
+    if launch.has_peers:
         watchdog.start(timeout, "the program's own code", watchdog.Pace.FREE)
         _end_job_on_uncaught_exception()
     context = start(settings)
@@ -128,19 +125,31 @@ def init(
     return context
 
 
+def detect_launch(in_program: bool) -> Launch:
+    """Returns this process's place in its job. One that a plug-in knows is noted for the whole process."""
+    for plugin in plugins.installed():
+        if launch := plugin.detect_launch(in_program):
+            this_process().launch = launch
+    return current_launch()
+
+
 def start(settings: Settings) -> "Context":
     """Joins the job with all the settings that a runner has, and returns the new current context.
 
     Unlike `init` it can be called again, and then gives the same workers a new engine.
     """
-    comm = backends.join(settings)
+    more_backends: dict[str, str] = {}
+    for plugin in plugins.installed():
+        settings = plugin.adjust_settings(settings)
+        more_backends.update(plugin.backends)
+    comm = backends.join(settings, more_backends)
     import keras
 
     from densedemo.embedding.context import Context, make_current
     from densedemo.keras_compat.eager_tags import ValueTags
     from densedemo.keras_compat.keras_step import KerasFrames
 
-    is_first = comm.is_first and (not comm.pod or comm.pod.role == "chief")
+    is_first = comm.leads
     engine = _new_engine(comm, settings)
     context = Context(engine, is_first, KerasFrames(engine), ValueTags())
     make_current(context)

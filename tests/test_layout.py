@@ -16,7 +16,11 @@ from tests.support.stripped_package import TINY
 
 PACKAGE = ROOT / "densedemo"
 # What is removed with each optional folder, beside the folder and its line in plugins.py.
-GOES_WITH = {"planning": ["commands/plan.py"], "baselines": ["run_tf.py", "ps/stock"]}
+GOES_WITH = {
+    "planning": ["commands/plan.py"],
+    "baselines": ["run_tf.py", "ps/stock"],
+    "ps": ["run_ps.py"],
+}
 
 
 def test_only_the_public_api_looks_up_the_context():
@@ -29,6 +33,12 @@ def test_only_the_public_api_looks_up_the_context():
     }
     public = {ROOT / f"{module.replace('.', '/')}.py" for module in densedemo._MODULES.values()}
     assert looking and looking <= public
+
+
+def test_no_code_outside_ps_knows_of_pods():
+    outside = [path for path in PACKAGE.rglob("*.py") if PACKAGE / "ps" not in path.parents]
+    words = re.compile(r"\.pod\b|\bPod\b|densedemo\.ps\b|\.dispatcher\b|== \"(run_)?ps\"")
+    assert [path.name for path in outside if words.search(path.read_text())] == ["run_ps.py"]
 
 
 def test_programs_get_the_names_that_type_checkers_see(cluster):
@@ -87,6 +97,8 @@ def test_without_the_optional_folders_every_module_imports_and_a_run_trains(stri
         ("--placement=auto", "--placement=auto needs the folder densedemo/planning"),
         ("place_tables", "densedemo.place_tables needs the folder densedemo/planning"),
         ("plan", "invalid choice: 'plan'"),
+        ("--num_ps", "unrecognized arguments: --num_ps"),
+        ("TF_CONFIG", "TF_CONFIG lists parameter servers, which this program cannot use"),
     ],
 )
 def test_what_a_removed_folder_added_is_refused(stripped, feature, phrase):

@@ -10,7 +10,7 @@ from densedemo.ps.cluster.credentials import TLS_DIR, Credentials
 from densedemo.ps.cluster.errors import UnreachableError
 from densedemo.ps.cluster.membership import Follower, Roster, threads_for
 from densedemo.ps.cluster.pod import Pod
-from densedemo.ps.cluster.rpc import Service
+from densedemo.ps.cluster.rpc import Method, Service
 from densedemo.ps.queue import WorkQueue
 from densedemo.runtime import watchdog
 from densedemo.runtime.devices import Devices
@@ -60,7 +60,7 @@ class ChiefCommunicator(PodCommunicator):
         self.queue = WorkQueue(
             lambda index: roster.is_alive("worker", index), roster.timeout / 2, pod.count("worker")
         )
-        methods = [roster.heartbeat, self.queue.take, self.queue.plan]
+        methods: list[Method] = [roster.heartbeat, self.queue.take, self.queue.plan]
         self._service = Service(pod.address, methods, credentials, threads_for(pod), self._guard)
         roster.start()
         atexit.register(self._close)

@@ -81,6 +81,12 @@ class ParameterServers(Plugin):
 
         return roles.new_driver(learner, options)
 
+    def check_external_tape(self, engine: Engine) -> None:
+        if _uses_servers():
+            raise DenseDemoError(
+                "on parameter servers, train with densedemo.Trainer, and not with fit or apply."
+            )
+
     def place_tables(
         self, engine: Engine, model: keras.Model, inputs: Sequence[Nest], rule: Rule | None
     ) -> bool:

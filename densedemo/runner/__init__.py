@@ -5,6 +5,6 @@
 | The flags | `config`, `parser` |
 | From flags to a job | `job`, which calls `data` and `optimizer` |
 | Starting from a checkpoint | `resume`, `inherited_flags` |
-| Training | `loop`, `progress`; `pods` has the other roles of `run_ps` |
+| Training | `program`, `loop`, `progress`; a plug-in's runner varies them through `topology` |
 | What a run prints and records | `terminal`, `history`, `record`, `profile` |
 """

@@ -6,7 +6,7 @@ The help texts are also the reference of all flags. After a change, run `python 
 import argparse
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from densedemo import console, limits, plugins
 from densedemo.console import fraction, natural, not_negative, positive_float, positive_int, up_to
@@ -18,13 +18,13 @@ from densedemo.models import catalog
 from densedemo.plugins import Runner, RunOptions
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, TRANSPORTS, Settings
 
+T = TypeVar("T")
 RUNNERS = {
     runner.name: runner
     for runner in (
         Runner("run_sok_mirrored", "mirrored"),
         Runner("run_sok_mpi", "mpi"),
         Runner("run_sok_horovod", "horovod"),
-        Runner("run_ps", "ps"),
         *plugins.runners(),
     )
 }
@@ -55,16 +55,6 @@ def _table_file(text: str) -> tuple[str, str]:
     if not (name and path):
         raise argparse.ArgumentTypeError(f"must be a table's name, = and a file, not {text!r}")
     return name, path
-
-
-def _protocol(text: str) -> str:
-    if text in ("grpc++", "star_server"):
-        raise argparse.ArgumentTypeError(
-            f"must be grpc; {text} is DeepRec's own, and stock TensorFlow lacks it"
-        )
-    if text != "grpc":
-        raise argparse.ArgumentTypeError(f"must be grpc; {text} is unknown")
-    return text
 
 
 @dataclass(frozen=True)
@@ -394,47 +384,11 @@ class CheckpointConfig:
 
 
 @dataclass(frozen=True)
-class ServerConfig:
-    """Parameter servers (run_ps)."""
-
-    num_ps: int | None = flag(
-        None, "start a whole job on this host, with so many servers", up_to(limits.DEVICES)
-    )
-    num_workers: int | None = flag(
-        None, "the workers of the job that --num_ps starts (default: 1)", up_to(limits.DEVICES)
-    )
-    sync: bool = flag(False, "divide each batch among the workers, as is done by default")
-    asynchronous: bool = flag(
-        False, "give each worker batches of its own, and wait for none", also=["async"]
-    )
-    max_staleness: int | None = flag(
-        None,
-        "train as --async does, but apply at most N other batches between a worker's reading the "
-        "weights and the arrival of its gradients",
-        natural,
-        metavar="N",
-    )
-    protocol: str = flag("grpc", "how the pods talk; only grpc is accepted", _protocol)
-    input_layer_partitioner: int = flag(
-        0,
-        "give a fixed table only as many servers as it has slices of this size (default: all servers)",
-        natural,
-        metavar="MiB",
-    )
-    dense_layer_partitioner: int = flag(
-        0, "the same for the dense weights, which are sliced as one vector", natural, metavar="KiB"
-    )
-
-    @property
-    def is_synchronous(self) -> bool:
-        return self.sync or not (self.asynchronous or self.max_staleness is not None)
-
-
-@dataclass(frozen=True)
 class RunConfig:
     """A runner and all its flags.
 
     Attributes:
+        plugin_groups: the flags that plug-ins add, in a dataclass for each group.
         names_optimizer: whether --optimizer was given. If not, `train.optimizer` is a default, and
             the rule of a continued checkpoint takes its place.
     """
@@ -446,7 +400,7 @@ class RunConfig:
     system: SystemConfig
     files: FilesConfig
     checkpoints: CheckpointConfig
-    servers: ServerConfig
+    plugin_groups: tuple[Any, ...]
     names_optimizer: bool = True
 
     @property
@@ -458,9 +412,13 @@ class RunConfig:
             return self.runner.name
         return "--tf" if self.system.tf else None
 
+    def group(self, kind: type[T]) -> T:
+        """Returns one of the groups of flags that plug-ins add."""
+        return next(group for group in self.plugin_groups if isinstance(group, kind))
+
     def with_batch_of(self, workers: int) -> "RunConfig":
-        """Returns the config with --batch_size turned into the global batch of so many workers."""
-        if not self.data.batch_size:
+        """Returns the config with a global batch of --batch_size for each worker, unless it has one."""
+        if self.data.global_batch_size or not self.data.batch_size:
             return self
         data = replace(self.data, global_batch_size=self.data.batch_size * workers)
         return replace(self, data=data)
@@ -491,13 +449,13 @@ class RunConfig:
 
     def flags(self) -> dict[str, Any]:
         """Returns every flag by name, as run.json and checkpoints record them."""
-        parts = (
+        parts: tuple[Any, ...] = (
             self.data,
             self.model,
             self.train,
             self.system,
             self.files,
             self.checkpoints,
-            self.servers,
+            *self.plugin_groups,
         )
         return {name: value for part in parts for name, value in asdict(part).items()}

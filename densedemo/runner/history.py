@@ -30,7 +30,6 @@ class History:
 
     Args:
         count_rows: a collective that returns each table's rows by worker.
-        staleness: a list that grows as parameter servers apply batches.
     """
 
     def __init__(
@@ -39,12 +38,9 @@ class History:
         folder: Path,
         first_step: int,
         count_rows: Callable[[], dict[str, list[int]]],
-        staleness: Sequence[int],
     ) -> None:
         self._run = run
         self._count_rows = count_rows
-        self._staleness = staleness
-        self._logged_staleness = 0
         self._logged_step = first_step
         self._files = HistoryFiles(folder, first_step)
         run.engine.comm.on_first(self._files.check_replaceable)
@@ -70,10 +66,8 @@ class History:
             }
         if metrics is not None:
             figures["eval"] = metrics
-        if recent := self._staleness[self._logged_staleness :]:
-            figures["staleness"] = {"mean": fmean(recent), "max": max(recent)}
+        figures.update(self._run.topology.new_figures())
         self._logged_step = progress.step
-        self._logged_staleness += len(recent)
         if figures:
             comm.on_first(lambda: self._files.add(progress.step, figures))
 

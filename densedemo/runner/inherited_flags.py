@@ -39,7 +39,11 @@ def with_saved_flags(
         train = replace(config.train, optimizer=saved.get("optimizer", rule))
         config = replace(config, train=train)
     # The caps on each worker's rows were sized by the placement.
-    if resumed and not (config.system.placement or config.stock or config.runner.backend == "ps"):
+    if (
+        resumed
+        and config.runner.inherits_placement
+        and not (config.system.placement or config.stock)
+    ):
         config = replace(config, system=replace(config.system, placement=saved.get("placement")))
     return config
 

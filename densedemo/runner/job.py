@@ -21,8 +21,6 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import check_writable, claimed, local_path
 from densedemo.models import catalog
-from densedemo.ps import slicing
-from densedemo.ps.dispatch import Dispatcher
 from densedemo.runner import inherited_flags, record, resume
 from densedemo.runner.config import CheckpointConfig, FilesConfig, RunConfig
 from densedemo.runner.data import open_data
@@ -30,6 +28,7 @@ from densedemo.runner.history import History
 from densedemo.runner.optimizer import make_optimizer
 from densedemo.runner.progress import RunInfo
 from densedemo.runner.terminal import Printer, Terminal
+from densedemo.runner.topology import Topology
 from densedemo.runtime import precision
 from densedemo.runtime.folder_locks import claimed_folder
 from densedemo.runtime.group import ProcessGroup
@@ -75,13 +74,11 @@ def claiming_outputs(files: FilesConfig, comm: ProcessGroup) -> Iterator[None]:
         yield
 
 
-def prepare(config: RunConfig, context: Context) -> Job:
+def prepare(config: RunConfig, context: Context, topology: Topology | None = None) -> Job:
     """A collective that opens the data, builds the model, and gives it the state that it starts from."""
     comm, engine = context.comm, context.engine
     printer = Printer(context.is_first)
-    config = config.with_batch_of(
-        comm.pod.count("worker") if comm.pod and config.servers.is_synchronous else comm.size
-    )
+    config = config.with_batch_of(comm.size)
     for warning in filter(None, comm.gather(lambda: comm.devices.warning)):
         printer.warn(warning)
     comm.on_first(lambda: _check_outputs_writable(config.files))
@@ -96,12 +93,13 @@ def prepare(config: RunConfig, context: Context) -> Job:
         printer.info(f"No checkpoint in {config.checkpoints.checkpoint_dir} yet: starting afresh")
 
     engine.placements.default = config.system.placement
-    model = comm.collectively(lambda: _build_through_plugins(comm, config, reader))
+    model = comm.collectively(lambda: _build_through_plugins(context, config, reader))
     task = comm.collectively(lambda: make_task(config, model, reader))
     _check_evaluation_flags(config, task, reader)
     reader.batches.preload()
     steps = config.train.total_steps(reader.steps_per_epoch)
-    run = RunInfo(config, engine, chosen_precision, reader.batches, tables_of(model.weights), steps)
+    tables, topology = tables_of(model.weights), topology or Topology()
+    run = RunInfo(config, engine, chosen_precision, reader.batches, tables, steps, topology)
     terminal = Terminal(run, printer)
     terminal.introduce()
     if config.model.model not in catalog.built_in():
@@ -117,8 +115,7 @@ def prepare(config: RunConfig, context: Context) -> Job:
 
     history = None
     if folder := config.files.output_dir or config.checkpoints.checkpoint_dir:
-        staleness = trainer.driver.tally.staleness if isinstance(trainer.driver, Dispatcher) else []
-        history = History(run, local_path(folder), start.step, terminal.count_rows, staleness)
+        history = History(run, local_path(folder), start.step, terminal.count_rows)
     if output_dir := config.files.output_dir:
         comm.on_first(lambda: record.check_replaceable(Path(output_dir)))
     return Job(context, run, reader, task, trainer, optimizer, start, manager, terminal, history)
@@ -149,9 +146,9 @@ def make_task(config: RunConfig, model: keras.Model, reader: BatchSource) -> Tas
 def make_trainer(
     config: RunConfig, model: keras.Model, optimizer: Optimizer, task: Task
 ) -> Trainer:
-    """Returns the run's trainer. On a worker of parameter servers it goes to work, and never returns."""
-    system, servers = config.system, config.servers
-    trainer = Trainer(
+    """Returns the run's trainer."""
+    system = config.system
+    return Trainer(
         model,
         optimizer,
         task.losses,
@@ -159,29 +156,23 @@ def make_trainer(
         xla=system.xla,
         run_eagerly=system.run_eagerly,
         overlap=not system.no_overlap,
-        sync=servers.is_synchronous,
-        max_staleness=servers.max_staleness,
     )
-    if isinstance(trainer.driver, Dispatcher):
-        trainer.driver.options.dense_slice_bytes = servers.dense_layer_partitioner << 10
-    return trainer
 
 
-def _build_through_plugins(
-    comm: Communicator, config: RunConfig, reader: BatchSource
-) -> keras.Model:
+def _build_through_plugins(context: Context, config: RunConfig, reader: BatchSource) -> keras.Model:
     """Returns `build_model`'s result, after each plug-in has had its chance to refuse the run."""
+    comm = context.comm
+    options = replace(config.options(), rows_in_own_memory=context.engine.catalog.in_own_memory)
     build = partial(build_model, comm, config, reader)
     for plugin in plugins.installed():
-        build = partial(plugin.build_model, build, comm, reader.batches, config.options())
+        build = partial(plugin.build_model, build, comm, reader.batches, options)
     with checks.memory_for("the model's dense weights", "Use fewer or smaller layers"):
         return build()
 
 
 def _place_tables(run: RunInfo, model: keras.Model, start: resume.StartingPoint) -> None:
     engine = run.engine
-    if not engine.catalog.in_own_memory:
-        slicing.place(engine, run.tables, run.config.servers.input_layer_partitioner << 20)
+    if run.topology.place_tables(engine, run.tables):
         return
     if start.checkpoint and start.resumed:
         restoring.keep_placements(engine, start.checkpoint.manifest, run.tables)

@@ -12,7 +12,6 @@ from densedemo.checkpoint.weights import save_weights
 from densedemo.embedding.phases import profiled_step
 from densedemo.embedding.profiler import Profiler
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
-from densedemo.ps.dispatch import Dispatcher
 from densedemo.runner import profile, record, resume
 from densedemo.runner.job import Job
 from densedemo.runner.progress import Evaluation, Progress
@@ -50,7 +49,7 @@ class Loop:
                 self._take_steps()
             self._finish()
         result = self._record()
-        for line in record.summary(result):
+        for line in record.summary(result, self.job.run.topology.summary()):
             self.printer.info(line)
         if folder := self.config.files.output_dir:
             self.comm.on_first(lambda: record.write(Path(folder), result))
@@ -59,8 +58,8 @@ class Loop:
     def _take_steps(self) -> None:
         job, progress = self.job, self.progress
         losses = job.trainer.train(self._timed(job.training_batches()))
-        if dispatcher := self._dispatcher:
-            dispatcher.pauses_after = lambda count: self._pauses_at(progress.first_step + count)
+        topology = job.run.topology
+        topology.pause_after(lambda count: self._pauses_at(progress.first_step + count))
         # The run's last start may have been interrupted during this step's evaluation.
         if progress.step and self._evaluation_is_due() and self._evaluate():
             self._save()  # It saves only if these metrics are the best so far.
@@ -70,8 +69,7 @@ class Loop:
                 break
             watchdog.at_step(progress.step)
             phases = profiled_step(self.profiler) if self.profiler else nullcontext()
-            # The workers of parameter servers go on between the chief's steps, so that time counts.
-            started = last_ended if dispatcher else time.perf_counter()
+            started = last_ended if topology.works_between_steps else time.perf_counter()
             with self._saving_on_error(), nvtx_range(f"Iteration_{progress.step}"), phases:
                 progress.losses.append(next(losses))
             last_ended = time.perf_counter()
@@ -107,20 +105,13 @@ class Loop:
         periods = self.eval_every, self.config.checkpoints.save_steps
         return any(period and step % period == 0 for period in periods)
 
-    @property
-    def _dispatcher(self) -> Dispatcher | None:
-        driver = self.job.trainer.driver
-        return driver if isinstance(driver, Dispatcher) else None
-
     def _drain(self) -> None:
-        """With parameter servers, lets the batches in flight finish, and counts them as steps."""
-        if dispatcher := self._dispatcher:
-            dispatcher.drain()
-            seconds = self.progress.step_seconds
-            while dispatcher.losses:
-                self.progress.losses.append(dispatcher.losses.popleft())
-                seconds.append(fmean(seconds[-100:] or [math.ulp(1)]))
-                self._report_step()
+        """Lets any batches in flight finish, and counts them as steps."""
+        seconds = self.progress.step_seconds
+        for loss in self.job.run.topology.drain():
+            self.progress.losses.append(loss)
+            seconds.append(fmean(seconds[-100:] or [math.ulp(1)]))
+            self._report_step()
 
     def _evaluate_and_save_if_due(self) -> None:
         manager = self.job.checkpoints
@@ -243,6 +234,6 @@ class Loop:
             "target": self._describe_target(*self.target) if self.target else None,
             "table_rows": job.terminal.count_rows(),
             "placements": {table.name: str(run.engine.placements[table]) for table in run.tables},
-            **(self._dispatcher.describe() if self._dispatcher else {}),
+            **run.topology.describe(),
             "losses": progress.losses,
         }

@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from densedemo import console, plugins
 from densedemo.errors import DenseDemoError
@@ -18,11 +18,9 @@ from densedemo.runner.config import (
     DataConfig,
     FilesConfig,
     RunConfig,
-    ServerConfig,
     SystemConfig,
     TrainConfig,
 )
-from densedemo.runtime.launch import Launch
 
 # Each flag, with the flags that cannot be given beside it.
 _EXCLUDES = {
@@ -30,7 +28,6 @@ _EXCLUDES = {
     "eval_filename": "eval_fraction",
     "epochs": "steps",
     "batch_size": "global_batch_size",
-    "sync": "max_staleness",
     "no_eval": "eval_every target_metric keep_best",
     "xla": "run_eagerly",
     "init_from": "initial_weights",
@@ -52,12 +49,16 @@ class _Parser(argparse.ArgumentParser):
 def _parts() -> tuple[type, ...]:
     """Returns the configs, in the order of `RunConfig`'s fields."""
     model = catalog.all_flags()
-    return DataConfig, model, TrainConfig, SystemConfig, FilesConfig, CheckpointConfig, ServerConfig
+    return DataConfig, model, TrainConfig, SystemConfig, FilesConfig, CheckpointConfig
+
+
+def _plugin_groups() -> list[type]:
+    return [group for plugin in plugins.installed() for group in plugin.flag_groups]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds all of the runners' flags, in a group for each config."""
-    for part in _parts():
+    for part in (*_parts(), *_plugin_groups()):
         add_flags(parser, part)
 
 
@@ -76,7 +77,9 @@ def parse(runner: Runner, argv: Sequence[str] | None = None) -> RunConfig:
 
 def from_arguments(runner: Runner, args: argparse.Namespace) -> RunConfig:
     """Returns the checked config, with the defaults that depend on other flags filled in."""
-    config = RunConfig(runner, *(read_flags(args, part) for part in _parts()))
+    parts: list[Any] = [read_flags(args, part) for part in _parts()]
+    parts.append(tuple(read_flags(args, group) for group in _plugin_groups()))
+    config = RunConfig(runner, *parts)
     if not config.train.optimizer:
         optimizer = "adam" if config.stock else runner.default_optimizer
         train = replace(config.train, optimizer=optimizer)
@@ -87,10 +90,8 @@ def from_arguments(runner: Runner, args: argparse.Namespace) -> RunConfig:
         _check_for_stock_engine(config, config.stock)
     if config.system.placement == "auto":
         plugins.require("planning", "--placement=auto")
-    if runner.backend == "ps":
-        _check_for_servers(config)
-    else:
-        _refuse_server_flags(config.servers)
+    for plugin in plugins.installed():
+        plugin.check_flags(runner, args)
     return config
 
 
@@ -176,40 +177,3 @@ def _check_for_stock_engine(config: RunConfig, stock: str) -> None:
             f"{stock} has no growing table. Leave out --max_vocabulary_size_per_gpu, or give "
             "--vocabulary_size."
         )
-
-
-def _refuse_server_flags(servers: ServerConfig) -> None:
-    for name in ("num_ps", "num_workers", "max_staleness"):
-        if getattr(servers, name) is not None:
-            raise DenseDemoError(f"--{name} is for run_ps. Leave it out.")
-    if servers.asynchronous:
-        raise DenseDemoError("--async is for run_ps. Leave it out.")
-
-
-def _check_for_servers(config: RunConfig) -> None:
-    """Refuses what parameter servers cannot do. Without any server, run_ps is a lone worker."""
-    servers, system, train = config.servers, config.system, config.train
-    if servers.asynchronous and servers.sync:
-        raise DenseDemoError("--sync and --async exclude each other. Give one of them.")
-    is_pod = "TF_CONFIG" in os.environ and Launch.detect().pod
-    if not (is_pod or servers.num_ps):
-        if servers.num_workers:
-            raise DenseDemoError("--num_workers needs servers for them. Give --num_ps.")
-        return
-    unsupported = {
-        "--profile": system.profile,
-        "--run_eagerly": system.run_eagerly,
-        "--num_devices": system.num_devices,
-        "--accumulation_steps": train.accumulation_steps > 1,
-        "--precision=fp16": system.precision == "fp16",
-        f"--placement={system.placement}": system.placement in ("auto", "replicated"),
-        f"--kernels={system.kernels}": system.kernels not in ("auto", "native"),
-        "--device=gpu": system.device == "gpu",
-        "--max_staleness with --tf": system.tf and servers.max_staleness is not None,
-        "--global_clipnorm with --tf": system.tf and train.global_clipnorm,
-    }
-    for what, is_given in unsupported.items():
-        if is_given:
-            raise DenseDemoError(
-                f"parameter servers do not take {what}. Leave it out, or use a run_sok_* runner."
-            )

@@ -7,6 +7,7 @@ from densedemo.data.batches.base import Batches
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.table import Table
 from densedemo.runner.config import RunConfig
+from densedemo.runner.topology import Topology
 from densedemo.runtime.precision import Precision
 
 
@@ -20,11 +21,11 @@ class RunInfo:
     batches: Batches
     tables: list[Table]
     total_steps: int
+    topology: Topology
 
     @property
     def workers(self) -> int:
-        comm = self.engine.comm
-        return comm.pod.count("worker") if comm.pod else comm.size
+        return self.topology.workers(self.engine.comm)
 
 
 class Evaluation(TypedDict):

@@ -51,7 +51,7 @@ def describe(run: RunInfo, progress: Progress) -> dict[str, object]:
             "dropped_samples": batches.dropped,
             "eval_samples": batches.eval_samples,
         },
-        **timing(progress.step_seconds, batches.batch_size, workers_join_late=bool(comm.pod)),
+        **timing(progress.step_seconds, batches.batch_size, run.topology.works_between_steps),
         "input_wait_ms": 1000 * max(comm.gather(lambda: fmean(waits or [0.0]))),
         "first_step": progress.first_step,
         "metrics": progress.metrics,
@@ -110,8 +110,8 @@ def write(folder: Path, record: dict[str, Any]) -> None:
         temporary.write_text(yaml.safe_dump({"results": without_nan(results)}, sort_keys=False))
 
 
-def summary(record: dict[str, Any]) -> list[str]:
-    """Returns the lines that a run prints at its end."""
+def summary(record: dict[str, Any], remarks: list[str]) -> list[str]:
+    """Returns the lines that a run prints at its end, with the topology's remarks among them."""
     lines = []
     if losses := record["losses"]:
         ms = record["step_ms"]
@@ -126,10 +126,7 @@ def summary(record: dict[str, Any]) -> list[str]:
             cure = "--resume continues it"
         steps = record["first_step"] + len(losses)
         lines.append(f"Interrupted by {record['interrupted']} after {steps:,} steps; {cure}")
-    if stale := record.get("servers", {}).get("staleness"):
-        lines.append(
-            f"Staleness: {stale['mean']:.1f} batches on average, and {stale['max']} at most"
-        )
+    lines += remarks
     if skipped := record["skipped_steps"]:
         lines.append(f"Loss scaling skipped {skipped:,} steps whose gradients overflowed")
     if record["phases_ms"]:

@@ -11,7 +11,7 @@ from densedemo import console
 from densedemo.embedding.store.rows import rows_by_owner
 from densedemo.embedding.table import LIFETIME_OPTIONS, Table
 from densedemo.runner.progress import Progress, RunInfo
-from densedemo.runtime.launch import Launch
+from densedemo.runtime.process import current_launch
 
 _ADAM_ROWS_WORTH_A_WARNING = 1_000_000
 _FEWEST_ROWS_OF_A_SKEW = 16
@@ -67,9 +67,7 @@ class Terminal:
             info(f"Dropped from each epoch: {_count(batches.dropped, 'sample')} that fill no batch")
         if len(tables) <= _MOST_TABLES_LISTED:
             for table in tables:
-                info(
-                    f"Table {table.name}: {_describe_table(table, 'server' if comm.pod else 'worker')}"
-                )
+                info(f"Table {table.name}: {_describe_table(table, run.topology.row_owner)}")
         else:
             fixed = [table.rows for table in tables if table.rows]
             growing = len(tables) - len(fixed)
@@ -153,7 +151,7 @@ def _print(how: Callable[[str], None], message: str) -> None:
 
 def _prints_to_terminal() -> bool:
     """Returns whether this process's output reaches a terminal unchanged."""
-    launch = Launch.detect()
+    launch = current_launch()
     if not launch.launcher:
         return sys.stdout.isatty()
     # mpiexec gives its ranks a terminal even when its own output goes to a file, and horovodrun

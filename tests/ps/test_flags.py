@@ -21,9 +21,8 @@ from tests.support import checkpoints
     ],
 )
 def test_training_is_synchronous_unless_told_otherwise(cluster, flags, arguments, is_synchronous):
-    from densedemo.training.driver import DriverOptions
-
     from densedemo.ps.chief.dispatcher import DispatchOptions
+    from densedemo.training.driver import DriverOptions
 
     config = parse(RUNNERS["run_ps"], ["--num_ps=1", *flags.split()])
     assert config.group(ServerConfig).is_synchronous is is_synchronous

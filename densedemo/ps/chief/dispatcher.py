@@ -12,7 +12,7 @@ from densedemo.errors import DenseDemoError, SharedError
 from densedemo.ps.chief.idleness import IdleWarning
 from densedemo.ps.chief.key_check import KeyCheck
 from densedemo.training.driver import DriverOptions
-from densedemo.training.inputs import batches
+from densedemo.training.inputs import batches, key_checks
 from densedemo.training.learner import Learner
 
 
@@ -86,7 +86,7 @@ class Dispatcher(ABC):
         self.drain(afresh=True)
         loop = self._loop = object()
         try:
-            for loss in self._dispatch(iter(data)):
+            for loss in self._dispatch(key_checks.drawn_for(self._learner.model, data)):
                 yield loss
                 if self._loop is not loop and not self.options.sync:
                     raise DenseDemoError(

@@ -17,8 +17,9 @@ _NUMBERS, _STRINGS = 0, 1  # The codes of the two MessagePack extensions.
 
 def as_array(value: Tensor | Array) -> Array:
     """Returns a tensor as an array. Numbers are not copied."""
-    is_numeric_tensor = isinstance(value, tf.Tensor) and value.dtype.is_numeric
-    return np.asarray(memoryview(value) if is_numeric_tensor else value)
+    if isinstance(value, np.ndarray) or not (tf.is_tensor(value) and value.dtype.is_numeric):
+        return np.asarray(value)
+    return np.asarray(memoryview(value))
 
 
 def encode(value: object) -> bytes:

@@ -32,6 +32,10 @@ class Pod(Launch):
         return f"{'server' if self.role == 'ps' else self.role} {self.index}"
 
     @property
+    def has_peers(self) -> bool:
+        return True
+
+    @property
     def leads(self) -> bool:
         return self.role == "chief"
 

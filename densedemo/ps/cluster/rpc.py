@@ -36,6 +36,7 @@ R = TypeVar("R")
 S = TypeVar("S")
 # It takes the caller's session and the method's name, and may refuse the call or wrap it.
 Guard: TypeAlias = Callable[[str, str], AbstractContextManager[object]]
+Method: TypeAlias = Callable[..., object]
 
 _PART_BYTES = 64 << 20  # A longer message goes as a stream of parts, as gRPC's own limit is 2 GB.
 _SERVICE = "/densedemo.Pod/"
@@ -66,14 +67,14 @@ class _Reply(msgspec.Struct, array_like=True):
 
 
 @functools.cache
-def _signature(function: Callable[..., object]) -> tuple[list[Any], Any]:
+def _signature(function: Method) -> tuple[list[Any], Any]:
     """Returns the types of a method's arguments after `self`, and that of its result."""
     types = typing.get_type_hints(function)
     _, *names = inspect.signature(function).parameters
     return [types[name] for name in names], types["return"]
 
 
-def read_arguments(function: Callable[..., object], arguments: list[object]) -> list[object]:
+def read_arguments(function: Method, arguments: list[object]) -> list[object]:
     """Returns decoded arguments as the types that a method of some class declares."""
     types = _signature(function)[0][: len(arguments)]
     return [msgspec.convert(value, kind) for value, kind in zip(arguments, types, strict=True)]
@@ -96,7 +97,7 @@ class Service:
     def __init__(
         self,
         address: str,
-        methods: Iterable[Callable[..., object]],
+        methods: Iterable[Method],
         credentials: Credentials,
         threads: int,
         guard: Guard = lambda session, name: nullcontext(),
@@ -138,9 +139,7 @@ def _is_loopback(host: str) -> bool:
 class _Router(grpc.GenericRpcHandler):
     """Finds the handler of a call from its headers alone. A call without the token gets a refusal."""
 
-    def __init__(
-        self, methods: Iterable[Callable[..., object]], token: bytes, guard: Guard
-    ) -> None:
+    def __init__(self, methods: Iterable[Method], token: bytes, guard: Guard) -> None:
         handler = grpc.stream_stream_rpc_method_handler
         self._token = token
         self._refusal = handler(_refuse)
@@ -161,7 +160,7 @@ def _refuse(parts: Iterable[bytes], context: grpc.ServicerContext) -> None:
 
 
 def _answer(
-    method: Callable[..., object],
+    method: Method,
     guard: Guard,
     parts: Iterable[bytes],
     context: grpc.ServicerContext,
@@ -301,7 +300,7 @@ class Peer:
         if code is grpc.StatusCode.UNAVAILABLE:
             # The channel has no connection and so no call to lose, and would wait ever longer to retry.
             with self._lock:
-                if self._channel is channel:
+                if self._channel and self._channel is channel:
                     self._channel = None
                     channel.close()
         first_line = (details or code.name).strip().partition("\n")[0]

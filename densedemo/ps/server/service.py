@@ -16,7 +16,7 @@ from densedemo.kernels.tables import TableSpec
 from densedemo.ps.cluster.encoding import as_array
 from densedemo.ps.cluster.errors import UnreachableError
 from densedemo.ps.cluster.membership import threads_for
-from densedemo.ps.cluster.rpc import Service, read_arguments
+from densedemo.ps.cluster.rpc import Method, Service, read_arguments
 from densedemo.ps.communicator import FollowerCommunicator
 from densedemo.ps.messages import (
     DenseSlice,
@@ -43,8 +43,8 @@ def serve(comm: FollowerCommunicator, kernels: CoreKernels) -> NoReturn:
     """Answers calls until the follower ends the process."""
     pod, follower = comm.pod, comm.follower
     server = Server(kernels, comm.devices.memory_limit_gb)
-    on_tables = [server.reseed, server.reset_state, server.call_shard, server.look_up]
-    others = [server.create_shard, server.begin_round, server.push, server.pull]
+    on_tables: list[Method] = [server.reseed, server.reset_state, server.call_shard, server.look_up]
+    others: list[Method] = [server.create_shard, server.begin_round, server.push, server.pull]
     others += [server.commit, server.roll_back]
     needing_tables = {method.__name__ for method in on_tables}
 

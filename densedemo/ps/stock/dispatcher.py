@@ -10,10 +10,10 @@ from densedemo.arrays import Nest, Tensor
 from densedemo.baselines.plain import apply_rule
 from densedemo.embedding import checks
 from densedemo.embedding.anchor import Anchor, tables_of
-from densedemo.errors import SharedError, UnreachableError
+from densedemo.errors import SharedError
+from densedemo.ps.chief.dispatcher import Dispatcher, DispatchOptions
+from densedemo.ps.cluster.errors import UnreachableError
 from densedemo.ps.dense import DenseLayout
-from densedemo.ps.dispatch import Dispatcher, Options
-from densedemo.ps.screening import KeyScreen
 from densedemo.ps.stock.strategy import StrategyEngine
 from densedemo.runtime import watchdog
 from densedemo.training.inputs import batches
@@ -30,15 +30,16 @@ class StockDispatcher(Dispatcher):
     The workers compute the usual gradients, and apply them to the servers' variables with no lock.
     """
 
-    def __init__(
-        self, engine: StrategyEngine, workers: int, learner: Learner, options: Options
-    ) -> None:
-        super().__init__(engine, learner, options)
+    def __init__(self, workers: int, learner: Learner, options: DispatchOptions) -> None:
+        super().__init__(
+            learner, options, checks_keys=True
+        )  # These steps apply whatever they meet.
+        engine = learner.context.engine
+        assert isinstance(engine, StrategyEngine)
         self._stock_engine = engine
         self._most_in_flight = 2 * workers
-        self._screen = KeyScreen(learner.model)  # These steps change weights whatever they meet.
         if options.sync and workers > 1:
-            self._idleness.warn(
+            self._idle_warning.warn(
                 "ParameterServerStrategy cannot divide a batch, so each synchronous step of --tf runs "
                 "on one worker."
             )
@@ -48,13 +49,12 @@ class StockDispatcher(Dispatcher):
         self._pace = watchdog.Pace.LONG  # It stays so until the workers have the graph.
         # By a weight's id: the servers' variables for it and then for its optimizer state.
         self._remote: dict[int, list[tf.Variable]] = {}
-        self._copies: list[
-            tuple[keras.Variable, tf.Variable]
-        ] = []  # The chief's, and the servers'.
+        # Each of the chief's variables, with its copy on a server.
+        self._copies: list[tuple[keras.Variable, tf.Variable]] = []
 
     def _begin_round(self) -> None:
         self._update = self._learner.optimizer.update_on(self._stock_engine)
-        self._layout = DenseLayout(self._learner.model, 1)
+        self._layout = DenseLayout(self._learner.model)
         self._count = int(self._update.iterations)
         if not self._copies:
             self._create_remote_variables()
@@ -74,13 +74,13 @@ class StockDispatcher(Dispatcher):
 
     def _end_round(self) -> None:
         while self._scheduled:
-            self._await_one()
+            self._await_loss()
         for local, remote in self._copies:
             local.assign(remote.numpy())
         for counter in (self._update.iterations, self._update.dense_optimizer.iterations):
             counter.assign(self._count)
 
-    def _is_quiet(self) -> bool:
+    def _is_idle(self) -> bool:
         return bool(self._coordinator.done())
 
     def _can_take_more(self) -> bool:
@@ -132,7 +132,7 @@ class StockDispatcher(Dispatcher):
         engine.updater.update(gradients.rows, rules, number, scale)
         return gradients.loss * scale, [(check.failed, check.values) for check in self._checks]
 
-    def _await_one(self) -> None:
+    def _await_loss(self) -> None:
         try:
             with watchdog.phase("training step", self._pace):
                 loss, findings = self._scheduled.popleft().fetch()
@@ -144,11 +144,10 @@ class StockDispatcher(Dispatcher):
             for check, (failed, values) in zip(self._checks, findings, strict=True):
                 checks.Check(tf.constant(failed), values, check.problems).raise_if_failed()
         except SharedError:
-            self._is_in_a_round = False
-            self._damage = "--tf has applied a bad batch"
+            self._abandon_round("--tf has applied a bad batch")
             raise
         self._pace = watchdog.Pace.BRIEF
-        self._done(float(loss))
+        self._note_done(float(loss))
 
-    def _forget_waiting(self) -> None:
+    def _drop_unsent(self) -> None:
         """Does nothing, because the coordinator begins every batch that it is given."""

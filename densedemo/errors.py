@@ -7,6 +7,8 @@ class DenseDemoError(Exception):
     Commands print the message alone; any other exception is a bug and keeps its traceback.
     """
 
+    exit_status = 1
+
 
 class SharedError(DenseDemoError):
     """An error that every process raises at the same point, so that none is left waiting."""
@@ -14,7 +16,3 @@ class SharedError(DenseDemoError):
 
 class DivergedError(SharedError):
     """Numbers are no longer finite. The weights that led there are not worth a checkpoint."""
-
-
-class UnreachableError(DenseDemoError):
-    """A parameter server or the chief does not answer, or has been started again."""

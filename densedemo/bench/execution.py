@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 import densedemo
+from densedemo import plugins
 from densedemo.bench import processes
 from densedemo.bench.cases import PROGRAMS, Case
 from densedemo.bench.results import Record
@@ -76,10 +77,11 @@ class Executor:
         command = [sys.executable, "-m", f"densedemo.{runner}", *flags]
         if runner == "run_sok_mirrored":
             return [*command, f"--num_devices={workers}"]
-        if runner == "run_ps" and (case.settings.get("num_ps") or case.workers > 1):
-            return [*command, f"--num_workers={workers}"]
         if case.workers == 1:
             return command
+        for added in plugins.runners():
+            if added.name == runner and added.workers_flag:
+                return [*command, f"--{added.workers_flag}={workers}"]
         if runner == "run_sok_horovod":
             horovodrun = [sys.executable, "-m", "horovod.runner.launch"]
             return [*horovodrun, "-np", workers, "-H", f"localhost:{workers}", *command]

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from densedemo.comm.firewall.libraries import confine_nccl
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import gpu_choice, loading, watchdog
 from densedemo.runtime.launch import Launch
-from densedemo.runtime.process import this_process
+from densedemo.runtime.process import current_launch, this_process
 from densedemo.runtime.settings import TRANSPORTS, Settings
 
 if TYPE_CHECKING:
@@ -22,19 +23,18 @@ BACKENDS = {
     "mirrored": "comm.mirrored",
     "mpi": "comm.mpi",
     "horovod": "comm.horovod",
-    "ps": "ps.cluster.communicator",
 }
 
 
-def join(settings: Settings) -> "Communicator":
+def join(settings: Settings, more_backends: Mapping[str, str] | None = None) -> "Communicator":
     """Loads TensorFlow, sets up this process's devices, and returns its connection to the job.
 
     TensorFlow's devices can be set up only once. So a later call returns the same communicator, and
-    takes only the memory limit from its settings.
+    takes only the memory limit from its settings. `more_backends` adds to `BACKENDS`.
     """
     process = this_process()
     if not process.group:
-        process.group = _connect(settings)
+        process.group = _connect(settings, {**BACKENDS, **(more_backends or {})})
     from densedemo.comm.base import Communicator  # It imports TensorFlow, which is loaded by now.
 
     comm = process.group
@@ -43,15 +43,13 @@ def join(settings: Settings) -> "Communicator":
     return comm
 
 
-def _connect(settings: Settings) -> "Communicator":
-    launch = Launch.detect()
-    backend = _choose_backend(launch, settings)
-    if launch.pod:
-        settings = replace(settings, device="cpu")
+def _connect(settings: Settings, backends: Mapping[str, str]) -> "Communicator":
+    launch = current_launch()
+    backend = _choose_backend(launch, settings, backends)
     loading.load_tensorflow(settings.verbose, settings.bfloat16)
     from densedemo.runtime import devices, ptx
 
-    module = importlib.import_module(f"densedemo.{BACKENDS[backend]}")
+    module = importlib.import_module(f"densedemo.{backends[backend]}")
     with watchdog.phase("waiting for the other workers to join", watchdog.Pace.BRIEF):
         with nullcontext() if settings.verbose else loading.held_stderr():
             chosen = devices.configure(launch, settings, mirrored=backend == "mirrored")
@@ -72,30 +70,16 @@ def _connect(settings: Settings) -> "Communicator":
     return comm
 
 
-def _choose_backend(launch: Launch, settings: Settings) -> str:
+def _choose_backend(launch: Launch, settings: Settings, backends: Mapping[str, str]) -> str:
     """Returns the name of the back end, and refuses settings that do not go with it or the launcher."""
     backend = settings.backend
-    if launch.pod and backend not in ("auto", "ps"):
-        raise DenseDemoError(
-            "TF_CONFIG lists parameter servers, which would have nothing to do: here the workers hold the "
-            "tables' rows and all-reduce the rest. Use run_ps, or remove the ps replicas."
-        )
-    if launch.pod and (settings.device == "gpu" or settings.kernels not in ("auto", "native")):
-        raise DenseDemoError("parameter servers and their workers run the native kernels, on CPUs.")
-    if backend == "ps" and not launch.pod and launch.size > 1:
-        raise DenseDemoError(
-            "this job has several processes and no parameter server. List some in TF_CONFIG, start it "
-            "with --num_ps and no launcher, or use run_sok_mpi."
-        )
-    if backend == "ps" or launch.pod:
-        backend = "ps" if launch.pod else "mirrored"
     if backend == "auto":
         if launch.by_horovodrun and importlib.util.find_spec("horovod"):
             backend = "horovod"
         else:
             backend = "mpi" if launch.launcher else "mirrored"
-    if backend not in BACKENDS:
-        raise DenseDemoError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}.")
+    if backend not in backends:
+        raise DenseDemoError(f"unknown backend {backend!r}; choose from {', '.join(backends)}.")
     if settings.transport not in TRANSPORTS:
         raise DenseDemoError(
             f"unknown transport {settings.transport!r}; choose from {', '.join(TRANSPORTS)}."

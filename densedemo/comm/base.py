@@ -13,7 +13,6 @@ from densedemo.arrays import Array
 from densedemo.comm.collectives import Collectives
 from densedemo.comm.messages import Messages
 from densedemo.runtime.group import ProcessGroup
-from densedemo.runtime.launch import Pod
 
 T = TypeVar("T")
 
@@ -26,13 +25,16 @@ class Communicator(Collectives, ProcessGroup):
 
     Attributes:
         name: the back end, as a run's output names it.
-        pod: this process's role, in a job with parameter servers.
         independent_rank: this process's number among workers that take their steps without each other.
     """
 
     name = "one process"
     independent_rank: int | None = None
-    pod: Pod | None = None
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process of the whole job that prints and writes files."""
+        return self.is_first
 
     @cached_property
     def messages(self) -> Messages:

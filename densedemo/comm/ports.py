@@ -30,12 +30,3 @@ def unproxied(addresses: Sequence[str]) -> list[str]:
     before = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
     os.environ["no_grpc_proxy"] = ",".join(filter(None, [before, *hosts]))  # noqa: SIM112
     return list(addresses)
-
-
-def is_refused(address: str) -> bool:
-    """Returns whether the host of `host:port` says that nothing listens there."""
-    try:
-        socket.create_connection(split_address(address), 1).close()
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return False

@@ -2,11 +2,10 @@
 
 import argparse
 
-from densedemo import console
+from densedemo import console, startup
 from densedemo.errors import DenseDemoError
 from densedemo.install import cluster_check, doctor
 from densedemo.runtime import exits, watchdog
-from densedemo.runtime.launch import Launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if Launch.detect().size > 1:
+    if startup.detect_launch(in_program=False).size > 1:
         with exits.ending_the_job():
             watchdog.start(max(args.timeout, 5), "set-up", watchdog.Pace.LONG)
             cluster_check.check_cluster(args.device)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from densedemo import console, limits, startup
+from densedemo.comm.backends import BACKENDS
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_replaceable, check_writable, staged, starts_like
 from densedemo.flags import add_flags, read_flags
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--runner",
-        choices=[name for name, runner in RUNNERS.items() if runner.backend != "ps"],
+        choices=[name for name, runner in RUNNERS.items() if runner.backend in BACKENDS],
         default="run_sok_mpi",
         help="the runner to size the job for",
     )

@@ -11,6 +11,7 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
 from densedemo.kernels.requests import AnyRequest, tables_in
 from densedemo.kernels.shard import Refusal
+from densedemo.kernels.tables import TableSpec
 
 _SMALLER_TABLES = (
     "Use more workers, fewer rows, a smaller width or an optimizer with less state, or keep the "
@@ -199,7 +200,7 @@ def no_refusals(tables: int) -> tf.Tensor:
     return tf.zeros([tables, len(Refusal)])
 
 
-def refusal(table: Table, reason: Refusal) -> str:
+def refusal(table: Table | TableSpec, reason: Refusal) -> str:
     """Returns the message for rows that could not be created."""
     if reason is Refusal.NO_MEMORY:
         return no_memory(f"the new rows of table {table.name!r}")

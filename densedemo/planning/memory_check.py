@@ -24,7 +24,7 @@ def build_if_it_fits(
     A built-in model is first built without weights, to be sized. A user's function may keep its layers
     or load their weights, so it is called only once, and stopped as soon as its weights pass the limit.
     """
-    if comm.devices.gpus or comm.pod:  # Parameter servers see to their own memory.
+    if comm.devices.gpus or not options.rows_in_own_memory:
         return build()
     limit = machine.memory_limit_bytes(options.settings.memory_limit_gb)
     if options.model_is_built_in:

@@ -14,13 +14,12 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from densedemo import console
-from densedemo.errors import DenseDemoError, SharedError, UnreachableError
+from densedemo.errors import DenseDemoError, SharedError
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
 from densedemo.runtime.launch import Launch
-from densedemo.runtime.process import this_process
+from densedemo.runtime.process import current_launch, this_process
 
-LOST = 75  # the status of a job that has lost a server or its chief, and should be started again
 _SECONDS_FOR_THE_FIRST_TO_REPORT = 6
 _SECONDS_FOR_A_VERDICT = 3
 
@@ -55,7 +54,7 @@ def fail(error: DenseDemoError) -> NoReturn:
         # All workers meet most mistakes. The first then reports it, and ends the job meanwhile.
         time.sleep(min(_SECONDS_FOR_THE_FIRST_TO_REPORT, watchdog.timeout() / 3))
         console.report_error(f"on {launch.name}: {error}")
-    leave(LOST if isinstance(error, UnreachableError) else 1)
+    leave(error.exit_status)
 
 
 def crash(report: Callable[[], object]) -> NoReturn:
@@ -91,12 +90,12 @@ def ending_the_job() -> Iterator[None]:
 
 def _launch() -> Launch:
     try:
-        return Launch.detect()
+        return current_launch()
     except DenseDemoError:  # A bad TF_CONFIG may be the very error that ends the job.
         return Launch()
 
 
 def _joined_group() -> ProcessGroup | None:
-    """Returns the processes that leave together with this one. Of a job's pods, only the chief has any."""
+    """Returns the processes that leave together with this one. Without collectives, only a leader has any."""
     launch = _launch()
-    return this_process().group if launch.leads or not launch.pod else None
+    return this_process().group if launch.leads or launch.size > 1 else None

@@ -4,9 +4,11 @@ import json
 import os
 import re
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
+from typing import TypeAlias
 
 import msgspec
 import psutil
@@ -26,30 +28,8 @@ _HOROVODRUN_OPTIONS = {
     "OMPI_MCA_btl": "^openib",
 }
 _JOB_NAMES = ("HOROVOD_GLOO_RENDEZVOUS_PORT", "PMIX_NAMESPACE", "SLURM_JOB_ID")
-
-LOCAL_CLUSTER = "DENSEDEMO_LOCAL_CLUSTER"  # set for the pods that --num_ps starts
-JOB_SECRET = "DENSEDEMO_JOB_SECRET"  # shared by the pods of a job with parameter servers
-
-
-@dataclass(frozen=True)
-class Pod:
-    """One process of a job with parameter servers."""
-
-    role: str  # "chief", "worker", "ps" or "evaluator"
-    index: int
-    addresses: dict[str, list[str]]  # by role
-
-    def __str__(self) -> str:
-        if self.role == "chief":
-            return "the chief"
-        return f"{'server' if self.role == 'ps' else self.role} {self.index}"
-
-    @property
-    def address(self) -> str:
-        return self.addresses[self.role][self.index]
-
-    def count(self, role: str) -> int:
-        return len(self.addresses.get(role, ()))
+# It takes TF_CONFIG's addresses by role, and this task's role and index.
+ClusterReader: TypeAlias = Callable[[dict[str, list[str]], str, int], "Launch"]
 
 
 @dataclass(frozen=True)
@@ -61,7 +41,6 @@ class Launch:
         rank, size: its number among the workers, and their count.
         local_rank, local_size: the same among the processes on its host.
         addresses: the workers' `host:port` by rank, if they come from TF_CONFIG.
-        pod: its role in a job with parameter servers. Pods share no collectives, so each has size 1.
     """
 
     launcher: str | None = None
@@ -70,11 +49,13 @@ class Launch:
     local_rank: int = 0
     local_size: int = 1
     addresses: tuple[str, ...] = ()
-    pod: Pod | None = None
 
     @classmethod
-    def detect(cls) -> "Launch":
-        """Reads the environment. An MPI or Gloo launcher wins over TF_CONFIG, and that over Slurm."""
+    def detect(cls, with_servers: ClusterReader | None = None) -> "Launch":
+        """Reads the environment. An MPI or Gloo launcher wins over TF_CONFIG, and that over Slurm.
+
+        A TF_CONFIG that lists parameter servers is refused, unless `with_servers` is given to read it.
+        """
         for launcher, names in _VARIABLES.items():
             if names[0] in os.environ and names[1] in os.environ:
                 if launcher == "mpich" and names[2] not in os.environ and _in_slurm_step():
@@ -83,8 +64,13 @@ class Launch:
                 local_rank, local_size = local if len(local) == 2 else (0, 1)
                 return cls(launcher, rank, size, local_rank, local_size)
         if os.environ.get("TF_CONFIG", "").strip() not in ("", "{}"):
-            return _from_tf_config(os.environ["TF_CONFIG"])
+            return _from_tf_config(os.environ["TF_CONFIG"], with_servers)
         return _from_slurm() if _in_slurm_step() else cls()
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether the job has other processes."""
+        return self.size > 1
 
     @property
     def is_on_one_host(self) -> bool:
@@ -98,17 +84,17 @@ class Launch:
     @property
     def shares_output(self) -> bool:
         """Whether all workers print to one place. A Kubernetes operator gives each its own log."""
-        return self.launcher != "tf_config" or LOCAL_CLUSTER in os.environ
+        return self.launcher != "tf_config"
 
     @property
     def name(self) -> str:
         """What messages call this process."""
-        return str(self.pod or f"worker {self.rank}")
+        return f"worker {self.rank}"
 
     @property
     def leads(self) -> bool:
         """Whether this process reports the mistakes that all processes meet."""
-        return self.pod.role == "chief" if self.pod else self.rank == 0
+        return self.rank == 0
 
     @property
     def job(self) -> str | None:
@@ -196,7 +182,7 @@ class _TfConfig(msgspec.Struct):
     task: _Task
 
 
-def _from_tf_config(text: str) -> Launch:
+def _from_tf_config(text: str, with_servers: ClusterReader | None) -> Launch:
     try:
         fields = json.loads(text)
         listed = msgspec.convert(fields, _ClusterOnly).cluster
@@ -204,9 +190,14 @@ def _from_tf_config(text: str) -> Launch:
             return Launch()
         config = msgspec.convert(fields | {"cluster": jobs}, _TfConfig)
         role, index = config.task.type, int(config.task.index)
-        if "ps" in jobs:
-            return _with_servers(msgspec.convert(jobs, dict[str, list[str]]), role, index)
-        return _without_servers(msgspec.structs.asdict(config.cluster), role, index)
+        if "ps" not in jobs:
+            return _without_servers(msgspec.structs.asdict(config.cluster), role, index)
+        if not with_servers:
+            raise DenseDemoError(
+                "TF_CONFIG lists parameter servers, which this program cannot use: its workers hold the "
+                "tables' rows themselves. Remove the ps replicas."
+            )
+        return with_servers(msgspec.convert(jobs, dict[str, list[str]]), role, index)
     except (ValueError, msgspec.ValidationError) as error:
         raise DenseDemoError(
             f"TF_CONFIG cannot be used ({type(error).__name__}: {error}). It should look like "
@@ -225,39 +216,13 @@ def _without_servers(jobs: dict[str, list[str]], role: str, index: int) -> Launc
         raise ValueError(f"its cluster has no {role} {index}")
     addresses = tuple(chain(*jobs.values()))
     address = jobs[role][index]
-    local_rank, local_size = _place_on_host(addresses, address)
+    local_rank, local_size = place_on_host(addresses, address)
     return Launch(
         "tf_config", addresses.index(address), len(addresses), local_rank, local_size, addresses
     )
 
 
-def _with_servers(jobs: dict[str, list[str]], role: str, index: int) -> Launch:
-    """Returns a pod's place. Where no chief is listed, the first worker is the chief, as in DeepRec."""
-    jobs = {"chief" if job == "master" else job: tasks for job, tasks in jobs.items()}
-    if "chief" not in jobs and "worker" in jobs:
-        jobs |= {"chief": jobs["worker"][:1], "worker": jobs["worker"][1:]}
-        if role == "worker" and index in range(len(jobs["worker"]) + 1):
-            role, index = ("worker", index - 1) if index else ("chief", 0)
-        elif role not in ("ps", "evaluator"):
-            raise ValueError(f"its cluster has no {role} {index}")
-    pod = Pod("chief" if role == "master" else role, index, jobs)
-    if pod.count("chief") != 1 or not pod.count("worker"):
-        raise DenseDemoError(
-            "with parameter servers, TF_CONFIG needs one chief, which hands out the batches, and at least "
-            "one worker, which trains on them. Where it lists no chief, the first worker is one, so list two "
-            "or more."
-        )
-    if unknown := {*jobs, pod.role} - {"chief", "worker", "ps", "evaluator"}:
-        raise ValueError(f"it has the unknown role {min(unknown)}")
-    if pod.role == "evaluator":  # An operator may leave it out of the cluster.
-        return Launch("tf_config", pod=pod)
-    if index not in range(pod.count(pod.role)):
-        raise ValueError(f"its cluster has no {role} {index}")
-    local_rank, local_size = _place_on_host(tuple(chain(*jobs.values())), pod.address)
-    return Launch("tf_config", local_rank=local_rank, local_size=local_size, pod=pod)
-
-
-def _place_on_host(addresses: tuple[str, ...], address: str) -> tuple[int, int]:
+def place_on_host(addresses: tuple[str, ...], address: str) -> tuple[int, int]:
     """Returns the local rank and local size of the task at `address`, among all tasks' `addresses`."""
     if len(set(addresses)) < len(addresses):
         raise ValueError("two tasks have one address")

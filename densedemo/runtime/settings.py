@@ -10,7 +10,7 @@ TRANSPORTS = ("auto", "nccl", "mpi", "tensorflow")
 class Settings:
     """The arguments of `densedemo.init`, and those settings that only the runners' flags give."""
 
-    backend: str = "auto"  # "mirrored", "mpi", "horovod" or "ps"
+    backend: str = "auto"  # "mirrored", "mpi", "horovod" or a plug-in's
     device: str = "auto"
     num_devices: int | None = None
     table_device: str = "auto"

@@ -9,8 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from densedemo.runtime.launch import Launch
-from densedemo.runtime.process import this_process
+from densedemo.runtime.process import current_launch, this_process
 from densedemo.runtime.sentinel import Pace as Pace
 from densedemo.runtime.sentinel_client import SentinelClient
 from densedemo.runtime.settings import DEFAULT_TIMEOUT
@@ -20,7 +19,7 @@ def start(timeout: float, phase: str, pace: Pace) -> None:
     """Watches this process from now on. Outside any `phase` block, it is in the phase given here."""
     process = this_process()
     if not process.sentinel:
-        process.sentinel = SentinelClient(Launch.detect(), timeout, phase, pace)
+        process.sentinel = SentinelClient(current_launch(), timeout, phase, pace)
         atexit.register(stop)
 
 

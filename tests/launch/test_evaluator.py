@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from densedemo import console
-from densedemo.ps.cluster.membership import Chief, Member
+from densedemo.ps.cluster.membership import Member, Roster
 from tests.support import checkpoints
 from tests.support.pods import MODEL, RUN_PS, Pods
 
@@ -43,5 +43,5 @@ def test_the_chief_gives_up_only_on_an_evaluator_that_will_not_finish(monkeypatc
     heard, warnings = iter(heard), []
     monkeypatch.setattr(console, "warn", warnings.append)
     chief = SimpleNamespace(timeout=100, members=SimpleNamespace(get=lambda _: next(heard)))
-    Chief._await_evaluator(chief, since=time.monotonic() - 51)
+    Roster._await_evaluator(chief, since=time.monotonic() - 51)
     assert ["has no score" in warning for warning in warnings] == [True] * gives_up

@@ -46,8 +46,11 @@ def interrupt_and_compare(job, train):
 
 
 def made_up_secret(job):
-    """Also checks that the job's processes keep it and their ports to themselves."""
-    (secret,) = {pod.environ()["DENSEDEMO_JOB_SECRET"] for pod in job.workers()}
+    """Also checks that the job's processes keep it and their ports to themselves.
+
+    It reads the secret from each pod's only child, which is its sentinel.
+    """
+    (secret,) = {pod.children()[0].environ()["DENSEDEMO_JOB_SECRET"] for pod in job.workers()}
     hosts = set()
     for process in job.processes():
         assert secret not in " ".join(process.cmdline())
@@ -56,12 +59,13 @@ def made_up_secret(job):
     return secret
 
 
-@pytest.mark.parametrize("mode", [case("--async"), case("--sync", release=True)])
-def test_frozen_and_killed_workers_cost_no_batch_and_come_back(train, mode):
-    """Its pods are not forked, because it also checks what the launcher gives a new process."""
+@pytest.mark.parametrize(
+    ("mode", "start"), [case("--async", ForkedJob), case("--sync", Job, release=True)]
+)
+def test_frozen_and_killed_workers_cost_no_batch_and_come_back(train, mode, start):
     flags = [*FLAGS, mode, "--checkpoint_dir=ckpt", "--save_steps=100", "--output_dir=out"]
     flags += ["--timeout=300"]  # after which a frozen worker is killed
-    with Job(on_this_host(2, 2, *flags)) as job:
+    with start(on_this_host(2, 2, *flags)) as job:
         job.until("Iteration: 20,")
         job.until(lambda: len(job.workers()) == 5)
         secret = made_up_secret(job)

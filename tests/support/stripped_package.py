@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import io
 import json
+import os
 import pkgutil
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import densedemo
-from densedemo import cli
+from densedemo import cli, startup
 from tests.support import internals
 
 TINY = ["--use_synthetic_data", "--steps=3", "--dense_units=4", "--num_dense_layers=1"]
@@ -60,7 +61,11 @@ def main():
         "--placement=auto": refusal(lambda: internals.parse(["--placement=auto"])),
         "place_tables": refusal(lambda: densedemo.place_tables),
         "plan": refusal(lambda: cli.main(["plan"])),
+        "--num_ps": refusal(lambda: internals.parse(["--num_ps=1"])),
     }
+    cluster = {"chief": ["localhost:1"], "worker": ["localhost:2"], "ps": ["localhost:3"]}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "chief"}})
+    seen["refusals"]["TF_CONFIG"] = refusal(lambda: startup.detect_launch(in_program=True))
     ours = [module for name, module in sys.modules.items() if name.split(".")[0] == "densedemo"]
     seen["files"] = [module.__file__ for module in ours]
     Path("seen.json").write_text(json.dumps(seen))

@@ -41,6 +41,26 @@ def test_no_code_outside_ps_knows_of_pods():
     assert [path.name for path in outside if words.search(path.read_text())] == ["run_ps.py"]
 
 
+def test_one_file_reads_stack_frames():
+    ways = re.compile(r"currentframe|_getframe|inspect\.stack|\.f_(back|locals|globals)\b")
+    reading = [path for path in PACKAGE.rglob("*.py") if ways.search(path.read_text())]
+    assert reading == [PACKAGE / "keras_compat/keras_step.py"]
+
+
+def test_the_current_context_is_the_only_variable_of_a_module():
+    """Finds `global`, and empty containers, which can only be there to be filled later."""
+    empty = re.compile(r"\[\]|\{\}|None|([\w.]*([Dd]ict|list|[Ss]et|deque|count)\w*)(\[.*\])?\(\)")
+    found = []
+    for path in PACKAGE.rglob("*.py"):
+        module = ast.parse(path.read_text())
+        values = [node for node in module.body if isinstance(node, ast.Assign | ast.AnnAssign)]
+        found += [
+            path for node in values if node.value and empty.fullmatch(ast.unparse(node.value))
+        ]
+        found += [path for node in ast.walk(module) if isinstance(node, ast.Global)]
+    assert found == [PACKAGE / "embedding/context.py"]
+
+
 def test_programs_get_the_names_that_type_checkers_see(cluster):
     stub = (PACKAGE / "__init__.pyi").read_text()
     typed = re.findall(r"^from \S+ import (\w+) as \1$", stub, re.MULTILINE)

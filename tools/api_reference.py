@@ -21,16 +21,19 @@ PAGE = ROOT / "docs/api.md"
 # The classes that these functions return are public, although nobody imports them.
 RETURNING_A_CLASS = ("init", "restore", "warm_start")
 INTERNAL = {
+    "Context": {"drain", "finish_saving", "state_of"},
     "Optimizer": {
+        "apply_loss_scale",
+        "batches_taken",
         "prepare",
-        "take_rule",
-        "use_loss_scaling",
-        "send_to_owners",
-        "share_weights",
         "state_variables",
+        "take_rule",
+        "update_on",
+        "use_loss_scaling",
     },
     "StopSignals": {"poll", "end_with"},
     "Table": {"fixed_keys", "valid_keys"},
+    "Trainer": {"measure"},
     **{
         name: {"ragged", "build"}
         for name in (

@@ -44,7 +44,7 @@ def check_supported(table: Table, who: str) -> None:
         raise DenseDemoError(
             f"{who} places every table by rows, and {table.name!r} asks for {table.placement}. Use {cure}"
         )
-    if option := table.core_only_option:
+    if option := table.needs_a_core:
         raise DenseDemoError(
             f"{who} does not have the option {option} of table {table.name!r}. Use {cure}"
         )

@@ -232,7 +232,7 @@ class Table:
         return self.cut_every or max(10, (self.capacity or self.waiting_capacity) // 16384)
 
     @property
-    def core_only_option(self) -> str | None:
+    def needs_a_core(self) -> str | None:
         """The first of its options that only the native and CUDA kernels have."""
         given = (option for option in LIFETIME_OPTIONS if getattr(self, option))
         return next(given, None if self.dtype == "float32" else "dtype")

@@ -148,6 +148,8 @@ def _check_for_stock_engine(config: RunConfig, stock: str) -> None:
             "NVIDIA's SOK 2 talks through Horovod alone; it dropped tf.distribute. Use "
             "`horovodrun ... python -m densedemo.run_sok_horovod --engine nvidia`."
         )
+    if system.engine == "nvidia" and system.tf:
+        raise DenseDemoError("--engine=nvidia and --tf each choose an engine. Give one of them.")
     if system.engine == "nvidia" and system.table_device == "cpu":
         raise DenseDemoError(
             "--engine=nvidia keeps its tables on the GPUs. Leave out --table_device."

@@ -131,3 +131,5 @@ def test_without_sok_or_on_another_runner_the_message_says_what_to_do(here):
     assert_one_clear_error(done, "sparse_operation_kit", "TensorFlow 2.16", "leave the flag out")
     done = python("-m", "densedemo.run_sok_mpi", "--engine=nvidia", check=False)
     assert_one_clear_error(done, "Horovod alone", "run_sok_horovod")
+    done = python("-m", "densedemo.run_sok_horovod", "--engine=nvidia", "--tf", check=False)
+    assert_one_clear_error(done, "--tf", "Give one of them")

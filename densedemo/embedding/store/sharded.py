@@ -50,9 +50,9 @@ class LocalHost:
     devices: Sequence[str]
 
     def new_shards(self, table: Table, specs: Sequence[ShardSpec]) -> Sequence[Shard]:
-        if table.core_only_option and not isinstance(self.kernels, CoreKernels):
+        if table.needs_a_core and not isinstance(self.kernels, CoreKernels):
             raise DenseDemoError(
-                f"the {self.kernels.name} kernels do not have the option {table.core_only_option} of "
+                f"the {self.kernels.name} kernels do not have the option {table.needs_a_core} of "
                 f"table {table.name!r}. Use the native or CUDA kernels, which need a C++ compiler; "
                 "`densedemo doctor` looks."
             )

@@ -110,9 +110,8 @@ class CheckpointManager:
             )
         self._folders = {} if model is None else context.state_of(_Ownerships).setdefault(model, {})
         self._owned = self._ownership_of(self.path)
-        self.saved: Position | None = (
-            None  # where the job stood at this manager's newest checkpoint
-        )
+        # Where the job stood at this manager's newest checkpoint.
+        self.saved: Position | None = None
         self._saved_with_metrics = False
         self._best: float | None = None
         self._clock: Signals | None = None

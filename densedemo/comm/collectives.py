@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm.ordering import Arrival, CollectiveOrder, Started
 from densedemo.runtime.devices import HOST, Devices
 
@@ -15,9 +16,9 @@ T = TypeVar("T")
 class Splits(NamedTuple):
     """The lengths of an all-to-all's runs, as int64 tensors in host memory."""
 
-    sent: tf.Tensor  # to each worker
-    received: tf.Tensor  # from each worker
-    longest: tf.Tensor  # between any two workers
+    sent: Tensor  # to each worker
+    received: Tensor  # from each worker
+    longest: Tensor  # between any two workers
 
     @classmethod
     def equal(cls, workers: int, length: int) -> "Splits":
@@ -60,28 +61,28 @@ class Collectives:
         """Returns a block for arithmetic on sizes. On a GPU, the host would have to wait for them."""
         return tf.device(HOST) if self.devices.gpus else nullcontext()
 
-    def is_on_host(self, tensor: tf.Tensor) -> bool:
+    def is_on_host(self, tensor: Tensor) -> bool:
         """Returns whether a tensor was computed under `on_host`, and so apart from the dense layers."""
         return bool(self.devices.gpus) and tensor.device.endswith(HOST)
 
-    def all_gather(self, value: tf.Tensor) -> tf.Tensor:
+    def all_gather(self, value: Tensor) -> Tensor:
         """Returns every worker's `value`, stacked by rank. All have the same static shape."""
         if self.size == 1:
             return value[tf.newaxis]
         gathered = self.in_order(lambda: self._all_gather(value[tf.newaxis]))
         return tf.ensure_shape(gathered, [self.size, *value.shape])
 
-    def all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+    def all_reduce(self, value: Tensor) -> Tensor:
         """Returns the sum of every worker's `value`. All are vectors of the same static length."""
         if self.size == 1:
             return value
         return tf.ensure_shape(self.in_order(lambda: self._all_reduce(value)), value.shape)
 
-    def prevent_folding(self, value: tf.Tensor) -> tf.Tensor:
+    def prevent_folding(self, value: Tensor) -> Tensor:
         """Returns `value`, in a form that `all_reduce` can take even if it is a constant."""
         return value
 
-    def all_to_all(self, values: tf.Tensor, splits: Splits | tf.Tensor) -> tf.Tensor:
+    def all_to_all(self, values: Tensor, splits: Splits | Tensor) -> Tensor:
         """Sends consecutive runs of a vector to the workers, and returns the runs received, joined.
 
         `splits` may also be a matrix, the same on all workers, of what worker i sends to worker j.
@@ -92,19 +93,19 @@ class Collectives:
             splits = Splits(splits[self.rank()], splits[:, self.rank()], tf.reduce_max(splits))
         return tf.ensure_shape(self.in_order(lambda: self._all_to_all(values, splits, 0)), [None])
 
-    def start_all_to_all(self, values: tf.Tensor, splits: Splits) -> Arrival:
+    def start_all_to_all(self, values: Tensor, splits: Splits) -> Arrival:
         """Starts an all-to-all. Later collectives do not wait for it until its arrival is called."""
         if tf.executing_eagerly() or self.process_count == 1:
             received = self.all_to_all(values, splits)
             return lambda: received
         return self._order.start(lambda lane: self._start_all_to_all(values, splits, lane))
 
-    def start_host_all_to_all(self, rows: tf.Tensor) -> Arrival:
+    def start_host_all_to_all(self, rows: Tensor) -> Arrival:
         """Starts to send row i of a matrix to worker i. The matrix is in host memory, of a static shape."""
         with self.on_host():
             arrival = self.start_all_to_all(tf.reshape(rows, [-1]), Splits.equal(*rows.shape))
 
-        def arrive() -> tf.Tensor:
+        def arrive() -> Tensor:
             with self.on_host():
                 return tf.reshape(arrival(), rows.shape)
 
@@ -114,18 +115,18 @@ class Collectives:
         """Runs a collective after the one that was traced before it, whatever the data flow says."""
         return collective() if self.process_count == 1 else self._order.run(collective)
 
-    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+    def _all_gather(self, value: Tensor) -> Tensor:
         """Returns every worker's `value`, joined along the first axis."""
         raise NotImplementedError
 
-    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+    def _all_reduce(self, value: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
+    def _all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Tensor:
         """Returns the runs received. All-to-alls that are under way together have different lanes."""
         raise NotImplementedError
 
-    def _start_all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> Started:
+    def _start_all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Started:
         """Starts an all-to-all. This default suits ops that TensorFlow runs asynchronously."""
         received = self._all_to_all(values, splits, lane)
         return Started([], lambda: received)

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm.base import Communicator
 from densedemo.comm.ordering import Arrival, CollectiveOrder
 
@@ -27,7 +28,7 @@ class GpuCommunicator(Communicator):
     def run(self, function: Callable[[], T]) -> list[T]:
         return self._hosts.run(function)
 
-    def all_gather(self, value: tf.Tensor) -> tf.Tensor:
+    def all_gather(self, value: Tensor) -> Tensor:
         """Gathers floats on the GPUs, as a sum in which each worker has zeros in the others' places.
 
         Floats come from layers. Other types are sizes and flags, which go through the hosts.
@@ -39,10 +40,10 @@ class GpuCommunicator(Communicator):
         flat = tf.reshape(rows, [self.size * value.shape.num_elements()])
         return tf.reshape(self.all_reduce(flat), [self.size, *value.shape])
 
-    def prevent_folding(self, value: tf.Tensor) -> tf.Tensor:
+    def prevent_folding(self, value: Tensor) -> Tensor:
         return self._hosts.prevent_folding(value)
 
-    def start_host_all_to_all(self, rows: tf.Tensor) -> Arrival:
+    def start_host_all_to_all(self, rows: Tensor) -> Arrival:
         return self._hosts.start_host_all_to_all(rows)
 
     def _on_gpu(self) -> tf.device:

@@ -7,6 +7,7 @@ from types import ModuleType
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm.base import Communicator
 from densedemo.comm.collectives import Splits
 from densedemo.comm.firewall.libraries import confining_mpi_and_gloo
@@ -63,19 +64,19 @@ class HorovodCommunicator(Communicator):
         super().__init__(devices, hvd.rank(), hvd.size())
         self._hvd = hvd
 
-    def prevent_folding(self, value: tf.Tensor) -> tf.Tensor:
+    def prevent_folding(self, value: Tensor) -> Tensor:
         """Adds a variable's zero. TensorFlow would run a stateless op on constants while it optimises."""
         return value + tf.cast(self._order.token, value.dtype)
 
-    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+    def _all_gather(self, value: Tensor) -> Tensor:
         with self.on_host():
             return _call(self._hvd.allgather, "all_gather", self.prevent_folding(value))
 
-    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+    def _all_reduce(self, value: Tensor) -> Tensor:
         with self.on_host():
             return _call(self._hvd.allreduce, "all_reduce", value, op=self._hvd.Sum)
 
-    def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
+    def _all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Tensor:
         with self.on_host():
             sent = self.prevent_folding(tf.cast(splits.sent, tf.int32))
             return _call(self._hvd.alltoall, f"all_to_all_{lane}", values, sent)[0]
@@ -90,11 +91,11 @@ class HorovodNcclCommunicator(GpuCommunicator):
         super().__init__(hosts)
         self._hvd = hvd
 
-    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+    def _all_reduce(self, value: Tensor) -> Tensor:
         with self._on_gpu():
             return _call(self._hvd.allreduce, "gpu_all_reduce", value, op=self._hvd.Sum)
 
-    def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
+    def _all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Tensor:
         with tf.control_dependencies(None), self.on_host():  # The host need not wait for its turn.
             sent = self.prevent_folding(tf.cast(splits.sent, tf.int32))
         with self._on_gpu():
@@ -102,8 +103,8 @@ class HorovodNcclCommunicator(GpuCommunicator):
 
 
 def _call(
-    collective: Callable[..., tf.Tensor], name: str, *arguments: tf.Tensor, **options: object
-) -> tf.Tensor:
+    collective: Callable[..., Tensor], name: str, *arguments: Tensor, **options: object
+) -> Tensor:
     """Calls one of Horovod's collectives under exactly this name, whatever scope it is traced in."""
     with tf.name_scope("horovod"):
         return collective(*arguments, name=name, ignore_name_scope=True, **options)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 
-def split(
-    values: tf.Tensor, sizes: tf.Tensor | Sequence[int], num: int, axis: int = 0
-) -> list[tf.Tensor]:
+
+def split(values: Tensor, sizes: Tensor | Sequence[int], num: int, axis: int = 0) -> list[Tensor]:
     """Returns what `tf.split` does."""
     if values.dtype != tf.int64:
         return tf.split(values, sizes, axis, num)
@@ -15,6 +15,6 @@ def split(
     return [tf.bitcast(piece, tf.int64) for piece in pieces]
 
 
-def reduce_min(values: tf.Tensor, axis: int | None = None) -> tf.Tensor:
+def reduce_min(values: Tensor, axis: int | None = None) -> Tensor:
     """Returns what `tf.reduce_min` does."""
     return tf.bitwise.invert(tf.reduce_max(tf.bitwise.invert(values), axis))

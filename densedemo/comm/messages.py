@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import tensorflow as tf
 
-from densedemo.arrays import Array
+from densedemo.arrays import Array, Tensor
 from densedemo.comm.collectives import Collectives, Splits
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import watchdog
@@ -72,7 +72,7 @@ class Messages:
             for pieces, count in zip(pieces_by_sender, byte_counts, strict=True)
         ]
 
-    def out_of_step(self, activity: Activity) -> tf.Tensor:
+    def out_of_step(self, activity: Activity) -> Tensor:
         """Returns whether some worker is doing something else. Each worker calls it within a step."""
         with self._collectives.on_host():
             activities = self._collectives.all_gather(tf.constant(activity.value, tf.int64))
@@ -87,11 +87,11 @@ class Messages:
             return self._all_gather(tf.constant(number, tf.int64)).numpy()
 
     @cached_property
-    def _all_gather(self) -> Callable[[tf.Tensor], tf.Tensor]:
+    def _all_gather(self) -> Callable[[Tensor], Tensor]:
         return tf.function(lambda number: self._collectives.all_gather(number), autograph=False)
 
     @cached_property
-    def _all_to_all(self) -> Callable[[Array, Splits], tf.Tensor]:
+    def _all_to_all(self) -> Callable[[Array, Splits], Tensor]:
         lengths = tf.TensorSpec([self._collectives.size], tf.int64)
         specs = [
             tf.TensorSpec([None], tf.int64),

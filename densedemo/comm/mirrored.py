@@ -8,6 +8,7 @@ from typing import TypeVar
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm import int64_ops
 from densedemo.comm.base import Communicator
 from densedemo.comm.collectives import Splits
@@ -62,10 +63,10 @@ class MirroredCommunicator(Communicator):
     def copies(self, variable: keras.Variable) -> Sequence[tf.Variable]:
         return self.strategy.experimental_local_results(variable.value)
 
-    def _all_gather(self, value: tf.Tensor) -> tf.Tensor:
+    def _all_gather(self, value: Tensor) -> Tensor:
         return tf.concat(self._from_all([value]), axis=0)
 
-    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+    def _all_reduce(self, value: Tensor) -> Tensor:
         on_own_device = tf.identity(value)  # The strategy refuses a step's bare argument.
         replica = tf.distribute.get_replica_context()
         summed = replica.all_reduce("SUM", on_own_device)
@@ -78,14 +79,14 @@ class MirroredCommunicator(Communicator):
         with tf.control_dependencies([on_all_gpus]):
             return tf.identity(summed)
 
-    def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
+    def _all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Tensor:
         runs = int64_ops.split(values, splits.sent, num=self.size)
         return tf.concat(self._from_all(runs, pick=self.rank()), axis=0)
 
-    def _from_all(self, offered: list[tf.Tensor], pick: int = 0) -> list[tf.Tensor]:
+    def _from_all(self, offered: list[Tensor], pick: int = 0) -> list[Tensor]:
         """Returns item `pick` of what each worker has offered, by rank."""
 
-        def meet(strategy: tf.distribute.Strategy, items: list[object]) -> list[list[tf.Tensor]]:
+        def meet(strategy: tf.distribute.Strategy, items: list[object]) -> list[list[Tensor]]:
             return [list(strategy.experimental_local_results(item)) for item in items]
 
         met = tf.distribute.get_replica_context().merge_call(meet, args=(offered,))[pick]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from densedemo.arrays import Array
+from densedemo.arrays import Array, Tensor
 from densedemo.comm.collectives import Splits
 from densedemo.comm.multiworker import MultiWorkerCommunicator
 from densedemo.comm.ordering import Started
@@ -44,7 +44,7 @@ class MpiTransportCommunicator(MultiWorkerCommunicator):
         self._under_way: dict[int, tuple[Request, _Buffers]] = {}  # by lane
         super().__init__(devices, strategy)
 
-    def _all_gather(self, value: tf.Tensor, size_class: tf.Tensor | int = 0) -> tf.Tensor:
+    def _all_gather(self, value: Tensor, size_class: Tensor | int = 0) -> Tensor:
         if self.devices.gpus:
             return super()._all_gather(value, size_class)
 
@@ -55,7 +55,7 @@ class MpiTransportCommunicator(MultiWorkerCommunicator):
 
         return tf.numpy_function(gather, [value], value.dtype)
 
-    def _all_reduce(self, value: tf.Tensor, size_class: tf.Tensor | int = 0) -> tf.Tensor:
+    def _all_reduce(self, value: Tensor, size_class: Tensor | int = 0) -> Tensor:
         if self.devices.gpus:
             return super()._all_reduce(value, size_class)
 
@@ -66,7 +66,7 @@ class MpiTransportCommunicator(MultiWorkerCommunicator):
 
         return tf.numpy_function(add, [value], value.dtype)
 
-    def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
+    def _all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Tensor:
         dtype = values.dtype
 
         def exchange(*arrays: Array) -> Array:
@@ -76,7 +76,7 @@ class MpiTransportCommunicator(MultiWorkerCommunicator):
 
         return tf.numpy_function(exchange, [values, splits.sent, splits.received], dtype)
 
-    def _start_all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> Started:
+    def _start_all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Started:
         dtype = values.dtype
 
         def start(*arrays: Array) -> np.bool_:

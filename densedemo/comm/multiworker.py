@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm import int64_ops
 from densedemo.comm.base import Communicator
 from densedemo.comm.collectives import Splits
@@ -22,7 +23,7 @@ _HOST_GROUP = 0x44444E
 _PADDED_LENGTHS = [quarters << shift for shift in range(4, 36) for quarters in (4, 5, 6, 7)]
 
 
-def padded_length(longest: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def padded_length(longest: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the shortest of a fixed set of lengths that holds `longest`, and its size class.
 
     The size class is the length's place in that set. Padding adds at most a quarter.
@@ -84,7 +85,7 @@ class MultiWorkerCommunicator(Communicator):
         )
         return results
 
-    def join_padded(self, value: tf.Tensor, size_class: tf.Tensor, add: bool = False) -> tf.Tensor:
+    def join_padded(self, value: Tensor, size_class: Tensor, add: bool = False) -> Tensor:
         """All-gathers tensors that were padded by `padded_length`, or with `add` all-reduces them.
 
         The strategy's own collectives take any length, but use a new instance key for each call and
@@ -95,20 +96,20 @@ class MultiWorkerCommunicator(Communicator):
             self.in_order(lambda: join(value, size_class)), [None, *value.shape[1:]]
         )
 
-    def _all_gather(self, value: tf.Tensor, size_class: tf.Tensor | int = 0) -> tf.Tensor:
+    def _all_gather(self, value: Tensor, size_class: Tensor | int = 0) -> Tensor:
         op = tf.raw_ops.CollectiveGatherV2
         return self._collective(
             op, value, value.shape.as_list(), size_class, self._gather_and_sum_group
         )
 
-    def _all_reduce(self, value: tf.Tensor, size_class: tf.Tensor | int = 0) -> tf.Tensor:
+    def _all_reduce(self, value: Tensor, size_class: Tensor | int = 0) -> Tensor:
         op = tf.raw_ops.CollectiveReduceV2
         shape = value.shape.as_list()
         return self._collective(
             op, value, shape, size_class, self._gather_and_sum_group, merge_op="Add", final_op="Id"
         )
 
-    def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
+    def _all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Tensor:
         """Pads all runs to one length, since TensorFlow's op takes only equal splits, and exchanges them.
 
         It runs on the hosts even for GPU workers: TensorFlow's NCCL all-to-all exchanges only
@@ -133,14 +134,14 @@ class MultiWorkerCommunicator(Communicator):
 
     def _collective(
         self,
-        op: Callable[..., tf.Tensor],
-        value: tf.Tensor,
+        op: Callable[..., Tensor],
+        value: Tensor,
         kind: object,
-        size_class: tf.Tensor | int,
+        size_class: Tensor | int,
         group: int,
-        tokens: Sequence[tf.Tensor] = (),
+        tokens: Sequence[Tensor] = (),
         **options: str,
-    ) -> tf.Tensor:
+    ) -> Tensor:
         """Runs one of TensorFlow's collective ops.
 
         An instance key is bound for good to the first shape that it sees. So the key is made from the

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.runtime.devices import HOST
 from densedemo.runtime.scopes import outside_scopes
 
@@ -24,7 +25,7 @@ Arrival = Callable[[], tf.Tensor]
 class Started(NamedTuple):
     """A collective that is under way. The next one waits for `ops`, and not for its `arrival`."""
 
-    ops: list[tf.Tensor | tf.Operation]
+    ops: list[Tensor | tf.Operation]
     arrival: Arrival
 
 
@@ -69,7 +70,7 @@ class CollectiveOrder:
             started = start_in_lane(lane)
         self._write_token_after(started.ops)
 
-        def arrive() -> tf.Tensor:
+        def arrive() -> Tensor:
             busy.remove(lane)
             return tf.ensure_shape(self.run(started.arrival), [None])
 

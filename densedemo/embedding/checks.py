@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
 from densedemo.kernels.requests import AnyRequest, tables_in
@@ -46,14 +47,12 @@ class Check:
     The boolean `failed[i]` says whether it met `problems[i]`, which quotes the int64 `values[i]`.
     """
 
-    failed: tf.Tensor
-    values: tf.Tensor
+    failed: Tensor
+    values: Tensor
     problems: Sequence[Problem]
 
     @classmethod
-    def of(
-        cls, failed: tf.Tensor, problems: Sequence[Problem], values: tf.Tensor | None
-    ) -> "Check":
+    def of(cls, failed: Tensor, problems: Sequence[Problem], values: Tensor | None) -> "Check":
         return cls(failed, tf.zeros_like(failed, tf.int64) if values is None else values, problems)
 
     @classmethod
@@ -116,7 +115,7 @@ def in_lockstep() -> bool:
 
 
 def report(
-    failed: tf.Tensor, problems: Sequence[Problem], values: tf.Tensor | None = None
+    failed: Tensor, problems: Sequence[Problem], values: Tensor | None = None
 ) -> list[tf.Operation]:
     """Adds a check to those that are being collected in this graph, or else calls `enforce`."""
     if (collector := _collector.get()) and collector.graph is current_graph():
@@ -126,7 +125,7 @@ def report(
 
 
 def enforce(
-    failed: tf.Tensor, problems: Sequence[Problem], values: tf.Tensor | None = None
+    failed: Tensor, problems: Sequence[Problem], values: Tensor | None = None
 ) -> list[tf.Operation]:
     """Raises the first problem that was met. In a graph, it returns the op that will."""
     check = Check.of(failed, problems, values)
@@ -143,12 +142,12 @@ def enforce_after(checks: Sequence[Check], effects: Sequence[tf.Operation]) -> l
     return enforce(check.failed, check.problems, check.values)
 
 
-def misfit_flags(requests: Sequence[AnyRequest]) -> list[tf.Tensor]:
+def misfit_flags(requests: Sequence[AnyRequest]) -> list[Tensor]:
     """Returns a flag for each weighted request, which is 1 if its weights do not fit its keys."""
     return [tf.cast(r.misfit, tf.int64) for r in requests if r.misfit is not None]
 
 
-def report_misfits(requests: Sequence[AnyRequest[Table]], flags: tf.Tensor) -> list[tf.Operation]:
+def report_misfits(requests: Sequence[AnyRequest[Table]], flags: Tensor) -> list[tf.Operation]:
     """Reports weights that do not fit their keys. `flags` has a row of `misfit_flags` for each worker."""
     problems = [Problem(weights_misfit(r.tables[0])) for r in requests if r.misfit is not None]
     return report(tf.reduce_any(flags > 0, axis=0), problems) if problems else []
@@ -161,7 +160,7 @@ def weights_misfit(table: Table) -> str:
     )
 
 
-def report_keys_outside(tables: Sequence[Table], bounds: tf.Tensor) -> list[tf.Operation]:
+def report_keys_outside(tables: Sequence[Table], bounds: Tensor) -> list[tf.Operation]:
     """Reports keys outside fixed tables. `bounds` [workers, tables, 2] has the least and greatest keys."""
     if not any(table.rows for table in tables):
         return []
@@ -179,7 +178,7 @@ def report_keys_outside(tables: Sequence[Table], bounds: tf.Tensor) -> list[tf.O
     return report(tf.reshape(failed, [-1]), problems, tf.reshape(values, [-1]))
 
 
-def report_bad_keys(requests: Sequence[AnyRequest[Table]], bounds: tf.Tensor) -> list[tf.Operation]:
+def report_bad_keys(requests: Sequence[AnyRequest[Table]], bounds: Tensor) -> list[tf.Operation]:
     """Makes both of those reports for a worker that tells no other. `bounds` is [tables, 2]."""
     guards = report_keys_outside(tables_in(requests), bounds[tf.newaxis])
     if flags := misfit_flags(requests):
@@ -196,7 +195,7 @@ def key_outside(table: Table) -> Problem:
     )
 
 
-def no_refusals(tables: int) -> tf.Tensor:
+def no_refusals(tables: int) -> Tensor:
     return tf.zeros([tables, len(Refusal)])
 
 

@@ -51,9 +51,8 @@ class Context:
         self.keras = keras
         self.eager_tags = eager_tags
         self.forward_passes = ForwardPasses(comm)
-        self.driver: Drainable | None = (
-            None  # A driver sets it if its steps run in other processes.
-        )
+        # A driver sets it if its steps run in other processes.
+        self.driver: Drainable | None = None
         self.pending_save: PendingSave | None = None
         # These are all arguments of the first call of `init`. A command starts without any.
         self.init_arguments: Mapping[str, object] = {}

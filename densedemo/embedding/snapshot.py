@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Array
 from densedemo.embedding import checks
 from densedemo.embedding.store import rows, validation
 from densedemo.embedding.store.catalog import Catalog
@@ -34,10 +35,10 @@ class Snapshot:
         placement: the placement that decided which rows the process held.
     """
 
-    keys: np.ndarray
-    values: np.ndarray
+    keys: Array
+    values: Array
     initializer: Initializer | None = None
-    state: dict[str, np.ndarray] = field(default_factory=dict)
+    state: dict[str, Array] = field(default_factory=dict)
     part: tuple[int, int] = _WHOLE
     placement: str = "rows"
 
@@ -115,9 +116,9 @@ def restore_all(store: Store, tables: Sequence[Table], snapshots: Sequence[Snaps
         snapshot.restore(store, table)
 
 
-def as_arrays(snapshots: Sequence[Snapshot]) -> dict[str, np.ndarray]:
+def as_arrays(snapshots: Sequence[Snapshot]) -> dict[str, Array]:
     """Returns whole tables as they lie in Keras's files and TensorFlow's checkpoints."""
-    arrays: dict[str, np.ndarray] = {}
+    arrays: dict[str, Array] = {}
     for i, snapshot in enumerate(snapshots):
         arrays |= {f"keys_{i}": snapshot.keys, f"values_{i}": snapshot.values}
         arrays |= {f"state_{i}_{name}": matrix for name, matrix in snapshot.state.items()}
@@ -128,7 +129,7 @@ def as_arrays(snapshots: Sequence[Snapshot]) -> dict[str, np.ndarray]:
     return arrays
 
 
-def from_arrays(arrays: Mapping[str, np.ndarray]) -> list[Snapshot]:
+def from_arrays(arrays: Mapping[str, Array]) -> list[Snapshot]:
     """Reverses `as_arrays`."""
 
     def snapshot(i: int) -> Snapshot:
@@ -177,10 +178,10 @@ class CheckpointedArrays(tf.train.experimental.PythonState):
     """Arrays that are no variables, in a `tf.train.Checkpoint`."""
 
     @abstractmethod
-    def save(self) -> Mapping[str, np.ndarray]: ...
+    def save(self) -> Mapping[str, Array]: ...
 
     @abstractmethod
-    def load(self, arrays: Mapping[str, np.ndarray]) -> None: ...
+    def load(self, arrays: Mapping[str, Array]) -> None: ...
 
     def serialize(self) -> bytes:
         np.savez(file := io.BytesIO(), **self.save())  # type: ignore[arg-type]

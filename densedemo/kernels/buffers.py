@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm import int64_ops
 from densedemo.kernels.requests import Request
 from densedemo.kernels.tables import TableShape
 
 
-def by_table(flat: tf.Tensor, sizes: tf.Tensor) -> list[tf.Tensor]:
+def by_table(flat: Tensor, sizes: Tensor) -> list[Tensor]:
     """Splits an exchanged buffer into one vector for each table. `sizes` is [workers, tables]."""
     workers, tables = sizes.shape
     if tables == 1:
@@ -21,7 +22,7 @@ def by_table(flat: tf.Tensor, sizes: tf.Tensor) -> list[tf.Tensor]:
     return [tf.concat(pieces[table::tables], axis=0) for table in range(tables)]
 
 
-def by_worker(tensors: list[tf.Tensor], counts: tf.Tensor) -> tf.Tensor:
+def by_worker(tensors: list[Tensor], counts: Tensor) -> Tensor:
     """Joins a tensor for each table, with `counts` rows for each worker, into an exchanged buffer."""
     workers, tables = counts.shape
     if workers == 1 or tables == 1:
@@ -31,19 +32,19 @@ def by_worker(tensors: list[tf.Tensor], counts: tf.Tensor) -> tf.Tensor:
     return tf.concat([tf.reshape(p[w], [-1]) for w in range(workers) for p in pieces], axis=0)
 
 
-def matrices(flat: tf.Tensor, counts: tf.Tensor, widths: list[int]) -> list[tf.Tensor]:
+def matrices(flat: Tensor, counts: Tensor, widths: list[int]) -> list[Tensor]:
     """Splits an exchanged buffer of vectors into one matrix for each table."""
     vectors = by_table(flat, counts * widths)
     return [tf.reshape(v, [-1, width]) for v, width in zip(vectors, widths, strict=True)]
 
 
-def keys_in(counts: tf.Tensor) -> tf.Tensor:
+def keys_in(counts: Tensor) -> Tensor:
     """Returns how many of each segment's words are keys, as a matrix [workers, tables]."""
     words, vectors = tf.unstack(counts, axis=1)
     return tf.where(tf.equal(words, vectors), words, words - vectors - 1)
 
 
-def unpool(words: tf.Tensor, vectors: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def unpool(words: Tensor, vectors: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """Returns one table's received keys, and the vector that each is part of. `counts` is [workers, 2, 1]."""
     sizes = counts[:, 0, 0], keys_in(counts)[:, 0], counts[:, 1, 0]
     first_word, first_key, first_vector = (tf.cumsum(each, exclusive=True) for each in sizes)
@@ -58,9 +59,9 @@ def unpool(words: tf.Tensor, vectors: tf.Tensor, counts: tf.Tensor) -> tuple[tf.
     return keys, tf.gather(vectors, places)
 
 
-def join_by_table(requests: Sequence[Request], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def join_by_table(requests: Sequence[Request], tensors: Sequence[Tensor]) -> list[Tensor]:
     """Joins a tensor for each request into one for each of their tables."""
-    grouped: dict[TableShape, list[tf.Tensor]] = {}
+    grouped: dict[TableShape, list[Tensor]] = {}
     for request, tensor in zip(requests, tensors, strict=True):
         grouped.setdefault(request.table, []).append(tensor)
     return [tf.concat(parts, 0) for parts in grouped.values()]

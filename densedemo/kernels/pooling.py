@@ -2,14 +2,13 @@
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm import int64_ops
 from densedemo.kernels.requests import AnyRequest, Request
 from densedemo.kernels.tables import TableT
 
 
-def unpack(
-    request: AnyRequest[TableT], gradient: tf.Tensor
-) -> list[tuple[Request[TableT], tf.Tensor]]:
+def unpack(request: AnyRequest[TableT], gradient: Tensor) -> list[tuple[Request[TableT], Tensor]]:
     """Returns a request for each feature, with its columns of the output's gradient."""
     if isinstance(request, Request):
         return [(request, gradient)]
@@ -22,18 +21,18 @@ def unpack(
     ]
 
 
-def even_splits(bags: tf.Tensor, size: tf.Tensor | int) -> tf.Tensor:
+def even_splits(bags: Tensor, size: Tensor | int) -> Tensor:
     """Returns the splits of so many bags of one size."""
     return tf.cast(tf.range(bags + 1) * size, tf.int64)
 
 
-def bag_of_key(request: Request) -> tf.Tensor:
+def bag_of_key(request: Request) -> Tensor:
     """Returns the number of each key's bag."""
     numbers = tf.range(tf.cast(tf.size(request.keys), tf.int64))
     return tf.searchsorted(request.splits, numbers, side="right", out_type=tf.int64) - 1
 
 
-def bag_factors(request: Request) -> tf.Tensor:
+def bag_factors(request: Request) -> Tensor:
     """Returns what "mean" or "sqrtn" multiplies each bag's sum by, or 0 if its weights add up to 0."""
     splits, weights, mean = request.splits, request.weights, request.combiner == "mean"
     assert splits is not None
@@ -47,17 +46,17 @@ def bag_factors(request: Request) -> tf.Tensor:
     return tf.where(empty, 0.0, 1 / (totals if mean else tf.sqrt(totals)))
 
 
-def combine(sums: tf.Tensor, request: Request) -> tf.Tensor:
+def combine(sums: Tensor, request: Request) -> Tensor:
     """Applies the combiner to the bags' weighted sums. It is also its own gradient."""
     return sums if request.combiner == "sum" else sums * bag_factors(request)[:, tf.newaxis]
 
 
-def weighted(rows: tf.Tensor, request: Request) -> tf.Tensor:
+def weighted(rows: Tensor, request: Request) -> Tensor:
     """Multiplies each key's row by its weight, if the request has weights."""
     return rows if request.weights is None else rows * request.weights[:, tf.newaxis]
 
 
-def pool(rows: tf.Tensor, request: Request) -> tf.Tensor:
+def pool(rows: Tensor, request: Request) -> Tensor:
     """Returns the request's output, given a vector for each key."""
     if request.splits is None:
         return rows
@@ -65,7 +64,7 @@ def pool(rows: tf.Tensor, request: Request) -> tf.Tensor:
     return combine(tf.reduce_sum(bags, 1), request)
 
 
-def unpool(gradient: tf.Tensor, request: Request) -> tf.Tensor:
+def unpool(gradient: Tensor, request: Request) -> Tensor:
     """Returns a gradient for each key, given the output's. It is the gradient of `pool`."""
     if request.splits is None:
         return gradient
@@ -76,11 +75,11 @@ def unpool(gradient: tf.Tensor, request: Request) -> tf.Tensor:
 
 def weight_gradient(
     request: Request,
-    vectors: tf.Tensor,
-    output: tf.Tensor,
-    gradient: tf.Tensor,
-    factors: tf.Tensor | None,
-) -> tf.Tensor:
+    vectors: Tensor,
+    output: Tensor,
+    gradient: Tensor,
+    factors: Tensor | None,
+) -> Tensor:
     """Returns the gradient of a request's weights.
 
     It takes each key's vector, the bags' output and its gradient, and the combiner's factors, if any.

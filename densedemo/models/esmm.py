@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import densedemo
+from densedemo.arrays import Array
 from densedemo.data.features import Label
 from densedemo.data.names import identifier
 from densedemo.models.catalog import Model, ModelConfig, layers_flag
@@ -21,7 +22,7 @@ class Config(ModelConfig):
     )
 
 
-def check_labels(labels: Sequence[Label], chunks: Iterable[np.ndarray], data_name: str) -> None:
+def check_labels(labels: Sequence[Label], chunks: Iterable[Array], data_name: str) -> None:
     """Refuses training data with a conversion but no click.
 
     The model gives no conversion a higher chance than its click, so such a sample would raise the

@@ -90,9 +90,8 @@ class WorkItem(msgspec.Struct):
     rates: Rates
     data: PackedBatch
     step: int = 0  # The optimizer's count of steps, for messages.
-    needs_commit: bool = (
-        False  # If so, it runs alone, and is applied only when the chief commits it.
-    )
+    # If so, it runs alone, and is applied only when the chief commits it.
+    needs_commit: bool = False
     round: int = 0
     min_version: int = 0  # The oldest version of the dense weights that it may be computed on.
 

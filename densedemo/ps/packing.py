@@ -6,7 +6,7 @@ from typing import TypeAlias
 import msgspec
 import tensorflow as tf
 
-from densedemo.arrays import Array, Nest
+from densedemo.arrays import Array, Nest, Tensor
 from densedemo.ps.cluster.encoding import as_array
 
 
@@ -52,7 +52,7 @@ def pack(batch: Nest) -> PackedBatch:
     return None if batch is None else _pack_dense(batch)
 
 
-def _pack_dense(tensor: tf.Tensor) -> _Dense:
+def _pack_dense(tensor: Tensor) -> _Dense:
     sendable = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
     return _Dense(as_array(sendable), tensor.dtype.name)
 

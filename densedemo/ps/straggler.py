@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 import densedemo
+from densedemo.arrays import Tensor
 from densedemo.ps.cluster.pod import detect_pod
 
 _COMPUTE_SECONDS = 0.1  # Waiting stands for work on cores that no other worker shares.
@@ -36,7 +37,7 @@ class _Waiting(keras.layers.Layer):
         self._is_slow = is_slow
         self._woken_at = 0.0
 
-    def call(self, values: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def call(self, values: Tensor, training: bool = False) -> Tensor:
         if not training:
             return values
         return values + tf.ensure_shape(tf.numpy_function(self._wait, [], tf.float32), [])

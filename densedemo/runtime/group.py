@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from densedemo.arrays import Array
 from densedemo.errors import DenseDemoError, SharedError
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ class ProcessGroup(ABC):
         return self.process_index == 0
 
     @abstractmethod
-    def gather_arrays(self, array: np.ndarray, first_only: bool = False) -> list[np.ndarray]:
+    def gather_arrays(self, array: Array, first_only: bool = False) -> list[Array]:
         """Returns every process's `array`, in order. The arrays may differ in length.
 
         With `first_only`, only the first process receives them, and the others get an empty list.

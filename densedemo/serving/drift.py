@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from densedemo.arrays import Nest
+from densedemo.arrays import Nest, Tensor
 from densedemo.checkpoint import provenance
 from densedemo.data.format.datafile import open_data_file
 from densedemo.embedding.table import Table
@@ -23,7 +23,7 @@ def report(served: ServedModel, data_file: str | None) -> list[str]:
     """Returns a line on each output, for a file's samples or else for stored rows drawn at random."""
     x, source = _from_file(served, data_file) if data_file else _made_up(served)
 
-    def outputs(state: ServedState) -> dict[str, tf.Tensor]:
+    def outputs(state: ServedState) -> dict[str, Tensor]:
         change = (lambda request: request) if data_file else _drawing_keys(served)
         return tf.function(lambda: served.outputs(x, state, False, change), autograph=False)()
 
@@ -56,7 +56,7 @@ def _made_up(served: ServedModel) -> tuple[Nest, str]:
     """Returns a batch of ones, whose keys `_drawing_keys` replaces, and what to call it."""
     specs = served.key_inputs.specs
 
-    def column(name: str) -> tf.Tensor:
+    def column(name: str) -> Tensor:
         dtype = specs[name].dtype
         rest = [size or _BAG for size in specs[name].shape[1:]]
         if name.endswith("_lengths") and name.removesuffix("_lengths") in specs:

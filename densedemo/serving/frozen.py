@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from densedemo.arrays import Array
+from densedemo.arrays import Array, Tensor
 from densedemo.checkpoint import contents
 from densedemo.checkpoint.format.deltas import are_among
 from densedemo.checkpoint.format.reader import Checkpoint
@@ -87,7 +87,7 @@ class FrozenTable:
     def read(self, rows: Array) -> list[Array]:
         return [variable.sparse_read(rows).numpy() for variable in self._matrices]
 
-    def answer(self, request: Request, held: Sequence[tf.Tensor], strict: bool) -> tf.Tensor:
+    def answer(self, request: Request, held: Sequence[Tensor], strict: bool) -> Tensor:
         """Returns a request's vectors. With `strict`, a key outside a fixed table is an error."""
         table, spec = self.table, self._spec
         guards = []
@@ -113,7 +113,7 @@ class FrozenTable:
         keys = tf.TensorSpec([None], tf.int64)
         return [*(tf.TensorSpec(m.shape, m.dtype) for m in self._matrices), keys, keys]
 
-    def changed(self, held: Sequence[tf.Tensor], changes: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def changed(self, held: Sequence[Tensor], changes: Sequence[Tensor]) -> list[Tensor]:
         """Returns new values for `variables`, from what `changes_since` gave."""
         *matrices, keys, gone = changes
         if not self.table.rows:
@@ -169,17 +169,17 @@ def changes_since(older: Checkpoint, tables: Sequence[FrozenTable]) -> list[list
 
 @traced_once
 def _look_up(
-    keys: tf.Tensor,
-    splits: tf.Tensor | None,
-    weights: tf.Tensor | None,
-    stored_keys: tf.Tensor | None,
-    first_key_and_seed: tf.Tensor,
-    complaint: tf.Tensor | None,
-    unit: tf.Tensor,
-    *matrices: tf.Tensor,
+    keys: Tensor,
+    splits: Tensor | None,
+    weights: Tensor | None,
+    stored_keys: Tensor | None,
+    first_key_and_seed: Tensor,
+    complaint: Tensor | None,
+    unit: Tensor,
+    *matrices: Tensor,
     normal: bool,
     combiner: str,
-) -> tf.Tensor:
+) -> Tensor:
     """Returns the pooled vectors of these keys.
 
     A fixed table has no `stored_keys`. With a `complaint`, a key without a row is an error.
@@ -204,14 +204,14 @@ def _look_up(
     return pool(vectors, Request(Table("any", width), keys, splits, weights, combiner))
 
 
-def _decode(stored: tf.Tensor, ranges: tf.Tensor | None = None) -> tf.Tensor:
+def _decode(stored: Tensor, ranges: Tensor | None = None) -> Tensor:
     """Returns float32 rows from the matrices that `FrozenTable.encode` gave."""
     values = tf.cast(stored, tf.float32)
     return values if ranges is None else ranges[:, :1] + ranges[:, 1:] * values
 
 
 @traced_once
-def _merged(gone: tf.Tensor, *old_then_new: tf.Tensor) -> list[tf.Tensor]:
+def _merged(gone: Tensor, *old_then_new: Tensor) -> list[Tensor]:
     """Returns a growing table with the new rows put in, and without the keys that are `gone`.
 
     The old table's tensors come first and then the new rows', and each half ends in its keys.
@@ -231,7 +231,7 @@ def _merged(gone: tf.Tensor, *old_then_new: tf.Tensor) -> list[tf.Tensor]:
     return [tf.dynamic_stitch(places, [tf.gather(old, kept), new]) for old, new in pairs]
 
 
-def _search(ascending: tf.Tensor, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _search(ascending: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Returns a row for each key, and whether it is that key's own. The table's last row is a spare."""
     rows = tf.searchsorted(ascending, keys, out_type=tf.int64)
     is_stored = tf.equal(tf.gather(ascending, rows), keys)

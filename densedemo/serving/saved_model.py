@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from densedemo.arrays import Nest
+from densedemo.arrays import Nest, Tensor
 from densedemo.checkpoint import provenance, restoring, vocabularies
 from densedemo.checkpoint.contents import dense_weights
 from densedemo.checkpoint.format.reader import Checkpoint
@@ -71,7 +71,7 @@ class ServedModel:
         served: updates.ServedState,
         strict: bool,
         change: Callable[[Request[Table]], Request[Table]] = lambda r: r,
-    ) -> dict[str, tf.Tensor]:
+    ) -> dict[str, Tensor]:
         """Runs the model on this state. `change` gets each request before its table does.
 
         With `strict`, a key outside a fixed table is an error.
@@ -79,7 +79,7 @@ class ServedModel:
         dense, held, _ = served.read()
         tables = {frozen_table.table: frozen_table for frozen_table in served.tables}
 
-        def answer(request: Request[Table]) -> tf.Tensor:
+        def answer(request: Request[Table]) -> Tensor:
             return tables[request.table].answer(change(request), held[request.table], strict)
 
         with (
@@ -123,7 +123,7 @@ class ServedModel:
     ) -> tf.types.experimental.ConcreteFunction:
         """Returns a signature with these inputs, and with all outputs or `only` one."""
 
-        def serve(columns: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        def serve(columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
             outputs = self.outputs(inputs.prepare(columns), self.state, strict=not inputs.known_ids)
             return {only: outputs[only]} if only else outputs
 

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.checkpoint import contents, provenance
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.embedding.table import Table
@@ -51,7 +52,7 @@ class ServedState:
             self._updated = tf.Variable(tf.raw_ops.OptionalNone(), False)
             self.variables = [*self._exported, self._updated]
 
-    def read(self) -> tuple[list[tf.Tensor], dict[Table, list[tf.Tensor]], tf.Tensor | None]:
+    def read(self) -> tuple[list[Tensor], dict[Table, list[Tensor]], Tensor | None]:
         """Returns the dense weights, each table's tensors and the version, all of one moment.
 
         A model that is not updatable holds no version.
@@ -61,7 +62,7 @@ class ServedState:
         tables = {t.table: list(islice(values, len(t.variables))) for t in self.tables}
         return dense, tables, next(values, None)
 
-    def _current(self, start: int = 0) -> list[tf.Tensor]:
+    def _current(self, start: int = 0) -> list[Tensor]:
         """Returns the values that stand for the exported variables, from the one at `start` on."""
         exported = [variable.value() for variable in self._exported[start:]]
         if self._updated is None:
@@ -72,7 +73,7 @@ class ServedState:
             updated = self._updated.value()
         types, shapes = [v.dtype for v in self._exported], [v.shape for v in self._exported]
 
-        def unpack() -> list[tf.Tensor]:
+        def unpack() -> list[Tensor]:
             return tf.raw_ops.OptionalGetValue(
                 optional=updated, output_types=types, output_shapes=shapes
             )[start:]
@@ -83,7 +84,7 @@ class ServedState:
     def update_signature(self, graph: str) -> tf.types.experimental.ConcreteFunction:
         """Returns the signature `update`. `graph` is the model's `fingerprint`."""
 
-        def apply(path: tf.Tensor) -> tf.Tensor:
+        def apply(path: Tensor) -> Tensor:
             prefix = tf.strings.join([tf.reshape(path, []), _FILES], "/")
             head = _load(prefix, {"head": [tf.TensorSpec([], tf.string)] * 3})
             since, version, made_for = head["head"]
@@ -100,7 +101,7 @@ class ServedState:
             with tf.control_dependencies(published):
                 return tf.reshape(version, [1])
 
-        def update(path: tf.Tensor) -> dict[str, tf.Tensor]:
+        def update(path: Tensor) -> dict[str, Tensor]:
             # The lock only keeps two updates from building their tables at once. No answer's wholeness
             # rests on it, and TensorFlow frees it also if the update fails.
             lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="densedemo_updating"))
@@ -115,9 +116,7 @@ class ServedState:
             tf.TensorSpec(None, tf.string, "path")
         )
 
-    def _new_values(
-        self, prefix: tf.Tensor, held: Mapping[Table, Sequence[tf.Tensor]]
-    ) -> list[tf.Tensor]:
+    def _new_values(self, prefix: Tensor, held: Mapping[Table, Sequence[Tensor]]) -> list[Tensor]:
         groups = {"dense": [tf.TensorSpec(v.shape, v.dtype) for v in self._dense]}
         groups |= {f"table_{i}": table.change_specs() for i, table in enumerate(self.tables)}
         values, *changes = _load(prefix, groups).values()
@@ -125,7 +124,7 @@ class ServedState:
             values += table.changed(held[table.table], change)
         return values
 
-    def _publish(self, values: Sequence[tf.Tensor]) -> list[tf.Operation]:
+    def _publish(self, values: Sequence[Tensor]) -> list[tf.Operation]:
         """Puts the values in place, and then frees the tables that the model was exported with."""
         assert self._updated is not None
         whole = tf.raw_ops.OptionalFromValue(components=values)
@@ -212,9 +211,7 @@ def _numbered(groups: Mapping[str, Sequence[T]]) -> dict[str, T]:
     return {f"{group}/{i}": member for group in groups for i, member in enumerate(groups[group])}
 
 
-def _load(
-    prefix: tf.Tensor, groups: Mapping[str, Sequence[tf.TensorSpec]]
-) -> dict[str, list[tf.Tensor]]:
+def _load(prefix: Tensor, groups: Mapping[str, Sequence[tf.TensorSpec]]) -> dict[str, list[Tensor]]:
     """Returns the tensors of these groups from an update's files."""
     specs = _numbered(groups)
     tensors = tf.raw_ops.RestoreV2(
@@ -227,12 +224,12 @@ def _load(
     return {group: list(islice(checked, len(groups[group]))) for group in groups}
 
 
-def _codes(version: str | tf.Tensor) -> tf.Tensor:
+def _codes(version: str | Tensor) -> Tensor:
     """Returns a version as numbers, because a string could not go to a GPU with the other values."""
     return tf.cast(tf.strings.unicode_decode(version, "UTF-8"), tf.int64)
 
 
-def _assert_follows(since: tf.Tensor, codes: tf.Tensor) -> tf.Operation:
+def _assert_follows(since: Tensor, codes: Tensor) -> tf.Operation:
     served = tf.strings.unicode_encode(tf.cast(codes, tf.int32), "UTF-8")
     complaint = "this update is out of order, or for another --quantize: it is for the model of"
     return tf.debugging.Assert(tf.equal(since, served), [complaint, since, "and this is", served])

@@ -30,9 +30,8 @@ class StoredRows(NamedTuple):
     matrices: list[
         Array
     ]  # the values, then the optimizer state; none for keys that wait for admission
-    stats: Array | None = (
-        None  # uint32 [keys, 2]: the access statistics, if the table has lifetimes
-    )
+    # The access statistics, as uint32 [keys, 2], if the table has lifetimes.
+    stats: Array | None = None
 
     def select(self, rows: Array) -> "StoredRows":
         """Returns the rows with these indices."""

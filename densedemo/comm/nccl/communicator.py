@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from densedemo.arrays import Array
+from densedemo.arrays import Array, Tensor
 from densedemo.comm.collectives import Splits
 from densedemo.comm.gpus import GpuCommunicator
 from densedemo.comm.multiworker import MultiWorkerCommunicator
@@ -31,21 +31,21 @@ class NcclCommunicator(GpuCommunicator):
         shared_id = np.array(self.on_first(lambda: ops.new_id().tolist()), np.uint8)
         self.collectively(lambda: self._connect(shared_id))
 
-    def _all_reduce(self, value: tf.Tensor) -> tf.Tensor:
+    def _all_reduce(self, value: Tensor) -> Tensor:
         with self._on_gpu():
             started = self._ops.dense_demo_nccl_start_all_reduce(value, lane=0)
         return self._finish([started], value.dtype, 0)
 
-    def _all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> tf.Tensor:
+    def _all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Tensor:
         return self._start_all_to_all(values, splits, lane).arrival()
 
-    def _start_all_to_all(self, values: tf.Tensor, splits: Splits, lane: int) -> Started:
+    def _start_all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Started:
         start = self._ops.dense_demo_nccl_start_all_to_all
         with self._on_gpu():
             started = [start(values, splits.sent, splits.received, lane=lane)]
         return Started(started, lambda: self._finish(started, values.dtype, lane))
 
-    def _finish(self, started: list[tf.Operation], dtype: tf.DType, lane: int) -> tf.Tensor:
+    def _finish(self, started: list[tf.Operation], dtype: tf.DType, lane: int) -> Tensor:
         with self._on_gpu(), tf.control_dependencies([] if tf.executing_eagerly() else started):
             return self._ops.dense_demo_nccl_finish(T=dtype, lane=lane)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Array
 from densedemo.errors import DenseDemoError
 from densedemo.runtime import libraries
 from densedemo.runtime.devices import Devices
@@ -32,7 +33,7 @@ class NcclOps:
         if not self._functions.dd_has_nccl():
             raise DenseDemoError("TensorFlow finds no NCCL; install tensorflow[and-cuda]")
 
-    def new_id(self) -> np.ndarray:
+    def new_id(self) -> Array:
         """Returns the id by which all workers join NCCL. It holds the address of this process."""
         unique_id = np.zeros(_ID_BYTES, np.uint8)
         if not self._functions.dd_new_nccl_id(ctypes.c_void_p(unique_id.ctypes.data)):

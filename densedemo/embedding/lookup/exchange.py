@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm import int64_ops
 from densedemo.comm.base import Communicator
 from densedemo.comm.collectives import Splits
@@ -28,8 +29,8 @@ _PLACED_APART = checks.Problem(
 class Headers(NamedTuple):
     """Matrices in host memory, with a row for each worker."""
 
-    sent: tf.Tensor
-    received: tf.Tensor
+    sent: Tensor
+    received: Tensor
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ class ExchangedKeys:
     route: Route
     routing: Routing[Table]
     requests: Sequence[AnyRequest[Table]]
-    sent_counts: tf.Tensor
-    received_counts: tf.Tensor
-    received_keys: tf.Tensor
+    sent_counts: Tensor
+    received_counts: Tensor
+    received_keys: Tensor
     float_splits: Splits
 
 
@@ -68,7 +69,7 @@ class KeyExchange:
         self._fingerprint = fingerprint
         self._widths = [table.width for table in self._tables]
 
-    def write_headers(self, route: Route) -> tf.Tensor:
+    def write_headers(self, route: Route) -> Tensor:
         """Returns a header for each owner. This is the one time that a lookup waits for a GPU."""
         workers = self.comm.size
         flags = checks.misfit_flags(self.requests)
@@ -97,21 +98,21 @@ class KeyExchange:
         with self.comm.on_host():
             return checks.report(check.failed, check.problems, check.values)
 
-    def outgoing_keys(self, route: Route, headers: Headers) -> tuple[tf.Tensor, Splits]:
+    def outgoing_keys(self, route: Route, headers: Headers) -> tuple[Tensor, Splits]:
         """Returns the arguments of the all-to-all of keys."""
         with self.comm.on_host():
             sent, received, longest = self._read(headers)
             splits = Splits(self._runs_in(sent)[:, 0], self._runs_in(received)[:, 0], longest[0])
         return route.keys(sent), splits
 
-    def result(self, route: Route, headers: Headers, keys: tf.Tensor) -> ExchangedKeys:
+    def result(self, route: Route, headers: Headers, keys: Tensor) -> ExchangedKeys:
         """Returns the record of the exchange, given the keys that have arrived."""
         with self.comm.on_host():
             sent, received, longest = self._read(headers)
             floats = Splits(self._runs_in(sent)[:, 1], self._runs_in(received)[:, 1], longest[1])
         return ExchangedKeys(route, self._routing, self.requests, sent, received, keys, floats)
 
-    def _read(self, headers: Headers) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def _read(self, headers: Headers) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the counts sent and received, and the job's longest runs of words and of floats."""
         size = 2 * len(self._tables)
         longest = tf.reduce_max(headers.received[:, size : size + 2], axis=0)
@@ -120,6 +121,6 @@ class KeyExchange:
         )
         return sent, received, longest
 
-    def _runs_in(self, counts: tf.Tensor) -> tf.Tensor:
+    def _runs_in(self, counts: Tensor) -> Tensor:
         """Returns a matrix [workers, 2] with the number of words and of floats for each worker."""
         return tf.reduce_sum(counts * [[1] * len(self._widths), self._widths], axis=2)

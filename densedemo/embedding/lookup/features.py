@@ -8,6 +8,7 @@ from typing import TypeAlias
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm import int64_ops
 from densedemo.embedding import checks
 from densedemo.embedding.lookup import sequences
@@ -96,10 +97,10 @@ class Feature:
             table, flat, splits, fixed_weights, combiner or "sum", bag_size, misfit
         )
 
-    def samples(self) -> tf.Tensor:
+    def samples(self) -> Tensor:
         return self._shape[0] if self._static_shape[:-1] else tf.constant(1)
 
-    def shaped(self, rows: tf.Tensor, name: str | None = OUTPUT_NAME) -> Values:
+    def shaped(self, rows: Tensor, name: str | None = OUTPUT_NAME) -> Values:
         """Returns the engine's answer to the request, in the shape of the keys."""
         width = self.request.table.width
         if self._present is not None and self.request.splits is None:
@@ -112,8 +113,8 @@ class Feature:
         return output
 
     def _without_padding(
-        self, flat: tf.Tensor, splits: tf.Tensor | None, padding_key: int | str
-    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        self, flat: Tensor, splits: Tensor | None, padding_key: int | str
+    ) -> tuple[Tensor, Tensor | None]:
         """Returns the keys that are not padding, and their bags' bounds. It drops the padding's weights."""
         self._present = sequences.is_present(flat, padding_key)
         kept = tf.where(self._present)[:, 0]
@@ -121,7 +122,7 @@ class Feature:
         splits = None if splits is None else tf.searchsorted(kept, splits, out_type=tf.int64)
         return tf.gather(flat, kept), splits
 
-    def _as_sequences(self, rows: tf.Tensor, name: str | None) -> Values:
+    def _as_sequences(self, rows: Tensor, name: str | None) -> Values:
         with tf.name_scope(sequences.PER_ITEM):
             rows = tf.reshape(rows, [-1, self.request.table.width], name=name)
         output = tf.RaggedTensor.from_row_splits(rows, self._sequence_splits, validate=False)
@@ -137,7 +138,7 @@ class PackedFeatures:
 
     weights = None
 
-    def __init__(self, config: InputConfig, keys: tf.Tensor, kernels: CoreKernels) -> None:
+    def __init__(self, config: InputConfig, keys: Tensor, kernels: CoreKernels) -> None:
         table, combiner = config.table, config.combiner
         self._static_shape = output_shape(keys, table, combiner)
         self._keys = keys
@@ -149,10 +150,10 @@ class PackedFeatures:
             sizes = [keys.shape[-1] if combiner else 1]
         self.request = PackedRequest(tables_under(table), sizes, keys, combiner or "sum")
 
-    def samples(self) -> tf.Tensor:
+    def samples(self) -> Tensor:
         return tf.shape(self._keys)[0]
 
-    def shaped(self, rows: tf.Tensor, name: str | None = None) -> tf.Tensor:
+    def shaped(self, rows: Tensor, name: str | None = None) -> Tensor:
         """Returns the engine's answer in the shape of the keys. No op is added to carry a `name`."""
         shape = self._static_shape
         output = rows if len(shape) == 2 else tf.reshape(rows, [-1, *shape[1:]])
@@ -176,7 +177,7 @@ class Input:
         else:
             self.features = [Feature(config.table, config, keys, weights)]
 
-    def output(self, answers: Sequence[tf.Tensor]) -> Values:
+    def output(self, answers: Sequence[Tensor]) -> Values:
         """Returns the layer's output for this input, given the engine's answer for each feature."""
         if len(answers) == 1:
             output = self.features[0].shaped(answers[0])
@@ -241,7 +242,7 @@ def _unpack(
     if weights is not None and not (_is_dense(weights) and weights.shape[1:] == keys.shape[1:]):
         raise DenseDemoError(checks.weights_misfit(first))
 
-    def columns(values: tf.Tensor) -> list[tf.Tensor]:
+    def columns(values: Tensor) -> list[Tensor]:
         return int64_ops.split(tf.reshape(values, [-1, sum(sizes)]), sizes, len(sizes), axis=1)
 
     pooled = replace(config, combiner=config.combiner or "sum")
@@ -254,7 +255,7 @@ def _unpack(
     ]
 
 
-def _flatten(values: Values, pooled: bool) -> tuple[tf.Tensor, tf.Tensor | None, tf.Tensor]:
+def _flatten(values: Values, pooled: bool) -> tuple[Tensor, Tensor | None, Tensor]:
     """Returns the values as a vector, the bounds of their bags, and the shape left after pooling.
 
     Shapes are int32, which stay on the host. Int64 ones would go to a GPU, and be waited for.
@@ -275,8 +276,8 @@ def _flatten(values: Values, pooled: bool) -> tuple[tf.Tensor, tf.Tensor | None,
 
 
 def _flat_weights(
-    weights: Values, keys: Values, flat_keys: tf.Tensor, table: Table
-) -> tuple[tf.Tensor, tf.Tensor]:
+    weights: Values, keys: Values, flat_keys: Tensor, table: Table
+) -> tuple[Tensor, Tensor]:
     """Returns a weight for each key, and whether the weights were of another shape.
 
     Such weights are cut or padded, so that the lookup goes on until all workers know.
@@ -291,7 +292,7 @@ def _flat_weights(
     return _as_long_as(flat_keys, tf.cast(_flatten(weights, False)[0], tf.float32)), misfit
 
 
-def _positions(values: Values) -> tf.Tensor:
+def _positions(values: Values) -> Tensor:
     """Returns a vector that is equal for two tensors of a kind if their elements lie in the same places."""
     if isinstance(values, tf.RaggedTensor):
         return tf.cast(values.row_splits, tf.int64)
@@ -300,7 +301,7 @@ def _positions(values: Values) -> tf.Tensor:
     return tf.shape(values)
 
 
-def _as_long_as(model: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
+def _as_long_as(model: Tensor, vector: Tensor) -> Tensor:
     """Returns the vector, cut or padded with zeros to the size of `model`."""
     cut = vector[: tf.size(model)]
     return tf.concat([cut, tf.zeros([tf.size(model) - tf.size(cut)], cut.dtype)], axis=0)

@@ -16,7 +16,7 @@ from typing import ParamSpec, TypeVar
 
 import tensorflow as tf
 
-from densedemo.arrays import Nest
+from densedemo.arrays import Nest, Tensor
 from densedemo.comm.ordering import Arrival
 from densedemo.embedding.lookup.carried import CarriedTensors
 from densedemo.embedding.lookup.exchange import ExchangedKeys, Headers, KeyExchange
@@ -31,9 +31,7 @@ T = TypeVar("T")
 class EarlyKeys:
     """One lookup's keys. Its step calls `exchanged`, `send_headers`, `send_keys` and `receive`."""
 
-    def __init__(
-        self, exchange: KeyExchange, route: Route, headers: tf.Tensor, ops: Subgraph
-    ) -> None:
+    def __init__(self, exchange: KeyExchange, route: Route, headers: Tensor, ops: Subgraph) -> None:
         self._exchange = exchange
         self._route = route
         self._ops = ops
@@ -46,7 +44,7 @@ class EarlyKeys:
         self._header_arrival: Arrival
         self._receive: Callable[[], None]
 
-    def stage(self, inputs: Sequence[tf.Tensor]) -> None:
+    def stage(self, inputs: Sequence[Tensor]) -> None:
         headers, *routed = self._ops(inputs)
         self._staged_headers.write(headers)
         self._staged_route.write(routed)
@@ -118,7 +116,7 @@ class Lookahead:
 
     @cached_property
     def _stage(self) -> Callable[..., None]:
-        def stage(*inputs: tf.Tensor) -> None:
+        def stage(*inputs: Tensor) -> None:
             for lookup in self._lookups:
                 lookup.stage(inputs)
 
@@ -143,5 +141,5 @@ def current_lookahead() -> Lookahead | None:
     return _current.get()
 
 
-def _tensors_of(batch: Nest) -> list[tf.Tensor]:
+def _tensors_of(batch: Nest) -> list[Tensor]:
     return [leaf for leaf in tf.nest.flatten(batch, expand_composites=True) if leaf is not None]

@@ -3,6 +3,7 @@
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.data.names import key_prefix
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
@@ -10,13 +11,13 @@ from densedemo.errors import DenseDemoError
 PER_ITEM = "per_item"  # It names the scope of ops whose first axis counts the items of sequences.
 
 
-def hashed(texts: tf.Tensor, table: Table) -> tf.Tensor:
+def hashed(texts: Tensor, table: Table) -> Tensor:
     """Returns the keys that `convert table` gives these strings in a table of this name."""
     keys = tf.bitcast(tf.fingerprint(tf.strings.join([key_prefix(table.name), texts])), tf.int64)
     return table.first_key + keys % table.rows if table.rows else keys
 
 
-def is_present(keys: tf.Tensor, padding_key: int | str) -> tf.Tensor:
+def is_present(keys: Tensor, padding_key: int | str) -> Tensor:
     """Returns a mask of the keys that are not padding."""
     if isinstance(padding_key, str) != (keys.dtype == tf.string):
         raise DenseDemoError(
@@ -34,7 +35,7 @@ def _as_ragged(keys: tf.RaggedTensor | tf.SparseTensor) -> tf.RaggedTensor:
     return tf.RaggedTensor.from_value_rowids(keys.values, rows, count, validate=False)
 
 
-def padded(sequences: tf.RaggedTensor) -> tf.Tensor:
+def padded(sequences: tf.RaggedTensor) -> Tensor:
     """Returns the sequences padded with zeros, to at least one step, as Keras's recurrent layers need."""
     longest = tf.reduce_max(tf.concat([sequences.row_lengths(), [1]], axis=0))
     rest = tuple(sequences.shape[2:])
@@ -54,7 +55,7 @@ class KeyMask(keras.Operation):
         is_dense = not (keys.sparse or getattr(keys, "ragged", False))
         return keras.KerasTensor(keys.shape if is_dense else (keys.shape[0], None), "bool")
 
-    def call(self, keys: tf.Tensor | tf.RaggedTensor | tf.SparseTensor) -> tf.Tensor:
+    def call(self, keys: Tensor | tf.RaggedTensor | tf.SparseTensor) -> Tensor:
         padding = self.padding_key
         if not isinstance(keys, tf.RaggedTensor | tf.SparseTensor):
             assert padding is not None

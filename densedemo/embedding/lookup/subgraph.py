@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
+
 
 @dataclass(frozen=True)
 class Subgraph:
@@ -15,9 +17,7 @@ class Subgraph:
     outputs: list[str]
 
     @classmethod
-    def between(
-        cls, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
-    ) -> "Subgraph | None":
+    def between(cls, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> "Subgraph | None":
         """Returns the ops that lead from these placeholders to the outputs.
 
         It returns None if the outputs also depend on something else, such as a weight or a random number.
@@ -41,7 +41,7 @@ class Subgraph:
         used = {inputs[i].name: i for op, i in given.items() if op in needed}
         return cls(definition, used, [tensor.name for tensor in outputs])
 
-    def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Adds the copy to the graph that is being traced."""
         feeds = {name: inputs[i] for name, i in self.inputs.items()}
         return list(tf.graph_util.import_graph_def(self.definition, feeds, self.outputs))

@@ -10,6 +10,7 @@ from functools import partial
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm.base import Communicator
 from densedemo.embedding.table import Table
 from densedemo.kernels.core_shard import DIGIT_BITS, DIGITS, CoreShard
@@ -34,7 +35,7 @@ class CutLog:
         """Returns the number of cuts that were ever added."""
         return int(self._count)
 
-    def add(self, clock: tf.Tensor, rank: tf.Tensor) -> None:
+    def add(self, clock: Tensor, rank: Tensor) -> None:
         self._cuts.scatter_nd_update([[self._count % _LOGGED]], [tf.concat([[clock], rank], 0)])
         self._count.assign_add(1)
 
@@ -51,11 +52,11 @@ class _KeyGroup:
     shards: Sequence[CoreShard]
     waiting: bool
     capacity: int
-    clock: tf.Tensor
-    is_due: tf.Tensor
+    clock: Tensor
+    is_due: Tensor
     log: CutLog | None
 
-    def histograms(self, wanted: tf.Tensor, place: tf.Tensor, rank: tf.Tensor) -> tf.Tensor:
+    def histograms(self, wanted: Tensor, place: Tensor, rank: Tensor) -> Tensor:
         """Returns each shard's `CoreShard.histogram`, or zeros if they are not wanted."""
         return tf.cond(
             wanted,
@@ -63,7 +64,7 @@ class _KeyGroup:
             lambda: tf.zeros([len(self.shards), DIGITS + 2], tf.int64),
         )
 
-    def cut(self, rank: tf.Tensor, needs_sweep: tf.Tensor) -> None:
+    def cut(self, rank: Tensor, needs_sweep: Tensor) -> None:
         """Evicts the keys below a rank. If there are none, it frees absent keys only if `needs_sweep`."""
 
         def cut_shards() -> None:
@@ -96,17 +97,17 @@ def maybe_evict(
         tf.cond(tf.reduce_any(due), partial(_cut, comm, groups, due), lambda: None)
 
 
-def _cut(comm: Communicator, groups: Sequence[_KeyGroup], due: tf.Tensor) -> None:
+def _cut(comm: Communicator, groups: Sequence[_KeyGroup], due: Tensor) -> None:
     """Finds the lowest rank that stays in each group that is due, and evicts the keys below it."""
     capacities = tf.constant([keys.capacity for keys in groups], tf.int64)
 
     def find_digit(
-        place: tf.Tensor,
-        active: tf.Tensor,
-        excess: tf.Tensor,
-        ranks: tf.Tensor,
-        needs_sweep: tf.Tensor,
-    ) -> tuple[tf.Tensor, ...]:
+        place: Tensor,
+        active: Tensor,
+        excess: Tensor,
+        ranks: Tensor,
+        needs_sweep: Tensor,
+    ) -> tuple[Tensor, ...]:
         """Adds a digit to each rank. `excess` counts the keys that agree with it so far, and must go."""
         by_shard = [keys.histograms(active[i], place, ranks[i]) for i, keys in enumerate(groups)]
         local = tf.reduce_sum(by_shard, axis=1)
@@ -132,7 +133,7 @@ def _cut(comm: Communicator, groups: Sequence[_KeyGroup], due: tf.Tensor) -> Non
         keys.cut(ranks[i], needs_sweep[i])
 
 
-def _sum_over_processes(comm: Communicator, counts: tf.Tensor) -> tf.Tensor:
+def _sum_over_processes(comm: Communicator, counts: Tensor) -> Tensor:
     if comm.process_count == 1:
         return counts
     shifts = tf.constant(_LIMB_SHIFTS, tf.int64)

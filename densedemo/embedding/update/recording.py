@@ -77,9 +77,8 @@ class Recorder:
     """Holds the backward passes of one Embedding layer."""
 
     def __init__(self) -> None:
-        self._passes: dict[
-            int, list[tuple[Tensor, Record]]
-        ] = {}  # Each worker has tags and records.
+        # Each worker has tags and records.
+        self._passes: dict[int, list[tuple[Tensor, Record]]] = {}
         self._eager_tags: EagerTags  # The first pass brings them.
 
     def add(self, record: Record, eager_tags: EagerTags) -> Tensor:

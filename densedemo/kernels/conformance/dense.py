@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.testing import assert_array_equal
 
+from densedemo.arrays import Array
 from densedemo.kernels.conformance import reference
 from densedemo.kernels.conformance.inputs import Draw, Table
 from densedemo.kernels.conformance.job import RATE, SCALE
@@ -15,18 +16,18 @@ from densedemo.kernels.rules import RULES, RowStep, rule_named
 _SHAPES = [(3, 700), (0, 4), (), (5,)]
 
 
-def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+def _joined(arrays: list[Array]) -> Array:
     return np.concatenate([np.ravel(array) for array in arrays])
 
 
-def _arrays(draw: Draw) -> list[np.ndarray]:
+def _arrays(draw: Draw) -> list[Array]:
     return [np.array(draw.random.standard_normal(shape), np.float32) for shape in _SHAPES]
 
 
 def all_finite(subject: Subject, draw: Draw) -> None:
     """One bad number shows wherever it lies."""
 
-    def is_finite(*arrays: np.ndarray) -> bool:
+    def is_finite(*arrays: Array) -> bool:
         found = subject.kernels.all_finite(list(map(subject.to_device, arrays)))
         return bool(np.isfinite(subject.to_host(found)))
 
@@ -112,7 +113,7 @@ def verdicts(subject: Subject, draw: Draw) -> None:
         scale, verdict = map(subject.to_host, subject.kernels.check_step(on_device))
         assert_array_equal([scale, *verdict], [fields[0], *fields, *given.summary], "the verdict")
 
-    def changed(array: np.ndarray, place: int, value: float) -> np.ndarray:
+    def changed(array: Array, place: int, value: float) -> Array:
         copy = array.copy()
         copy.flat[place] = value
         return copy

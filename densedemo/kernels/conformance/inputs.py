@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from densedemo.arrays import Array
 from densedemo.hashing import MIX_1, MIX_2, mix
 from densedemo.kernels.requests import COMBINERS, Request
 from densedemo.kernels.tables import TableSpec
@@ -37,7 +38,7 @@ class Table(TableSpec):
 Pools = dict[Table, ArrayLike]  # the keys that a case draws from, for each table
 
 
-def keys_with_hashes(hashes: np.ndarray) -> np.ndarray:
+def keys_with_hashes(hashes: Array) -> Array:
     """Returns the keys that have these hashes under `mix`, which both key indexes use."""
     x = hashes.astype(np.uint64)
     for shift, factor in ((31, MIX_2), (27, MIX_1), (30, 1)):
@@ -53,14 +54,14 @@ class Draw:
     def __init__(self, seed: int) -> None:
         self.random = np.random.default_rng(seed)
 
-    def quarters(self, shape: tuple[int, ...]) -> np.ndarray:
+    def quarters(self, shape: tuple[int, ...]) -> Array:
         """Returns small multiples of a quarter, whose sums are exact: one lost term shows among millions."""
         return (self.random.integers(-4, 5, shape) / 4).astype(np.float32)
 
-    def normal(self, shape: tuple[int, ...]) -> np.ndarray:
+    def normal(self, shape: tuple[int, ...]) -> Array:
         return self.random.standard_normal(shape, np.float32)
 
-    def any_keys(self, count: int) -> np.ndarray:
+    def any_keys(self, count: int) -> Array:
         return self.random.integers(-(2**63), 2**63 - 1, count, endpoint=True)
 
     def request(

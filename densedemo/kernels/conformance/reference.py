@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from densedemo.arrays import Array
 from densedemo.hashing import initial_values
 from densedemo.kernels.requests import Request
 from densedemo.kernels.rules import Rule
@@ -12,16 +13,16 @@ def bag_count(request: Request) -> int:
     return len(request.keys) if request.splits is None else len(request.splits) - 1
 
 
-def bag_of_key(request: Request) -> np.ndarray:
+def bag_of_key(request: Request) -> Array:
     sizes = 1 if request.splits is None else np.diff(request.splits)
     return np.repeat(np.arange(bag_count(request)), sizes)
 
 
-def weights_of(request: Request) -> np.ndarray:
+def weights_of(request: Request) -> Array:
     return np.ones(len(request.keys)) if request.weights is None else request.weights.astype(float)
 
 
-def bag_factors(request: Request) -> np.ndarray:
+def bag_factors(request: Request) -> Array:
     if request.combiner == "sum":
         return np.ones(bag_count(request))
     power = 1 if request.combiner == "mean" else 2
@@ -30,24 +31,24 @@ def bag_factors(request: Request) -> np.ndarray:
     return np.divide(1, divisors, out=np.zeros(len(totals)), where=totals != 0)
 
 
-def _shares(request: Request) -> np.ndarray:
+def _shares(request: Request) -> Array:
     """Returns the share of each key's vector in its bag's output."""
     return (weights_of(request) * bag_factors(request)[bag_of_key(request)])[:, np.newaxis]
 
 
-def sum_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+def sum_by(groups: Array, values: Array, count: int) -> Array:
     return np.stack([np.bincount(groups, column, count) for column in values.T], axis=1)
 
 
-def pool(request: Request, vectors: np.ndarray) -> np.ndarray:
+def pool(request: Request, vectors: Array) -> Array:
     return sum_by(bag_of_key(request), vectors * _shares(request), bag_count(request))
 
 
-def unpool(request: Request, gradient: np.ndarray) -> np.ndarray:
+def unpool(request: Request, gradient: Array) -> Array:
     return gradient[bag_of_key(request)] * _shares(request)
 
 
-def round_to(values: np.ndarray, wire: str) -> np.ndarray:
+def round_to(values: Array, wire: str) -> Array:
     """Returns the nearest 16-bit floats, as float32; a tie goes to the even one."""
     with np.errstate(over="ignore", invalid="ignore"):
         if wire == "float16":
@@ -68,21 +69,21 @@ class WholeTable:
         self.keys = np.array(self.table.fixed_keys, np.int64)
         self.matrices = self._fresh(self.keys)
 
-    def vectors(self, keys: np.ndarray) -> np.ndarray:
+    def vectors(self, keys: Array) -> Array:
         vectors, known = self._fresh(keys)[0], np.isin(keys, self.keys)
         vectors[known] = self.matrices[0][np.searchsorted(self.keys, keys[known])]
         return vectors
 
-    def add(self, new_keys: np.ndarray) -> None:
+    def add(self, new_keys: Array) -> None:
         pairs = zip(self.matrices, self._fresh(new_keys), strict=True)
         self.keys = np.concatenate([self.keys, new_keys])
         self.matrices = [np.concatenate(pair) for pair in pairs]
         self.keep(np.argsort(self.keys))
 
-    def keep(self, rows: np.ndarray) -> None:
+    def keep(self, rows: Array) -> None:
         self.keys, self.matrices = self.keys[rows], [matrix[rows] for matrix in self.matrices]
 
-    def step(self, keys: np.ndarray, gradients: np.ndarray, rate: float) -> None:
+    def step(self, keys: Array, gradients: Array, rate: float) -> None:
         """Steps each row once. It takes a gradient for each key, however often that occurs."""
         rule, rows = self.rule, np.searchsorted(self.keys, keys)
         used = np.arange(len(self.keys)) if rule.name == "adam" else np.unique(rows)
@@ -113,7 +114,7 @@ class WholeTable:
             assert rule.name == "sgd", f"the reference has no {rule.name}"
             values[used] -= rate * gradient
 
-    def _fresh(self, keys: np.ndarray) -> list[np.ndarray]:
+    def _fresh(self, keys: Array) -> list[Array]:
         table, fill = self.table, float(np.float32(self.rule.state_fill))
         start = table.seed, table.init_scale, table.normal
         values = initial_values(keys, table.width, *start).astype(float)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.testing import assert_array_equal
 
+from densedemo.arrays import Array
 from densedemo.kernels.conformance import reference
 from densedemo.kernels.conformance.inputs import Table
 from densedemo.kernels.requests import Request
@@ -17,19 +18,19 @@ class Segment:
     """The gradient of key `places[i]`, among the table's keys, adds to that of vector `targets[i]`."""
 
     table: Table
-    places: np.ndarray
-    targets: np.ndarray
+    places: Array
+    targets: Array
     vectors: int
 
-    def sums(self, by_key: np.ndarray) -> np.ndarray:
+    def sums(self, by_key: Array) -> Array:
         return reference.sum_by(self.targets, by_key[self.places], self.vectors)
 
 
 def check(
     requests: Sequence[Request[Table]],
     routing: Routing[Table],
-    counts: np.ndarray,
-    words: np.ndarray,
+    counts: Array,
+    words: Array,
 ) -> list[Segment]:
     """Checks one worker's words, and returns their segments, by owner and then by table."""
     assert len(words) == counts[:, 0].sum(), f"{len(words)} words were sent, not as the counts say"
@@ -46,7 +47,7 @@ def _check(
     routing: Routing[Table],
     table: Table,
     owner: int,
-    words: np.ndarray,
+    words: Array,
     vectors: int,
 ) -> Segment:
     own, placement = [r for r in requests if r.table is table], routing.placements[table]

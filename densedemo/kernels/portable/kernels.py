@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.kernels import buffers, pooling
 from densedemo.kernels.interface import (
     Asked,
@@ -28,9 +29,9 @@ from densedemo.kernels.shard import Refusal, Shard, ShardSpec
 class _Found(NamedTuple):
     """The distinct keys asked of one shard. These kernels' `RowNumbers` are a list of them."""
 
-    keys: tf.Tensor
-    rows: tf.Tensor
-    positions: tf.Tensor | None  # of the keys as received; None if they came distinct
+    keys: Tensor
+    rows: Tensor
+    positions: Tensor | None  # of the keys as received; None if they came distinct
 
 
 class PortableKernels(Kernels):
@@ -42,7 +43,7 @@ class PortableKernels(Kernels):
     def route(self, requests: Sequence[AnyRequest], routing: Routing) -> Route:
         return PortableRoute(all_of(Request, requests), routing)
 
-    def lookup(self, asked: ReceivedKeys) -> tuple[tf.Tensor, RowNumbers]:
+    def lookup(self, asked: ReceivedKeys) -> tuple[Tensor, RowNumbers]:
         counts = asked.counts[:, 0]
         found, vectors = [], []
         for shard, received in zip(
@@ -55,7 +56,7 @@ class PortableKernels(Kernels):
             vectors.append(tf.gather(distinct, positions) if several else distinct)
         return buffers.by_worker(vectors, counts), found
 
-    def insert_missing(self, asked: Asked, found: RowNumbers) -> tuple[RowNumbers, tf.Tensor]:
+    def insert_missing(self, asked: Asked, found: RowNumbers) -> tuple[RowNumbers, Tensor]:
         inserted, full = [], []
         for shard, own in zip(_shards(asked), found, strict=True):
             rows, is_full = shard.insert_missing(own.keys, own.rows)
@@ -69,16 +70,16 @@ class PortableKernels(Kernels):
             if shard.spec.grows:
                 shard.erase(tf.gather(own.keys, tf.where(own.rows < 0)[:, 0]))
 
-    def all_finite(self, arrays: Sequence[tf.Tensor]) -> tf.Tensor:
+    def all_finite(self, arrays: Sequence[Tensor]) -> Tensor:
         return tf.add_n([tf.reduce_sum(array) for array in arrays])
 
     def update(
         self,
         lookups: Sequence[LookupGradients],
         step_of: Callable[[Shard], RowStep],
-        scale: tf.Tensor,
+        scale: Tensor,
     ) -> None:
-        parts: dict[PortableShard, list[tuple[tf.Tensor, tf.Tensor]]] = {}
+        parts: dict[PortableShard, list[tuple[Tensor, Tensor]]] = {}
         for asked, found, flat in lookups:
             assert isinstance(asked, ReceivedKeys)
             shards = _shards(asked)
@@ -101,18 +102,18 @@ class PortableKernels(Kernels):
             shard.step(rows, sums * scale, step_of(shard))
 
     def concatenate(
-        self, tensors: Sequence[tf.Tensor], from_host: tf.Tensor = (), zeroed: tf.Tensor = 0
-    ) -> tf.Tensor:
+        self, tensors: Sequence[Tensor], from_host: Tensor = (), zeroed: Tensor = 0
+    ) -> Tensor:
         flat = [tf.reshape(tensor, [-1]) for tensor in tensors]
 
-        def with_zeros() -> list[tf.Tensor]:
+        def with_zeros() -> list[Tensor]:
             return [tf.where(i < zeroed, tf.zeros_like(t), t) for i, t in enumerate(flat)]
 
         if tf.is_tensor(zeroed) or zeroed:
             flat = tf.nest.flatten(tf.cond(zeroed > 0, with_zeros, lambda: flat))
         return tf.concat([*flat, tf.convert_to_tensor(from_host, tf.float32)], 0)
 
-    def check_step(self, checks: StepChecks) -> tuple[tf.Tensor, tf.Tensor]:
+    def check_step(self, checks: StepChecks) -> tuple[Tensor, Tensor]:
         totals, stops, rest = tf.split(checks.summary, [checks.totals, checks.stops, -1])
         # Zero times what is not finite is NaN.
         overflowed = ~tf.math.is_finite(self.all_finite([0.0 * totals, *checks.gradients]))
@@ -123,18 +124,18 @@ class PortableKernels(Kernels):
         fields = tf.cast([overflowed, stopped], tf.float32)
         return scale, tf.concat([[scale], fields, checks.summary], 0)
 
-    def bag_factors(self, request: Request) -> tf.Tensor:
+    def bag_factors(self, request: Request) -> Tensor:
         return pooling.bag_factors(request)
 
-    def narrow(self, values: tf.Tensor, wire: str) -> tf.Tensor:
+    def narrow(self, values: Tensor, wire: str) -> Tensor:
         return tf.bitcast(tf.cast(values, wire), tf.float16)
 
-    def widen(self, bits: tf.Tensor, wire: str) -> tf.Tensor:
+    def widen(self, bits: Tensor, wire: str) -> Tensor:
         return tf.cast(tf.bitcast(bits, wire), tf.float32)
 
     def pairwise_dots(
-        self, vectors: Sequence[tf.Tensor]
-    ) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
+        self, vectors: Sequence[Tensor]
+    ) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
         width = vectors[0].shape[-1]
         sizes = [math.prod(each.shape[1:]) for each in vectors]
         count = sum(sizes) // width
@@ -145,7 +146,7 @@ class PortableKernels(Kernels):
         stacked = tf.reshape(tf.concat(flat, axis=1), [-1, count, width])
 
         # This is one product with a symmetric matrix, where TensorFlow's own gradient takes two.
-        def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
+        def backward(upstream: Tensor) -> list[Tensor]:
             slopes = tf.gather(tf.pad(upstream, [[0, 0], [0, 1]]), pair_at, axis=1)
             parts = tf.split(tf.reshape(slopes @ stacked, [-1, count * width]), sizes, axis=1)
             return [tf.reshape(p, [-1, *v.shape[1:]]) for p, v in zip(parts, vectors, strict=True)]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
 from densedemo.comm import int64_ops
 from densedemo.kernels import buffers, pooling
 from densedemo.kernels.requests import Request
@@ -20,20 +21,20 @@ _MAX_MARKED_ROWS = 1 << 16
 _compiled_sum = tf.function(tf.math.unsorted_segment_sum, jit_compile=True, autograph=False)
 
 
-def length(tensor: tf.Tensor) -> tf.Tensor:
+def length(tensor: Tensor) -> Tensor:
     return tf.shape(tensor, tf.int64)[0]
 
 
-def _split_like(joined: tf.Tensor, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def _split_like(joined: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
     if len(parts) == 1:
         return [joined]
     return list(int64_ops.split(joined, tf.stack([length(part) for part in parts]), num=len(parts)))
 
 
 class _Routed(NamedTuple):
-    keys: list[tf.Tensor]  # by table
-    counts: tf.Tensor  # [owner, table]
-    positions: dict[int, tf.Tensor]  # by request, into its table's keys
+    keys: list[Tensor]  # by table
+    counts: Tensor  # [owner, table]
+    positions: dict[int, Tensor]  # by request, into its table's keys
 
 
 class PortableRoute(Route):
@@ -42,7 +43,7 @@ class PortableRoute(Route):
         self._tables = routing.tables
         self._replicated = routing.replicated
         self._members = [_requests_for(table, requests) for table in self._tables]
-        by_request: dict[int, tf.Tensor] = {}
+        by_request: dict[int, Tensor] = {}
         routed, counts, bounds = [], [], []
         for members, table in zip(self._members, self._tables, strict=True):
             parts = [requests[i].keys for i in members]
@@ -67,10 +68,10 @@ class PortableRoute(Route):
             i: pooling.bag_of_key(r) for i, r in enumerate(requests) if r.splits is not None
         }
 
-    def keys(self, counts: tf.Tensor) -> tf.Tensor:
+    def keys(self, counts: Tensor) -> Tensor:
         return buffers.by_worker(self.tensors.keys, self.tensors.counts)
 
-    def expand(self, vectors: tf.Tensor) -> list[tf.Tensor]:
+    def expand(self, vectors: Tensor) -> list[Tensor]:
         outputs = []
         for i, (request, rows) in enumerate(zip(self._requests, self._rows(vectors), strict=True)):
             if request.splits is None:
@@ -83,10 +84,10 @@ class PortableRoute(Route):
                 outputs.append(pooling.combine(sums, request))
         return outputs
 
-    def unpooled(self, vectors: tf.Tensor, request: int) -> tf.Tensor:
+    def unpooled(self, vectors: Tensor, request: int) -> Tensor:
         return self._rows(vectors)[request]
 
-    def reduce_gradients(self, gradients: list[tf.Tensor], counts: tf.Tensor) -> tf.Tensor:
+    def reduce_gradients(self, gradients: list[Tensor], counts: Tensor) -> Tensor:
         gradients = list(map(pooling.combine, gradients, self._requests))
         per_key = [
             pooling.weighted(tf.gather(gradient, self._bags[i]), request)
@@ -103,7 +104,7 @@ class PortableRoute(Route):
             sums.append(add(values, positions, length(keys)))
         return buffers.by_worker(sums, routed.counts)
 
-    def densify(self, sums: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    def densify(self, sums: Tensor, counts: Tensor) -> Tensor:
         matrices = buffers.matrices(sums, self.tensors.counts, [t.width for t in self._tables])
         gradients, flags = [], []
         for table, keys, own in zip(self._tables, self.tensors.keys, matrices, strict=True):
@@ -114,7 +115,7 @@ class PortableRoute(Route):
                 flags.append(tf.scatter_nd(rows, tf.ones_like(keys, tf.float32), [count]))
         return tf.concat([*gradients, *flags], axis=0)
 
-    def _rows(self, vectors: tf.Tensor) -> list[tf.Tensor]:
+    def _rows(self, vectors: Tensor) -> list[Tensor]:
         """Returns for each request a vector for each of its keys."""
         widths = [table.width for table in self._tables]
         matrices = buffers.matrices(vectors, self.tensors.counts, widths)
@@ -128,9 +129,7 @@ def _requests_for(table: TableShape, requests: Sequence[Request]) -> list[int]:
     return [i for i, request in enumerate(requests) if request.table is table]
 
 
-def _distinct(
-    keys: tf.Tensor, table: TableShape, dense: bool
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _distinct(keys: Tensor, table: TableShape, dense: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the distinct keys, each key's position among them, and the smallest and largest key.
 
     Where keys far outnumber a fixed table's rows, marking rows beats hashing keys. That is
@@ -138,11 +137,11 @@ def _distinct(
     """
     first, rows = table.fixed_keys.start, len(table.fixed_keys)
 
-    def by_hashing() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def by_hashing() -> tuple[Tensor, Tensor, Tensor]:
         distinct, positions = tf.unique(keys, out_idx=tf.int64)
         return distinct, positions, _extremes(distinct)
 
-    def by_marking() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def by_marking() -> tuple[Tensor, Tensor, Tensor]:
         used, positions, extremes = _mark_rows(
             keys, tf.constant(first, tf.int64), tf.constant(rows, tf.int64)
         )
@@ -153,14 +152,12 @@ def _distinct(
     return tuple(tf.cond(length(keys) >= max(8 * rows, _XLA_FEWEST_KEYS), by_marking, by_hashing))
 
 
-def _extremes(keys: tf.Tensor) -> tf.Tensor:
+def _extremes(keys: Tensor) -> Tensor:
     return tf.stack([int64_ops.reduce_min(keys), tf.reduce_max(keys)])
 
 
 @tf.function(jit_compile=True, autograph=False)
-def _mark_rows(
-    keys: tf.Tensor, first: tf.Tensor, count: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _mark_rows(keys: Tensor, first: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns which rows are used, each key's position among those, and the extremes of the keys.
 
     A key outside the table counts as its nearest row, and shows in the extremes.
@@ -171,7 +168,7 @@ def _mark_rows(
     return used, tf.gather(places, rows), _extremes(keys)
 
 
-def _sum_narrow_rows(values: tf.Tensor, positions: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+def _sum_narrow_rows(values: Tensor, positions: Tensor, count: Tensor) -> Tensor:
     """Returns a segment sum, by XLA if there are many rows.
 
     On a CPU that is over ten times as fast as the stock kernel, but XLA compiles anew for every shape. So
@@ -179,7 +176,7 @@ def _sum_narrow_rows(values: tf.Tensor, positions: tf.Tensor, count: tf.Tensor) 
     power of four.
     """
 
-    def compiled() -> tf.Tensor:
+    def compiled() -> Tensor:
         sizes = tf.constant([4**n for n in range(5, 17)], tf.int64)
         padded = int64_ops.reduce_min(tf.where(sizes >= count, sizes, sizes[-1]))
         return _compiled_sum(values, positions, padded)[:count]

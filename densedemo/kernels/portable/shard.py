@@ -16,7 +16,7 @@ _FIRST_CAPACITY = 64
 _PIECE_FLOATS = 1 << 20
 
 
-def mix(x: tf.Tensor) -> tf.Tensor:
+def mix(x: Tensor) -> Tensor:
     """Computes `hashing.mix` in stock ops. Int64 arithmetic wraps just as uint64 does."""
     for shift, factor in ((30, MIX_1), (27, MIX_2), (31, None)):
         shifted = tf.bitwise.right_shift(x, shift)
@@ -25,9 +25,7 @@ def mix(x: tf.Tensor) -> tf.Tensor:
     return x
 
 
-def initial_values(
-    keys: tf.Tensor, width: int, seed: Tensor, normal: bool, unit: Tensor
-) -> tf.Tensor:
+def initial_values(keys: Tensor, width: int, seed: Tensor, normal: bool, unit: Tensor) -> Tensor:
     """Computes `hashing.initial_values` in stock ops."""
     seeds = mix(keys * signed(GOLDEN) + seed)
     columns = [signed(GOLDEN * (j + 1) % 2**64) for j in range(width)]
@@ -135,7 +133,7 @@ class PortableShard(Shard):
     def snapshot(self, piece_rows: int) -> Snapshot:
         return _Copy(self.scan(piece_rows))
 
-    def erase(self, keys: tf.Tensor) -> None:
+    def erase(self, keys: Tensor) -> None:
         # The last rows that stay move into the gaps.
         keys = tf.unique(tf.cast(keys, tf.int64), out_idx=tf.int64).y
         rows, count = self.rows_of(keys), self._count.read_value()
@@ -154,7 +152,7 @@ class PortableShard(Shard):
             self._index.insert(moved_keys, gaps)
         self._count.assign(end)
 
-    def rows_of(self, keys: tf.Tensor) -> tf.Tensor:
+    def rows_of(self, keys: Tensor) -> Tensor:
         """Returns the row of each key that this worker owns, or -1."""
         if self._grows:
             with tf.device(HOST):
@@ -164,7 +162,7 @@ class PortableShard(Shard):
         inside = (keys >= own.start) & (keys < own.start + len(own) * own.step)
         return tf.where(inside, (keys - own.start) // own.step, tf.constant(-1, tf.int64))
 
-    def gather(self, keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    def gather(self, keys: Tensor, rows: Tensor) -> Tensor:
         """Returns the keys' vectors, which for keys without a row are their initial values."""
         vectors = tf.gather(self._values, tf.maximum(rows, 0))
         if not self._grows:
@@ -173,7 +171,7 @@ class PortableShard(Shard):
         fresh = self._initial_values(tf.gather(keys, unseen[:, 0]))
         return tf.tensor_scatter_nd_update(vectors, unseen, fresh)
 
-    def insert_missing(self, keys: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def insert_missing(self, keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Creates the missing rows of distinct keys. Returns all rows, and 1.0 if there was no room."""
         if not self._grows:
             return rows, tf.constant(0.0)
@@ -195,7 +193,7 @@ class PortableShard(Shard):
         self._count.assign(end)
         return tf.tensor_scatter_nd_update(rows, missing, new_rows), tf.cast(full, tf.float32)
 
-    def step(self, rows: tf.Tensor, gradients: tf.Tensor, step: RowStep) -> None:
+    def step(self, rows: Tensor, gradients: Tensor, step: RowStep) -> None:
         """Steps distinct rows, which all exist."""
         if step.rule.name == "adam":
             return self._step_every_row(rows, gradients, step)
@@ -206,7 +204,7 @@ class PortableShard(Shard):
             _put(matrix, rows, new)
         return None
 
-    def _step_every_row(self, rows: tf.Tensor, gradients: tf.Tensor, step: RowStep) -> None:
+    def _step_every_row(self, rows: Tensor, gradients: Tensor, step: RowStep) -> None:
         shape = tf.stack([self._capacity(), self.spec.width])
         rule, dense = step.rule, tf.scatter_nd(rows[:, tf.newaxis], gradients, shape)
         if rule.l2:  # a growing table's spare rows must keep their fresh state
@@ -236,13 +234,13 @@ class PortableShard(Shard):
         starts = self.spec.fixed_rows
         return self.spec.placement.keys_from(starts.start + rows * starts.step, self.spec.owner)
 
-    def _initial_values(self, keys: tf.Tensor) -> tf.Tensor:
+    def _initial_values(self, keys: Tensor) -> Tensor:
         return initial_values(keys, self.spec.width, self._seed, self.spec.table.normal, self._unit)
 
-    def _capacity(self) -> tf.Tensor:
+    def _capacity(self) -> Tensor:
         return tf.raw_ops.VariableShape(input=self._values.handle, out_type=tf.int64)[0]
 
-    def _grow(self, needed: tf.Tensor) -> None:
+    def _grow(self, needed: Tensor) -> None:
         capacity = self._capacity()
         extra = tf.minimum(tf.maximum(needed, capacity * 3 // 2), self.spec.max_rows) - capacity
         fills = [(self._values, 0), (self._keys, 0), *((m, self._state_fill) for m in self._state)]
@@ -256,6 +254,6 @@ class PortableShard(Shard):
             return tf.Variable(tf.fill([rows, width], fill), trainable=False, shape=shape)
 
 
-def _put(matrix: tf.Variable, rows: tf.Tensor, values: tf.Tensor) -> None:
+def _put(matrix: tf.Variable, rows: Tensor, values: Tensor) -> None:
     # The raw op, because `scatter_update` also reads the whole matrix back.
     tf.raw_ops.ResourceScatterUpdate(resource=matrix.handle, indices=rows, updates=values)

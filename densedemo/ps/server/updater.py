@@ -86,9 +86,8 @@ class BatchUpdater:
             slot.assign(start.dense.state[kind])
         self._applied_below = self._version  # All batches below this number are applied.
         self._applied_above: set[int] = set()
-        self._parts: dict[
-            int, dict[int, Gradients]
-        ] = {}  # Those of batches that are not yet whole.
+        # Those of batches that are not yet whole.
+        self._parts: dict[int, dict[int, Gradients]] = {}
         self._pending: _PendingBatch | None = None
         self._refusal: str | None = None  # After one, this round applies no more batches.
         trained = [self._shards[number] for number in self._rules] if start.forecasts_room else []

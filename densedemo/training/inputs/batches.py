@@ -146,7 +146,7 @@ def same_length(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return padded.take(longest).apply(tf.data.experimental.assert_cardinality(longest))
 
 
-def _copy(tensor: tf.Tensor | None) -> tf.Tensor | None:
+def _copy(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tf.identity(tensor)
 
 

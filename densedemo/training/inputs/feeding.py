@@ -43,13 +43,13 @@ def build(comm: Communicator, model: keras.Model, x: Nest) -> Nest:
             return model(x, training=False)
 
 
-def zeros_for(request: Request) -> tf.Tensor:
+def zeros_for(request: Request) -> Tensor:
     """Answers a lookup with zeros, for a call of the model whose result is not used."""
     count = tf.size(request.keys) if request.splits is None else tf.size(request.splits) - 1
     return tf.zeros([count, request.table.width])
 
 
-def shape_only(request: Request) -> tf.Tensor:
+def shape_only(request: Request) -> Tensor:
     """Answers a lookup while a model is built. If that graph is ever run, it fails and gives no zeros."""
     if tf.executing_eagerly():
         return zeros_for(request)

@@ -3,9 +3,9 @@
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Array
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.placeholder import answered_by
 from densedemo.embedding.table import Table
@@ -33,7 +33,7 @@ class KeyProbe:
             function = tf.function(keys_asked, autograph=False)
             self._keys_asked = function.get_concrete_function(batches.spec_of(x))
 
-    def keys_by_feature(self, x: Any) -> list[tuple[Table, np.ndarray]]:
+    def keys_by_feature(self, x: Any) -> list[tuple[Table, Array]]:
         requests = [request for _, traced in self._lookups for request in traced]
         keys = [keys.numpy() for tensors in self._keys_asked(x) for keys, _ in tensors]
         return [(request.table, own) for request, own in zip(requests, keys, strict=True)]

@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Mapping
 from urllib.parse import quote, unquote
 
-import numpy as np
 import tensorflow as tf
 
+from densedemo.arrays import Array
 from densedemo.embedding.snapshot import CheckpointedArrays
 from densedemo.training.step.accumulation import Accumulator
 from densedemo.training.step.loss_scale import LossScale
@@ -33,12 +33,12 @@ class ExtraState(CheckpointedArrays):
         self._is_built = True
         self._variables |= accumulator.state_variables() if accumulator else {}
 
-    def save(self) -> dict[str, np.ndarray]:
+    def save(self) -> dict[str, Array]:
         arrays = {name: variable.numpy() for name, variable in self._variables.items()}
         arrays |= self._accumulator.read_rows() if self._accumulator else {}
         return {quote(name, safe=""): array for name, array in arrays.items()}
 
-    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def load(self, arrays: Mapping[str, Array]) -> None:
         arrays = {unquote(name): array for name, array in arrays.items()}
         if not arrays:  # Early files have none, and in them no rate followed another.
             _warn("this file does not hold it. densedemo.save and densedemo.restore keep it")

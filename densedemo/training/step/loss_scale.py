@@ -2,6 +2,8 @@
 
 import tensorflow as tf
 
+from densedemo.arrays import Tensor
+
 _FIRST = 4.0  # On a summed loss, this equals Keras's 2^15 on the mean of 8,192 samples.
 _LEAST, _MOST = 2.0**-24, 2.0**24
 _STEPS_BEFORE_DOUBLING = 2000
@@ -23,11 +25,11 @@ class LossScale:
             "loss_scale/good_steps": self.good_steps,
         }
 
-    def can_shrink(self) -> tf.Tensor:
+    def can_shrink(self) -> Tensor:
         """Returns whether a smaller factor could still cure an overflow."""
         return self.factor > _LEAST
 
-    def adapt(self, overflowed: tf.Tensor) -> None:
+    def adapt(self, overflowed: Tensor) -> None:
         """Adjusts the factor and the counters after a step."""
         good = tf.where(overflowed, tf.zeros_like(self.good_steps), self.good_steps + 1)
         grows = good >= _STEPS_BEFORE_DOUBLING

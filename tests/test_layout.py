@@ -47,8 +47,11 @@ def test_one_file_reads_stack_frames():
     assert reading == [PACKAGE / "keras_compat/keras_step.py"]
 
 
-def test_the_current_context_is_the_only_variable_of_a_module():
-    """Finds `global`, and empty containers, which can only be there to be filled later."""
+def test_no_module_has_a_variable_but_for_the_current_context():
+    """Finds `global`, and empty containers, which can only be there to be filled later.
+
+    It does not see into caches. One of those holds state on purpose: `runtime.process.this_process`.
+    """
     empty = re.compile(r"\[\]|\{\}|None|([\w.]*([Dd]ict|list|[Ss]et|deque|count)\w*)(\[.*\])?\(\)")
     found = []
     for path in PACKAGE.rglob("*.py"):

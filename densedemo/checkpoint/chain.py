@@ -27,9 +27,8 @@ class _Link:
     """How the tables stood at one save."""
 
     step: int
-    contents: (
-        object  # It is equal for saves of the same tables, both with or both without their state.
-    )
+    # This is equal for saves of the same tables, both with or both without their state.
+    contents: object
     watermarks: Sequence[DeltaWatermark]
 
 

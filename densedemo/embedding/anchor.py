@@ -34,11 +34,17 @@ from densedemo.kernels.requests import AnyRequest, Request
 class Anchor(keras.Variable):
     """A scalar weight that is always 0. Keras calls its methods, so it is given a way to the context."""
 
-    def __init__(self, tables: Sequence[Table], context: Callable[[], Context]) -> None:
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        context: Callable[[], Context],
+        weights_being_counted: Callable[[], Sequence[keras.Variable] | None],
+    ) -> None:
         super().__init__(keras.initializers.Zeros(), (), "float32", autocast=False, name="anchor")
         self.constraint = _RefuseStockOptimizer()
         self.tables = tables
         self._context = context
+        self._weights_being_counted = weights_being_counted
         self.recorder = Recorder()
 
     def look_up(
@@ -81,11 +87,9 @@ class Anchor(keras.Variable):
 
         To them it has the values of its tables, without those that an earlier weight has counted.
         """
-        if current_placeholder():
+        if current_placeholder() or (weights := self._weights_being_counted()) is None:
             return ()
         context = self._context()
-        if (weights := context.keras.weights_being_counted()) is None:
-            return ()
         earlier = tables_of(list(takewhile(lambda weight: weight is not self, weights)))
         tables = [table for table in self.tables if table not in earlier]
         return (sum(table.width * _rows_in_summary(context.engine, table) for table in tables),)
@@ -103,8 +107,9 @@ class Anchor(keras.Variable):
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         """Refuses to become a plain array, which has no room for rows. Keras's `.h5` format asks for one."""
         raise DenseDemoError(
-            "an .h5 model cannot hold sharded tables. Name the file .keras, or use densedemo.save. Nor "
-            "can a plain array: read an Embedding layer's weight with get_weights or its numpy method."
+            "a plain array has no room for an Embedding layer's rows, so read its weight with get_weights "
+            "or its numpy method. For the same reason an .h5 model cannot hold sharded tables. Name the "
+            "file .keras, or use densedemo.save."
         )
 
     def assign(self, value: object) -> tf.Variable:

@@ -60,7 +60,7 @@ class Embedding(keras.layers.Layer):
         self._structure = Structure(tables, combiner, padding_key, ragged)
         self.supports_jit = False
         with keras.name_scope(self.name):
-            self._anchor = Anchor(self.tables, current)
+            self._anchor = Anchor(self.tables, current, _weights_being_counted)
         self._anchor.trainable = self.trainable
         # A `tf.train.Checkpoint` stores these two under the names of the attributes.
         self._rows = _SavedRows(self.tables)
@@ -196,6 +196,13 @@ class _SavedRows(snapshot.CheckpointedArrays):
 
     def load(self, arrays: Mapping[str, Array]) -> None:
         snapshot.restore_all(current().engine.store, self._tables, snapshot.from_arrays(arrays))
+
+
+def _weights_being_counted() -> list[keras.Variable] | None:
+    """Returns the weights that Keras is counting, if any. A weight has its shape before `init` too."""
+    context = current_or_none()
+    weights = context.keras.weights_being_counted() if context else None
+    return None if weights is None else list(weights)
 
 
 class _TableTokens:

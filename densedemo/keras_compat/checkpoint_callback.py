@@ -111,9 +111,8 @@ class CheckpointCallback(keras.callbacks.Callback):
         self.epoch, self.batch = epoch, 0
 
     def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
-        self.step += (
-            batch + 1 - self.batch
-        )  # With `steps_per_execution`, several batches have passed.
+        # With `steps_per_execution`, several batches have passed.
+        self.step += batch + 1 - self.batch
         self.batch = batch + 1
         watchdog.at_step(self.step)
         watchdog.progressed()

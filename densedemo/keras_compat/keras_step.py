@@ -19,9 +19,8 @@ from densedemo.embedding.engine import Engine
 from densedemo.keras_compat.job_step import JobStep, StockStep
 
 _STOCK_STEPS = ("train_step", "test_step")
-_STEP_RUNNER = (
-    "one_step_on_data"  # Through this, `fit` and its like call a step, also a user's own.
-)
+# Through this function, `fit` and its like call a step, also a user's own.
+_STEP_RUNNER = "one_step_on_data"
 
 
 @dataclass(frozen=True, eq=False)

@@ -123,10 +123,8 @@ class _Steps:
         `body` takes a function that picks the step's rows, and the carry. It gives a result and a new carry.
         """
         count = tf.size(self.active) - 1
-        sizes = tf.stack([self.active, tf.zeros_like(self.active)], 1) - [
-            0,
-            1,
-        ]  # -1 takes all columns.
+        # A size of -1 takes all columns.
+        sizes = tf.stack([self.active, tf.zeros_like(self.active)], 1) - [0, 1]
         starts = tf.stack([self.starts, tf.zeros_like(self.starts)], 1)
         results = tf.TensorArray(
             tf.float32, count + 1, element_shape=[None, width], infer_shape=False

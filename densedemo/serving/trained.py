@@ -27,9 +27,8 @@ _NO_CAP = 2**31 - 1  # a cap on each worker's rows was chosen for the workers th
 class Trained:
     """A checkpoint's model, built again."""
 
-    model: (
-        keras.Model
-    )  # with the checkpoint's vocabularies; `restoring.restore` gives it the weights
+    # It has the checkpoint's vocabularies, and `restoring.restore` gives it the weights.
+    model: keras.Model
     gives_logits: bool  # known only of a runner's model
     inputs: Nest = None  # the specs of a subclassed model's inputs, if no schema describes them
 

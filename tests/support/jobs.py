@@ -23,9 +23,6 @@ from tests.gpu.standin import log
 from tests.gpu.standin.environment import Machine
 from tests.support.processes import DEVICE, RUNNERS, launcher, run
 
-# A rank that waits would otherwise spin on a core that its peer, or another test, is waiting for.
-PATIENT_MPI = {"OMPI_MCA_mpi_yield_when_idle": "1"}
-
 
 @dataclass(frozen=True)
 class Cluster:
@@ -77,6 +74,19 @@ class Job:
     def __str__(self):
         return f"{self.cluster}/{self.name}"
 
+    @property
+    def launch(self):
+        """Its cluster, and which of that cluster's launches it runs in.
+
+        Two clusters may each go on from a job of the other. So clusters have an order, and a job that
+        goes on from a later cluster waits for the next round.
+        """
+        if not self.continues:
+            return self.cluster, 0
+        earlier, number = self.continues.launch
+        is_later = (earlier.workers, str(earlier)) > (self.cluster.workers, str(self.cluster))
+        return self.cluster, number + is_later
+
 
 def jobs_of(tests, fixture="launched"):
     """The jobs among the parameters of those collected tests that use this fixture, in order."""
@@ -96,7 +106,7 @@ class Launches:
 
     def records(self, job):
         """One from each process. That of a job which was refused has only its "error"."""
-        self._launch(job.cluster)
+        self._launch(*job.launch)
         paths = [self.folder / str(job) / f"record_{i}" for i in range(job.cluster.processes)]
         return [json.loads(path.read_text()) for path in paths]
 
@@ -105,12 +115,12 @@ class Launches:
 
     def output(self, job):
         """The job's own folder."""
-        self._launch(job.cluster)
+        self._launch(*job.launch)
         return self.folder / str(job)
 
     def logs(self, job):
         """What each process asked of its stand-in GPUs during this job."""
-        self._launch(job.cluster)
+        self._launch(*job.launch)
         return [each.section(f"job {job}") for each in log.read(self._log_folder(job.cluster))]
 
     def _log_folder(self, cluster):
@@ -118,18 +128,20 @@ class Launches:
 
     def _environment(self, cluster):
         if not cluster.standin:
-            return PATIENT_MPI | self.env
+            return self.env
         machine = Machine(cluster.workers, horovod=cluster.runner == "run_sok_horovod")
-        return PATIENT_MPI | machine.environment(self._log_folder(cluster)) | self.env
+        return machine.environment(self._log_folder(cluster)) | self.env
 
-    def _launch(self, cluster):
+    def _launch(self, cluster, number):
         if DEVICE == "gpu" and not cluster.standin and cluster.workers > max(len(nvml.gpus()), 1):
             pytest.skip(f"it needs {cluster.workers} GPUs")
         start = launcher(cluster.runner, cluster.workers)
-        jobs = [job for job in dict.fromkeys(self.jobs) if job.cluster == cluster]
-        for other in {job.continues.cluster for job in jobs if job.continues} - {cluster}:
-            self._launch(other)
-        order, failure = (self.folder / f"{cluster}.{kind}" for kind in ("jobs", "failure"))
+        jobs = [job for job in dict.fromkeys(self.jobs) if job.launch == (cluster, number)]
+        for other in {job.continues.launch for job in jobs if job.continues} - {(cluster, number)}:
+            self._launch(*other)
+        order, failure = (
+            self.folder / f"{cluster}.{number}.{kind}" for kind in ("jobs", "failure")
+        )
         with FileLock(self.folder / f"{cluster}.lock"):
             if not order.exists():
                 order.write_bytes(pickle.dumps(jobs))

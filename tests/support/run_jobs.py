@@ -63,7 +63,8 @@ def main(jobs):
     by_process = comm.gather(lambda: seconds)
     if comm.is_first:
         lines = [f"{sum(each[name] for each in by_process):.1f} {name}\n" for name in seconds]
-        Path(f"{wanted}.seconds").write_text("".join(lines))
+        with open(f"{wanted}.seconds", "a") as file:
+            file.writelines(lines)
 
 
 if __name__ == "__main__":

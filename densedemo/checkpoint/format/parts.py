@@ -27,9 +27,8 @@ class StoredRows(NamedTuple):
 
     table: int
     keys: Array
-    matrices: list[
-        Array
-    ]  # the values, then the optimizer state; none for keys that wait for admission
+    # The values come first, and then the optimizer state. Keys that wait for admission have none.
+    matrices: list[Array]
     # The access statistics, as uint32 [keys, 2], if the table has lifetimes.
     stats: Array | None = None
 

@@ -71,9 +71,8 @@ def _open(path: Path, table: str, piece_rows: int) -> Vectors:
 def _from_npz(path: Path, table: str, piece_rows: int) -> Vectors:
     with zipfile.ZipFile(path) as archive, ExitStack() as stack:
         members = archive.namelist()
-        prefix = (
-            f"{table}/" if f"{table}/keys.npy" in members else ""
-        )  # as --final_weights names them
+        # --final_weights puts the table's name before its arrays' names.
+        prefix = f"{table}/" if f"{table}/keys.npy" in members else ""
         column = ID if "ids.npy" in members and f"{prefix}keys.npy" not in members else KEY
         names = [f"{prefix}{column}s.npy", f"{prefix}values.npy"]
         if not set(names) <= set(members):

@@ -158,9 +158,8 @@ def _parse(text: bytes) -> Header:
     for name, array in arrays.items():
         if array.offset + array.shape[0] * array.row_bytes > header.body_bytes:
             raise ValueError(f"{name} lies outside the file")
-    items = dict(
-        schema.ragged_columns().values()
-    )  # these have a row for each item, not each sample
+    # These arrays have a row for each item, and not for each sample.
+    items = dict(schema.ragged_columns().values())
     for name, (dtype, shape) in schema.arrays().items():
         rows = arrays[name].shape[0] if name in items else header.samples
         if (arrays[name].dtype, arrays[name].shape) != (dtype, (rows, *shape)):

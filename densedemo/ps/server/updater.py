@@ -112,9 +112,8 @@ class BatchUpdater:
         batch, self._pending = self._pending, None
         assert batch
         parts, first = batch.parts, batch.parts[0]
-        self._version += (
-            1  # It comes first, so that the chief can tell if the update stops halfway.
-        )
+        # The version comes first, so that the chief can tell if the update stops halfway.
+        self._version += 1
         rates = [first.rates.dense, *(first.rates.tables[number] for number in self._rules)]
         factors = tf.constant(np.array([1 / first.samples, *rates], np.float32))
         dense = tf.constant(sum((part.dense for part in parts[1:]), first.dense))

@@ -31,9 +31,8 @@ class StockDispatcher(Dispatcher):
     """
 
     def __init__(self, workers: int, learner: Learner, options: DispatchOptions) -> None:
-        super().__init__(
-            learner, options, checks_keys=True
-        )  # These steps apply whatever they meet.
+        # These steps apply whatever they meet, so the keys are checked beforehand.
+        super().__init__(learner, options, checks_keys=True)
         engine = learner.context.engine
         assert isinstance(engine, StrategyEngine)
         self._stock_engine = engine

@@ -214,8 +214,8 @@ class StockGradients(RowGradients):
 
     @classmethod
     def of(cls, tables: Sequence[Table], slices: Slices) -> "StockGradients":
-        probe = tf.add_n([tf.reduce_sum(gradient.values) for _, gradient in slices])
-        return cls(tables, checks.no_refusals(len(tables)), probe, slices)
+        finiteness = tf.add_n([tf.reduce_sum(gradient.values) for _, gradient in slices])
+        return cls(tables, checks.no_refusals(len(tables)), finiteness, slices)
 
     def of_table(self, table: Table) -> list[tf.IndexedSlices]:
         return [gradient for other, gradient in self.slices if other is table]

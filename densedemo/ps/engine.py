@@ -181,9 +181,9 @@ class ServedLookup:
     def return_gradients(self, result: ServedVectors, gradients: list[Tensor]) -> OutgoingGradients:
         tables, counts = tables_in(result.requests), result.route.counts
         sums = result.route.reduce_gradients(gradients, counts)
-        probe = self._kernels.all_finite([sums])
+        finiteness = self._kernels.all_finite([sums])
         refusals = checks.no_refusals(len(tables))
-        return OutgoingGradients(tables, refusals, probe, counts, result.keys, sums)
+        return OutgoingGradients(tables, refusals, finiteness, counts, result.keys, sums)
 
     def take_failure(self) -> DenseDemoError | None:
         """Returns and forgets the last error of a call inside a graph, whose type TensorFlow hides."""

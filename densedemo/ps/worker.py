@@ -195,8 +195,12 @@ class Worker:
             gradients = compute_gradients(self._engine, self._learner.objective, batch)
             lookups = all_of(OutgoingGradients, gradients.rows)
             flat = dense.flatten(gradients.of_weights(layout.weights))
-            probes = [gradients.loss, tf.reduce_sum(flat), *(lookup.probe for lookup in lookups)]
-            checks.report(~tf.math.is_finite([tf.add_n(probes)]), [checks.NOT_FINITE], step)
+            finiteness = [
+                gradients.loss,
+                tf.reduce_sum(flat),
+                *(lookup.finiteness for lookup in lookups),
+            ]
+            checks.report(~tf.math.is_finite([tf.add_n(finiteness)]), [checks.NOT_FINITE], step)
         self._tables_by_lookup = [list(lookup.tables) for lookup in lookups]
         sums = [lookup.sums for lookup in lookups]
         if limit := self._learner.optimizer.global_clipnorm:

@@ -47,12 +47,12 @@ class RowGradients:
 
     Attributes:
         refusals: a float32 matrix with a 1 for each table and `Refusal` that this worker has met.
-        probe: a number that is finite if the gradients that this worker has sent are.
+        finiteness: a number that is finite if the gradients that this worker has sent are.
     """
 
     tables: Sequence[Table]
     refusals: Tensor
-    probe: Tensor
+    finiteness: Tensor
     replicated: ReplicatedGradients | None = field(default=None, kw_only=True)
 
     def arrived(self) -> Self:

@@ -182,7 +182,7 @@ class ShardedLookup:
         sums = keys.route.reduce_gradients(gradients, keys.sent_counts)
         sent = self._narrow(sums, wire)
         arrival = self._comm.start_all_to_all(sent, keys.float_splits)
-        probe = self._dense_kernels.all_finite([self._widen(sent, wire)])
+        finiteness = self._dense_kernels.all_finite([self._widen(sent, wire)])
         with self._on_row_device():
             rows, refusals = self._row_kernels.insert_missing(gathered.query, gathered.rows)
 
@@ -191,7 +191,7 @@ class ShardedLookup:
             return {"vector_bytes": wire.size * floats}
 
         def arrive() -> Tensor:
-            phases.mark("vector_exchange", probe)
+            phases.mark("vector_exchange", finiteness)
             return phases.mark("embedding_update", self._widen(arrival(), wire), traffic)
 
         tables, replicated = keys.routing.tables, keys.routing.replicated
@@ -202,14 +202,14 @@ class ShardedLookup:
             dense.set_shape([sum(map(reduced_floats, replicated))])
             shards = [gathered.query.shards[i] for i in places]
             in_all_reduce = ReplicatedGradients(
-                dense, partial(self._from_all_reduce, replicated, shards, probe)
+                dense, partial(self._from_all_reduce, replicated, shards, finiteness)
             )
         query = replace(gathered.query, left_out=frozenset(places))
         pooled = keys.routing.pooled(keys.requests)
         return ShardGradients(
             tables,
             refusals,
-            probe,
+            finiteness,
             query,
             gathered.rows,
             rows,
@@ -234,7 +234,7 @@ class ShardedLookup:
         return GatheredRows(keys, query, rows, vectors, self._store.version)
 
     def _from_all_reduce(
-        self, tables: Sequence[Table], shards: Sequence[Shard], probe: Tensor, summed: Tensor
+        self, tables: Sequence[Table], shards: Sequence[Shard], finiteness: Tensor, summed: Tensor
     ) -> ShardGradients:
         """Returns the gradients of replicated tables, as if one worker had asked for all touched rows."""
         sizes = [len(table.fixed_keys) for table in tables]
@@ -249,7 +249,7 @@ class ShardedLookup:
             query = ReceivedKeys(shards, tf.where(touched > 0, all_keys, NO_KEY), counts)
             _, rows = self._row_kernels.lookup(query)
         refusals = checks.no_refusals(len(tables))
-        return ShardGradients(tables, refusals, probe, query, rows, rows, gradients)
+        return ShardGradients(tables, refusals, finiteness, query, rows, rows, gradients)
 
     def _kernels_of_lone_worker(self, tables: Sequence[Table]) -> CoreKernels | None:
         """Returns the kernels, if they can move rows straight between these tables and the outputs."""
@@ -285,8 +285,10 @@ class ShardedLookup:
             _, rows_before, _ = kernels.lookup_local(query)
         gradients, marked = phases.mark("embedding_update", (gradients, rows_before))
         rows, refusals = kernels.insert_missing(query, _after(result.guards, marked))
-        probe = _after(result.guards, kernels.all_finite(gradients))
-        return ShardGradients(query.tables, refusals, probe, query, rows_before, rows, gradients)
+        finiteness = _after(result.guards, kernels.all_finite(gradients))
+        return ShardGradients(
+            query.tables, refusals, finiteness, query, rows_before, rows, gradients
+        )
 
     def _own_shards(self, tables: Sequence[Table]) -> list[Shard]:
         return [self._store.shards(table)[self._comm.local_index()] for table in tables]

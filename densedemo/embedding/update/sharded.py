@@ -70,8 +70,8 @@ class ShardedUpdater:
         flat = tf.concat([tf.reshape(part.values, [-1]) for part in parts], 0)
         _, rows_before = self.kernels.lookup(query)
         rows, refusals = self.kernels.insert_missing(query, rows_before)
-        probe = self.kernels.all_finite([flat])
-        return ShardGradients(list(gradients), refusals, probe, query, rows_before, rows, flat)
+        finiteness = self.kernels.all_finite([flat])
+        return ShardGradients(list(gradients), refusals, finiteness, query, rows_before, rows, flat)
 
 
 @dataclass(frozen=True)

@@ -107,13 +107,13 @@ class Update:
         if fingerprints is not None:
             drifts.append(drift.check(comm, sums.summary, fingerprints.shape, self.iterations))
         # Zero times a norm that is not finite is NaN, which the verdict notices.
-        probed = [*sums.flat, 0.0 * row_squares] if self.clipnorm else sums.flat
+        must_be_finite = [*sums.flat, 0.0 * row_squares] if self.clipnorm else sums.flat
         verdict = judge(
             comm,
             self.kernels,
             summary,
             sums.summary,
-            probed,
+            must_be_finite,
             [*checks.collected_so_far(), *drifts],
             loss_factor=self.loss_factor,
             loss_scale=self.loss_scale,

@@ -33,7 +33,7 @@ class Summary:
     """One worker's numbers for the verdict, in the order that `StepChecks` wants.
 
     Attributes:
-        on_device: the loss, the probes of the rows' gradients, and the tables' refusals.
+        on_device: the loss, the `finiteness` of the rows' gradients, and the tables' refusals.
         on_host: one vector of the rest: whether to stop, the samples, `flags` and `fingerprints`.
         totals: how many of all these numbers, from the first, must be finite.
         stops: how many of those that follow stop the step if they are above 0.
@@ -48,8 +48,8 @@ class Summary:
     ) -> None:
         rows = gradients.rows
         self.tables = [table for lookup in rows for table in lookup.tables]
-        probes = [lookup.probe for lookup in rows]
-        self.on_device = [gradients.loss, *probes, *(lookup.refusals for lookup in rows)]
+        finiteness = [lookup.finiteness for lookup in rows]
+        self.on_device = [gradients.loss, *finiteness, *(lookup.refusals for lookup in rows)]
         with comm.on_host():
             stop = 0.0 if flags is None else Flags(*tf.unstack(flags)).failed
             flags = tf.constant([], tf.float32) if flags is None else flags

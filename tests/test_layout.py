@@ -12,7 +12,7 @@ import pytest
 import densedemo
 from tests.support import internals
 from tests.support.processes import ROOT, python
-from tests.support.stripped_package import TINY
+from tests.support.stripped_package import NOT_REFUSED, TINY
 
 PACKAGE = ROOT / "densedemo"
 # What is removed with each optional folder, beside the folder and its line in plugins.py.
@@ -72,10 +72,10 @@ def test_programs_get_the_names_that_type_checkers_see(cluster):
     assert not hasattr(densedemo, "no_such_name")
 
 
-def remove_optional_folders(package):
+def remove_optional_folders(package, folders):
     registry = (package / "plugins.py").read_text()
-    for folder, others in GOES_WITH.items():
-        for path in (package / name for name in (folder, *others)):
+    for folder in folders:
+        for path in (package / name for name in (folder, *GOES_WITH[folder])):
             if path.is_dir():
                 shutil.rmtree(path)
             else:
@@ -85,21 +85,33 @@ def remove_optional_folders(package):
     (package / "plugins.py").write_text(registry)
 
 
-@pytest.fixture(scope="module")
-def stripped(tmp_path_factory, cluster):
-    """What a new process sees of a copy of the package without its optional folders."""
+def seen_without(removed, folder):
+    """Returns what a new process sees of a copy of the package without these optional folders."""
     import keras
 
-    folder = tmp_path_factory.mktemp("stripped")
-    remove_optional_folders(shutil.copytree(PACKAGE, folder / "densedemo"))
+    remove_optional_folders(shutil.copytree(PACKAGE, folder / "densedemo"), removed)
     keras.config.set_dtype_policy("float32")  # An earlier run may have left another.
     layers = [keras.layers.Dense(2), densedemo.SyncBatchNormalization(), densedemo.Dice()]
     model = keras.Sequential([keras.Input((3,)), *layers])
     model.save(folder / "m.keras")
-    python("-m", "tests.support.stripped_package", cwd=folder)
+    python("-m", "tests.support.stripped_package", *removed, cwd=folder)
     seen = json.loads((folder / "seen.json").read_text())
     assert all(Path(file).is_relative_to(folder) for file in seen["files"])
     return seen | {"saved_model_gives": model(np.eye(3)).numpy()}
+
+
+@pytest.fixture(scope="module")
+def stripped(tmp_path_factory, cluster):
+    return seen_without(list(GOES_WITH), tmp_path_factory.mktemp("stripped"))
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("folder", GOES_WITH)
+def test_each_optional_folder_can_be_removed_alone(folder, tmp_path, cluster):
+    seen = seen_without([folder], tmp_path)
+    assert seen["import_failures"] == []
+    np.testing.assert_allclose(seen["losses"], internals.train(TINY)["losses"], rtol=1e-5)
+    assert seen["refusals"] and NOT_REFUSED not in seen["refusals"].values()
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
-"""What tests/test_layout.py runs beside a copy of the package that lacks its optional folders.
+"""What tests/test_layout.py runs beside a copy of the package that lacks some optional folders.
 
-It writes what it has seen to `seen.json`, and the tests judge that.
+Its arguments name those. It writes what it has seen to `seen.json`, and the tests judge that.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ import densedemo
 from densedemo import cli, startup
 from tests.support import internals
 
+NOT_REFUSED = "it was not refused"
 TINY = ["--use_synthetic_data", "--steps=3", "--dense_units=4", "--num_dense_layers=1"]
 
 
@@ -41,10 +42,31 @@ def refusal(action):
             action()
         except (densedemo.DenseDemoError, AttributeError, SystemExit) as error:
             return f"{printed.getvalue()}{error}"
-    return "it was not refused"
+    return NOT_REFUSED
 
 
-def main():
+def start_as_a_pod():
+    cluster = {"chief": ["localhost:1"], "worker": ["localhost:2"], "ps": ["localhost:3"]}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "chief"}})
+    startup.detect_launch(in_program=True)
+
+
+# For each optional folder, ways to ask for what it adds.
+FEATURES = {
+    "baselines": {
+        "--tf": lambda: internals.parse(["--tf"]),
+        "--engine=nvidia": lambda: internals.parse(["--engine=nvidia"], "run_sok_horovod"),
+    },
+    "planning": {
+        "--placement=auto": lambda: internals.parse(["--placement=auto"]),
+        "place_tables": lambda: densedemo.place_tables,
+        "plan": lambda: cli.main(["plan"]),
+    },
+    "ps": {"--num_ps": lambda: internals.parse(["--num_ps=1"]), "TF_CONFIG": start_as_a_pod},
+}
+
+
+def main(*removed):
     # An editable install would find the removed folders in its checkout.
     sys.meta_path[:] = [f for f in sys.meta_path if "editable" not in getattr(f, "__module__", "")]
     densedemo.init(device="cpu", num_devices=2, kernels="portable")
@@ -56,20 +78,14 @@ def main():
     seen["losses"] = internals.train([*TINY, "--kernels=portable", "--placement=whole"])["losses"]
     seen["public_names"] = densedemo.__all__
     seen["refusals"] = {
-        "--tf": refusal(lambda: internals.parse(["--tf"])),
-        "--engine=nvidia": refusal(lambda: internals.parse(["--engine=nvidia"], "run_sok_horovod")),
-        "--placement=auto": refusal(lambda: internals.parse(["--placement=auto"])),
-        "place_tables": refusal(lambda: densedemo.place_tables),
-        "plan": refusal(lambda: cli.main(["plan"])),
-        "--num_ps": refusal(lambda: internals.parse(["--num_ps=1"])),
+        feature: refusal(action)
+        for folder in removed
+        for feature, action in FEATURES[folder].items()
     }
-    cluster = {"chief": ["localhost:1"], "worker": ["localhost:2"], "ps": ["localhost:3"]}
-    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "chief"}})
-    seen["refusals"]["TF_CONFIG"] = refusal(lambda: startup.detect_launch(in_program=True))
     ours = [module for name, module in sys.modules.items() if name.split(".")[0] == "densedemo"]
     seen["files"] = [module.__file__ for module in ours]
     Path("seen.json").write_text(json.dumps(seen))
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

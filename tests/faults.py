@@ -17,6 +17,7 @@ import psutil
 from tests.support import checkpoints
 from tests.support.background import Job
 from tests.support.data import tool
+from tests.support.fork_server import forked
 from tests.support.processes import RUNNERS, launcher, run, runner_command
 
 STEPS, SAVE_STEPS = 24, 4
@@ -52,7 +53,7 @@ def trial(folder, number, seed=0):
     name = runner + ", with deltas in the background" * bool(more)
     moment, straight, killed = MOMENTS[number % len(MOMENTS)], folder / name, folder / "killed"
     if not straight.exists():
-        run(command(runner, straight, more), cwd=folder)
+        run(command(runner, straight, more), cwd=folder, **forked())
     shutil.rmtree(killed, ignore_errors=True)
     with Job(command(runner, killed, more), cwd=folder) as job:
         job.until(lambda: len(job.workers()) == (1 if runner == "run_sok_mirrored" else 2))
@@ -76,7 +77,7 @@ def trial(folder, number, seed=0):
                 victim.kill()
         assert job.wait() != 0, job.output
     torn = any(killed.glob(".unfinished-*/*"))
-    output = run(command(runner, killed, more), cwd=folder).stdout
+    output = run(command(runner, killed, more), cwd=folder, **forked()).stdout
     assert "FALLING BACK" not in output, output
     checkpoints.assert_identical(checkpoints.newest(killed), checkpoints.newest(straight))
     steps = checkpoints.steps_in(killed)

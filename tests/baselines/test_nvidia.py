@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from tests.support import checkpoints, inputs
+from tests.support.fork_server import forked
 from tests.support.jobs import Cluster, Launches, jobs_of
 from tests.support.processes import (
     PYTHONPATH,
@@ -127,9 +128,11 @@ def test_the_adapter_takes_a_cap_as_its_size_and_is_profiled(with_sok, job):
 
 
 def test_without_sok_or_on_another_runner_the_message_says_what_to_do(here):
-    done = run_runner("run_sok_horovod", 2, "--engine=nvidia", check=False)
+    done = run_runner("run_sok_horovod", 2, "--engine=nvidia", check=False, **forked())
     assert_one_clear_error(done, "sparse_operation_kit", "TensorFlow 2.16", "leave the flag out")
-    done = python("-m", "densedemo.run_sok_mpi", "--engine=nvidia", check=False)
+    done = python("-m", "densedemo.run_sok_mpi", "--engine=nvidia", check=False, **forked())
     assert_one_clear_error(done, "Horovod alone", "run_sok_horovod")
-    done = python("-m", "densedemo.run_sok_horovod", "--engine=nvidia", "--tf", check=False)
+    done = python(
+        "-m", "densedemo.run_sok_horovod", "--engine=nvidia", "--tf", check=False, **forked()
+    )
     assert_one_clear_error(done, "--tf", "Give one of them")

@@ -10,6 +10,7 @@ import pytest
 
 from densedemo.bench import processes as bench_processes
 from tests.support import processes
+from tests.support.fork_server import forked
 
 SUITE = """
 description = "Tiny <script>alert(1)</script>"
@@ -63,7 +64,7 @@ def benched(tmp_path_factory):
     before = {"cases": [{"label": "table: native sgd", "figures": fast}]}
     (folder / "before/bench.json").write_text(json.dumps(before))
     command = ["-m", "densedemo", "bench", "mine.toml", "--output_dir=out", "--baseline=before"]
-    done = processes.python(*command, cwd=folder, check=False, DENSEDEMO_PEER_PYTHON="")
+    done = processes.python(*command, cwd=folder, check=False, DENSEDEMO_PEER_PYTHON="", **forked())
     return folder / "out", done, json.loads((folder / "out/bench.json").read_text())
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from densedemo.kernels.rules import RULES
 from tests.support.data import tool
+from tests.support.fork_server import forked
 from tests.support.processes import ROOT, launcher, run
 from tests.support.tiers import case
 
@@ -70,7 +71,9 @@ RELEASE = {
 
 def start(runner, workers, *arguments, **options):
     devices = {"DENSEDEMO_NUM_DEVICES": str(workers)} if runner == "run_sok_mirrored" else {}
-    return run([*launcher(runner, workers), sys.executable, *arguments], **options, **devices)
+    return run(
+        [*launcher(runner, workers), sys.executable, *arguments], **options, **devices, **forked()
+    )
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import data, processes
 from tests.support.data import tool
+from tests.support.fork_server import forked
 from tests.support.processes import (
     PLAIN_START,
     ROOT,
@@ -97,7 +98,7 @@ def test_one_workers_bad_shard_ends_the_whole_job(shards, runner):
     flags = [*TINY, "--data_filename_prefix=data_", "--final_weights=w.npz", "--output_dir=."]
     before = set(shards.iterdir())
     assert_one_clear_error(
-        run_runner(runner, 2, *flags, check=False, timeout=120), "data_1.file is"
+        run_runner(runner, 2, *flags, check=False, timeout=120, **forked()), "data_1.file is"
     )
     assert set(shards.iterdir()) == before
 
@@ -116,5 +117,7 @@ def test_a_bad_flag_is_reported_once(shards):
 def test_a_missing_package_names_the_cure(shards, runner, package, cure):
     (shards / f"{package}.py").write_text(f"raise ModuleNotFoundError('No module named {package}')")
     start = processes.launcher("run_sok_mpi", 1)
-    done = run([*start, sys.executable, "-m", f"densedemo.{runner}"], check=False, timeout=120)
+    done = run(
+        [*start, sys.executable, "-m", f"densedemo.{runner}"], check=False, timeout=120, **forked()
+    )
     assert_one_clear_error(done, cure)

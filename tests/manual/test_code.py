@@ -12,6 +12,7 @@ import pytest
 
 from tests.manual import pages
 from tests.support.data import tool
+from tests.support.fork_server import forked
 from tests.support.processes import ROOT, python, run
 
 pytestmark = pytest.mark.slow
@@ -25,7 +26,7 @@ def printed(tmp_path_factory):
     """What each page's Python printed."""
     folder = tmp_path_factory.mktemp("pages")
     assert tool("gen-data", "--filename", folder / "data.file") == 0
-    python("-m", "tests.manual.run_python", cwd=folder)
+    python("-m", "tests.manual.run_python", cwd=folder, **forked())
     return json.loads((folder / "printed.json").read_text())
 
 
@@ -46,7 +47,7 @@ def tutorial(tmp_path_factory):
     checkout = tmp_path_factory.mktemp("checkout")
     (checkout / "examples").symlink_to(ROOT / "examples")
     script = f"echo '{NEXT_BLOCK}'\n".join(block.content for block in pages.blocks(TUTORIAL, "sh"))
-    done = run(["bash", "-euo", "pipefail", "-c", script], cwd=checkout, timeout=500)
+    done = run(["bash", "-euo", "pipefail", "-c", script], cwd=checkout, timeout=500, **forked())
     return checkout / "runs/tutorial", done.stdout.split(NEXT_BLOCK)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import checkpoints
+from tests.support.fork_server import forked
 from tests.support.processes import ROOT, launcher, run
 
 pytestmark = pytest.mark.slow
@@ -38,7 +39,7 @@ def step_in_numpy(weights, batch, rate):
 
 
 def test_three_workers_with_uneven_parts_train_as_numpy_does(here):
-    run([*launcher("run_sok_horovod", 3), sys.executable, EXAMPLE])
+    run([*launcher("run_sok_horovod", 3), sys.executable, EXAMPLE], **forked())
     assert checkpoints.steps_in("checkpoints") == [20, 40]
     expected, saved = map(checkpoints.contents, sorted(here.glob("checkpoints/step-*")))
 

@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.data import tool
+from tests.support.fork_server import forked
 from tests.support.jobs import MIRRORED, Launches, jobs_of
 from tests.support.processes import run_runner
 from tests.support.tiers import case
@@ -16,7 +17,9 @@ pytestmark = pytest.mark.slow
 
 
 def metrics(here, runner, workers, *flags):
-    run_runner(runner, workers, "--optimizer=adam", "--output_dir=.", *flags, timeout=500)
+    run_runner(
+        runner, workers, "--optimizer=adam", "--output_dir=.", *flags, timeout=500, **forked()
+    )
     return json.loads((here / "run.json").read_text())["metrics"]
 
 

@@ -10,14 +10,13 @@ import pytest
 
 from tests.support import checkpoints, data, inputs, reference
 from tests.support.data import tool
-from tests.support.forked import run_forked
 from tests.support.pods import (
     COUNTING,
     MODEL,
     RUN_PS,
     Pods,
     counts_in,
-    on_this_host,
+    run_on_servers,
     train_on_servers,
 )
 from tests.support.processes import ROOT, assert_one_clear_error
@@ -84,9 +83,7 @@ def test_sync_gives_the_other_runners_answer_on_the_zoo(here, train, model):
         *["--table_initializer=normal:1"] * (model == "dien"),
     ]
     train(*flags, "--checkpoint_dir=alone")
-    done = run_forked(
-        on_this_host(2, 2, *flags, "--checkpoint_dir=ckpt", "--dense_layer_partitioner=16")
-    )
+    done = run_on_servers(2, 2, *flags, "--checkpoint_dir=ckpt", "--dense_layer_partitioner=16")
     assert ("With --async" in done.stdout) == (model != "dlrm")  # clipping leaves a worker idle
     checkpoints.assert_close(checkpoints.newest("ckpt"), checkpoints.newest("alone"))
 
@@ -135,7 +132,7 @@ def test_bad_data_is_one_clear_error_and_the_steps_before_it_are_saved(here, tra
     inputs.write_all(here)
     flags = [*inputs.SHAPE, "--data_filename=bad_key.file", "--vocabulary_size=40"]
     flags += ["--optimizer=adagrad", "--epochs=3"]
-    done = run_forked(on_this_host(1, 2, *flags, mode, "--checkpoint_dir=ckpt"), check=False)
+    done = run_on_servers(1, 2, *flags, mode, "--checkpoint_dir=ckpt", check=False)
     assert_one_clear_error(done, "key 77 is outside table 'embedding'")
     assert (done.returncode, checkpoints.steps_in("ckpt")) == (1, [1])
     train(*flags, "--stop_at_iter=1", "--checkpoint_dir=alone")
@@ -157,9 +154,7 @@ def test_a_full_table_names_the_servers_and_keeps_the_whole_steps(here, train, m
     data.write("data.file", keys, np.arange(400) % 2, 2000)
     flags = [*MODEL, *table, "--global_batch_size=4", "--epochs=2"]
     limit = "--max_vocabulary_size_per_gpu=300"
-    done = run_forked(
-        on_this_host(2, 2, *flags, *mode, limit, "--checkpoint_dir=ckpt"), check=False
-    )
+    done = run_on_servers(2, 2, *flags, *mode, limit, "--checkpoint_dir=ckpt", check=False)
     assert_one_clear_error(done, "a server needs more than its 300 rows", "use more servers")
 
     def even_rows(steps):
@@ -201,7 +196,7 @@ def test_loops_that_are_left_restored_or_fail_keep_count(here):
 
 def test_a_program_of_ones_own_runs_on_every_pod_of_a_job_that_lists_no_chief(here):
     tool("gen-data", "--iter_num=30")
-    with Pods(forked=False, worker=3, ps=1) as pods:  # So Python really starts, and exits.
+    with Pods(fork=False, worker=3, ps=1) as pods:  # So Python really starts, and exits.
         started = pods.start_all([sys.executable, ROOT / "examples/own_model.py"])
         assert [pod.wait() for pod in started.values()] == [0] * 4, started["worker", 0].output
         assert float(started["worker", 0].output.split("AUC ")[1].split()[0]) > 0.6

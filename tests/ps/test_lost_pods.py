@@ -11,7 +11,7 @@ from densedemo.ps.cluster.errors import LOST
 from tests.support import checkpoints
 from tests.support.background import Job
 from tests.support.data import tool
-from tests.support.forked import ForkedJob, run_forked
+from tests.support.fork_server import forked
 from tests.support.pods import (
     COUNTING,
     MODEL,
@@ -21,6 +21,7 @@ from tests.support.pods import (
     last_step,
     on_this_host,
     pod_of,
+    run_on_servers,
     take_steps,
 )
 from tests.support.tiers import case
@@ -60,12 +61,12 @@ def made_up_secret(job):
 
 
 @pytest.mark.parametrize(
-    ("mode", "start"), [case("--async", ForkedJob), case("--sync", Job, release=True)]
+    ("mode", "fork"), [case("--async", True), case("--sync", False, release=True)]
 )
-def test_frozen_and_killed_workers_cost_no_batch_and_come_back(train, mode, start):
+def test_frozen_and_killed_workers_cost_no_batch_and_come_back(train, mode, fork):
     flags = [*FLAGS, mode, "--checkpoint_dir=ckpt", "--save_steps=100", "--output_dir=out"]
     flags += ["--timeout=300"]  # after which a frozen worker is killed
-    with start(on_this_host(2, 2, *flags)) as job:
+    with Job(on_this_host(2, 2, *flags), **(forked() if fork else {})) as job:
         job.until("Iteration: 20,")
         job.until(lambda: len(job.workers()) == 5)
         secret = made_up_secret(job)
@@ -95,7 +96,7 @@ def test_frozen_and_killed_workers_cost_no_batch_and_come_back(train, mode, star
 )
 def test_a_job_that_loses_a_server_or_its_chief_resumes_in_time(train, role, how):
     flags = [*FLAGS, "--checkpoint_dir=ckpt", "--save_steps=25", "--full_every=3"]
-    with ForkedJob(on_this_host(1, 2, *flags)) as job:
+    with Job(on_this_host(1, 2, *flags), **forked()) as job:
         job.until("Saved ckpt/step-000000050")
         pod_of(job, role).send_signal(how)
         job.until("Starting the job again", timeout=TIMEOUT)
@@ -131,5 +132,5 @@ def test_a_server_that_comes_back_empty_is_never_trained_on(cluster):
 @pytest.mark.timeout(3600)
 def test_a_hundred_starts_in_a_row():
     for _ in range(100):
-        output = run_forked(on_this_host(1, 2, *MODEL, "--steps=6")).stdout
+        output = run_on_servers(1, 2, *MODEL, "--steps=6").stdout
         assert "Trained 6 steps" in output and not re.search("WARN|ERROR|Traceback", output), output

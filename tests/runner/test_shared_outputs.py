@@ -9,6 +9,7 @@ from densedemo import files
 from densedemo.errors import DenseDemoError
 from densedemo.runner.config import FilesConfig
 from tests.support.background import Job
+from tests.support.fork_server import forked
 from tests.support.processes import runner_command
 
 TINY = ["--dense_units=8", "--num_dense_layers=1"]
@@ -29,7 +30,7 @@ def test_a_running_job_keeps_its_outputs_until_it_is_killed(trained, cluster):
 
     flags = [*TINY, "--steps=1000000", "--log_every=1", "--output_dir=out", "--final_weights=w.npz"]
     Path("link").symlink_to("out")
-    with Job(runner_command("run_sok_mirrored", 1, *flags)) as first:
+    with Job(runner_command("run_sok_mirrored", 1, *flags), **forked()) as first:
         first.until("Iteration: 2,")
         for outputs in ({"output_dir": "out"}, {"output_dir": "link"}, {"final_weights": "w.npz"}):
             with pytest.raises(DenseDemoError, match=r"another running job saves to (out|link|w)"):

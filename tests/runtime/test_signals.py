@@ -10,6 +10,7 @@ import pytest
 from tests.support import checkpoints
 from tests.support.background import Job
 from tests.support.data import tool
+from tests.support.fork_server import forked
 from tests.support.processes import (
     launcher,
     project_launcher,
@@ -50,7 +51,7 @@ def test_a_signal_stops_all_workers_at_one_step_and_saves_it(runner, whom, numbe
         straight = runner_command(
             runner, 2, *SMALL, f"--steps={steps}", "--checkpoint_dir=straight"
         )
-        run([*launcher("run_sok_mpi", 2), *straight])  # horovodrun would load TensorFlow once more.
+        run([*launcher(runner, 2), *straight], **forked())
         checkpoints.assert_identical(checkpoints.newest("ckpt"), checkpoints.newest("straight"))
 
 

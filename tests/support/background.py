@@ -1,6 +1,7 @@
 """A real job in the background, to be watched, signalled and killed."""
 
 import contextlib
+import json
 import os
 import secrets
 import subprocess
@@ -49,21 +50,26 @@ class Job:
         return " ".join(line for line in self.output.splitlines() if "[ERROR]" in line)
 
     def processes(self):
+        """A forked worker shows its server's environment, so it is found through its sentinel."""
+        return list({*self._with_token(), *self.workers()})
+
+    def workers(self):
+        """By rank: the processes that the sentinels watch."""
+        ranks = {}
+        for process in self._with_token():
+            with contextlib.suppress(psutil.NoSuchProcess):  # launchers start short-lived helpers
+                if "sentinel.py" in " ".join(command := process.cmdline()):
+                    worker = psutil.Process(json.loads(command[4])["pid"])
+                    ranks[worker] = [int(process.environ().get(name, 0)) for name in _RANKS]
+        return sorted(ranks, key=ranks.get)
+
+    def _with_token(self):
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.environ().get("DENSEDEMO_TEST_JOB") == self.token:
                     found.append(process)
         return found
-
-    def workers(self):
-        """By rank: the parents of the sentinels."""
-        ranks = {}
-        for process in self.processes():
-            with contextlib.suppress(psutil.NoSuchProcess):  # launchers start short-lived helpers
-                if "sentinel.py" in " ".join(process.cmdline()) and (parent := process.parent()):
-                    ranks[parent] = [int(parent.environ().get(name, 0)) for name in _RANKS]
-        return sorted(ranks, key=ranks.get)
 
     def until(self, condition, timeout=150, pause=0.02):
         """`condition` is a function, or text that the job is to print."""

@@ -3,7 +3,7 @@
 A test takes `Job`s as parameters, and asks the `launched` fixture for their records. The jobs of all
 selected tests that name the same `Cluster` run in one launch, whichever files they come from.
 
-A new cluster costs each of its processes about five seconds before its first job, so give a new case to
+A new cluster costs each of its processes some seconds before its first job, so give a new case to
 one that `make test` launches already. Each launch leaves `<cluster>.seconds` in pytest's temporary
 folder, with the processor time of its start and of each job.
 """
@@ -21,6 +21,7 @@ from filelock import FileLock
 from densedemo.runtime.host import nvml
 from tests.gpu.standin import log
 from tests.gpu.standin.environment import Machine
+from tests.support.fork_server import forked
 from tests.support.processes import DEVICE, RUNNERS, launcher, run
 
 
@@ -128,7 +129,7 @@ class Launches:
 
     def _environment(self, cluster):
         if not cluster.standin:
-            return self.env
+            return forked() | self.env
         machine = Machine(cluster.workers, horovod=cluster.runner == "run_sok_horovod")
         return machine.environment(self._log_folder(cluster)) | self.env
 

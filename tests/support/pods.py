@@ -9,7 +9,8 @@ from pathlib import Path
 from densedemo.comm.ports import reserved_port
 from tests.support import checkpoints
 from tests.support.background import Job
-from tests.support.forked import ForkedJob, run_forked
+from tests.support.fork_server import forked
+from tests.support.processes import run
 
 RUN_PS = [sys.executable, "-m", "densedemo.run_ps"]
 MODEL = ["--dense_units=8", "--num_dense_layers=1", "--learning_rate=0.01"]
@@ -22,8 +23,12 @@ def on_this_host(servers, workers, *flags):
     return [*RUN_PS, f"--num_ps={servers}", f"--num_workers={workers}", *flags]
 
 
+def run_on_servers(servers, workers, *flags, check=True):
+    return run(on_this_host(servers, workers, *flags), check=check, **forked())
+
+
 def train_on_servers(servers, workers, *flags, output="out"):
-    run_forked(on_this_host(servers, workers, *flags, f"--output_dir={output}"))
+    run_on_servers(servers, workers, *flags, f"--output_dir={output}")
     return json.loads(Path(output, "run.json").read_text())
 
 
@@ -56,9 +61,9 @@ def counts_in(folder):
 class Pods(contextlib.ExitStack):
     """Does the operator's part. Without `cluster`, all addresses are on loopback and pods may be forked."""
 
-    def __init__(self, cluster=None, forked=True, **counts):
+    def __init__(self, cluster=None, fork=True, **counts):
         super().__init__()
-        self._new_job = ForkedJob if forked and not cluster else Job
+        self._env = {"DENSEDEMO_JOB_SECRET": SECRET} | (forked() if fork and not cluster else {})
         self.cluster = cluster or {
             role: [f"127.0.0.1:{self.enter_context(reserved_port())}" for _ in range(count)]
             for role, count in counts.items()
@@ -66,8 +71,7 @@ class Pods(contextlib.ExitStack):
 
     def start(self, role, index, command, **env):
         config = json.dumps({"cluster": self.cluster, "task": {"type": role, "index": index}})
-        env = {"DENSEDEMO_JOB_SECRET": SECRET} | env
-        return self.enter_context(self._new_job(command, TF_CONFIG=config, **env))
+        return self.enter_context(Job(command, TF_CONFIG=config, **self._env | env))
 
     def start_all(self, command):
         """By role and index."""

@@ -10,6 +10,7 @@ import pytest
 import densedemo
 from densedemo import DenseDemoError
 from tests.support import checkpoints, data, feed
+from tests.support.fork_server import forked
 from tests.support.processes import launcher, run
 from tests.support.tiers import case, on_native_kernels
 
@@ -34,7 +35,7 @@ MMOE = [
 def test_metrics_and_layers_span_uneven_workers(runner, workers):
     command = [*launcher(runner, workers), sys.executable, "-m", "tests.support.task_checks"]
     devices = {"DENSEDEMO_NUM_DEVICES": str(workers)} if runner == "run_sok_mirrored" else {}
-    assert "All checks passed" in run(command, **devices).stdout
+    assert "All checks passed" in run(command, **devices, **forked()).stdout
 
 
 @on_native_kernels

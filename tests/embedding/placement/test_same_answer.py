@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.embedding import programs
+from tests.support.fork_server import forked
 from tests.support.jobs import HOROVOD, MIRRORED, MPI, THREE
 from tests.support.processes import launcher, run
 
@@ -37,5 +38,5 @@ def test_more_cases_give_it_on_other_runners(here):
     for leg, (runner, workers) in enumerate(legs):
         devices = {"DENSEDEMO_NUM_DEVICES": str(workers)} if runner == MIRRORED.runner else {}
         script = [sys.executable, "-m", "tests.support.placed_models", here, leg, *cases]
-        run([*launcher(runner, workers), *script], timeout=500, **devices)
+        run([*launcher(runner, workers), *script], timeout=500, **devices, **forked())
     assert len(list(here.glob(f"case-*/step-*{3 * len(legs):03}"))) == len(cases)

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.embedding import programs
+from tests.support.fork_server import forked
 from tests.support.jobs import ALONE, HOROVOD, MIRRORED, MPI, THREE
 from tests.support.processes import launcher, run
 
@@ -35,5 +36,5 @@ def test_more_cases_follow_them_on_other_runners(here):
     for leg, (runner, workers) in enumerate(legs):
         devices = {"DENSEDEMO_NUM_DEVICES": str(workers)} if runner == MIRRORED.runner else {}
         script = [sys.executable, "-m", "tests.support.long_lived", here, leg, *cases]
-        run([*launcher(runner, workers), *script], timeout=500, **devices)
+        run([*launcher(runner, workers), *script], timeout=500, **devices, **forked())
     assert len(list(here.glob(f"case-*/step-*{15 * len(legs):03}"))) == len(cases)

@@ -3,9 +3,11 @@
 Keras imports these packages wherever they are installed, and does without them elsewhere. The
 garbage collector would search TensorFlow's modules again and again, while they load and at the exit.
 Afterwards it runs less often, because tracing a graph makes many small objects.
+Where a test asks for it, the program is forked instead; see ../fork_server.py.
 """
 
 import gc
+import os
 import sys
 from importlib.machinery import PathFinder
 
@@ -36,4 +38,12 @@ class QuickImport:
         return spec
 
 
+def is_module_or_script():
+    return len(sys.orig_argv) > 1 and (sys.orig_argv[1] == "-m" or sys.orig_argv[1][0] != "-")
+
+
+if (servers := os.environ.get("DENSEDEMO_TEST_FORK_SERVERS")) and is_module_or_script():
+    import fork_client
+
+    fork_client.hand_over(servers.split(os.pathsep))
 sys.meta_path.insert(0, QuickImport())

@@ -14,7 +14,7 @@ from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError
 from densedemo.keras_compat import losses
 from densedemo.keras_compat.losses import JobLoss, Terms
-from densedemo.keras_compat.metrics import JobMetrics, check_metrics_count_samples
+from densedemo.keras_compat.metrics import JobMetrics, are_sums_over_samples
 from densedemo.layers import global_batch
 from densedemo.runtime.scopes import outside_scopes
 from densedemo.training.optimizer import Optimizer
@@ -75,7 +75,14 @@ class JobStep:
             is_stock &= type(model).metrics is keras.Model.metrics
             is_stock &= _is_stock(model, "compute_metrics")
             step = weakref.proxy(self)  # The metrics must end with the step, and so need no cycle.
-            self.metrics = JobMetrics(comm, model, self.samples, lambda: step.loss(), is_stock)
+            self.metrics = JobMetrics(
+                comm,
+                model,
+                self.samples,
+                lambda: step.loss(),
+                lambda: step.batch_for_metrics(),
+                is_stock,
+            )
 
     def weigh(self, loss: Tensor) -> Tensor:
         if not self._model.compiled:
@@ -106,6 +113,16 @@ class JobStep:
         if self._loss is None:
             self._loss = JobLoss(self._comm, self._terms_of_loss(), self.samples)
         return self._loss
+
+    def batch_for_metrics(self) -> Nest | None:
+        """Returns all workers' labels, outputs and weights, if the compiled metrics need them."""
+        stock = self._stock_step()
+        if not (stock and _is_stock(self._model, "compute_metrics")):
+            return None
+        _, y, weights = self._batch
+        if are_sums_over_samples(self._model, y, stock.outputs):
+            return None
+        return global_batch.gather(self._comm, (y, stock.outputs, weights), self.samples)[0]
 
     def _expect_update_by(self, optimizer: keras.optimizers.Optimizer | None) -> None:
         """Prepares for Keras's own `train_step`, which is sure to call this optimizer."""
@@ -145,8 +162,6 @@ class JobStep:
         comm, model = self._comm, self._model
         if not (stock := self._stock_step()):
             return Terms()
-        if comm.size > 1:
-            check_metrics_count_samples(model, self._batch[1], stock.outputs)
         if self._has_compiled_loss():
             accumulates = self.micro_batches > 1
             on_global_batch = partial(self._loss_of_global_batch, stock.outputs)

@@ -4,14 +4,11 @@ import warnings
 from collections.abc import Callable
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Nest, Tensor
 from densedemo.comm.base import Communicator
-from densedemo.errors import DenseDemoError
 from densedemo.keras_compat.losses import JobLoss, lacks_last_axis
-from densedemo.runtime.scopes import outside_scopes
 from densedemo.training.step.reduction import sum_over_workers
 
 
@@ -20,6 +17,8 @@ class JobMetrics(keras.metrics.Metric):
 
     Args:
         loss: returns the step's `JobLoss`.
+        global_batch: returns all workers' labels, outputs and sample weights, if the compiled metrics
+            must be computed from those.
         is_stock_step: whether the step, and the way that it reports metrics, are Keras's own.
 
     Attributes:
@@ -32,6 +31,7 @@ class JobMetrics(keras.metrics.Metric):
         model: keras.Model,
         samples: Tensor,
         loss: Callable[[], JobLoss],
+        global_batch: Callable[[], Nest | None],
         is_stock_step: bool,
     ) -> None:
         super().__init__(name="~job")  # It must also come last where logs are sorted by name.
@@ -39,6 +39,7 @@ class JobMetrics(keras.metrics.Metric):
         self._model = model
         self._samples = samples
         self._loss = loss
+        self._global_batch = global_batch
         self._is_stock_step = is_stock_step
         self._calls = 0
         self.guards: list[tf.Operation] = []
@@ -98,6 +99,9 @@ class JobMetrics(keras.metrics.Metric):
             # A tf.function whose first trace creates a variable traces anew for its later calls.
             with tf.control_dependencies(None):
                 self._forces_retracing = tf.Variable(0.0, trainable=False)
+        if (whole := self._global_batch()) is not None:
+            recomputed = set(map(id, self._recompute(whole)))
+            variables = [v for v in variables if id(v) not in recomputed]
         changes = {id(v): v.value.read_value() - self._start.get(id(v), 0) for v in variables}
         for tracker in self._loss_trackers():
             total, count = id(tracker.total), id(tracker.count)
@@ -116,6 +120,18 @@ class JobMetrics(keras.metrics.Metric):
             value = self._before.get(id(variable), 0) + tf.cast(change, variable.dtype)
             self._before[id(variable)] = self._start[id(variable)] = variable.assign(value)
 
+    def _recompute(self, whole: Nest) -> list[keras.Variable]:
+        """Repeats this step's update of the compiled metrics on the global batch, and returns their state."""
+        compiled = _compiled_metrics(self._model)
+        assert compiled is not None
+        if all(id(v) in self._before for v in compiled.variables):
+            for variable in compiled.variables:
+                variable.assign(self._before[id(variable)])
+        else:
+            compiled.reset_state()
+        compiled.update_state(*whole)
+        return list(compiled.variables)
+
     def _others(self) -> list[keras.metrics.Metric]:
         return [metric for metric in self._model.metrics if not isinstance(metric, JobMetrics)]
 
@@ -131,38 +147,21 @@ class JobMetrics(keras.metrics.Metric):
         return [m for m in self._others() if type(m) is keras.metrics.Mean and m not in of_layers]
 
 
-def check_metrics_count_samples(model: keras.Model, labels: Nest, outputs: Nest) -> None:
-    """Refuses compiled metrics that would take each worker's whole batch for one sample.
+def are_sums_over_samples(model: keras.Model, labels: Nest, outputs: Nest) -> bool:
+    """Returns whether the state of the compiled metrics is known to be the sum of the workers' states.
 
-    Some do so for an output of the shape `[samples]`, such as mae, and others do not, such as AUC. So
-    they are shown two samples, in a scope that changes nothing, and asked how many they have counted.
+    It is for Keras's own metrics, unless an output has the shape `[samples]`. Those that average over
+    the last axis, such as mae, then take a whole batch for one sample.
     """
-    compiled = next((m for m in model.metrics if m.name == "compile_metrics"), None)
-    if compiled is None or not lacks_last_axis(labels, outputs):
-        return
-
-    def names_of_miscounting_metrics() -> list[str]:
-        y, predictions = tf.nest.map_structure(_two_samples_like, (labels, outputs))
-        if not compiled.built:
-            compiled.build(y, predictions)
-        zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in compiled.variables]
-        with keras.StatelessScope(zeros) as scope:
-            compiled.update_state(y, predictions)
-        counts = [variable for variable, _ in zeros if variable.name == "count"]
-        return [
-            v.path.split("/")[-2] for v in counts if np.array_equal(scope.get_current_value(v), 1)
-        ]
-
-    if names := outside_scopes(names_of_miscounting_metrics):
-        raise DenseDemoError(
-            f"an output has the shape [samples], so the metric {names[0]!r} would count each worker's "
-            "batch as one sample, and its result would depend on the number of workers. Give the output "
-            "the shape [samples, 1], or use densedemo.MetricsCallback."
-        )
+    compiled = _compiled_metrics(model)
+    if compiled is None or not compiled.metrics:
+        return True
+    kinds = set(map(type, compiled.metrics))
+    are_stock = all(kind.__module__.startswith("keras.") for kind in kinds)
+    wrap_functions = keras.metrics.MeanMetricWrapper in kinds
+    return are_stock and not wrap_functions and not lacks_last_axis(labels, outputs)
 
 
-def _two_samples_like(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None:
-        return None
-    ones = tf.ones([2, *(size or 1 for size in tensor.shape[1:])], tensor.dtype)
-    return tf.RaggedTensor.from_tensor(ones) if isinstance(tensor, tf.RaggedTensor) else ones
+def _compiled_metrics(model: keras.Model) -> keras.metrics.Metric | None:
+    """Returns the one metric in which Keras keeps all those that were given to `compile`."""
+    return next((m for m in model.metrics if m.name == "compile_metrics"), None)

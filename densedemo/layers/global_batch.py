@@ -23,7 +23,7 @@ _JOINED = "densedemo/joined"  # The name of a graph's collection of joined tenso
 _READ_WEIGHTS = ("ReadVariableOp", "ResourceGather", "If", "While", "StatefulPartitionedCall")
 _sees_all = ContextVar("sees_all", default=False)
 _UNEQUAL_SHAPES = checks.Problem(
-    "all_gather, or a loss function of your own, needs the global batch, and the workers' parts differ "
+    "all_gather, or a loss or metric of your own, needs the global batch, and the workers' parts differ "
     "in a size other than the first. Pad sequences to one length on all workers."
 )
 
@@ -50,7 +50,7 @@ def check_gatherable(values: Nest) -> None:
             continue
         if isinstance(part, tf.SparseTensor) or not part.shape.rank or part.dtype == tf.string:
             raise DenseDemoError(
-                "all_gather, and a loss function of your own on several workers, take dense or ragged "
+                "all_gather, and a loss or metric of your own on several workers, take dense or ragged "
                 f"numbers with a first axis, not a {type(part).__name__} of {part.dtype.name} and shape "
                 f"{part.shape}."
             )

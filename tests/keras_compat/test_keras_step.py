@@ -4,13 +4,11 @@ import gc
 import weakref
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 
-from densedemo import DenseDemoError, Embedding, Optimizer, Table
+from densedemo import Embedding, Optimizer, Table
 from densedemo.embedding.context import current
-from densedemo.keras_compat.metrics import check_metrics_count_samples
 from tests.support.tiers import on_native_kernels
 
 BATCH = tf.constant([3, 4, 5], tf.int64), tf.ones([3, 1])
@@ -79,24 +77,3 @@ def test_a_users_function_with_one_of_keras_names_is_no_step(engine):
         return current().keras.step()
 
     assert train_step(keras.Sequential(), BATCH) is None
-
-
-def check_metrics(metrics, shapes):
-    model = keras.Sequential()
-    model.compile(metrics=metrics)
-    outputs = [tf.ones(shape) for shape in shapes]
-    check_metrics_count_samples(model, outputs, outputs)
-    return model.metrics[-1]
-
-
-@pytest.mark.parametrize("metric", ["mean_absolute_error", "binary_crossentropy"])
-def test_a_metric_that_takes_a_batch_for_one_sample_is_refused(cluster, metric):
-    with pytest.raises(DenseDemoError, match=rf"'{metric}.*the shape \[samples, 1\]"):
-        check_metrics(["auc", metric], [[5]])
-
-
-def test_metrics_that_count_samples_are_left_as_they_were(cluster):
-    exact = [keras.metrics.AUC(), keras.metrics.RootMeanSquaredError()]
-    compiled = check_metrics([exact, ["mae"]], [[5], [5, 1]])
-    assert len(compiled.variables) == 8
-    assert not any(np.any(variable) for variable in compiled.variables)

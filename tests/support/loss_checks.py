@@ -8,6 +8,7 @@ import tensorflow as tf
 import densedemo
 from densedemo.embedding.context import current
 from densedemo.embedding.placeholder import answered_by
+from tests.support.whole_batch import dataset
 
 RATE, SAMPLES = 0.1, 12
 RANDOM = np.random.default_rng(0)
@@ -175,7 +176,6 @@ def under_fit(run):
     ]:
         with pytest.raises(densedemo.DenseDemoError, match=cure):
             step_of(refused, "mse")()
-    metrics_of_flat_outputs(cluster, own[0])
     with pytest.raises(densedemo.DenseDemoError, match="Pad sequences to one length"):
         densedemo.all_gather(tf.ones([2, 1 + cluster.process_index]))
 
@@ -185,19 +185,44 @@ class Flat(Pooled):
         return super().call(keys)[:, 0]
 
 
-def metrics_of_flat_outputs(cluster, keys):
-    """For an output of shape [samples], a metric is that of the whole batch or is refused."""
-    model, labels = built(cluster, Flat), np.ones(len(keys), "f4")
-    for loss, step in [("mse", model.train_on_batch), (squared, model.test_on_batch)]:
-        model.compile(densedemo.Optimizer(), loss, metrics=["mae"])
-        with pytest.raises(
-            densedemo.DenseDemoError, match=r"'mean_absolute_error'.*\[samples, 1\]"
-        ):
-            step(keys, labels)
-    model.compile(densedemo.Optimizer("sgd", 0.0), "mse", metrics=["root_mean_squared_error"])
-    expected = np.sqrt(np.mean((model(KEYS) - 1) ** 2))
-    for _ in range(2):
-        assert model.train_on_batch(keys, labels)[1] == pytest.approx(expected, rel=1e-5)
+class Largest(keras.metrics.Metric):
+    """Its state is no sum, and does not start from zero."""
+
+    def __init__(self):
+        super().__init__(name="largest")
+        self.value = self.add_variable((), keras.initializers.Constant(-9.0))
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.value.assign(tf.maximum(self.value, tf.reduce_max(y_pred - 5)))
+
+    def reset_state(self):
+        self.value.assign(-9.0)
+
+    def result(self):
+        return self.value
+
+
+def own_metrics(run):
+    """Over two batches, each is what one worker reports. On a flat output, mae counts batches."""
+    cluster, batches = run.comm, (slice(0, 9), slice(9, SAMPLES))
+    own = [
+        tuple(
+            each[batch][cluster.process_index :: cluster.process_count] for each in (KEYS, LABELS)
+        )
+        for batch in batches
+    ]
+    model = built(cluster)
+    errors = [np.asarray(model(KEYS))[batch] - LABELS[batch] for batch in batches]
+    model.compile(densedemo.Optimizer("sgd", 0.0), "mse", metrics=[worst, Largest(), "mae"])
+    logs = {name: last for name, (last,) in model.fit(dataset(own), verbose=0).history.items()}
+    assert logs["worst"] == pytest.approx(np.mean([np.max(e**2) for e in errors]), rel=1e-5)
+    assert logs["largest"] == pytest.approx(np.max(model(KEYS)) - 5, rel=1e-5)
+    assert logs["mae"] == pytest.approx(np.abs(np.concatenate(errors)).mean(), rel=1e-5)
+
+    flat = built(cluster, Flat)
+    flat.compile(densedemo.Optimizer(), "mse", metrics=["mae"], run_eagerly=True)
+    logs = flat.evaluate(dataset([(x, y[:, 0]) for x, y in own]), verbose=0, return_dict=True)
+    assert logs["mae"] == pytest.approx(np.mean([np.abs(e).mean() for e in errors]), rel=1e-5)
 
 
 class Masks(keras.Model):

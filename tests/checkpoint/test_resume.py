@@ -16,11 +16,10 @@ SCENARIOS = {  # an epoch of scattered.file has four steps
     "ncf": [*COMMON, "--data_filename=ratings.file", "--model=ncf", "--optimizer=adam"],
     "growing": [*DEMO, "--shuffle", "--optimizer=lazy_adam", "--max_vocabulary_size_per_gpu=99"],
 }
-USUAL = {BASELINE: "demo", MIRRORED: "ncf", MPI: "growing"}
 NEXT = dict(zip(RUNNERS, [*RUNNERS[1:], RUNNERS[0]], strict=True))
 
 
-def cases(then, *more_flags):
+def cases(usual, then, *more_flags):
     """A straight run, its first half, and the rest on the cluster that `then` gives."""
     for cluster in PAIRS:
         for name, flags in SCENARIOS.items():
@@ -30,14 +29,17 @@ def cases(then, *more_flags):
                 rest = then(cluster).job(
                     f"{name}-from-{cluster}", *flags, *more_flags, continues=half
                 )
-                yield case(straight, rest, release=USUAL.get(cluster) != name, id=str(rest))
+                yield case(straight, rest, release=usual.get(cluster) != name, id=str(rest))
 
 
 def last_checkpoint(launched, job):
     return checkpoints.newest(launched.output(job) / "ckpt")
 
 
-@pytest.mark.parametrize(("straight", "rest"), list(cases(lambda cluster: cluster)))
+@pytest.mark.parametrize(
+    ("straight", "rest"),
+    list(cases({BASELINE: "demo", MIRRORED: "ncf", MPI: "growing"}, lambda cluster: cluster)),
+)
 def test_resuming_is_equal_bit_for_bit(launched, straight, rest):
     halves = [launched.record(job)["losses"] for job in (rest.continues, rest)]
     assert [len(half) for half in halves] == [3, 3]
@@ -47,7 +49,13 @@ def test_resuming_is_equal_bit_for_bit(launched, straight, rest):
 
 @pytest.mark.parametrize(
     ("straight", "rest"),
-    list(cases(lambda cluster: Cluster(NEXT[cluster.runner], 3), "--kernels=portable")),
+    list(
+        cases(
+            {MIRRORED: "ncf"},
+            lambda cluster: Cluster(NEXT[cluster.runner], 3),
+            "--kernels=portable",
+        )
+    ),
 )
 def test_two_workers_then_three_of_another_runner_equal_a_straight_run(launched, straight, rest):
     before, after = launched.record(straight), launched.record(rest)

@@ -35,7 +35,11 @@ def test_two_collectives_stay_on_the_critical_path(launched, job, plain):
 @pytest.mark.parametrize(
     ("job", "plain"),
     [
-        case(c.job("overlapped", *FLAGS), c.job("plain", *FLAGS, "--no_overlap"), release=c == MPI)
+        case(
+            c.job("overlapped", *FLAGS),
+            c.job("plain", *FLAGS, "--no_overlap"),
+            release=c != HOROVOD,
+        )
         for c in (MPI, MPI_OVER_TENSORFLOW, HOROVOD)
     ],
 )

@@ -19,6 +19,7 @@ from densedemo.data.sources import text
 from densedemo.errors import DenseDemoError
 from tests.support import data, processes
 from tests.support.data import tool
+from tests.support.tiers import case
 
 CRITEO_NAMES = ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
 RATING_NAMES = ["userId", "movieId", "rating", "timestamp"]
@@ -359,7 +360,7 @@ def test_inputs_that_cannot_be_converted(here, refused):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["criteo", "table"])
+@pytest.mark.parametrize("kind", [case("criteo", release=True), "table"])
 def test_ten_times_the_rows_take_no_more_memory(here, kind):
     flags = ["--label=1", "--numeric=2-5", "--categorical=15-18", "--multi_valued=19"] * (
         kind == "table"

@@ -18,7 +18,9 @@ def runs():
     for subject in ("native", "cuda", "portable", "bare native", "bare cuda"):
         for name, seed in seeded:
             # The emulator is slow, and runs the large cases behind TensorFlow already.
-            if seed > 1 or (subject == "bare cuda" and name not in QUICK):
+            if seed > (1 if subject == "native" else 0) or (
+                subject == "bare cuda" and name not in QUICK
+            ):
                 marks = [pytest.mark.release]
             else:
                 marks = [] if subject == "native" else [pytest.mark.slow]

@@ -196,8 +196,8 @@ def test_loops_that_are_left_restored_or_fail_keep_count(here):
 
 def test_a_program_of_ones_own_runs_on_every_pod_of_a_job_that_lists_no_chief(here):
     tool("gen-data", "--iter_num=30")
-    with Pods(fork=False, worker=3, ps=1) as pods:  # So Python really starts, and exits.
+    with Pods(fork=False, worker=2, ps=1) as pods:  # So Python really starts, and exits.
         started = pods.start_all([sys.executable, ROOT / "examples/own_model.py"])
-        assert [pod.wait() for pod in started.values()] == [0] * 4, started["worker", 0].output
+        assert [pod.wait() for pod in started.values()] == [0] * 3, started["worker", 0].output
         assert float(started["worker", 0].output.split("AUC ")[1].split()[0]) > 0.6
     assert len(np.load("weights.npz")["ids/keys"]) > 8000

@@ -28,9 +28,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_data")]
     ("runner", "whom", "number"),
     [
         case("run_sok_mirrored", "terminal", signal.SIGINT, release=True),
-        ("run_sok_mpi", "terminal", signal.SIGINT),
+        case("run_sok_mpi", "terminal", signal.SIGINT, release=True),
+        ("run_sok_mpi", "one worker", signal.SIGINT),
         case("run_sok_horovod", "launcher", signal.SIGTERM, release=True),
-        ("run_sok_horovod", "one worker", signal.SIGINT),
+        case("run_sok_horovod", "one worker", signal.SIGINT, release=True),
         case("run_tf", "one worker", signal.SIGTERM, release=True),
     ],
 )

@@ -25,9 +25,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_data")]
     [
         ("run_sok_mpi", 1, signal.SIGKILL, "died"),
         case("run_sok_horovod", 0, signal.SIGKILL, "died", release=True),
-        ("run_sok_horovod", 1, signal.SIGSTOP, "is frozen"),
+        case("run_sok_horovod", 1, signal.SIGSTOP, "is frozen", release=True),
         case("run_tf", 0, signal.SIGSTOP, "is frozen", release=True),
-        case("run_sok_mirrored", 0, signal.SIGSTOP, "is frozen", release=True),
+        ("run_sok_mirrored", 0, signal.SIGSTOP, "is frozen"),
     ],
 )
 def test_a_lost_worker_ends_the_job_in_time_and_is_named(runner, rank, number, verb):

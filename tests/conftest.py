@@ -20,12 +20,17 @@ def tier_of(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests of one launch, or else of one file and tier, go to one worker. Slow ones go first."""
+    """Gives the tests of one file and tier to one worker, and puts the slow ones first.
+
+    All shared launches go to one worker too, because they go on from each other's checkpoints.
+    """
     for item in items:
         if jobs := jobs_of([item]):
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.timeout(3000))  # each launch has a timeout of its own
-        group = str(jobs[-1].cluster) if jobs else f"{item.path.stem}-{tier_of(item)}"
+        group = "launches" if jobs else f"{item.path.stem}-{tier_of(item)}"
+        if jobs and jobs[-1].cluster.standin:
+            group = str(jobs[-1].cluster)
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=lambda item: tier_of(item) == "quick")
@@ -99,7 +104,7 @@ def cluster():
     return comm
 
 
-@pytest.fixture(params=["native", "portable", pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.fixture(params=["native", "portable", pytest.param("cuda", marks=pytest.mark.release)])
 def engine(request, cluster):
     import keras
 

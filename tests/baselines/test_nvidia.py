@@ -25,7 +25,7 @@ from tests.support.processes import (
 ARCHIVE = "merlin-sok-2.1.0.tar.gz"
 SHA256 = "bd744499effd3bd4e17c95a7bc7eb30cdb89b92eec10313e8f428565a6a02b61"
 pytestmark = pytest.mark.slow
-CLUSTER = Cluster("run_sok_horovod", 3)
+CLUSTER = Cluster("run_sok_horovod", 2)
 EVALUATION = "--eval_filename=fixed_eval.file"
 DLRM = ["--model=dlrm", "--bottom_mlp=4", "--top_mlp=5,1", "--global_batch_size=12"]
 CASES = {
@@ -123,7 +123,7 @@ CAPPED = ["--data_filename=fixed.file", "--max_vocabulary_size_per_gpu=20"]
 @pytest.mark.parametrize("job", [nvidia_job("profile", *CAPPED, "--profile")])
 def test_the_adapter_takes_a_cap_as_its_size_and_is_profiled(with_sok, job):
     record = with_sok.record(job)
-    assert record["table_rows"] == {"embedding": [20, 20, 20]}
+    assert record["table_rows"] == {"embedding": [20, 20]}
     assert min(record["phases_ms"]["lookup"]) > 0
 
 

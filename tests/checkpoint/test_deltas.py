@@ -42,7 +42,10 @@ def parents_in(folder):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("sparse_data")
-@pytest.mark.parametrize("flags", [[], [*BOUNDED, "--table_dtype=fp16"]], ids=["fixed", "bounded"])
+@pytest.mark.parametrize(
+    "flags",
+    [case([], release=True, id="fixed"), case([*BOUNDED, "--table_dtype=fp16"], id="bounded")],
+)
 def test_a_chain_is_what_a_full_save_is_and_everything_takes_it(train, flags, capsys):
     train(*SMALL, *flags, "--checkpoint_dir=full", "--log_every=8")
     chained = [

@@ -181,6 +181,11 @@ for call in (densedemo.save, densedemo.restore):
     before = machine.rss_mb()
     call("ckpt", model, optimizer)
     print("added", machine.peak_rss_mb() - before, "to", before)
+"""
+ENDS_WHILE_SAVING = """
+import keras, densedemo, numpy as np
+densedemo.init()
+keys = keras.Input((1,), dtype="int64")
 small = keras.Model(keys, keras.layers.Dense(1)(densedemo.Embedding(densedemo.Table("t", 2), "sum")(keys)))
 optimizer = densedemo.Optimizer("adagrad")
 densedemo.Trainer(small, optimizer, "mse", run_eagerly=True).train_step(np.array([[5], [6]]), np.ones((2, 1)))
@@ -188,25 +193,18 @@ densedemo.save("last", small, optimizer, background=True)
 """
 
 
-@pytest.fixture(scope="module", params=["native", case("portable", release=True)])
-def program(request, tmp_path_factory):
-    """The folder and the output of a program that saves a large table, and ends during a small save."""
-    folder = tmp_path_factory.mktemp("program")
-    output = python("-c", MEASURE, request.param, cwd=folder, **PLAIN_START).stdout
+@pytest.mark.slow
+def test_a_program_that_ends_finishes_its_save(here):
+    python("-c", ENDS_WHILE_SAVING)
+    assert contents(here / "last/step-000000001")["t/keys"].tolist() == [5, 6]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("kernels", ["native", "portable"])
+def test_saving_and_restoring_a_large_table_adds_little_memory(here, kernels):
+    lines = python("-c", MEASURE, kernels, **PLAIN_START).stdout.splitlines()
     for large in ("warm", "ckpt"):
-        shutil.rmtree(folder / large)
-    return folder, output.splitlines()
-
-
-@pytest.mark.slow
-def test_a_program_that_ends_finishes_its_save(program):
-    folder, _ = program
-    assert contents(folder / "last/step-000000001")["t/keys"].tolist() == [5, 6]
-
-
-@pytest.mark.slow
-def test_saving_and_restoring_a_large_table_adds_little_memory(program):
-    _, lines = program
+        shutil.rmtree(large)
     figures = [[float(word) for word in line.split()[1::2]] for line in lines if "added" in line]
     assert len(figures) == 2
     for added, before in figures:

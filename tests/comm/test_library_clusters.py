@@ -25,6 +25,7 @@ ON_PROCESSES = [
     *("own_losses_of_masked_outputs", "own_metrics"),
 ]
 AS_ONE = [f"as_one_worker-{KERNELS[i % 2]}-{6 * i}-{6 * i + 6}" for i in range(6)]
+FIRST_CASES = "as_one_worker-native-0-2"
 ALL_RULES = [
     f"features-{kernels}-{rule}-{'all' if rule == 'sgd' else 'few'}"
     for kernels in KERNELS
@@ -37,11 +38,11 @@ DEFAULT = {
         *("features-native-adam", "collectives"),
         *ON_ANY_WORKERS,
         *ON_PROCESSES,
-        AS_ONE[0],
+        FIRST_CASES,
     ],
     ("run_sok_mirrored", 2): [
         *("features-portable-lazy_adam", "exchange-native", "fit"),
-        *("penalties_of_each_worker", "under_trainer", "dropout"),
+        *("penalties_of_each_worker", "dropout"),
     ],
     ("run_sok_mirrored", 1): ["features-native-sgd-all"],
 }
@@ -57,7 +58,8 @@ RELEASE = {
         *("features-native-adam", "collectives", "overlap-portable", "overlap-native-clipped"),
         *REPEATED,
         *ON_PROCESSES,
-        *AS_ONE[1:4],
+        AS_ONE[0],
+        *AS_ONE[2:4],
     ],
     ("run_sok_horovod", 3): [
         *("collectives-portable", "clipping_adds_one_collective"),

@@ -10,6 +10,7 @@ from densedemo.comm.nccl import library
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.host import nvml
 from tests.support import inputs, internals
+from tests.support.fork_server import forked
 from tests.support.inputs import EXACT
 from tests.support.jobs import MPI_OVER_NCCL
 from tests.support.processes import launcher, run
@@ -28,7 +29,7 @@ def job_on(name, *flags, **options):
     [
         (job_on("growing", EXACT), "growing", 2e-5),
         (job_on("two_rows", EXACT), "two_rows", 2e-5),  # one worker is sent nothing
-        (job_on("fixed", "--precision=bf16"), "fixed", 2e-2),
+        case(job_on("fixed", "--precision=bf16"), "fixed", 2e-2, release=True),
         case(job_on("fixed", EXACT, "--run_eagerly"), "fixed", 2e-5, release=True),
         case(job_on("fixed", EXACT, "--kernels=portable"), "fixed", 2e-5, release=True),
     ],
@@ -63,10 +64,11 @@ def test_a_step_has_one_order_and_no_python(launched, job):
     ]
 
 
-def test_a_wrong_answer_at_start_up_stops_every_worker():
+def test_a_wrong_answer_at_start_up_stops_every_worker(here):
     program = "from tests.support import internals; internals.join('run_sok_mpi', transport='nccl')"
-    command = [*launcher("run_sok_mpi", 2), sys.executable, "-c", program]
-    done = run(command, check=False, STAND_IN_FLIPS_A_BIT="1")
+    (here / "join.py").write_text(program)
+    command = [*launcher("run_sok_mpi", 2), sys.executable, "join.py"]
+    done = run(command, check=False, STAND_IN_FLIPS_A_BIT="1", **forked())
     assert done.returncode
     assert "gave a wrong answer. --transport=mpi goes through the hosts" in done.stdout
 

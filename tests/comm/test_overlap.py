@@ -21,9 +21,10 @@ FLAGS = [*inputs.flags_for("growing", "adagrad", 0.3), EXACT]
 @pytest.mark.parametrize(
     ("job", "plain"),
     [
-        (
+        case(
             c.job("path", *FLAGS, traces=True),
             c.job("plain-path", *FLAGS, "--no_overlap", traces=True),
+            release=c == HOROVOD,
         )
         for c in (MPI_OVER_TENSORFLOW, HOROVOD)
     ],

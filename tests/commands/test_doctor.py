@@ -51,6 +51,11 @@ def test_doctor_names_each_lack_with_its_cure(here):
         r"run_sok_horovod +no",
     ]:
         assert re.search(pattern, lacking), lacking
+
+
+@pytest.mark.release
+def test_doctor_finds_every_runner_after_a_whole_set_up():
+    launcher("run_sok_horovod", 2)
     whole = python("-m", "densedemo", "doctor", cwd=ROOT).stdout
     assert re.search(r"ok  Horovod +0\.28\.1, with mpi, gloo", whole), whole
     assert len(re.findall(r"run_\w+ +yes", whole)) == 4

@@ -33,8 +33,8 @@ HOST_COLLECTIVES = {
 USUAL = {
     BASELINE: ["demo-bf16"],
     MIRRORED: ["every_input-fp32-growing"],
-    MPI: ["dlrm-bf16", "ncf-fp16"],
-    MPI_OVER_TENSORFLOW: ["demo-fp32-growing", "demo-bf16"],
+    MPI: ["dlrm-bf16"],
+    MPI_OVER_TENSORFLOW: ["demo-bf16"],
     HOROVOD: ["demo-fp16"],
 }
 

@@ -9,6 +9,10 @@ from tools.gpu_check import array_kernels, cases
 from tools.gpu_check.ctypes_core import Call, Core
 
 QUICK = cases.names(cases.Cost.QUICK)
+USUAL_LARGE = [
+    ("random_jobs", "portable"),
+    *((name, "cuda") for name in ("random_jobs", "odd_widths", "many_tables", "growth_and_churn")),
+]
 
 
 def runs():
@@ -17,10 +21,9 @@ def runs():
     seeded += [("random_jobs", seed) for seed in (1, 2, 3)]
     for subject in ("native", "cuda", "portable", "bare native", "bare cuda"):
         for name, seed in seeded:
-            # The emulator is slow, and runs the large cases behind TensorFlow already.
-            if seed > (1 if subject == "native" else 0) or (
-                subject == "bare cuda" and name not in QUICK
-            ):
+            # The emulator and the portable kernels are slow, so large cases mostly wait for a release.
+            is_usual = name in QUICK or "native" in subject or (name, subject) in USUAL_LARGE
+            if seed > (1 if subject == "native" else 0) or not is_usual:
                 marks = [pytest.mark.release]
             else:
                 marks = [] if subject == "native" else [pytest.mark.slow]

@@ -33,8 +33,8 @@ SMALL = [
     "--optimizer=sgd",
 ]
 MODELS = ["din", "dien", "wide_and_deep", "deepfm", "dcnv2", "mmoe", "esmm", "dssm"]
-# The two workers on which `make test` holds each model to one worker's answer.
-USUAL_PAIR = dict.fromkeys(MODELS, MIRRORED) | {"din": HOROVOD, "dssm": HOROVOD}
+# `make test` holds these models to one worker's answer. The others add no layer that spans workers.
+USUAL_PAIR = {"din": HOROVOD, "dien": MIRRORED, "mmoe": MIRRORED, "deepfm": MIRRORED}
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def jobs(model, cluster, batch_size=20):
             case(*jobs(m, THREE, batch_size=2), release=True) for m in ("din", "dssm")
         ),  # a worker has none
         *(
-            case(*jobs(m, cluster), release=cluster != USUAL_PAIR[m])
+            case(*jobs(m, cluster), release=cluster != USUAL_PAIR.get(m))
             for cluster in (BASELINE, MIRRORED, HOROVOD, MPI_OVER_TENSORFLOW)
             for m in MODELS
         ),
@@ -117,7 +117,7 @@ def test_any_runner_and_worker_count_gives_one_workers_answer(launched, alone, t
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "model", [case(m, release=m not in ("dien", "esmm")) for m in (*MODELS, "dlrm")]
+    "model", [case(m, release=m not in ("din", "esmm")) for m in (*MODELS, "dlrm")]
 )
 def test_a_model_resumes_and_serves_the_scores_of_predict_from_raw_values(run, model, capsys):
     import tensorflow as tf

@@ -75,9 +75,9 @@ def rate_of(rule):
 def parity_cases():
     """`make test` has every runner and transport, every rule, and all kernels on one worker and on more."""
     usual = {
-        BASELINE: ["portable-sgd-fixed", "portable-adagrad-fixed"],
+        BASELINE: ["portable-adagrad-fixed"],
         ALONE: ["native-lazy_rmsprop-fixed", "cuda-sgd-two_rows", "portable-plugin_adam-growing"],
-        MIRRORED: ["native-lazy_rmsprop-growing", "cuda-sgd-fixed", "portable-adam-growing"],
+        MIRRORED: ["native-lazy_rmsprop-growing", "portable-adam-growing"],
         MPI: ["native-rowwise_adagrad-fixed", "portable-sgd-two_rows"],
         MPI_OVER_TENSORFLOW: ["cuda-plugin_adam-fixed"],
         HOROVOD: ["native-sgd-two_rows", "cuda-adagrad-growing"],
@@ -159,8 +159,8 @@ def switch_cases():
         "profile": [MPI],
         "xla": [MIRRORED],
         "eager": [MPI],
-        "bf16": [MPI, MPI_OVER_TENSORFLOW, HOROVOD],
-        "fp16": [BASELINE, MIRRORED, MPI_OVER_TENSORFLOW],
+        "bf16": [MPI, HOROVOD],
+        "fp16": [MIRRORED, MPI_OVER_TENSORFLOW],
     }
     for switch, clusters in usual.items():
         for cluster in PAIRS:
@@ -223,9 +223,9 @@ def uneven_cases():
     }
     usual = {
         "shards": [BASELINE],
-        "synthetic": [THREE],
+        "synthetic": [],
         "lists": [THREE],
-        "ncf": [MIRRORED, HOROVOD],
+        "ncf": [HOROVOD],
     }
     for name, (batch_size, *own) in kinds.items():
         flags = [*common, *own, f"--global_batch_size={batch_size}"]

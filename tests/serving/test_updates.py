@@ -12,7 +12,7 @@ import pytest
 import densedemo
 from densedemo import DenseDemoError
 from tests.support import data, feed, internals
-from tests.support.tiers import on_native_kernels
+from tests.support.tiers import case, on_native_kernels
 
 pytestmark = pytest.mark.slow
 KEYS = np.array([*range(-3, 40), 2**63 - 1])
@@ -66,7 +66,7 @@ def load(folder):
 
 
 @on_native_kernels
-@pytest.mark.parametrize("quantize", [None, "fp16", "int8"])
+@pytest.mark.parametrize("quantize", [None, case("fp16", release=True), "int8"])
 def test_requests_see_the_old_model_or_the_new_which_equals_a_fresh_export(engine, here, quantize):
     import tensorflow as tf
 

@@ -4,7 +4,7 @@ import pytest
 
 
 def case(*values, release=False, **options):
-    """A set of a test's parameters. `make test` keeps each value of each dimension at least once."""
+    """A set of a test's parameters. `make test` runs a check on only some runners, kernels and sizes."""
     return pytest.param(*values, marks=[pytest.mark.release] if release else [], **options)
 
 

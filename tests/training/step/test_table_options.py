@@ -6,7 +6,7 @@ import pytest
 import densedemo
 from densedemo import DenseDemoError, Table
 from densedemo.embedding.store.rows import read_whole
-from tests.support.tiers import on_native_kernels
+from tests.support.tiers import case, on_native_kernels
 
 KEYS, SMALL = np.array([0, 1, 2, 1]), ["--dense_units=4", "--num_dense_layers=1", "--steps=4"]
 
@@ -96,7 +96,7 @@ def test_the_flags_reach_the_tables_follow_the_schedule_and_outlast_a_resume(eng
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runner", ["run_sok_mirrored", "run_tf"])
+@pytest.mark.parametrize("runner", ["run_sok_mirrored", case("run_tf", release=True)])
 def test_accumulated_and_clipped_steps_equal_larger_ones(trained, runner):
     flags = [
         *SMALL,

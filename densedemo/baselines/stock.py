@@ -70,7 +70,7 @@ class VariableStore:
         engine_name: str,
         catalog: Catalog,
         devices: Sequence[str],
-        drain: Callable[[], object] | None = None,
+        drain: Callable[[], object] = lambda: None,
     ) -> None:
         """`drain` waits for the steps in flight, if other processes take them."""
         self.engine_name = engine_name
@@ -87,8 +87,7 @@ class VariableStore:
         return found, self._read(table, keys[found], state=True)
 
     def insert(self, table: Table, rows: ShardRows) -> None:
-        if self._drain:
-            self._drain()
+        self._drain()
         rows = rows.select(self._holds(rows.keys))
         numbers = tf.constant(self.rows_of(table, rows.keys))
         for i, matrix in enumerate(rows.matrices):
@@ -191,6 +190,7 @@ class VariableStore:
         return self.placement.holds(keys, self.catalog.local_owners[0])
 
     def _read(self, table: Table, keys: Array, state: bool) -> ShardRows:
+        self._drain()
         count = 1 + len(self.catalog.state_of(table)) if state else 1
         rows = tf.constant(self.rows_of(table, keys))
         return ShardRows(keys, [self.gather(table, rows, i).numpy() for i in range(count)])

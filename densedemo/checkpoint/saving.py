@@ -21,7 +21,7 @@ from densedemo.checkpoint.contents import Optimizer, notes_on_streams, variable_
 from densedemo.checkpoint.format import folder, parts
 from densedemo.checkpoint.format.manifest import (
     ArrayInfo,
-    Lifetimes,
+    LifetimeInfo,
     Manifest,
     Piece,
     TableInfo,
@@ -82,7 +82,7 @@ class Draft:
         owners = placement.owners
         lifetimes = None
         if table.has_lifetimes:
-            lifetimes = Lifetimes(
+            lifetimes = LifetimeInfo(
                 admit_after=table.admit_after or 1,
                 expire_after=table.expire_after,
                 capacity=table.capacity,

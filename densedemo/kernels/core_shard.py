@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from densedemo.arrays import Array, Tensor
-from densedemo.kernels.shard import AccessStats, Refusal, Shard, ShardRows, ShardSpec, Snapshot
+from densedemo.kernels.shard import AccessStats, Refusal, Shard, ShardRows, ShardSnapshot, ShardSpec
 
 # Eviction orders keys by a rank of two 48-bit halves, which `histogram` examines a digit at a time.
 DIGIT_BITS = 12
@@ -156,7 +156,7 @@ class CoreShard(Shard):
 
     def snapshot(
         self, piece_rows: int, budget: int = 2**62, since: Watermark | None = None
-    ) -> Snapshot:
+    ) -> ShardSnapshot:
         """Keeps the rows as they are now, or with `since` only those that have changed after it.
 
         A step copies the unread rows that it changes. Steps wait while the copies of all shards in the
@@ -213,7 +213,7 @@ def _as_stats(words: Array) -> AccessStats:
     return words.view(np.uint32) & np.array([2**32 - 1, _COUNT_BITS], np.uint32)
 
 
-class _CopyOnWrite(Snapshot):
+class _CopyOnWrite(ShardSnapshot):
     """The core keeps the rows. Stats are small, and are copied at the start."""
 
     def __init__(

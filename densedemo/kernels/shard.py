@@ -74,7 +74,7 @@ class ShardSpec:
         ]
 
 
-class Snapshot(ABC):
+class ShardSnapshot(ABC):
     """A shard's rows as they were at one moment. Until it is closed, only steps may change the shard."""
 
     waiting: Sequence[ShardRows] = ()  # the keys that were waiting for admission
@@ -127,7 +127,7 @@ class Shard(ABC):
         """Yields all rows in pieces of at most `piece_rows`. The shard must not change meanwhile."""
 
     @abstractmethod
-    def snapshot(self, piece_rows: int) -> Snapshot:
+    def snapshot(self, piece_rows: int) -> ShardSnapshot:
         """Keeps all rows as they are now, to be read in pieces while steps go on."""
 
     @abstractmethod

@@ -30,7 +30,7 @@ Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
 @dataclass(frozen=True)
-class Lifetimes:
+class LifetimeInfo:
     """The rules and counts of a table whose keys come and go. Its pieces have access statistics."""
 
     admit_after: Size
@@ -59,7 +59,7 @@ class TableInfo:
     initializer: Literal["uniform", "normal"] = "uniform"
     dtype: Literal["float32", "float16", "bfloat16"] = "float32"  # in memory; files have float32
     clock: Annotated[int, msgspec.Meta(ge=0, lt=2**31 - 1)] = 0  # the steps that have trained it
-    lifetimes: Lifetimes | None = None
+    lifetimes: LifetimeInfo | None = None
     total_rows: Size | None = None  # in a delta: with those that its parents hold
 
     @property

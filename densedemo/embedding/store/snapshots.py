@@ -10,7 +10,7 @@ from densedemo.embedding.store.rows import rows_per_piece
 from densedemo.embedding.store.sharded import ShardedStore
 from densedemo.embedding.table import Table
 from densedemo.kernels.core_shard import CoreShard, Watermark
-from densedemo.kernels.shard import ShardRows, Snapshot
+from densedemo.kernels.shard import ShardRows, ShardSnapshot
 
 _COPY_BUDGET_DIVISOR = 8  # Steps wait once their copies take an eighth of the tables' bytes.
 # Asking a shard for its copies takes about as long as writing 64 KB. So that the asking stays a small
@@ -24,7 +24,7 @@ class _OpenShard:
 
     local_index: int
     table_number: int
-    snapshot: Snapshot
+    snapshot: ShardSnapshot
     state: bool
 
     def pieces(self, only_copies: bool) -> Iterator[tuple[int, int, ShardRows]]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from densedemo.arrays import Array, Tensor
 from densedemo.hashing import GOLDEN, MIX_1, MIX_2, signed
 from densedemo.kernels.rules import RowStep
-from densedemo.kernels.shard import Refusal, Shard, ShardRows, ShardSpec, Snapshot
+from densedemo.kernels.shard import Refusal, Shard, ShardRows, ShardSnapshot, ShardSpec
 from densedemo.runtime.devices import HOST
 
 _FIRST_CAPACITY = 64
@@ -37,7 +37,7 @@ def initial_values(keys: Tensor, width: int, seed: Tensor, normal: bool, unit: T
     return tf.cast(bell, tf.float32) * unit
 
 
-class _Copy(Snapshot):
+class _Copy(ShardSnapshot):
     """A snapshot that copies every row at the start, since stock ops cannot copy on write."""
 
     def __init__(self, pieces: Iterable[ShardRows]) -> None:
@@ -130,7 +130,7 @@ class PortableShard(Shard):
             )
             yield ShardRows(keys, self._read(rows, matrices))
 
-    def snapshot(self, piece_rows: int) -> Snapshot:
+    def snapshot(self, piece_rows: int) -> ShardSnapshot:
         return _Copy(self.scan(piece_rows))
 
     def erase(self, keys: Tensor) -> None:

@@ -50,7 +50,7 @@ class StrategyEngine(Engine):
 def strategy_engine(
     comm: ChiefCommunicator, seed: int, drain: Callable[[], object]
 ) -> StrategyEngine:
-    """Connects the chief to the other tasks. Before its store writes rows, it calls `drain`."""
+    """Connects the chief to the other tasks. Before its store touches rows, it calls `drain`."""
     pod = comm.pod
     guard = ExitStack()
     with _guarded_port(pod, guard) as port:  # The chief's own port is taken by the heartbeats.

@@ -150,16 +150,22 @@ class JobMetrics(keras.metrics.Metric):
 def are_sums_over_samples(model: keras.Model, labels: Nest, outputs: Nest) -> bool:
     """Returns whether the state of the compiled metrics is known to be the sum of the workers' states.
 
-    It is for Keras's own metrics, unless an output has the shape `[samples]`. Those that average over
-    the last axis, such as mae, then take a whole batch for one sample.
+    It is for most of Keras's own metrics, unless an output has the shape `[samples]`. Those that average
+    over the last axis, such as mae, then take a whole batch for one sample.
     """
     compiled = _compiled_metrics(model)
     if compiled is None or not compiled.metrics:
         return True
-    kinds = set(map(type, compiled.metrics))
-    are_stock = all(kind.__module__.startswith("keras.") for kind in kinds)
-    wrap_functions = keras.metrics.MeanMetricWrapper in kinds
-    return are_stock and not wrap_functions and not lacks_last_axis(labels, outputs)
+    return all(map(_is_by_sample, compiled.metrics)) and not lacks_last_axis(labels, outputs)
+
+
+def _is_by_sample(metric: keras.metrics.Metric) -> bool:
+    """Returns whether a metric is one of Keras's own, and is known not to reduce along the batch."""
+    kind = type(metric)
+    # The first wraps any function, and the second does not tell its axis.
+    is_opaque = kind in (keras.metrics.MeanMetricWrapper, keras.metrics.CosineSimilarity)
+    is_stock = kind.__module__.startswith("keras.")
+    return is_stock and not is_opaque and getattr(metric, "axis", -1) == -1
 
 
 def _compiled_metrics(model: keras.Model) -> keras.metrics.Metric | None:

@@ -219,6 +219,10 @@ def own_metrics(run):
     assert logs["largest"] == pytest.approx(np.max(model(KEYS)) - 5, rel=1e-5)
     assert logs["mae"] == pytest.approx(np.abs(np.concatenate(errors)).mean(), rel=1e-5)
 
+    model.compile(densedemo.Optimizer(), "mse", metrics=[keras.metrics.PearsonCorrelation(axis=0)])
+    expected = np.corrcoef(np.asarray(model(KEYS))[:9, 0], LABELS[:9, 0])[0, 1]
+    assert model.test_on_batch(*own[0])[1] == pytest.approx(expected, abs=1e-4)
+
     flat = built(cluster, Flat)
     flat.compile(densedemo.Optimizer(), "mse", metrics=["mae"], run_eagerly=True)
     logs = flat.evaluate(dataset([(x, y[:, 0]) for x, y in own]), verbose=0, return_dict=True)

@@ -59,12 +59,12 @@ class Communicator(Collectives, ProcessGroup):
         """Returns the variables that hold a Keras variable on this process's devices."""
         return [variable.value]
 
-    def broadcast(self, variables: Sequence[keras.Variable]) -> None:
+    def broadcast(self, variables: Sequence[keras.Variable | tf.Variable]) -> None:
         """Gives these float variables the first process's values, in every process."""
         if self.process_count == 1 or not variables:
             return
-        flat = tf.concat([tf.cast(tf.reshape(v.value, [-1]), tf.float32) for v in variables], 0)
+        flat = tf.concat([tf.cast(tf.reshape(v, [-1]), tf.float32) for v in variables], 0)
         flat = self.all_reduce(flat if self.is_first else tf.zeros_like(flat))
         pieces = tf.split(flat, [math.prod(variable.shape) for variable in variables])
         for variable, piece in zip(variables, pieces, strict=True):
-            variable.assign(tf.cast(tf.reshape(piece, variable.shape), variable.value.dtype))
+            variable.assign(tf.cast(tf.reshape(piece, variable.shape), variable.dtype))

@@ -22,7 +22,7 @@ ON_ANY_WORKERS = [
 ]
 ON_PROCESSES = [
     *("drift", "refusals", "own_steps", "under_fit", "moving_statistics", "overlap"),
-    *("own_losses_of_masked_outputs", "own_metrics"),
+    *("own_losses_of_masked_outputs", "own_metrics", "plain_variables"),
 ]
 AS_ONE = [f"as_one_worker-{KERNELS[i % 2]}-{6 * i}-{6 * i + 6}" for i in range(6)]
 FIRST_CASES = "as_one_worker-native-0-2"

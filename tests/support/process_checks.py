@@ -31,6 +31,26 @@ def drift(run):
         list(trainer.train([batch] * 20))
 
 
+def plain_variables(run):
+    """A loop may have a `tf.Variable` among its weights. It starts as the first process's."""
+    rows, bias = (
+        densedemo.Embedding(densedemo.Table("a", 2)),
+        tf.Variable(1.0 + run.comm.process_index),
+    )
+    optimizer = densedemo.Optimizer("sgd", 0.01)
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(rows(tf.range(3, dtype=tf.int64))) + 2 * bias
+        weights = [*rows.trainable_weights, bias]
+        optimizer.apply(tape.gradient(loss, weights), weights)
+
+    for _ in range(20):  # This goes past a comparison of the workers' weights.
+        step()
+    assert float(bias) == pytest.approx(1 - 20 * 0.01 * 2, abs=1e-5)
+
+
 def refusals(run):
     """What cannot be made to equal one worker is refused, or at least named."""
     cluster = run.comm

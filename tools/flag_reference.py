@@ -25,8 +25,8 @@ capitals stands for a value, `{a,b}` for a choice, and `...` for more values. Si
 RUNNERS = """\
 ## Runners
 
-All five runners take these flags. [Runners](runners.md) says how to start them, and how the flags work
-together."""
+All five runners take these flags, except where a heading names one.
+[Runners](runners.md) says how to start them, and how the flags work together."""
 
 
 def render() -> str:

@@ -50,7 +50,8 @@ def check_supported(table: Table, who: str) -> None:
         )
     if not table.rows:
         raise DenseDemoError(
-            f"{who} needs fixed tables, but table {table.name!r} grows. Give it `rows`, or use {cure}"
+            f"{who} needs fixed tables, but table {table.name!r} grows. Give it a size "
+            f"(--vocabulary_size, or `rows`), or use {cure}"
         )
 
 

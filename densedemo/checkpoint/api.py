@@ -117,7 +117,7 @@ def notes_for(
     extra: object,
 ) -> dict[str, object]:
     """Checks what a program asks to save, and returns the notes of its checkpoint."""
-    _check_optimizer(optimizer)
+    _check_types(model, optimizer)
     metrics = metrics or {}
     if metrics and policy.metric and policy.metric not in metrics:
         raise DenseDemoError(
@@ -159,7 +159,7 @@ def restore(
     if _only_trains(context):
         return Restored()
     comm = context.comm
-    comm.collectively(lambda: _check_optimizer(optimizer))
+    comm.collectively(lambda: _check_types(model, optimizer))
     manager = CheckpointManager(context, path, Policy(), model)
     context.finish_saving()
     if missing_ok and not comm.on_first(lambda: folder.is_checkpoint(manager.path)):
@@ -225,7 +225,11 @@ def _check_limits_kept(checkpoint: Checkpoint, model: keras.Model) -> None:
         )
 
 
-def _check_optimizer(optimizer: object) -> None:
+def _check_types(model: object, optimizer: object) -> None:
+    if not isinstance(model, keras.Layer):
+        raise DenseDemoError(
+            f"checkpoints take the Keras model that has the Embedding layers, not a {type(model).__name__}."
+        )
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise DenseDemoError(
             f"checkpoints take a densedemo.Optimizer or None, not {type(optimizer).__name__}."

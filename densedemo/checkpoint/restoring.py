@@ -122,8 +122,9 @@ def check_fits(
         what, saved, ours = difference
         raise DenseDemoError(
             f"{checkpoint.path} does not fit: {what} is {saved} there, and {ours} here. Use the model "
-            "and optimizer that it was trained with; `densedemo inspect` shows them. To take what fits "
-            "into a changed model, use --warm_start or densedemo.warm_start."
+            "and optimizer that it was trained with; `densedemo inspect` shows them. To go on with "
+            "another optimizer, use --initial_weights. To take what fits into a changed model, use "
+            "--warm_start or densedemo.warm_start."
         )
 
 

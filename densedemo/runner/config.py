@@ -327,7 +327,7 @@ class FilesConfig:
     initial_weights: str | None = flag(
         None,
         "start from the arrays in this file, or from the weights in a checkpoint's folder",
-        metavar="F.npz",
+        metavar="PATH",
     )
     initial_table: Sequence[tuple[str, str]] | None = flag(
         None,

@@ -34,7 +34,8 @@ def with_saved_flags(
         if config.stock and not rule_named(rule).in_keras:
             raise SharedError(
                 f"{checkpoint.path} was trained with {rule}, which {config.stock} does not have. Use a "
-                "run_sok_* runner on its own engine, or name another --optimizer."
+                "run_sok_* runner on its own engine. From lazy_adam you can also go on with "
+                "--optimizer=adam, and from any rule with --initial_weights, which leaves its state behind."
             )
         train = replace(config.train, optimizer=saved.get("optimizer", rule))
         config = replace(config, train=train)

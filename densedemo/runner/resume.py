@@ -112,6 +112,7 @@ def restore(
             restoring.restore(engine, other, model, None, same_rows=False)
         else:
             load_weights(model, path)
+        printer.info(f"Took the weights of {path}")
     tables = {table.name: table for table in run.tables}
     for name, file in config.files.initial_table or ():
         if name not in tables:
@@ -175,9 +176,17 @@ def _warn_of_changes(run: RunInfo, source: Checkpoint, printer: Printer) -> None
                 "these. It now means full float32, which is slower. Leave it out for TF32."
             )
     changes = [
-        f"--{name} from {before[name]} to {value}"
+        f"--{name} from {_as_typed(before[name])} to {_as_typed(value)}"
         for name, value in now.items()
         if before.get(name, value) != value and name not in _STARTING_FLAGS
     ]
     if changes:
         printer.warn(f"Flags changed since the checkpoint: {', '.join(changes)}")
+
+
+def _as_typed(value: object) -> str:
+    """Returns a flag's JSON value as a command line gives it. A pair names a table, or `*` for all."""
+    if not isinstance(value, list):
+        return "none" if value is None else str(value)
+    items = ["=".join(map(_as_typed, v)) if isinstance(v, list) else _as_typed(v) for v in value]
+    return ",".join(item.removeprefix("*=") for item in items)

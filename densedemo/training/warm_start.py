@@ -97,6 +97,11 @@ def warm_start(
     restoring.keep_placements(engine, checkpoint.manifest, tables.values())
     if optimizer:
         optimizer.prepare(model.trainable_weights, engine)
+        for info in checkpoint.manifest.tables:
+            table = tables.get(info.name)
+            state = engine.catalog.state_of(table) if table else None
+            if state and state != info.state:
+                report.fresh[f"the optimizer state of table {info.name}"] = "it was of another kind"
 
     def read_checkpoint() -> None:
         restoring.read_rows(engine, checkpoint, tables, with_state=True)

@@ -210,3 +210,9 @@ def test_saving_and_restoring_a_large_table_adds_little_memory(here, kernels):
     for added, before in figures:
         assert added < 300
         assert 1100 < before < 1100 + 1000  # so no copy was kept from the first round either
+
+
+@pytest.mark.parametrize("call", [densedemo.save, densedemo.restore])
+def test_tables_in_place_of_a_model_are_refused(here, cluster, call):
+    with pytest.raises(densedemo.DenseDemoError, match=r"take the Keras model.*not a list"):
+        call("ckpt", [densedemo.Table("t", 2)], None)

@@ -78,10 +78,6 @@ class Collectives:
             return value
         return tf.ensure_shape(self.in_order(lambda: self._all_reduce(value)), value.shape)
 
-    def prevent_folding(self, value: Tensor) -> Tensor:
-        """Returns `value`, in a form that `all_reduce` can take even if it is a constant."""
-        return value
-
     def all_to_all(self, values: Tensor, splits: Splits | Tensor) -> Tensor:
         """Sends consecutive runs of a vector to the workers, and returns the runs received, joined.
 

@@ -40,9 +40,6 @@ class GpuCommunicator(Communicator):
         flat = tf.reshape(rows, [self.size * value.shape.num_elements()])
         return tf.reshape(self.all_reduce(flat), [self.size, *value.shape])
 
-    def prevent_folding(self, value: Tensor) -> Tensor:
-        return self._hosts.prevent_folding(value)
-
     def start_host_all_to_all(self, rows: Tensor) -> Arrival:
         return self._hosts.start_host_all_to_all(rows)
 

@@ -64,22 +64,39 @@ class HorovodCommunicator(Communicator):
         super().__init__(devices, hvd.rank(), hvd.size())
         self._hvd = hvd
 
-    def prevent_folding(self, value: Tensor) -> Tensor:
-        """Adds a variable's zero. TensorFlow would run a stateless op on constants while it optimises."""
-        return value + tf.cast(self._order.token, value.dtype)
+    def call(
+        self, collective: Callable[..., Tensor], name: str, value: Tensor, **options: object
+    ) -> Tensor:
+        """Calls one of Horovod's collectives under exactly this name, whatever scope it is traced in.
+
+        Horovod's ops are stateless. So TensorFlow would run one while it optimises, if its input is a
+        constant, and drop one whose result is unused. Both happen on just the worker whose batch is
+        empty. So both tensors are sliced from a zero that only a variable knows, and an op with a side
+        effect takes the result's size. Nothing is copied, and the host does not wait for a GPU.
+        """
+        with tf.control_dependencies(None), self.on_host():
+            zero = tf.cast(self._order.token, tf.int32)
+        opaque = value[zero:]
+        with tf.name_scope("horovod"):
+            results = collective(opaque, name=name, ignore_name_scope=True, **options)
+        result = tf.nest.flatten(results)[0]
+        size = tf.size(result[zero:])
+        with self.on_host():
+            tf.raw_ops.Assert(condition=True, data=[size])
+        return result
 
     def _all_gather(self, value: Tensor) -> Tensor:
         with self.on_host():
-            return _call(self._hvd.allgather, "all_gather", self.prevent_folding(value))
+            return self.call(self._hvd.allgather, "all_gather", value)
 
     def _all_reduce(self, value: Tensor) -> Tensor:
         with self.on_host():
-            return _call(self._hvd.allreduce, "all_reduce", value, op=self._hvd.Sum)
+            return self.call(self._hvd.allreduce, "all_reduce", value, op=self._hvd.Sum)
 
     def _all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Tensor:
         with self.on_host():
-            sent = self.prevent_folding(tf.cast(splits.sent, tf.int32))
-            return _call(self._hvd.alltoall, f"all_to_all_{lane}", values, sent)[0]
+            sent = tf.cast(splits.sent, tf.int32)
+            return self.call(self._hvd.alltoall, f"all_to_all_{lane}", values, splits=sent)
 
 
 class HorovodNcclCommunicator(GpuCommunicator):
@@ -89,22 +106,15 @@ class HorovodNcclCommunicator(GpuCommunicator):
 
     def __init__(self, hosts: HorovodCommunicator, hvd: ModuleType) -> None:
         super().__init__(hosts)
+        self._call = hosts.call
         self._hvd = hvd
 
     def _all_reduce(self, value: Tensor) -> Tensor:
         with self._on_gpu():
-            return _call(self._hvd.allreduce, "gpu_all_reduce", value, op=self._hvd.Sum)
+            return self._call(self._hvd.allreduce, "gpu_all_reduce", value, op=self._hvd.Sum)
 
     def _all_to_all(self, values: Tensor, splits: Splits, lane: int) -> Tensor:
         with tf.control_dependencies(None), self.on_host():  # The host need not wait for its turn.
-            sent = self.prevent_folding(tf.cast(splits.sent, tf.int32))
+            sent = tf.cast(splits.sent, tf.int32)
         with self._on_gpu():
-            return _call(self._hvd.alltoall, f"gpu_all_to_all_{lane}", values, sent)[0]
-
-
-def _call(
-    collective: Callable[..., Tensor], name: str, *arguments: Tensor, **options: object
-) -> Tensor:
-    """Calls one of Horovod's collectives under exactly this name, whatever scope it is traced in."""
-    with tf.name_scope("horovod"):
-        return collective(*arguments, name=name, ignore_name_scope=True, **options)
+            return self._call(self._hvd.alltoall, f"gpu_all_to_all_{lane}", values, splits=sent)

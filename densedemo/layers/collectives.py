@@ -122,7 +122,7 @@ def report_anywhere(failed: Tensor, message: str) -> None:
     """Fails the step on all workers, with this message, if `failed` is true on any of them."""
     flag = tf.cast(failed, tf.float32)[tf.newaxis]
     if comm := _communicator():
-        flag = comm.all_reduce(comm.prevent_folding(flag))
+        flag = comm.all_reduce(flag)
     checks.report(flag > 0, [checks.Problem(message)])
 
 

@@ -88,8 +88,7 @@ def stack(comm: Communicator, value: Tensor, weight: Tensor) -> Tensor:
         def backward(upstream: Tensor) -> Tensor:
             sent = tf.math.multiply_no_nan(tf.convert_to_tensor(upstream), weight)
             flat = tf.reshape(sent, [comm.size * math.prod(value.shape)])
-            # A sum's gradient is a constant, which TensorFlow would fold the all-reduce into.
-            summed = comm.all_reduce(comm.prevent_folding(flat))
+            summed = comm.all_reduce(flat)
             return tf.math.divide_no_nan(tf.reshape(summed, [-1, *value.shape])[rank], weight)
 
         return comm.all_gather(own), backward

@@ -63,9 +63,7 @@ def which_are_sums(
             _require_global(comm, model, term)
         elif comm.size > 1 and not tf.executing_eagerly() and term.op.type == "DivNoNan":
             differs = tf.not_equal(tf.cast(term.op.inputs[1], tf.float32), samples)
-            anywhere = comm.all_reduce(
-                comm.prevent_folding(tf.cast(differs, tf.float32)[tf.newaxis])
-            )
+            anywhere = comm.all_reduce(tf.cast(differs, tf.float32)[tf.newaxis])
             checks.report(anywhere > 0, [_ROWS_ARE_NO_SAMPLES])
     return [is_activity and _keras_sums_activity() for is_activity in are_activity]
 

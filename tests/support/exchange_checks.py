@@ -145,6 +145,27 @@ def collectives(run):
     assert (len(one), len(independent)) == (each + 1, 2 * each + 1)
 
 
+def unused_collectives(run):
+    """The first worker sends constants and keeps none of what it gets, as one with an empty batch may."""
+    comm = run.comm
+
+    @tf.function(autograph=False)
+    def step(given):
+        value = tf.ones([2]) if comm.is_first else given
+        each = tf.fill([comm.size, comm.size], tf.constant(2, tf.int64))
+        results = [
+            comm.all_reduce(value),
+            comm.all_gather(value),
+            comm.all_to_all(tf.tile(value, [comm.size]), each),
+        ]
+        results = [result[:0] for result in results] if comm.is_first else results
+        return comm.all_reduce(given[:1]), results
+
+    last, results = step(tf.ones([2]))
+    assert last.numpy().tolist() == [comm.size]
+    assert list(map(np.sum, results)) == [0 if comm.is_first else 2 * comm.size] * 3
+
+
 def clipping_adds_one_collective(run):
     for clipnorm, length in ((None, 2), (1.0, 3)):
         optimizer = densedemo.Optimizer(global_clipnorm=clipnorm)

@@ -97,6 +97,7 @@ def main():
             what, torn = trial(Path(scratch), number, args.seed)
             counts[torn] += 1
             print(f"{number}: {what}{', tore a checkpoint' * torn}: identical", flush=True)
+    assert counts[True] or args.trials < len(MOMENTS) * 2, "no kill fell into a save"
     print(f"All {args.trials} resumed runs are identical; {counts[True]} kills tore a checkpoint.")
 
 

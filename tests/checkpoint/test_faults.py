@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 
 from densedemo.checkpoint.format import folder as folders
-from tests import faults
 from tests.support import checkpoints, internals
 from tests.support.hosts import require_root
 from tests.support.jobs import MPI
@@ -71,11 +70,3 @@ def test_a_runner_ends_with_one_error_on_a_folder_that_is_not_shared(here):
     done = run([*launcher("run_sok_mpi", 1), *command, *second], check=False)
     assert_one_clear_error(done, "on worker 1", "ckpt is not the folder that worker 0 sees")
     assert "Iteration" not in done.stdout
-
-
-@pytest.mark.release
-def test_killed_jobs_resume_to_the_uninterrupted_weights(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faults")
-    faults.prepare(folder)
-    torn = [faults.trial(folder, number)[1] for number in (2, 3, 5, 6)]
-    assert any(torn)

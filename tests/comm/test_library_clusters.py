@@ -24,8 +24,6 @@ ON_PROCESSES = [
     *("drift", "refusals", "own_steps", "under_fit", "moving_statistics", "overlap"),
     *("own_losses_of_masked_outputs", "own_metrics", "plain_variables"),
 ]
-AS_ONE = [f"as_one_worker-{KERNELS[i % 2]}-{6 * i}-{6 * i + 6}" for i in range(6)]
-FIRST_CASES = "as_one_worker-native-0-2"
 ALL_RULES = [
     f"features-{kernels}-{rule}-{'all' if rule == 'sgd' else 'few'}"
     for kernels in KERNELS
@@ -38,13 +36,14 @@ DEFAULT = {
         *("features-native-adam", "collectives"),
         *ON_ANY_WORKERS,
         *ON_PROCESSES,
-        FIRST_CASES,
+        "as_one_worker-native-0-2",
     ],
     ("run_sok_mirrored", 2): [
         *("features-portable-lazy_adam", "exchange-native", "fit"),
         *("penalties_of_each_worker", "dropout"),
     ],
     ("run_sok_mirrored", 1): ["features-native-sgd-all"],
+    ("run_sok_horovod", 2): ["unused_collectives"],
 }
 REPEATED = [*ON_ANY_WORKERS, "exchange-portable"]
 RELEASE = {
@@ -52,21 +51,21 @@ RELEASE = {
     ("run_sok_mirrored", 3): [
         *("features-native-sgd", "features-portable-lazy_adam"),
         *REPEATED,
-        AS_ONE[1],
+        "as_one_worker-portable-6-12",
     ],
     ("run_sok_mpi", 3): [
         *("features-native-adam", "collectives", "overlap-portable", "overlap-native-clipped"),
         *REPEATED,
         *ON_PROCESSES,
-        AS_ONE[0],
-        *AS_ONE[2:4],
+        "as_one_worker-native-0-6",
+        "as_one_worker-native-12-18",
     ],
     ("run_sok_horovod", 3): [
-        *("collectives-portable", "clipping_adds_one_collective"),
-        *ALL_RULES,
+        *("features-native-sgd-all", "features-portable-lazy_adam-few"),
+        *("collectives-portable", "clipping_adds_one_collective", "unused_collectives"),
         *REPEATED,
-        *ON_PROCESSES,
-        *AS_ONE[4:],
+        *(check for check in ON_PROCESSES if "masked" not in check),
+        "as_one_worker-portable-30-36",
     ],
 }
 

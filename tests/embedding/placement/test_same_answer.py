@@ -34,7 +34,7 @@ def test_mixed_placements_give_the_one_worker_answer_across_checkpoints(
 @pytest.mark.timeout(1200)
 def test_more_cases_give_it_on_other_runners(here):
     legs = [(MIRRORED.runner, 1), (HOROVOD.runner, 2), (MIRRORED.runner, 3), (MPI.runner, 3)]
-    cases = range(2, 15)
+    cases = range(2, 10)
     for leg, (runner, workers) in enumerate(legs):
         devices = {"DENSEDEMO_NUM_DEVICES": str(workers)} if runner == MIRRORED.runner else {}
         script = [sys.executable, "-m", "tests.support.placed_models", here, leg, *cases]

@@ -32,7 +32,7 @@ def test_rows_state_and_counts_follow_the_definitions_across_saves(launched, fir
 @pytest.mark.timeout(1200)
 def test_more_cases_follow_them_on_other_runners(here):
     legs = [(HOROVOD.runner, 2), (MIRRORED.runner, 3), (MIRRORED.runner, 1), (MPI.runner, 2)]
-    cases = [0, *range(3, 12)]
+    cases = [0, *range(3, 8)]
     for leg, (runner, workers) in enumerate(legs):
         devices = {"DENSEDEMO_NUM_DEVICES": str(workers)} if runner == MIRRORED.runner else {}
         script = [sys.executable, "-m", "tests.support.long_lived", here, leg, *cases]

@@ -33,9 +33,6 @@ class Variables {
   }
 
  private:
-  // TensorFlow has deprecated the name of this type, so it is taken from the variable.
-  using Mutex = std::remove_pointer_t<decltype(std::declval<tensorflow::Var&>().mu())>;
-
   // A tensor that was read from a variable shares its buffer, and must keep its values. Such a variable gets a copy.
   void Unshare(const Invocation& in) {
     std::vector<std::pair<Tensor*, Tensor>> copies;
@@ -52,7 +49,11 @@ class Variables {
   }
 
   std::vector<Reference<tensorflow::Var>> variables_;
-  std::vector<std::unique_lock<Mutex>> locks_;
+// TensorFlow has deprecated this type, and yet its variables offer no other lock.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  std::vector<std::unique_lock<tensorflow::mutex>> locks_;
+#pragma GCC diagnostic pop
 };
 
 struct ConcatenateOp : CoreOp {

@@ -151,6 +151,7 @@ def unused_collectives(run):
 
     @tf.function(autograph=False)
     def step(given):
+        before = comm.all_reduce(given[:1])
         value = tf.ones([2]) if comm.is_first else given
         each = tf.fill([comm.size, comm.size], tf.constant(2, tf.int64))
         results = [
@@ -158,12 +159,12 @@ def unused_collectives(run):
             comm.all_gather(value),
             comm.all_to_all(tf.tile(value, [comm.size]), each),
         ]
-        results = [result[:0] for result in results] if comm.is_first else results
-        return comm.all_reduce(given[:1]), results
+        return before, comm.all_reduce(given[:1]), [] if comm.is_first else results
 
-    last, results = step(tf.ones([2]))
-    assert last.numpy().tolist() == [comm.size]
-    assert list(map(np.sum, results)) == [0 if comm.is_first else 2 * comm.size] * 3
+    for _ in range(2):
+        before, after, results = step(tf.ones([2]))
+        assert float(before[0]) == float(after[0]) == comm.size
+        assert list(map(np.sum, results)) == ([] if comm.is_first else [2 * comm.size] * 3)
 
 
 def clipping_adds_one_collective(run):

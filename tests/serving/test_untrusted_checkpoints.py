@@ -79,7 +79,8 @@ def test_ordinary_parts_of_keras_come_from_a_config(cluster):
     given = keras.Input((4,))
     hidden = keras.layers.Dense(
         4,
-        keras.layers.LeakyReLU(),
+        # The oldest Keras cannot read its own config of a layer that serves as an activation.
+        "leaky_relu" if keras.__version__ == "3.9.2" else keras.layers.LeakyReLU(),
         kernel_regularizer="l2",
         kernel_constraint="non_neg",
         bias_initializer=keras.initializers.Constant(0.5),

@@ -33,7 +33,7 @@ SMALL = [
     "--optimizer=sgd",
 ]
 MODELS = ["din", "dien", "wide_and_deep", "deepfm", "dcnv2", "mmoe", "esmm", "dssm"]
-# `make test` holds these models to one worker's answer. The others add no layer that spans workers.
+# `make test` holds these models to one worker's answer on two workers, and dssm on three.
 USUAL_PAIR = {"din": HOROVOD, "dien": MIRRORED, "mmoe": MIRRORED, "deepfm": MIRRORED}
 
 

@@ -26,8 +26,8 @@ from pathlib import Path
 from tests.support.processes import DEVICE, environment, run
 
 PRELOADED = ("ps.runner", "ps.pod_programs", "runner.loop", "embedding.sharded")
-# A waiting rank calls sched_yield in a loop. With more processes than cores, Linux then lets it starve
-# the rank that it waits for. Open MPI 5 can be told to sleep instead, but version 4 cannot.
+# A waiting rank calls sched_yield in a loop, and so uses processor time that the other tests need.
+# This makes it sleep instead.
 SLEEPING_YIELD = "#include <unistd.h>\nint sched_yield(void) { return usleep(50); }"
 
 

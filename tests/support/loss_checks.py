@@ -227,6 +227,12 @@ def own_metrics(run):
     flat.compile(densedemo.Optimizer(), "mse", metrics=["mae"], run_eagerly=True)
     logs = flat.evaluate(dataset([(x, y[:, 0]) for x, y in own]), verbose=0, return_dict=True)
     assert logs["mae"] == pytest.approx(np.mean([np.abs(e).mean() for e in errors]), rel=1e-5)
+    keys = own[0][0]
+    flat.compile(densedemo.Optimizer("sgd", 0.0), "mse", metrics=["root_mean_squared_error"])
+    expected = np.sqrt(np.mean((flat(KEYS[:9]) - 1) ** 2))
+    for _ in range(2):
+        logs = flat.train_on_batch(keys, np.ones(len(keys), "f4"))
+        assert logs[1] == pytest.approx(expected, rel=1e-5)
 
 
 class Masks(keras.Model):

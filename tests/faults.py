@@ -55,7 +55,8 @@ def trial(folder, number, seed=0):
     if not straight.exists():
         run(command(runner, straight, more), cwd=folder, **forked())
     shutil.rmtree(killed, ignore_errors=True)
-    with Job(command(runner, killed, more), cwd=folder) as job:
+    env = {} if moment == "in start-up" else forked()
+    with Job(command(runner, killed, more), cwd=folder, **env) as job:
         job.until(lambda: len(job.workers()) == (1 if runner == "run_sok_mirrored" else 2))
         victims = draw.choice([[draw.choice(job.workers())], job.processes()])
         if moment == "in start-up":

@@ -188,5 +188,6 @@ def _as_typed(value: object) -> str:
     """Returns a flag's JSON value as a command line gives it. A pair names a table, or `*` for all."""
     if not isinstance(value, list):
         return "none" if value is None else str(value)
-    items = ["=".join(map(_as_typed, v)) if isinstance(v, list) else _as_typed(v) for v in value]
-    return ",".join(item.removeprefix("*=") for item in items)
+    if all(isinstance(item, list) for item in value):
+        return " ".join("=".join(map(_as_typed, pair)).removeprefix("*=") for pair in value)
+    return ",".join(map(_as_typed, value))

@@ -99,8 +99,7 @@ def warm_start(
         optimizer.prepare(model.trainable_weights, engine)
         for info in checkpoint.manifest.tables:
             table = tables.get(info.name)
-            state = engine.catalog.state_of(table) if table else None
-            if state and state != info.state:
+            if table and info.state and info.state != engine.catalog.state_of(table):
                 report.fresh[f"the optimizer state of table {info.name}"] = "it was of another kind"
 
     def read_checkpoint() -> None:

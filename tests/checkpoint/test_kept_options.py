@@ -128,13 +128,19 @@ def test_a_named_rule_holds_and_one_in_use_cannot_change(engine, here):
 
 
 def test_a_warm_start_names_the_state_that_it_drops(run, capsys):
-    run("--optimizer=lazy_adam", "--steps=0", "--checkpoint_dir=ck")
-    for rule, is_dropped in (("adam", False), ("adagrad", True)):
-        run(f"--optimizer={rule}", "--steps=0", "--warm_start=ck")
+    for saved in ("lazy_adam", "sgd"):
+        run(f"--optimizer={saved}", "--steps=0", f"--checkpoint_dir={saved}")
+    for saved, rule, is_dropped in [
+        ("lazy_adam", "adam", False),
+        ("lazy_adam", "adagrad", True),
+        ("lazy_adam", "sgd", True),
+        ("sgd", "adam", False),
+    ]:
+        run(f"--optimizer={rule}", "--steps=0", f"--warm_start={saved}")
         assert ("optimizer state of table embedding" in capsys.readouterr().out) == is_dropped
 
 
 def test_a_changed_table_option_is_shown_as_it_is_typed(run, capsys):
     run("--admit_after=2", "--steps=0", *RESUME)
     run("--admit_after=embedding=3", "--steps=0", *RESUME)
-    assert "--admit_after from 2 to 2,embedding=3" in capsys.readouterr().err
+    assert "--admit_after from 2 to 2 embedding=3" in capsys.readouterr().err

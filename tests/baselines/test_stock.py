@@ -1,5 +1,6 @@
 """The store that the baselines share."""
 
+import numpy as np
 import pytest
 
 from densedemo import Table
@@ -22,3 +23,25 @@ def test_a_table_in_several_parts_reads_as_one(cluster):
     table = Table("t", 2, rows=9, first_key=-2)
     assert_finds_what_was_inserted(store, table)
     assert len(store.parts(table)) == 3
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda store, table: store.find(table, np.arange(3))[1],
+        lambda store, table: next(store.scan(table, 0)),
+    ],
+    ids=["find", "scan"],
+)
+def test_a_read_sees_the_steps_that_were_in_flight(cluster, read):
+    in_flight = []
+
+    def drain():
+        while in_flight:
+            in_flight.pop()()
+
+    store = VariableStore("plain", Catalog(cluster, 0), ["/device:CPU:0"], drain)
+    table = Table("t", 2, rows=3)
+    ((values,),) = store.parts(table)
+    in_flight.append(lambda: values.assign(np.full((3, 2), 7, "f4")))
+    np.testing.assert_array_equal(read(store, table).matrices[0], np.full((3, 2), 7))

@@ -53,7 +53,7 @@ def trial(folder, number, seed=0):
     name = runner + ", with deltas in the background" * bool(more)
     moment, straight, killed = MOMENTS[number % len(MOMENTS)], folder / name, folder / "killed"
     if not straight.exists():
-        run(command(runner, straight, more), cwd=folder, **forked())
+        run(command(runner, straight, more), cwd=folder)  # Unforked, it has hash seeds of its own.
     shutil.rmtree(killed, ignore_errors=True)
     env = {} if moment == "in start-up" else forked()
     with Job(command(runner, killed, more), cwd=folder, **env) as job:

@@ -4,7 +4,8 @@ Under `env=forked()`, each `python -m MODULE` or `python SCRIPT` hands its argum
 streams to a server, passes signals on, and exits as the forked program does. That also holds for the
 ranks under `mpiexec` and for the pods under `run_ps`. The program is a real process with its own ports,
 sentinel and exit. Only the start of Python and the imports are shared, so tests of how a program starts,
-of its memory, of namespaces or of variables that are read at the start must do without.
+of its memory, of namespaces or of variables that are read at the start must do without. A forked
+program also sleeps where it would yield the processor, which changes its timing.
 """
 
 import atexit

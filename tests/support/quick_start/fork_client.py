@@ -10,8 +10,9 @@ FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 def hand_over(addresses):
-    """Exits as the forked program does. Neighbouring MPI ranks use different servers."""
-    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", "0"))
+    """Exits as the forked program does. Neighbouring ranks, and neighbouring pods, use different servers."""
+    task = json.loads(os.environ.get("TF_CONFIG") or "{}").get("task", {})
+    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", task.get("index", 0)))
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(addresses[rank % len(addresses)])
     socket.send_fds(connection, [b"\n"], [0, 1, 2])

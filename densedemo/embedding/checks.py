@@ -14,6 +14,7 @@ from densedemo.kernels.requests import AnyRequest, tables_in
 from densedemo.kernels.shard import Refusal
 from densedemo.kernels.tables import TableSpec
 
+_ASSERTIONS = "densedemo/assertions"  # The name of a collection of a graph.
 _SMALLER_TABLES = (
     "Use more workers, fewer rows, a smaller width or an optimizer with less state, or keep the "
     "tables of GPU workers in host memory (--table_device cpu)"
@@ -129,10 +130,18 @@ def enforce(
 ) -> list[tf.Operation]:
     """Raises the first problem that was met. In a graph, it returns the op that will."""
     check = Check.of(failed, problems, values)
-    if not tf.executing_eagerly():
-        return [check.assertion()]
+    if graph := current_graph():
+        assertion = check.assertion()
+        graph.add_to_collection(_ASSERTIONS, assertion)
+        return [assertion]
     check.raise_if_failed()
     return []
+
+
+def enforced_so_far() -> list[tf.Operation]:
+    """Returns the ops that `enforce` has added to the graph that is being traced."""
+    graph = current_graph()
+    return [op for op in graph.get_collection(_ASSERTIONS) if op.graph is graph] if graph else []
 
 
 def enforce_after(checks: Sequence[Check], effects: Sequence[tf.Operation]) -> list[tf.Operation]:

@@ -6,12 +6,13 @@ finds that out, and lies above them all. So `startup` puts its `KerasBridge` on 
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import keras
 
 from densedemo.arrays import Tensor
-from densedemo.embedding.checks import Check
+from densedemo.embedding.checks import Check, collected
 
 
 class KerasStep(Protocol):
@@ -19,7 +20,7 @@ class KerasStep(Protocol):
 
     Attributes:
         samples: the size of this worker's batch, as a float32 in host memory.
-        checks: where lookups leave their checks, if the optimizer is sure to come and raise them.
+        checks: where the forward pass leaves its checks, while the optimizer is sure to come and raise them.
         micro_batches: how many such steps make one update.
     """
 
@@ -37,6 +38,11 @@ class KerasStep(Protocol):
         variables: Sequence[keras.Variable],
     ) -> None:
         """Updates the model by the gradients that the step has handed to a `densedemo.Optimizer`."""
+
+
+def deferring_checks(step: KerasStep | None) -> AbstractContextManager[object]:
+    """Returns a block whose checks join the step's verdict, if it is sure to have one."""
+    return nullcontext() if step is None or step.checks is None else collected(step.checks)
 
 
 class KerasBridge(Protocol):

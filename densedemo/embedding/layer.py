@@ -3,7 +3,6 @@
 import json
 import uuid
 from collections.abc import Mapping, MutableMapping
-from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import islice
 from typing import Any
@@ -14,9 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Array, Nest
-from densedemo.embedding import checks, snapshot
+from densedemo.embedding import snapshot
 from densedemo.embedding.anchor import Anchor
 from densedemo.embedding.context import current, current_or_none
+from densedemo.embedding.keras_bridge import deferring_checks
 from densedemo.embedding.lookup.features import Input, is_sequence, output_shape, tables_under
 from densedemo.embedding.lookup.sequences import KeyMask
 from densedemo.embedding.lookup.structure import InputConfig, Structure
@@ -103,9 +103,7 @@ class Embedding(keras.layers.Layer):
             requests = [feature.request for feature in features]
             vectors = placeholder.look_up(self, all_of(Request, requests))
         else:
-            step = current().keras.step()
-            deferred = step.checks if step else None
-            with nullcontext() if deferred is None else checks.collected(deferred):
+            with deferring_checks(current().keras.step()):
                 wire = tf.as_dtype(self.compute_dtype)
                 vectors = self._anchor.look_up(features, bool(training), wire)
         remaining = iter(vectors)

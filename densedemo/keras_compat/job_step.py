@@ -11,6 +11,7 @@ import tensorflow as tf
 from densedemo.arrays import Nest, Tensor
 from densedemo.embedding import checks
 from densedemo.embedding.engine import Engine
+from densedemo.embedding.keras_bridge import deferring_checks
 from densedemo.errors import DenseDemoError
 from densedemo.keras_compat import losses
 from densedemo.keras_compat.losses import JobLoss, Terms
@@ -38,6 +39,8 @@ class JobStep:
     Args:
         data: the step's batch.
         stock_step: returns the state of Keras's own step, or None if that is not running.
+        metrics_batch: returns the labels, outputs and sample weights with which Keras's own
+            `compute_metrics` is running for a model, or None if it is not.
 
     Attributes:
         metrics: what sums the model's metrics over the processes, if there are several.
@@ -50,12 +53,14 @@ class JobStep:
         data: Nest,
         training: bool,
         stock_step: Callable[[], StockStep | None],
+        metrics_batch: Callable[[keras.Model], Nest | None],
     ) -> None:
         self._engine = engine
         self._comm = comm = engine.comm
         self._model = model
         self._batch = keras.utils.unpack_x_y_sample_weight(data)
         self._stock_step = stock_step
+        self._metrics_batch = metrics_batch
         self._is_weighed = False  # Whether the loss has been through `Optimizer.scale_loss`.
         self._loss: JobLoss | None = None
         shape = tf.shape(next(t for t in tf.nest.flatten(self._batch) if t is not None))
@@ -105,24 +110,25 @@ class JobStep:
         guards = finish_step(
             update, taped, weight, self._statistics, self.samples, self.checks or ()
         )
+        self.checks = None  # Later ones must raise by themselves.
         if self.metrics:
             self.metrics.guards += guards
 
     def loss(self) -> JobLoss:
         """Returns how this step's loss is weighed among the workers. Call it after `compute_loss`."""
         if self._loss is None:
-            self._loss = JobLoss(self._comm, self._terms_of_loss(), self.samples)
+            with deferring_checks(self):
+                self._loss = JobLoss(self._comm, self._terms_of_loss(), self.samples)
         return self._loss
 
     def batch_for_metrics(self) -> Nest | None:
         """Returns all workers' labels, outputs and weights, if the compiled metrics need them."""
-        stock = self._stock_step()
-        if not (stock and _is_stock(self._model, "compute_metrics")):
+        if (batch := self._metrics_batch(self._model)) is None:
             return None
-        _, y, weights = self._batch
-        if are_sums_over_samples(self._model, y, stock.outputs):
+        labels, outputs, _ = batch
+        if are_sums_over_samples(self._model, labels, outputs):
             return None
-        return global_batch.gather(self._comm, (y, stock.outputs, weights), self.samples)[0]
+        return global_batch.gather(self._comm, batch, self.samples)[0]
 
     def _expect_update_by(self, optimizer: keras.optimizers.Optimizer | None) -> None:
         """Prepares for Keras's own `train_step`, which is sure to call this optimizer."""

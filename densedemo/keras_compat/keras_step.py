@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import keras
 import tensorflow as tf
 
+from densedemo.arrays import Nest
 from densedemo.embedding import checks
 from densedemo.embedding.engine import Engine
 from densedemo.keras_compat.job_step import JobStep, StockStep
@@ -58,7 +59,9 @@ class KerasFrames(threading.local):
             if len(list(_keras_frames(_STEP_RUNNER))) < 2:  # No other step is still running.
                 self._steps.clear()
             training = _is_training(frames[-1])
-            self._steps[call] = JobStep(self._engine, model, data, training, _stock_step)
+            self._steps[call] = JobStep(
+                self._engine, model, data, training, _stock_step, _metrics_batch
+            )
         return self._steps[call]
 
     def step_metrics(self) -> list[keras.metrics.Metric]:
@@ -132,3 +135,10 @@ def _stock_step() -> StockStep | None:
     if not frames or frames[0].f_code.co_name not in _STOCK_STEPS:
         return None
     return StockStep(frames[0].f_locals.get("y_pred"), frames[0].f_locals.get("loss"))
+
+
+def _metrics_batch(model: keras.Model) -> Nest | None:
+    frame = next(_keras_frames("compute_metrics"), None)
+    if frame is None or frame.f_locals["self"] is not model:
+        return None
+    return tuple(frame.f_locals[name] for name in ("y", "y_pred", "sample_weight"))

@@ -7,6 +7,7 @@ A function of the user's own is computed on the global batch instead.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import keras
 import tensorflow as tf
@@ -212,9 +213,15 @@ def lacks_last_axis(labels: Nest, outputs: Nest) -> bool:
     """Returns whether some output and its labels have the shape `[samples]`.
 
     Keras's losses and many of its metrics average over the last axis, which is then the batch's.
+    Where the two have different structures, any labels may belong to any output.
     """
-    pairs = zip(_tensors_in(labels), _tensors_in(outputs), strict=False)
+    join = zip if _paths_in(labels) == _paths_in(outputs) else product
+    pairs = join(_tensors_in(labels), _tensors_in(outputs))
     return any(y.shape.rank == output.shape.rank == 1 for y, output in pairs)
+
+
+def _paths_in(values: Nest) -> list[tuple[int | str, ...]]:
+    return [path for path, value in keras.tree.flatten_with_path(values) if tf.is_tensor(value)]
 
 
 def _tensors_in(values: Nest) -> list[Tensor]:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from densedemo.arrays import Nest, Tensor
 from densedemo.comm.base import Communicator
 from densedemo.keras_compat.losses import JobLoss, lacks_last_axis
+from densedemo.layers.global_batch import seeing_all
 from densedemo.training.step.reduction import sum_over_workers
 
 
@@ -46,6 +47,7 @@ class JobMetrics(keras.metrics.Metric):
         # Each variable's value before the step, and the value that this worker's changes start from.
         self._before = {id(v): v.value.read_value() for v in self._variables_of_model()}
         self._start = dict(self._before)
+        self._recomputed: set[int] = set()  # The variables that have seen the global batch.
         # From zero, Keras's sums are this step's loss exactly, however large the epoch's have grown.
         if is_stock_step:
             for variable in self._loss_variables():
@@ -100,8 +102,8 @@ class JobMetrics(keras.metrics.Metric):
             with tf.control_dependencies(None):
                 self._forces_retracing = tf.Variable(0.0, trainable=False)
         if (whole := self._global_batch()) is not None:
-            recomputed = set(map(id, self._recompute(whole)))
-            variables = [v for v in variables if id(v) not in recomputed]
+            self._recompute(whole)
+        variables = [v for v in variables if id(v) not in self._recomputed]
         changes = {id(v): v.value.read_value() - self._start.get(id(v), 0) for v in variables}
         for tracker in self._loss_trackers():
             total, count = id(tracker.total), id(tracker.count)
@@ -120,8 +122,8 @@ class JobMetrics(keras.metrics.Metric):
             value = self._before.get(id(variable), 0) + tf.cast(change, variable.dtype)
             self._before[id(variable)] = self._start[id(variable)] = variable.assign(value)
 
-    def _recompute(self, whole: Nest) -> list[keras.Variable]:
-        """Repeats this step's update of the compiled metrics on the global batch, and returns their state."""
+    def _recompute(self, whole: Nest) -> None:
+        """Repeats the latest update of the compiled metrics on the global batch."""
         compiled = _compiled_metrics(self._model)
         assert compiled is not None
         if all(id(v) in self._before for v in compiled.variables):
@@ -129,8 +131,11 @@ class JobMetrics(keras.metrics.Metric):
                 variable.assign(self._before[id(variable)])
         else:
             compiled.reset_state()
-        compiled.update_state(*whole)
-        return list(compiled.variables)
+        with seeing_all():
+            compiled.update_state(*whole)
+        for variable in compiled.variables:
+            self._before[id(variable)] = variable.value.read_value()
+            self._recomputed.add(id(variable))
 
     def _others(self) -> list[keras.metrics.Metric]:
         return [metric for metric in self._model.metrics if not isinstance(metric, JobMetrics)]

@@ -10,6 +10,7 @@ from densedemo.arrays import Nest, Tensor
 from densedemo.comm.base import Communicator
 from densedemo.embedding import checks
 from densedemo.embedding.context import current, current_or_none
+from densedemo.embedding.keras_bridge import KerasStep, deferring_checks
 from densedemo.embedding.placeholder import current_placeholder
 from densedemo.errors import DenseDemoError
 from densedemo.layers import global_batch
@@ -42,7 +43,8 @@ def all_gather(values: Nest, return_start: bool = False) -> Nest:
     start = tf.constant(0, tf.int64)
     if tensors and (comm := _communicator()):
         weight = _gradient_weight(tf.shape(tensors[0])[0])
-        values, start = global_batch.gather(comm, values, weight)
+        with deferring_checks(_keras_step()):
+            values, start = global_batch.gather(comm, values, weight)
     return (values, start) if return_start else values
 
 
@@ -123,7 +125,8 @@ def report_anywhere(failed: Tensor, message: str) -> None:
     flag = tf.cast(failed, tf.float32)[tf.newaxis]
     if comm := _communicator():
         flag = comm.all_reduce(flag)
-    checks.report(flag > 0, [checks.Problem(message)])
+    with deferring_checks(_keras_step()):
+        checks.report(flag > 0, [checks.Problem(message)])
 
 
 @contextmanager
@@ -146,9 +149,13 @@ def accumulating(accumulates: bool) -> Iterator[None]:
         _accumulates.reset(token)
 
 
-def _refuse_accumulation(what: str) -> None:
+def _keras_step() -> KerasStep | None:
     context = None if current_placeholder() else current_or_none()
-    step = context.keras.step() if context else None
+    return context.keras.step() if context else None
+
+
+def _refuse_accumulation(what: str) -> None:
+    step = _keras_step()
     if _accumulates.get() or (step and step.micro_batches > 1):
         raise DenseDemoError(
             f"gradient_accumulation_steps averages micro-batches by their samples, so {what} would not "

@@ -22,7 +22,8 @@ ON_ANY_WORKERS = [
 ]
 ON_PROCESSES = [
     *("drift", "refusals", "own_steps", "under_fit", "moving_statistics", "overlap"),
-    *("own_losses_of_masked_outputs", "own_metrics", "plain_variables"),
+    *("own_losses_of_masked_outputs", "own_metrics", "own_metrics_of_own_steps"),
+    *("plain_variables", "unequal_lengths"),
 ]
 ALL_RULES = [
     f"features-{kernels}-{rule}-{'all' if rule == 'sgd' else 'few'}"
@@ -43,7 +44,7 @@ DEFAULT = {
         *("penalties_of_each_worker", "dropout"),
     ],
     ("run_sok_mirrored", 1): ["features-native-sgd-all"],
-    ("run_sok_horovod", 2): ["unused_collectives"],
+    ("run_sok_horovod", 2): ["unused_collectives", "unequal_lengths"],
 }
 REPEATED = [*ON_ANY_WORKERS, "exchange-portable"]
 RELEASE = {

@@ -235,6 +235,56 @@ def own_metrics(run):
         assert logs[1] == pytest.approx(expected, rel=1e-5)
 
 
+class AsksTwice(Pooled):
+    def test_step(self, data):
+        super().test_step(data)
+        return self.get_metrics_result()
+
+
+class OwnTestStep(Pooled):
+    def test_step(self, data):
+        return self.compute_metrics(data[0], data[1], self(data[0]))
+
+
+def own_metrics_of_own_steps(run):
+    """However a step reaches the compiled metrics, they are those of the global batch."""
+    keys, labels = own_part(run.comm, cut=3)
+    for kind in (AsksTwice, OwnTestStep):
+        model = built(run.comm, kind)
+        scores = np.asarray(model(KEYS))
+        model.compile(densedemo.Optimizer(), "mse", metrics=[summed_twice, Largest()])
+        logs = model.test_on_batch(keys, labels, return_dict=True)
+        assert logs["summed_twice"] == pytest.approx(np.mean((scores - LABELS) ** 2), rel=1e-5)
+        assert logs["largest"] == pytest.approx(scores.max() - 5, rel=1e-5)
+
+
+class ByItem(Pooled):
+    def call(self, keys):
+        return self.out(self.rows(keys))
+
+
+class GathersItems(ByItem):
+    def call(self, keys):
+        scores = super().call(keys)
+        self.add_loss(tf.reduce_mean(densedemo.all_gather(scores)))
+        return scores
+
+
+def unequal_lengths(run):
+    """Parts that cannot be gathered fail the step, wherever they are gathered, and nothing is updated."""
+    length = 2 + run.comm.process_index % 2
+    own_step = type("OwnStepByItem", (ByItem, with_own_step(densedemo.all_gather)), {})
+    for kind, loss in [(ByItem, squared), (GathersItems, "mse"), (own_step, "mse")]:
+        model = built(run.comm, kind)
+        model.compile(densedemo.Optimizer("sgd", RATE), loss)
+        rows = model.rows(KEYS)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Pad sequences to one length"):
+            model.train_on_batch(KEYS[6:, :length], np.ones((6, length, 1), "f4"))
+        assert int(model.optimizer.iterations) == 0
+        np.testing.assert_array_equal(model.out.kernel, np.ones((2, 1)))
+        np.testing.assert_array_equal(model.rows(KEYS), rows)
+
+
 class Masks(keras.Model):
     """Its output is the mask that a dropout layer has drawn."""
 

@@ -59,7 +59,7 @@ def finish_step(
     weight: Tensor,
     statistics: Statistics | None = None,
     samples: Tensor | None = None,
-    lookup_checks: Sequence[checks.Check] = (),
+    deferred_checks: Sequence[checks.Check] = (),
 ) -> list[tf.Operation]:
     """Applies the gradients of this worker's mean loss, and raises if the step has failed.
 
@@ -68,16 +68,20 @@ def finish_step(
     Args:
         weight: what this worker's gradients count for in the mean, which is usually its samples.
         statistics, samples: what the forward pass has changed in the model, and on how many samples.
-        lookup_checks: those that the forward pass has left for the optimizer to raise.
+        deferred_checks: those that the forward pass has left for the optimizer to raise.
     """
     engine, comm = update.engine, update.engine.comm
+    if assertions := checks.enforced_so_far():
+        # Every update depends on the weight, so none can start before these have passed.
+        with comm.on_host(), tf.control_dependencies(assertions):
+            weight = tf.identity(weight)
     if comm.size == 1 and not update.accumulator:  # The gradients are those of the mean already.
         with comm.on_host():
             has_samples = tf.sign(weight)
         gradients = taped.send_to_owners(engine, has_samples)
     else:
         gradients = taped.send_to_owners(engine, weight, factor=weight)
-    with checks.collected(list(lookup_checks)) as step_checks:
+    with checks.collected(list(deferred_checks)) as step_checks:
         worker = update.reduce(gradients, statistics.changes(samples) if statistics else {})
     with phases.noting_effects() as effects:
         update.apply([worker], statistics)

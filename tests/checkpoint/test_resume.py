@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import checkpoints
-from tests.support.jobs import MIRRORED, MPI, MPI_OVER_TENSORFLOW, PAIRS, Cluster
+from tests.support.jobs import MIRRORED, MPI_OVER_TENSORFLOW, PAIRS, Cluster
 from tests.support.processes import RUNNERS
 from tests.support.tiers import case
 
@@ -38,7 +38,7 @@ def last_checkpoint(launched, job):
 
 @pytest.mark.parametrize(
     ("straight", "rest"),
-    list(cases({MIRRORED: "ncf", MPI: "growing"}, lambda cluster: cluster)),
+    list(cases({MIRRORED: "ncf"}, lambda cluster: cluster)),
 )
 def test_resuming_is_equal_bit_for_bit(launched, straight, rest):
     halves = [launched.record(job)["losses"] for job in (rest.continues, rest)]

@@ -37,7 +37,7 @@ DEFAULT = {
         *("features-native-adam", "collectives"),
         *ON_ANY_WORKERS,
         *ON_PROCESSES,
-        "as_one_worker-native-0-2",
+        "as_one_worker-native-0-1",
     ],
     ("run_sok_mirrored", 2): [
         *("features-portable-lazy_adam", "exchange-native", "fit"),

@@ -34,7 +34,7 @@ USUAL = {
     BASELINE: ["demo-bf16"],
     MIRRORED: ["every_input-fp32-growing"],
     MPI: ["dlrm-bf16"],
-    MPI_OVER_TENSORFLOW: ["demo-bf16"],
+    MPI_OVER_TENSORFLOW: [],
     HOROVOD: ["demo-fp16"],
 }
 

@@ -89,9 +89,9 @@ def test_frozen_and_killed_workers_cost_no_batch_and_come_back(train, mode, fork
     ("role", "how"),
     [
         case("ps", signal.SIGKILL),
-        case("chief", signal.SIGSTOP),
+        case("chief", signal.SIGKILL),
         case("ps", signal.SIGSTOP, release=True),
-        case("chief", signal.SIGKILL, release=True),
+        case("chief", signal.SIGSTOP, release=True),
     ],
 )
 def test_a_job_that_loses_a_server_or_its_chief_resumes_in_time(train, role, how):

@@ -159,8 +159,8 @@ def switch_cases():
         "profile": [MPI],
         "xla": [MIRRORED],
         "eager": [MPI],
-        "bf16": [MPI, HOROVOD],
-        "fp16": [MIRRORED, MPI_OVER_TENSORFLOW],
+        "bf16": [MPI],
+        "fp16": [MIRRORED],
     }
     for switch, clusters in usual.items():
         for cluster in PAIRS:

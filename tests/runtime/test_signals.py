@@ -37,7 +37,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_data")]
 )
 def test_a_signal_stops_all_workers_at_one_step_and_saves_it(runner, whom, number):
     command = runner_command(runner, 2, *ENDLESS, "--checkpoint_dir=ckpt", "--output_dir=out")
-    with Job([*project_launcher(runner, 2), *command]) as job:
+    start = forked() if whom == "one worker" else {}  # Other signals pass through the launcher.
+    with Job([*project_launcher(runner, 2), *command], **start) as job:
         job.until("Iteration: 30,")
         if whom == "terminal":
             os.killpg(job.process.pid, number)

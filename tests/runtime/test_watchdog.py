@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import checkpoints
 from tests.support.background import Job
+from tests.support.fork_server import forked
 from tests.support.processes import (
     launcher,
     runner_command,
@@ -32,7 +33,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_data")]
 )
 def test_a_lost_worker_ends_the_job_in_time_and_is_named(runner, rank, number, verb):
     command = runner_command(runner, 2, *ENDLESS, f"--timeout={TIMEOUT}")
-    with Job([*launcher(runner, 2), *command]) as job:
+    with Job([*launcher(runner, 2), *command], **forked()) as job:
         job.until("Iteration: 30,")
         job.workers()[rank].send_signal(number)
         assert job.wait(TIMEOUT) != 0

@@ -181,20 +181,22 @@ def check(engine, case, seed):
     with comm.scope():
         embedding = densedemo.Embedding(table, trainable=trains)
         model = build(case, embedding, densedemo.global_mean, densedemo.global_sum)
-    reference = build(case, keras.layers.Embedding(KEYS, WIDTH, trainable=trains))
-    start = comm.on_first(lambda: [weight.numpy().tolist() for weight in model.weights[1:]])
-    reference.set_weights(
-        [engine.catalog.initial_values(table, np.arange(KEYS)), *map(np.array, start)]
-    )
 
     rate, clipnorm = 0.02, 0.3 if case.option == "clipping" else None
     accumulates = case.option == "accumulation"
     dense = keras.optimizers.SGD(rate, gradient_accumulation_steps=2) if accumulates else None
     optimizer = densedemo.Optimizer("sgd", rate, dense=dense, global_clipnorm=clipnorm)
     large = [joined(whole[:2]), joined(whole[2:4])] if accumulates else whole[:4]
-    expected = fit(
-        reference, case, SummingSgd(rate, global_clipnorm=clipnorm), large, whole[4:], True
-    )
+
+    def train_reference():
+        reference = build(case, keras.layers.Embedding(KEYS, WIDTH, trainable=trains))
+        rows = engine.catalog.initial_values(table, np.arange(KEYS))
+        reference.set_weights([rows, *(weight.numpy() for weight in model.weights[1:])])
+        sgd = SummingSgd(rate, global_clipnorm=clipnorm)
+        logs = fit(reference, case, sgd, large, whole[4:], True)
+        return logs, [(weight.path, weight.numpy().tolist()) for weight in reference.weights]
+
+    expected, expected_weights = comm.on_first(train_reference)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="densedemo")
         if case.loop == "Trainer":
@@ -209,8 +211,8 @@ def check(engine, case, seed):
         if not (accumulates and name.endswith("loss") and not name.startswith("val_")):
             np.testing.assert_allclose(values, expected[name], 2e-4, err_msg=f"{name} of {case}")
     got = [model.layers[1](np.arange(KEYS)), *model.weights[1:]]
-    for ours, theirs in zip(got, reference.weights, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=2e-5, err_msg=f"{theirs.path} of {case}")
+    for ours, (path, theirs) in zip(got, expected_weights, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5, err_msg=f"{path} of {case}")
 
 
 class SummingSgd(keras.optimizers.SGD):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.embedding import programs
 from tests.support.fork_server import forked
-from tests.support.jobs import ALONE, HOROVOD, MIRRORED, MPI, THREE
+from tests.support.jobs import ALONE, HOROVOD, MIRRORED, MPI
 from tests.support.processes import launcher, run
 
 CASES = (1, 2)  # Between them they have both kernels, both ways to evict, and micro-batches.
@@ -20,7 +20,7 @@ def legs_on(*clusters):
     return jobs[1:]
 
 
-@pytest.mark.parametrize(("first", "second", "last"), [legs_on(ALONE, THREE, MIRRORED)])
+@pytest.mark.parametrize(("first", "second", "last"), [legs_on(ALONE, MPI, MIRRORED)])
 def test_rows_state_and_counts_follow_the_definitions_across_saves(launched, first, second, last):
     for job in (first, second, last):
         assert launched.records(job) == ["passed"] * job.cluster.processes

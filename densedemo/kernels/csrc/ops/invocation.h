@@ -9,9 +9,9 @@
 
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
-#include "tensorflow/core/platform/threadpool.h"
 
 #include "cores.h"
+#include "run_parts.h"
 
 namespace densedemo {
 
@@ -238,17 +238,6 @@ class Invocation {
     static_cast<tensorflow::Allocator*>(allocator)->DeallocateRaw(block);
   }
 
-  static void RunParts(void* pool, int parts, void (*task)(void*, int), void* argument) {
-    using Pool = tensorflow::thread::ThreadPool;
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wdeprecated-declarations"  // TensorFlow 2.16 lacks what replaces it
-    const Pool::SchedulingParams one_each(Pool::SchedulingStrategy::kFixedBlockSize, {}, 1);
-#pragma GCC diagnostic pop
-    static_cast<Pool*>(pool)->ParallelFor(parts, one_each, [=](int64_t begin, int64_t end) {
-      for (int64_t part = begin; part < end; ++part) task(argument, int(part));
-    });
-  }
-
   Call call_{};
   Reference<ShardGroup> group_;
   Reference<ShardResource> only_;
@@ -279,6 +268,8 @@ class CoreOp : public tensorflow::OpKernel {
 
  protected:
   virtual void Invoke(Invocation& in) const = 0;
+
+  const Core& core() const { return *core_; }
 
   // Returns an attribute, or an empty value if the op has no such attribute.
   template <typename T = std::vector<int64_t>>

@@ -62,7 +62,7 @@ def size_of(batch: Nest) -> Tensor:
     """Returns a batch's number of samples: a scalar tensor, or an int where it is known."""
     first = _tensors(batch)[0]
     if isinstance(first, tf.RaggedTensor):
-        return first.nrows(tf.int64)
+        return first.row_splits.shape[0] - 1 if tf.executing_eagerly() else first.nrows(tf.int64)
     if isinstance(first, tf.SparseTensor):
         return first.dense_shape[0]
     if tf.executing_eagerly():

@@ -10,7 +10,7 @@ from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.placeholder import answered_by
 from densedemo.embedding.table import Table
 from densedemo.kernels.requests import Request
-from densedemo.layers.interaction import stock_ops_only
+from densedemo.layers.fusion import stock_ops_only
 from densedemo.training.inputs import batches, feeding
 
 

@@ -1,12 +1,13 @@
 """The public reader: this process's batches of data files, as tensors, read ahead of the step."""
 
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import GeneratorType
-from typing import TypeVar
 
 import keras
+import tensorflow as tf
 
 from densedemo.arrays import Nest
 from densedemo.checkpoint.key_origins import KeyOrigins
@@ -24,7 +25,7 @@ from densedemo.training.inputs.logs import Logs
 from densedemo.training.inputs.tensors import as_batch
 from densedemo.training.labels import losses_for
 
-T = TypeVar("T")
+_BYTES_AHEAD, _MOST_AHEAD = 2**23, 8  # how far the reader may get ahead, beyond one batch
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
@@ -167,13 +168,24 @@ def _names(paths: Paths | None) -> list[str]:
     ]
 
 
-def _read_ahead(batches: Iterator[T]) -> Iterator[T]:
-    """Yields the same batches, while a thread makes the next one."""
+def _read_ahead(batches: Iterator[Nest]) -> Iterator[Nest]:
+    """Yields the same batches, while a thread makes the next ones.
+
+    Small ones are made several at a time. A step pushes the reader's code out of the cache, and the first
+    batch after it costs several times as much as each further one.
+    """
     with ThreadPoolExecutor(1, "densedemo-reader") as thread:
-        coming = thread.submit(next, batches, None)
-        while (batch := coming.result()) is not None:
-            coming = thread.submit(next, batches, None)
+        coming = deque([thread.submit(next, batches, None)])
+        while (batch := coming.popleft().result()) is not None:
+            if not coming:
+                count = min(_BYTES_AHEAD // (_bytes_of(batch) + 1), _MOST_AHEAD) or 1
+                coming += (thread.submit(next, batches, None) for _ in range(count))
             yield batch
+
+
+def _bytes_of(batch: Nest) -> int:
+    tensors = tf.nest.flatten(batch, expand_composites=True)
+    return sum(t.dtype.size * t.shape.num_elements() for t in tensors if t is not None)
 
 
 def check_keys(model: keras.Model, batches: Batches) -> None:

@@ -1,5 +1,6 @@
 """Turns a file's samples into a batch of tensors."""
 
+import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Array, Nest, Tensor
@@ -15,15 +16,16 @@ def as_batch(samples: Samples, schema: Schema, widen: bool = True) -> Nest:
     because TensorFlow would keep them off a GPU.
     """
 
+    # All conversions are NumPy's, because each eager op would cost more than its work.
     def tensor(column: Array | Bags) -> Tensor:
         if isinstance(column, Bags):
-            return tf.RaggedTensor.from_row_lengths(
-                tensor(column.keys), column.lengths, validate=False
-            )
+            splits = np.zeros(len(column.lengths) + 1, np.int64)
+            np.cumsum(column.lengths, out=splits[1:])
+            return tf.RaggedTensor.from_row_splits(tensor(column.keys), splits, validate=False)
         if column.dtype.kind == "f":
             return tf.constant(column.astype("float32", copy=False))
         is_narrow = not widen and column.dtype != "int32"
-        return tf.constant(column) if is_narrow else tf.cast(tf.constant(column), tf.int64)
+        return tf.constant(column if is_narrow else column.astype("int64", copy=False))
 
     with tf.device("/device:CPU:0"):
         x = {name: tensor(column) for name, column in schema.model_inputs(samples).items()}

@@ -129,11 +129,11 @@ class Step:
 class TrainingStep(Step):
     """A step that returns a `StepResult`. `build` gives the loss, the verdict's `is_sound` and the flags.
 
-    Its graph leaves those in variables in host memory. TensorFlow gives a graph's outputs only once all of
-    its ops have run, so the host would wait for a GPU's update, where it can queue the next step meanwhile.
+    With a GPU, its graph leaves those in variables in host memory. TensorFlow gives a graph's outputs only
+    once all of its ops have run, so the host would wait for the update, where it can queue the next step.
     """
 
-    _numbers: CarriedTensors
+    _numbers: CarriedTensors | None
     _findings: list[list[CarriedTensors]]
 
     def _graph(self, *args: Nest) -> Nest:
@@ -141,17 +141,19 @@ class TrainingStep(Step):
         if self._eager:
             return result, findings
         loss, is_sound, flags = result
+        has_gpus = tf.config.get_visible_devices("GPU")
         with tf.device(HOST):
             numbers = tf.concat([[loss, tf.cast(is_sound, tf.float32)], flags], axis=0)
-            self._numbers = CarriedTensors.holding(numbers)
+            self._numbers = CarriedTensors.holding(numbers) if has_gpus else None
         self._findings = [list(map(CarriedTensors.holding, finding)) for finding in findings]
-        return None
+        return None if has_gpus else numbers
 
     def _result_of(self, outputs: Nest) -> StepResult:
         if self._eager:
             loss, _, flags = super()._result_of(outputs)
         else:
-            loss, is_sound, *flags = self._numbers.read().numpy()
+            numbers = self._numbers.read() if self._numbers else outputs
+            loss, is_sound, *flags = numbers.numpy().tolist()
             if not is_sound:  # Some checks are on a GPU, and reading each takes a copy.
                 self._raise_what_failed(map(CarriedTensors.read, pair) for pair in self._findings)
         return StepResult(Flags(*map(bool, flags)), float(loss))

@@ -96,8 +96,8 @@ def test_a_limit_on_a_figure_that_the_case_lacks_is_broken():
 def test_the_terminal_gets_aligned_tables_and_then_the_notes(results):
     text = render.as_text(results).replace(f"{NAME}: run_tf adam ", "")
     assert text.splitlines()[2:] == [
-        "workers=1   500 ±75%   500.00 ±75%    2.0 ±75%    7 ±0%              loss 0.5000 ±0%",
-        "workers=2  1,000 ±0%  1,000.00 ±0%     1.0 ±0%    7 ±0%              loss 0.5000 ±0%",
+        "workers=1   500 ±75%  500.00 ±75%    2.0 ±75%    7 ±0%              loss 0.5000 ±0%",
+        "workers=2      1,000     1,000.00         1.0        7                  loss 0.5000",
         "workers=3     failed",
         "",
         "ratio         measured  target",

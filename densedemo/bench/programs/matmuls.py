@@ -13,19 +13,23 @@ def main() -> None:
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--xla", action="store_true")
-    parser.add_argument("--towers", help="in place of the demo model: widths, such as 13,64/91,8,1")
+    parser.add_argument(
+        "--towers",
+        help="in place of the demo model: widths, such as 13,64/91,8,1. A tower that is applied to 25 "
+        "items of each sample is written as 25x72,80",
+    )
     args = parser.parse_args()
     loading.load_tensorflow(verbose=False)
     import tensorflow as tf
 
     samples = args.global_batch_size
-    towers = [[args.inputs, *[args.dense_units] * args.num_dense_layers, 1]]
+    towers = [(samples, [args.inputs, *[args.dense_units] * args.num_dense_layers, 1])]
     if args.towers:
-        towers = [list(map(int, tower.split(","))) for tower in args.towers.split("/")]
+        towers = [_rows_and_widths(tower, samples) for tower in args.towers.split("/")]
     layers = []
-    for tower in towers:
-        for inputs, units in pairwise(tower):
-            shapes = [samples, inputs], [inputs, units], [samples, units]
+    for rows, widths in towers:
+        for inputs, units in pairwise(widths):
+            shapes = [rows, inputs], [inputs, units], [rows, units]
             layers.append(list(map(tf.random.normal, shapes)))
     # Small products fill the cores only if they run side by side.
     groups = [layers] if args.towers else [[layer] for layer in layers]
@@ -45,6 +49,11 @@ def main() -> None:
 
     seconds = [common.seconds_of(step) for _ in range(args.steps)]
     common.write_record(args.output_dir, seconds, samples, ["tensorflow"])
+
+
+def _rows_and_widths(tower: str, samples: int) -> tuple[int, list[int]]:
+    items, _, widths = tower.rpartition("x")
+    return round(samples * float(items or 1)), list(map(int, widths.split(",")))
 
 
 if __name__ == "__main__":

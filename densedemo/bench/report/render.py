@@ -1,5 +1,6 @@
 """Renders results as text for the terminal, and as one HTML page that needs no other file."""
 
+from functools import partial
 from pathlib import Path
 
 import jinja2
@@ -65,20 +66,22 @@ def _case_rows(results: list[CaseResult]) -> list[list[str]]:
         if not (figures := result.figures):
             rows.append([result.case.label, result.status, *[""] * 6])
             continue
-        row = [result.case.label, *(_with_spread(figures[n], d) for n, d in _DECIMALS.items())]
+        text = partial(_with_spread, repeats=len(result.records))
+        row = [result.case.label, *(text(figures[n], d) for n, d in _DECIMALS.items())]
         wait = figures.get("input_wait_share")
         quality = next((name for name in ("auc", "hr_at_10", "loss") if name in figures), None)
         row.append(f"{wait.median:.1%}" if wait else "")
-        row.append(f"{quality} {_with_spread(figures[quality], 4)}" if quality else "")
-        row.append(_with_spread(figures["accuracy"], 4) if "accuracy" in figures else "")
+        row.append(f"{quality} {text(figures[quality], 4)}" if quality else "")
+        row.append(text(figures["accuracy"], 4) if "accuracy" in figures else "")
         rows.append(row)
     return rows
 
 
-def _with_spread(figure: Figure, decimals: int) -> str:
-    """Returns a figure's median, with half the range of its repeats as the spread."""
+def _with_spread(figure: Figure, decimals: int, repeats: int) -> str:
+    """Returns a figure's median, with half the range of its repeats as the spread, if there are several."""
+    median = f"{figure.median:,.{decimals}f}"
     spread = (figure.max - figure.min) / 2 / figure.median if figure.median else 0
-    return f"{figure.median:,.{decimals}f} ±{spread:.0%}"
+    return f"{median} ±{spread:.0%}" if repeats > 1 else median
 
 
 def _ratio_rows(ratios: list[RatioResult]) -> list[list[str]]:

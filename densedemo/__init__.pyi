@@ -16,7 +16,10 @@ from densedemo.keras_compat.metrics_callback import MetricsCallback as MetricsCa
 from densedemo.layers.collectives import all_gather as all_gather
 from densedemo.layers.collectives import global_mean as global_mean
 from densedemo.layers.collectives import global_sum as global_sum
+from densedemo.layers.dense import Dense as Dense
 from densedemo.layers.dropout import Dropout as Dropout
+from densedemo.layers.fusion import stock_ops_only as stock_ops_only
+from densedemo.layers.interaction import FactorizationMachine as FactorizationMachine
 from densedemo.layers.interaction import PairwiseDots as PairwiseDots
 from densedemo.layers.next_item import NextItemLoss as NextItemLoss
 from densedemo.layers.next_item import SampledItems as SampledItems

@@ -131,6 +131,12 @@ def pretend_gpus(here, monkeypatch):
 
 
 @pytest.fixture
+def with_bfloat16(monkeypatch):
+    """Makes `--precision=bf16` compute in that type, whatever this CPU has."""
+    monkeypatch.setattr("densedemo.runtime.host.onednn.has_bfloat16", lambda: True)
+
+
+@pytest.fixture
 def trained(train, here):
     """`train`, beside a `data.file` with 40 batches of 64 samples."""
     data.tool(

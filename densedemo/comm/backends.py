@@ -46,7 +46,7 @@ def join(settings: Settings, more_backends: Mapping[str, str] | None = None) -> 
 def _connect(settings: Settings, backends: Mapping[str, str]) -> "Communicator":
     launch = current_launch()
     backend = _choose_backend(launch, settings, backends)
-    loading.load_tensorflow(settings.verbose, settings.bfloat16)
+    loading.load_tensorflow(settings.verbose)
     from densedemo.runtime import devices, ptx
 
     module = importlib.import_module(f"densedemo.{backends[backend]}")

@@ -115,6 +115,11 @@ def in_lockstep() -> bool:
     return bool((collector := _collector.get()) and collector.lockstep)
 
 
+def is_step(graph: tf.Graph) -> bool:
+    """Returns whether this very graph is a step that all workers take, and not one that is nested in it."""
+    return bool((collector := _collector.get()) and collector.lockstep and collector.graph is graph)
+
+
 def report(
     failed: Tensor, problems: Sequence[Problem], values: Tensor | None = None
 ) -> list[tf.Operation]:

@@ -11,7 +11,8 @@ from densedemo.runtime.host.cuda_toolkits import OLDEST_CUDA, Toolkit
 
 SOURCES = Path(__file__).parent / "csrc"
 CORE_FLAGS = ["-std=c++17", *LIBRARY_FLAGS, "-pthread", "-fno-math-errno"]
-NATIVE_CORE = [*CORE_FLAGS, "-O3", "-fopenmp-simd", str(SOURCES / "cpu/core.cc")]
+FUSED_LAYERS = [*CORE_FLAGS, "-O3", "-fopenmp-simd", str(SOURCES / "cpu/layers/layers.cc")]
+NATIVE_CORE = [*FUSED_LAYERS, str(SOURCES / "cpu/core.cc")]
 EMULATED_CORE = [*CORE_FLAGS, "-O2", "-x", "c++", str(SOURCES / "cuda/core.cu")]
 # With a runtime of its own inside it, the core loads beside a TensorFlow built for another CUDA.
 CUDA_CORE = [

@@ -14,7 +14,7 @@ from densedemo.embedding.keras_bridge import KerasStep, deferring_checks
 from densedemo.embedding.placeholder import current_placeholder
 from densedemo.errors import DenseDemoError
 from densedemo.layers import global_batch
-from densedemo.layers.interaction import needs_stock_ops
+from densedemo.layers.fusion import needs_stock_ops
 
 _uses: ContextVar[list[bool]] = ContextVar("uses")
 _accumulates = ContextVar("accumulates", default=False)
@@ -177,7 +177,8 @@ def _communicator() -> Communicator | None:
         return None
     if needs_stock_ops():
         raise DenseDemoError(
-            "XLA cannot compile a layer that talks to other workers. Leave out --xla."
+            "a layer that talks to other workers cannot run under XLA or in stock_ops_only. Leave out "
+            "--xla, or call the layer outside that block."
         )
     return context.comm
 

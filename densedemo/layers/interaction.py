@@ -1,8 +1,6 @@
-"""DLRM's feature interaction. In stock ops it costs more than all of the model's lookups."""
+"""The feature interactions of DLRM and DeepFM. In stock ops each costs more than all of a model's lookups."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 
 import keras
 import tensorflow as tf
@@ -11,25 +9,10 @@ from densedemo.arrays import Tensor
 from densedemo.embedding.context import current_or_none
 from densedemo.embedding.gradients import custom_gradient
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.kernels.portable.kernels import PortableKernels
+from densedemo.layers.fusion import needs_stock_ops, twin_of
 from densedemo.layers.shapes import Shape, describe_shapes
-
-_stock_only = ContextVar("stock_only", default=False)
-
-
-@contextmanager
-def stock_ops_only() -> Iterator[None]:
-    """Makes layers use TensorFlow's own ops alone, for a graph that is exported or that XLA compiles."""
-    token = _stock_only.set(True)
-    try:
-        yield
-    finally:
-        _stock_only.reset(token)
-
-
-def needs_stock_ops() -> bool:
-    """Returns whether the caller is inside `stock_ops_only`."""
-    return _stock_only.get()
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
@@ -84,3 +67,30 @@ class PairwiseDots(keras.layers.Layer):
         output = dots(*vectors)
         output.set_shape(shape)
         return output
+
+
+@keras.saving.register_keras_serializable(package="densedemo")
+class FactorizationMachine(keras.layers.Layer):
+    """Takes `[samples, n, width]`, and gives the sum of the dot products of all pairs, as `[samples, 1]`.
+
+    Example:
+        logit = densedemo.FactorizationMachine()(keras.Input((26, 16)))
+    """
+
+    def compute_output_shape(self, shape: Shape) -> Shape:
+        if len(shape) != 3 or not shape[1]:
+            raise DenseDemoError(
+                f"FactorizationMachine takes [samples, n, width], with n known, not {tuple(shape)}."
+            )
+        return shape[0], 1
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, vectors: Tensor) -> Tensor:
+        self.compute_output_shape(vectors.shape)
+        return _sum_of_pairs(vectors)
+
+
+@twin_of(FusedLayers.factorization)
+def _sum_of_pairs(vectors: Tensor) -> Tensor:
+    twice = tf.square(tf.reduce_sum(vectors, axis=1)) - tf.reduce_sum(tf.square(vectors), axis=1)
+    return tf.reduce_sum(twice, axis=1, keepdims=True) / 2

@@ -1,7 +1,7 @@
 """DIEN's auxiliary task: telling each next item of a history from a sampled one."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import keras
 import tensorflow as tf
@@ -10,8 +10,10 @@ from densedemo.arrays import Tensor
 from densedemo.embedding.lookup.sequences import PER_ITEM
 from densedemo.embedding.placeholder import current_placeholder
 from densedemo.hashing import GOLDEN, MIX_1, signed
+from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.layers.collectives import all_gather, global_mean
-from densedemo.layers.sequences import Masks, SequenceLayer, affine, sum_by_sample
+from densedemo.layers.fusion import twin_of
+from densedemo.layers.sequences import Masks, SequenceLayer, affine, score, sum_by_sample
 from densedemo.layers.shapes import with_rows
 
 
@@ -90,24 +92,49 @@ class NextItemLoss(SequenceLayer):
         self, states: tf.RaggedTensor, items: tf.RaggedTensor, sampled: tf.RaggedTensor
     ) -> Tensor:
         """Returns each sample's loss."""
-        kernel, bias = self.stack[0]
-        kernel = tf.cast(kernel, states.dtype)
-        width = states.shape[-1]
-        samples = states.value_rowids()
-        with tf.name_scope(PER_ITEM):
-            # Each item goes with the state before it. A sample's first has none, and counts for nothing.
-            earlier = affine(tf.roll(states.values, 1, axis=0), kernel[:width], bias)
-            hit = self._logits(earlier + tf.matmul(items.values, kernel[width:]))
-            miss = self._logits(earlier + tf.matmul(sampled.values, kernel[width:]))
-        follows = tf.range(tf.size(samples, tf.int64)) > tf.gather(states.row_starts(), samples)
-        counts = tf.cast(follows, tf.float32)
-        losses = sum_by_sample(states, counts * (tf.nn.softplus(-hit) + tf.nn.softplus(miss)))
-        return tf.math.divide_no_nan(losses, sum_by_sample(states, counts))
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        for layer in self.stack[1:]:
-            hidden = affine(tf.sigmoid(hidden), *layer)
-        return tf.cast(tf.squeeze(hidden, 1), tf.float32)
+        (kernel, bias), *further = self.stack
+        of_state, of_item = kernel[: states.shape[-1]], kernel[states.shape[-1] :]
+        if not further:  # The first layer gives the logit.
+            earlier = affine(tf.roll(states.values, 1, axis=0), of_state, bias)
+            hit, miss = (earlier + tf.matmul(part.values, of_item) for part in (items, sampled))
+            return _mean_losses(tf.cast(hit, tf.float32), tf.cast(miss, tf.float32), states)
+        *hidden, (last_kernel, last_bias) = further
+        return _next_item_losses(
+            *(part.values for part in (states, items, sampled)),
+            *(last_bias, of_state, of_item, bias),
+            *chain(*hidden),
+            tf.reshape(last_kernel, [-1]),
+            layout=states,
+        )
 
     def get_config(self) -> dict[str, object]:
         return super().get_config() | {"units": list(self.units), "weight": self.weight}
+
+
+@twin_of(FusedLayers.next_item_loss)
+def _next_item_losses(*operands: Tensor, layout: tf.RaggedTensor) -> Tensor:
+    """Returns each sample's loss, `[samples, 1]`.
+
+    `offset` is the logit's bias. `of_state`, `of_item` and `bias` are the first layer, and `further` has
+    the weights of `score`.
+    """
+    states, items, sampled, offset, of_state, of_item, bias, *further = operands
+    with tf.name_scope(PER_ITEM):
+        earlier = affine(tf.roll(states, 1, axis=0), of_state, bias)
+        hit, miss = (
+            score(earlier + tf.matmul(each, of_item), *further) + tf.cast(offset, tf.float32)
+            for each in (items, sampled)
+        )
+    return _mean_losses(hit, miss, layout)
+
+
+def _mean_losses(hit: Tensor, miss: Tensor, layout: tf.RaggedTensor) -> Tensor:
+    """Returns each sample's mean loss, given the logits of each item and of its sampled one.
+
+    Each item goes with the state before it. A sample's first has none, and counts for nothing.
+    """
+    samples = layout.value_rowids()
+    follows = tf.range(tf.size(samples, tf.int64)) > tf.gather(layout.row_starts(), samples)
+    counts = tf.cast(follows, tf.float32)[:, tf.newaxis]
+    losses = sum_by_sample(counts * (tf.nn.softplus(-hit) + tf.nn.softplus(miss)), layout=layout)
+    return tf.math.divide_no_nan(losses, sum_by_sample(counts, layout=layout))

@@ -5,7 +5,9 @@ import tensorflow as tf
 
 from densedemo.arrays import Tensor
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.layers.collectives import stack_over_workers
+from densedemo.layers.fusion import twin_of
 from densedemo.layers.shapes import Shape
 
 
@@ -45,8 +47,8 @@ class SyncBatchNormalization(keras.layers.Layer):
         ) -> keras.Variable:
             return self.add_weight(size, start, trainable=trainable, autocast=False, name=name)
 
-        self.gamma = add("gamma", "ones") if self.scale else 1.0
-        self.beta = add("beta", "zeros") if self.center else 0.0
+        self.gamma = add("gamma", "ones") if self.scale else None
+        self.beta = add("beta", "zeros") if self.center else None
         self.moving_mean = add("moving_mean", "zeros", trainable=False)
         self.moving_variance = add("moving_variance", "ones", trainable=False)
         self.moving_batches = add("moving_batches", "zeros", trainable=False, size=())
@@ -59,18 +61,31 @@ class SyncBatchNormalization(keras.layers.Layer):
         self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
     ) -> Tensor:
         x = tf.cast(inputs, tf.float32)
-        mean, variance = map(tf.convert_to_tensor, (self.moving_mean, self.moving_variance))
+        moving = self.moving_mean, self.moving_variance
+        statistics = tf.stack([tf.convert_to_tensor(each) for each in moving])
         if training and self.trainable:
-            rows = tf.reshape(x if mask is None else tf.boolean_mask(x, mask), [-1, x.shape[-1]])
-            count, batch_mean, batch_variance = _moments(rows)
-            seen = tf.convert_to_tensor(self.moving_batches)
-            share = tf.sign(count) * tf.maximum(1 - self.momentum, 1 / (seen + 1))
-            self.moving_mean.assign(mean + share * (batch_mean - mean))
-            self.moving_variance.assign(variance + share * (batch_variance - variance))
-            self.moving_batches.assign(seen + tf.sign(count))
-            mean, variance = batch_mean, batch_variance
-        factor = tf.math.rsqrt(variance + self.epsilon) * self.gamma
-        return tf.cast((x - mean) * factor + self.beta, inputs.dtype)
+            rows = x if mask is None else tf.boolean_mask(x, mask)
+            rows = rows if rows.shape.rank == 2 else tf.reshape(rows, [-1, x.shape[-1]])
+            by_worker = stack_over_workers(_moments(rows), tf.shape(rows)[0])
+            of_batch = _pooled(by_worker)
+            self._move(statistics, of_batch, tf.sign(tf.reduce_sum(by_worker[:, 0, 0])))
+            statistics = of_batch
+        normal = _normalized(x, statistics, *self._output_weights(), epsilon=self.epsilon)
+        return tf.cast(normal, inputs.dtype)
+
+    def _output_weights(self) -> list[Tensor]:
+        """Returns the weights of `_normalized`."""
+        ones = tf.ones(self.moving_mean.shape)
+        return [self.gamma if self.scale else ones, self.beta if self.center else 0 * ones]
+
+    def _move(self, moving: Tensor, of_batch: Tensor, batches: Tensor) -> None:
+        """Moves the moving statistics towards a batch's. An empty one counts as 0 `batches`."""
+        seen = tf.convert_to_tensor(self.moving_batches)
+        share = batches * tf.maximum(1 - self.momentum, 1 / (seen + 1))
+        mean, variance = tf.unstack(moving + share * (of_batch - moving))
+        self.moving_mean.assign(mean)
+        self.moving_variance.assign(variance)
+        self.moving_batches.assign(seen + batches)
 
     def get_config(self) -> dict[str, object]:
         names = ("momentum", "epsilon", "center", "scale")
@@ -95,25 +110,40 @@ class Dice(SyncBatchNormalization):
         super().build(shape)
         self.alpha = self.add_weight(shape[-1:], "zeros", name="alpha")
 
-    @tf.autograph.experimental.do_not_convert
-    def call(
-        self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        gate = tf.sigmoid(super().call(inputs, training, mask))
-        return inputs * (gate + (1 - gate) * tf.cast(self.alpha, inputs.dtype))
+    def _output_weights(self) -> list[Tensor]:
+        return [*super()._output_weights(), self.alpha]
 
 
-def _moments(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the count, mean and variance of all workers' rows.
+@twin_of(FusedLayers.moments)
+def _moments(rows: Tensor) -> Tensor:
+    """Returns three rows: the count of a worker's rows, their mean, and their squared distances from it.
 
     Each worker centres its own rows first, so that no large sums cancel.
     """
     count = tf.cast(tf.shape(rows)[0], tf.float32)
     centre = tf.math.divide_no_nan(tf.reduce_sum(rows, axis=0), count)
     spread = tf.reduce_sum(tf.square(rows - centre), axis=0)
-    parts = stack_over_workers(tf.stack([tf.fill(centre.shape, count), centre, spread]), count)
-    counts, centres, spreads = tf.unstack(parts, axis=1)
+    return tf.stack([tf.fill(centre.shape, count), centre, spread])
+
+
+@twin_of(FusedLayers.pool_moments)
+def _pooled(by_worker: Tensor) -> Tensor:
+    """Returns two rows, the mean and the variance of the global batch, given each worker's `_moments`."""
+    counts, centres, spreads = tf.unstack(by_worker, axis=1)
+    counts = tf.stop_gradient(counts)
     total = tf.reduce_sum(counts[:, 0])
     mean = tf.math.divide_no_nan(tf.reduce_sum(counts * centres, axis=0), total)
     squares = tf.reduce_sum(spreads + counts * tf.square(centres - mean), axis=0)
-    return tf.stop_gradient(total), mean, tf.math.divide_no_nan(squares, total)
+    return tf.stack([mean, tf.math.divide_no_nan(squares, total)])
+
+
+@twin_of(FusedLayers.normalize)
+def _normalized(inputs: Tensor, *rest: Tensor, epsilon: float) -> Tensor:
+    """Normalises by the rows of `_pooled`, gamma and beta. With an alpha after those, it gives Dice."""
+    statistics, gamma, beta, *alpha = rest
+    mean, variance = tf.unstack(statistics)
+    normal = (inputs - mean) * (tf.math.rsqrt(variance + epsilon) * gamma) + beta
+    if not alpha:
+        return normal
+    gate = tf.sigmoid(normal)
+    return inputs * (gate + (1 - gate) * alpha[0])

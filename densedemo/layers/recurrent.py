@@ -1,7 +1,8 @@
 """DIEN's two GRUs, on ragged sequences.
 
-Samples are sorted by length and their items laid out step by step, so that each step works on those samples
-alone that still have an item. Only the state's own chain is a loop: all else is one product for all items.
+In stock ops, samples are sorted by length and their items laid out step by step, so that each step works on
+those samples alone that still have an item. Only the state's own chain is a loop: all else is one product
+for all items.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,10 @@ import tensorflow as tf
 from densedemo.arrays import Tensor
 from densedemo.embedding.gradients import custom_gradient
 from densedemo.embedding.lookup.sequences import PER_ITEM
+from densedemo.kernels.compiled.layers import FusedLayers
+from densedemo.layers.fusion import twin_of
 from densedemo.layers.sequences import Masks, SequenceLayer, affine
+from densedemo.runtime.devices import HOST
 
 # Takes a tensor with a row for each item, and gives the rows of the current step.
 _StepRows = Callable[[Tensor], Tensor]
@@ -55,28 +59,45 @@ class SequenceGRU(SequenceLayer):
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Sequence[Tensor], mask: Masks = None) -> Tensor | tf.RaggedTensor:
         sequences = self.ragged(inputs, mask, 0)
-        steps = _Steps.of(sequences)
-        items = sequences.values
-        attention = (
-            self.ragged(inputs, mask, 1).values if len(inputs) > 1 else tf.ones_like(items[:, :1])
+        attention = [self.ragged(inputs, mask, 1).values] if len(inputs) > 1 else []
+        weights = self.kernel, self.bias, self.recurrent_kernel
+        states = _gru(
+            sequences.values,
+            *weights,
+            *attention,
+            layout=sequences,
+            returns_all=self.return_sequences,
         )
-        with tf.name_scope(PER_ITEM):
-            terms = affine(_permuted(items, steps.items, steps.places), self.kernel, self.bias)
-            attention = _permuted(attention, steps.items, steps.places)
-            operands = terms, attention, tf.convert_to_tensor(self.recurrent_kernel)
-            states = _gru_states(steps, *(tf.cast(operand, tf.float32) for operand in operands))
-            states = tf.cast(states, self.compute_dtype)
-            if self.return_sequences:
-                return sequences.with_values(_permuted(states, steps.places, steps.items))
-        has_items = tf.where(sequences.row_lengths() > 0)
-        last = tf.gather(steps.places, tf.gather_nd(sequences.row_limits(), has_items) - 1)
-        return tf.scatter_nd(has_items, tf.gather(states, last), [sequences.nrows(), self.units])
+        return sequences.with_values(states) if self.return_sequences else states
 
     def get_config(self) -> dict[str, object]:
         return super().get_config() | {
             "units": self.units,
             "return_sequences": self.return_sequences,
         }
+
+
+@twin_of(FusedLayers.gru)
+def _gru(
+    items: Tensor, kernel: Tensor, *rest: Tensor, layout: tf.RaggedTensor, returns_all: bool
+) -> Tensor:
+    """Returns the state after each item, or each sample's last.
+
+    The rest are the bias, the recurrent kernel, and perhaps each item's attention.
+    """
+    bias, recurrent_kernel, *given = rest
+    steps = _Steps.of(layout)
+    attention = given[0] if given else tf.ones_like(items[:, :1])
+    with tf.name_scope(PER_ITEM):
+        terms = affine(_permuted(items, steps.items, steps.places), kernel, bias)
+        operands = terms, _permuted(attention, steps.items, steps.places), recurrent_kernel
+        states = _gru_states(steps, *(tf.cast(operand, tf.float32) for operand in operands))
+        states = tf.cast(states, items.dtype)
+        if returns_all:
+            return _permuted(states, steps.places, steps.items)
+    has_items = tf.where(layout.row_lengths() > 0)
+    last = tf.gather(steps.places, tf.gather_nd(layout.row_limits(), has_items) - 1)
+    return tf.scatter_nd(has_items, tf.gather(states, last), [layout.nrows(), states.shape[1]])
 
 
 @dataclass(frozen=True)
@@ -123,16 +144,18 @@ class _Steps:
         `body` takes a function that picks the step's rows, and the carry. It gives a result and a new carry.
         """
         count = tf.size(self.active) - 1
-        # A size of -1 takes all columns.
-        sizes = tf.stack([self.active, tf.zeros_like(self.active)], 1) - [0, 1]
-        starts = tf.stack([self.starts, tf.zeros_like(self.starts)], 1)
+        with tf.device(HOST):  # A slice's bounds are read there, so a GPU would stall at each step.
+            zeros = tf.zeros_like(self.active)
+            sizes = tf.stack([self.active, zeros - 1], 1)  # A size of -1 takes all columns.
+            starts = tf.stack([self.starts, zeros], 1)
         results = tf.TensorArray(
             tf.float32, count + 1, element_shape=[None, width], infer_shape=False
         )
 
         def run_step(i: Tensor, carry: Tensor, results: tf.TensorArray) -> tuple[Tensor, ...]:
             step = count - 1 - i if backwards else i
-            start, size = tf.gather(starts, step), tf.gather(sizes, step)
+            with tf.device(HOST):
+                start, size = starts[step], sizes[step]
             if backwards:  # Shorter sequences join in.
                 carry = tf.pad(carry, [[0, size[0] - tf.shape(carry)[0]], [0, 0]])
             else:

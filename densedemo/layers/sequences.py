@@ -4,7 +4,7 @@ Each also takes padded sequences with Keras's mask, and drops the padding first.
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import keras
 import tensorflow as tf
@@ -12,7 +12,10 @@ import tensorflow as tf
 from densedemo.arrays import Tensor
 from densedemo.embedding.lookup.sequences import PER_ITEM
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.layers.collectives import report_anywhere
+from densedemo.layers.dense import dense
+from densedemo.layers.fusion import twin_of
 from densedemo.layers.shapes import describe_shapes, with_rows
 
 Masks = Sequence[Tensor | None] | None  # Keras's mask of each input, if any has one
@@ -53,19 +56,26 @@ class SequenceLayer(keras.layers.Layer):
         return kernel, self.add_weight((units,), "zeros", name=f"{name}_bias")
 
 
-def affine(rows: Tensor, kernel: Tensor | keras.Variable, bias: keras.Variable) -> Tensor:
-    """Returns `rows @ kernel + bias`, for rows whose number changes in each step.
+def affine(rows: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+    """Returns `rows @ kernel + bias`."""
+    return dense(rows, kernel, bias, activation="linear")
 
-    The added axis keeps TensorFlow from fusing the two ops, for which oneDNN holds memory by shape.
+
+def score(sums: Tensor, *weights: Tensor) -> Tensor:
+    """Returns a float32 score `[items, 1]`, given the first layer's sums in a network of sigmoid units.
+
+    The weights are each further layer's kernel and bias, and then the score's kernel as a vector.
     """
-    kernel = tf.cast(tf.convert_to_tensor(kernel), rows.dtype)
-    bias = tf.cast(tf.convert_to_tensor(bias), rows.dtype)
-    return tf.squeeze(tf.expand_dims(tf.matmul(rows, kernel), 1) + bias, 1)
+    hidden = tf.sigmoid(sums)
+    for kernel, bias in zip(weights[:-1:2], weights[1::2], strict=True):
+        hidden = tf.sigmoid(affine(hidden, kernel, bias))
+    return tf.cast(tf.matmul(hidden, weights[-1][:, tf.newaxis]), tf.float32)
 
 
-def sum_by_sample(sequences: tf.RaggedTensor, items: Tensor) -> Tensor:
-    """Returns each sample's sum of `items`, which has a row for each item of the sequences."""
-    return tf.math.unsorted_segment_sum(items, sequences.value_rowids(), sequences.nrows())
+@twin_of(FusedLayers.sum_items)
+def sum_by_sample(items: Tensor, *, layout: tf.RaggedTensor) -> Tensor:
+    """Returns each sample's sum of `items`, which has a row for each item of the sequences `layout`."""
+    return tf.math.unsorted_segment_sum(items, layout.value_rowids(), layout.nrows())
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
@@ -84,7 +94,7 @@ class SequenceSum(SequenceLayer):
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Sequence[Tensor], mask: Masks = None) -> Tensor:
         sequences = self.ragged(inputs, mask, 0)
-        return sum_by_sample(sequences, sequences.values)
+        return sum_by_sample(sequences.values, layout=sequences)
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
@@ -120,15 +130,20 @@ class JoinSequences(SequenceLayer):
             f"the lists {names} are read item by item, but a sample has them in different lengths. "
             "If they do not belong together, name the history with --history.",
         )
-        count = tf.shape(first.values)[0]
-        with tf.name_scope(PER_ITEM):
-            columns = [first.values, *(with_rows(part.values, count) for part in others)]
-            joined = tf.concat(columns, axis=1)
+        joined = _side_by_side(first.values, *(part.values for part in others))
         width = sum(part.shape[-1] for part in inputs)
         return first.with_values(tf.ensure_shape(joined, [None, width]))
 
     def get_config(self) -> dict[str, object]:
         return super().get_config() | {"names": list(self.names)}
+
+
+@twin_of(FusedLayers.join_items)
+def _side_by_side(*lists: Tensor) -> Tensor:
+    """Joins the rows of these matrices, which are first cut or padded to as many as the first has."""
+    count = tf.shape(lists[0])[0]
+    with tf.name_scope(PER_ITEM):
+        return tf.concat([lists[0], *(with_rows(items, count) for items in lists[1:])], axis=1)
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
@@ -176,27 +191,46 @@ class TargetAttention(SequenceLayer):
     def call(self, inputs: Sequence[Tensor], mask: Masks = None) -> Tensor | tf.RaggedTensor:
         query = inputs[0]
         history = self.ragged(inputs, mask, 1)
-        items, rows = history.values, history.value_rowids()
-        kernel, bias = self.hidden[0]
+        (kernel, bias), *further = self.hidden
         # The first layer is linear in q and in h, so the query's part is computed once a sample.
-        of_q, of_h, of_difference, of_product = tf.split(tf.cast(kernel, items.dtype), 4)
-        by_sample = affine(query, of_q + of_difference, bias)
-        with tf.name_scope(PER_ITEM):
-            pairs = tf.concat([items, items * tf.gather(query, rows)], axis=1)
-            by_item = tf.matmul(pairs, tf.concat([of_h - of_difference, of_product], axis=0))
-            hidden = tf.sigmoid(by_item + tf.gather(by_sample, rows))
-            for layer in self.hidden[1:]:
-                hidden = tf.sigmoid(affine(hidden, *layer))
-            scores = tf.cast(tf.matmul(hidden, tf.cast(self.score, items.dtype)), tf.float32)
-            highest = tf.math.unsorted_segment_max(tf.stop_gradient(scores), rows, history.nrows())
-            raised = tf.exp(scores - tf.gather(highest, rows))
-            weights = tf.cast(raised / tf.gather(sum_by_sample(history, raised), rows), items.dtype)
-        if self.return_weights:
-            return history.with_values(weights)
-        return sum_by_sample(history, items * weights)
+        of_q, of_h, of_difference, of_product = tf.split(kernel, 4)
+        output = _attend(
+            history.values,
+            query,
+            affine(query, of_q + of_difference, bias),
+            of_h - of_difference,
+            of_product,
+            *chain(*further),
+            tf.reshape(self.score, [-1]),
+            layout=history,
+            pools=not self.return_weights,
+        )
+        return history.with_values(output) if self.return_weights else output
 
     def get_config(self) -> dict[str, object]:
         return super().get_config() | {
             "units": list(self.units),
             "return_weights": self.return_weights,
         }
+
+
+@twin_of(FusedLayers.attention)
+def _attend(
+    items: Tensor, queries: Tensor, *rest: Tensor, layout: tf.RaggedTensor, pools: bool
+) -> Tensor:
+    """Returns each sample's weighted sum of its items if it `pools`, or else each item's weight.
+
+    The rest are each query's own sums in the first layer, that layer's kernels for h and for q * h, and
+    the weights of `score`.
+    """
+    query_sums, of_item, of_product, *further = rest
+    rows = layout.value_rowids()
+    with tf.name_scope(PER_ITEM):
+        pairs = tf.concat([items, items * tf.gather(queries, rows)], axis=1)
+        item_sums = tf.matmul(pairs, tf.concat([of_item, of_product], axis=0))
+        scores = score(item_sums + tf.gather(query_sums, rows), *further)
+        highest = tf.math.unsorted_segment_max(tf.stop_gradient(scores), rows, layout.nrows())
+        raised = tf.exp(scores - tf.gather(highest, rows))
+        totals = tf.gather(sum_by_sample(raised, layout=layout), rows)
+        weights = tf.cast(raised / totals, items.dtype)
+    return sum_by_sample(items * weights, layout=layout) if pools else weights

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import keras
 
 from densedemo import limits
+from densedemo.layers.dense import Dense
 
 
 def mlp(
@@ -24,8 +25,8 @@ def mlp(
     limits.LAYERS.check(len(sizes), name)
     for i, units in enumerate(sizes):
         if isinstance(activation, type):
-            hidden = keras.layers.Dense(units, name=f"{name}_{i}")(hidden)
+            hidden = Dense(units, name=f"{name}_{i}")(hidden)
             hidden = activation(name=f"{name}_{i}_activation")(hidden)
         else:
-            hidden = keras.layers.Dense(units, activation, name=f"{name}_{i}")(hidden)
+            hidden = Dense(units, activation, name=f"{name}_{i}")(hidden)
     return hidden

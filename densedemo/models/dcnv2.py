@@ -40,7 +40,7 @@ def build(spec: densedemo.ModelSpec) -> Model:
         first = layers.Concatenate()([bottom, first])
     crossed = first
     for i in range(flags.dcnv2_crosses):
-        low = layers.Dense(flags.dcnv2_rank, use_bias=False, name=f"cross_{i}_down")(crossed)
-        crossed += first * layers.Dense(first.shape[1], name=f"cross_{i}_up")(low)
+        low = densedemo.Dense(flags.dcnv2_rank, use_bias=False, name=f"cross_{i}_down")(crossed)
+        crossed += first * densedemo.Dense(first.shape[1], name=f"cross_{i}_up")(low)
     top = densedemo.mlp(crossed, flags.dcnv2_top, "top")
     return keras.Model(inputs, spec.outputs(top), name="dcnv2")

@@ -17,7 +17,7 @@ class Config(ModelConfig):
 
 def build(spec: densedemo.ModelSpec) -> Model:
     import keras
-    from keras import layers, ops
+    from keras import layers
 
     flags: Config = spec.flags
     inputs = spec.inputs()
@@ -31,12 +31,10 @@ def build(spec: densedemo.ModelSpec) -> Model:
             "bn,nw->bnw", (numbers.shape[1], width), kernel_initializer=start, name="number_vectors"
         )
         fields = layers.Concatenate(axis=1)([fields, times_vectors(numbers)])
-        weigh = layers.Dense(
+        weigh = densedemo.Dense(
             len(spec.labels), use_bias=False, kernel_initializer="zeros", name="number_weights"
         )
         linear += weigh(numbers)
-    # The sum of all pairs' dot products, without making the pairs.
-    twice = ops.square(ops.sum(fields, axis=1)) - ops.sum(ops.square(fields), axis=1)
-    machine = linear + ops.sum(twice, axis=1, keepdims=True) / 2
+    machine = linear + densedemo.FactorizationMachine()(fields)
     deep = densedemo.mlp(layers.Flatten()(fields), flags.deepfm_mlp, "deep")
     return keras.Model(inputs, spec.outputs(deep, plus=machine), name="deepfm")

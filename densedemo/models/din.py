@@ -82,7 +82,7 @@ def query(item: Tensor) -> Tensor:
     import keras
 
     slope = keras.layers.PReLU(keras.initializers.Constant(0.1), name="query_activation")
-    return slope(keras.layers.Dense(item.shape[1], name="query")(item))
+    return slope(densedemo.Dense(item.shape[1], name="query")(item))
 
 
 def on_top(

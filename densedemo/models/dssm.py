@@ -55,7 +55,7 @@ def build(spec: densedemo.ModelSpec) -> Model:
 
     def tower(features: Sequence[str], name: str) -> Tensor:
         hidden = densedemo.mlp(vectors.joined(features), flags.dssm_tower[:-1], name)
-        return keras.layers.Dense(flags.dssm_tower[-1], name=f"{name}_vector")(hidden)
+        return densedemo.Dense(flags.dssm_tower[-1], name=f"{name}_vector")(hidden)
 
     key = (
         inputs[of_item[0]] if of_item[0] in inputs else inputs["keys"][:, singles.index(of_item[0])]

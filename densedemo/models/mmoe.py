@@ -27,7 +27,7 @@ class Config(ModelConfig):
 
 def build(spec: densedemo.ModelSpec) -> Model:
     import keras
-    from keras import layers, ops
+    from keras import ops
 
     flags: Config = spec.flags
     inputs = spec.inputs()
@@ -37,7 +37,7 @@ def build(spec: densedemo.ModelSpec) -> Model:
     stacked = ops.stack(experts, axis=1)
     towers = []
     for label in (identifier(label.name) for label in spec.labels):
-        gate = ops.softmax(layers.Dense(count, use_bias=False, name=f"gate_{label}")(features))
+        gate = ops.softmax(densedemo.Dense(count, use_bias=False, name=f"gate_{label}")(features))
         mixed = ops.sum(stacked * ops.expand_dims(gate, 2), axis=1)
         towers.append(densedemo.mlp(mixed, flags.mmoe_tower, f"tower_{label}"))
     return keras.Model(inputs, spec.outputs(towers), name="mmoe")

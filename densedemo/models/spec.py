@@ -175,7 +175,7 @@ class ModelSpec:
         outputs = {}
         for i, name in enumerate(names):
             title = f"logit_{identifier(name)}" if len(names) > 1 else "logit"
-            layer = keras.layers.Dense(1, dtype="float32", name=title)
+            layer = densedemo.Dense(1, dtype="float32", name=title)
             outputs[name] = layer(hidden[i] if isinstance(hidden, list) else hidden)
             if plus is not None:
                 outputs[name] += keras.ops.cast(plus[:, i : i + 1], "float32")

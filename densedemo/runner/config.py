@@ -263,7 +263,8 @@ class SystemConfig:
     precision: str = flag(
         "auto",
         "what the model computes in, while its weights stay float32; auto is tf32 on GPUs that "
-        "have it, and else fp32",
+        "have it, and else fp32. On a CPU with no bfloat16 instructions, bf16 only halves the vectors "
+        "that workers exchange",
         choices=["auto", "fp32", "tf32", "bf16", "fp16"],
     )
     bf16: bool = flag(False, "the same as --precision=bf16")
@@ -429,7 +430,6 @@ class RunConfig:
         values = self.flags()
         values |= {
             "backend": runner.backend,
-            "bfloat16": system.precision == "bf16",
             "engine": runner.engine or ("plain" if system.tf else system.engine),
             "transport": runner.transport or system.transport,
         }

@@ -13,9 +13,9 @@ from densedemo.errors import DenseDemoError
 from densedemo.runtime.host import onednn
 
 
-def load_tensorflow(verbose: bool, bfloat16: bool = False) -> None:
+def load_tensorflow(verbose: bool) -> None:
     """Imports TensorFlow and Keras. Whatever the user set in the environment wins."""
-    onednn.choose(bfloat16)
+    onednn.choose()
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
     if not verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -21,6 +21,5 @@ class Settings:
     inter: int | None = None  # TensorFlow's threads for running ops side by side
     intra: int | None = None  # its threads within one op
     affinity: bool = False  # whether to pin each worker to its cores
-    bfloat16: bool = False  # whether the model computes in it
     memory_limit_gb: float | None = None  # of all workers on a host
     verbose: bool = False  # whether TensorFlow's own messages show

@@ -17,7 +17,7 @@ from densedemo.embedding.placeholder import answered_by
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.requests import Request
-from densedemo.layers.interaction import stock_ops_only
+from densedemo.layers.fusion import stock_ops_only
 from densedemo.layers.preprocessing import layers_in
 from densedemo.serving import frozen, signatures, trained, updates
 from densedemo.serving.options import Options

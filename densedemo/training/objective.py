@@ -10,7 +10,9 @@ from densedemo.arrays import Nest, Tensor
 from densedemo.comm.base import Communicator
 from densedemo.embedding.placeholder import answered_by
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.layers import collectives, global_batch
+from densedemo.layers.fusion import twin_of
 from densedemo.training import losses, penalties
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.labels import Labels, Term
@@ -172,8 +174,21 @@ def _unreduced(loss: keras.losses.Loss, y: Nest, prediction: Nest) -> Tensor:
         if type(loss) is keras.losses.MeanSquaredError:
             return tf.square(prediction - y)
         if type(loss) is keras.losses.BinaryCrossentropy and not loss.label_smoothing:
+            if loss.from_logits and not _is_sigmoid(prediction):
+                return _log_loss(prediction, y)
             return keras.ops.binary_crossentropy(y, prediction, loss.from_logits)
     return (loss.call if isinstance(loss, keras.losses.Loss) else loss)(y, prediction)
+
+
+def _is_sigmoid(prediction: Tensor) -> bool:
+    """Returns whether Keras's loss would go back to the logits that a sigmoid made this of."""
+    is_traced = tf.is_symbolic_tensor(prediction)
+    return hasattr(prediction, "_keras_logits") or (is_traced and prediction.op.type == "Sigmoid")
+
+
+@twin_of(FusedLayers.log_loss)
+def _log_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return keras.ops.binary_crossentropy(labels, logits, from_logits=True)
 
 
 def _values(term: Term) -> Tensor:

@@ -14,7 +14,7 @@ from densedemo.data.names import folded
 from densedemo.data.schema import Schema
 from densedemo.embedding.placeholder import answered_by
 from densedemo.errors import DenseDemoError
-from densedemo.layers.interaction import stock_ops_only
+from densedemo.layers.fusion import stock_ops_only
 from densedemo.layers.retrieval import RetrievalLoss, retrieval_layer_of
 from densedemo.models import catalog
 from densedemo.training.inputs import batches, feeding

@@ -9,7 +9,7 @@ from densedemo.arrays import Nest
 from densedemo.embedding.layer import Embedding
 from densedemo.errors import DenseDemoError
 from densedemo.layers.dropout import Dropout
-from densedemo.layers.interaction import stock_ops_only
+from densedemo.layers.fusion import stock_ops_only
 from densedemo.layers.normalization import SyncBatchNormalization
 from densedemo.layers.preprocessing import layers_in
 from densedemo.layers.retrieval import InBatchSoftmax

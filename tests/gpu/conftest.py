@@ -29,6 +29,10 @@ def data_files(request):
             convert = ["convert", "criteo", criteo_rows()]
             assert tool(*convert, "--output=criteo.file") == 0
             assert tool(*convert, "--output=criteo_buckets.file", "--buckets_per_slot=50") == 0
+            for longest in (3, 6):
+                history = ["--table_sizes=50,40,16", f"--history_length={longest}"]
+                size = ["--global_batch_size=64", "--iter_num=7"]
+                assert tool("gen-data", f"--filename=history_{longest}.file", *history, *size) == 0
             shape = ["--global_batch_size=32", "--iter_num=6", "--vocabulary_size=500"]
             assert tool("gen-data", "--filename=tutorial.file", *shape) == 0
 

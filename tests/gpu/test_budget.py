@@ -76,6 +76,20 @@ def test_tables_add_nothing_and_layers_only_their_own_passes(
     assert counted(more_layers) == (pytest.approx(launches + 10 * 7, abs=STAGING), *copies)
 
 
+def dien(longest):
+    flags = [f"--data_filename=history_{longest}.file", "--embedding_vec_size=4", "--steps=7"]
+    return ONE_GPU.job(f"dien_{longest}", "--model=dien", *flags)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(("short", "longer"), [(dien(3), dien(6))])
+def test_a_position_of_a_history_adds_a_few_launches_and_no_copy(launched, short, longer):
+    """That is for two GRUs, forward and backward."""
+    before, after = (launched.logs(job)[0].steady_step().counts(0) for job in (short, longer))
+    assert 3 * 20 < after.launches - before.launches <= 3 * 54 + STAGING
+    assert after.to_host <= before.to_host + 1 and after.waits == 0
+
+
 @pytest.mark.release
 @pytest.mark.parametrize("job", [MIRRORED.job("heap", program=programs.heap_growth)])
 def test_mirrored_steps_leak_nothing(launched, job):

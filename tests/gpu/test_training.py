@@ -21,6 +21,7 @@ from tests.support.tiers import case
 STEPS = "--steps=4"
 OPTIONS = {
     "din": [*DIN, STEPS],
+    "dien": [*DIN, STEPS, "--model=dien", "--dien_auxiliary=5,4"],
     "portable": [*SMALL_DLRM, STEPS, "--kernels=portable"],
     "growing": [*TUTORIAL, STEPS, "--max_vocabulary_size_per_gpu=1000", "--optimizer=adagrad"],
     "cuts": [*SMALL_DLRM, "--steps=6", "--table_capacity=20", "--cut_every=2"],

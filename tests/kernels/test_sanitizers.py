@@ -22,17 +22,21 @@ def compile_command(flags, sanitizer):
     return ["g++", *flags, f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-O1", "-g1"]
 
 
-def run_sanitized(core, sanitizer, names):
+def sanitizer_variables(sanitizer):
+    """Returns the environment in which Python can load a library that was built with this sanitizer."""
     runtimes = [SANITIZERS[sanitizer], "libstdc++.so"]
-    return python(
-        *("-m", "tests.support.sanitized", core, *names),
-        check=False,
-        timeout=3000,
-        LD_PRELOAD=" ".join(run(["g++", f"-print-file-name={r}"]).stdout.strip() for r in runtimes),
-        ASAN_OPTIONS="detect_leaks=0",  # Python frees little at its exit
-        TSAN_OPTIONS="halt_on_error=1",
-        OPENBLAS_NUM_THREADS="1",
-    )
+    paths = [run(["g++", f"-print-file-name={runtime}"]).stdout.strip() for runtime in runtimes]
+    return {
+        "LD_PRELOAD": " ".join(paths),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at its exit
+        "TSAN_OPTIONS": "halt_on_error=1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+
+
+def run_sanitized(core, sanitizer, names):
+    command = "-m", "tests.support.sanitized", core, *names
+    return python(*command, check=False, timeout=3000, **sanitizer_variables(sanitizer))
 
 
 @pytest.mark.timeout(3600)

@@ -70,7 +70,7 @@ def test_ncf_is_the_published_model(trained):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["dlrm", "ncf"])
-def test_synthetic_data_xla_and_half_precision_on_the_other_models(trained, model):
+def test_synthetic_data_xla_and_half_precision_on_the_other_models(trained, with_bfloat16, model):
     flags = [f"--model={model}", "--use_synthetic_data", "--global_batch_size=16", "--steps=3"]
     flags += ["--bottom_mlp=4", "--top_mlp=4,1", "--optimizer=sgd", "--learning_rate=0.5"]
     flags += ["--slot_num=3"] * (model == "dlrm")

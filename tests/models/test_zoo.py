@@ -193,7 +193,7 @@ def test_two_towers_serve_apart_and_give_each_items_vector(run):
 @pytest.mark.parametrize(
     "model", [case(m, release=m not in ("din", "deepfm")) for m in MODELS if m != "esmm"]
 )
-def test_synthetic_data_and_half_precision(train, here, model):
+def test_synthetic_data_and_half_precision(train, here, with_bfloat16, model):
     flags = [
         f"--model={model}",
         *SMALL,

@@ -27,7 +27,7 @@ def test_a_lopsided_table_is_reported(capsys):
     ("flag", "cpu", "warning"),
     [
         ("--xla", "avx2", "Most models step faster without it"),
-        ("--precision=bf16", "avx2", "a step takes longer than in float32"),
+        ("--precision=bf16", "avx2", None),
         ("--precision=bf16", "avx512f avx512_bf16", None),
         ("--precision=fp32", "avx2", None),
     ],
@@ -39,3 +39,28 @@ def test_a_choice_that_slows_a_cpu_says_so(
     train("--data_filename=data.file", "--dense_units=4", "--num_dense_layers=1", "--steps=1", flag)
     said = [line for line in "".join(capsys.readouterr()).splitlines() if "[WARN" in line]
     assert [warning in line for line in said] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("cpu", ["avx2", "avx2 avx512f", "avx512f avx512_bf16"])
+def test_bf16_computes_in_float32_on_a_cpu_without_the_instructions(
+    train, small_data, monkeypatch, cpu
+):
+    monkeypatch.setattr(onednn, "machine", SimpleNamespace(cpu_field=lambda *_: cpu))
+    flags = ["--dense_units=4", "--num_dense_layers=1", "--steps=2", "--run_eagerly"]
+    plain, halved = (train(*flags, f"--precision={name}")["losses"] for name in ("fp32", "bf16"))
+    assert (plain == halved) == ("bf16" not in cpu)
+
+
+def test_a_users_model_in_bfloat16_is_warned_on_such_a_cpu(engine, capsys, monkeypatch):
+    import keras
+    import numpy as np
+
+    import densedemo
+
+    monkeypatch.setattr(onednn, "machine", SimpleNamespace(cpu_field=lambda *_: "avx2"))
+    keys = keras.Input((), dtype="int64")
+    vectors = densedemo.Embedding(densedemo.Table("t", 2))(keys)
+    model = keras.Model(keys, densedemo.Dense(1, dtype="mixed_bfloat16")(vectors))
+    trainer = densedemo.Trainer(model, densedemo.Optimizer(), "mse", run_eagerly=True)
+    trainer.train_step(np.arange(3), np.ones(3))
+    assert "a step takes longer than in float32" in "".join(capsys.readouterr())

@@ -3,7 +3,6 @@
 import ctypes.util
 import json
 import os
-import platform
 import sys
 
 import pytest
@@ -103,50 +102,24 @@ def test_a_binding_that_idles_cores_is_reported_and_flags_take_effect(here):
 
 
 @pytest.mark.parametrize(
-    ("flags", "bfloat16", "users", "chosen", "slow"),
+    ("flags", "users", "warning"),
     [
-        ("avx2 avx512f", True, None, "0", False),
-        ("avx2 avx512f", True, "1", "1", True),
-        ("avx2 avx512f", False, None, "1", True),
-        ("avx2 avx512f avx512_bf16", True, None, "1", False),
-        ("avx2", True, None, "1", False),
+        ("avx2 avx512f", None, onednn.SLOW_BFLOAT16),
+        ("avx2 avx512f", "0", onednn.SLOWER_THAN_FLOAT32),
+        ("avx2 avx512f avx512_bf16", None, None),
+        ("avx2", None, onednn.SLOWER_THAN_FLOAT32),
     ],
 )
-def test_onednn_is_left_out_where_it_would_emulate_bfloat16(
-    monkeypatch, flags, bfloat16, users, chosen, slow
+def test_onednn_is_on_and_a_model_in_emulated_bfloat16_is_warned(
+    monkeypatch, flags, users, warning
 ):
     environment = {"TF_ENABLE_ONEDNN_OPTS": users} if users else {}
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
     monkeypatch.setattr("densedemo.runtime.host.machine.cpu_field", lambda *_: flags)
-    onednn.choose(bfloat16)
-    assert (
-        environment["TF_ENABLE_ONEDNN_OPTS"],
-        onednn.bfloat16_warning() == onednn.SLOW_BFLOAT16,
-    ) == (chosen, slow)
-
-
-# A runner on a CPU that seems to have AVX-512 without bfloat16, whatever this one has.
-WITHOUT_BFLOAT16 = """
-import os, runpy
-from densedemo.runtime.host import machine
-
-real = machine.cpu_field
-machine.cpu_field = lambda *names: "avx2 avx512f" if names == ("flags",) else real(*names)
-runpy.run_module("densedemo.run_sok_mirrored", run_name="__main__")
-print("oneDNN:", os.environ["TF_ENABLE_ONEDNN_OPTS"])
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is chosen only on x86")
-def test_a_runner_avoids_emulated_bfloat16_or_warns(here, monkeypatch):
-    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
-    command = ["-c", WITHOUT_BFLOAT16, *TINY, "--steps=1", "--precision=bf16", "--kernels=portable"]
-    chosen = processes.python(*command).stdout
-    assert "oneDNN: 0" in chosen and "no bfloat16 instructions" not in chosen
-    forced = processes.python(*command, TF_ENABLE_ONEDNN_OPTS="1").stdout
-    assert "oneDNN: 1" in forced and "no bfloat16 instructions" in forced
+    onednn.choose()
+    assert environment["TF_ENABLE_ONEDNN_OPTS"] == (users or "1")
+    assert onednn.bfloat16_warning() == warning
 
 
 @pytest.mark.parametrize("name", ["jemalloc", "tcmalloc"])

@@ -8,8 +8,10 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 from densedemo.errors import SharedError
+from densedemo.runtime.host import onednn
 from tests.gpu.standin.hooks import mark
 from tests.support import internals
 
@@ -17,7 +19,8 @@ from tests.support import internals
 def describe_graph(flags, runner):
     from tests.support import graphs
 
-    graph = internals.traced_step(flags, runner)
+    with mock.patch.object(onednn, "has_bfloat16", lambda: True):  # as a GPU has
+        graph = internals.traced_step(flags, runner)
     return {
         "host_only": graphs.host_only_ops(graph),
         "index_key_sources": graphs.sources_of_index_keys(graph),

@@ -7,6 +7,7 @@ from types import ModuleType
 import tensorflow as tf
 
 from densedemo.arrays import Nest, Tensor
+from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.kernels.compiled.ops import Ops, bags_of, layout_of, on_host
 from densedemo.kernels.compiled.route import CompiledRoute
 from densedemo.kernels.compiled.shard import CompiledShard, ShardGroups
@@ -34,6 +35,7 @@ class CompiledKernels(CoreKernels):
     def __init__(self, module: ModuleType, core: str) -> None:
         self.name = core
         self._ops = Ops(module, core)
+        self.layers = FusedLayers(self._ops) if core == "native" else None
         self._groups = ShardGroups(self._ops)
 
     def new_shard(self, spec: ShardSpec) -> CompiledShard:

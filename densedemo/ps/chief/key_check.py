@@ -14,7 +14,7 @@ from densedemo.embedding import checks
 from densedemo.embedding.placeholder import answered_by
 from densedemo.embedding.table import Table
 from densedemo.kernels.requests import Request, tables_in
-from densedemo.layers.interaction import stock_ops_only
+from densedemo.layers.fusion import stock_ops_only
 from densedemo.training.inputs import feeding
 from densedemo.training.step.graph import Step
 from densedemo.training.step.verdict import Flags

@@ -23,20 +23,25 @@ GROWING_CACHE = (
 _FUSED_SHAPES = 32
 
 
-def choose(bfloat16: bool) -> None:
-    """Turns oneDNN on, unless the user has chosen or it would be slow. Call it before TensorFlow loads.
+def choose() -> None:
+    """Turns oneDNN on, unless the user has chosen. Call it before TensorFlow loads.
 
     By itself, TensorFlow would leave oneDNN off on AMD's CPUs.
     """
     if platform.machine() == "x86_64":
-        os.environ.setdefault(_VARIABLE, "0" if bfloat16 and _would_emulate_bfloat16() else "1")
+        os.environ.setdefault(_VARIABLE, "1")
 
 
 def bfloat16_warning() -> str | None:
     """Returns the warning, if any, for a model that computes in bfloat16 on this CPU."""
     if _is_on() and _would_emulate_bfloat16():
         return SLOW_BFLOAT16
-    return None if "bf16" in machine.cpu_field("flags", "Features") else SLOWER_THAN_FLOAT32
+    return None if has_bfloat16() else SLOWER_THAN_FLOAT32
+
+
+def has_bfloat16() -> bool:
+    """Returns whether this CPU has instructions that multiply in bfloat16."""
+    return "bf16" in machine.cpu_field("flags", "Features")
 
 
 class ShapeBudget:

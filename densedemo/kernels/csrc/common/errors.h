@@ -1,4 +1,4 @@
-// The errors of a core. Code inside it throws them, and exports.h turns them into a status.
+// The errors of a core. Code inside it throws them, and guarded.h turns them into a status.
 #pragma once
 
 #include <stdexcept>

@@ -3,10 +3,10 @@
 #pragma once
 
 #include <memory>
-#include <new>
 #include <numeric>
 
 #include "find.h"
+#include "guarded.h"
 #include "lifetime.h"
 #include "rules.h"
 #include "segments.h"
@@ -14,27 +14,6 @@
 #include "wire.h"
 
 namespace densedemo {
-
-inline thread_local std::string last_error;
-
-// Calls body(executor), and turns an exception into a status and a message for dd_last_error.
-template <typename Body>
-Status Guarded(const Call* call, Body body) {
-  try {
-    Executor executor(*call);
-    body(executor);
-    return Status::kOk;
-  } catch (const Error& error) {
-    last_error = error.what();
-    return error.status;
-  } catch (const std::bad_alloc&) {
-    last_error = "the host is out of memory";
-    return Status::kOutOfMemory;
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return Status::kInternal;
-  }
-}
 
 // Returns the shard that stores this matrix. For kWaitingStats that is the shard of waiting keys, and `matrix` becomes
 // kStats.

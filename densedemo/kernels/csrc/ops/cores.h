@@ -7,7 +7,7 @@
 #include <mutex>
 #include <string>
 
-#include "../common/core.h"
+#include "../common/layers.h"
 
 namespace densedemo {
 
@@ -24,6 +24,13 @@ struct Core {
 #define DD_DECLARE(name) decltype(&dd_##name) name;
   DD_CORE_FUNCTIONS(DD_DECLARE)
 #undef DD_DECLARE
+
+  // Returns a function of layers.h, or null if this core has none.
+  LayerFunction* Layer(const std::string& name) const {
+    return reinterpret_cast<LayerFunction*>(dlsym(library, ("dd_" + name).c_str()));
+  }
+
+  void* library;
 };
 
 class Cores {
@@ -38,6 +45,7 @@ class Cores {
     void* const library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library) return dlerror();
     Core core;
+    core.library = library;
 #define DD_RESOLVE(name) \
   if (!(core.name = reinterpret_cast<decltype(core.name)>(dlsym(library, "dd_" #name)))) return dlerror();
     DD_CORE_FUNCTIONS(DD_RESOLVE)

@@ -245,6 +245,11 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return Note(cuStreamWaitEvent(stream, event, flags));
 }
 
+cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t function, void* argument, unsigned) {
+  // The two interfaces differ only in the type of the status, and success is 0 in both.
+  return Note(cuStreamAddCallback(stream, reinterpret_cast<CUstreamCallback>(function), argument, 0));
+}
+
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
   *status = cudaStreamCaptureStatusNone;
   return cudaSuccess;

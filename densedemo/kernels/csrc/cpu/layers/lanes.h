@@ -1,0 +1,86 @@
+// Arithmetic on a register of floats: partial loads, and the activations.
+#pragma once
+
+#include <algorithm>
+
+#include "../rows.h"
+
+namespace densedemo::layers {
+
+inline void StoreLanes(float* to, Lanes lanes) { *reinterpret_cast<Lanes*>(to) = lanes; }
+inline void AddLanes(float* to, Lanes lanes) { StoreLanes(to, LoadLanes(to) + lanes); }
+
+// Copies a short row without the call that memcpy would cost. The last register may overlap the one before it.
+inline void CopyFloats(float* to, const float* from, int64_t count) {
+  if (count < kLanes) return void(std::copy_n(from, count, to));
+  for (int64_t j = 0; j + kLanes < count; j += kLanes) StoreLanes(to + j, LoadLanes(from + j));
+  StoreLanes(to + count - kLanes, LoadLanes(from + count - kLanes));
+}
+
+// One register's columns in rows that are not padded. Lanes past the end of a row read as 0, and are not written.
+template <bool kWhole>
+struct Span {
+  Lanes Load(const float* row) const {
+    if (kWhole) return LoadLanes(row + first);
+    Lanes lanes = {};
+    for (int j = 0; j < count; ++j) lanes[j] = row[first + j];
+    return lanes;
+  }
+
+  void Store(float* row, Lanes lanes) const {
+    if (kWhole) return StoreLanes(row + first, lanes);
+    for (int j = 0; j < count; ++j) row[first + j] = lanes[j];
+  }
+
+  int64_t first;
+  int count;
+};
+
+// Calls body(span) for the spans that cover a row.
+template <typename Body>
+inline void ForSpans(int64_t width, Body body) {
+  int64_t j = 0;
+  for (; j + kLanes <= width; j += kLanes) body(Span<true>{j, kLanes});
+  if (j < width) body(Span<false>{j, int(width - j)});
+}
+
+inline float Dot(const float* a, const float* b, int64_t width) {
+  Lanes lanes = {};
+  int64_t j = 0;
+  for (; j + kLanes <= width; j += kLanes) lanes += LoadLanes(a + j) * LoadLanes(b + j);
+  float sum = SumOfLanes(lanes);
+  for (; j < width; ++j) sum += a[j] * b[j];
+  return sum;
+}
+
+// A power of two as scale * (1 + rest), in which form 1 can be taken from it with no loss of digits.
+struct Power {
+  Lanes scale, rest;
+};
+
+// Exponents beyond float32's range give its ends. A NaN stays one, so that the step's checks see it.
+inline Power PowerOfTwo(Lanes exponent) {
+  using Bits = uint32_t __attribute__((vector_size(sizeof(Lanes))));
+  constexpr float kLimit = 126, kRounder = 0x1.8p23f + 127;  // The sum's last bits are the biased exponent.
+  exponent = exponent < -kLimit ? Lanes{} - kLimit : exponent;
+  exponent = exponent > kLimit ? Lanes{} + kLimit : exponent;
+  const Lanes rounded = exponent + kRounder, f = exponent - (rounded - kRounder);
+  // This is Taylor's series of 2^f - 1, whose coefficients are ln(2)^k / k!.
+  const Lanes high = 9.61812911e-3f + f * (1.33335581e-3f + f * 1.54035304e-4f);
+  return {Lanes(Bits(rounded) << 23), f * (0.693147181f + f * (0.240226507f + f * (5.55041087e-2f + f * high)))};
+}
+
+constexpr float kLog2OfE = 1.44269504f;
+
+inline Lanes Sigmoid(Lanes x) {
+  const auto [scale, rest] = PowerOfTwo(x * -kLog2OfE);
+  return 1 / (scale * rest + (scale + 1));
+}
+
+inline Lanes Tanh(Lanes x) {
+  const auto [scale, rest] = PowerOfTwo(x * (2 * kLog2OfE));
+  const Lanes less_one = scale * rest + (scale - 1);
+  return less_one / (less_one + 2);
+}
+
+}  // namespace densedemo::layers

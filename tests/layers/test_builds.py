@@ -1,0 +1,68 @@
+"""The fused layers as they are built for other CPUs, on any number of threads, and under the sanitizers."""
+
+import pickle
+import platform
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from densedemo.kernels import compilers
+from densedemo.kernels.compiled.layers import FusedLayers
+from densedemo.runtime.host import machine
+from tests.kernels.builds import cached_build
+from tests.kernels.test_sanitizers import compile_command, sanitizer_variables
+from tests.layers.fused_cases import CASES, Draws, assert_close, case_named, results_of
+from tests.support import internals
+from tests.support.processes import python
+from tests.support.tiers import case
+
+pytestmark = pytest.mark.slow
+# Without the instructions, the compiler does the work of AVX-512's registers in narrower ones.
+WIDE = ["-mavx512f"] if "avx512f" in machine.cpu_field("flags") else ["-D__AVX512F__", "-Wno-psabi"]
+CPUS = {"sse2": [], "avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx2", "-mfma", *WIDE]}
+
+
+@pytest.fixture(scope="module")
+def calls(cluster, tmp_path_factory):
+    """A file with each case's call, and what this machine's own build gives for them."""
+    internals.use_engine("native")
+    recorded, run = [], FusedLayers._run
+
+    def noting(self, layer, operands, shape, option=0, layout=None, saved=0):
+        output, backward = run(self, layer, operands, shape, option, layout, saved)
+        splits = np.zeros(0, np.int64) if layout is None else layout.row_splits.numpy()
+        arrays = [each.numpy() for each in operands]
+        recorded.append((layer, arrays, splits, option, Draws()(*output.shape)))
+        return output, backward
+
+    with mock.patch.object(FusedLayers, "_run", noting):
+        results = {name: results_of(*case_named(name)) for name in CASES}
+    path = tmp_path_factory.mktemp("layers") / "calls"
+    path.write_bytes(pickle.dumps(dict(zip(CASES, recorded, strict=True))))
+    return path, results
+
+
+def repeat(calls, library, threads, **variables):
+    output = calls[0].with_name("results")
+    python("-m", "tests.layers.bare", library, threads, calls[0], output, **variables)
+    results = pickle.loads(output.read_bytes())
+    for name, expected in calls[1].items():
+        assert_close(results[name], expected, name)
+    return {name: [each.tobytes() for each in arrays] for name, arrays in results.items()}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these builds are for x86")
+@pytest.mark.parametrize("cpu", [case(cpu, release=cpu != "avx512") for cpu in CPUS])
+def test_every_register_width_gives_the_answer_and_threads_change_no_bit(calls, cpu):
+    command = ["g++", *compilers.FUSED_LAYERS, *CPUS[cpu], "-O1", "-Wall", "-Wextra"]
+    library = cached_build(f"layers-{cpu}", command)
+    assert repeat(calls, library, 1) == repeat(calls, library, 6)
+
+
+@pytest.mark.parametrize(
+    "sanitizer", [case("address,undefined", release=True), case("thread", release=True)]
+)
+def test_the_sanitizers_find_nothing(calls, sanitizer):
+    command = [*compile_command(compilers.FUSED_LAYERS, sanitizer), "-march=native"]
+    repeat(calls, cached_build("layers-sanitized", command), 3, **sanitizer_variables(sanitizer))

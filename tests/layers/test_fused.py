@@ -1,0 +1,144 @@
+"""Each fused op against its twin. tests/models/papers.py holds whole models to their papers' formulas."""
+
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import densedemo
+from densedemo.kernels.compiled.layers import FusedLayers
+from densedemo.layers.fusion import stock_ops_only
+from tests.layers.fused_cases import CASES, assert_close, case_named, results_of
+from tests.support import internals
+
+SMALL = [
+    *("dense_layer-101-64-128-tanh", "attention-few-True", "gru-few-True-True", "log_loss-40"),
+    *("next_item_loss-few", "sum_items-few", "join_items-600-600", "moments-9-4"),
+    *("pool_moments-3-2", "factorization-600-7-19", "normalize-(700, 21)-True"),
+]
+
+
+@pytest.fixture(autouse=True)
+def fused(cluster):
+    """The names of the ops that have run or been traced."""
+    keras.config.set_dtype_policy("float32")
+    internals.use_engine("native")
+    names, run = [], FusedLayers._run
+
+    def noting(self, name, *arguments, **options):
+        names.append(name)
+        return run(self, name, *arguments, **options)
+
+    with mock.patch.object(FusedLayers, "_run", noting):
+        yield names
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_op_and_its_gradients_equal_the_twins(fused, name):
+    with stock_ops_only():
+        expected = results_of(*case_named(name))
+    assert not fused
+    assert_close(results_of(*case_named(name)), expected, name)
+    assert len(fused) == 1
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_nan_in_any_operand_reaches_the_output(name):
+    function, operands, settings = case_named(name)
+    for i, operand in enumerate(operands):
+        spoiled = [*operands[:i], np.full_like(operand, np.nan), *operands[i + 1 :]]
+        assert np.isnan(function(*spoiled, **settings)).any(), i
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in SMALL if len(case_named(name)[1]) > 1 and "join" not in name]
+)
+def test_operands_that_do_not_fit_are_refused(name):
+    function, operands, settings = case_named(name)
+    for i, operand in enumerate(operands):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="do not fit each other"):
+            function(*operands[:i], operand[..., :-1], *operands[i + 1 :], **settings)
+
+
+@pytest.mark.parametrize("splits", [[0, 5], [1, 4], [0, 3, 2, 4], [0, 9, 4]])
+def test_splits_that_do_not_fit_the_items_are_refused(splits):
+    layout = tf.RaggedTensor.from_row_splits(tf.ones([4, 2]), splits, validate=False)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="do not fit each other"):
+        densedemo.SequenceSum()([layout])
+
+
+def test_activations_keep_their_digits_from_tiny_inputs_to_infinite_ones():
+    x = np.float32([0, np.inf, *np.logspace(-30, 3, 3000)])
+    x = np.concatenate([x, -x])[:, None]
+    layer = densedemo.Dense(1, "tanh", kernel_initializer="ones")
+    np.testing.assert_allclose(layer(x), np.tanh(x.astype(float)), rtol=6e-7)
+    x = x[np.abs(x) < 80][:, None]
+    gated = densedemo.Dice(epsilon=0)(x)  # With untrained weights, that is x * sigmoid(x).
+    np.testing.assert_allclose(gated, x / (1 + np.exp(-x.astype(float))), rtol=6e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_traced"),
+    [*((name, False) for name in SMALL if "gru" not in name), (SMALL[0], True), (SMALL[1], True)],
+)
+def test_a_penalty_on_gradients_has_the_twins_gradients(fused, name, is_traced):
+    function, operands, settings = case_named(name)
+
+    def slope_of(*tensors, **settings):
+        if is_traced:  # It is then one of our graphs.
+            densedemo.PairwiseDots()([tf.ones([1, 1])] * 2)
+        with tf.GradientTape() as tape:
+            tape.watch(tensors)
+            loss = tf.sin(function(*tensors, **settings))
+        return tf.convert_to_tensor(tape.gradient(loss, tensors[0]))
+
+    def traced(*tensors, **settings):
+        return tf.function(lambda *given: slope_of(*given, **settings), autograph=False)(*tensors)
+
+    with stock_ops_only():
+        expected = results_of(slope_of, operands, settings)
+    assert_close(results_of(traced if is_traced else slope_of, operands, settings), expected)
+    assert fused
+
+
+@pytest.mark.parametrize("shape", [(4,), (5, 4), (2, 3, 4)])
+@pytest.mark.parametrize("activation", [None, "relu", "sigmoid", "gelu"])
+def test_dense_is_kerass_layer(fused, shape, activation):
+    x = np.random.default_rng(0).normal(size=(6, *shape)).astype(np.float32)
+    layers = [
+        kind(3, activation, bias_initializer="ones")
+        for kind in (densedemo.Dense, keras.layers.Dense)
+    ]
+    for layer in layers:
+        layer.build(x.shape)
+    layers[1].set_weights(layers[0].get_weights())
+    assert_close(*(results_of(layer, [x], {}) for layer in layers))
+    assert fused == ["dense"]
+
+
+def test_a_users_own_graphs_stay_free_of_our_ops(fused, here):
+    """So they can be compiled and exported, as they could with Keras's layers."""
+    inputs = keras.Input((4,))
+    tower = keras.Model(inputs, densedemo.mlp(inputs, (3, 2), "top"))
+    x = tf.random.normal([5, 4])
+    compiled = tf.function(tower, jit_compile=True)(x)
+    tower.export("exported", verbose=False)
+    assert not fused and b"DenseDemo" not in (here / "exported/saved_model.pb").read_bytes()
+    np.testing.assert_allclose(tower(x), compiled, atol=1e-6)
+    assert fused == ["dense"] * 2
+
+
+@pytest.mark.parametrize("loop", ["Trainer", "fit"])
+def test_a_users_model_is_fused_in_training(fused, loop):
+    keys = keras.Input((), dtype="int64")
+    hidden = densedemo.Embedding(densedemo.Table("t", 2))(keys)
+    model = keras.Model(keys, densedemo.mlp(hidden, (3, 1), "top", densedemo.Dice))
+    batch = np.arange(4), np.ones((4, 1))
+    if loop == "fit":
+        model.compile(densedemo.Optimizer(), "mse")
+        model.fit(*batch, verbose=0)
+    else:
+        densedemo.Trainer(model, densedemo.Optimizer(), "mse").train_step(*batch)
+    assert fused[-8:] == ["dense", "moments", "pool_moments", "normalize"] * 2

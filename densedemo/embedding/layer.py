@@ -59,7 +59,6 @@ class Embedding(keras.layers.Layer):
         super().__init__(**{**kwargs, "autocast": False})
         self._structure = Structure(tables, combiner, padding_key, ragged)
         self.supports_jit = False
-        self.narrow_wire: tf.DType | None = None  # A runner may set it; see `wire`.
         with keras.name_scope(self.name):
             self._anchor = Anchor(self.tables, current, _weights_being_counted)
         self._anchor.trainable = self.trainable
@@ -73,11 +72,6 @@ class Embedding(keras.layers.Layer):
         """The layer's distinct tables."""
         inputs = self._structure.inputs
         return list(dict.fromkeys(t for config in inputs for t in tables_under(config.table)))
-
-    @property
-    def wire(self) -> tf.DType:
-        """The type in which workers exchange vectors and their gradients."""
-        return self.narrow_wire or tf.as_dtype(self.compute_dtype)
 
     @property
     def metrics(self) -> list[keras.metrics.Metric]:
@@ -110,7 +104,8 @@ class Embedding(keras.layers.Layer):
             vectors = placeholder.look_up(self, all_of(Request, requests))
         else:
             with deferring_checks(current().keras.step()):
-                vectors = self._anchor.look_up(features, bool(training), self.wire)
+                wire = tf.as_dtype(self.compute_dtype)
+                vectors = self._anchor.look_up(features, bool(training), wire)
         remaining = iter(vectors)
         outputs = [given.output(list(islice(remaining, len(given.features)))) for given in inputs]
         return structure.pack([tf.cast(output, self.compute_dtype) for output in outputs])

@@ -28,12 +28,13 @@ _stock_only = ContextVar("stock_only", default=False)
 def stock_ops_only() -> Iterator[None]:
     """Makes the dense layers that are called in the block use TensorFlow's own ops, and no fused ones.
 
-    Trace a graph in it that must run without densedemo, or that XLA is to compile. Layers that talk to
-    other workers are refused in it.
+    It serves to compare the two, or to rule the fused ops out as the cause of a fault. A graph keeps the
+    ops that it was traced with. On several workers, layers that talk to the others are refused in it.
 
     Example:
+        layer, rows = densedemo.Dense(8, "relu"), tf.ones([2, 16])
         with densedemo.stock_ops_only():
-            dots = tf.function(densedemo.PairwiseDots(), jit_compile=True)(tf.ones([8, 26, 16]))
+            expected = layer(rows)
     """
     token = _stock_only.set(True)
     try:
@@ -47,30 +48,36 @@ def needs_stock_ops() -> bool:
     return _stock_only.get()
 
 
-def fused_layers(dtype: tf.DType) -> FusedLayers | None:
-    """Returns the fused ops if the caller may use them on inputs of this type.
+def compiled_kernels() -> CompiledKernels | None:
+    """Returns the native or the CUDA kernels, if the caller may use their ops.
 
     Any graph might be exported or compiled by the user, unless it is one of densedemo's steps or has
     looked keys up already.
     """
     context = None if needs_stock_ops() or current_placeholder() else current_or_none()
     kernels = context.engine.dense_kernels if context else None
-    if not isinstance(kernels, CompiledKernels) or dtype == tf.float64:
+    if not isinstance(kernels, CompiledKernels):
         return None
     graph = checks.current_graph()
     if graph is None or checks.is_step(graph):
-        return kernels.layers
+        return kernels
     has_our_ops = any(op.type.startswith("DenseDemo") for op in graph.get_operations())
-    return kernels.layers if has_our_ops else None
+    return kernels if has_our_ops else None
+
+
+def fused_layers(dtype: tf.DType) -> FusedLayers | None:
+    """Returns the fused ops if the caller may use them on inputs of this type."""
+    kernels = None if dtype == tf.float64 else compiled_kernels()
+    return kernels.layers if kernels else None
 
 
 def twin_of(
-    op: Callable[Concatenate[FusedLayers, P], Pass],
+    op: Callable[Concatenate[FusedLayers, P], Pass], output_type: tf.DType | None = None
 ) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
     """Decorates a twin, so that the fused `op` runs in its place wherever it can.
 
     The positional arguments are the tensors and weights that get gradients. The op computes in float32,
-    and its output is given the type of the first.
+    and its output is given the type of the first, unless the twin has another `output_type`.
     """
 
     def decorate(twin: Callable[P, Tensor]) -> Callable[P, Tensor]:
@@ -85,7 +92,7 @@ def twin_of(
                 functools.partial(twin, **settings),
                 [tf.cast(tensor, tf.float32) for tensor in tensors],
             )
-            return tf.cast(output, dtype)
+            return tf.cast(output, output_type or dtype)
 
         return call
 

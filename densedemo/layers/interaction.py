@@ -6,12 +6,11 @@ import keras
 import tensorflow as tf
 
 from densedemo.arrays import Tensor
-from densedemo.embedding.context import current_or_none
 from densedemo.embedding.gradients import custom_gradient
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.kernels.portable.kernels import PortableKernels
-from densedemo.layers.fusion import needs_stock_ops, twin_of
+from densedemo.layers.fusion import compiled_kernels, twin_of
 from densedemo.layers.shapes import Shape, describe_shapes
 
 
@@ -56,9 +55,8 @@ class PairwiseDots(keras.layers.Layer):
                 f"PairwiseDots takes vectors of one width and as many samples, not {shapes}."
             )
         shape = self.compute_output_shape([vector.shape for vector in vectors])
-        may_fuse = not needs_stock_ops() and vectors[0].dtype == tf.float32
-        context = current_or_none() if may_fuse else None
-        kernels = (context and context.engine.dense_kernels) or PortableKernels()
+        fused = compiled_kernels() if vectors[0].dtype == tf.float32 else None
+        kernels = fused or PortableKernels()
 
         @custom_gradient
         def dots(*inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:

@@ -111,7 +111,7 @@ class NextItemLoss(SequenceLayer):
         return super().get_config() | {"units": list(self.units), "weight": self.weight}
 
 
-@twin_of(FusedLayers.next_item_loss)
+@twin_of(FusedLayers.next_item_loss, output_type=tf.float32)
 def _next_item_losses(*operands: Tensor, layout: tf.RaggedTensor) -> Tensor:
     """Returns each sample's loss, `[samples, 1]`.
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from densedemo.arrays import Array, Nest
 from densedemo.data.batches.base import Batches
@@ -31,7 +32,7 @@ class KeySampler(KeyProbe):
         lookups: dict[Table, list[LookupKeys]] = {table: [] for table in self.tables}
         for x in inputs:
             for (layer, traced), tensors in zip(self._lookups, self._keys_asked(x), strict=True):
-                float_bytes = min(layer.wire.size, 4)
+                float_bytes = min(tf.as_dtype(layer.compute_dtype).size, 4)
                 by_table: dict[Table, list[Request]] = {}
                 for request, (keys, splits) in zip(traced, tensors, strict=True):
                     bags = splits.numpy() if owners_pool and request.owners_can_pool else None

@@ -15,7 +15,7 @@ from densedemo.runner.config import RunConfig
 from densedemo.runner.data import open_data
 from densedemo.runner.history import HistoryFiles
 from densedemo.runner.terminal import format_metrics
-from densedemo.runtime import precision, watchdog
+from densedemo.runtime import watchdog
 from densedemo.training.tasks import Task
 from densedemo.training.trainer import Trainer
 
@@ -29,7 +29,7 @@ def score_checkpoints(config: RunConfig, context: Context, follower: Follower) -
         raise DenseDemoError("an evaluator scores checkpoints. Give --checkpoint_dir.")
     directory = local_path(config.checkpoints.checkpoint_dir)
     follower.join()
-    precision.choose(config.system.precision, comm)
+    config, _ = job.choose_precision(comm, config)
     reader = open_data(comm, config.with_batch_of(1))
     if not reader.eval_samples:
         raise DenseDemoError(

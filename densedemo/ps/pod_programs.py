@@ -23,7 +23,6 @@ from densedemo.runner.config import RunConfig
 from densedemo.runner.data import open_data
 from densedemo.runner.optimizer import make_optimizer
 from densedemo.runner.topology import Topology
-from densedemo.runtime import precision
 from densedemo.runtime.host import machine
 
 
@@ -50,7 +49,7 @@ def run(config: RunConfig, context: Context) -> None:
 
 def _work(config: RunConfig, context: Context) -> None:
     """Trains on the batches that the chief sends. It opens the data only to learn its columns."""
-    precision.choose(config.system.precision, context.comm)
+    config, _ = job.choose_precision(context.comm, config)
     reader = open_data(context.comm, config.with_batch_of(1))
     model = job.build_model(context.comm, config, reader)
     task = job.make_task(config, model, reader)

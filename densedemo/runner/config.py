@@ -263,8 +263,7 @@ class SystemConfig:
     precision: str = flag(
         "auto",
         "what the model computes in, while its weights stay float32; auto is tf32 on GPUs that "
-        "have it, and else fp32. On a CPU with no bfloat16 instructions, bf16 only halves the vectors "
-        "that workers exchange",
+        "have it, and else fp32. On a CPU with no bfloat16 instructions, bf16 means fp32",
         choices=["auto", "fp32", "tf32", "bf16", "fp16"],
     )
     bf16: bool = flag(False, "the same as --precision=bf16")

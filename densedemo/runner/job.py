@@ -82,7 +82,7 @@ def prepare(config: RunConfig, context: Context, topology: Topology | None = Non
     for warning in filter(None, comm.gather(lambda: comm.devices.warning)):
         printer.warn(warning)
     comm.on_first(lambda: _check_outputs_writable(config.files))
-    chosen_precision = precision.choose(config.system.precision, comm)
+    config, chosen_precision = choose_precision(comm, config, printer)
     reader = open_data(comm, config)
 
     manager = _checkpoint_manager(config.checkpoints, context)
@@ -119,6 +119,19 @@ def prepare(config: RunConfig, context: Context, topology: Topology | None = Non
     if output_dir := config.files.output_dir:
         comm.on_first(lambda: record.check_replaceable(Path(output_dir)))
     return Job(context, run, reader, task, trainer, optimizer, start, manager, terminal, history)
+
+
+def choose_precision(
+    comm: Communicator, config: RunConfig, printer: Printer | None = None
+) -> tuple[RunConfig, precision.Precision]:
+    """Sets the precision up on all workers. The config that it returns has the one that will be used."""
+    reached = precision.within_reach(config.system.precision, comm)
+    if printer and reached != config.system.precision:
+        printer.info(
+            "A CPU of this job has no bfloat16 instructions, so it runs in fp32, which is faster."
+        )
+    config = replace(config, system=replace(config.system, precision=reached))
+    return config, precision.choose(reached, comm)
 
 
 def build_model(comm: Communicator, config: RunConfig, reader: BatchSource) -> keras.Model:

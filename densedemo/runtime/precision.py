@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.group import ProcessGroup
+from densedemo.runtime.host import onednn
 
 # Keras's dtype policy for each value of the flag.
 POLICIES = {
@@ -45,6 +46,14 @@ def choose(stated: str, comm: ProcessGroup) -> Precision:
     has_tf32 = all(comm.gather(lambda: _has_tf32(stated)))
     tf.config.experimental.enable_tensor_float_32_execution(has_tf32 and stated != "fp32")
     return Precision(stated, has_tf32)
+
+
+def within_reach(stated: str, comm: ProcessGroup) -> str:
+    """Returns the precision to compute in: fp32, if bf16 would only slow a worker. It is a collective."""
+    if stated != "bf16":
+        return stated
+    is_fast = all(comm.gather(lambda: bool(gpu_capabilities()) or onednn.has_bfloat16()))
+    return stated if is_fast else "fp32"
 
 
 def gpu_capabilities() -> list[tuple[int, int]]:

@@ -3,18 +3,14 @@
 from dataclasses import replace
 
 import keras
-import tensorflow as tf
 
 from densedemo.arrays import Nest
 from densedemo.comm.base import Communicator
 from densedemo.data.schema import Schema
-from densedemo.embedding.layer import Embedding
 from densedemo.embedding.placeholder import answered_by
 from densedemo.errors import DenseDemoError
-from densedemo.layers.preprocessing import layers_in
 from densedemo.models import catalog
 from densedemo.models.spec import ModelSpec
-from densedemo.runtime.host import onednn
 from densedemo.runtime.precision import POLICIES
 from densedemo.training.inputs import feeding
 from densedemo.training.inputs.tensors import as_batch
@@ -28,9 +24,7 @@ def model_from_flags(
     This sets Keras's dtype policy and its seed for the whole process.
     """
     function = catalog.find_model(flags.model)
-    # Without the instructions, bfloat16 would only add conversions. It still serves on the wire.
-    is_wire_only = precision == "bf16" and not (comm.devices.gpus or onednn.has_bfloat16())
-    keras.config.set_dtype_policy(POLICIES["fp32" if is_wire_only else precision])
+    keras.config.set_dtype_policy(POLICIES[precision])
     keras.utils.set_random_seed(seed)
     with comm.scope(), answered_by(feeding.shape_only):
         model = function(replace(data, flags=flags))
@@ -38,9 +32,6 @@ def model_from_flags(
         raise DenseDemoError(
             f"{flags.model} must return a keras.Model, not {type(model).__name__}."
         )
-    for layer in layers_in(model) if is_wire_only else ():
-        if isinstance(layer, Embedding):
-            layer.narrow_wire = tf.bfloat16
     return model
 
 

@@ -59,6 +59,7 @@ def both_passes(library, threads, layer, operands, splits, option, upstream):
     """Returns a layer's output and its operands' gradients."""
     name = "dd_" + layer.title().replace("_", "")
     results = call(library[name], threads, operands, splits, option)
+    assert not any(np.isnan(result).any() for result in results), f"{name} left a result unwritten"
     given = [upstream, *results, *operands]
     return [results[0], *call(library[f"{name}Gradient"], threads, given, splits, option)]
 

@@ -8,16 +8,17 @@ import tensorflow as tf
 from densedemo.layers import dense, interaction, next_item, normalization, recurrent, sequences
 from densedemo.training import objective
 
-# Lengths of a batch's samples: no sample, no item, some empty, one past a block, and several parts.
+# Lengths of a batch's samples: no sample, no item, some empty, one past a block, and enough
+# for several threads.
 LENGTHS = {
     "none": [],
     "empty": [0, 0],
     "few": [0, 1, 7, 0, 2, 13, 1, 0],
     "long": [3, 230, 0],
-    "many": np.random.default_rng(0).integers(0, 14, 210).tolist(),
+    "many": np.random.default_rng(0).integers(0, 14, 1200).tolist(),
 }
 # The items' width, and the units of each layer. Some fill their registers, and some end inside one.
-SIZES = {"few": (5, 3), "long": (16, 32, 16), "many": (18, 21, 9, 4)}
+SIZES = {"few": (5, 3), "long": (16, 32, 16), "many": (37, 21, 9, 4)}
 
 
 class Draws:
@@ -108,21 +109,28 @@ def log_loss(rows):
 CALLS = [
     *((dense_layer, *size, "relu") for size in [(0, 3, 2), (1, 1, 1), (7, 13, 5), (530, 300, 530)]),
     (dense_layer, 101, 64, 128, "tanh"),
-    (dense_layer, 300, 270, 1, "linear", False),
+    # With these, some numbers of threads leave one row to a tile, and others do not.
+    *(
+        (dense_layer, *size, "linear", False)
+        for size in [(2017, 256, 1), (481, 1024, 8), (4096, 193, 4)]
+    ),
     *((attention, batch, pools) for batch in LENGTHS for pools in (True, False)),
     *((gru, batch, is_first, not is_first) for batch in LENGTHS for is_first in (True, False)),
     (gru, "few", True, True),
     (gru, "few", False, False),
     *((function, batch) for function in (next_item_loss, sum_items) for batch in LENGTHS),
-    *((join_items, *rows) for rows in [(0, 0), (0, 4), (600, 600), (70, 3, 90)]),
-    *((moments, *shape) for shape in [(0, 3), (1, 16), (9, 4), (700, 21, 100)]),
+    *(
+        (join_items, *rows)
+        for rows in [(0, 0), (0, 4), (600, 600), (9000, 9000, 9000), (70, 3, 90)]
+    ),
+    *((moments, *shape) for shape in [(0, 3), (1, 16), (9, 4), (2700, 101, 100)]),
     *((pool_moments, *counts) for counts in [(0, 0), (9,), (3, 2), (3, 0, 500)]),
     *(
         (normalize, s, is_dice)
-        for s in [(0, 3), (5, 4, 16), (700, 21)]
+        for s in [(0, 3), (5, 4, 16), (700, 21), (1400, 101)]
         for is_dice in (False, True)
     ),
-    *((factorization, *shape) for shape in [(0, 2, 3), (3, 1, 4), (600, 7, 19)]),
+    *((factorization, *shape) for shape in [(0, 2, 3), (3, 1, 4), (600, 7, 19), (2100, 7, 19)]),
     (log_loss, 40),
 ]
 CASES = {"-".join([call[0].__name__, *map(str, call[1:])]): call for call in CALLS}

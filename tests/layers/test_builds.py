@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from densedemo.kernels import compilers
+from densedemo.kernels import build, compilers
 from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.runtime.host import machine
 from tests.kernels.builds import cached_build
@@ -19,8 +19,12 @@ from tests.support.tiers import case
 
 pytestmark = pytest.mark.slow
 # Without the instructions, the compiler does the work of AVX-512's registers in narrower ones.
-WIDE = ["-mavx512f"] if "avx512f" in machine.cpu_field("flags") else ["-D__AVX512F__", "-Wno-psabi"]
-CPUS = {"sse2": [], "avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx2", "-mfma", *WIDE]}
+WIDE = (
+    ["-mavx512f"]
+    if "avx512f" in machine.cpu_field("flags")
+    else ["-DDD_AS_IF_AVX512", "-Wno-psabi"]
+)
+CPUS = {"sse2": [], "avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx2", *WIDE]}
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +54,11 @@ def repeat(calls, library, threads, **variables):
     for name, expected in calls[1].items():
         assert_close(results[name], expected, name)
     return {name: [each.tobytes() for each in arrays] for name, arrays in results.items()}
+
+
+def test_threads_change_no_bit_in_this_machines_build(calls):
+    library = build.native_for_this_cpu().core.path
+    assert repeat(calls, library, 1) == repeat(calls, library, 2) == repeat(calls, library, 3)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these builds are for x86")

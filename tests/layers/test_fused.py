@@ -86,9 +86,11 @@ def test_activations_keep_their_digits_from_tiny_inputs_to_infinite_ones():
 def test_a_penalty_on_gradients_has_the_twins_gradients(fused, name, is_traced):
     function, operands, settings = case_named(name)
 
+    embedding = densedemo.Embedding(densedemo.Table("t", 1))
+
     def slope_of(*tensors, **settings):
         if is_traced:  # It is then one of our graphs.
-            densedemo.PairwiseDots()([tf.ones([1, 1])] * 2)
+            embedding(tf.constant([1]))
         with tf.GradientTape() as tape:
             tape.watch(tensors)
             loss = tf.sin(function(*tensors, **settings))
@@ -99,8 +101,19 @@ def test_a_penalty_on_gradients_has_the_twins_gradients(fused, name, is_traced):
 
     with stock_ops_only():
         expected = results_of(slope_of, operands, settings)
+    assert not fused
     assert_close(results_of(traced if is_traced else slope_of, operands, settings), expected)
     assert fused
+
+
+def test_forward_mode_fails_on_a_fused_op_and_works_on_its_twin():
+    layer, x = densedemo.Dense(1, kernel_initializer="ones"), tf.ones([1, 3])
+    with tf.autodiff.ForwardAccumulator(x, x) as accumulator:
+        with pytest.raises(LookupError, match="DenseDemoDense"):
+            layer(x)
+        with stock_ops_only():
+            output = layer(x)
+    assert accumulator.jvp(output).numpy().tolist() == [[3]]
 
 
 @pytest.mark.parametrize("shape", [(4,), (5, 4), (2, 3, 4)])
@@ -121,7 +134,8 @@ def test_dense_is_kerass_layer(fused, shape, activation):
 def test_a_users_own_graphs_stay_free_of_our_ops(fused, here):
     """So they can be compiled and exported, as they could with Keras's layers."""
     inputs = keras.Input((4,))
-    tower = keras.Model(inputs, densedemo.mlp(inputs, (3, 2), "top"))
+    hidden = densedemo.mlp(inputs, (3, 2), "top")
+    tower = keras.Model(inputs, densedemo.PairwiseDots()([hidden, hidden + 1]))
     x = tf.random.normal([5, 4])
     compiled = tf.function(tower, jit_compile=True)(x)
     tower.export("exported", verbose=False)

@@ -43,12 +43,15 @@ def test_a_choice_that_slows_a_cpu_says_so(
 
 @pytest.mark.parametrize("cpu", ["avx2", "avx2 avx512f", "avx512f avx512_bf16"])
 def test_bf16_computes_in_float32_on_a_cpu_without_the_instructions(
-    train, small_data, monkeypatch, cpu
+    train, small_data, capsys, monkeypatch, cpu
 ):
     monkeypatch.setattr(onednn, "machine", SimpleNamespace(cpu_field=lambda *_: cpu))
     flags = ["--dense_units=4", "--num_dense_layers=1", "--steps=2", "--run_eagerly"]
-    plain, halved = (train(*flags, f"--precision={name}")["losses"] for name in ("fp32", "bf16"))
-    assert (plain == halved) == ("bf16" not in cpu)
+    plain, halved = (train(*flags, f"--precision={name}") for name in ("fp32", "bf16"))
+    lacks = "bf16" not in cpu
+    assert (plain["losses"] == halved["losses"]) == lacks
+    assert halved["precision"] == ("fp32" if lacks else "bf16")
+    assert ("so it runs in fp32" in capsys.readouterr().out) == lacks
 
 
 def test_a_users_model_in_bfloat16_is_warned_on_such_a_cpu(engine, capsys, monkeypatch):

@@ -19,8 +19,7 @@ from tests.support import internals
 def describe_graph(flags, runner):
     from tests.support import graphs
 
-    with mock.patch.object(onednn, "has_bfloat16", lambda: True):  # as a GPU has
-        graph = internals.traced_step(flags, runner)
+    graph = internals.traced_step(flags, runner)
     return {
         "host_only": graphs.host_only_ops(graph),
         "index_key_sources": graphs.sources_of_index_keys(graph),
@@ -38,6 +37,7 @@ def make_folder(job):
         Path(str(job)).mkdir(parents=True)
 
 
+@mock.patch.object(onednn, "has_bfloat16", lambda: True)  # So bf16 is tested on any CPU.
 def main(jobs):
     gc.set_threshold(100_000)  # Tracing makes many objects that live on, and little garbage.
     wanted = jobs[0].cluster

@@ -174,13 +174,16 @@ def _read_ahead(batches: Iterator[Nest]) -> Iterator[Nest]:
     Small ones are made several at a time. A step pushes the reader's code out of the cache, and the first
     batch after it costs several times as much as each further one.
     """
-    with ThreadPoolExecutor(1, "densedemo-reader") as thread:
+    thread = ThreadPoolExecutor(1, "densedemo-reader")
+    try:
         coming = deque([thread.submit(next, batches, None)])
         while (batch := coming.popleft().result()) is not None:
             if not coming:
                 count = min(_BYTES_AHEAD // (_bytes_of(batch) + 1), _MOST_AHEAD) or 1
                 coming += (thread.submit(next, batches, None) for _ in range(count))
             yield batch
+    finally:
+        thread.shutdown(cancel_futures=True)
 
 
 def _bytes_of(batch: Nest) -> int:

@@ -51,14 +51,15 @@ inline void ScaleRow(float* row, float factor, Width width) {
 }
 
 // One register of floats. GCC would keep a wider vector type on the stack, at several times the cost.
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(DD_AS_IF_AVX512)
 constexpr int kLanes = 16;
 #elif defined(__AVX__)
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
-using Lanes = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+// Clang heeds the alignment only in a typedef.
+typedef float Lanes __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 inline Lanes LoadLanes(const float* from) { return *reinterpret_cast<const Lanes*>(from); }
 

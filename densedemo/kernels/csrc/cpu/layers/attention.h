@@ -25,7 +25,7 @@ class Attention {
         queries_(in.Next(history_.samples, width_)),
         query_sums_(in.Next(history_.samples)),
         units_(query_sums_.columns()),
-        floats_(RemainingFloats(in)),
+        floats_(FloatsOfNext(in, in.remaining())),
         parts_(PartsFor(items_.rows(), floats_)),
         of_item_(in.Next(width_, units_), parts_),
         of_product_(in.Next(width_, units_), parts_),

@@ -22,7 +22,7 @@ class Gru {
         sequences_(in, items_.rows()),
         group_size_(std::clamp<int64_t>(sequences_.samples / 16 / 12, 1, 4) * 12),
         groups_((sequences_.samples + group_size_ - 1) / group_size_),
-        parts_(int(std::min<int64_t>(PartsFor(items_.rows(), RemainingFloats(in)), std::max<int64_t>(groups_, 1)))),
+        parts_(int(std::min<int64_t>(PartsFor(items_.rows(), FloatsOfNext(in, 3)), std::max<int64_t>(groups_, 1)))),
         kernel_(in.Next(items_.columns()), parts_, kGates),
         units_(kernel_.units),
         bias_(in.Next(1, kGates * units_), parts_, kGates),
@@ -47,7 +47,7 @@ class Gru {
         recurrent_.Forward(active, states, of_states);
         for (int64_t i = 0; i < active; ++i) {
           const int64_t item = sequences_.First(samples[i]) + step;
-          Advance(terms[i], of_states[i], AttentionOf(item), states[i], saved[place + i]);
+          StepForward(terms[i], of_states[i], AttentionOf(item), states[i], saved[place + i]);
           if (returns_all_) CopyFloats(output[item], states[i], units_);
         }
       }
@@ -71,7 +71,7 @@ class Gru {
           if (returns_all_) AddRow(slopes[i], upstream[item], 1.0f, units_);
           if (returns_all_ && step) PrefetchRow(upstream[item - 1], units_);
           if (place >= active) PrefetchRow(saved[place + i - active], saved.pitch);
-          of_attention[item] = Retreat(saved[place + i], AttentionOf(item), slopes[i], of_terms[i], of_states[i]);
+          of_attention[item] = StepBackward(saved[place + i], AttentionOf(item), slopes[i], of_terms[i], of_states[i]);
         }
         Gather(x, samples, active, step, -1);
         kernel_.AddKernelGradient(part, active, x, of_terms);
@@ -122,7 +122,7 @@ class Gru {
   }
 
   // Moves one state on by an item, given the item's and the state's terms in the three gates.
-  void Advance(const float* terms, const float* of_state, float attention, float* state, float* saved) const {
+  void StepForward(const float* terms, const float* of_state, float attention, float* state, float* saved) const {
     const int64_t gate = Padded(units_);
     for (int64_t j = 0; j < 2 * gate; j += kLanes)
       StoreLanes(saved + j, Sigmoid(LoadLanes(terms + j) + LoadLanes(of_state + j)));
@@ -139,7 +139,7 @@ class Gru {
 
   // Turns the gradient of a state into those of the terms, and into the part that bypasses the gates. Returns that of
   // the attention.
-  float Retreat(const float* saved, float attention, float* slopes, float* of_terms, float* of_state) const {
+  float StepBackward(const float* saved, float attention, float* slopes, float* of_terms, float* of_state) const {
     const int64_t gate = Padded(units_);
     Lanes of_attention = {};
     for (int64_t j = 0; j < gate; j += kLanes) {

@@ -3,12 +3,32 @@
 
 #include <algorithm>
 
+#if defined(__FMA__) || defined(__AVX512F__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 #include "../rows.h"
 
 namespace densedemo::layers {
 
 inline void StoreLanes(float* to, Lanes lanes) { *reinterpret_cast<Lanes*>(to) = lanes; }
 inline void AddLanes(float* to, Lanes lanes) { StoreLanes(to, LoadLanes(to) + lanes); }
+
+// Returns sum + factor * lanes. Left to itself, GCC would round once in some loops and twice in others, and a product
+// would then depend on how threads divide its rows.
+inline Lanes AddProduct(Lanes sum, float factor, Lanes lanes) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(_mm512_set1_ps(factor), lanes, sum);
+#elif defined(__FMA__)
+  return _mm256_fmadd_ps(_mm256_set1_ps(factor), lanes, sum);
+#elif defined(__aarch64__)
+  return vfmaq_n_f32(sum, lanes, factor);
+#else
+  return sum + factor * lanes;
+#endif
+}
 
 // Copies a short row without the call that memcpy would cost. The last register may overlap the one before it.
 inline void CopyFloats(float* to, const float* from, int64_t count) {

@@ -35,7 +35,7 @@ inline void CopyRows(Rows to, Rows from, int64_t rows, int64_t columns) {
 
 // Copies `rows` rows of `from` to as many columns of `to`, in squares of four.
 inline void CopyTransposed(Rows to, Rows from, int64_t rows, int64_t columns) {
-  using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
+  typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
   const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
   const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
   const auto at = [](float* place) -> Four& { return *reinterpret_cast<Four*>(place); };

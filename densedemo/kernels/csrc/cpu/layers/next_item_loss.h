@@ -23,7 +23,7 @@ class NextItemLoss {
         history_(in, states_.rows()),
         items_{in.Next(states_.rows()), in.Next(states_.rows())},
         offset_(in.Next(1, 1)),
-        floats_(RemainingFloats(in)),
+        floats_(FloatsOfNext(in, in.remaining())),
         parts_(PartsFor(states_.rows(), floats_)),
         of_state_(in.Next(states_.columns()), parts_),
         of_item_(in.Next(items_[0].columns(), of_state_.units), parts_),
@@ -36,6 +36,10 @@ class NextItemLoss {
     const Rows losses = in_.Result(history_.samples, 1), scores = in_.Result(states_.rows(), 2);
     const Rows hidden = in_.Result(2 * states_.rows(), scorer_.width());
     history_.ForParts(threads, parts_, floats_ / kLanes, [&](int, int64_t begin, int64_t end) {
+      if (const int64_t unscored = history_.First(begin); unscored < history_.First(end)) {
+        std::fill(scores[unscored], scores[unscored + 1], 0.0f);
+        std::fill(hidden[2 * unscored], hidden[2 * unscored + 2], 0.0f);
+      }
       const Matrix earlier(kPairs, bias_.units);
       ForBlocks(begin, end, [&](int64_t first, int64_t count) {
         of_state_.Forward(count, states_.From(first - 1), earlier, bias_.AsBias());

@@ -17,7 +17,7 @@ struct ProductSize {
 };
 
 // A tile's sums, one row of the right matrix and one number of the left must fit in the registers together.
-#if defined(__AVX512F__) || defined(__aarch64__)
+#if defined(__AVX512F__) || defined(DD_AS_IF_AVX512) || defined(__aarch64__)
 constexpr int kSums = 24, kTileRegisters = 4;
 #else
 constexpr int kSums = 12, kTileRegisters = 3;
@@ -51,8 +51,9 @@ void MultiplyTiles(int64_t tiles, int64_t inner, Cursor& cursor) {
 #pragma GCC unroll 2
     for (int64_t k = inner; k; --k, factors += left.across, row += right.pitch) {
       DD_UNROLLED for (int i = 0; i < kRows; ++i) {
-        DD_UNROLLED for (int j = 0; j < kRegisters; ++j) sums[i][j] +=
-            factors[i * left.down] * LoadLanes(row + j * kLanes);
+        DD_UNROLLED for (int j = 0; j < kRegisters; ++j) {
+          sums[i][j] = AddProduct(sums[i][j], factors[i * left.down], LoadLanes(row + j * kLanes));
+        }
       }
     }
     DD_UNROLLED for (int i = 0; i < kRows; ++i) {

@@ -67,12 +67,12 @@ class Weights {
   PartialSums sums_;
 };
 
-// Returns the number of floats in the operands from the next one on, which are all weights.
-inline int64_t RemainingFloats(Arguments in) {
+// Returns the number of floats in so many operands from the next one on, and takes none of them.
+inline int64_t FloatsOfNext(Arguments in, int64_t count) {
   int64_t floats = 0;
-  while (in.remaining()) {
-    const Operand weight = in.Next();
-    floats += weight.rows() * weight.columns();
+  while (count--) {
+    const Operand operand = in.Next();
+    floats += operand.rows() * operand.columns();
   }
   return floats;
 }

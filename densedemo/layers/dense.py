@@ -8,10 +8,12 @@ from densedemo.kernels.compiled.layers import ACTIVATIONS, FusedLayers
 from densedemo.layers.fusion import fused_layers, twin_of
 from densedemo.runtime.host import onednn
 
+_FEWEST_INPUTS = 8  # With fewer, copying the rows into blocks costs more than the product.
+
 
 @keras.saving.register_keras_serializable(package="densedemo")
 class Dense(keras.layers.Dense):
-    """Keras's `Dense`, with the same arguments and weights. On the native kernels it is faster.
+    """Keras's `Dense`, with the same arguments and weights. On the native kernels it is fused.
 
     There the product, the bias and an activation of "relu" or "tanh" are one op, and so are
     their gradients. Everywhere else, and in an export, it is Keras's own layer.
@@ -34,6 +36,10 @@ class Dense(keras.layers.Dense):
             outputs.set_shape([*inputs.shape[:-1], self.units])
         return outputs if name else self.activation(outputs)
 
+    def quantize(self, mode: str | None = None, type_check: bool = True, **kwargs: object) -> None:
+        """Quantizes the layer as Keras does, which would pass over any class but its own."""
+        super().quantize(mode, type_check and type(self) is not Dense, **kwargs)
+
     def _can_fuse(self, inputs: Tensor) -> bool:
         is_plain = isinstance(inputs, tf.Tensor) and inputs.dtype == self.compute_dtype
         if not (is_plain and inputs.shape.rank and fused_layers(inputs.dtype)):
@@ -42,7 +48,7 @@ class Dense(keras.layers.Dense):
         return inputs.dtype != tf.bfloat16 or not onednn.has_bfloat16()
 
 
-@twin_of(FusedLayers.dense)
+@twin_of(FusedLayers.dense, lambda rows, kernel, *_: kernel.shape[0] >= _FEWEST_INPUTS)
 def dense(rows: Tensor, kernel: Tensor, *bias: Tensor, activation: str) -> Tensor:
     """Returns `activation(rows @ kernel + bias)`, for rows whose number may change in each step.
 

@@ -21,6 +21,7 @@ from densedemo.kernels.compiled.kernels import CompiledKernels
 from densedemo.kernels.compiled.layers import FusedLayers, Pass
 
 P = ParamSpec("P")
+_CACHED_FLOATS = 2**17
 _stock_only = ContextVar("stock_only", default=False)
 
 
@@ -71,13 +72,26 @@ def fused_layers(dtype: tf.DType) -> FusedLayers | None:
     return kernels.layers if kernels else None
 
 
+def is_wide(values: Tensor, *_: Tensor) -> bool:
+    """Returns whether rows are wide enough for the ops, which work along them in whole registers."""
+    return bool(values.shape[-1] and values.shape[-1] >= 3)
+
+
+def stay_in_cache(*weights: Tensor) -> bool:
+    """Returns whether an op that reads these weights for every few items will find them in the cache."""
+    return sum(weight.shape.num_elements() for weight in weights) <= _CACHED_FLOATS
+
+
 def twin_of(
-    op: Callable[Concatenate[FusedLayers, P], Pass], output_type: tf.DType | None = None
+    op: Callable[Concatenate[FusedLayers, P], Pass],
+    suits: Callable[..., bool] = lambda *_: True,
+    output_type: tf.DType | None = None,
 ) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
     """Decorates a twin, so that the fused `op` runs in its place wherever it can.
 
     The positional arguments are the tensors and weights that get gradients. The op computes in float32,
     and its output is given the type of the first, unless the twin has another `output_type`.
+    `suits` takes the same arguments, and tells from their shapes whether the op is the better of the two.
     """
 
     def decorate(twin: Callable[P, Tensor]) -> Callable[P, Tensor]:
@@ -85,7 +99,8 @@ def twin_of(
         def call(*operands: Tensor, **settings: Any) -> Tensor:
             tensors = [tf.convert_to_tensor(operand) for operand in operands]
             dtype = tensors[0].dtype
-            if not (layers := fused_layers(dtype)):
+            layers = fused_layers(dtype)
+            if not (layers and suits(*tensors)):
                 return twin(*(tf.cast(tensor, dtype) for tensor in tensors), **settings)
             output = _differentiable(
                 functools.partial(op, layers, **settings),

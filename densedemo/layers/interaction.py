@@ -10,7 +10,7 @@ from densedemo.embedding.gradients import custom_gradient
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.kernels.portable.kernels import PortableKernels
-from densedemo.layers.fusion import compiled_kernels, twin_of
+from densedemo.layers.fusion import compiled_kernels, is_wide, twin_of
 from densedemo.layers.shapes import Shape, describe_shapes
 
 
@@ -76,19 +76,20 @@ class FactorizationMachine(keras.layers.Layer):
     """
 
     def compute_output_shape(self, shape: Shape) -> Shape:
-        if len(shape) != 3 or not shape[1]:
+        if len(shape) != 3 or not isinstance(shape[1], int) or not shape[1]:
             raise DenseDemoError(
-                f"FactorizationMachine takes [samples, n, width], with n known, not {tuple(shape)}."
+                "FactorizationMachine takes one tensor [samples, n, width], with n known, "
+                f"not {tuple(shape)}."
             )
         return shape[0], 1
 
     @tf.autograph.experimental.do_not_convert
     def call(self, vectors: Tensor) -> Tensor:
-        self.compute_output_shape(vectors.shape)
+        self.compute_output_shape(keras.tree.map_structure(lambda each: each.shape, vectors))
         return _sum_of_pairs(vectors)
 
 
-@twin_of(FusedLayers.factorization)
+@twin_of(FusedLayers.factorization, is_wide)
 def _sum_of_pairs(vectors: Tensor) -> Tensor:
     twice = tf.square(tf.reduce_sum(vectors, axis=1)) - tf.reduce_sum(tf.square(vectors), axis=1)
     return tf.reduce_sum(twice, axis=1, keepdims=True) / 2

@@ -12,7 +12,7 @@ from densedemo.embedding.placeholder import current_placeholder
 from densedemo.hashing import GOLDEN, MIX_1, signed
 from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.layers.collectives import all_gather, global_mean
-from densedemo.layers.fusion import twin_of
+from densedemo.layers.fusion import stay_in_cache, twin_of
 from densedemo.layers.sequences import Masks, SequenceLayer, affine, score, sum_by_sample
 from densedemo.layers.shapes import with_rows
 
@@ -67,6 +67,7 @@ class NextItemLoss(SequenceLayer):
         self, units: Sequence[int] = (100, 50), weight: float = 1.0, **kwargs: object
     ) -> None:
         super().__init__(**kwargs)
+        self.check_units([*units, 1])
         self.units = tuple(units)
         self.weight = weight
 
@@ -83,7 +84,7 @@ class NextItemLoss(SequenceLayer):
     def call(
         self, inputs: Sequence[Tensor], training: bool | None = None, mask: Masks = None
     ) -> tf.RaggedTensor:
-        states, items, sampled = (self.ragged(inputs, mask, i) for i in range(3))
+        states, items, sampled = self.item_by_item(inputs, mask)
         if training:
             self.add_loss(self.weight * global_mean(self._sample_losses(states, items, sampled)))
         return states.with_values(tf.identity(states.values))
@@ -111,7 +112,11 @@ class NextItemLoss(SequenceLayer):
         return super().get_config() | {"units": list(self.units), "weight": self.weight}
 
 
-@twin_of(FusedLayers.next_item_loss, output_type=tf.float32)
+@twin_of(
+    FusedLayers.next_item_loss,
+    lambda *operands: stay_in_cache(*operands[3:]),
+    output_type=tf.float32,
+)
 def _next_item_losses(*operands: Tensor, layout: tf.RaggedTensor) -> Tensor:
     """Returns each sample's loss, `[samples, 1]`.
 

@@ -7,7 +7,7 @@ from densedemo.arrays import Tensor
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.layers.collectives import stack_over_workers
-from densedemo.layers.fusion import twin_of
+from densedemo.layers.fusion import is_wide, twin_of
 from densedemo.layers.shapes import Shape
 
 
@@ -62,7 +62,7 @@ class SyncBatchNormalization(keras.layers.Layer):
     ) -> Tensor:
         x = tf.cast(inputs, tf.float32)
         moving = self.moving_mean, self.moving_variance
-        statistics = tf.stack([tf.convert_to_tensor(each) for each in moving])
+        statistics = tf.stack([_float32(each) for each in moving])
         if training and self.trainable:
             rows = x if mask is None else tf.boolean_mask(x, mask)
             rows = rows if rows.shape.rank == 2 else tf.reshape(rows, [-1, x.shape[-1]])
@@ -80,7 +80,7 @@ class SyncBatchNormalization(keras.layers.Layer):
 
     def _move(self, moving: Tensor, of_batch: Tensor, batches: Tensor) -> None:
         """Moves the moving statistics towards a batch's. An empty one counts as 0 `batches`."""
-        seen = tf.convert_to_tensor(self.moving_batches)
+        seen = _float32(self.moving_batches)
         share = batches * tf.maximum(1 - self.momentum, 1 / (seen + 1))
         mean, variance = tf.unstack(moving + share * (of_batch - moving))
         self.moving_mean.assign(mean)
@@ -114,7 +114,11 @@ class Dice(SyncBatchNormalization):
         return [*super()._output_weights(), self.alpha]
 
 
-@twin_of(FusedLayers.moments)
+def _float32(weight: keras.Variable) -> Tensor:
+    return tf.cast(tf.convert_to_tensor(weight), tf.float32)
+
+
+@twin_of(FusedLayers.moments, is_wide)
 def _moments(rows: Tensor) -> Tensor:
     """Returns three rows: the count of a worker's rows, their mean, and their squared distances from it.
 
@@ -137,7 +141,7 @@ def _pooled(by_worker: Tensor) -> Tensor:
     return tf.stack([mean, tf.math.divide_no_nan(squares, total)])
 
 
-@twin_of(FusedLayers.normalize)
+@twin_of(FusedLayers.normalize, is_wide)
 def _normalized(inputs: Tensor, *rest: Tensor, epsilon: float) -> Tensor:
     """Normalises by the rows of `_pooled`, gamma and beta. With an alpha after those, it gives Dice."""
     statistics, gamma, beta, *alpha = rest

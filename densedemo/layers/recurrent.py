@@ -14,9 +14,11 @@ import tensorflow as tf
 from densedemo.arrays import Tensor
 from densedemo.embedding.gradients import custom_gradient
 from densedemo.embedding.lookup.sequences import PER_ITEM
+from densedemo.errors import DenseDemoError
 from densedemo.kernels.compiled.layers import FusedLayers
-from densedemo.layers.fusion import twin_of
+from densedemo.layers.fusion import stay_in_cache, twin_of
 from densedemo.layers.sequences import Masks, SequenceLayer, affine
+from densedemo.layers.shapes import describe_shapes
 from densedemo.runtime.devices import HOST
 
 # Takes a tensor with a row for each item, and gives the rows of the current step.
@@ -40,10 +42,16 @@ class SequenceGRU(SequenceLayer):
 
     def __init__(self, units: int, return_sequences: bool = True, **kwargs: object) -> None:
         super().__init__(**kwargs)
+        self.check_units([units])
         self.units = units
         self.return_sequences = return_sequences
 
     def build(self, shapes: Sequence[tf.TensorShape]) -> None:
+        if [shape[-1] for shape in shapes[1:]] not in ([], [1]):
+            raise DenseDemoError(
+                f"layer {self.name!r} takes sequences, and perhaps one weight for each of their items, "
+                f"not {describe_shapes(shapes)}."
+            )
         # The columns are those of the update gate, the reset gate and the candidate.
         self.kernel, self.bias = self.add_dense("input", shapes[0][-1], 3 * self.units)
         shape = self.units, 3 * self.units
@@ -58,13 +66,12 @@ class SequenceGRU(SequenceLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Sequence[Tensor], mask: Masks = None) -> Tensor | tf.RaggedTensor:
-        sequences = self.ragged(inputs, mask, 0)
-        attention = [self.ragged(inputs, mask, 1).values] if len(inputs) > 1 else []
+        sequences, *attention = self.item_by_item(inputs, mask)
         weights = self.kernel, self.bias, self.recurrent_kernel
         states = _gru(
             sequences.values,
             *weights,
-            *attention,
+            *(each.values for each in attention),
             layout=sequences,
             returns_all=self.return_sequences,
         )
@@ -77,7 +84,7 @@ class SequenceGRU(SequenceLayer):
         }
 
 
-@twin_of(FusedLayers.gru)
+@twin_of(FusedLayers.gru, lambda items, *rest: stay_in_cache(*rest[:3]))
 def _gru(
     items: Tensor, kernel: Tensor, *rest: Tensor, layout: tf.RaggedTensor, returns_all: bool
 ) -> Tensor:
@@ -197,17 +204,14 @@ def _gru_states(steps: _Steps, terms: Tensor, attention: Tensor, kernel: Tensor)
     units = kernel.shape[0]
 
     @custom_gradient
-    def states_of(
-        terms: Tensor, attention: Tensor, kernel: Tensor
-    ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, ...]]]:
-        terms, attention, kernel = map(tf.stop_gradient, (terms, attention, kernel))
+    def states_of(*operands: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, ...]]]:
+        # No tape is to record the forward loop. The gradient reads the outer tensors, and so has one itself.
+        own_terms, own_attention, own_kernel = map(tf.stop_gradient, operands)
 
         def forward(in_step: _StepRows, state: Tensor) -> tuple[Tensor, Tensor]:
-            update, _, new, _ = _gates(in_step(terms), tf.matmul(state, kernel))
-            state += in_step(attention) * update * (new - state)
+            update, _, new, _ = _gates(in_step(own_terms), tf.matmul(state, own_kernel))
+            state += in_step(own_attention) * update * (new - state)
             return state, state
-
-        states = steps.loop(forward, units)
 
         def gradient(upstream: Tensor) -> tuple[Tensor, ...]:
             upstream = tf.convert_to_tensor(upstream)
@@ -237,6 +241,7 @@ def _gru_states(steps: _Steps, terms: Tensor, attention: Tensor, kernel: Tensor)
                 tf.matmul(earlier, thrice * by_recurrent, transpose_a=True),
             )
 
-        return states, gradient
+        return steps.loop(forward, units), gradient
 
-    return tf.ensure_shape(states_of(terms, attention, kernel), [None, units])
+    states = tf.ensure_shape(states_of(terms, attention, kernel), [None, units])
+    return states

@@ -15,7 +15,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.layers.collectives import report_anywhere
 from densedemo.layers.dense import dense
-from densedemo.layers.fusion import twin_of
+from densedemo.layers.fusion import is_wide, stay_in_cache, twin_of
 from densedemo.layers.shapes import describe_shapes, with_rows
 
 Masks = Sequence[Tensor | None] | None  # Keras's mask of each input, if any has one
@@ -49,6 +49,43 @@ class SequenceLayer(keras.layers.Layer):
                 sequences = tf.RaggedTensor.from_tensor(sequences)
         return tf.cast(sequences.with_row_splits_dtype(tf.int64), self.compute_dtype)
 
+    def aligned(
+        self, inputs: Sequence[Tensor], masks: Masks, problem: str
+    ) -> list[tf.RaggedTensor]:
+        """Returns all inputs as ragged sequences that go together item by item.
+
+        A padded input with no mask takes the first's. Unequal lengths fail the step with `problem`,
+        at its end.
+        """
+        masks = masks and [masks[0] if mask is None else mask for mask in masks]
+        parts = [self.ragged(inputs, masks, i) for i in range(len(inputs))]
+        first, *splits = (part.row_splits for part in parts)
+        # All workers must check alike, and only a graph shares the same tensors on each of them.
+        splits = [each for each in splits if each is not first or tf.executing_eagerly()]
+        if splits:
+            differ = [tf.reduce_any(tf.not_equal(each, first)) for each in splits]
+            report_anywhere(tf.reduce_any(differ), problem)
+        return parts
+
+    def item_by_item(self, inputs: Sequence[Tensor], masks: Masks) -> list[tf.RaggedTensor]:
+        """Does what `aligned` does. Until a failed step ends, all inputs have the first's lengths."""
+        problem = "reads its inputs item by item, but a sample has them in different lengths."
+        first, *others = self.aligned(inputs, masks, f"layer {self.name!r} {problem}")
+
+        def fitted(part: tf.RaggedTensor) -> tf.RaggedTensor:
+            if part.row_splits is first.row_splits:
+                return part
+            items = with_rows(part.values, tf.shape(first.values)[0])
+            return first.with_values(tf.ensure_shape(items, [None, part.shape[-1]]))
+
+        return [first, *map(fitted, others)]
+
+    def check_units(self, units: Sequence[int]) -> None:
+        if not units or min(units) < 1:
+            raise DenseDemoError(
+                f"layer {self.name!r} needs at least one unit in each of its layers."
+            )
+
     def add_dense(
         self, name: str, inputs: int, units: int
     ) -> tuple[keras.Variable, keras.Variable]:
@@ -72,7 +109,7 @@ def score(sums: Tensor, *weights: Tensor) -> Tensor:
     return tf.cast(tf.matmul(hidden, weights[-1][:, tf.newaxis]), tf.float32)
 
 
-@twin_of(FusedLayers.sum_items)
+@twin_of(FusedLayers.sum_items, is_wide)
 def sum_by_sample(items: Tensor, *, layout: tf.RaggedTensor) -> Tensor:
     """Returns each sample's sum of `items`, which has a row for each item of the sequences `layout`."""
     return tf.math.unsorted_segment_sum(items, layout.value_rowids(), layout.nrows())
@@ -120,16 +157,15 @@ class JoinSequences(SequenceLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Sequence[Tensor], mask: Masks = None) -> tf.RaggedTensor:
-        first, *others = (self.ragged(inputs, mask, i) for i in range(len(inputs)))
-        if not others:
-            return first
-        differ = [tf.reduce_any(tf.not_equal(part.row_splits, first.row_splits)) for part in others]
         names = " and ".join(self.names) or f"of layer {self.name}"
-        report_anywhere(
-            tf.reduce_any(differ),
+        first, *others = self.aligned(
+            inputs,
+            mask,
             f"the lists {names} are read item by item, but a sample has them in different lengths. "
             "If they do not belong together, name the history with --history.",
         )
+        if not others:
+            return first
         joined = _side_by_side(first.values, *(part.values for part in others))
         width = sum(part.shape[-1] for part in inputs)
         return first.with_values(tf.ensure_shape(joined, [None, width]))
@@ -165,6 +201,7 @@ class TargetAttention(SequenceLayer):
         self, units: Sequence[int] = (80, 40), return_weights: bool = False, **kwargs: object
     ) -> None:
         super().__init__(**kwargs)
+        self.check_units(units)
         self.units = tuple(units)
         self.return_weights = return_weights
 
@@ -214,7 +251,14 @@ class TargetAttention(SequenceLayer):
         }
 
 
-@twin_of(FusedLayers.attention)
+def _is_small(
+    items: Tensor, queries: Tensor, query_sums: Tensor, of_item: Tensor, *rest: Tensor
+) -> bool:
+    """The op goes through eight matrices of the size of `of_item` for each sample."""
+    return stay_in_cache(*[of_item] * 8, *rest[1:])
+
+
+@twin_of(FusedLayers.attention, _is_small)
 def _attend(
     items: Tensor, queries: Tensor, *rest: Tensor, layout: tf.RaggedTensor, pools: bool
 ) -> Tensor:

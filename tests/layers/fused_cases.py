@@ -107,12 +107,13 @@ def log_loss(rows):
 
 
 CALLS = [
-    *((dense_layer, *size, "relu") for size in [(0, 3, 2), (1, 1, 1), (7, 13, 5), (530, 300, 530)]),
+    *((dense_layer, *size, "relu") for size in [(0, 8, 2), (1, 8, 1), (70, 9, 1), (7, 13, 5)]),
+    (dense_layer, 530, 300, 530, "relu"),
     (dense_layer, 101, 64, 128, "tanh"),
     # With these, some numbers of threads leave one row to a tile, and others do not.
     *(
         (dense_layer, *size, "linear", False)
-        for size in [(2017, 256, 1), (481, 1024, 8), (4096, 193, 4)]
+        for size in [(2017, 256, 1), (2017, 256, 2), (481, 1024, 8), (4096, 193, 4)]
     ),
     *((attention, batch, pools) for batch in LENGTHS for pools in (True, False)),
     *((gru, batch, is_first, not is_first) for batch in LENGTHS for is_first in (True, False)),

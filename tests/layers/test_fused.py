@@ -64,24 +64,27 @@ def test_operands_that_do_not_fit_are_refused(name):
 
 @pytest.mark.parametrize("splits", [[0, 5], [1, 4], [0, 3, 2, 4], [0, 9, 4]])
 def test_splits_that_do_not_fit_the_items_are_refused(splits):
-    layout = tf.RaggedTensor.from_row_splits(tf.ones([4, 2]), splits, validate=False)
+    layout = tf.RaggedTensor.from_row_splits(tf.ones([4, 3]), splits, validate=False)
     with pytest.raises(tf.errors.InvalidArgumentError, match="do not fit each other"):
         densedemo.SequenceSum()([layout])
 
 
-def test_activations_keep_their_digits_from_tiny_inputs_to_infinite_ones():
+def test_activations_keep_their_digits_from_tiny_inputs_to_infinite_ones(fused):
     x = np.float32([0, np.inf, *np.logspace(-30, 3, 3000)])
     x = np.concatenate([x, -x])[:, None]
     layer = densedemo.Dense(1, "tanh", kernel_initializer="ones")
-    np.testing.assert_allclose(layer(x), np.tanh(x.astype(float)), rtol=6e-7)
-    x = x[np.abs(x) < 80][:, None]
+    np.testing.assert_allclose(
+        layer(np.pad(x, [(0, 0), (0, 7)])), np.tanh(x.astype(float)), rtol=6e-7
+    )
+    x = np.repeat(x[np.abs(x) < 80][:, None], 3, axis=1)
     gated = densedemo.Dice(epsilon=0)(x)  # With untrained weights, that is x * sigmoid(x).
     np.testing.assert_allclose(gated, x / (1 + np.exp(-x.astype(float))), rtol=6e-6)
+    assert fused == ["dense", "normalize"]
 
 
 @pytest.mark.parametrize(
     ("name", "is_traced"),
-    [*((name, False) for name in SMALL if "gru" not in name), (SMALL[0], True), (SMALL[1], True)],
+    [*((name, False) for name in SMALL), (SMALL[0], True), (SMALL[1], True)],
 )
 def test_a_penalty_on_gradients_has_the_twins_gradients(fused, name, is_traced):
     function, operands, settings = case_named(name)
@@ -106,17 +109,40 @@ def test_a_penalty_on_gradients_has_the_twins_gradients(fused, name, is_traced):
     assert fused
 
 
+def test_the_grus_second_gradient_is_that_of_finite_differences():
+    """The twin's first gradient is written by hand, so the test above does not vouch for its second."""
+    function, operands, settings = case_named("gru-few-True-True")
+
+    def penalty(*tensors):
+        with tf.GradientTape() as tape:
+            tape.watch(tensors)
+            loss = tf.sin(function(*tensors, **settings))
+        return tf.reduce_sum(tape.gradient(loss, tensors[0]) ** 2)
+
+    tensors = list(map(tf.constant, operands))
+    with tf.GradientTape() as tape:
+        tape.watch(tensors)
+        value = penalty(*tensors)
+    for i, gradient in enumerate(tape.gradient(value, tensors)):
+        change = 0.003 * tf.sign(tf.convert_to_tensor(gradient))
+        before, after = tensors[:i], tensors[i + 1 :]
+        low, high = (penalty(*before, tensors[i] + each, *after) for each in (-change, change))
+        assert float(high - low) == pytest.approx(
+            2 * float(tf.reduce_sum(change * gradient)), rel=5e-3
+        )
+
+
 def test_forward_mode_fails_on_a_fused_op_and_works_on_its_twin():
-    layer, x = densedemo.Dense(1, kernel_initializer="ones"), tf.ones([1, 3])
+    layer, x = densedemo.Dense(1, kernel_initializer="ones"), tf.ones([1, 8])
     with tf.autodiff.ForwardAccumulator(x, x) as accumulator:
         with pytest.raises(LookupError, match="DenseDemoDense"):
             layer(x)
         with stock_ops_only():
             output = layer(x)
-    assert accumulator.jvp(output).numpy().tolist() == [[3]]
+    assert accumulator.jvp(output).numpy().tolist() == [[8]]
 
 
-@pytest.mark.parametrize("shape", [(4,), (5, 4), (2, 3, 4)])
+@pytest.mark.parametrize("shape", [(8,), (5, 8), (2, 3, 8)])
 @pytest.mark.parametrize("activation", [None, "relu", "sigmoid", "gelu"])
 def test_dense_is_kerass_layer(fused, shape, activation):
     x = np.random.default_rng(0).normal(size=(6, *shape)).astype(np.float32)
@@ -131,12 +157,29 @@ def test_dense_is_kerass_layer(fused, shape, activation):
     assert fused == ["dense"]
 
 
+def test_dense_is_quantized_as_kerass_is():
+    inputs, x = keras.Input((6,)), tf.random.normal([5, 6], seed=0)
+    model = keras.Model(inputs, densedemo.mlp(inputs, (8, 4), "top"))
+    before = model(x)
+    model.quantize("int8")
+    assert [layer.kernel.dtype for layer in model.layers[1:]] == ["int8"] * 2
+    np.testing.assert_allclose(model(x), before, atol=0.1)
+
+
+def test_shapes_on_which_an_op_is_slow_take_the_twin(fused):
+    history = tf.ragged.constant([[[1.0] * 200]], ragged_rank=1)
+    densedemo.TargetAttention((200,))([tf.ones([1, 200]), history])
+    densedemo.SequenceGRU(200)([history])
+    densedemo.Dice()(tf.ones([4, 1]), training=True)
+    assert not {"attention", "gru", "moments", "normalize"} & set(fused)
+
+
 def test_a_users_own_graphs_stay_free_of_our_ops(fused, here):
     """So they can be compiled and exported, as they could with Keras's layers."""
-    inputs = keras.Input((4,))
-    hidden = densedemo.mlp(inputs, (3, 2), "top")
+    inputs = keras.Input((8,))
+    hidden = densedemo.mlp(inputs, (8, 2), "top")
     tower = keras.Model(inputs, densedemo.PairwiseDots()([hidden, hidden + 1]))
-    x = tf.random.normal([5, 4])
+    x = tf.random.normal([5, 8])
     compiled = tf.function(tower, jit_compile=True)(x)
     tower.export("exported", verbose=False)
     assert not fused and b"DenseDemo" not in (here / "exported/saved_model.pb").read_bytes()
@@ -147,9 +190,9 @@ def test_a_users_own_graphs_stay_free_of_our_ops(fused, here):
 @pytest.mark.parametrize("loop", ["Trainer", "fit"])
 def test_a_users_model_is_fused_in_training(fused, loop):
     keys = keras.Input((), dtype="int64")
-    hidden = densedemo.Embedding(densedemo.Table("t", 2))(keys)
-    model = keras.Model(keys, densedemo.mlp(hidden, (3, 1), "top", densedemo.Dice))
-    batch = np.arange(4), np.ones((4, 1))
+    hidden = densedemo.Embedding(densedemo.Table("t", 8))(keys)
+    model = keras.Model(keys, densedemo.mlp(hidden, (8, 3), "top", densedemo.Dice))
+    batch = np.arange(4), np.ones((4, 3))
     if loop == "fit":
         model.compile(densedemo.Optimizer(), "mse")
         model.fit(*batch, verbose=0)

@@ -67,7 +67,7 @@ class NextItemLoss(SequenceLayer):
         self, units: Sequence[int] = (100, 50), weight: float = 1.0, **kwargs: object
     ) -> None:
         super().__init__(**kwargs)
-        self.check_units([*units, 1])
+        self._check_units([*units, 1])
         self.units = tuple(units)
         self.weight = weight
 
@@ -84,7 +84,7 @@ class NextItemLoss(SequenceLayer):
     def call(
         self, inputs: Sequence[Tensor], training: bool | None = None, mask: Masks = None
     ) -> tf.RaggedTensor:
-        states, items, sampled = self.item_by_item(inputs, mask)
+        states, items, sampled = self._item_by_item(inputs, mask)
         if training:
             self.add_loss(self.weight * global_mean(self._sample_losses(states, items, sampled)))
         return states.with_values(tf.identity(states.values))

@@ -42,7 +42,7 @@ class SequenceGRU(SequenceLayer):
 
     def __init__(self, units: int, return_sequences: bool = True, **kwargs: object) -> None:
         super().__init__(**kwargs)
-        self.check_units([units])
+        self._check_units([units])
         self.units = units
         self.return_sequences = return_sequences
 
@@ -66,7 +66,7 @@ class SequenceGRU(SequenceLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Sequence[Tensor], mask: Masks = None) -> Tensor | tf.RaggedTensor:
-        sequences, *attention = self.item_by_item(inputs, mask)
+        sequences, *attention = self._item_by_item(inputs, mask)
         weights = self.kernel, self.bias, self.recurrent_kernel
         states = _gru(
             sequences.values,

@@ -49,7 +49,7 @@ class SequenceLayer(keras.layers.Layer):
                 sequences = tf.RaggedTensor.from_tensor(sequences)
         return tf.cast(sequences.with_row_splits_dtype(tf.int64), self.compute_dtype)
 
-    def aligned(
+    def _aligned(
         self, inputs: Sequence[Tensor], masks: Masks, problem: str
     ) -> list[tf.RaggedTensor]:
         """Returns all inputs as ragged sequences that go together item by item.
@@ -67,10 +67,10 @@ class SequenceLayer(keras.layers.Layer):
             report_anywhere(tf.reduce_any(differ), problem)
         return parts
 
-    def item_by_item(self, inputs: Sequence[Tensor], masks: Masks) -> list[tf.RaggedTensor]:
-        """Does what `aligned` does. Until a failed step ends, all inputs have the first's lengths."""
+    def _item_by_item(self, inputs: Sequence[Tensor], masks: Masks) -> list[tf.RaggedTensor]:
+        """Does what `_aligned` does. Until a failed step ends, all inputs have the first's lengths."""
         problem = "reads its inputs item by item, but a sample has them in different lengths."
-        first, *others = self.aligned(inputs, masks, f"layer {self.name!r} {problem}")
+        first, *others = self._aligned(inputs, masks, f"layer {self.name!r} {problem}")
 
         def fitted(part: tf.RaggedTensor) -> tf.RaggedTensor:
             if part.row_splits is first.row_splits:
@@ -80,7 +80,7 @@ class SequenceLayer(keras.layers.Layer):
 
         return [first, *map(fitted, others)]
 
-    def check_units(self, units: Sequence[int]) -> None:
+    def _check_units(self, units: Sequence[int]) -> None:
         if not units or min(units) < 1:
             raise DenseDemoError(
                 f"layer {self.name!r} needs at least one unit in each of its layers."
@@ -158,7 +158,7 @@ class JoinSequences(SequenceLayer):
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Sequence[Tensor], mask: Masks = None) -> tf.RaggedTensor:
         names = " and ".join(self.names) or f"of layer {self.name}"
-        first, *others = self.aligned(
+        first, *others = self._aligned(
             inputs,
             mask,
             f"the lists {names} are read item by item, but a sample has them in different lengths. "
@@ -201,7 +201,7 @@ class TargetAttention(SequenceLayer):
         self, units: Sequence[int] = (80, 40), return_weights: bool = False, **kwargs: object
     ) -> None:
         super().__init__(**kwargs)
-        self.check_units(units)
+        self._check_units(units)
         self.units = tuple(units)
         self.return_weights = return_weights
 

@@ -67,7 +67,7 @@ test-gpu:
 	$(BIN)/densedemo bench quick --output_dir=runs/gpu
 
 OLDEST_TESTS := runner/test_runners.py runner/test_loop.py training/test_trainer.py training/test_metrics.py \
-	models/test_models.py layers embedding/test_layer.py embedding/test_snapshot.py training/step baselines kernels/test_conformance.py \
+	models/test_models.py models/test_zoo.py layers embedding/test_layer.py embedding/test_snapshot.py training/step baselines kernels/test_conformance.py \
 	checkpoint/test_checkpoints.py checkpoint/test_weights.py runner/test_profile.py runner/test_warnings.py serving
 
 # The oldest TensorFlow that is supported, and the newest that NVIDIA's SOK is.

@@ -67,6 +67,6 @@ def build(spec: densedemo.ModelSpec) -> Model:
     for name in conversions:
         a, b = logits[click], logits[name]
         # The logit of sigmoid(a) × sigmoid(b), without leaving logarithms.
-        outputs[name] = -ops.logsumexp(ops.stack([-a, -b, -a - b], axis=2), axis=2)
+        outputs[name] = -ops.logsumexp(ops.stack([-a, -b, -a - b], axis=2), axis=[2])
         outputs[f"{name}_given_{click}"] = b
     return keras.Model(inputs, outputs, name="esmm")

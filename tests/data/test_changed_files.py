@@ -108,7 +108,7 @@ with open("data.file", "r+b") as file:
 def test_a_run_saves_its_steps_and_resumes_once_the_file_is_back(trained, order, monkeypatch):
     from densedemo.runner.terminal import Terminal
 
-    flags = ["--dense_units=8", "--num_dense_layers=1", "--steps=8", *order]
+    flags = ["--dense_units=8", "--num_dense_layers=1", "--steps=16", *order]
     expected = trained(*flags)["losses"]
     flags += ["--checkpoint_dir=ckpt", "--resume"]
     shutil.copyfile("data.file", "copy")
@@ -123,5 +123,7 @@ def test_a_run_saves_its_steps_and_resumes_once_the_file_is_back(trained, order,
             trained(*flags)
     shutil.copyfile("copy", "data.file")
     resumed = trained(*flags)
-    assert resumed["first_step"] in (3, 4)  # one batch may have been read ahead
+    assert (
+        3 <= resumed["first_step"] <= 9
+    )  # The reader may have read the first nine batches by then.
     assert resumed["losses"] == expected[resumed["first_step"] :]

@@ -2,6 +2,7 @@
 
 import pickle
 import platform
+import re
 from unittest import mock
 
 import numpy as np
@@ -14,7 +15,7 @@ from tests.kernels.builds import cached_build
 from tests.kernels.test_sanitizers import compile_command, sanitizer_variables
 from tests.layers.fused_cases import CASES, Draws, assert_close, case_named, results_of
 from tests.support import internals
-from tests.support.processes import python
+from tests.support.processes import python, run
 from tests.support.tiers import case
 
 pytestmark = pytest.mark.slow
@@ -31,10 +32,10 @@ CPUS = {"sse2": [], "avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx2", *WIDE]}
 def calls(cluster, tmp_path_factory):
     """A file with each case's call, and what this machine's own build gives for them."""
     internals.use_engine("native")
-    recorded, run = [], FusedLayers._run
+    recorded, original = [], FusedLayers._run
 
     def noting(self, layer, operands, shape, option=0, layout=None, saved=0):
-        output, backward = run(self, layer, operands, shape, option, layout, saved)
+        output, backward = original(self, layer, operands, shape, option, layout, saved)
         splits = np.zeros(0, np.int64) if layout is None else layout.row_splits.numpy()
         arrays = [each.numpy() for each in operands]
         recorded.append((layer, arrays, splits, option, Draws()(*output.shape)))
@@ -75,3 +76,14 @@ def test_every_register_width_gives_the_answer_and_threads_change_no_bit(calls, 
 def test_the_sanitizers_find_nothing(calls, sanitizer):
     command = [*compile_command(compilers.FUSED_LAYERS, sanitizer), "-march=native"]
     repeat(calls, cached_build("layers-sanitized", command), 3, **sanitizer_variables(sanitizer))
+
+
+@pytest.mark.skipif("avx2" not in machine.cpu_field("flags"), reason="it reads x86's instructions")
+def test_no_tile_of_a_product_spills_its_sums(calls):
+    """Spills change no result, and cost a third of the speed."""
+    listing = run(
+        ["objdump", "--disassemble", "--demangle", build.native_for_this_cpu().core.path]
+    ).stdout
+    tiles = re.findall(r"(?s)<void [\w:]*MultiplyTiles<[^\n]*>:\n(.*?)\n\n", listing)
+    assert len(tiles) > 12
+    assert not [line for tile in tiles for line in re.findall(r"%[yz]mm\d+,\S*\(%r[sb]p\)", tile)]

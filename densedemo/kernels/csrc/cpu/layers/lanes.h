@@ -16,8 +16,7 @@ namespace densedemo::layers {
 inline void StoreLanes(float* to, Lanes lanes) { *reinterpret_cast<Lanes*>(to) = lanes; }
 inline void AddLanes(float* to, Lanes lanes) { StoreLanes(to, LoadLanes(to) + lanes); }
 
-// Returns sum + factor * lanes. Left to itself, GCC would round once in some loops and twice in others, and a product
-// would then depend on how threads divide its rows.
+// Returns sum + factor * lanes, rounded once if the CPU has an instruction for that.
 inline Lanes AddProduct(Lanes sum, float factor, Lanes lanes) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(_mm512_set1_ps(factor), lanes, sum);

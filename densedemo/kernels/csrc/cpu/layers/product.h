@@ -52,7 +52,13 @@ void MultiplyTiles(int64_t tiles, int64_t inner, Cursor& cursor) {
     for (int64_t k = inner; k; --k, factors += left.across, row += right.pitch) {
       DD_UNROLLED for (int i = 0; i < kRows; ++i) {
         DD_UNROLLED for (int j = 0; j < kRegisters; ++j) {
-          sums[i][j] = AddProduct(sums[i][j], factors[i * left.down], LoadLanes(row + j * kLanes));
+          // GCC would round twice in a loop with few sums, and a product would then depend on how threads divide its
+          // rows. In a large tile it rounds once by itself, and an explicit instruction would make it spill registers.
+          if constexpr (kRows * kRegisters <= 4) {
+            sums[i][j] = AddProduct(sums[i][j], factors[i * left.down], LoadLanes(row + j * kLanes));
+          } else {
+            sums[i][j] += factors[i * left.down] * LoadLanes(row + j * kLanes);
+          }
         }
       }
     }

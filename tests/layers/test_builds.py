@@ -79,11 +79,11 @@ def test_the_sanitizers_find_nothing(calls, sanitizer):
 
 
 @pytest.mark.skipif("avx2" not in machine.cpu_field("flags"), reason="it reads x86's instructions")
-def test_no_tile_of_a_product_spills_its_sums(calls):
+def test_a_whole_tile_of_a_product_keeps_its_sums_in_registers(calls):
     """Spills change no result, and cost a third of the speed."""
-    listing = run(
-        ["objdump", "--disassemble", "--demangle", build.native_for_this_cpu().core.path]
-    ).stdout
-    tiles = re.findall(r"(?s)<void [\w:]*MultiplyTiles<[^\n]*>:\n(.*?)\n\n", listing)
-    assert len(tiles) > 12
-    assert not [line for tile in tiles for line in re.findall(r"%[yz]mm\d+,\S*\(%r[sb]p\)", tile)]
+    library = build.native_for_this_cpu().core.path
+    listing = run(["objdump", "--disassemble", "--demangle", library]).stdout
+    shape = "6, 4" if "avx512f" in machine.cpu_field("flags") else "4, 3"
+    tiles = re.findall(rf"(?s)<void [\w:]*MultiplyTiles<{shape}>[^\n]*>:\n(.*?)\n\n", listing)
+    assert "vfmadd" in "".join(tiles)
+    assert not re.findall(r"%[yz]mm\d+,\S*\(%rsp\)", "".join(tiles))

@@ -28,8 +28,9 @@ class Dense(keras.layers.Dense):
             return super().call(inputs, training)
         name = next((n for n in ACTIVATIONS if self.activation is keras.activations.get(n)), None)
         is_matrix = inputs.shape.rank == 2
-        rows = inputs if is_matrix else tf.reshape(inputs, [-1, self.kernel.shape[0]])
-        weights = [self.kernel] if self.bias is None else [self.kernel, self.bias]
+        kernel = self.kernel  # With LoRA, each read computes a product.
+        rows = inputs if is_matrix else tf.reshape(inputs, [-1, kernel.shape[0]])
+        weights = [kernel] if self.bias is None else [kernel, self.bias]
         outputs = dense(rows, *weights, activation=name or "linear")
         if not is_matrix:
             outputs = tf.reshape(outputs, tf.concat([tf.shape(inputs)[:-1], [self.units]], 0))

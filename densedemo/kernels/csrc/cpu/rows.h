@@ -82,6 +82,21 @@ __attribute__((always_inline)) inline float SumOfSquares(const float* row, float
   return sum;
 }
 
+// The dot products of `a` with kCount vectors that lie side by side from `b` on.
+template <int kCount, typename Width>
+__attribute__((always_inline)) inline void Dots(const float* a, const float* b, Width width, float* out) {
+  Lanes lanes[kCount] = {};
+  int whole = 0;
+  for (; whole + kLanes <= width; whole += kLanes) {
+    for (int j = 0; j < kCount; ++j) lanes[j] += LoadLanes(a + whole) * LoadLanes(b + j * width + whole);
+  }
+  for (int j = 0; j < kCount; ++j) {
+    float sum = whole ? SumOfLanes(lanes[j]) : 0;
+    for (int k = whole; k < width; ++k) sum += a[k] * b[j * width + k];
+    out[j] = sum;
+  }
+}
+
 // Zeros that start on a cache line.
 class AlignedFloats {
  public:

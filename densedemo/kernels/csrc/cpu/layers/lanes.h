@@ -64,11 +64,8 @@ inline void ForSpans(int64_t width, Body body) {
 }
 
 inline float Dot(const float* a, const float* b, int64_t width) {
-  Lanes lanes = {};
-  int64_t j = 0;
-  for (; j + kLanes <= width; j += kLanes) lanes += LoadLanes(a + j) * LoadLanes(b + j);
-  float sum = SumOfLanes(lanes);
-  for (; j < width; ++j) sum += a[j] * b[j];
+  float sum;
+  Dots<1>(a, b, width, &sum);
   return sum;
 }
 

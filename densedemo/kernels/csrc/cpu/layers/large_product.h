@@ -1,7 +1,6 @@
 // The product of two matrices of any size, in blocks that are copied to where the cache holds them.
 //
-// oneDNN's sgemm does not copy, and so loses up to half its speed on widths that are powers of two, as most layers'
-// are. Older versions of TensorFlow do not export it either.
+// docs/kernels.md says why this is not oneDNN's sgemm.
 #pragma once
 
 #include "../threads.h"

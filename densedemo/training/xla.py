@@ -17,7 +17,7 @@ from densedemo.layers.sequences import SequenceLayer
 
 SLOWER_ON_A_CPU = (
     "on a CPU, XLA's matrix products are slower than TensorFlow's own, and it cannot use the fused "
-    "PairwiseDots. Most models step faster without it (--xla, xla=True)."
+    "layers. Most models step faster without it (--xla, xla=True)."
 )
 
 

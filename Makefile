@@ -12,6 +12,8 @@ INSTALL_NVCC := $(if $(CUDA),$(BIN)/densedemo install-nvcc)
 DEMO_DEVICE := $(shell test "$$(nvidia-smi -L 2>/dev/null | grep -c '^GPU ')" = 1 && echo cpu || echo auto)
 
 export PATH := $(BIN):$(PATH)
+# Many containers forbid Python's bytecode files. Each process of each test would then compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo setup lint test-quick test test-release test-faults test-sanitizers test-gpu gpu-check test-oldest nsys peers
 

@@ -11,6 +11,7 @@ import resource
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -44,6 +45,7 @@ def _proc_field(file: str, *names: str) -> str:
     return ""
 
 
+@cache
 def cpu_field(*names: str) -> str:
     return _proc_field("/proc/cpuinfo", *names)
 

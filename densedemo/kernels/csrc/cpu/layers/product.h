@@ -41,7 +41,7 @@ void MultiplyTiles(int64_t tiles, int64_t inner, Cursor& cursor) {
           start.values ? LoadLanes(start[i] + j * kLanes) : Lanes{};
     }
     // A long tile gives the next one's results the time to arrive from memory.
-    if (inner > 100) {
+    if (inner * kSums > 1200) {
       DD_UNROLLED for (int i = kRows; i < 2 * kRows; ++i) {
         __builtin_prefetch(out[i] + 15, 1);
         __builtin_prefetch(out[i] + kRegisters * kLanes - 1, 1);

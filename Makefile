@@ -15,7 +15,7 @@ export PATH := $(BIN):$(PATH)
 # Many containers forbid Python's bytecode files. Each process of each test would then compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup lint test-quick test test-release test-faults test-sanitizers test-gpu gpu-check test-oldest nsys peers
+.PHONY: demo setup lint test-quick test test-release test-faults test-sanitizers test-gpu gpu-check test-oldest nsys minio peers
 
 # If no nvcc can be had, the job says so itself, should it need one.
 demo: $(VENV)/.installed
@@ -41,12 +41,13 @@ lint: $(VENV)/.developer
 test-quick: $(VENV)/.developer
 	$(BIN)/python -m $(PYTEST) -m 'not slow and not release' $(PYTEST_ARGS)
 
-test: setup lint nsys
+test: setup lint nsys minio
 	tools/install_system_packages.sh --tests
 	$(BIN)/python -m $(PYTEST) -m 'not release' $(PYTEST_ARGS)
 
 # Everything that `make test` leaves out.
-test-release: setup
+test-release: setup minio
+	$(PIP) pyspark
 	tools/install_system_packages.sh --tests
 	$(BIN)/python -m $(PYTEST) -m release $(PYTEST_ARGS)
 	$(MAKE) test-faults
@@ -70,7 +71,8 @@ test-gpu:
 
 OLDEST_TESTS := runner/test_runners.py runner/test_loop.py training/test_trainer.py training/test_metrics.py \
 	models/test_models.py models/test_zoo.py layers embedding/test_layer.py embedding/test_snapshot.py training/step baselines kernels/test_conformance.py \
-	checkpoint/test_checkpoints.py checkpoint/test_weights.py runner/test_profile.py runner/test_warnings.py serving
+	checkpoint/test_checkpoints.py checkpoint/test_weights.py runner/test_profile.py runner/test_warnings.py serving \
+	data/test_sources.py data/test_folders.py
 
 # The oldest TensorFlow that is supported, and the newest that NVIDIA's SOK is.
 # Its cases are those of `make test`, which take in every runner, transport and kind of kernels.
@@ -83,6 +85,13 @@ nsys: $(VENV)/.installed
 	@if ! command -v nsys >/dev/null && command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --no-deps -c conda-forge -p $(abspath $(VENV))/nsight nsight-compute && \
 		ln -sf $(abspath $(VENV))/nsight/nsight-compute*/host/target-linux-*/nsys $(BIN)/nsys; \
+	fi
+
+# The tests of object stores start a real S3 server. Without one, they are skipped.
+minio: $(VENV)/.installed
+	@if ! command -v minio >/dev/null && command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes -c conda-forge -p $(abspath $(VENV))/minio minio-server && \
+		ln -sf $(abspath $(VENV))/minio/bin/minio $(BIN)/minio; \
 	fi
 
 # The benchmark's peers, in an environment of their own.

@@ -41,6 +41,7 @@ from densedemo.training.inputs.reader import Reader as Reader
 from densedemo.training.metrics.auc import AUC as AUC
 from densedemo.training.optimizer import Optimizer as Optimizer
 from densedemo.training.trainer import Trainer as Trainer
+from densedemo.training.unknown_labels import KnownLabelsMetric as KnownLabelsMetric
 from densedemo.training.warm_start import warm_start as warm_start
 
 __version__: str

@@ -9,6 +9,7 @@ import math
 import os
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -231,6 +232,34 @@ def bar(
 def progress(total: int | None, unit: str, label: str) -> AbstractContextManager[ProgressBar]:
     """Returns a block with a bar on stderr if that is a terminal. The bar goes when the block ends."""
     return bar(sys.stderr, sys.stderr.isatty(), total, unit, label, keep=False)
+
+
+@contextmanager
+def held_stderr() -> Iterator[None]:
+    """Hides what is written to stderr in the block, unless the block raises an unexpected exception.
+
+    TensorFlow's C++ code logs some lines before it reads the log level.
+    """
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, DenseDemoError):
+                held.seek(0)
+                os.write(original, held.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+
+
+def no_progress() -> AbstractContextManager[ProgressBar]:
+    """Returns a block with a bar that is never shown."""
+    return bar(sys.stderr, False, None, "", "", keep=False)
 
 
 def _short(value: float) -> str:

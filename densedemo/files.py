@@ -5,30 +5,96 @@ import fcntl
 import os
 import platform
 import re
+import secrets
 import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, TypeAlias
 
 from densedemo.errors import DenseDemoError
+from densedemo.object_stores.leases import Lease
+from densedemo.object_stores.paths import SCHEMES, ObjectPath, reaching
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
+
+Location: TypeAlias = Path | ObjectPath
+Name: TypeAlias = str | os.PathLike[str] | ObjectPath  # as a user or a caller gives a location
 
 _SECONDS_FOR_A_LOCK = 15  # The workers of a killed job take a moment to go.
 _SCRATCH_NAME = re.compile(r"\.densedemo-(?P<host>[0-9a-f]{8})-\w+\.tmp")
 _SECONDS_UNTIL_STALE = 86_400  # after which another host's scratch folder counts as abandoned
 
 
+def locate(name: Name) -> Location:
+    """Returns the place in an object store that a URL names, or else the path with `~` expanded."""
+    if isinstance(name, ObjectPath):
+        return name
+    if in_store := ObjectPath.parse(os.fspath(name)):
+        return in_store
+    if scheme := re.match(r"([a-z][a-z0-9]+):/", os.fspath(name)):
+        if scheme[1] in dict(SCHEMES):
+            raise DenseDemoError(
+                f"a URL begins with {scheme[1]}://, and this one has lost a slash. Give it as text, and "
+                "not as a pathlib.Path."
+            )
+        raise DenseDemoError(
+            f"{scheme[1]}:// paths are not supported. Use a path on a file system, or a URL with "
+            "s3://, gs:// or hdfs://."
+        )
+    return Path(name).expanduser()
+
+
+def local_path(name: Name) -> Path:
+    """Returns what `locate` does, for a file that cannot lie in an object store."""
+    if isinstance(path := locate(name), ObjectPath):
+        raise DenseDemoError(
+            f"{path} is in an object store, and this file or folder must be on a file system. Use a path "
+            "there."
+        )
+    return path
+
+
 @contextmanager
-def staged(path: str | Path) -> Iterator[Path]:
+def local_copy(name: Name) -> Iterator[Path]:
+    """Yields a file's own path, or that of a temporary copy if it lies in an object store."""
+    if isinstance(path := locate(name), Path):
+        yield path
+        return
+    if not path.is_file():
+        raise DenseDemoError(f"{path.absence()}. Check the name.")
+    with scratch_for(path) as folder:
+        with writing(folder):
+            path.download(folder / "copy")
+        yield folder / "copy"
+
+
+@contextmanager
+def staged(path: Name) -> Iterator[Path]:
     """Yields a temporary file, which replaces `path` if the block succeeds."""
+    if isinstance(target := locate(path), ObjectPath):
+        with scratch_for(target) as folder, writing(folder):
+            yield folder / "output"
+            target.upload(folder / "output")
+        return
     with staging() as stage, writing(path):
-        yield stage(path)
+        yield stage(path if isinstance(path, str) else target)
+
+
+@contextmanager
+def scratch_for(path: Name) -> Iterator[Path]:
+    """Yields a `scratch_folder` beside a file, or among the temporary files if that is in an object store."""
+    target = locate(path)
+    is_local = isinstance(target, Path)
+    parent = Path(os.path.realpath(str(target))).parent if is_local else Path(tempfile.gettempdir())
+    with ExitStack() as stack:
+        with writing(path if is_local else parent):
+            folder = stack.enter_context(scratch_folder(parent))
+        yield folder
 
 
 @contextmanager
@@ -126,40 +192,49 @@ def _host_tag() -> str:
     return f"{zlib.crc32(os.fsencode(platform.node())):08x}"
 
 
-def check_writable(path: str | Path) -> None:
+def check_writable(path: Name) -> None:
     """Fails now, rather than after hours of work, if `path` cannot be written."""
+    if isinstance(target := locate(path), ObjectPath):
+        if target.is_dir():
+            raise DenseDemoError(f"cannot write {path}: it is a folder. Name a file.")
+        probe = target.with_name(f".densedemo-{secrets.token_hex(6)}.tmp")
+        probe.write_bytes(b"writable")
+        probe.unlink()
+        return
     target = _file_at(path)
     with writing(path), scratch_folder(target.parent) as folder:
         (folder / target.name).touch()  # The name may be too long.
 
 
-def check_replaceable(path: str | Path, kind: str, is_of_kind: Callable[[Path], object]) -> None:
+def check_replaceable(path: Name, kind: str, is_of_kind: Callable[[IO[bytes]], object]) -> None:
     """Refuses an output whose name is taken by another kind of file. An empty file may be replaced.
 
-    `kind` completes "it is not ...". `is_of_kind` is asked only about a plain file with content.
+    `kind` completes "it is not ...". `is_of_kind` is given only a plain file with content, open at its start.
     """
-    target = local_path(path)
-    with writing(path):
-        if target.is_file() and target.stat().st_size and not is_of_kind(target):
-            raise DenseDemoError(
-                f"{path} exists and is not {kind}, so it is not replaced. Choose another name for "
-                "the output, or remove that file first."
-            )
+    target = locate(path)
+    with writing(path), reaching(path):
+        if not target.is_file():
+            return
+        with target.open("rb") as file:
+            has_content = bool(file.read(1))
+            file.seek(0)
+            if has_content and not is_of_kind(file):
+                raise DenseDemoError(
+                    f"{path} exists and is not {kind}, so it is not replaced. Choose another name for "
+                    "the output, or remove that file first."
+                )
 
 
-def starts_like(pattern: bytes) -> Callable[[Path], bool]:
+def starts_like(pattern: bytes) -> Callable[[IO[bytes]], bool]:
     """Returns a test for `check_replaceable`: whether a file begins with this regular expression."""
-
-    def matches(path: Path) -> bool:
-        with open(path, "rb") as file:
-            return bool(re.match(pattern, file.read(4096)))
-
-    return matches
+    return lambda file: bool(re.match(pattern, file.read(4096)))
 
 
-def check_room(path: str | Path, size: int, cure: str) -> None:
+def check_room(path: Name, size: int, cure: str) -> None:
     """Fails now, rather than once the disk is full, if a file of so many bytes cannot fit."""
-    folders = Path(os.path.realpath(local_path(path))).parents
+    target = locate(path)
+    on_disk = target if isinstance(target, Path) else Path(tempfile.gettempdir(), "output")
+    folders = Path(os.path.realpath(on_disk)).parents
     with writing(path):
         disk = shutil.disk_usage(next(folder for folder in folders if folder.exists()))
     if disk.total and size > disk.total - disk.used:  # Some file systems tell no sizes.
@@ -170,10 +245,14 @@ def check_room(path: str | Path, size: int, cure: str) -> None:
 
 
 @contextmanager
-def claimed(path: str | Path) -> Iterator[None]:
+def claimed(path: Name) -> Iterator[None]:
     """Locks an output file for the block, and refuses one that another running job is going to write."""
     check_writable(path)
-    target = Path(os.path.realpath(local_path(path)))
+    if isinstance(target := locate(path), ObjectPath):
+        with Lease(target.with_name(f".{target.name[:200]}.lock"), path, "file"):
+            yield
+        return
+    target = Path(os.path.realpath(target))
     marker = target.with_name(f".{target.name[:200]}.lock")
     with writing(path):
         lock = acquire_lock(marker, path, "file")
@@ -184,7 +263,7 @@ def claimed(path: str | Path) -> Iterator[None]:
         lock.release()
 
 
-def acquire_lock(marker: Path, guarded: str | Path, kind: str) -> "BaseFileLock":
+def acquire_lock(marker: Path, guarded: Name, kind: str) -> "BaseFileLock":
     """Locks the file `marker` on behalf of `guarded`, which an error calls a `kind`, such as "folder"."""
     from filelock import FileLock, Timeout  # `make gpu-check` runs where it is not installed.
 
@@ -199,22 +278,16 @@ def acquire_lock(marker: Path, guarded: str | Path, kind: str) -> "BaseFileLock"
     return lock
 
 
-def refuse_overwrite(output: str | Path, inputs: list[str]) -> None:
+def refuse_overwrite(output: Name, inputs: Iterable[str]) -> None:
     """Refuses an output that is one of the inputs, under any name."""
-    output = os.path.expanduser(output)
-    for source in inputs:
-        if os.path.exists(output) and os.path.exists(source) and os.path.samefile(output, source):
-            raise DenseDemoError(f"{output} is also an input. Choose another name for the output.")
-
-
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """Returns the path with `~` expanded. It refuses a URL, which would become a folder called `gs:`."""
-    if scheme := re.match(r"([a-z][a-z0-9]+):/", os.fspath(path)):
-        raise DenseDemoError(
-            f"{path}: {scheme[1]}:// paths are not supported. Use a folder on a file system that "
-            "all workers have mounted, and copy from there."
-        )
-    return Path(path).expanduser()
+    target = locate(output)
+    with writing(output):
+        if not target.is_file():
+            return
+    for source in map(locate, inputs):
+        are_local = isinstance(source, Path) and isinstance(target, Path) and source.exists()
+        if source == target or (are_local and os.path.samefile(str(source), str(target))):
+            raise DenseDemoError(f"{target} is also an input. Choose another name for the output.")
 
 
 def cache_dir(name: str) -> Path:
@@ -250,7 +323,7 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def writing(path: str | Path) -> Iterator[None]:
+def writing(path: Name) -> Iterator[None]:
     """Turns a full disk and its like into an error that names `path`."""
     try:
         yield
@@ -260,7 +333,7 @@ def writing(path: str | Path) -> Iterator[None]:
         ) from error
 
 
-def _file_at(path: str | Path) -> Path:
+def _file_at(path: Name) -> Path:
     """Returns the file that a name stands for, once links are followed. It need not exist."""
     target = Path(os.path.realpath(local_path(path)))
     with writing(path):

@@ -8,9 +8,21 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# No cloud client may look for credentials or a server beyond this machine, whatever URL a test gives it.
+os.environ.update(
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    AWS_ENDPOINT_URL_S3="",
+    AWS_ACCESS_KEY_ID="none",
+    AWS_SECRET_ACCESS_KEY="none",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_MAX_ATTEMPTS="1",
+    CLOUD_STORAGE_EMULATOR_ENDPOINT="http://127.0.0.1:1",
+    GCE_METADATA_ROOT="127.0.0.1:1",
+    GOOGLE_APPLICATION_CREDENTIALS=os.devnull,
+)
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import data, inputs, internals  # noqa: E402
+from tests.support import data, inputs, internals, lake  # noqa: E402
 from tests.support.jobs import Job, Launches, jobs_of  # noqa: E402
 
 
@@ -73,6 +85,13 @@ def here(tmp_path, monkeypatch):
     """An empty folder that is the working directory."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def own_cache(here):
+    """Keeps the copies of logs in `cache`, under the working directory."""
+    with lake.own_cache(here / "cache"):
+        yield
 
 
 @pytest.fixture

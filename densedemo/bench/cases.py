@@ -38,6 +38,7 @@ PROGRAMS = {
     **dict.fromkeys(("stream", "save"), Program("programs.lifetime")),
     "torchrec": Program("peers.dlrm", "torchrec"),
     "matmuls": Program("programs.matmuls"),
+    **dict.fromkeys(("convert", "pyarrow"), Program("programs.conversion")),
 }
 
 

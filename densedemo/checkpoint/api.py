@@ -1,9 +1,7 @@
 """Checkpoints for a user's own program: `save`, `restore`, and stopping on a signal."""
 
 import json
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Protocol
 
@@ -13,6 +11,7 @@ from densedemo import limits
 from densedemo.checkpoint import input_specs, provenance, restoring
 from densedemo.checkpoint.contents import Optimizer, keras_config
 from densedemo.checkpoint.format import folder
+from densedemo.checkpoint.format.names import step_of
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.checkpoint.key_origins import KeyOrigins
 from densedemo.checkpoint.manager import CheckpointManager, Policy
@@ -20,6 +19,7 @@ from densedemo.data.batches.base import Batches
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context, current
 from densedemo.errors import DenseDemoError, SharedError
+from densedemo.files import Location, Name, locate
 from densedemo.runtime.signals import Signals
 
 
@@ -33,13 +33,13 @@ class DataSource(Protocol):
 class Restored:
     """The restored checkpoint's `path`, `step` and `extra`. Without one, they are None, 0 and None."""
 
-    path: Path | None = None
+    path: Location | None = None
     step: int = 0
     extra: Any = None
 
 
 def save(
-    directory: str | os.PathLike[str],
+    directory: Name,
     model: keras.Model,
     optimizer: Optimizer | None,
     *,
@@ -51,7 +51,7 @@ def save(
     extra: object = None,
     full_every: int = 1,
     background: bool = False,
-) -> Path:
+) -> Location:
     """Adds a checkpoint to a folder, and returns its path. Every process calls this.
 
     A folder with checkpoints that this model has neither saved nor restored is refused.
@@ -75,7 +75,7 @@ def save(
     """
     context = current()
     if _only_trains(context):
-        return Path(directory)
+        return locate(directory)
     comm = context.comm
     unreported = context.drain()
     policy = comm.collectively(
@@ -87,7 +87,7 @@ def save(
     if step is None and optimizer:
         step = optimizer.batches_taken()
     elif step is None:
-        step = folder.step_of(manager.newest) + 1 if manager.newest else 0
+        step = step_of(manager.newest) + 1 if manager.newest else 0
     elif unreported and not (optimizer and step == optimizer.batches_taken()):
         # The caller has counted losses, and more batches than those have been applied.
         step += unreported
@@ -133,7 +133,7 @@ def notes_for(
 
 
 def restore(
-    path: str | os.PathLike[str],
+    path: Name,
     model: keras.Model,
     optimizer: Optimizer | None,
     *,

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from densedemo.checkpoint.format.manifest import Parent
 from densedemo.checkpoint.format.reader import Checkpoint
@@ -11,6 +10,7 @@ from densedemo.embedding.engine import Engine
 from densedemo.embedding.store.protocol import DeltaWatermark
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
+from densedemo.files import Location
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Chain:
     def begin(
         self,
         engine: Engine,
-        directory: Path,
+        directory: Location,
         tables: Sequence[Table],
         with_state: bool,
         step: int,
@@ -79,7 +79,7 @@ def moves_every_row(engine: Engine, tables: Sequence[Table]) -> bool:
     return any(table in rules and rules[table].name == "adam" for table in tables)
 
 
-def _is_there(directory: Path, parent: Parent) -> bool:
+def _is_there(directory: Location, parent: Parent) -> bool:
     try:
         return Checkpoint.open(directory / parent.name).manifest.crc32 == parent.crc32
     except DenseDemoError:

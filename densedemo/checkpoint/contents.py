@@ -51,6 +51,9 @@ class Optimizer(Protocol):
     def prepare(self, variables: Sequence[keras.Variable], engine: Engine) -> None:
         """Allocates the state of these weights and of their tables, unless it is there."""
 
+    def prepare_table(self, table: Table, engine: Engine) -> None:
+        """Allocates the state of one table, unless it is there."""
+
     def take_rule(self, name: str) -> None:
         """Changes the rule. The optimizer must not be built yet."""
 

@@ -1,22 +1,20 @@
 """Finds a checkpoint whose every byte is sound. The processes share the work, so these are collectives."""
 
-import os
 from functools import partial
-from pathlib import Path
 
 from densedemo import console
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.checkpoint.format.storage import DamagedError
 from densedemo.errors import SharedError
-from densedemo.files import local_path
+from densedemo.files import Location, Name, locate
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
 
 
-def open_checkpoint(comm: ProcessGroup, name: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(comm: ProcessGroup, name: Name) -> Checkpoint:
     """Returns the checkpoint of this name, or the newest in this folder, which must be whole."""
-    path = comm.collectively(lambda: local_path(name))
+    path = comm.collectively(lambda: folder.named(name))
     checkpoint, _ = newest_whole(comm, path, fall_back=False)
     if not checkpoint:
         raise SharedError(str(folder.none_found(path)))
@@ -24,15 +22,15 @@ def open_checkpoint(comm: ProcessGroup, name: str | os.PathLike[str]) -> Checkpo
 
 
 def newest_whole(
-    comm: ProcessGroup, path: Path, fall_back: bool = True
-) -> tuple[Checkpoint | None, list[Path]]:
+    comm: ProcessGroup, path: Location, fall_back: bool = True
+) -> tuple[Checkpoint | None, list[Location]]:
     """Returns the newest whole checkpoint, and the newer, damaged ones that it has passed over.
 
     Having no checkpoint gives None, and having only damaged ones is an error.
     """
-    opened: dict[Path, Checkpoint] = {}
+    opened: dict[Location, Checkpoint] = {}
 
-    def find_damage(candidate: Path) -> str | None:
+    def find_damage(candidate: Location) -> str | None:
         try:
             opened[candidate] = Checkpoint.open(candidate)
             opened[candidate].verify(comm.process_index, comm.process_count)
@@ -42,7 +40,7 @@ def newest_whole(
 
     with watchdog.phase("checking a checkpoint"):
         names = comm.on_first(lambda: list(map(str, folder.candidates(path))))
-        candidates = list(map(Path, names if fall_back else names[:1]))
+        candidates = list(map(locate, names if fall_back else names[:1]))
         facts: list[str] = []
         for number, candidate in enumerate(candidates):
             fact = next(filter(None, comm.gather(partial(find_damage, candidate))), None)

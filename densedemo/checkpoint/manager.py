@@ -1,12 +1,10 @@
 """The one place that decides when to save and what to keep, for the runners, `save` and `fit` alike."""
 
 import math
-import os
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -17,12 +15,13 @@ from densedemo.checkpoint.chain import Chain, moves_every_row
 from densedemo.checkpoint.contents import Optimizer
 from densedemo.checkpoint.format import folder, retention
 from densedemo.checkpoint.format.manifest import is_damaged, stated_checksum
+from densedemo.checkpoint.format.names import is_step_name, order, step_of
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.checkpoint.saving import Draft, Save
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
 from densedemo.errors import DenseDemoError, SharedError
-from densedemo.files import local_path
+from densedemo.files import Location, Name, locate
 from densedemo.runtime import watchdog
 from densedemo.runtime.folder_locks import lock_folder
 from densedemo.runtime.signals import Signals
@@ -81,7 +80,7 @@ class _Ownership:
     chain: Chain = field(default_factory=Chain)
 
 
-class _Ownerships(weakref.WeakKeyDictionary[keras.Model, dict[Path, _Ownership]]):
+class _Ownerships(weakref.WeakKeyDictionary[keras.Model, dict[Location, _Ownership]]):
     """What each model of a context owns, by the resolved path of the folder."""
 
 
@@ -95,13 +94,14 @@ class CheckpointManager:
     def __init__(
         self,
         context: Context,
-        path: str | os.PathLike[str],
+        path: Name,
         policy: Policy,
         model: keras.Model | None = None,
     ) -> None:
         self._context = context
         self._comm = context.comm
-        self.path = self._comm.collectively(lambda: local_path(path))
+        self.path = self._comm.collectively(lambda: folder.named(path))
+        self._medium = folder.medium_of(self.path)
         self.policy = policy
         if policy.full_every > 1 and not context.engine.snapshots:
             raise SharedError(
@@ -118,7 +118,7 @@ class CheckpointManager:
         self._saved_at = 0.0
 
     @property
-    def newest(self) -> Path | None:
+    def newest(self) -> Location | None:
         """The last checkpoint here that the model has written or gone on from."""
         return self.path / self._owned.newest if self._owned.newest else None
 
@@ -135,15 +135,15 @@ class CheckpointManager:
                     f"{self.path} is one checkpoint. Name the folder that holds it."
                 )
             lock_folder(self.path)
-            return folder.begin(self.path).name
+            return self._medium.new_probe(self.path).name
 
         probe = self.path / self._comm.on_first(lock_and_probe)
         try:
             self._comm.gather(lambda: folder.check_shared(probe))
         except SharedError:
-            folder.abandon(probe)
+            self._medium.abandon(probe)
             raise
-        self._comm.on_first(lambda: folder.abandon(probe))
+        self._comm.on_first(lambda: self._medium.abandon(probe))
         self._owned.is_locked = True
 
     def claim(self, cure: str) -> None:
@@ -174,14 +174,14 @@ class CheckpointManager:
             owned.optimizer = None
         path, owned = checkpoint.path, self._owned
         if path == self.path:  # It was named itself, and not by its folder.
-            path = Path(self._comm.on_first(lambda: str(folder.resolve(self.path))))
-            if not folder.has_step_name(path):
+            path = locate(self._comm.on_first(lambda: str(folder.resolve(self.path))))
+            if not is_step_name(path.name):
                 return
             owned = self._ownership_of(path.parent)
 
         def note_checksums() -> None:
             beside = folder.checkpoints_in(path.parent)
-            older = [other for other in beside if folder.order(other) <= folder.order(path)]
+            older = [other for other in beside if order(other) <= order(path)]
             owned.checksums = {other.name: stated_checksum(other) for other in older}
 
         owned.newest = path.name
@@ -191,10 +191,10 @@ class CheckpointManager:
         if bool(manifest.optimizer) == bool(optimizer) and "run" not in manifest.notes:
             owned.optimizer = _identity(optimizer)
 
-    def _ownership_of(self, directory: Path) -> _Ownership:
+    def _ownership_of(self, directory: Location) -> _Ownership:
         return self._folders.setdefault(folder.resolve(directory), _Ownership())
 
-    def _owns(self, path: Path) -> bool:
+    def _owns(self, path: Location) -> bool:
         """The name alone does not tell, as the folder may have been emptied and filled again."""
         checksums = self._owned.checksums
         return path.name in checksums and (
@@ -244,9 +244,9 @@ class CheckpointManager:
         notes: Mapping[str, Any],
         data_arrays: Mapping[str, Array],
         background: bool = False,
-        announce: Callable[[Path], object] | None = None,
+        announce: Callable[[Location], object] | None = None,
         may_replace: bool = True,
-    ) -> Path:
+    ) -> Location:
         """Adds a checkpoint, removes those that the policy does not keep, and returns its path.
 
         Args:
@@ -255,12 +255,8 @@ class CheckpointManager:
             announce: is called with the path once it is there.
             may_replace: whether it replaces an earlier save of this step by the same model and optimizer.
         """
-        context, engine, owned, policy = (
-            self._context,
-            self._context.engine,
-            self._owned,
-            self.policy,
-        )
+        context, owned, policy = self._context, self._owned, self.policy
+        engine = context.engine
         step, _ = position
         metrics = notes["metrics"]
         tables = tables_of(model.weights)
@@ -268,7 +264,7 @@ class CheckpointManager:
         context.drain()
         before = self.saved, self._saved_with_metrics, self._best
 
-        def on_end(path: Path | None, crc32: int) -> None:
+        def on_end(path: Location | None, crc32: int) -> None:
             if not path:
                 self.saved, self._saved_with_metrics, self._best = before
                 return
@@ -282,9 +278,8 @@ class CheckpointManager:
         with watchdog.phase("saving a checkpoint"):
             self._prepare_folder(step)
             replaces = self._earlier_save_of(step, optimizer) if may_replace else None
-            if (
-                replaces and not metrics
-            ):  # A step that is saved again keeps the metrics that it had.
+            # A step that is saved again keeps the metrics that it had.
+            if replaces and not metrics:
                 notes = {
                     **notes,
                     "metrics": self._comm.on_first(lambda: retention.metrics_of(replaces)),
@@ -313,15 +308,15 @@ class CheckpointManager:
     def _prepare_folder(self, step: int) -> None:
         """Refuses a folder that cannot take this step, and sets its damaged checkpoints aside."""
         self.claim("Restore the newest into it first")
-        if self.newest and step < folder.step_of(self.newest):
+        if self.newest and step < step_of(self.newest):
             raise SharedError(f"step {step} comes before {self.newest}. Name another folder.")
         damaged = [self.path / name for name in self._owned.damaged]
-        self._comm.on_first(lambda: list(map(folder.set_aside, damaged)))
+        self._comm.on_first(lambda: list(map(self._medium.set_aside, damaged)))
         self._owned.damaged = []
 
-    def _earlier_save_of(self, step: int, optimizer: Optimizer | None) -> Path | None:
+    def _earlier_save_of(self, step: int, optimizer: Optimizer | None) -> Location | None:
         """Returns the newest checkpoint, if it is of this step and of this very training."""
-        if not self.newest or folder.step_of(self.newest) != step:
+        if not self.newest or step_of(self.newest) != step:
             return None
         is_same_training = self.saved or self._owned.optimizer == _identity(optimizer)
         return self.newest if is_same_training else None

@@ -1,7 +1,8 @@
 """Fills a table from a file of pretrained vectors."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow as pa
 from densedemo import console
 from densedemo.arrays import Array
 from densedemo.checkpoint.api import DataSource
+from densedemo.checkpoint.contents import Optimizer
 from densedemo.checkpoint.format import sok_dump
 from densedemo.checkpoint.format.table_files import ID, KEY, read_vectors
 from densedemo.checkpoint.id_keys import Keying, could_be_hashes, keying_for, keyings_in
@@ -26,7 +28,11 @@ from densedemo.runtime import watchdog
 
 
 def load_table(
-    table: Table, path: str | os.PathLike[str], *, data: DataSource | None = None
+    table: Table,
+    path: str | os.PathLike[str],
+    *,
+    data: DataSource | None = None,
+    optimizer: Optimizer | None = None,
 ) -> int:
     """Fills a table from a file of vectors, and returns the number of rows taken. Every process calls this.
 
@@ -36,6 +42,8 @@ def load_table(
     Args:
         data: the Reader, for a file that has the log's own ids in place of keys: as `ids` in an .npz
             file, and in Parquet as `id` or under the name of the log's column.
+        optimizer: the one that will train the table. If a SOK dump has the state of the same rule, that is
+            taken too.
 
     Example:
         import numpy as np
@@ -48,11 +56,15 @@ def load_table(
     origins = context.state_of(KeyOrigins)
     batches = data.batches if data else None
     file = comm.collectively(lambda: _VectorFile(local_path(path), table, batches))
+    dumped = comm.collectively(file.dumped_state)
+    rule = optimizer.rule.for_table(table) if optimizer else None
+    slots = sok_dump.slots_for(list(rule.state(table.width))) if rule else []
+    file.slots = slots if {slot.suffix for slot in slots} <= set(dumped) else []
 
     def check() -> int:
         """Checks the whole file, and returns how many of its rows this process owns."""
         local_keys = [np.zeros(0, np.int64)]
-        for keys, values in file.rows():
+        for keys, (values, *_) in file.rows():
             try:
                 check_keys_fit(table, keys)
                 check_values_fit(table, values)
@@ -72,19 +84,23 @@ def load_table(
         return len(ordered)
 
     def fill() -> None:
-        for keys, values in file.rows():
-            engine.store.insert(table, ShardRows(keys, [values]))
+        for keys, matrices in file.rows():
+            engine.store.insert(table, ShardRows(keys, matrices))
             watchdog.progressed()
 
     with watchdog.phase("loading a table"):
         rows = sum(comm.gather(check))
+        if optimizer and file.slots:
+            optimizer.prepare_table(table, engine)
         comm.collectively(fill)
     if file.bounds and not file.keying:
         source = LoadedFrom(file.path, file.column == KEY, could_be_hashes(*file.bounds))
         origins.note_loaded(table, source)
-    dump = sok_dump.prefix_of(file.path, table.name)
-    if dump and comm.is_first and (state := sok_dump.state_files(dump)):
-        console.warn(f"Took the vectors alone, not SOK's optimizer state in {', '.join(state)}.")
+    if dumped and not file.slots and comm.is_first:
+        why = (
+            f"the table is trained by {rule.name}" if rule else "load_table was given no optimizer"
+        )
+        console.warn(f"Took the vectors alone, and not SOK's {', '.join(dumped)}: {why}.")
     return rows
 
 
@@ -95,6 +111,7 @@ class _VectorFile:
         column: the name of what its vectors go by.
         keying: what turns that into keys, if they are ids.
         bounds: the lowest and the highest of them, if they are integers.
+        slots: the state to read from a SOK dump. The caller sets it.
     """
 
     def __init__(self, path: Path, table: Table, batches: Batches | None) -> None:
@@ -104,11 +121,19 @@ class _VectorFile:
         self.column = KEY
         self.keying: Keying | None = None
         self.bounds: tuple[int, int] | None = None
+        self.slots: Sequence[sok_dump.Slot] = ()
 
-    def rows(self) -> Iterator[tuple[Array, Array]]:
-        """Yields pieces of keys and their vectors. Ids that the data has no key for are left out."""
+    def dumped_state(self) -> list[str]:
+        """Returns the suffixes of a SOK dump's files of optimizer state."""
+        with suppress(ValueError, OSError):  # Reading the rows says what is wrong.
+            if prefix := sok_dump.prefix_of(self.path, self._table.name):
+                return sok_dump.state_in(prefix)
+        return []
+
+    def rows(self) -> Iterator[tuple[Array, list[Array]]]:
+        """Yields pieces of keys with their matrices. Ids that the data has no key for are left out."""
         table = self._table
-        for column, given, values in read_vectors(self.path, table.name, table.width):
+        for column, given, matrices in read_vectors(self.path, table.name, table.width, self.slots):
             self.column = column
             if self._batches and self.column != KEY and not self.keying:
                 self.keying = keying_for(self._batches, table.name, self.column)
@@ -117,9 +142,9 @@ class _VectorFile:
                 self.bounds = min(ends), max(ends)
             if self.keying and self.keying.to_keys:
                 keys, has_key = self.keying.to_keys(pa.array(given))
-                yield keys[has_key], values[has_key]
+                yield keys[has_key], [matrix[has_key] for matrix in matrices]
             elif are_integers and not self.keying:
-                yield given.astype(np.int64), values
+                yield given.astype(np.int64), matrices
             else:
                 raise self._cannot_make_keys()
 

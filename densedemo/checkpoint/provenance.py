@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from densedemo.arrays import Array
 from densedemo.checkpoint.format.reader import Checkpoint
@@ -12,13 +11,14 @@ from densedemo.data.batches.base import Batches
 from densedemo.data.format.stored_schema import schema_from_json, schema_to_json
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
+from densedemo.files import Location
 
 
 @dataclass(frozen=True, eq=False)
 class TrainedOn:
     """The data that a checkpoint's rows were trained on."""
 
-    checkpoint: Path
+    checkpoint: Location
     name: str
     schema: Schema
     ids_digest: str | None
@@ -67,7 +67,7 @@ def check_same_batches(checkpoint: Checkpoint, batches: Batches, cure: str) -> N
     if not saved:
         return
     changes = [
-        f"the samples of {batches.name} are not those of {saved['name']} then"
+        _other_samples(batches.name, saved["name"])
         if name == "samples"
         else f"{name} was {saved['order'].get(name)} and is {value}"
         for name, value in batches.order.items()
@@ -99,3 +99,11 @@ def check_same_keys(checkpoint: Checkpoint, schema: Schema, ids: str | None, nam
             f"{name} numbers other users or items than {trained.name}, on which {checkpoint.path} "
             "was trained. `densedemo export` gives a model that takes the raw ids."
         )
+
+
+def _other_samples(name: str, saved_name: str) -> str:
+    if name != saved_name:
+        return f"the samples of {name} are not those of {saved_name} then"
+    return (
+        f"the samples of {name} are not those of then, as when a day has come that --where lets in"
+    )

@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path
 
 import keras
 import msgspec
@@ -33,6 +32,7 @@ from densedemo.embedding.engine import Engine, rows_to_save, table_histories
 from densedemo.embedding.store.protocol import SavedPieces, TableHistory
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, SharedError
+from densedemo.files import Location, locate
 from densedemo.runtime import exits, watchdog
 
 _NamedArrays = Iterable[tuple[str, Array]]
@@ -48,7 +48,7 @@ class Draft:
     notes: Mapping[str, object]
     data_arrays: Mapping[str, Array]
     delta: Delta | None
-    replaces: Path | None  # an earlier save of the same step
+    replaces: Location | None  # an earlier save of the same step
 
     def manifest(self, engine: Engine) -> Manifest:
         """A collective that returns the manifest, as yet without pieces and arrays."""
@@ -131,11 +131,11 @@ class Save:
     def __init__(
         self,
         context: Context,
-        directory: Path,
+        directory: Location,
         draft: Draft,
         in_background: bool,
         prune: Callable[[], None],
-        on_end: Callable[[Path | None, int], None],
+        on_end: Callable[[Location | None, int], None],
     ) -> None:
         engine, comm = context.engine, context.comm
         self._context = context
@@ -147,8 +147,10 @@ class Save:
         arrays = draft.arrays()
         if in_background and comm.is_first:
             arrays = list(arrays)  # The next step changes the variables.
-        self._unfinished = Path(comm.on_first(lambda: str(folder.begin(directory))))
-        self.path = Path(comm.on_first(lambda: str(folder.path_for(directory, draft.step))))
+        self._medium = medium = folder.medium_of(directory)
+        self._unfinished = locate(comm.on_first(lambda: str(medium.begin(directory, draft.step))))
+        final = comm.on_first(lambda: str(medium.final_path(self._unfinished, draft.step)))
+        self.path = locate(final)
         since = draft.delta.watermarks if draft.delta else None
         rows = rows_to_save(
             engine, tables_of(draft.model.weights), draft.optimizer is not None, since
@@ -176,7 +178,7 @@ class Save:
                     # Not in the thread, which takes no more work once the program is ending.
                     crc32 = comm.on_first(lambda: self._publish(written))
         except SharedError:
-            comm.on_first(lambda: folder.abandon(self._unfinished))
+            comm.on_first(lambda: self._medium.abandon(self._unfinished))
             self._end(None, 0)
             raise
         self._end(self.path, crc32)
@@ -222,7 +224,7 @@ class Save:
         self._prune()
         return read_manifest(path).crc32
 
-    def _end(self, path: Path | None, crc32: int) -> None:
+    def _end(self, path: Location | None, crc32: int) -> None:
         self._context.pending_save = None
         atexit.unregister(self._finish_at_exit)
         self._thread.shutdown()

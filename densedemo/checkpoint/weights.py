@@ -5,7 +5,7 @@ import warnings
 import zipfile
 import zlib
 from contextlib import suppress
-from pathlib import Path
+from typing import IO
 
 import keras
 import msgspec
@@ -20,7 +20,7 @@ from densedemo.embedding.snapshot import Snapshot
 from densedemo.embedding.store.rows import read_whole, rows_by_owner
 from densedemo.embedding.table import Initializer
 from densedemo.errors import DenseDemoError
-from densedemo.files import check_replaceable, local_path, staged
+from densedemo.files import check_replaceable, local_copy, staged
 from densedemo.layers import preprocessing
 
 # An archive with this comment has whole tables. The comment on each one's keys is its initializer, as JSON.
@@ -68,7 +68,7 @@ def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
 def check_weights_output(path: str | os.PathLike[str]) -> None:
     """Refuses to replace a file that `save_weights` did not write, such as pretrained vectors."""
 
-    def is_ours(existing: Path) -> bool:
+    def is_ours(existing: IO[bytes]) -> bool:
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(existing) as archive:
             return archive.comment == _WHOLE_TABLES
         return False
@@ -137,7 +137,11 @@ def load_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Array], dict[str, Initializer]]:
     """Returns a file's arrays, and the initializers of the tables that it has whole."""
     try:
-        with open(local_path(path), "rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        with (
+            local_copy(path) as copy,
+            open(copy, "rb") as file,
+            np.lib.npyio.NpzFile(file) as archive,
+        ):
             arrays = {name: np.asarray(archive[name]) for name in archive.files}
             return arrays, _initializers_in(zipfile.ZipFile(file))
     except _UNREADABLE as error:

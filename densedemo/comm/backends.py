@@ -51,7 +51,7 @@ def _connect(settings: Settings, backends: Mapping[str, str]) -> "Communicator":
 
     module = importlib.import_module(f"densedemo.{backends[backend]}")
     with watchdog.phase("waiting for the other workers to join", watchdog.Pace.BRIEF):
-        with nullcontext() if settings.verbose else loading.held_stderr():
+        with nullcontext() if settings.verbose else console.held_stderr():
             chosen = devices.configure(launch, settings, mirrored=backend == "mirrored")
         if chosen.gpus:
             confine_nccl(launch)

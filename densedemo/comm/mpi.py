@@ -1,6 +1,5 @@
 """The `mpi` back end: MultiWorkerMirroredStrategy, whose workers meet through MPI or TF_CONFIG."""
 
-import os
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -11,8 +10,8 @@ from densedemo.comm.base import Communicator
 from densedemo.comm.firewall import addresses
 from densedemo.comm.firewall.firewall import Firewall
 from densedemo.comm.firewall.follower import following
-from densedemo.comm.firewall.libraries import confining_mpi_and_gloo
 from densedemo.comm.mpi_transport import MpiTransportCommunicator
+from densedemo.comm.mpi_world import join_mpi
 from densedemo.comm.multiworker import MultiWorkerCommunicator, start_strategy
 from densedemo.comm.nccl import library
 from densedemo.comm.nccl.communicator import NcclCommunicator
@@ -33,7 +32,7 @@ def join(launch: Launch, devices: Devices, settings: Settings) -> Communicator:
     if launch.addresses and transport == "mpi":
         raise DenseDemoError("--transport=mpi needs mpiexec or srun, not TF_CONFIG. Leave it out.")
     firewall = Firewall()
-    world = _join_mpi(launch, firewall) if launch.launcher and not launch.addresses else None
+    world = join_mpi(launch, firewall) if launch.launcher and not launch.addresses else None
     if launch.size == 1:
         return MultiWorkerCommunicator(devices, start_strategy(devices, 0, []))
     if world is None:
@@ -92,42 +91,6 @@ def _over_nccl(hosts: MultiWorkerCommunicator, is_required: bool) -> Communicato
             f"the GPUs cannot exchange data: {error}. --transport=mpi goes through the hosts, and "
             "so does --transport=tensorflow under TF_CONFIG."
         ) from error
-
-
-def _join_mpi(launch: Launch, firewall: Firewall) -> "Intracomm":
-    """Starts MPI, has the firewall admit the hosts of its ranks, and returns MPI's world."""
-    if launch.launcher == "gloo":
-        raise DenseDemoError(
-            "this runner finds its peers through MPI, but was started by horovodrun --gloo. "
-            "Start it with mpiexec, or use run_sok_horovod."
-        )
-    if not launch.is_on_one_host:  # Only MPI's own ports can bring the peers' addresses.
-        firewall.admit(addresses.EVERYONE)
-    world: Intracomm
-    with firewall.covering("MPI", lambda: world.Iprobe()), confining_mpi_and_gloo(launch):
-        world = _start_mpi()
-    if world.size != launch.size:
-        raise DenseDemoError(
-            f"the launcher started {launch.size} processes, but mpi4py sees {world.size}: they "
-            "belong to different MPI installations. Use the mpiexec of the MPI that mpi4py loads, "
-            "or `srun --mpi=pmix`."
-        )
-    firewall.admit(chain(*world.allgather(addresses.of_this_host())))
-    world.Barrier()  # Here MPI accepts the connections that were still waiting.
-    firewall.drop_strangers()
-    return world
-
-
-def _start_mpi() -> "Intracomm":
-    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")  # A waiting rank frees its core.
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError, OSError) as error:
-        raise DenseDemoError(
-            f"MPI cannot be used from Python ({str(error).splitlines()[0]}). Run `make setup`, or "
-            "install an MPI (Debian: openmpi-bin libopenmpi-dev) and `pip install mpi4py`."
-        ) from error
-    return MPI.COMM_WORLD
 
 
 def _gather_addresses(launch: Launch, world: "Intracomm", own_port: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""Convert raw logs (text, plain or compressed, Parquet or ORC) into a data file."""
+"""Convert raw logs (text, Parquet, ORC or TFRecord) into a data file."""
 
 import argparse
 import functools
@@ -8,15 +8,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from densedemo import console, limits
+from densedemo.commands.convert_ranks import converting_workers
 from densedemo.data.converters import criteo, din, event_columns, events, movielens, table
 from densedemo.data.converters.conversion import Options
 from densedemo.data.converters.feature_config import read_feature_config
+from densedemo.data.converters.workers import Workers
 from densedemo.data.format.header import Header
 from densedemo.data.normalization import NEWEST_KEY_VERSION, NORMALIZATIONS
-from densedemo.data.paths import expand
 from densedemo.data.sources.decoding import check_encoding
 from densedemo.data.sources.layout import Hints
-from densedemo.data.sources.opening import open_source
+from densedemo.data.sources.listing import find_logs
+from densedemo.data.sources.log import Log
 from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
 
@@ -24,13 +26,19 @@ T = TypeVar("T")
 _FORMATS = {
     "criteo": "Criteo click logs: a label, 13 counts and 26 hexadecimal ids a row.",
     "movielens": "MovieLens ratings, or any log of (user, item, rating, time), for the ncf model.",
-    "table": "Any CSV, Parquet or ORC table, with its columns named by flags or in a TOML file.",
+    "table": "Any table, with its columns named by flags or in a TOML file.",
     "din": "The text files of DIN's and DIEN's authors; or a log of events, made into such samples.",
 }
 _ANSWERS = {"auto": None, "yes": True, "no": False}
 _EVENT_ROLES = ("user", "item", "time", "category")
 _EVENT_HISTORY = 50
-_EXAMPLES = {"max_length": "history=50", "edges": "price=1,5,20", "padding": "history=0"}
+_AS_THEY_ARE = "where weight id_column list_separator encoding column_names buckets_per_slot"
+_EXAMPLES = {
+    "max_length": "history=50",
+    "edges": "price=1,5,20",
+    "padding": "history=0",
+    "list_weights": "tags=tag_scores",
+}
 _COLUMNS_HELP = "COLS is names in any letter case, or numbers from 1 such as 2,5-9."
 
 
@@ -38,8 +46,8 @@ _IF_UNCLEAR = "if the converter cannot tell it from the header"
 
 # The help of each flag, in the order in which it is shown. `_PARSING` says how the flag is read.
 _COMMON_FLAGS = {
-    "inputs": "the logs to convert, as files or globs; they are read in order",
-    "--output": "the data file to write",
+    "inputs": "the logs to convert, as files, globs, folders or URLs; they are read in order",
+    "--output": "the data file to write, as a path or a URL",
     "--skip_bad_rows": "leave out and count the rows that cannot be read, instead of stopping at "
     "the first",
     "--where": 'convert only the rows that pass this test, such as "date<=20220504"; repeat the '
@@ -92,6 +100,12 @@ _NAMING_FLAGS = {
     "error",
     "--no_labels": "leave out the labels, the weight and the group, to convert rows that are only "
     "to be scored",
+    "--vector": "the columns that hold a list of numbers of one length in each row, such as another "
+    "model's embedding",
+    "--cross": "columns whose combination is a feature of its own, as in user_id,tab; they may be ids, "
+    "lists, or numbers with --edges. Repeat the flag for each cross",
+    "--list_weights": "the column that has a weight for each item of a list, as in tags=tag_scores; a "
+    "Parquet map brings its own",
     "--share": "columns whose ids stand for the same things, as in item,history; they share one "
     "table, which has the name of the first. Repeat the flag for each such set",
     "--group": "the column that says which user a sample belongs to, for per-user AUC",
@@ -120,6 +134,7 @@ _SWITCH = {"action": "store_true"}
 _ANSWER = {"choices": _ANSWERS, "default": "auto"}
 _ONE_COLUMN = {"action": console.Once, "type": str.strip, "metavar": "COL"}
 _COLUMNS = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLS"}
+_SET_OF_COLUMNS = {"action": "append", "default": [], "metavar": "COL,COL"}
 _BUCKET_COUNT = console.number(int, lambda n: 0 < n <= 2**32, "between 1 and 2^32")
 # The arguments of `add_argument` for each flag. A flag that is not listed takes one column.
 _PARSING: dict[str, Mapping[str, Any]] = {
@@ -129,14 +144,15 @@ _PARSING: dict[str, Mapping[str, Any]] = {
     "--features": {"action": console.Once, "metavar": "TOML"},
     "--list_separator": {"action": console.Once, "metavar": "TEXT"},
     "--where": {"action": "append", "default": [], "metavar": "TEST"},
-    "--share": {"action": "append", "default": [], "metavar": "COL,COL"},
+    **dict.fromkeys(["--share", "--cross"], _SET_OF_COLUMNS),
     "--buckets_per_slot": {"type": _BUCKET_COUNT, "metavar": "N"},
     "--key_version": {"type": int, "choices": NORMALIZATIONS, "default": NEWEST_KEY_VERSION},
     "--padding": _COLUMNS | {"metavar": "COL=ID"},
+    "--list_weights": _COLUMNS | {"metavar": "COL=COL"},
     "--max_length": _COLUMNS | {"metavar": "COL=N"},
     "--edges": _COLUMNS | {"metavar": "COL=X,X"},
     **dict.fromkeys(["--categorical", "--multi_valued", "--numeric", "--real_label"], _COLUMNS),
-    **dict.fromkeys(["--newest_first", "--disjoint", "--log"], _COLUMNS),
+    **dict.fromkeys(["--newest_first", "--disjoint", "--log", "--vector"], _COLUMNS),
     **dict.fromkeys(["--header", "--labels"], _ANSWER),
     **dict.fromkeys(["--skip_bad_rows", "--keep_blank_rows", "--events"], _SWITCH),
     **dict.fromkeys(["--by_name", "--no_labels"], _SWITCH),
@@ -151,7 +167,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             name, help=summary, description=summary, formatter_class=parser.formatter_class
         )
         _add_flags(subparser, _COMMON_FLAGS)
-        add_encoding(subparser.add_argument)
+        add_text_flags(subparser.add_argument)
     formats = subparsers.choices
     formats["criteo"].epilog = formats["table"].epilog = _COLUMNS_HELP
     formats["movielens"].epilog = (
@@ -182,12 +198,19 @@ def _add_flags(parser: argparse._ActionsContainer, helps: Mapping[str, str]) -> 
         parser.add_argument(flag, help=text, **_PARSING.get(flag, _ONE_COLUMN))
 
 
-def add_encoding(add: Callable[..., object]) -> None:
-    """Gives a command that reads logs its `--encoding`. It takes the parser's `add_argument`."""
+def add_text_flags(add: Callable[..., object]) -> None:
+    """Gives a command the flags for logs that are text. It takes the parser's `add_argument`."""
     add(
         "--encoding",
         type=_encoding,
         help="the character encoding of logs that are text files, such as cp1252 (default: UTF-8)",
+    )
+    add(
+        "--column_names",
+        type=lambda names: [name.strip() for name in names.split(",")],
+        default=[],
+        metavar="NAMES",
+        help="the names of all columns, separated by commas, for text without a header, such as Hive's",
     )
 
 
@@ -200,6 +223,13 @@ def _encoding(name: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
+    command = repr([item for item in vars(args).items() if not callable(item[1])])
+    with converting_workers(command) as workers:
+        if workers:
+            _convert(args, workers)
+
+
+def _convert(args: argparse.Namespace, workers: Workers) -> None:
     options = Options(
         args.inputs,
         args.output,
@@ -208,6 +238,8 @@ def run(args: argparse.Namespace) -> None:
         args.buckets_per_slot,
         args.encoding,
         args.where,
+        args.column_names,
+        workers,
     )
     names = _ColumnNames(args)
     if args.format == "criteo":
@@ -254,6 +286,9 @@ def _convert_table(args: argparse.Namespace, options: Options, names: "_ColumnNa
     fields: dict[str, object] = {
         "real_label": names(args.real_label),
         "share": [names([columns]) for columns in args.share],
+        "vector": names(args.vector),
+        "cross": [names([columns]) for columns in args.cross],
+        "list_weights": _settings("list_weights", args.list_weights, _word),
         "group": args.group,
         "max_length": _settings("max_length", args.max_length, console.positive_int),
         "newest_first": names(args.newest_first),
@@ -262,10 +297,10 @@ def _convert_table(args: argparse.Namespace, options: Options, names: "_ColumnNa
         "edges": _settings("edges", args.edges, lambda text: list(map(float, text.split(",")))),
     }
     named = any([*fields.values(), len(labels) > 1, args.features, args.by_name, args.no_labels])
-    fields |= {"label": labels, "padding": _settings("padding", args.padding, _filler)}
+    fields |= {"label": labels, "padding": _settings("padding", args.padding, _word)}
     for role in ("categorical", "multi_valued", "numeric"):
         fields[role] = names(getattr(args, role))
-    for flag in ("where", "weight", "id_column", "list_separator", "encoding", "buckets_per_slot"):
+    for flag in _AS_THEY_ARE.split():
         fields[flag] = getattr(args, flag)
     config = read_feature_config(fields)
     if named:
@@ -275,7 +310,7 @@ def _convert_table(args: argparse.Namespace, options: Options, names: "_ColumnNa
     if args.no_labels:
         config = config.without_labels()
     hints = Hints(header=_ANSWERS[args.header], blank_rows=args.keep_blank_rows)
-    return table.convert(options, config, hints, named, args.key_version)
+    return table.by_config(options, config, hints, named, args.key_version).convert()
 
 
 def _settings(flag: str, words: list[str], parse: Callable[[str], T]) -> dict[str, T]:
@@ -292,7 +327,7 @@ def _settings(flag: str, words: list[str], parse: Callable[[str], T]) -> dict[st
     return settings
 
 
-def _filler(text: str) -> str:
+def _word(text: str) -> str:
     if not text.strip():
         raise ValueError("no value")
     return text.strip()
@@ -301,7 +336,7 @@ def _filler(text: str) -> str:
 def _first_input(args: argparse.Namespace, hints: Hints) -> Source:
     features = getattr(args, "features", None)
     encoding = args.encoding or (features and read_feature_config(features).text_encoding())
-    return open_source(expand(args.inputs)[0], hints, encoding)
+    return Log(find_logs(args.inputs), hints, encoding).first()
 
 
 class _ColumnNames:

@@ -6,7 +6,7 @@ from densedemo import console
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.fold import fold
 from densedemo.checkpoint.format.reader import Checkpoint
-from densedemo.files import local_path
+from densedemo.files import locate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    checkpoint = Checkpoint.open(folder.newest(local_path(args.checkpoint)))
-    path = fold(checkpoint, local_path(args.output))
+    checkpoint = Checkpoint.open(folder.newest(folder.named(args.checkpoint)))
+    path = fold(checkpoint, locate(args.output))
     names = ", ".join(link.path.name for link in reversed(checkpoint.chain))
     console.info(f"Folded {names} into {path}")

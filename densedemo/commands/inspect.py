@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -20,6 +19,8 @@ from densedemo.data.format.datafile import ChecksummedFile, DataFile, open_data_
 from densedemo.data.format.stored_schema import schema_from_json, schema_to_json
 from densedemo.data.paths import expand
 from densedemo.data.schema import Schema
+from densedemo.files import Location, local_copy
+from densedemo.object_stores.paths import ObjectPath
 
 _RANGES_SHOWN = 4
 _Facts = dict[str, Any]  # what --json prints
@@ -48,12 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     for path in expand(args.files, repeats=True):
-        if os.path.isdir(path):
-            facts = _checkpoint_facts(Path(path), verify=not args.header_only)
+        if folder.is_folder(place := folder.named(path)):
+            facts = _checkpoint_facts(place, verify=not args.header_only)
             heading, lines = facts["checkpoint"], _checkpoint_lines(facts)
         else:
-            file = open_data_file(path)
-            facts = _file_facts(file, scan=not args.header_only)
+            with local_copy(path) as copy:
+                file = open_data_file(str(copy) if isinstance(place, ObjectPath) else path)
+                facts = _file_facts(file, scan=not args.header_only) | {"file": path}
             heading, lines = path, _file_lines(file, facts)
         if args.json:
             print(json.dumps(facts))
@@ -76,13 +78,14 @@ def _file_facts(file: DataFile, scan: bool) -> _Facts:
 def _scan(file: DataFile) -> _Facts:
     """Reads the whole file, which checks it, and returns statistics of its keys and labels."""
     schema, extremes = file.schema, []
-    sums = np.zeros(len(schema.labels))
+    sums, known = np.zeros((2, len(schema.labels)))
     with console.progress(file.samples, " samples", file.path) as bar:
         for chunk in file.chunks(0, file.samples):
             for keys in (chunk["keys"], *(chunk[name].keys for name in schema.list_names)):
                 extremes += [int(keys.min()), int(keys.max())] if keys.size else []
             if schema.labels:
-                sums += chunk["labels"].sum(axis=0, dtype=float)
+                sums += np.nansum(chunk["labels"], axis=0, dtype=float)
+                known += np.sum(~np.isnan(chunk["labels"]), axis=0)
             bar.update(len(chunk["keys"]))
         file.verify()  # the file may have arrays that are no column
     facts = {
@@ -91,8 +94,11 @@ def _scan(file: DataFile) -> _Facts:
     }
     if not schema.named:
         return facts | {"positives": int(sums[0]) if schema.labels else None}
-    means = {y.name: float(sums[i] / max(file.samples, 1)) for i, y in enumerate(schema.labels)}
-    return facts | {"positives": None, "label_means": means}
+    means = {y.name: float(sums[i] / max(known[i], 1)) for i, y in enumerate(schema.labels)}
+    unknown = {
+        y.name: file.samples - int(known[i]) for i, y in enumerate(schema.labels) if y.has_unknown
+    }
+    return facts | {"positives": None, "label_means": means, "unknown_labels": unknown}
 
 
 def _file_lines(file: DataFile, facts: _Facts) -> _Lines:
@@ -118,6 +124,10 @@ def _file_lines(file: DataFile, facts: _Facts) -> _Lines:
     if facts.get("positives") is not None and file.samples:
         yield "positives", f"{facts['positives']:,} ({facts['positives'] / file.samples:.2%})"
     yield "labels", ", ".join(f"{n}: mean {m:.4g}" for n, m in facts.get("label_means", {}).items())
+    yield (
+        "unknown",
+        ", ".join(f"{n}: {count:,}" for n, count in facts.get("unknown_labels", {}).items()),
+    )
     if "positives" in facts and isinstance(file, ChecksummedFile):  # it was scanned
         yield "checksums", f"all {file.header.blocks:,} blocks are sound"
 
@@ -127,14 +137,14 @@ def _key_versions(schema: Schema) -> str | None:
     return versions and f"as from --key_version {versions}"
 
 
-def _checkpoint_facts(path: Path, verify: bool) -> _Facts:
+def _checkpoint_facts(path: Location, verify: bool) -> _Facts:
     """Returns the facts of a checkpoint, or of the newest in a folder."""
     checkpoint = Checkpoint.open(folder.newest(path))
     if verify:
         checkpoint.verify()
         for _ in checkpoint.rows() if checkpoint.parents else ():  # this counts a delta's rows
             pass
-    manifest, best = checkpoint.manifest, path / folder.BEST
+    manifest, best = checkpoint.manifest, folder.linked_best(path)
     weights = [array for array in manifest.arrays if array.name.startswith("weights/")]
     return {
         "checkpoint": str(checkpoint.path),
@@ -151,7 +161,7 @@ def _checkpoint_facts(path: Path, verify: bool) -> _Facts:
         "dense_weights": {a.name.removeprefix("weights/"): a.shape for a in weights},
         **{key: manifest.notes.get(key) for key in ("created", "metrics", "data", "run", "extra")},
         "older": [other.name for other in folder.candidates(path)[1:]],
-        "best": best.resolve().name if best.is_symlink() else None,
+        "best": best and best.name,
         "verified": verify,
     }
 

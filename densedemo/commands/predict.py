@@ -1,17 +1,18 @@
 """Score data files with a checkpoint, into CSV or Parquet, in input order."""
 
 import argparse
+import os
 from contextlib import ExitStack, nullcontext
 
 from densedemo import console, limits, startup
 from densedemo.checkpoint.format.held import held
-from densedemo.commands.convert import add_encoding
+from densedemo.commands.convert import add_text_flags
 from densedemo.commands.export import add_checkpoint_arguments
 from densedemo.data.converters.conversion import Options
 from densedemo.data.format.datafile import is_data_file, open_data_file
 from densedemo.data.paths import expand
 from densedemo.errors import DenseDemoError
-from densedemo.files import claimed, local_path
+from densedemo.files import claimed, locate
 from densedemo.kernels import KERNEL_CHOICES
 from densedemo.runtime import exits, watchdog
 from densedemo.runtime.launch import Launch
@@ -29,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action=console.LastList,
         metavar="FILE",
-        help="the data files to score, as files or globs that are read in order; a model with "
-        "named features also takes logs that were not converted",
+        help="the data files to score, as files, globs or URLs that are read in order; a model with "
+        "named features also takes logs that were not converted, and folders of them",
     )
     add(
         "--output",
@@ -51,7 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COL",
         help="a column of the logs to write beside each score",
     )
-    add_encoding(add)
+    add(
+        "--skip_bad_rows",
+        action="store_true",
+        help="leave out and count the rows of logs that cannot be read, instead of stopping at the first",
+    )
+    add_text_flags(add)
     add(
         "--item_vectors",
         action="store_true",
@@ -94,7 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     several = Launch.detect().size > 1
     with exits.ending_the_job() if several else nullcontext(), ExitStack() as stack:
-        check_suffix(local_path(args.output), ".csv")
+        check_suffix(locate(args.output), ".csv")
         if args.item_vectors and not args.output.lower().endswith(".parquet"):
             raise DenseDemoError(f"vectors go into Parquet, so {args.output} must end in .parquet.")
         if args.by_key and not args.item_vectors:
@@ -113,9 +119,11 @@ def run(args: argparse.Namespace) -> None:
         data = Options(
             args.data_filename,
             args.output,
+            skip_bad_rows=args.skip_bad_rows,
             id_column=args.id_column,
             encoding=args.encoding,
             where=args.where,
+            column_names=args.column_names,
         )
         samples = score(
             context.engine,
@@ -135,7 +143,9 @@ def _check_batch_size(batch_size: int, files: list[str]) -> None:
     """Refuses a batch past the limit. A batch ends with its file, so any size will do for small files."""
     if batch_size > limits.BATCH.most:
         largest = max(
-            open_data_file(path).samples if is_data_file(path) else batch_size
+            open_data_file(path).samples
+            if os.path.exists(path) and is_data_file(path)
+            else batch_size
             for path in expand(files)
         )
         limits.BATCH.check(min(batch_size, largest), "--batch_size")

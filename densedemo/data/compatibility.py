@@ -34,7 +34,13 @@ def common_schema(schemas: Mapping[str, Schema]) -> Schema:
     by_slot = zip(*known, strict=True)
     ranges = tuple((min(r[0] for r in slot), max(r[1] for r in slot)) for slot in by_slot)
     all_known = len(known) == len(schemas)
-    common = replace(first, key_type=key_type, key_ranges=ranges if all_known else None)
+    by_label = zip(*(schema.labels for schema in schemas.values()), strict=True)
+    labels = tuple(
+        replace(each[0], has_unknown=any(y.has_unknown for y in each)) for each in by_label
+    )
+    common = replace(
+        first, labels=labels, key_type=key_type, key_ranges=ranges if all_known else None
+    )
     return with_common_key_versions(common, schemas)
 
 
@@ -94,10 +100,12 @@ def with_common_key_versions(schema: Schema, sources: Mapping[str, Schema]) -> S
 def input_meanings(schema: Schema) -> dict[str, str]:
     """Returns, in words, all that decides what a model is given for each named number and feature."""
     meanings = {n.name: "a number's logarithm" if n.log else "a number" for n in schema.numbers}
+    meanings |= {n.name: f"a vector of {n.length} numbers" for n in schema.numbers if n.length}
     for feature in schema.features:
-        shape = "a list of " if feature.is_list else ""
-        cut = f"up to {feature.max_length} " if feature.max_length else ""
-        meanings[feature.name] = shape + cut + _meaning_of_named(feature, schema)
+        weights = f", weighed by {feature.weights.name}" if feature.weights else ""
+        meanings[feature.name] = (
+            _shape_in_words(feature) + _meaning_of_named(feature, schema) + weights
+        )
     return meanings
 
 
@@ -199,7 +207,17 @@ def _check_same_sources(schemas: Mapping[str, Schema]) -> None:
             )
 
 
+def _shape_in_words(feature: Feature) -> str:
+    cut = f"up to {feature.max_length} " if feature.max_length else ""
+    return f"a list of {cut}" if feature.is_list else ""
+
+
 def _meaning_of_named(feature: Feature, schema: Schema) -> str:
+    if feature.is_cross:
+        by_name = {member.name: member for member in schema.read_features}
+        members = (by_name[name] for name in feature.crossing.members)
+        parts = (_shape_in_words(member) + _meaning_of_named(member, schema) for member in members)
+        return f"combinations of {' and '.join(parts)}"
     if isinstance(feature.rule, Bucketized):
         return f"buckets of {folded(feature.table)} at {', '.join(map(str, feature.rule.edges))}"
     return f"ids of {folded(feature.table)}{_in_buckets(schema.buckets)}"

@@ -4,12 +4,14 @@ A key rule is plain data. `converters/keys.py` applies it to a log, and `serving
 request, so a new kind of rule needs a case in each, and a field in `format/stored_schema.py`.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from densedemo.arrays import Array
 from densedemo.data.normalization import NEWEST_KEY_VERSION
+from densedemo.hashing import salt, signed
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,44 @@ class Renumbered:
         return None
 
 
-KeyRule = Hashed | Hexadecimal | Bucketized | Renumbered
+@dataclass(frozen=True)
+class Crossed:
+    """A key is the Fingerprint64 of some int64s: the `seed`, and then one key of each member.
+
+    Where members are lists, a sample has a key for each combination of their items.
+
+    Attributes:
+        members: the names of the features that it combines. Their keys count before any folding.
+        salt, buckets: as for `Hashed`.
+    """
+
+    members: tuple[str, ...]
+    salt: str = ""
+    buckets: int | None = None
+
+    MOST_KEYS = 2**14  # in one sample
+
+    @property
+    def seed(self) -> int:
+        return signed(salt(self.salt))
+
+    @property
+    def key_range(self) -> tuple[int, int] | None:
+        return (0, self.buckets) if self.buckets else None
+
+    def fold(self, hashes: Array) -> Array:
+        return hashes % self.buckets if self.buckets else hashes
+
+
+KeyRule = Hashed | Hexadecimal | Bucketized | Renumbered | Crossed
+
+
+@dataclass(frozen=True)
+class ItemWeights:
+    """A column with a weight for each item of a list. `column` is as for a `Feature`."""
+
+    name: str
+    column: str | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +136,7 @@ class Feature:
         max_length, newest_first: a list is stored oldest first, and cut to its newest items.
         spaced: whether the list's header says that spaces separate its items.
         padding: the item that fills up the log's lists, and is left out before they are cut.
+        weights: those of a list's items, if it has any.
     """
 
     name: str
@@ -108,11 +148,22 @@ class Feature:
     newest_first: bool = False
     spaced: bool = False
     padding: str | None = None
+    weights: ItemWeights | None = None
 
     @property
     def hashing(self) -> Hashed:
-        """The rule of a feature that is known to be hashed, as every list of a log is."""
+        """The rule of a feature that is known to be hashed, as every list in a log's columns is."""
         assert isinstance(self.rule, Hashed)
+        return self.rule
+
+    @property
+    def is_cross(self) -> bool:
+        return isinstance(self.rule, Crossed)
+
+    @property
+    def crossing(self) -> Crossed:
+        """The rule of a feature that is known to be a cross."""
+        assert isinstance(self.rule, Crossed)
         return self.rule
 
     @property
@@ -127,21 +178,32 @@ class Feature:
 
 @dataclass(frozen=True)
 class Number:
-    """A numeric column. With `log`, a value x is stored as sign(x) × log(1 + |x|)."""
+    """A column of numbers, or of vectors of this `length`.
+
+    With `log`, a value x is stored as sign(x) × log(1 + |x|).
+    """
 
     name: str
     log: bool = False
     column: str | None = None
+    length: int | None = None
+
+    @property
+    def width(self) -> int:
+        return self.length or 1
 
 
 @dataclass(frozen=True)
 class Label:
-    """A column to learn. It holds 0 or 1, or any number if `is_real`."""
+    """A column to learn. It holds 0 or 1, or any number if `is_real`, and NaN where it is unknown."""
 
     name: str
     is_real: bool = False
     column: str | None = None
+    has_unknown: bool = False
 
 
-Input = Feature | Number
+Input = Feature | Number | ItemWeights
+# By name, the mean and the standard deviation of a number, or those of each number of a vector.
+Statistics = Mapping[str, Sequence[float] | Sequence[Sequence[float]]]
 DEFAULT_LABEL = Label("label")

@@ -25,6 +25,9 @@ _NULL = r"(?:NA|N/A|n/a|#N/A|<NA>|NaN|nan|NULL|null|None|\\N)"
 NULL_ITEM = f"^{_NULL}$"
 # Lists without nulls: those whose items were typed or quoted, and codes such as EU|NA.
 LITERAL_LIST = rf"^{LIST_SEPARATOR}|^[A-Z]{{2,3}}([^0-9A-Za-z]+[A-Z]{{2,3}})+$"
+# In these cells a first or a last piece that is blank comes of how the list is written, and is no gap.
+OPENS_WITH_A_BLANK = rf"^(?:{LIST_SEPARATOR}|$|\s[^|;,]*$)"
+CLOSES_WITH_A_BLANK = rf"^[^|;,{LIST_SEPARATOR}]*\s$"
 
 COMPOSING_ROUNDS = 3  # a letter has at most three accents
 MARKS = ("|", ";", ",")

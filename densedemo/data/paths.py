@@ -3,13 +3,15 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import bracex
 import wcmatch.glob
 
 from densedemo import limits
 from densedemo.errors import DenseDemoError
+from densedemo.files import locate
+from densedemo.object_stores.paths import ObjectPath, refuse_credentials
 
 _SEPARATING_COMMA = re.compile(r",(?![^\[]*\])")  # one that is not between brackets
 
@@ -31,19 +33,24 @@ def expand(patterns: Sequence[str], repeats: bool = False) -> list[str]:
     Patterns match as in bash with `globstar`, but a file that has the very name always wins.
     Without `repeats`, a file that comes twice is refused.
     """
-    paths = [path for pattern in patterns for path in _expand(os.path.expanduser(pattern))]
+    paths = [path for pattern in patterns for path in expand_pattern(pattern)]
     if not paths:
         raise DenseDemoError("the list of files is empty. Name at least one.")
     if not repeats:
-        _refuse_repeats(paths)
+        refuse_repeats(
+            (_identity(path), path) for path in paths if _is_url(path) or os.path.exists(path)
+        )
     return paths
 
 
-def _expand(pattern: str) -> list[str]:
-    if os.path.exists(pattern):
+def expand_pattern(pattern: str) -> list[str]:
+    """Returns the names that one name, pattern or comma-separated list stands for."""
+    refuse_credentials(pattern)
+    pattern = os.path.expanduser(pattern)
+    if _exists(pattern):
         return [pattern]
     if len(items := _list_items(pattern)) > 1:
-        listed = (path for item in items if item for path in _expand(os.path.expanduser(item)))
+        listed = (path for item in items if item for path in expand_pattern(item))
         return _matches(pattern) or list(listed)  # a folder's name may have a comma
     try:
         words = bracex.expand(pattern, keep_escapes=True, limit=limits.NAMES.most)
@@ -59,10 +66,68 @@ def _expand(pattern: str) -> list[str]:
     return paths
 
 
+def refuse_repeats(files: Iterable[tuple[Hashable, str]]) -> None:
+    """Refuses two names that stand for one file. Each comes after what identifies its file."""
+    first_names: dict[Hashable, str] = {}
+    for identity, path in files:
+        if first := first_names.get(identity):
+            also = "" if first == path else f", once as {path}"
+            raise DenseDemoError(
+                f"{first} is named twice{also}, so its rows would count twice. Name each file "
+                "once, and check whether two patterns match it."
+            )
+        first_names[identity] = path
+
+
+def natural_order(path: str) -> tuple[list[str | int], str]:
+    """Returns a sort key that puts day_2 before day_10, and day_01 before day_1."""
+    parts = re.split(r"([0-9]+)", path)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
+
+
+def _is_url(name: str) -> bool:
+    """Returns whether a name is one URL of an object store, and not a list of them."""
+    return (
+        name.count("://") == 1 and not os.path.exists(name) and isinstance(locate(name), ObjectPath)
+    )
+
+
+def _exists(name: str) -> bool:
+    return locate(name).exists() if _is_url(name) else os.path.exists(name)
+
+
+def _identity(path: str) -> Hashable:
+    if _is_url(path):
+        return locate(path)
+    status = os.stat(path)  # some file systems number no inodes
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+
+
 def _matches(word: str) -> list[str]:
-    if os.path.exists(word):
+    if _exists(word):
         return [word]
-    return sorted(wcmatch.glob.glob(word, flags=wcmatch.glob.GLOBSTAR), key=_natural_order)
+    if _is_url(word) and (pattern := ObjectPath.parse(word)):
+        found = list(map(str, _matches_in_store(pattern))) if glob.escape(word) != word else []
+    else:
+        found = wcmatch.glob.glob(word, flags=wcmatch.glob.GLOBSTAR)
+    return sorted(found, key=natural_order)
+
+
+def _matches_in_store(pattern: ObjectPath) -> list[ObjectPath]:
+    """Lists only those folders that the pattern leads through, up to any `**`."""
+    if glob.escape(str(pattern.key)) == str(pattern.key):
+        return [pattern]
+    top = pattern
+    while "**" in str(top.parent.key):
+        top = top.parent
+    return [
+        entry.path
+        for folder in _matches_in_store(top.parent)
+        for entry in folder.entries(recursive="**" in top.name)
+        if wcmatch.glob.globmatch(
+            str(entry.path.key), str(pattern.key), flags=wcmatch.glob.GLOBSTAR
+        )
+    ]
 
 
 def _list_items(pattern: str) -> list[str]:
@@ -74,22 +139,3 @@ def _list_items(pattern: str) -> list[str]:
         else:
             items.append(piece)
     return items
-
-
-def _refuse_repeats(paths: Sequence[str]) -> None:
-    first_names: dict[object, str] = {}
-    for path in filter(os.path.exists, paths):
-        status = os.stat(path)  # some file systems number no inodes
-        identity = (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
-        if first := first_names.get(identity):
-            also = "" if first == path else f", once as {path}"
-            raise DenseDemoError(
-                f"{first} is named twice{also}, so its rows would count twice. Name each file "
-                "once, and check whether two patterns match it."
-            )
-        first_names[identity] = path
-
-
-def _natural_order(path: str) -> list[str | int]:
-    """Returns a sort key that puts day_2 before day_10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", path))]

@@ -35,7 +35,8 @@ class Bags:
 
 
 # The arrays of a data file, by name: "keys" always, and where the schema has them "floats", "labels",
-# "weights", "groups" and the Bags "list_<i>". The text of an id column is "ids", as Bags of UTF-8 bytes.
+# "weights", "groups", and the Bags "list_<i>" with their "weights_<i>". The text of an id column is "ids", as
+# Bags of UTF-8 bytes.
 Samples = dict[str, Any]
 
 

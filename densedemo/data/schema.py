@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -11,10 +12,12 @@ from densedemo.arrays import Array
 from densedemo.data.features import (
     DEFAULT_LABEL,
     Bucketized,
+    Crossed,
     Feature,
     Hashed,
     Hexadecimal,
     Input,
+    ItemWeights,
     KeyRule,
     Label,
     Number,
@@ -42,6 +45,7 @@ class Schema:
         named: whether the names are the user's. Otherwise the features go by place, and their names
             are generated. Such data is stored in format version 1, reaches a model as the packed
             arrays "keys" and "floats", and is compared with other data place by place.
+        crossed_only: the ids that a cross combines, and that are no features themselves.
         nnz: how many keys a sample has for each feature that is no list.
         group: the column that per-user metrics go by.
         weights: whether the samples have weights.
@@ -55,6 +59,7 @@ class Schema:
     numbers: tuple[Number, ...]
     labels: tuple[Label, ...]
     named: bool
+    crossed_only: tuple[Feature, ...] = ()
     nnz: int = 1
     group: str | None = None
     weights: bool = False
@@ -73,10 +78,28 @@ class Schema:
     def list_features(self) -> tuple[Feature, ...]:
         return tuple(feature for feature in self.features if feature.is_list)
 
+    @cached_property
+    def crosses(self) -> tuple[Feature, ...]:
+        return tuple(feature for feature in self.features if feature.is_cross)
+
+    @cached_property
+    def read_features(self) -> tuple[Feature, ...]:
+        """The features that are read from a log's columns, with the ids that only a cross needs."""
+        return *(feature for feature in self.features if not feature.is_cross), *self.crossed_only
+
+    @cached_property
+    def item_weights(self) -> tuple[ItemWeights, ...]:
+        return tuple(feature.weights for feature in self.features if feature.weights)
+
     @property
     def inputs(self) -> tuple[Input, ...]:
-        """The features and then the numbers."""
-        return *self.features, *self.numbers
+        """What a batch has: the features, the numbers, and the weights of lists."""
+        return *self.features, *self.numbers, *self.item_weights
+
+    @property
+    def read_inputs(self) -> tuple[Input, ...]:
+        """What a log or a request must have, so that the `inputs` can be made."""
+        return *self.read_features, *self.numbers, *self.item_weights
 
     @property
     def slots(self) -> int:
@@ -86,14 +109,27 @@ class Schema:
     def lists(self) -> int:
         return len(self.list_features)
 
-    @property
+    @cached_property
     def floats(self) -> int:
-        return len(self.numbers)
+        return sum(number.width for number in self.numbers)
+
+    @cached_property
+    def float_places(self) -> dict[str, slice]:
+        """Where each number and vector lies among the floats, by name."""
+        ends = accumulate(number.width for number in self.numbers)
+        return {
+            n.name: slice(end - n.width, end) for n, end in zip(self.numbers, ends, strict=True)
+        }
 
     @property
     def list_names(self) -> list[str]:
         """The names of the lists' arrays in a file and in `Samples`."""
         return [f"list_{i}" for i in range(self.lists)]
+
+    @cached_property
+    def weights_names(self) -> dict[str, str]:
+        """The names of the arrays of the lists' weights, by the name of each list that has some."""
+        return {f.name: f"weights_{i}" for i, f in enumerate(self.list_features) if f.weights}
 
     @property
     def kind(self) -> str | None:
@@ -139,9 +175,16 @@ class Schema:
     def only(self, names: Collection[str]) -> "Schema":
         """Returns the schema of these features and numbers, without labels."""
         features = tuple(feature for feature in self.features if feature.name in names)
-        numbers = tuple(number for number in self.numbers if number.name in names)
+        members = {name for f in features if f.is_cross for name in f.crossing.members}
+        needed = (f for f in self.read_features if f.name in members and f not in features)
         return replace(
-            self, features=features, numbers=numbers, labels=(), group=None, key_ranges=None
+            self,
+            features=features,
+            crossed_only=tuple(replace(feature, weights=None) for feature in needed),
+            numbers=tuple(number for number in self.numbers if number.name in names),
+            labels=(),
+            group=None,
+            key_ranges=None,
         )
 
     def columns(self) -> ArrayTypes:
@@ -157,10 +200,12 @@ class Schema:
             columns["groups"] = ("int64", ())
         return columns
 
-    def ragged_columns(self) -> dict[str, tuple[str, KeyType]]:
+    def ragged_columns(self) -> dict[str, tuple[str, ArrayType]]:
         """Returns the name and type of the array of items, for each column of variable length."""
-        lists = {name: (f"{name}/keys", self.key_type) for name in self.list_names}
-        return lists | ({"ids": ("ids/text", "uint8")} if self.id_column else {})
+        ragged: dict[str, tuple[str, ArrayType]] = {}
+        ragged |= {name: (f"{name}/keys", self.key_type) for name in self.list_names}
+        ragged |= {name: (f"{name}/values", "float32") for name in self.weights_names.values()}
+        return ragged | ({"ids": ("ids/text", "uint8")} if self.id_column else {})
 
     def arrays(self) -> ArrayTypes:
         """Returns the type and shape of a row of each array that stores the samples, in file order."""
@@ -171,8 +216,10 @@ class Schema:
 
     def no_samples(self) -> Samples:
         empty: Samples = {n: np.zeros((0, *shape), t) for n, (t, shape) in self.columns().items()}
-        no_bags = Bags(np.zeros(0, self.key_type), np.zeros(0, np.int64))
-        return empty | dict.fromkeys(self.list_names, no_bags)
+        for name, (_, dtype) in self.ragged_columns().items():
+            if name != "ids":
+                empty[name] = Bags(np.zeros(0, dtype), np.zeros(0, np.int64))
+        return empty
 
     def samples_per_chunk(self) -> int:
         """Returns how many samples a streaming tool should hold at once."""
@@ -182,13 +229,17 @@ class Schema:
     def model_inputs(self, samples: Samples) -> Samples:
         """Returns the entries of a batch's `x`.
 
-        Named features get one each: keys `[samples]`, lists as Bags, and numbers `[samples, 1]`.
+        Named features get one each: keys `[samples]`, lists and their weights as Bags, and numbers
+        `[samples, width]`.
         """
         if not self.named:
             return {name: samples[name] for name in samples if name not in ("labels", "weights")}
         x = {f.name: samples["keys"][:, i, 0] for i, f in enumerate(self.single_features)}
         x |= {f.name: samples[f"list_{i}"] for i, f in enumerate(self.list_features)}
-        x |= {n.name: samples["floats"][:, i : i + 1] for i, n in enumerate(self.numbers)}
+        x |= {name: samples["floats"][:, place] for name, place in self.float_places.items()}
+        x |= {
+            f.weights.name: samples[self.weights_names[f.name]] for f in self.features if f.weights
+        }
         return x | ({GROUP: samples["groups"]} if self.group else {})
 
     def label_columns(self, samples: Samples) -> dict[str, Array]:
@@ -209,7 +260,9 @@ class Schema:
         kinds = {
             "features": [feature.name for feature in self.single_features],
             "lists": [feature.name for feature in self.list_features],
-            "numbers": [number.name for number in self.numbers],
+            "weights of lists": [weights.name for weights in self.item_weights],
+            "numbers": [number.name for number in self.numbers if not number.length],
+            "vectors": [f"{n.name} ({n.length})" for n in self.numbers if n.length],
             "labels": [f"{y.name} (real)" if y.is_real else y.name for y in self.labels],
             "grouped by": [self.group] if self.group else [],
         }
@@ -223,6 +276,7 @@ def named_schema(
     numbers: Iterable[Number] = (),
     labels: Iterable[Label] = (),
     *,
+    crossed_only: Iterable[Feature] = (),
     group: str | None = None,
     buckets: int | None = None,
     list_separator: str | None = None,
@@ -232,17 +286,19 @@ def named_schema(
 
     A converted feature is hashed with its table's name as the salt, unless it is a number's bucket.
     """
-    if source is None:
-        source = {"kind": _NAMED_LOG, "key_version": NEWEST_KEY_VERSION}
-    if source.get("kind") == _NAMED_LOG:
-        features = (
-            f
-            if isinstance(f.rule, Bucketized)
-            else replace(f, rule=Hashed(key_prefix(f.table), buckets=buckets))
-            for f in features
-        )
+    source = {"kind": _NAMED_LOG, "key_version": NEWEST_KEY_VERSION} if source is None else source
+
+    def with_rule(feature: Feature) -> Feature:
+        salt = key_prefix(feature.table)
+        if isinstance(feature.rule, Crossed):
+            return replace(feature, rule=replace(feature.rule, salt=salt, buckets=buckets))
+        if isinstance(feature.rule, Bucketized) or source.get("kind") != _NAMED_LOG:
+            return feature
+        return replace(feature, rule=Hashed(salt, buckets=buckets))
+
     return Schema(
-        features=tuple(features),
+        features=tuple(map(with_rule, features)),
+        crossed_only=tuple(map(with_rule, crossed_only)),
         numbers=tuple(numbers),
         labels=tuple(labels),
         named=True,

@@ -22,6 +22,7 @@ from densedemo.training.optimizer import Optimizer
 from densedemo.training.step.external_tape import finish_step
 from densedemo.training.step.gradients import TapeGradients
 from densedemo.training.step.statistics import Statistics
+from densedemo.training.unknown_labels import check_compiled_metrics
 from densedemo.training.weight_sharing import share_first_weights
 
 
@@ -67,6 +68,7 @@ class JobStep:
         with comm.on_host():
             self.samples = tf.cast(shape[0], tf.float32)
 
+        check_compiled_metrics(model)
         optimizer = getattr(model, "optimizer", None)
         self.micro_batches = getattr(optimizer, "micro_batches", 1) if training else 1
         self.checks: list[checks.Check] | None = None

@@ -45,7 +45,7 @@ def build(spec: densedemo.ModelSpec) -> Model:
     inputs = spec.inputs()
     vectors = spec.embed(inputs, flags.embedding_vec_size or 16)
     singles = [feature.name for feature in spec.features if not feature.is_list]
-    of_item = flags.dssm_item or _usual_item(spec)
+    of_item = _with_crosses(spec, flags.dssm_item or _usual_item(spec))
     of_query = [name for name in (*vectors, *vectors.number_inputs) if name not in of_item]
     if not (of_item and of_item[0] in singles and spec.nnz == 1 and of_query):
         raise densedemo.DenseDemoError(
@@ -64,6 +64,23 @@ def build(spec: densedemo.ModelSpec) -> Model:
     return keras.Model(
         inputs, softmax([tower(of_query, "query"), tower(of_item, "item"), key]), name="dssm"
     )
+
+
+def _with_crosses(spec: densedemo.ModelSpec, of_item: tuple[str, ...]) -> tuple[str, ...]:
+    """Adds the crosses of the item's features, and refuses a cross that would need both towers."""
+    features = {feature.name for feature in spec.features}
+    for cross in (feature for feature in spec.features if feature.is_cross):
+        members = set(cross.crossing.members)
+        if members & set(of_item) or cross.name in of_item:
+            if not members & features <= set(of_item) or not (
+                members <= features or cross.name in of_item
+            ):
+                raise densedemo.DenseDemoError(
+                    f"each tower of dssm sees only its own features, and {cross.name} combines the item's "
+                    "with others. Leave that cross out, or name all its columns in --dssm_item."
+                )
+            of_item = tuple(dict.fromkeys((*of_item, cross.name)))
+    return of_item
 
 
 def _usual_item(spec: densedemo.ModelSpec) -> tuple[str, ...]:

@@ -31,7 +31,15 @@ def check_labels(labels: Sequence[Label], chunks: Iterable[Array], data_name: st
     if len(labels) < 2 or any(label.is_real for label in labels):
         return  # `build` says what is wrong with these
     unclicked, total = np.zeros((2, len(labels)), np.int64)
-    for chunk in chunks:
+    for labels_or_nan in chunks:
+        blanks = np.isnan(labels_or_nan)
+        if (left_out := (blanks & (labels_or_nan[:, :1] == 0)).any(axis=0)).any():
+            name = labels[int(left_out.argmax())].name
+            raise densedemo.DenseDemoError(
+                f"esmm learns {name} on all samples, and in {data_name} it is blank where there was no "
+                f"{labels[0].name}. Write 0 there, or use --model=mmoe, which leaves blanks out."
+            )
+        chunk = np.where(blanks, np.arange(len(labels)) == 0, labels_or_nan)  # A blank is no fault.
         unclicked += np.count_nonzero(chunk[chunk[:, 0] == 0], axis=0)
         total += np.count_nonzero(chunk, axis=0)
     counts = [

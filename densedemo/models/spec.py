@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import densedemo
 from densedemo import limits
 from densedemo.arrays import Nest, Tensor
-from densedemo.data.features import DEFAULT_LABEL, Feature, Label
+from densedemo.data.features import DEFAULT_LABEL, Feature, Label, Statistics
 from densedemo.data.names import identifier
 from densedemo.data.schema import Schema, positional_schema
 from densedemo.embedding.table import LIFETIME_OPTIONS, Packed, Table
@@ -30,10 +30,10 @@ class ModelSpec:
         slots, nnz, lists, floats, key_ranges: as in the data file. Lists follow the slots in
             `key_ranges`, which is None if the file states none.
         flags: the command-line flags of all models, by name.
-        features, labels: each has a `name`. A feature also has `table` and `is_list`. Data that goes
-            by place has the names `slot_<i>`, `list_<i>` and `label`.
+        features, labels: each has a `name`. A feature also has `table`, `is_list` and `is_cross`. Data
+            that goes by place has the names `slot_<i>`, `list_<i>` and `label`.
         schema: that of the data. A spec that is made from a shape alone has none.
-        statistics: each named number's mean and standard deviation, in the training data.
+        statistics: the mean and the standard deviation of each named number or vector, in the training data.
 
     Example:
         spec = data.spec  # of a Reader
@@ -49,7 +49,7 @@ class ModelSpec:
     key_ranges: tuple[tuple[int, int], ...] | None = None
     flags: Any = field(default_factory=lambda: catalog.all_flags()())
     schema: Schema | None = None
-    statistics: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    statistics: Statistics = field(default_factory=dict)
     _scalers: dict[str, Callable[[Tensor], Tensor]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -61,6 +61,11 @@ class ModelSpec:
     @property
     def labels(self) -> Sequence[Label]:
         return self._schema.labels or (DEFAULT_LABEL,)
+
+    @property
+    def vector_names(self) -> list[str]:
+        """The names of the inputs that are vectors of numbers."""
+        return [number.name for number in self._schema.numbers if number.length]
 
     def inputs(self) -> dict[str, Tensor]:
         """Returns a `keras.Input` for each entry of the data's batches, by name."""
@@ -92,55 +97,60 @@ class ModelSpec:
         sequences: Sequence[str] = (),
         sampled: Mapping[str, Tensor] | None = None,
         wide: bool = False,
+        only_wide: Collection[str] = (),
     ) -> Vectors:
         """Looks all features up in one exchange, each in its table. The result has them by name.
 
         Args:
-            combiner: pools the lists, and slots of several keys.
+            combiner: pools the lists, by their weights if they have some, and slots of several keys.
             sequences: the lists that stay ragged sequences instead.
             sampled: more ragged keys for some of those, such as negatives.
             wide: also sum a weight for each key and label, from tables `wide_<table>` that start at 0.
+            only_wide: the named features that are left to that sum, and get no vectors.
         """
         from keras import ops
 
-        schema, sampled, entry = self._schema, sampled or {}, list_entries(self._schema)
+        whole, sampled = self._schema, sampled or {}
         self._check_features([*sequences, *sampled])
-        tables = self._tables_by_entry("", width, _INIT_SCALE)
-        keys = {entry[name]: inputs[name] for name in entry}
-        if schema.slots:
-            names = [feature.name for feature in schema.single_features]
-            singles = (
-                ops.stack([inputs[n] for n in names], axis=1) if schema.named else inputs["keys"]
-            )
-            keys = {SINGLES: singles} | keys
+        schema = whole
+        if only_wide:
+            schema = whole.only([item.name for item in whole.inputs if item.name not in only_wide])
+        entry = list_entries(schema)
+        tables = self._tables_by_entry(schema, "", width, _INIT_SCALE)
+        keys, weights = _keys_by_entry(schema, inputs)
         combiners: dict[str, str | None] = dict.fromkeys(keys, combiner)
         combiners |= {entry[name]: None for name in sequences}
         for name, more_keys in sampled.items():
             tables[f"sampled_{entry[name]}"] = tables[entry[name]]
             keys[f"sampled_{entry[name]}"] = more_keys
-        wide_tables = self._tables_by_entry("wide_", len(self.labels), 0) if wide else {}
+        wide_tables = self._tables_by_entry(whole, "wide_", len(self.labels), 0) if wide else {}
+        wide_keys, wide_weights = _keys_by_entry(whole, inputs) if only_wide else (keys, weights)
         for name, table in wide_tables.items():
             tables[f"wide_{name}"] = table
-            keys[f"wide_{name}"] = keys[name]
+            keys[f"wide_{name}"] = wide_keys[name]
             combiners[f"wide_{name}"] = "sum"
-        outputs = densedemo.Embedding(tables, combiners, ragged=True, name="embedding")(keys)
+            if name in wide_weights:
+                weights[f"wide_{name}"] = wide_weights[name]
+        layer = densedemo.Embedding(tables, combiners, ragged=True, name="embedding")
+        outputs = layer(keys, weights=weights) if weights else layer(keys)
 
-        numbers = [name for name, (_, dtype) in self._columns.items() if dtype != "int64"]
+        numbers = (
+            [n.name for n in schema.numbers] if schema.named else ["floats"] * bool(self.floats)
+        )
         vectors = Vectors(schema, outputs, width, sequences, numbers, partial(self.numbers, inputs))
         vectors.sampled = {name: outputs[f"sampled_{entry[name]}"] for name in sampled}
         if wide:
-            weights = side_by_side([outputs[f"wide_{name}"] for name in wide_tables])
-            vectors.wide = ops.sum(
-                ops.reshape(weights, (-1, len(vectors), len(self.labels))), axis=1
-            )
+            terms = side_by_side([outputs[f"wide_{name}"] for name in wide_tables])
+            shape = -1, len(whole.features), len(self.labels)
+            vectors.wide = ops.sum(ops.reshape(terms, shape), axis=1)
         return vectors
 
     def numbers(
         self, inputs: Mapping[str, Tensor], names: Iterable[str] | None = None
     ) -> list[Tensor]:
-        """Returns a list with one tensor `[samples, n]` of the numbers, or of those among `names`.
+        """Returns a list with one tensor `[samples, n]` of the numbers and vectors, or of these `names`.
 
-        The list is empty if there are none. Named numbers are standardised. Floats that go by place
+        The list is empty if there are none. Named ones are standardised. Floats that go by place
         are taken for counts, and become `log(1 + x)`, with negatives as 0.
         """
         from keras import ops
@@ -156,9 +166,9 @@ class ModelSpec:
                 continue
             title = f"standard_{'log_' if number.log else ''}{identifier(number.name)}"
             if title not in self._scalers:
-                self._scalers[title] = Standardization(
-                    *self.statistics.get(number.name, ()), name=title
-                )
+                neutral = ([0.0] * number.length, [1.0] * number.length) if number.length else ()
+                statistics = self.statistics.get(number.name, neutral)
+                self._scalers[title] = Standardization(*statistics, name=title)
             scaled.append(self._scalers[title](inputs[number.name]))
         return [ops.concatenate(scaled, axis=1)] if len(scaled) > 1 else scaled
 
@@ -225,8 +235,9 @@ class ModelSpec:
         lists = {feature.name: ((None,), "int64") for feature in schema.list_features}
         if schema.named:
             singles = {feature.name: ((), "int64") for feature in schema.single_features}
-            numbers = {number.name: ((1,), "float32") for number in schema.numbers}
-            return {**singles, **lists, **numbers}
+            numbers = {number.name: ((number.width,), "float32") for number in schema.numbers}
+            weights = {each.name: ((None,), "float32") for each in schema.item_weights}
+            return {**singles, **lists, **numbers, **weights}
         keys = {"keys": ((self.slots, self.nnz), "int64")} if self.slots else {}
         floats = {"floats": ((self.floats,), None)} if self.floats else {}
         return {**keys, **lists, **floats}
@@ -242,24 +253,44 @@ class ModelSpec:
                     f"{name!r} is no list, and so no sequence. The data's lists: "
                     f"{', '.join(lists) or 'none'}."
                 )
+            if name in self._schema.weights_names:
+                raise DenseDemoError(
+                    f"the model reads {name!r} item by item, and its weights serve only to pool it. "
+                    "Convert it without --list_weights, or leave it out of --history."
+                )
 
     def _tables_by_entry(
-        self, prefix: str, width: int, init_scale: float
+        self, schema: Schema, prefix: str, width: int, init_scale: float
     ) -> dict[str, Table | Packed]:
-        """Returns new tables for all features, under the entries of the `Embedding` layer."""
+        """Returns new tables for the features of this schema, under the entries of the `Embedding` layer."""
         places: dict[str, list[int]] = {}
         for place, feature in enumerate(self.features):
             places.setdefault(feature.table, []).append(place)
+        names = dict.fromkeys(feature.table for feature in schema.features)
         by_name = {
-            name: self.table(prefix + name, width, places[name], init_scale) for name in places
+            name: self.table(prefix + name, width, places[name], init_scale) for name in names
         }
-        tables = [by_name[feature.table] for feature in self.features]
-        singles = {SINGLES: Packed(tables[: self.slots])} if self.slots else {}
-        lists = zip(self._schema.list_names, tables[self.slots :], strict=True)
-        return {**singles, **dict(lists)}
+        tables = [by_name[feature.table] for feature in schema.features]
+        singles = {SINGLES: Packed(tables[: schema.slots])} if schema.slots else {}
+        return {**singles, **dict(zip(schema.list_names, tables[schema.slots :], strict=True))}
 
 
-def spec_for(schema: Schema, statistics: Mapping[str, Sequence[float]] | None = None) -> ModelSpec:
+def _keys_by_entry(
+    schema: Schema, inputs: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Returns the keys, and the weights of the lists that have some, under the entries of the layer."""
+    from keras import ops
+
+    entry = list_entries(schema)
+    keys = {entry[name]: inputs[name] for name in entry}
+    if schema.slots:
+        names = [feature.name for feature in schema.single_features]
+        singles = ops.stack([inputs[n] for n in names], axis=1) if schema.named else inputs["keys"]
+        keys = {SINGLES: singles} | keys
+    return keys, {entry[f.name]: inputs[f.weights.name] for f in schema.list_features if f.weights}
+
+
+def spec_for(schema: Schema, statistics: Statistics | None = None) -> ModelSpec:
     """Returns the spec for data of this schema, with the default flags."""
     shape = schema.slots, schema.nnz, schema.lists, schema.floats, schema.key_ranges
     return ModelSpec(*shape, schema=schema, statistics=statistics or {})

@@ -1,4 +1,4 @@
-"""Wide & Deep (Cheng et al., 2016): a linear model on the keys, beside an MLP on their vectors."""
+"""Wide & Deep (Cheng et al., 2016): a linear model on keys and crosses, beside an MLP on vectors."""
 
 from dataclasses import dataclass
 
@@ -20,6 +20,12 @@ def build(spec: densedemo.ModelSpec) -> Model:
 
     flags: Config = spec.flags
     inputs = spec.inputs()
-    vectors = spec.embed(inputs, flags.embedding_vec_size or 16, wide=True)
+    crosses = [feature.name for feature in spec.features if feature.is_cross]
+    if len(crosses) == len(spec.features):
+        raise densedemo.DenseDemoError(
+            "wide_and_deep gives crosses to its wide part, and this data has no other feature for the "
+            "deep one. Name their columns under --categorical too."
+        )
+    vectors = spec.embed(inputs, flags.embedding_vec_size or 16, wide=True, only_wide=crosses)
     deep = densedemo.mlp(vectors.joined(), flags.wide_and_deep_mlp, "deep")
     return keras.Model(inputs, spec.outputs(deep, plus=vectors.wide), name="wide_and_deep")

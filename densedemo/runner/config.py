@@ -63,8 +63,8 @@ class DataConfig:
 
     data_filename: Sequence[str] | None = flag(
         None,
-        "the files or globs to train on, separated by spaces or commas and read in order, with "
-        "day_2 before day_10 (default: ./data.file)",
+        "the files, globs or URLs to train on, separated by spaces or commas and read in order, with "
+        "day_2 before day_10; with --features, also folders of logs (default: ./data.file)",
         nargs="+",
         action=console.LastList,
         metavar="FILE",

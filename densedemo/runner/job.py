@@ -19,7 +19,7 @@ from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import Context
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, SharedError
-from densedemo.files import check_writable, claimed, local_path
+from densedemo.files import check_writable, claimed, locate
 from densedemo.models import catalog
 from densedemo.runner import inherited_flags, record, resume
 from densedemo.runner.config import CheckpointConfig, FilesConfig, RunConfig
@@ -114,8 +114,9 @@ def prepare(config: RunConfig, context: Context, topology: Topology | None = Non
     resume.restore(run, start, reader, model, optimizer, printer)
 
     history = None
-    if folder := config.files.output_dir or config.checkpoints.checkpoint_dir:
-        history = History(run, local_path(folder), start.step, terminal.count_rows)
+    folder = config.files.output_dir or config.checkpoints.checkpoint_dir
+    if folder and isinstance(on_disk := locate(folder), Path):  # An object cannot be appended to.
+        history = History(run, on_disk, start.step, terminal.count_rows)
     if output_dir := config.files.output_dir:
         comm.on_first(lambda: record.check_replaceable(Path(output_dir)))
     return Job(context, run, reader, task, trainer, optimizer, start, manager, terminal, history)

@@ -12,6 +12,7 @@ from densedemo.checkpoint.weights import save_weights
 from densedemo.embedding.phases import profiled_step
 from densedemo.embedding.profiler import Profiler
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
+from densedemo.files import Location
 from densedemo.runner import profile, record, resume
 from densedemo.runner.job import Job
 from densedemo.runner.progress import Evaluation, Progress
@@ -153,7 +154,7 @@ class Loop:
         is_best = manager.is_best(progress.metrics)
         remark = f", the best by {manager.policy.keep_best}" if is_best else ""
 
-        def announce(path: Path) -> None:
+        def announce(path: Location) -> None:
             self.printer.info(f"Saved {path}{remark}")
 
         notes = resume.notes_for(job.run, progress, job.start)

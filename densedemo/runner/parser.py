@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 
 from densedemo import console, plugins
 from densedemo.errors import DenseDemoError
-from densedemo.files import local_path
+from densedemo.files import local_path, locate
 from densedemo.flags import add_flags, read_flags
 from densedemo.kernels.rules import RULES
 from densedemo.models import catalog
+from densedemo.object_stores.paths import refuse_credentials
 from densedemo.plugins import Runner
 from densedemo.runner.config import (
     CheckpointConfig,
@@ -36,7 +37,7 @@ _EXCLUDES = {
     "use_synthetic_data": "features where eval_where data_filename data_filename_prefix data_splited "
     "eval_filename eval_fraction shuffle",
 }
-_LOCAL_PATHS = "checkpoint_dir init_from warm_start initial_weights final_weights output_dir"
+_PATHS = "checkpoint_dir init_from warm_start initial_weights final_weights"
 _USE_OWN_ENGINE = "use a run_sok_* runner on its own engine"
 
 
@@ -126,9 +127,12 @@ def _check_combinations(config: RunConfig) -> None:
         raise DenseDemoError(
             f"--{saving[0]} needs a folder for checkpoints. Give --checkpoint_dir."
         )
-    for name in _LOCAL_PATHS.split():
-        if flags[name]:
-            local_path(flags[name])  # It refuses a URL.
+    for value in flags.values():  # All of them go into run.json and into checkpoints.
+        refuse_credentials(str(value))
+    for name in filter(flags.get, _PATHS.split()):
+        locate(flags[name])  # It refuses a URL of an unknown kind.
+    if config.files.output_dir:
+        local_path(config.files.output_dir)
     if config.data.data_splited and len(config.data.data_filename or ()) > 1:
         raise DenseDemoError(
             "with --data_splited=1, --data_filename is one prefix, such as ./data_."

@@ -9,13 +9,13 @@ import keras
 from densedemo.checkpoint import provenance, restoring
 from densedemo.checkpoint.api import DataSource
 from densedemo.checkpoint.finding import open_checkpoint
+from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.checkpoint.manager import CheckpointManager
 from densedemo.checkpoint.pretrained import load_table
 from densedemo.checkpoint.weights import load_weights
 from densedemo.data.batches.base import Batches
 from densedemo.errors import SharedError
-from densedemo.files import local_path
 from densedemo.runner import inherited_flags
 from densedemo.runner.config import CheckpointConfig
 from densedemo.runner.progress import Evaluation, Progress, RunInfo
@@ -107,7 +107,7 @@ def restore(
         for line in str(warm_start(path, model, optimizer, data=reader)).splitlines():
             printer.info(line)
     elif path := config.files.initial_weights:
-        if comm.on_first(lambda: local_path(path).is_dir()):
+        if comm.on_first(lambda: folder.is_folder(folder.named(path))):
             other = _open_other_run(comm, path, run.batches)
             restoring.restore(engine, other, model, None, same_rows=False)
         else:
@@ -117,7 +117,7 @@ def restore(
     for name, file in config.files.initial_table or ():
         if name not in tables:
             raise SharedError(f"--initial_table names {name!r}; the model has {', '.join(tables)}.")
-        rows = load_table(tables[name], file, data=reader)
+        rows = load_table(tables[name], file, data=reader, optimizer=optimizer)
         comm.collectively(lambda: check_keys(model, run.batches))
         printer.info(f"Took {rows:,} rows of table {name} from {file}")
 

@@ -3,12 +3,10 @@
 import inspect
 import logging
 import os
-import sys
-import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
+from densedemo.console import held_stderr
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.host import onednn
 
@@ -38,26 +36,3 @@ def load_tensorflow(verbose: bool) -> None:
             f"Keras {keras.__version__} does not work with NumPy {np.__version__}. With TensorFlow 2.16 "
             "or 2.17, run: pip install 'keras==3.9.*'. With a newer one: pip install 'numpy>=2'."
         )
-
-
-@contextmanager
-def held_stderr() -> Iterator[None]:
-    """Hides what is written to stderr in the block, unless the block raises an unexpected exception.
-
-    TensorFlow's C++ code logs some lines before it reads the log level.
-    """
-    sys.stderr.flush()
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        except Exception as error:
-            if not isinstance(error, DenseDemoError):
-                held.seek(0)
-                os.write(original, held.read())
-            raise
-        finally:
-            sys.stderr.flush()
-            os.dup2(original, 2)
-            os.close(original)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from filelock import BaseFileLock
 
+from densedemo.object_stores.leases import Lease
+from densedemo.object_stores.paths import ObjectPath
 from densedemo.runtime.group import ProcessGroup
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.sentinel_client import SentinelClient
@@ -24,6 +26,7 @@ class ProcessState:
         sentinel: the process that watches this one, once the watchdog has started.
         exit_callbacks: the functions that `exits.leave` calls with the exit status.
         folder_locks: the locks on its output folders, by the device and inode of each lock file.
+        leases: those on its folders in object stores.
     """
 
     launch: Launch | None = None
@@ -31,6 +34,7 @@ class ProcessState:
     sentinel: SentinelClient | None = None
     exit_callbacks: list[Callable[[int], None]] = field(default_factory=list)
     folder_locks: dict[tuple[int, int], BaseFileLock] = field(default_factory=dict)
+    leases: dict[ObjectPath, Lease] = field(default_factory=dict)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The public `densedemo.export`, which does in a program what the command does."""
 
-import os
 from dataclasses import replace
 
 import keras
@@ -11,6 +10,7 @@ from densedemo.comm.base import Communicator
 from densedemo.embedding.context import current
 from densedemo.embedding.sharded import sharded_engine
 from densedemo.errors import DenseDemoError
+from densedemo.files import Name, locate
 from densedemo.runtime import watchdog
 from densedemo.runtime.scopes import outside_scopes
 from densedemo.serving import export as exporting
@@ -18,15 +18,15 @@ from densedemo.serving.options import ModelNeededError, Options
 
 
 def export(
-    checkpoint: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    checkpoint: Name,
+    output: Name,
     *,
     model: keras.Model | str | None = None,
     inputs: Nest = None,
     logits: bool = False,
     quantize: str | None = None,
     updatable: bool = False,
-    since: str | os.PathLike[str] | None = None,
+    since: Name | None = None,
 ) -> None:
     """Writes a checkpoint as a SavedModel, as the command does. Every process calls this; the first works.
 
@@ -57,11 +57,11 @@ def export(
             )
         alone = Communicator(replace(context.devices, gpus=(), count=1))
         engine = sharded_engine(alone, context.seed, "portable", lambda _: None)
-        older = None if since is None else os.fspath(since)
+        older = None if since is None else str(locate(since))
         policy = keras.config.dtype_policy()
         options = Options(model, logits, quantize, older, updatable=updatable, inputs=inputs)
         try:
-            _, lines = exporting.export(os.fspath(checkpoint), os.fspath(output), options, engine)
+            _, lines = exporting.export(checkpoint, output, options, engine)
         except ModelNeededError as error:
             raise DenseDemoError(f"{error.fact}. Pass the model itself as `model`.") from error
         finally:

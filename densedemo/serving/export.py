@@ -1,25 +1,24 @@
 """Exports a checkpoint into a folder that appears whole or not at all."""
 
-import os
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from densedemo import startup
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.held import held
 from densedemo.errors import DenseDemoError
-from densedemo.files import local_path, scratch_folder, sync, writing
+from densedemo.files import Location, Name, writing
 from densedemo.runtime.settings import Settings
 from densedemo.serving.options import Options
+from densedemo.serving.output_folders import staged_folder
 
 if TYPE_CHECKING:
     from densedemo.embedding.engine import Engine
 
 
 def export(
-    source: str, name: str, options: Options, engine: "Engine | None" = None
-) -> tuple[Path, list[str]]:
+    source: Name, name: Name, options: Options, engine: "Engine | None" = None
+) -> tuple[Location, list[str]]:
     """Exports a checkpoint as the folder `name`, on a new engine unless one is given.
 
     It returns the checkpoint that `source` stood for, and lines that describe the result.
@@ -29,11 +28,7 @@ def export(
     with ExitStack() as stack:
         checkpoint = stack.enter_context(held(source))
         older = stack.enter_context(held(options.since)) if options.since else None
-        output = Path(os.path.realpath(local_path(name)))
-        with writing(name):
-            if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-                raise DenseDemoError(f"{name} exists already. Name a new or empty folder.")
-            unfinished = stack.enter_context(scratch_folder(output.parent)) / "model"
+        unfinished = stack.enter_context(staged_folder(name))
         engine = engine or startup.start(Settings("mirrored", "cpu", kernels="portable")).engine
         import tensorflow as tf  # only now, so that a bad name is refused at once
 
@@ -56,14 +51,11 @@ def export(
                 tf.errors.OutOfRangeError,  # a limit on the size of files
             ) as error:
                 raise DenseDemoError(f"cannot write {name}: {error.message}") from error
-            for part in (*unfinished.rglob("*"), unfinished):
-                sync(part)
-            unfinished.replace(output)
     return checkpoint.path, lines + moved
 
 
 def _check_older(name: str) -> None:
-    if not folder.candidates(path := local_path(name)) and os.path.exists(path):
+    if not folder.candidates(path := folder.named(name)) and folder.exists(path):
         raise DenseDemoError(
             f"--since takes the checkpoint that the served model has, and {name} holds none."
         )

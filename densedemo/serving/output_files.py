@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,20 +17,23 @@ import pyarrow.parquet as pq
 from densedemo import files
 from densedemo.data.sources.chunk import NUMBER
 from densedemo.errors import DenseDemoError
+from densedemo.files import Location
+from densedemo.object_stores.paths import reaching
 
 SCORES, ITEM_VECTORS, TABLE = "scores", "item vectors", "a table's rows"
 _KEY = b"densedemo"
 _SCORE = re.compile(r"(.*_)?(probability|logit|prediction|label)|output(_[0-9]+)?", re.DOTALL)
 _LONGEST_HEADER = 1 << 20
+_UNREADABLE = (OSError, ValueError, csv.Error, zipfile.BadZipFile, pa.ArrowException)
 
 
-def check_suffix(path: Path, other: str) -> None:
+def check_suffix(path: Location, other: str) -> None:
     """Refuses a name that ends neither in .parquet nor in the `other` suffix."""
     if path.suffix.lower() not in (other, ".parquet"):
         raise DenseDemoError(f"{path} must end in {other} or .parquet, which chooses the format.")
 
 
-def is_parquet(path: Path) -> bool:
+def is_parquet(path: Location) -> bool:
     return path.suffix.lower() == ".parquet"
 
 
@@ -42,15 +45,15 @@ def mark(kind: str, names: Sequence[str]) -> bytes:
     return json.dumps({"holds": kind, "names": list(names)}).encode()
 
 
-def check_replaceable(path: Path, kind: str, header: Sequence[str] = ()) -> None:
+def check_replaceable(path: Location, kind: str, header: Sequence[str] = ()) -> None:
     """Refuses a file that holds anything else. `header` has the names that a new CSV file will get."""
 
-    def is_of_kind(existing: Path) -> bool:
-        with suppress(OSError, ValueError, csv.Error, zipfile.BadZipFile, pa.ArrowException):
-            if is_parquet(existing):
+    def is_of_kind(existing: IO[bytes]) -> bool:
+        with suppress(*_UNREADABLE), reaching(path):
+            if is_parquet(path):
                 schema = pq.read_schema(existing)
                 return (schema.metadata or {}).get(_KEY) == mark(kind, schema.names)
-            if existing.suffix.lower() == ".npz":
+            if path.suffix.lower() == ".npz":
                 with zipfile.ZipFile(existing) as archive:
                     return archive.comment == mark(kind, archive.namelist())
             return _holds_scores(existing, header)
@@ -59,7 +62,7 @@ def check_replaceable(path: Path, kind: str, header: Sequence[str] = ()) -> None
     files.check_replaceable(path, f"a file of {kind} that densedemo wrote", is_of_kind)
 
 
-def write_rows(path: Path, kind: str, parts: Iterator[pa.Table]) -> int:
+def write_rows(path: Location, kind: str, parts: Iterator[pa.Table]) -> int:
     """Writes rows as Parquet or CSV, and returns their count. Without any part it writes no file.
 
     The file appears once it is whole. The first part's names decide which CSV file it may replace.
@@ -97,10 +100,9 @@ def _without_formulas(rows: pa.Table) -> pa.Table:
     return pa.table(columns, guard(pa.array(rows.column_names)).to_pylist())
 
 
-def _holds_scores(path: Path, header: Sequence[str]) -> bool:
+def _holds_scores(file: IO[bytes], header: Sequence[str]) -> bool:
     """Returns whether a CSV file has the new header, or one of ids and scores. CSV has no room for a mark."""
-    with open(path, encoding="utf-8", newline="") as file:
-        line = file.readline(_LONGEST_HEADER)
+    line = file.readline(_LONGEST_HEADER).decode()
     names = next(csv.reader([line]))
     if line != ",".join('"{}"'.format(name.replace('"', '""')) for name in names) + "\n":
         return False

@@ -50,11 +50,16 @@ def named_outputs(output: Nest, gives_logits: bool, schema: Schema | None) -> di
 
 
 def named_labels(samples: Samples, schema: Schema) -> dict[str, Array]:
-    """Returns the samples' labels, under the names that they have beside their scores."""
-    columns, named = schema.label_columns(samples), {}
+    """Returns the samples' labels, under their names beside the scores. Unknown ones are masked."""
+    columns = schema.label_columns(samples)
+    named: dict[str, Array] = {}
     for label in schema.labels:
         dtype = np.float32 if label.is_real else np.uint8
-        named[f"{_prefix(schema, label)}label"] = columns[label.name][:, 0].astype(dtype)
+        values, unknown = (
+            np.nan_to_num(columns[label.name][:, 0]),
+            np.isnan(columns[label.name][:, 0]),
+        )
+        named[f"{_prefix(schema, label)}label"] = np.ma.masked_array(values.astype(dtype), unknown)
     return named
 
 
@@ -67,7 +72,8 @@ def with_blank_inputs(x: Mapping[str, Tensor], schema: Schema) -> dict[str, Tens
     blanks = {
         f.name: no_lists if f.is_list else tf.zeros([samples], tf.int64) for f in schema.features
     }
-    blanks |= {number.name: tf.zeros([samples, 1]) for number in schema.numbers}
+    blanks |= {number.name: tf.zeros([samples, number.width]) for number in schema.numbers}
+    blanks |= {each.name: no_lists.with_values(tf.zeros([0])) for each in schema.item_weights}
     return blanks | dict(x)
 
 

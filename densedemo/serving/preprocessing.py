@@ -5,13 +5,23 @@ fingerprint, so a model that is being served takes no update from code that has 
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import tensorflow as tf
 
 from densedemo.arrays import Tensor
 from densedemo.data import normalization
-from densedemo.data.features import Bucketized, Feature, Hashed, Hexadecimal, Renumbered
+from densedemo.data.features import (
+    Bucketized,
+    Crossed,
+    Feature,
+    Hashed,
+    Hexadecimal,
+    Number,
+    Renumbered,
+)
 from densedemo.data.normalization import (
     LIST_SEPARATOR,
     MISSING,
@@ -19,9 +29,34 @@ from densedemo.data.normalization import (
     Normalization,
     Rewrite,
 )
+from densedemo.data.schema import Schema
+from densedemo.data.sources.chunk import NUMBER
 from densedemo.serving.tracing import traced_once
 
 _CODE_POINTS = 1 << 21
+
+
+def named_inputs(schema: Schema, cells: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns a batch of named features, given the raw values of the schema's `read_inputs` by name."""
+    separator, by_name = schema.list_separator, {f.name: f for f in schema.read_features}
+    x = {}
+    for feature in (*schema.list_features, *schema.single_features):
+        if feature.is_cross:
+            members = (_unfolded(by_name[name]) for name in feature.crossing.members)
+            keys = [keys_of(member, cells[member.name], separator, {}) for member in members]
+            x[feature.name] = _crossed_keys(feature, keys)
+            continue
+        x[feature.name] = keys_of(feature, cells[feature.name], separator, {})
+        if weights := feature.weights:
+            x[weights.name] = _weights_of(
+                feature, cells[feature.name], cells[weights.name], separator
+            )
+    for number in schema.numbers:
+        given = cells[number.name]
+        x[number.name] = (
+            _vectors_of(number, given) if number.length else floats_of([given], number.log)
+        )
+    return x
 
 
 def keys_of(
@@ -40,10 +75,7 @@ def keys_of(
     items = _split(
         cells, rules=rules, separator=separator, spaced=feature.spaced, padding=feature.padding
     )
-    if feature.newest_first:
-        items = tf.reverse(items, [1])
-    if feature.max_length:
-        items = items[:, -feature.max_length :]
+    items = _newest(items, feature)
     return items.with_values(_hashed_keys(items.values, rule))
 
 
@@ -65,9 +97,86 @@ def hexadecimal_keys(cells: Tensor, rule: Hexadecimal) -> Tensor:
 
 def floats_of(columns: list[Tensor], log: bool = False) -> Tensor:
     """Returns vectors of numbers as `[samples, columns]`. NaN stands for a blank, and becomes 0."""
-    floats = tf.stack(columns, axis=1)
-    floats = tf.where(tf.math.is_nan(floats), 0.0, floats)
+    floats = _without_nan(tf.stack(columns, axis=1))
     return tf.sign(floats) * tf.math.log1p(tf.abs(floats)) if log else floats
+
+
+def _vectors_of(number: Number, given: Tensor) -> Tensor:
+    """TensorFlow does not hold a request to its signature's shape, and would broadcast a single number."""
+    fits = tf.equal(tf.size(given), tf.shape(given)[0] * number.length)
+    problem = (
+        f"{number.name} needs {number.length} finite numbers for each sample, or NaN for blanks"
+    )
+    with _requiring(fits & ~tf.reduce_any(tf.math.is_inf(given)), problem):
+        return _without_nan(given)
+
+
+def _without_nan(floats: Tensor) -> Tensor:
+    return tf.where(tf.math.is_nan(floats), 0.0, floats)
+
+
+def _newest(items: tf.RaggedTensor, feature: Feature) -> tf.RaggedTensor:
+    """Returns the items that a list keeps, oldest first."""
+    if feature.newest_first:
+        items = tf.reverse(items, [1])
+    return items[:, -feature.max_length :] if feature.max_length else items
+
+
+def _weights_of(
+    feature: Feature, lists: Tensor, cells: Tensor, separator: str | None
+) -> tf.RaggedTensor:
+    """Returns the weight of each item that a list keeps. A gap has a place among the weights too."""
+    rules = NORMALIZATIONS[feature.hashing.version]
+    items = _places(lists, rules=rules, separator=separator, spaced=feature.spaced, as_ids=True)
+    texts = _places(cells, rules=rules, separator=separator, spaced=False, as_ids=False)
+    problem = f"{feature.name} needs a weight of 0 or more for each of its items"
+    with _requiring(tf.equal(items.row_splits, texts.row_splits), problem):
+        is_item = tf.not_equal(items.values, "") & tf.not_equal(items.values, feature.padding or "")
+    kept = tf.ragged.boolean_mask(texts, texts.with_values(is_item))
+    digits = tf.where(_matches(kept.values, NUMBER), kept.values, "nan")
+    weights = tf.cast(tf.strings.to_number(digits, tf.float64), tf.float32)
+    with _requiring((weights >= 0) & tf.math.is_finite(weights), problem):
+        weights = tf.identity(weights)
+    return _newest(kept.with_values(weights), feature)
+
+
+def _unfolded(feature: Feature) -> Feature:
+    is_hashed = isinstance(feature.rule, Hashed)
+    return replace(feature, rule=replace(feature.hashing, buckets=None)) if is_hashed else feature
+
+
+def _crossed_keys(feature: Feature, members: Sequence[Tensor]) -> Tensor:
+    """Returns a cross's keys, as `converters/crosses.py` makes them of its members'."""
+    rule: Crossed = feature.crossing
+    if not feature.is_list:
+        return _hash_rows(members, rule)
+    lists = [keys for keys in members if isinstance(keys, tf.RaggedTensor)]
+    sizes = tf.reduce_prod([tf.cast(keys.row_lengths(), tf.float64) for keys in lists], axis=0)
+    with _requiring(
+        sizes <= rule.MOST_KEYS, f"{feature.name} has over {rule.MOST_KEYS} combinations"
+    ):
+        numbers = tf.ragged.range(tf.cast(sizes, tf.int64))
+    rows, rest, words = numbers.value_rowids(), numbers.values, []
+    for keys in reversed(members):
+        if isinstance(keys, tf.RaggedTensor):
+            lengths = tf.gather(keys.row_lengths(), rows)
+            words.append(
+                tf.gather(keys.values, tf.gather(keys.row_starts(), rows) + rest % lengths)
+            )
+            rest //= lengths
+        else:
+            words.append(tf.gather(keys, rows))
+    return numbers.with_values(_hash_rows(words[::-1], rule))
+
+
+def _hash_rows(words: Sequence[Tensor], rule: Crossed) -> Tensor:
+    seeds = tf.fill(tf.shape(words[0]), tf.constant(rule.seed, tf.int64))
+    keys = tf.bitcast(tf.fingerprint(tf.stack([seeds, *words], axis=1)), tf.int64)
+    return keys % rule.buckets if rule.buckets else keys
+
+
+def _requiring(holds: Tensor, problem: str) -> AbstractContextManager[object]:
+    return tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(holds), [problem])])
 
 
 def _hashed_keys(values: Tensor, rule: Hashed) -> Tensor:
@@ -168,3 +277,25 @@ def _split(
             items, normalization.NULL_ITEM
         )
     return tf.ragged.boolean_mask(lists.with_values(items), lists.with_values(present))
+
+
+@traced_once
+def _places(
+    cells: Tensor, *, rules: Normalization, separator: str | None, spaced: bool, as_ids: bool
+) -> Tensor:
+    """Returns each cell as a ragged list with a blank for each gap, as `sources/values.py` splits it."""
+    cells = _rewrite(_trim(cells), rules.unwrapping)
+    lists = tf.strings.split(_rewrite(cells, rules.splitting(separator, spaced)), LIST_SEPARATOR)
+    items = _normalize(lists.values, rules=rules) if as_ids else _trim(lists.values)
+    rows, places = lists.value_rowids(), tf.range(tf.size(items, tf.int64))
+
+    def in_cells_like(pattern: str) -> Tensor:
+        return tf.gather(_matches(cells, pattern), rows)
+
+    is_first = tf.equal(places, tf.gather(lists.row_starts(), rows))
+    is_last = tf.equal(places + 1, tf.gather(lists.row_limits(), rows))
+    is_edge = is_first & in_cells_like(normalization.OPENS_WITH_A_BLANK)
+    is_edge |= is_last & in_cells_like(normalization.CLOSES_WITH_A_BLANK)
+    is_null = ~in_cells_like(normalization.LITERAL_LIST) & _matches(items, normalization.NULL_ITEM)
+    is_place = lists.with_values(~is_edge | tf.not_equal(items, ""))
+    return tf.ragged.boolean_mask(lists.with_values(tf.where(is_null, "", items)), is_place)

@@ -14,22 +14,23 @@ from densedemo.arrays import Array, Nest
 from densedemo.checkpoint import provenance, restoring
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.data.compatibility import check_has_features
+from densedemo.data.converters import table
 from densedemo.data.converters.conversion import Options
-from densedemo.data.converters.table import convert_like
 from densedemo.data.features import Renumbered
-from densedemo.data.format.datafile import DataFile, is_data_file, open_data_file
+from densedemo.data.format.datafile import DataFile, open_data_file
 from densedemo.data.paths import expand
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
+from densedemo.data.sources.listing import find_logs
 from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError, SharedError
-from densedemo.files import local_path, refuse_overwrite
+from densedemo.files import locate, refuse_overwrite
 from densedemo.layers.retrieval import retrieval_layer_of
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
 from densedemo.serving import output_files, trained
 from densedemo.serving.outputs import TOWER_OUTPUTS, named_labels, named_outputs, with_blank_inputs
-from densedemo.training.inputs.logs import Logs
+from densedemo.training.inputs.logs import LogCopies, are_data_files
 from densedemo.training.inputs.tensors import as_batch
 from densedemo.training.trainer import Trainer
 
@@ -55,7 +56,7 @@ def score(
         items: write a row with each item's vector instead.
         by_key: let such a row do without the item's id.
     """
-    comm, logs = engine.comm, Logs(engine.comm)
+    comm, logs = engine.comm, LogCopies(engine.comm)
     with watchdog.phase("checking a checkpoint"):
         comm.collectively(lambda: checkpoint.verify(comm.process_index, comm.process_count))
     schema = provenance.schema_of(checkpoint)
@@ -85,7 +86,7 @@ def score(
 
     comm.collectively(check_files)
     restoring.restore(engine, checkpoint, rebuilt.model, None, same_rows=False)
-    output = local_path(data.output)
+    output = locate(data.output)
     kind = output_files.ITEM_VECTORS if items else output_files.SCORES
     if output_files.is_parquet(output):  # for CSV, the first rows' names decide this
         comm.on_first(lambda: output_files.check_replaceable(output, kind))
@@ -109,7 +110,7 @@ def score(
 
 def _open_files(
     comm: ProcessGroup,
-    logs: Logs,
+    logs: LogCopies,
     data: Options,
     schema: Schema | None,
     usual_id: str | None = None,
@@ -121,21 +122,20 @@ def _open_files(
     """
 
     def plan() -> list[str]:
-        paths = expand(data.inputs)
+        found = find_logs(data.inputs) if schema and schema.named else []
+        paths = [file.path for file in found] or expand(data.inputs)
         refuse_overwrite(data.output, paths)
-        if schema and schema.named and not any(map(is_data_file, paths)):
-            options = replace(data, inputs=paths, output="", id_column=data.id_column or usual_id)
-
-            def convert(output: str) -> None:
-                convert_like(replace(options, output=output), schema)
-
-            return [logs.copy_of(paths, (options, schema), convert)]
+        if schema and found and not are_data_files(found):
+            options = replace(data, files=found, output="", id_column=data.id_column or usual_id)
+            reading = options.encoding, options.column_names, options.skip_bad_rows
+            settings = "to score", options.id_column, reading
+            return [logs.converted(table.like(options, schema), settings)]
         if data.where or data.id_column:
             raise DenseDemoError(
                 "--where and --id_column are for logs, which a model of named features reads as they "
                 "are. For data files, give them to `densedemo convert`."
             )
-        return paths
+        return list(map(logs.on_disk, paths))
 
     def open_all() -> list[DataFile]:
         files = [open_data_file(path) for path in paths]

@@ -8,7 +8,16 @@ import keras
 import tensorflow as tf
 
 from densedemo.arrays import Array, Nest, Tensor
-from densedemo.data.features import Bucketized, Feature, Hashed, Hexadecimal, Input, Renumbered
+from densedemo.data.features import (
+    Bucketized,
+    Feature,
+    Hashed,
+    Hexadecimal,
+    Input,
+    ItemWeights,
+    Number,
+    Renumbered,
+)
 from densedemo.data.names import GROUP, identifier
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
@@ -48,7 +57,9 @@ def raw_inputs(schema: Schema, raw_ids: Mapping[str, Array]) -> Inputs:
     known_ids = {name: tf.Variable(ids, trainable=False) for name, ids in raw_ids.items()}
 
     def prepare(request: Columns) -> dict[str, Tensor]:
-        cells = {item.name: request[names[item.name]] for item in schema.inputs}
+        cells = {item.name: request[names[item.name]] for item in schema.read_inputs}
+        if schema.named:
+            return preprocessing.named_inputs(schema, cells)
 
         def keys_of(feature: Feature) -> Tensor:
             return preprocessing.keys_of(
@@ -56,21 +67,16 @@ def raw_inputs(schema: Schema, raw_ids: Mapping[str, Array]) -> Inputs:
             )
 
         x = {feature.name: keys_of(feature) for feature in schema.list_features}
-        if schema.named:
-            x |= {feature.name: keys_of(feature) for feature in schema.single_features}
-            return x | {
-                n.name: preprocessing.floats_of([cells[n.name]], n.log) for n in schema.numbers
-            }
         x["keys"] = _packed_keys(schema, cells, keys_of)
         if schema.numbers:
             x["floats"] = preprocessing.floats_of([cells[number.name] for number in schema.numbers])
         return x
 
     specs = {
-        names[item.name]: tf.TensorSpec([None], _raw_type(item), names[item.name])
-        for item in schema.inputs
+        names[item.name]: tf.TensorSpec(_raw_shape(item), _raw_type(item), names[item.name])
+        for item in schema.read_inputs
     }
-    titles = {names[item.name]: schema.title_of(item) for item in schema.inputs}
+    titles = {names[item.name]: schema.title_of(item) for item in schema.read_inputs}
     renamed = {name: title for name, title in titles.items() if name != title}
     return Inputs(specs, prepare, tuple(known_ids.values()), renamed)
 
@@ -141,7 +147,13 @@ def _packed_keys(schema: Schema, cells: Columns, keys_of: Callable[[Feature], Te
     return tf.stack(list(map(keys_of, singles)), axis=1)[:, :, tf.newaxis]
 
 
+def _raw_shape(item: Input) -> list[int | None]:
+    return [None, item.length] if isinstance(item, Number) and item.length else [None]
+
+
 def _raw_type(item: Input) -> tf.DType:
+    if isinstance(item, ItemWeights):  # They come as their list does.
+        return tf.string
     if not isinstance(item, Feature) or isinstance(item.rule, Bucketized):
         return tf.float32
     return tf.int64 if isinstance(item.rule, Renumbered) else tf.string
@@ -154,7 +166,8 @@ def _signature_names(schema: Schema) -> dict[str, str]:
     column may serve several of them.
     """
     if schema.named:
-        return _identifiers([item.name for item in schema.numbers + schema.features])
+        items: list[Input] = [*schema.numbers, *schema.read_features, *schema.item_weights]
+        return _identifiers([item.name for item in items])
     taken: set[str] = set()
     return {item.name: _new_identifier(schema.title_of(item), taken) for item in schema.inputs}
 

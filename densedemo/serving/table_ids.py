@@ -1,6 +1,6 @@
 """Finds the ids that a table's keys stand for. Nothing here imports TensorFlow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +8,7 @@ import pyarrow as pa
 from densedemo.arrays import Array
 from densedemo.checkpoint import provenance
 from densedemo.checkpoint.format.reader import Checkpoint
+from densedemo.data.converters.conversion import Options
 from densedemo.data.converters.raw_ids import ids_in_logs
 from densedemo.data.features import Bucketized
 from densedemo.data.schema import Schema
@@ -17,9 +18,7 @@ _BY_KEY = "--by_key writes the keys alone, which --initial_table and load_table 
 _RENUMBERING_LAYERS = ("StringLookup", "IntegerLookup", "TextVectorization", "Hashing")
 
 
-def ids_for(
-    checkpoint: Checkpoint, table: str, logs: Sequence[str] | None, encoding: str | None
-) -> pa.Table | None:
+def ids_for(checkpoint: Checkpoint, table: str, logs: Options | None) -> pa.Table | None:
     """Returns the columns `key` and `id` for a table, or None if its keys stand for nothing else."""
     if numbered := dict(checkpoint.arrays("data/")):
         return _numbered(numbered, table)
@@ -28,8 +27,8 @@ def ids_for(
         raise DenseDemoError(
             f"{checkpoint.path} does not say how its keys were made. Save it with `data=`."
         )
-    if logs and schema:
-        return ids_in_logs(logs, schema, table, encoding)
+    if logs and logs.inputs and schema:
+        return ids_in_logs(logs, schema, table)
     if schema and schema.kind == "criteo":
         raise DenseDemoError(
             f"the keys of table {table!r} are not the log's ids, but made of a column's number and an "

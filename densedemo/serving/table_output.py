@@ -10,11 +10,11 @@ from numpy.lib import format as npy
 
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.errors import DenseDemoError
-from densedemo.files import staged
+from densedemo.files import Location, staged
 from densedemo.serving import output_files
 
 
-def check_name(path: Path, with_ids: bool) -> None:
+def check_name(path: Location, with_ids: bool) -> None:
     """Refuses an output of an unknown format, or one that would replace a file of another kind."""
     output_files.check_suffix(path, ".npz")
     if with_ids and not output_files.is_parquet(path):
@@ -24,7 +24,7 @@ def check_name(path: Path, with_ids: bool) -> None:
     output_files.check_replaceable(path, output_files.TABLE)
 
 
-def write_table(checkpoint: Checkpoint, table: int, path: Path, ids: pa.Table | None) -> int:
+def write_table(checkpoint: Checkpoint, table: int, path: Location, ids: pa.Table | None) -> int:
     """Writes the table with this number, and returns the count of its rows without an id.
 
     `ids` has the columns `key` and `id`, and perhaps more. A row that several ids fold into is

@@ -13,6 +13,7 @@ from densedemo.data.features import DEFAULT_LABEL, Label
 from densedemo.errors import DenseDemoError
 from densedemo.layers.retrieval import RetrievalLoss
 from densedemo.training.losses import Loss, is_stock, name_of
+from densedemo.training.unknown_labels import OverKnownLabels, known_part, weighed
 
 _OF_REAL_LABELS = ("meansquarederror", "meanabsoluteerror", "huber", "logcosh", "poisson")
 
@@ -24,7 +25,8 @@ class Term:
     Attributes:
         label: its name, or None where labels have no names.
         factor: its entry of `loss_weights`.
-        weights: the sample weights, if any.
+        weights: the sample weights, if any. They are 0 where the label is unknown.
+        known: if the label may be unknown, 1 for each sample that has it, and else 0.
     """
 
     label: str | None
@@ -33,6 +35,7 @@ class Term:
     y: Nest
     output: Nest
     weights: Nest
+    known: Tensor | None = None
 
     def __str__(self) -> str:
         return "the label" if self.label is None else f"label {self.label!r}"
@@ -103,12 +106,18 @@ class Labels:
             )
 
         terms = []
-        for label, loss in losses.items():
+        for label, stated in losses.items():
+            loss = stated.loss if isinstance(stated, OverKnownLabels) else stated
             label_weights = weights.get(label) if isinstance(weights, Mapping) else weights
-            labels = _without_unknown(select(y, label, "label"), label_weights)
+            labels, known = select(y, label, "label"), None
+            if isinstance(stated, OverKnownLabels):
+                labels, known = known_part(labels)
+                label_weights = known if label_weights is None else weighed(known, label_weights)
+            else:
+                labels = _without_unknown(labels, label_weights)
             output = outputs if isinstance(loss, RetrievalLoss) else select(named, label, "output")
             factor = float(self._factors.get(label or "", 1))
-            terms.append(Term(label, loss, factor, labels, output, label_weights))
+            terms.append(Term(label, loss, factor, labels, output, label_weights, known))
         return terms
 
     def _named(self, outputs: Nest) -> Nest:
@@ -170,7 +179,10 @@ def _without_unknown(y: Nest, weights: Nest) -> Nest:
 
 def losses_for(labels: Sequence[Label]) -> dict[str, Loss]:
     """Returns cross-entropy on a logit for each binary label, and the squared error for each real one."""
-    kinds = {label.name: label.is_real for label in labels or [DEFAULT_LABEL]}
     binary = keras.losses.BinaryCrossentropy(from_logits=True)
     real = keras.losses.MeanSquaredError()
-    return {name: real if is_real else binary for name, is_real in kinds.items()}
+    losses: dict[str, Loss] = {}
+    for label in labels or [DEFAULT_LABEL]:
+        loss = real if label.is_real else binary
+        losses[label.name] = OverKnownLabels(loss) if label.has_unknown else loss
+    return losses

@@ -16,7 +16,8 @@ ACCUMULATES_MIXED_TERMS = (
     "gradient_accumulation_steps cannot join micro-batches whose loss and penalties are reduced "
     "differently. Make all of them means over the samples, or use a larger batch."
 )
-_NOT_BY_SAMPLE = ("dice", "tversky", "circle")  # These losses of Keras's compare or pool samples.
+# These losses of Keras's, and one of ours, compare or pool samples.
+_NOT_BY_SAMPLE = ("dice", "tversky", "circle", "overknownlabels")
 
 
 def name_of(loss: Loss | None) -> str:

@@ -114,6 +114,11 @@ class Objective:
 
     def _of_global_batch(self, term: Term) -> Tensor:
         """Returns a term's value on the global batch, which is the same on every worker."""
+        if self._accumulates and term.known is not None:
+            raise DenseDemoError(
+                f"{term} is sometimes unknown, so its loss is a mean over a count that differs between "
+                "micro-batches, and gradient accumulation cannot join them. Use a larger batch."
+            )
         if self._accumulates and not _is_plain_mean(term):
             raise DenseDemoError(_ACCUMULATES_NO_MEAN)
         if losses.is_by_sample(term.loss):
@@ -144,7 +149,9 @@ class Objective:
 
 
 def _mask(term: Term) -> Tensor | None:
-    """Returns Keras's mask of the output, if it has a value for each of the output's vectors."""
+    """Returns which labels are known, or Keras's mask if it has a value for each of the output's vectors."""
+    if term.known is not None:
+        return term.known
     mask = global_batch.mask_of(term.output)
     return mask if mask is not None and mask.shape.rank == term.output.shape.rank - 1 else None
 

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import astuple
+from weakref import WeakSet
 
 import keras
 import numpy as np
@@ -15,6 +16,7 @@ from densedemo.embedding.anchor import tables_of, without_anchors
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.store.validation import check_fits
+from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.interface import CoreKernels
 from densedemo.kernels.rules import DEFAULT_RULE, rule_named
@@ -105,6 +107,7 @@ class Optimizer(keras.optimizers.Optimizer):
         self.loss_scale_factor = getattr(dense, "loss_scale_factor", None)
         self.loss_scale: LossScale | None = None  # It is set once scaling is in use.
         self.accumulator: Accumulator | None = None  # `prepare` makes this, and `_fused`.
+        self._prepared_early: WeakSet[Table] = WeakSet()
         self._extra_state = ExtraState(self._rates, self._scale_state)
         self.has_shared_weights = False  # Whether `fit` has made the workers' models agree.
         self._spares_some_weights = False
@@ -144,6 +147,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
         def change() -> None:
             self.rule = rule_named(name, *astuple(self.rule))
+            self._prepared_early.clear()
             if self._rates.dense is None:
                 decay = {n: v for n, v in vars(self._dense).items() if "weight_decay" in n}
                 self._dense = self._matching_optimizer()
@@ -169,14 +173,31 @@ class Optimizer(keras.optimizers.Optimizer):
         external_tape.check_supported(current())
         self.prepare(variables)
 
+    def prepare_table(self, table: Table, engine: Engine) -> None:
+        """A collective that allocates one table's state ahead of `prepare`, which then keeps it."""
+
+        def allocate() -> None:
+            check_fits(engine.catalog, [table], self.rule)
+            self._reset_state(table, engine)
+
+        if not self._has_state(table, engine):
+            outside_scopes(lambda: engine.comm.collectively(allocate))
+            self._prepared_early.add(table)
+
+    def _has_state(self, table: Table, engine: Engine) -> bool:
+        return table in engine.catalog.rules and (self.built or table in self._prepared_early)
+
+    def _reset_state(self, table: Table, engine: Engine) -> None:
+        rule = self.rule.for_table(table)
+        with checks.memory_for(f"the {rule.name} state of table {table.name!r}"):
+            engine.store.reset_state(table, rule)
+
     def prepare(self, variables: Sequence[keras.Variable], engine: Engine | None = None) -> None:
         """Allocates all state, and gives every process the first one's dense weights."""
         engine = engine or current().engine
         dense = without_anchors(variables)
         # Once it is built, only a table that has since been unfrozen lacks its state.
-        tables = [
-            t for t in tables_of(variables) if not self.built or t not in engine.catalog.rules
-        ]
+        tables = [t for t in tables_of(variables) if not self._has_state(t, engine)]
 
         def allocate() -> None:
             check_fits(engine.catalog, tables, self.rule)
@@ -185,9 +206,7 @@ class Optimizer(keras.optimizers.Optimizer):
                 with checks.memory_for("the dense weights' optimizer state"):
                     self._allocate_dense_state(engine, dense)
             for table in tables:
-                rule = self.rule.for_table(table)
-                with checks.memory_for(f"the {rule.name} state of table {table.name!r}"):
-                    engine.store.reset_state(table, rule)
+                self._reset_state(table, engine)
 
         def start() -> None:
             engine.comm.collectively(allocate)

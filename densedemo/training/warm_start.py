@@ -1,10 +1,8 @@
 """Starts a changed model from what fits of a checkpoint."""
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import keras
 
@@ -17,6 +15,7 @@ from densedemo.checkpoint.key_origins import KeyOrigins
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.context import current
 from densedemo.embedding.table import Table
+from densedemo.files import Location, Name
 from densedemo.layers import preprocessing
 from densedemo.runtime import watchdog
 from densedemo.runtime.scopes import outside_scopes
@@ -37,7 +36,7 @@ class WarmStart:
         unused: the checkpoint's that the model lacks.
     """
 
-    path: Path
+    path: Location
     taken: list[str] = field(default_factory=list)
     fresh: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
@@ -55,7 +54,7 @@ class WarmStart:
 
 
 def warm_start(
-    path: str | os.PathLike[str],
+    path: Name,
     model: keras.Model,
     optimizer: Optimizer | None = None,
     *,
@@ -81,7 +80,7 @@ def warm_start(
     if current().engine is engine:
         current().drain(afresh=True)
     comm = engine.comm
-    checkpoint = open_checkpoint(comm, os.fspath(path))
+    checkpoint = open_checkpoint(comm, path)
     report = WarmStart(checkpoint.path)
     tables = comm.collectively(lambda: _tables_to_take(checkpoint, model, report))
     comm.collectively(lambda: vocabularies.check_same_by_name(checkpoint, model))

@@ -11,7 +11,7 @@ import urllib.request
 import numpy as np
 import pytest
 
-from tests.support import checkpoints, inputs
+from tests.support import checkpoints, inputs, sok_dumps
 from tests.support.fork_server import forked
 from tests.support.jobs import Cluster, Launches, jobs_of
 from tests.support.processes import (
@@ -114,6 +114,11 @@ def test_both_engines_give_the_same_weights_and_state(with_sok, nvidia_run, own_
     checkpoints.assert_close(
         *(checkpoints.newest(with_sok.output(job) / "ckpt") for job in (own_run, nvidia_run))
     )
+
+
+@pytest.mark.parametrize("job", [CLUSTER.job("dumps", program=sok_dumps.check_all)])
+def test_dumps_go_both_ways_with_their_state(with_sok, job):
+    assert with_sok.records(job) == [{"checked": list(sok_dumps.RULES)}] * 2
 
 
 CAPPED = ["--data_filename=fixed.file", "--max_vocabulary_size_per_gpu=20"]

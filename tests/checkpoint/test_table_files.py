@@ -34,6 +34,20 @@ def test_every_kind_of_file_fills_a_table_by_key(here, engine):
         np.testing.assert_array_equal(densedemo.Embedding(table)(KEYS), VALUES)
 
 
+def test_a_dumps_state_is_left_with_a_warning_where_the_rule_differs(here, engine, capsys):
+    for name in ("other_0", "t_0"):
+        write_sok_dump(name, KEYS, VALUES * (name == "t_0"))
+    Path("t_0-Adagrad-accumulator").write_bytes(b"cut short")
+    table = densedemo.Table("t", 2)
+    assert densedemo.load_table(table, ".", optimizer=densedemo.Optimizer("sgd")) == 4
+    np.testing.assert_array_equal(densedemo.Embedding(table)(KEYS), VALUES)
+    assert "not SOK's Adagrad-accumulator: the table is trained by sgd" in capsys.readouterr().err
+    with pytest.raises(
+        densedemo.DenseDemoError, match="accumulator does not start with SOK's header"
+    ):
+        densedemo.load_table(table, "t", optimizer=densedemo.Optimizer("adagrad"))
+
+
 def test_a_bad_file_is_named_and_changes_no_row(here, engine):
     np.savez("twice.npz", keys=[1, 2, 1, 3], values=VALUES)
     np.savez("wide.npz", keys=KEYS, values=np.ones((4, 3)))
@@ -57,6 +71,24 @@ def test_a_bad_file_is_named_and_changes_no_row(here, engine):
     np.savez("plain.npz", keys=KEYS, values=VALUES)
     with pytest.raises(densedemo.DenseDemoError, match="key -3 is outside table 'fixed'"):
         densedemo.load_table(densedemo.Table("fixed", 2, rows=9), "plain.npz")
+
+
+def test_a_growing_table_goes_through_a_dump_with_its_state(here, train):
+    data.write("data.file", np.arange(-16, 16).reshape(16, 2, 1) * 2**40, np.arange(16) % 2)
+    flags = [
+        "--global_batch_size=8",
+        "--num_dense_layers=0",
+        "--optimizer=adagrad",
+        "--run_eagerly",
+    ]
+    train(*flags, "--checkpoint_dir=first")
+    assert data.tool("export-table", "first", "--format=sok", "--output=dump") == 0
+    train(
+        *flags, "--seed=1", "--steps=0", "--initial_table=embedding=dump", "--checkpoint_dir=second"
+    )
+    first, second = (checkpoints.contents(checkpoints.newest(name)) for name in ("first", "second"))
+    for part in ("keys", "values", "accumulator"):
+        np.testing.assert_array_equal(second[f"embedding/{part}"], first[f"embedding/{part}"])
 
 
 @pytest.mark.parametrize("name", ["table.npz", "table.parquet"])

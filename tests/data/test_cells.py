@@ -184,11 +184,12 @@ def test_small_files_that_unpack_to_gigabytes_are_refused_under_a_cap():
 
 
 def test_a_long_word_that_every_row_repeats_is_unpacked_a_few_rows_at_a_time():
-    from densedemo.data.sources.columnar import ColumnarSource
+    from densedemo.data.sources.columnar import ParquetSource
+    from densedemo.data.sources.listing import find_logs
 
     repeated = pa.DictionaryArray.from_arrays([0] * 200, ["x" * 2**20])
     pq.write_table(pa.table({"a": repeated}), "word", store_schema=False)
-    chunk, _ = next(ColumnarSource("word", "Parquet").chunks([0]))
+    chunk, _ = next(ParquetSource(*find_logs(["word"])).chunks([0]))
     assert 0 < len(chunk) <= 64
 
 

@@ -195,7 +195,7 @@ def test_other_files_get_a_clear_error(here):
         "empty.file": "is empty",
         "model.file": "Only the tutorial's files",
         "none.file": "does not exist",
-        ".": "Is a directory",
+        ".": "is a folder",
     }
     for name, phrase in expected.items():
         with pytest.raises(DenseDemoError, match=phrase):

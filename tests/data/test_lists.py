@@ -52,7 +52,7 @@ def test_padding_in_the_features_file_in_text_and_by_place(refused):
 
 
 def test_padding_that_begins_after_the_first_chunk_is_seen(refused, monkeypatch):
-    monkeypatch.setattr(columnar, "_CHUNK_VALUES", 50)
+    monkeypatch.setattr(columnar, "CHUNK_VALUES", 50)
     source = log(seen=[[1, 2, 3, 4]] * 100 + [[1, 2, 0, 0]])
     assert "--padding seen=0" in refused("convert", "table", source, *HISTORY, "--output=x")
 
@@ -113,7 +113,7 @@ def test_a_history_that_cannot_meet_its_candidates_is_refused(refused, histories
 
 
 def test_a_late_meeting_a_few_rows_and_rows_to_score_are_not_refused(monkeypatch):
-    monkeypatch.setattr(columnar, "_CHUNK_VALUES", 50)
+    monkeypatch.setattr(columnar, "CHUNK_VALUES", 50)
     assert len(stored(log(seen=[[2]] * 100, item=[1] * 99 + [2]), *HISTORY)) == 100
     assert len(stored(log(seen=[[2]] * 5), *HISTORY)) == 5
     assert len(stored(log(seen=[[2]] * 100), *HISTORY, "--no_labels")) == 100

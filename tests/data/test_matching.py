@@ -9,7 +9,7 @@ import pytest
 from densedemo.data.batches.base import Peers
 from densedemo.data.batches.fileset import open_files
 from densedemo.data.converters.conversion import Options
-from densedemo.data.converters.table import convert_like
+from densedemo.data.converters.table import like
 from densedemo.data.format.datafile import open_data_file
 from densedemo.errors import DenseDemoError
 from tests.data import test_named_features as named
@@ -72,13 +72,13 @@ def test_a_log_to_score_is_matched_by_name_though_training_went_by_number(new):
         "--by_name", "--label=1", "--categorical=2,3", source=save("y,user,item\n1,a,b\n")
     )
     schema = open_data_file("out.file").schema
-    convert_like(Options([save(new)], "new.file"), schema)
+    like(Options([save(new)], "new.file"), schema).convert()
     got = named.by_name("new.file")
     assert (got["user"], got["item"]) == ([named.key("user", "u")], [named.key("item", "i")])
     assert ("y" in got) == ("y" in new)
     with pytest.raises(DenseDemoError, match="no column 'item'"):
-        convert_like(Options([save("y,user,city\n1,u,Paris\n")], "other.file"), schema)
-    convert_like(Options([save("1,u,i\n")], "bare.file"), schema)
+        like(Options([save("y,user,city\n1,u,Paris\n")], "other.file"), schema).convert()
+    like(Options([save("1,u,i\n")], "bare.file"), schema).convert()
     assert named.by_name("bare.file")["item"] == got["item"]
 
 

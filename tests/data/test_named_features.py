@@ -249,6 +249,7 @@ def test_a_log_that_is_read_as_it_is_gives_the_batches_of_its_conversion(engine,
     assert newer.steps_per_epoch == 4 and len(list(here.glob("cache/data/*.file"))) == 3
     del straight
     gc.collect()
+    monkeypatch.setenv("DENSEDEMO_CACHE_GB", "0")
     densedemo.Reader("feed.parquet", 10, features="feed.toml")
     assert len(list(here.glob("cache/data/*.file"))) == 1
     with pytest.raises(densedemo.DenseDemoError, match="converted already"):

@@ -51,9 +51,15 @@ def exported(version, separator, buckets, spaced):
 @example(KNOWN, 2, (None, None, False))
 def test_the_exported_converter_gives_the_converters_keys(cluster, cells, version, flags):
     separator, buckets, spaced = flags
-    chunk = Chunk([pa.array(cells)], None, list, [], Dialect())
+    chunk = Chunk.of(pa.array(cells), Dialect())
     values = keys.read_values(chunk, 0, version)
-    lists = without_gaps(keys.read_lists(chunk, 0, version, separator, spaced))
+    items, places = keys.read_items(chunk, 0, version, separator, spaced)
+    ends = np.append(0, np.cumsum(places)).astype(np.int32)
+    lists = without_gaps(
+        pa.ListArray.from_arrays(
+            ends, pa.array([t or None for t in items.to_pylist()], pa.string())
+        )
+    )
     of_values, of_lists = (Hashed(f"{slot}:", version, buckets, slot) for slot in (0, 1))
     x = exported(version, *flags)(cells)
     np.testing.assert_array_equal(x["keys"][:, 0, 0], keys.hashed_keys(values, of_values))

@@ -1,23 +1,24 @@
 """Turns a chain of deltas into one full checkpoint."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from densedemo.checkpoint.format import folder, parts
 from densedemo.checkpoint.format.manifest import TableInfo
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.errors import DenseDemoError
+from densedemo.files import Location
 from densedemo.runtime.folder_locks import lock_folder
 
 
-def fold(checkpoint: Checkpoint, directory: Path) -> Path:
+def fold(checkpoint: Checkpoint, directory: Location) -> Location:
     """Writes a full copy of a checkpoint into a folder that has none yet, and returns its path."""
     _check_empty(directory)
     lock_folder(directory)
     _check_empty(directory)  # Whoever held the lock may have filled it.
     manifest = checkpoint.manifest
     names = [table.name for table in manifest.tables]
-    unfinished = folder.begin(directory)
+    medium = folder.medium_of(directory)
+    unfinished = medium.begin(directory, manifest.step)
     try:
         pieces = []
         for rank in range(len(manifest.parts)):
@@ -29,10 +30,10 @@ def fold(checkpoint: Checkpoint, directory: Path) -> Path:
         folded = replace(manifest, tables=tables, parts=pieces, notes=notes, parent=None)
         return folder.commit(unfinished, folded)
     finally:
-        folder.abandon(unfinished)
+        medium.abandon(unfinished)
 
 
-def _check_empty(directory: Path) -> None:
+def _check_empty(directory: Location) -> None:
     if folder.candidates(directory):
         raise DenseDemoError(f"{directory} holds a checkpoint already. Name a new folder.")
 

@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -17,6 +16,8 @@ from densedemo.checkpoint.format import storage
 from densedemo.checkpoint.format.notes import check_notes
 from densedemo.checkpoint.format.storage import DamagedError
 from densedemo.errors import DenseDemoError
+from densedemo.files import Location
+from densedemo.object_stores.paths import StoreError
 
 VERSION = 2
 MANIFEST = "checkpoint.json"
@@ -171,7 +172,7 @@ def with_checksum(fields: Mapping[str, object]) -> bytes:
     return b'{"crc32": "%08x", ' % zlib.crc32(rest) + rest
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     """Returns a checkpoint's manifest. Its sizes are those of the files, and so are safe to allocate."""
     path = folder / MANIFEST
     size = storage.size_of(path)
@@ -196,16 +197,18 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def stated_checksum(folder: Path) -> int | None:
+def stated_checksum(folder: Location) -> int | None:
     """Returns the checksum that a checkpoint's manifest begins with, unchecked, or None if it has none."""
     try:
         head = _HEAD.match(storage.read(folder / MANIFEST, 0, 64))
+    except StoreError:
+        raise
     except DenseDemoError:
         return None
     return int(head[1], 16) if head else None
 
 
-def is_damaged(folder: Path) -> bool:
+def is_damaged(folder: Location) -> bool:
     """Returns whether a checkpoint's manifest, or the size of one of its files, shows damage."""
     try:
         read_manifest(folder)

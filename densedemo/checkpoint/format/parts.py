@@ -4,7 +4,6 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from densedemo.checkpoint.format.manifest import (
     part_name,
 )
 from densedemo.errors import DenseDemoError
+from densedemo.files import Location
 
 
 class StoredRows(NamedTuple):
@@ -40,7 +40,10 @@ class StoredRows(NamedTuple):
 
 
 def write_parts(
-    folder: Path, ranks: Sequence[int], names: Sequence[str], rows: Iterable[tuple[int, StoredRows]]
+    folder: Location,
+    ranks: Sequence[int],
+    names: Sequence[str],
+    rows: Iterable[tuple[int, StoredRows]],
 ) -> list[list[Piece]]:
     """Writes a file of rows for each of these workers, and returns the pieces of each file.
 
@@ -75,7 +78,7 @@ def decode_piece(data: bytes, piece: Piece, table: TableInfo) -> StoredRows:
     return StoredRows(piece.table, keys, matrices, stats)
 
 
-def write_arrays(folder: Path, arrays: Iterable[tuple[str, Array]]) -> list[ArrayInfo]:
+def write_arrays(folder: Location, arrays: Iterable[tuple[str, Array]]) -> list[ArrayInfo]:
     """Writes the file of named arrays, one at a time, and returns their entries for the manifest."""
     written = []
     with storage.new_file(folder / ARRAYS) as file:

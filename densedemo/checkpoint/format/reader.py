@@ -4,7 +4,6 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from densedemo.checkpoint.format import deltas, folder, storage
 from densedemo.checkpoint.format.manifest import ARRAYS, Manifest, part_name, read_manifest
 from densedemo.checkpoint.format.parts import StoredRows, decode_piece
 from densedemo.checkpoint.format.storage import DamagedError
+from densedemo.files import Location
 
 _JOINED_BYTES = 24 << 20  # The pieces of deltas are joined up to this size.
 
@@ -21,12 +21,12 @@ _JOINED_BYTES = 24 << 20  # The pieces of deltas are joined up to this size.
 class Checkpoint:
     """A checkpoint whose manifest is sound. Each piece is checked as it is read."""
 
-    path: Path
+    path: Location
     manifest: Manifest
     parents: tuple["Checkpoint", ...] = ()  # of a delta, back to a full checkpoint
 
     @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
+    def open(cls, path: Location) -> "Checkpoint":
         """Reads and checks the manifests of a checkpoint and of its parents."""
         chain: tuple[Checkpoint, ...] = ()
         for place, manifest in reversed(_manifests_of_chain(path).items()):
@@ -159,7 +159,7 @@ class Checkpoint:
         return storage.read(self.path / name, offset, length)
 
 
-def _manifests_of_chain(path: Path) -> dict[Path, Manifest]:
+def _manifests_of_chain(path: Location) -> dict[Location, Manifest]:
     """Returns the manifests of a checkpoint and of its parents, newest first."""
     newest = manifest = read_manifest(path)
     manifests = {path: newest}

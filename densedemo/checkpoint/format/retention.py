@@ -1,12 +1,12 @@
 """Decides which checkpoint of a folder is the best, and which ones may go."""
 
 import re
-from contextlib import suppress
-from pathlib import Path
 
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.manifest import read_manifest
 from densedemo.errors import DenseDemoError
+from densedemo.files import Location
+from densedemo.object_stores.paths import StoreError
 
 _LOWER_IS_BETTER = r"loss|error|entropy|(^|_)(r?mse|mae|ne)$"
 _HIGHER_IS_BETTER = r"auc|accuracy|precision|recall|f1|ndcg|hr_at"
@@ -36,14 +36,17 @@ def is_better(keep_best: str, value: float, than: float | None) -> bool:
     return than is None or (value < than if falls else value > than)
 
 
-def metrics_of(checkpoint: Path) -> dict[str, float]:
+def metrics_of(checkpoint: Location) -> dict[str, float]:
     """Returns the metrics that a checkpoint was saved with, or none if it cannot be read."""
-    with suppress(DenseDemoError):
+    try:
         return read_manifest(checkpoint).notes.get("metrics", {})
-    return {}
+    except StoreError:  # The best checkpoint must not be removed because one request has failed.
+        raise
+    except DenseDemoError:
+        return {}
 
 
-def best_in(directory: Path, keep_best: str) -> tuple[Path | None, float | None]:
+def best_in(directory: Location, keep_best: str) -> tuple[Location | None, float | None]:
     """Returns the earliest of the checkpoints with the best value of a metric, and that value."""
     metric, _ = goal_of(keep_best)
     best, best_value = None, None
@@ -54,7 +57,7 @@ def best_in(directory: Path, keep_best: str) -> tuple[Path | None, float | None]
     return best, best_value
 
 
-def prune(directory: Path, keep: int | None, keep_best: str | None) -> None:
+def prune(directory: Location, keep: int | None, keep_best: str | None) -> None:
     """Links the best checkpoint, and removes all but it, the newest `keep` and the parents of those.
 
     If no checkpoint has the metric, the one that an earlier save has linked stays the best.
@@ -65,10 +68,10 @@ def prune(directory: Path, keep: int | None, keep_best: str | None) -> None:
         folder.link_best(best)
     if keep:
         for path in _unneeded(folder.checkpoints_in(directory), keep, best):
-            folder.remove(path)
+            folder.medium_of(path).remove(path)
 
 
-def _unneeded(newest_first: list[Path], keep: int, best: Path | None) -> list[Path]:
+def _unneeded(newest_first: list[Location], keep: int, best: Location | None) -> list[Location]:
     """Returns the checkpoints that may go.
 
     Damage to one link spoils the rest of its chain, so with `keep` above 1 two full checkpoints stay.
@@ -78,6 +81,8 @@ def _unneeded(newest_first: list[Path], keep: int, best: Path | None) -> list[Pa
     for number, path in enumerate(newest_first):  # A parent comes after its delta.
         try:
             parent = read_manifest(path).parent
+        except StoreError:
+            raise
         except DenseDemoError:
             if path in kept:  # It may need any of the older ones.
                 kept.update(newest_first[number:])

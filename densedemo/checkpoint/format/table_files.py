@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
@@ -19,19 +19,23 @@ from densedemo.errors import DenseDemoError
 
 KEY, ID = "key", "id"  # what vectors go by, whatever the kind of file calls them
 # Each piece has the name of the column that the vectors go by, those keys or ids, and the vectors.
-Vectors = Iterator[tuple[str, Array, Array]]
+# Any optimizer state follows the vectors.
+Vectors = Iterator[tuple[str, Array, list[Array]]]
 _PIECE_FLOATS = 1 << 21
 _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, pa.ArrowException)
 
 
-def read_vectors(path: Path, table: str, width: int) -> Vectors:
+def read_vectors(
+    path: Path, table: str, width: int, slots: Sequence[sok_dump.Slot] = ()
+) -> Vectors:
     """Yields a file's vectors as finite float32 values of this width, whatever its kind and types.
 
-    No piece is empty. Keys are integers, and ids are integers or text.
+    No piece is empty. Keys are integers, and ids are integers or text. `slots` are those to read of a dump.
     """
     piece_rows = max(1, _PIECE_FLOATS // width)
     try:
-        for column, keys, values in _open(path, table, piece_rows):
+        for column, keys, matrices in _open(path, table, piece_rows, slots):
+            values = matrices[0]
             if keys.ndim != 1 or keys.dtype.kind not in ("iu" if column == KEY else "iuUO"):
                 what = "keys" if column == KEY else "ids"
                 raise ValueError(
@@ -43,9 +47,11 @@ def read_vectors(path: Path, table: str, width: int) -> Vectors:
                     f"and the table's width is {width}"
                 )
             with np.errstate(over="ignore"):
-                floats = values.astype(np.float32)
-            if not (finite := np.isfinite(floats).all(axis=1)).all():
-                raise ValueError(f"the vector of {column} {keys[~finite][0]} is not finite")
+                floats = [matrix.astype(np.float32) for matrix in matrices]
+            for i, matrix in enumerate(floats):
+                if not (finite := np.isfinite(matrix).all(axis=1)).all():
+                    what = "optimizer state" if i else "vector"
+                    raise ValueError(f"the {what} of {column} {keys[~finite][0]} is not finite")
             if len(keys):
                 yield column, keys, floats
     except _UNREADABLE as error:
@@ -53,10 +59,10 @@ def read_vectors(path: Path, table: str, width: int) -> Vectors:
         raise DenseDemoError(f"cannot fill table {table!r} from {path}: {reason}.") from error
 
 
-def _open(path: Path, table: str, piece_rows: int) -> Vectors:
+def _open(path: Path, table: str, piece_rows: int, slots: Sequence[sok_dump.Slot]) -> Vectors:
     """Returns the unchecked pieces of a file, whose kind it tells from the first bytes."""
     if prefix := sok_dump.prefix_of(path, table):
-        return ((KEY, *piece) for piece in sok_dump.read(prefix, piece_rows))
+        return ((KEY, *piece) for piece in sok_dump.read(prefix, piece_rows, slots))
     with open(path, "rb") as file:
         magic = file.read(4)
     if magic == b"PAR1":
@@ -87,7 +93,7 @@ def _from_npz(path: Path, table: str, piece_rows: int) -> Vectors:
         (count, keys), (rows, values) = members_read
         if count != rows:
             raise ValueError(f"it has {count:,} keys and {rows:,} vectors")
-        yield from ((column, *piece) for piece in zip(keys, values, strict=True))
+        yield from ((column, some, [vectors]) for some, vectors in zip(keys, values, strict=True))
 
 
 def _read_npy(file: IO[bytes], size: int, piece_rows: int) -> tuple[int, Iterator[Array]]:
@@ -116,7 +122,7 @@ def _from_parquet(path: Path, piece_rows: int) -> Vectors:
             if len(pc.unique(pc.list_value_length(vectors))) > 1:
                 raise ValueError("its vectors differ in length")
             values = vectors.flatten().to_numpy(zero_copy_only=False)
-            yield key, keys.to_numpy(zero_copy_only=False), values.reshape(len(keys), -1)
+            yield key, keys.to_numpy(zero_copy_only=False), [values.reshape(len(keys), -1)]
 
 
 def _columns_of(schema: pa.Schema) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from densedemo.arrays import Array
+from densedemo.data.features import Statistics
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
 from densedemo.errors import SharedError
@@ -81,7 +82,7 @@ class Batches(ABC):
     eval_identity: str | None = None
     eval_group = 1
     raw_ids: Mapping[str, Array] = MappingProxyType({})
-    statistics: Mapping[str, list[float]] = MappingProxyType({})
+    statistics: Statistics = MappingProxyType({})
     leak: str | None = None
 
     def check_trainable(self) -> None:

@@ -14,9 +14,12 @@ import numpy as np
 from densedemo.arrays import Array
 from densedemo.data.batches.base import Peers
 from densedemo.data.batches.fileset import FileSet
+from densedemo.data.features import Statistics
 from densedemo.data.samples import slices
 
-_SEGMENTS = 1024  # at most, and one more for each file
+_SEGMENTS = (
+    1024  # at most, and one more for each file. Wide vectors have fewer, since all are exchanged.
+)
 _VALUES_AT_ONCE = 1 << 17
 
 
@@ -44,10 +47,11 @@ class _Moments(NamedTuple):
 
 def number_statistics(
     train: FileSet, eval_fraction: float, peers: Peers, on_progress: Callable[[], object]
-) -> dict[str, list[float]]:
-    """Returns each number's mean and standard deviation. All processes call this together.
+) -> Statistics:
+    """Returns each number's mean and standard deviation, and a list of each for a vector.
 
-    A number that never varies gets its own size in place of a deviation of 0.
+    All processes call this together. A number that never varies gets its own size in place of a deviation
+    of 0.
     """
     rows_at_once = max(1, _VALUES_AT_ONCE // train.schema.floats)
 
@@ -71,8 +75,11 @@ def number_statistics(
     deviations = np.sqrt(total.squares / total.samples)
     varies = deviations >= np.finfo(np.float32).tiny  # a model divides by it in float32
     scales = np.where(varies, deviations, np.maximum(np.abs(total.mean), 1.0))
-    columns = zip(train.schema.numbers, total.mean, scales, strict=True)
-    return {number.name: [float(mean), float(scale)] for number, mean, scale in columns}
+    statistics = {}
+    for number, place in zip(train.schema.numbers, train.schema.float_places.values(), strict=True):
+        index = place if number.length else place.start
+        statistics[number.name] = [total.mean[index].tolist(), scales[index].tolist()]
+    return statistics
 
 
 def _own_segments(
@@ -82,7 +89,7 @@ def _own_segments(
 
     The segments of all processes, one process after another, are in the order of the files.
     """
-    rows = max(least_rows, -(-sum(sizes) // _SEGMENTS))
+    rows = max(least_rows, -(-sum(sizes) // min(_SEGMENTS, least_rows)))
     by_file = [[(i, part) for part in slices(0, size, rows)] for i, size in enumerate(sizes)]
     groups = by_file if train.interleaved else [list(chain(*by_file))]
     for shard in peers.shards_to_read(len(groups)):

@@ -4,12 +4,12 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from densedemo.arrays import Array
+from densedemo.files import scratch_for
 
 _SORTED_AT_ONCE = 1 << 20
 
@@ -29,8 +29,11 @@ def by_user(events: Iterable[Array], dtype: np.dtype, output: str) -> Iterator[E
 
     The temporary files lie beside `output`.
     """
-    folder = Path(output).expanduser().resolve().parent
-    with tempfile.TemporaryFile(dir=folder) as raw, tempfile.TemporaryFile(dir=folder) as grouped:
+    with (
+        scratch_for(output) as folder,
+        tempfile.TemporaryFile(dir=folder) as raw,
+        tempfile.TemporaryFile(dir=folder) as grouped,
+    ):
         users = counts = np.zeros(0, np.int64)
         catalog = np.zeros(0, dtype)
         for part in events:

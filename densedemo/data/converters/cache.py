@@ -1,97 +1,172 @@
-"""The cache of converted copies, through which jobs train straight from logs.
+"""The cache of data files, through which jobs train straight from logs and from object stores.
 
-A shuffled batch takes rows from all over a log, which Parquet cannot serve and a data file can. So
-one process on each host streams the log into the cache, and all read that copy. A copy stays while
-a job holds it, and after that until some job wants other data. Only the user who made it can read
-it.
+A job first holds all entries that it will use, whether or not they exist yet, and no other job evicts
+those. Only the user who made an entry can read it.
 """
 
 import fcntl
+import math
 import os
+import secrets
+import shutil
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+import msgspec
+
 from densedemo import console
-from densedemo.data.format.datafile import ChecksummedFile, open_data_file
-from densedemo.data.paths import expand
+from densedemo.data.converters.findings import Findings
+from densedemo.data.format.datafile import open_data_file
 from densedemo.errors import DenseDemoError
 from densedemo.files import private_cache_dir, remove_abandoned_scratch, staged, writing
 from densedemo.hashing import salt
 
+LIMIT_VARIABLE = "DENSEDEMO_CACHE_GB"
+_SHARE_OF_THE_DISK = 0.2  # the limit, unless one is stated
+_JOINED = "joined-"
 
-class CachedCopy:
-    """The converted copy of some logs. Keep this object for as long as its `path` is read.
 
-    Args:
-        settings: all that decides how they are converted. Its `ascii` goes into the copy's name.
-        write: converts them into the file that it is given.
-    """
+@dataclass(frozen=True)
+class CacheEntry:
+    """One data file of the cache, which may not have been made yet, and the findings on its rows."""
 
-    def __init__(
-        self, logs: Sequence[str], settings: object, write: Callable[[str], object]
-    ) -> None:
-        self._write = write
-        versions = []
-        for path in expand(logs):
-            if not os.path.exists(path):
-                raise DenseDemoError(f"{path} does not exist. Check the name.")
-            status = os.stat(path)
-            times = status.st_mtime_ns, status.st_ctime_ns
-            versions.append((os.path.realpath(path), status.st_size, *times))
-        folder = _folder()
-        self.path = folder / f"{salt(repr(versions), ascii(settings)):016x}.file"
-        with _locked(folder / "folder.lock", fcntl.LOCK_EX):
-            lock = _locked(self.path.with_suffix(".held"), fcntl.LOCK_SH)
-        weakref.finalize(self, lock.close)
+    path: Path
 
-    def make(self, wait: bool) -> None:
-        """Converts the logs, unless a sound copy is there.
+    def make(self, write: Callable[[Path], Findings], wait: bool = True) -> bool:
+        """Has `write` fill a temporary file, unless the entry exists. Returns whether this call has made it.
 
-        Without `wait`, it leaves the work to a process that has begun it. With `wait`, it follows such
-        a call, and so trusts a copy that it finds: one process has just checked or made it.
+        Without `wait`, it leaves the work to a process that has begun it.
         """
-        mode = fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)
-        with suppress(BlockingIOError), _locked(self.path.with_suffix(".making"), mode):
-            if self.path.exists() and not wait and not self._is_sound():
-                console.warn(f"The cached copy {self.path} is damaged. Converting the logs again.")
-                with writing(self.path):
-                    self.path.unlink()
+        with suppress(BlockingIOError), self._locked(wait):
             if not self.path.exists():
                 with staged(self.path) as temporary:
-                    with suppress(OSError):  # some file systems have no permissions
+                    with suppress(OSError):  # Some file systems have no permissions.
                         temporary.chmod(0o600)
-                    self._write(str(temporary))
-
-    def _is_sound(self) -> bool:
-        with suppress(DenseDemoError):
-            if isinstance(file := open_data_file(str(self.path)), ChecksummedFile):
-                file.verify()
+                    self._notes.write_bytes(msgspec.msgpack.encode(write(temporary)))
                 return True
         return False
 
+    def findings(self) -> Findings:
+        return msgspec.msgpack.decode(self._notes.read_bytes(), type=Findings)
 
-def remove_unused() -> None:
-    """Removes the copies that no job holds."""
-    folder = _folder()
-    remove_abandoned_scratch(folder)
-    with _locked(folder / "folder.lock", fcntl.LOCK_EX):
-        for marker in folder.glob("*.held"):
-            with suppress(BlockingIOError), _locked(marker, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                for path in folder.glob(f"*{marker.stem}*"):
-                    path.unlink()
+    def remove_if_damaged(self, wait: bool = True) -> None:
+        """Checks all checksums. Without `wait`, it leaves that to a process that is at it."""
+        with suppress(BlockingIOError), self._locked(wait):
+            if self.path.exists() and not self._is_sound():
+                console.warn(f"The cached copy {self.path} is damaged. It is made again.")
+                with writing(self.path):
+                    self.path.unlink()
+
+    def _is_sound(self) -> bool:
+        with suppress(DenseDemoError, OSError, msgspec.MsgspecError):
+            self.findings()
+            open_data_file(str(self.path)).verify()
+            return True
+        return False
+
+    @property
+    def _notes(self) -> Path:
+        return self.path.with_suffix(".findings")
+
+    def _locked(self, wait: bool) -> IO[str]:
+        return _locked(
+            self.path.with_suffix(".making"), fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)
+        )
 
 
-def _folder() -> Path:
-    try:
-        return private_cache_dir("data")
-    except OSError as error:
-        raise DenseDemoError(
-            f"cannot keep a copy of the logs in {error.filename}: {error.strerror}. Set "
-            "DENSEDEMO_CACHE to a writable folder."
-        ) from error
+class Cache:
+    """The cache as one job sees it. What it has held stays for as long as this object lasts."""
+
+    def __init__(self) -> None:
+        try:
+            self._folder = private_cache_dir("data")
+        except OSError as error:
+            raise DenseDemoError(
+                f"cannot keep a copy of the logs in {error.filename}: {error.strerror}. Set "
+                "DENSEDEMO_CACHE to a writable folder."
+            ) from error
+        self._limit = _limit_for(self._folder)
+
+    def entry(self, *key: object, is_joined: bool = False) -> CacheEntry:
+        """Returns the entry for all that decides its bytes. One that `is_joined` is cheap to make again."""
+        return CacheEntry(self._folder / f"{_JOINED * is_joined}{salt(ascii(key)):016x}.file")
+
+    def hold(self, entries: Collection[CacheEntry]) -> None:
+        """Keeps other jobs from evicting these entries, and notes that they have been used now."""
+        marker = self._folder / f"{secrets.token_hex(8)}.held"
+        with _locked(self._folder / "folder.lock", fcntl.LOCK_EX), writing(marker):
+            lock = _locked(marker, fcntl.LOCK_SH)
+            weakref.finalize(self, lock.close)
+            print(*(entry.path.stem for entry in entries), file=lock, flush=True)
+            for entry in entries:
+                with suppress(FileNotFoundError):  # A reader would take a new time for a new file.
+                    os.utime(entry.path.with_suffix(".findings"))
+
+    def evict(self) -> str | None:
+        """Removes what no job holds: all joined files, and others past the limit, the longest unused first.
+
+        It returns a warning if the jobs hold more than the limit.
+        """
+        remove_abandoned_scratch(self._folder)
+        with _locked(self._folder / "folder.lock", fcntl.LOCK_EX), writing(self._folder):
+            held = self._held()
+            sizes = {
+                path.stem: _size(path.with_suffix(".file"))
+                for path in self._folder.glob("*.making")
+            }
+            total = sum(sizes.values())
+
+            def last_use(name: str) -> float:
+                notes = self._folder / f"{name}.findings"
+                return (
+                    notes.stat().st_mtime if notes.exists() and not name.startswith(_JOINED) else 0
+                )
+
+            for used_at, name in sorted((last_use(name), name) for name in sizes.keys() - held):
+                if total > self._limit or not used_at:
+                    total -= sizes[name]
+                    for suffix in (".file", ".findings", ".making"):
+                        (self._folder / f"{name}{suffix}").unlink(missing_ok=True)
+        if total <= self._limit:
+            return None
+        return (
+            f"Running jobs need {total / 2**30:,.3g} GB in {self._folder}, whose limit is "
+            f"{self._limit / 2**30:,.3g} GB, so a later job may convert their logs again. Raise "
+            f"{LIMIT_VARIABLE}."
+        )
+
+    def _held(self) -> set[str]:
+        """Returns the names that running jobs hold, and removes the markers of those that have ended."""
+        names = set()
+        for marker in self._folder.glob("*.held"):
+            try:
+                with _locked(marker, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    marker.unlink()
+            except BlockingIOError:
+                names |= {marker.stem, *marker.read_text().split()}
+        return names
+
+
+def _limit_for(folder: Path) -> float:
+    """Returns the cache's limit in bytes."""
+    if not (stated := os.environ.get(LIMIT_VARIABLE)):
+        return _SHARE_OF_THE_DISK * shutil.disk_usage(folder).total or math.inf
+    with suppress(ValueError):
+        if float(stated) >= 0:
+            return float(stated) * 2**30
+    raise DenseDemoError(
+        f"{LIMIT_VARIABLE} takes a number of gigabytes, such as 500, not {stated!r}."
+    )
+
+
+def _size(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return path.stat().st_size
+    return 0
 
 
 def _locked(path: Path, mode: int) -> IO[str]:

@@ -2,26 +2,33 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from densedemo import limits
 from densedemo.data.converters.conversion import all_labelled
 from densedemo.data.converters.feature_config import FeatureConfig
 from densedemo.data.converters.lists import padding_item
 from densedemo.data.converters.matching import label_is_a_feature
-from densedemo.data.features import Bucketized, Feature, Label, Number
+from densedemo.data.converters.number_lists import read_numbers
+from densedemo.data.features import Bucketized, Crossed, Feature, ItemWeights, Label, Number
 from densedemo.data.names import GROUP, folded, identifier
 from densedemo.data.normalization import NEWEST_KEY_VERSION
 from densedemo.data.schema import Schema, in_name_order, named_schema, positional_schema
 from densedemo.data.sources.layout import column_number, without_type
+from densedemo.data.sources.log import Log
+from densedemo.data.sources.nested import MAP_FIELDS
 from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
 
+_VECTORS_SAMPLED = 4096
 
-def schema_by_name(config: FeatureConfig, source: Source) -> Schema:
+
+def schema_by_name(config: FeatureConfig, source: Source, log: Log) -> Schema:
     """Returns the schema of named features. `source` names the columns that were picked by number.
 
     Features and numbers are sorted by name, and the labels keep the user's order.
@@ -40,7 +47,7 @@ def schema_by_name(config: FeatureConfig, source: Source) -> Schema:
         return list({key(column): column for column in reversed(columns)}.values())[::-1]
 
     lists = set(map(key, config.multi_valued))
-    for flag in ("max_length", "newest_first", "padding", "disjoint"):
+    for flag in ("max_length", "newest_first", "padding", "disjoint", "list_weights"):
         for column in getattr(config, flag):
             if key(column) not in lists:
                 raise _not_a_list(flag, column)
@@ -61,17 +68,46 @@ def schema_by_name(config: FeatureConfig, source: Source) -> Schema:
         )
         for column in (*config.categorical, *config.multi_valued, *config.edges)
     ]
+    weights = {
+        key(c): ItemWeights(name_of(w), unless_name(w)) for c, w in config.list_weights.items()
+    }
+    features = [
+        _weighed(feature, weights.get(folded(feature.name)), source, log)
+        if feature.is_list
+        else feature
+        for feature in features
+    ]
+    by_key = {folded(feature.name): feature for feature in features}
+    in_crosses = distinct([column for columns in config.cross for column in columns])
+    crossed_only = [
+        Feature(name_of(c), name_of(c), column=unless_name(c))
+        for c in in_crosses
+        if key(c) not in by_key
+    ]
+    by_key |= {folded(feature.name): feature for feature in crossed_only}
+    features += _crosses([[by_key[key(column)] for column in columns] for columns in config.cross])
     logged, real = set(map(key, config.log)), set(map(key, config.real_label))
     numeric = distinct([c for c in config.numeric if key(c) not in rules] + config.log)
+    numbers = [Number(name_of(c), key(c) in logged, unless_name(c)) for c in numeric]
+    numbers += [
+        Number(name_of(c), False, unless_name(c), _length_of(c, source, log))
+        for c in distinct(config.vector)
+    ]
+    if clash := [n.name for n in numbers for f in crossed_only if folded(n.name) == folded(f.name)]:
+        raise DenseDemoError(
+            f"--cross combines ids, buckets and lists, and {clash[0]!r} is a number. Give it --edges."
+        )
     declared = distinct(config.label + config.real_label)
     schema = named_schema(
         in_name_order(features),
-        [Number(name_of(c), key(c) in logged, unless_name(c)) for c in sorted(numeric, key=key)],
+        sorted(numbers, key=lambda number: folded(number.name)),
         [Label(name_of(c), key(c) in real, unless_name(c)) for c in declared],
+        crossed_only=in_name_order(crossed_only),
         group=name_of(config.group) if config.group else None,
         buckets=config.buckets_per_slot,
         list_separator=config.list_separator,
     )
+    limits.FLOATS.check(schema.floats, "--numeric with --vector")
     _check_names(schema)
     _check_columns_differ(source, config)
     return schema
@@ -100,7 +136,9 @@ def schema_by_place(config: FeatureConfig, sources: Sequence[Source], key_versio
         source["padding"] = [stated.get(column) for column in lists]
     by_number = any(column_number(name) for names in roles.values() for name in names)
     if first.header and first.has_names() and by_number:  # other files must agree in these
-        source["headings"] = [without_type(first.header[i]) for role in roles for i in picked[role]]
+        source["headings"] = [
+            without_type(first.name_of(i)) for role in roles for i in picked[role]
+        ]
     source["buckets_per_slot"] = buckets
     keyed = ", ".join(name.lower() for name in config.categorical + config.multi_valued)
     source["keys"] = f"hashes of {keyed} in {buckets} buckets" if buckets else f"hashes of {keyed}"
@@ -129,8 +167,55 @@ def _name_of(source: Source, column: str) -> str:
     if not column_number(column) or source.has_column(column):
         return column
     index = source.find_column("features", column)
-    cell = source.header[index] if source.header else ""
-    return cell[: len(without_type(cell))] if cell else f"column_{index + 1}"
+    cell = source.name_of(index) if index < source.width else ""
+    return cell[: len(without_type(cell))] if cell else f"column_{column_number(column)}"
+
+
+def _having(column: str, first: Source, log: Log) -> Iterator[tuple[Source, int]]:
+    """Yields the files that have this column: the first that is read, and then any, from the newest."""
+    with suppress(LookupError):
+        if column not in first.lacks:
+            yield first, first.index_of(column)
+    yield from log.having(column)
+
+
+def _weighed(feature: Feature, weights: ItemWeights | None, first: Source, log: Log) -> Feature:
+    """Returns a list with its weights. A map is the list of its keys, which its values weigh."""
+    source, column = next(_having(feature.column or feature.name, first, log), (None, 0))
+    if source and source.is_map(column):
+        keys, values = (f"{source.name_of(column)}.{part}" for part in MAP_FIELDS)
+        is_own = not weights or folded(weights.name) == folded(feature.name)
+        return replace(feature, column=keys, weights=ItemWeights(values) if is_own else weights)
+    return replace(feature, weights=weights)
+
+
+def _crosses(groups: Sequence[Sequence[Feature]]) -> list[Feature]:
+    crosses: dict[frozenset[str], Feature] = {}
+    for members in groups:
+        names = tuple(member.name for member in members)
+        if len(set(names)) < max(len(names), 2):
+            raise DenseDemoError(
+                "--cross takes two or more different columns, such as user_id,tab."
+            )
+        name, is_list = "_x_".join(names), any(member.is_list for member in members)
+        crosses.setdefault(
+            frozenset(names), Feature(name, name, is_list, Crossed(names), column="")
+        )
+    return list(crosses.values())
+
+
+def _length_of(name: str, first: Source, log: Log) -> int:
+    """Returns the most frequent length among the first vectors of a column that are not blank."""
+    for source, column in _having(name, first, log):
+        for chunk, _ in source.chunks([column], most_rows=_VECTORS_SAMPLED):
+            lengths = read_numbers(chunk, column)[1] if len(chunk) else np.zeros(0, np.int64)
+            if (known := lengths[(lengths > 0) & chunk.good_rows()]).size:
+                return int(np.bincount(known).argmax())
+    if not log.has_column(name):
+        raise first.no_column("vector", name)
+    raise DenseDemoError(
+        f"no row has a list of numbers in {name!r}, so its length is not known. Leave out --vector."
+    )
 
 
 def _shared_tables(config: FeatureConfig, name_of: Callable[[str], str]) -> dict[str, str]:
@@ -163,7 +248,7 @@ def _bucket_rule(column: str, edges: list[float]) -> Bucketized:
 
 def _check_names(schema: Schema) -> None:
     """Refuses names that a batch or a model could not tell apart."""
-    inputs = [item.name for item in schema.inputs]
+    inputs = [item.name for item in (*schema.inputs, *schema.crossed_only)]
     for label in schema.labels:
         if folded(label.name) in map(folded, inputs):
             raise label_is_a_feature(label.name)

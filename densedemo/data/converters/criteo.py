@@ -8,7 +8,9 @@ from functools import partial
 import numpy as np
 
 from densedemo.data.converters.conversion import Conversion, Options, all_labelled
+from densedemo.data.converters.findings import Findings
 from densedemo.data.converters.keys import hexadecimal_keys
+from densedemo.data.converters.pieces import Parser
 from densedemo.data.features import Hexadecimal
 from densedemo.data.format.header import Header
 from densedemo.data.samples import Samples
@@ -52,12 +54,15 @@ def convert(options: Options, labels: bool | None, stated: Mapping[str, Sequence
     source = {"kind": "criteo", "buckets_per_slot": buckets, "keys": keys}
     schema = positional_schema(SLOTS, 1, floats=FLOATS, labels=labelled, source=source)
     rules = [f.rule for f in schema.features if isinstance(f.rule, Hexadecimal)]
-    used = [[*c.label, c.blank_label, *c.floats, *c.ids] for c in columns]
-    rows = conversion.rows([partial(_parse, c, rules) for c in columns], used)
-    return conversion.write(schema, rows)
+    return conversion.convert(schema, [_parser(matched, rules) for matched in columns])
 
 
-def _parse(columns: _Columns, rules: Sequence[Hexadecimal], chunk: Chunk) -> Samples:
+def _parser(columns: _Columns, rules: Sequence[Hexadecimal]) -> Parser:
+    used = [*columns.label, columns.blank_label, *columns.floats, *columns.ids]
+    return Parser(partial(_parse, columns, rules), used)
+
+
+def _parse(columns: _Columns, rules: Sequence[Hexadecimal], chunk: Chunk, _: Findings) -> Samples:
     samples = {"labels": chunk.labels(columns.label[0])} if columns.label else {}
     if columns.blank_label is not None:
         chunk.expect_no_labels(columns.blank_label)

@@ -7,7 +7,8 @@ from densedemo.data.converters.conversion import Conversion, Options
 from densedemo.data.converters.history_checks import misaligned
 from densedemo.data.converters.lists import Lists
 from densedemo.data.converters.matching import Columns
-from densedemo.data.converters.table import Parser
+from densedemo.data.converters.row_parser import RowParser
+from densedemo.data.converters.table import TableConversion
 from densedemo.data.format.header import Header
 from densedemo.data.schema import history_schema
 from densedemo.data.sources.chunk import Chunk
@@ -21,7 +22,7 @@ _FIELDS = ("label", "user", "item", "category", "item_history", "category_histor
 def convert(options: Options, max_length: int | None) -> Header:
     """Converts the files, keeping the newest `max_length` items of each history."""
     conversion = Conversion(options, Hints(min_columns=len(_FIELDS)))
-    columns = [_find_columns(source) for source in conversion.sources]
+    columns = {source: _find_columns(source) for source in conversion.sources}
     numbers = {name: str(i + 1) for i, name in enumerate(_FIELDS)}
     schema = history_schema(max_length, options.buckets)
     schema = replace(
@@ -30,7 +31,9 @@ def convert(options: Options, max_length: int | None) -> Header:
         labels=tuple(replace(label, column=numbers[label.name]) for label in schema.labels),
         list_separator="\x02",
     )
-    return Parser(schema, check=_check_pairs).convert(conversion, columns)
+    return TableConversion(
+        conversion, RowParser(schema, check=_check_pairs), columns.__getitem__
+    ).convert()
 
 
 def _find_columns(source: Source) -> Columns:
@@ -51,7 +54,7 @@ def _find_columns(source: Source) -> Columns:
     places = {name: i for i, name in enumerate(_FIELDS)}
     if all(source.has_column(name) for name in _FIELDS):
         places = {name: source.find_column(name, name) for name in _FIELDS}
-    return Columns(places, group=places["user"])
+    return Columns(places, set(filter(source.is_spaced, places.values())), group=places["user"])
 
 
 def _check_pairs(chunk: Chunk, columns: Columns, lists: Mapping[str, Lists]) -> None:

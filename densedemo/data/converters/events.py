@@ -10,12 +10,13 @@ from densedemo.arrays import Array
 from densedemo.data.converters.by_user import by_user
 from densedemo.data.converters.conversion import Conversion, Options
 from densedemo.data.converters.event_columns import Roles, find_roles, hints_for, is_header
+from densedemo.data.converters.findings import Findings
 from densedemo.data.converters.keys import hashed_keys, read_values
+from densedemo.data.converters.pieces import Parser
 from densedemo.data.features import Hashed
 from densedemo.data.format.header import Header
 from densedemo.data.format.writer import check_data_output, write_samples
 from densedemo.data.names import key_prefix
-from densedemo.data.paths import expand
 from densedemo.data.samples import Bags, Samples, ranges, slices
 from densedemo.data.schema import Schema, history_schema
 from densedemo.data.sources.chunk import Chunk, is_missing
@@ -46,7 +47,7 @@ def convert(
     hints = replace(hints_for(columns), header=header, is_header=is_header)
     conversion = Conversion(options, hints)
     if eval_output:
-        refuse_overwrite(eval_output, expand(options.inputs))
+        refuse_overwrite(eval_output, (file.path for file in conversion.log.files))
         check_data_output(eval_output)
         check_writable(eval_output)
     roles = [_roles_in(source, columns) for source in conversion.sources]
@@ -54,8 +55,7 @@ def convert(
     announce(conversion.sources, listed)
     schema = history_schema(max_length, options.buckets, categories="category" in columns)
     schema = _with_columns(schema, conversion.sources[0], roles[0])
-    parsers = [partial(_parse, matched) for matched in roles]
-    chunks = conversion.rows(parsers, [matched.values() for matched in roles])
+    chunks = conversion.rows([Parser(partial(_parse, each), each.values()) for each in roles])
     with by_user((chunk["events"] for chunk in chunks), _EVENT, options.output) as events:
 
         def samples(held_out: bool) -> Iterator[Samples]:
@@ -99,8 +99,8 @@ def _with_columns(schema: Schema, source: Source, roles: Roles) -> Schema:
 
     def column(index: int) -> str:
         """Returns a column's name, which also finds it in a log of another order, or else its number."""
-        name = source.header[index] if source.header else ""
-        is_usable = name and not name.isdecimal() and (source.header or []).count(name) == 1
+        name = source.name_of(index)
+        is_usable = name and not name.isdecimal() and (source.header or []).count(name) <= 1
         return name if is_usable else str(index + 1)
 
     columns = {role: column(i) for role, i in roles.items() if i is not None}
@@ -108,7 +108,7 @@ def _with_columns(schema: Schema, source: Source, roles: Roles) -> Schema:
     return replace(schema, features=features)
 
 
-def _parse(roles: Roles, chunk: Chunk) -> Samples:
+def _parse(roles: Roles, chunk: Chunk, _: Findings) -> Samples:
     """Returns a chunk's events. Their hashes are not folded yet, so that users and items stay apart."""
     events = np.zeros(len(chunk), _EVENT)
     for role in _IDS:

@@ -11,6 +11,8 @@ import msgspec
 
 from densedemo.data.sources.decoding import check_encoding
 from densedemo.errors import DenseDemoError
+from densedemo.files import locate
+from densedemo.object_stores.paths import reaching
 
 _LARGEST_FILE = 1 << 20  # bytes
 # tomllib's memory grows with the square of a dotted key's parts, and ours have two at most.
@@ -30,6 +32,9 @@ class FeatureConfig(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     categorical: list[str] = []
     multi_valued: list[str] = []
     numeric: list[str] = []
+    vector: list[str] = []
+    cross: list[list[str]] = []
+    list_weights: dict[str, str] = {}
     share: list[list[str]] = []
     max_length: dict[str, _Size] = {}
     newest_first: list[str] = []
@@ -38,19 +43,21 @@ class FeatureConfig(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     log: list[str] = []
     edges: dict[str, list[float]] = {}
     where: list[str] = []
+    column_names: list[str] = []
     group: str | None = None
     weight: str | None = None
     id_column: str | None = None
     list_separator: str | None = None
     encoding: str | None = None
     buckets_per_slot: _Size | None = None
+    skip_bad_rows: bool = False
 
     def joined_with(self, later: "FeatureConfig") -> "FeatureConfig":
         """Returns both configs as one. Lists add up, and a single value of the later one wins."""
 
         def join(name: str) -> Any:
             ours, theirs = getattr(self, name), getattr(later, name)
-            if isinstance(ours, list):
+            if isinstance(ours, list) and name != "column_names":
                 known = set(map(str, ours))
                 return ours + [item for item in theirs if str(item) not in known]
             return ours | theirs if isinstance(ours, dict) else theirs or ours
@@ -72,6 +79,7 @@ class FeatureConfig(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     def columns(self) -> list[str]:
         """Returns each column that has a role."""
         roles = [self.label, self.real_label, self.categorical, self.multi_valued, self.numeric]
+        roles += [self.vector, *self.cross, list(self.list_weights.values())]
         others = [*self.log, *self.edges, self.group, self.weight]
         return list(dict.fromkeys(filter(None, chain(*roles, others))))
 
@@ -87,7 +95,7 @@ def read_feature_config(source: str | os.PathLike[str] | Mapping[str, object]) -
         fields = dict(source) if isinstance(source, Mapping) else _read_toml(what)
         return msgspec.convert({n: _as_flags_allow(n, v) for n, v in fields.items()}, FeatureConfig)
     except OSError as error:
-        raise DenseDemoError(f"cannot read {what}: {error.strerror}.") from error
+        raise DenseDemoError(f"cannot read {what}: {error.strerror or error}.") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         keys = ", ".join(FeatureConfig.__struct_fields__)
         raise DenseDemoError(
@@ -96,7 +104,7 @@ def read_feature_config(source: str | os.PathLike[str] | Mapping[str, object]) -
 
 
 def _read_toml(path: str) -> dict[str, object]:
-    with open(os.path.expanduser(path), "rb") as file:
+    with reaching(path), locate(path).open("rb") as file:
         data = file.read(_LARGEST_FILE + 1)
     if len(data) > _LARGEST_FILE:
         raise DenseDemoError(
@@ -114,8 +122,8 @@ def _read_toml(path: str) -> dict[str, object]:
 
 
 def _as_flags_allow(name: str, value: object) -> object:
-    """Returns a value in its full form: `"a,b"` as `["a", "b"]`, and one group to share as a list of one."""
-    if name == "share":
+    """Returns a value in full: `"a,b"` as `["a", "b"]`, and one set of columns as a list of one."""
+    if name in ("share", "cross"):
         are_names = isinstance(value, list) and all(
             isinstance(v, str) and "," not in v for v in value
         )

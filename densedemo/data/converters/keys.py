@@ -4,13 +4,14 @@
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import farmhash
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from densedemo.arrays import Array
+from densedemo.data.converters import fingerprint
 from densedemo.data.features import Bucketized, Hashed, Hexadecimal
 from densedemo.data.normalization import (
     LIST_SEPARATOR,
@@ -20,7 +21,7 @@ from densedemo.data.normalization import (
     TRUTH,
     Normalization,
 )
-from densedemo.data.sources import values
+from densedemo.data.sources import typed_cells, values
 from densedemo.data.sources.chunk import Chunk, is_missing, one_item_as_value, quoted
 
 _UNROUNDED = "an id in full: its last digits are lost. Save the column as text"
@@ -32,9 +33,11 @@ _HEX_VALUES[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 def hashed_keys(texts: pa.Array, rule: Hashed) -> Array:
     """Returns the keys of normalised values. `tf.fingerprint` computes the same hash."""
     encoded = texts.dictionary_encode()
-    distinct = (rule.salt + TRUTH.get(text, text) for text in encoded.dictionary.to_pylist())
-    hashes = np.fromiter(map(farmhash.Fingerprint64, distinct), np.uint64).view(np.int64)
-    return rule.fold(hashes)[encoded.indices.to_numpy()]
+    distinct = encoded.dictionary
+    if (spellings := pc.index_in(distinct, pa.array(list(TRUTH)))).null_count < len(distinct):
+        distinct = pc.coalesce(pa.array(list(TRUTH.values())).take(spellings), distinct)
+    hashes = fingerprint.of_texts(pc.binary_join_element_wise(rule.salt, distinct, ""))
+    return pa.array(rule.fold(hashes)).take(encoded.indices).to_numpy()
 
 
 def hexadecimal_keys(chunk: Chunk, column: int, rule: Hexadecimal) -> Array:
@@ -57,9 +60,9 @@ def hexadecimal_keys(chunk: Chunk, column: int, rule: Hexadecimal) -> Array:
 
 def bucket_keys(chunk: Chunk, column: int, rule: Bucketized) -> Array:
     """Returns each number's bucket. They are compared in float32, in which a served model gets them."""
-    numbers = chunk.numbers(column, blank=0).astype(np.float32)
+    numbers = chunk.numbers(column, blank=0, words=True).astype(np.float32)
     below = np.searchsorted(np.array(rule.edges, np.float32), numbers, "right")
-    return np.where(is_missing(chunk.text(column)), 0, 1 + below)
+    return np.where(chunk.missing(column), 0, 1 + below)
 
 
 def keys_of_ids(rule: Hashed, ids: pa.Array) -> tuple[Array, Array]:
@@ -75,41 +78,44 @@ def places_of_ids(known: Array, ids: pa.Array) -> tuple[Array, Array]:
     return places.fill_null(0).to_numpy().astype(np.int64), values.as_mask(places.is_valid())
 
 
+@dataclass
 class KeyVersionTracker:
     """Finds out which other key versions would give the very same keys, so that files can be mixed."""
 
-    def __init__(self, version: int) -> None:
-        self._others = NORMALIZATIONS.keys() - {version}
-        # By each version that gives other keys, and by column: the first cell that shows it.
-        self._differences: dict[int, dict[str, str]] = {}
+    # By each version that gives other keys, and by column: the first cell that shows it.
+    differences: dict[int, dict[str, str]] = field(default_factory=dict)
 
     def compare(
-        self, chunk: Chunk, column: int, read: pa.Array, read_by: Callable[[int], pa.Array]
+        self, name: str, wanted: Array, read: pa.Array, read_by: Callable[[int], pa.Array], own: int
     ) -> None:
-        """Notes the versions by which a column is not what was `read`."""
-        name = chunk.name(column)
-        for version in self._others:
-            if name in self._differences.get(version, ()):
+        """Notes the versions by which the `wanted` cells are not what version `own` has `read`."""
+        for version in NORMALIZATIONS.keys() - {own}:
+            if name in self.differences.get(version, ()):
                 continue
             if (other := values.without_gaps(read_by(version))).equals(read):
                 continue
             ours, theirs = _as_text(read), _as_text(other)
-            rows = np.flatnonzero(values.as_mask(pc.not_equal(ours, theirs)) & chunk.good_rows())
+            rows = np.flatnonzero(values.as_mask(pc.not_equal(ours, theirs)) & wanted)
             if len(rows):
                 here, there = quoted(ours[rows[0]].as_py()), quoted(theirs[rows[0]].as_py())
                 example = f"{there} in {name}, where this file has {here}"
-                self._differences.setdefault(version, {})[name] = example
+                self.differences.setdefault(version, {})[name] = example
+
+    def merge(self, later: "KeyVersionTracker") -> None:
+        for version, examples in later.differences.items():
+            for name, example in examples.items():
+                self.differences.setdefault(version, {}).setdefault(name, example)
 
     def versions(self) -> list[int]:
         """Returns the versions that give all keys made so far."""
-        return [version for version in NORMALIZATIONS if version not in self._differences]
+        return [version for version in NORMALIZATIONS if version not in self.differences]
 
     def notes(self) -> list[str]:
         """Returns a line for the user about each version that does not."""
         return [
             f"Key version {version} reads {', and '.join(examples.values())}. To use these rows "
             f"with files or checkpoints of that version, pass --key_version={version}."
-            for version, examples in self._differences.items()
+            for version, examples in self.differences.items()
         ]
 
 
@@ -118,60 +124,96 @@ def read_values(
     column: int,
     version: int = NEWEST_KEY_VERSION,
     tracker: KeyVersionTracker | None = None,
-) -> pa.Array:
-    """Returns the normalised values of a column, as they are hashed."""
-    lists = values.as_mask(pc.starts_with(chunk.text(column), LIST_SEPARATOR))
-    chunk.reject(lists, column, "one value; name lists with --multi_valued")
+) -> pa.DictionaryArray:
+    """Returns the normalised values of a column, as they are hashed. Each distinct cell is read once."""
+    cells = chunk.distinct(column)
+    if typed_cells.is_whole(chunk.stored(column).type):
+        return cells
+    codes = cells.indices.to_numpy()
+    lists = pc.starts_with(
+        one_item_as_value(pc.utf8_trim_whitespace(cells.dictionary)), LIST_SEPARATOR
+    )
+    chunk.reject(values.as_mask(lists)[codes], column, "one value; name lists with --multi_valued")
 
-    def normalize(cells: pa.Array, rules: Normalization) -> pa.Array:
-        return values.normalize(one_item_as_value(cells), rules, chunk.dialect.decimal_comma)
+    def normalize(texts: pa.Array, rules: Normalization) -> pa.Array:
+        return values.normalize(one_item_as_value(texts), rules, chunk.dialect.decimal_comma)
 
-    return _read(chunk, column, normalize, version, tracker)
+    return _recoded(
+        cells, _read(chunk, column, cells.dictionary, codes, normalize, version, tracker)
+    )
 
 
-def read_lists(
+def read_items(
     chunk: Chunk,
     column: int,
     version: int,
     separator: str | None,
     spaced: bool,
     tracker: KeyVersionTracker | None = None,
-) -> pa.ListArray:
-    """Returns a column as lists of normalised items, with a null for each gap."""
+) -> tuple[pa.DictionaryArray, Array]:
+    """Returns the normalised items of a column's lists, with a blank for each gap, and their lengths."""
+    if typed_cells.is_list(kind := chunk.stored(column).type):
+        items, lengths, *_ = chunk.items(column)
+        assert lengths is not None
+        if typed_cells.is_whole(kind.value_type):
+            return items, lengths
+        # Where the versions differ, the tracker must see whole rows.
+        if not tracker or values.all_versions_agree(items.dictionary):
+            rules = NORMALIZATIONS[version]
+            texts = values.normalize(pc.utf8_trim_whitespace(items.dictionary), rules)
+            if rules.canonical:
+                chunk.expect_exact_ids(column)
+                rounded = _has_rounded_id(texts)[items.indices.to_numpy()]
+                chunk.reject(typed_cells.rows_with(rounded, lengths), column, _UNROUNDED)
+            return _recoded(items, texts), lengths
 
-    def split(cells: pa.Array, rules: Normalization) -> pa.Array:
-        return values.split(cells, rules, separator, spaced, chunk.dialect.decimal_comma)
+    def split(texts: pa.Array, rules: Normalization) -> pa.Array:
+        return values.split(texts, rules, separator, spaced, chunk.dialect.decimal_comma)
 
-    return _read(chunk, column, split, version, tracker)
+    rows = np.arange(len(chunk))
+    lists = _read(chunk, column, chunk.as_written(column), rows, split, version, tracker)
+    return lists.flatten().fill_null("").dictionary_encode(), typed_cells.list_lengths(lists)
 
 
 def _read(
     chunk: Chunk,
     column: int,
+    cells: pa.Array,
+    codes: Array,
     parse: Callable[[pa.Array, Normalization], pa.Array],
     version: int,
     tracker: KeyVersionTracker | None,
 ) -> pa.Array:
-    """Returns the values or lists of a column by one key version, and rejects ids that lost digits."""
+    """Returns cells as values or lists by one key version, and rejects ids that have lost digits.
+
+    `codes` says which of the cells each row of the chunk has.
+    """
 
     def read_by(version: int) -> pa.Array:
-        cells, rules = chunk.as_written[column], NORMALIZATIONS[version]
-        if not rules.canonical:
-            cells = values.as_in_version_1(cells, chunk.dialect.encoding)
-        return parse(pc.utf8_trim_whitespace(cells), rules)
+        rules = NORMALIZATIONS[version]
+        texts = cells if rules.canonical else values.as_in_version_1(cells, chunk.dialect.encoding)
+        return parse(pc.utf8_trim_whitespace(texts), rules)
 
     is_canonical = NORMALIZATIONS[version].canonical
     if is_canonical:
         chunk.expect_exact_ids(column)
-    if values.all_versions_agree(chunk.as_written[column]):
+    if values.all_versions_agree(cells):
         return read_by(1)  # it has the fewest rules, and so is the fastest
     result = read_by(version)
     present = values.without_gaps(result)
     if is_canonical:
-        chunk.reject(_has_rounded_id(present), column, _UNROUNDED)
+        chunk.reject(_has_rounded_id(present)[codes], column, _UNROUNDED)
     if tracker:
-        tracker.compare(chunk, column, present, read_by)
+        wanted = np.bincount(codes[chunk.good_rows()], minlength=len(cells)) > 0
+        tracker.compare(chunk.name(column), wanted, present, read_by, version)
     return result
+
+
+def _recoded(cells: pa.DictionaryArray, texts: pa.Array) -> pa.DictionaryArray:
+    """Returns the cells with a new text for each distinct one. Those that have become equal get one code."""
+    if texts.equals(cells.dictionary):
+        return cells
+    return texts.dictionary_encode().take(cells.indices)
 
 
 def _as_text(column: pa.Array) -> pa.Array:

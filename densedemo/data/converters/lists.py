@@ -1,19 +1,17 @@
 """Reads a column of lists, and refuses cells that the rules of normalisation would misread."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from densedemo.arrays import Array
-from densedemo.data.converters.keys import KeyVersionTracker, read_lists
-from densedemo.data.converters.padding import PaddingCheck
+from densedemo.data.converters.keys import KeyVersionTracker, read_items
 from densedemo.data.features import Feature
 from densedemo.data.normalization import LIST_SEPARATOR, MARKS, NORMALIZATIONS
-from densedemo.data.schema import Schema
-from densedemo.data.sources import values
+from densedemo.data.sources import typed_cells, values
 from densedemo.data.sources.chunk import LONGEST_LIST, Chunk, quoted
 from densedemo.errors import DenseDemoError
 
@@ -59,7 +57,7 @@ _IN_DOUBT = {
 class Lists:
     """The lists of a chunk. A place holds an item, or else a gap: a blank, a null or padding."""
 
-    items: pa.Array
+    items: pa.DictionaryArray
     lengths: Array  # how many items each row has
     places: Array  # and how many places
     is_item: Array  # for each place
@@ -72,89 +70,99 @@ def padding_item(stated: str | int, version: int) -> str | None:
     return values.normalize(pa.array([text]), NORMALIZATIONS[version])[0].as_py()
 
 
-class ListReader:
-    """Reads one list feature in all files. Call `finish` after the last chunk.
+@dataclass
+class MarkCheck:
+    """Refuses a mark that splits one cell of a column and is a character in another.
 
-    If it `may_be_padded`, lists that look padded with anything but the feature's padding are refused.
+    Each cell finds its own separator, so "Toys, Games" would be two items, and one in "Toys, Games|Books".
+
+    Attributes:
+        parted, unparted: by mark, a cell that it splits, and one in which it is a character of an item.
     """
 
-    def __init__(
-        self,
-        feature: Feature,
-        schema: Schema,
-        may_be_padded: bool,
-        tracker: KeyVersionTracker | None,
-    ) -> None:
-        self._name = schema.title_of(feature)
-        self._version, self._padding = feature.hashing.version, feature.padding
-        self._separator, self._tracker = schema.list_separator, tracker
-        self._padding_check = PaddingCheck(self._name) if may_be_padded else None
-        # By mark, a cell that it splits, and one in which it is a character of an item.
-        self._parted: dict[str, str] = {}
-        self._unparted: dict[str, str] = {}
+    name: str
+    parted: dict[str, str] = field(default_factory=dict)
+    unparted: dict[str, str] = field(default_factory=dict)
 
-    def read(self, chunk: Chunk, column: int, spaced: bool) -> Lists:
-        """Returns a column's lists, without their gaps and padding."""
-        self._check_text(chunk, column, spaced)
-        lists = read_lists(chunk, column, self._version, self._separator, spaced, self._tracker)
-        items, places = lists.flatten(), lists.value_lengths().to_numpy()
-        is_item = values.as_mask(items.is_valid())
-        if self._padding is not None:
-            is_item = values.as_mask(pc.not_equal(items, self._padding).fill_null(False))
-        lengths = places
-        if not is_item.all():
-            lengths = np.diff(np.append(0, np.cumsum(is_item))[lists.offsets.to_numpy()])
-            items = values.select(items, is_item)
-        if self._padding_check:
-            self._padding_check.see(items, lengths, chunk.good_rows())
-        return Lists(items, lengths, places, is_item)
-
-    def finish(self) -> None:
-        if self._padding_check:
-            self._padding_check.finish()
-
-    def _check_text(self, chunk: Chunk, column: int, spaced: bool) -> None:
-        """Refuses lists that are too long, and rejects those written in a way that would be misread."""
-        cells, separator = chunk.as_written[column], self._separator
-        marks = re.escape(separator) if separator else r"\s*[|;,]\s*|\s+"
-        long = values.select(cells, pc.binary_length(cells).to_numpy() > LONGEST_LIST)
-        # A list of Parquet has a mark before its first item too, and was measured as it was read.
-        counts = pc.count_substring_regex(long, f"(?s)^{LIST_SEPARATOR}.*|{LIST_SEPARATOR}|{marks}")
-        if (counts.to_numpy() >= LONGEST_LIST).any():
-            raise DenseDemoError(
-                f"{chunk.name(column)} has a list of more than the limit of {LONGEST_LIST:,} items. "
-                "Shorten it."
-            )
-        rows = ~values.as_mask(pc.starts_with(cells, LIST_SEPARATOR))
-        if not (NORMALIZATIONS[self._version].canonical and rows.any()):
-            return
-        texts = values.select(chunk.text(column), rows)
-        patterns = _MISREAD if separator else _MISREAD | _IN_DOUBT
-        if values.matches(texts, "(?s)" + "|".join(patterns.values())).any():
-            for wanted, pattern in patterns.items():
-                misread = rows.copy()
-                misread[rows] = values.matches(texts, f"(?s){pattern}")
-                chunk.reject(misread, column, wanted)
-        if not (separator or spaced):
-            self._check_marks(values.select(texts, chunk.good_rows()[rows]))
-
-    def _check_marks(self, cells: pa.Array) -> None:
-        """Refuses a mark that splits one cell and is a character in another.
-
-        Each cell finds its own separator, so "Toys, Games" would be two items, and one in "Toys,
-        Games|Books".
-        """
+    def see(self, cells: pa.Array) -> None:
+        """Takes some trimmed cells of text."""
         cells = values.select(cells, ~values.matches(cells, r"""(?s)^[\[{].*['"]"""))
         is_parted = np.zeros(len(cells), bool)
         for mark in MARKS:
             has_mark = values.as_mask(pc.match_substring(cells, mark))
-            for examples, rows in ((self._parted, ~is_parted), (self._unparted, is_parted)):
+            for examples, rows in ((self.parted, ~is_parted), (self.unparted, is_parted)):
                 if (has_mark & rows).any():
                     examples.setdefault(mark, cells[int((has_mark & rows).argmax())].as_py())
             is_parted |= has_mark
-            if mark in self._parted and mark in self._unparted:
+        self._refuse_both()
+
+    def merge(self, later: "MarkCheck") -> None:
+        self.parted, self.unparted = later.parted | self.parted, later.unparted | self.unparted
+        self._refuse_both()
+
+    def _refuse_both(self) -> None:
+        for mark in MARKS:
+            if mark in self.parted and mark in self.unparted:
                 raise DenseDemoError(
-                    f"in {self._name}, {mark!r} would part the items of {quoted(self._parted[mark])} "
-                    f"but not those of {quoted(self._unparted[mark])}. Name the only separator with "
+                    f"in {self.name}, {mark!r} would part the items of {quoted(self.parted[mark])} "
+                    f"but not those of {quoted(self.unparted[mark])}. Name the only separator with "
                     "--list_separator."
                 )
+
+
+def read_lists(
+    chunk: Chunk,
+    column: int,
+    feature: Feature,
+    separator: str | None,
+    marks: MarkCheck,
+    tracker: KeyVersionTracker | None,
+) -> Lists:
+    """Returns a column's lists, without their gaps and padding."""
+    version = feature.hashing.version
+    if not typed_cells.is_list(chunk.stored(column).type):
+        _check_length(chunk, column, separator)
+        if NORMALIZATIONS[version].canonical:
+            _check_spelling(
+                chunk, column, separator, None if separator or feature.spaced else marks
+            )
+    items, places = read_items(chunk, column, version, separator, feature.spaced, tracker)
+    is_gap = values.as_mask(pc.is_in(items.dictionary, pa.array(["", feature.padding or ""])))
+    if not is_gap.any():
+        return Lists(items, places, places, np.ones(len(items), bool))
+    is_item = ~is_gap[items.indices.to_numpy()]
+    lengths = np.diff(np.append(0, np.cumsum(is_item))[np.append(0, np.cumsum(places))])
+    return Lists(values.select(items, is_item), lengths, places, is_item)
+
+
+def _check_length(chunk: Chunk, column: int, separator: str | None) -> None:
+    """Refuses a text that would split into too many items. A typed list was measured as it was read."""
+    cells = chunk.as_written(column)
+    marks = re.escape(separator) if separator else r"\s*[|;,]\s*|\s+"
+    long = values.select(cells, pc.binary_length(cells).to_numpy() > LONGEST_LIST)
+    counts = pc.count_substring_regex(
+        pc.utf8_ltrim(long, LIST_SEPARATOR), f"{LIST_SEPARATOR}|{marks}"
+    )
+    if (counts.to_numpy() >= LONGEST_LIST).any():
+        raise DenseDemoError(
+            f"{chunk.name(column)} has a list of more than the limit of {LONGEST_LIST:,} items. "
+            "Shorten it."
+        )
+
+
+def _check_spelling(
+    chunk: Chunk, column: int, separator: str | None, marks: MarkCheck | None
+) -> None:
+    """Rejects the lists that are written in a way that would be misread."""
+    rows = ~values.as_mask(pc.starts_with(chunk.as_written(column), LIST_SEPARATOR))
+    if not rows.any():
+        return
+    texts = values.select(chunk.text(column), rows)
+    patterns = _MISREAD if separator else _MISREAD | _IN_DOUBT
+    if values.matches(texts, "(?s)" + "|".join(patterns.values())).any():
+        for wanted, pattern in patterns.items():
+            misread = rows.copy()
+            misread[rows] = values.matches(texts, f"(?s){pattern}")
+            chunk.reject(misread, column, wanted)
+    if marks:
+        marks.see(values.select(texts, chunk.good_rows()[rows]))

@@ -1,10 +1,10 @@
 """Finds the column of a log for each feature, number and label of a schema."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from densedemo.data.converters.feature_config import FeatureConfig
-from densedemo.data.features import Feature, Input, Label, Number
+from densedemo.data.features import Feature, Input, ItemWeights, Label, Number
 from densedemo.data.schema import Schema
 from densedemo.data.sources.layout import column_number
 from densedemo.data.sources.source import Source
@@ -17,10 +17,12 @@ class Columns:
 
     Attributes:
         by_name: those of the features, numbers and labels.
+        spaced: the columns whose header says that spaces separate their items.
         blank_label: a column for labels that must be blank throughout, as it is in the first rows.
     """
 
     by_name: Mapping[str, int]
+    spaced: Collection[int] = ()
     weight: int | None = None
     group: int | None = None
     blank_label: int | None = None
@@ -35,7 +37,7 @@ class Columns:
     def by_role(self, schema: Schema) -> dict[str, list[int]]:
         """Returns the columns under the names of their flags, to show the user."""
         roles: dict[str, list[int]] = {}
-        items: list[Input | Label] = [*schema.labels, *schema.inputs]
+        items: list[Input | Label] = [*schema.labels, *schema.read_inputs]
         for item in items:
             roles.setdefault(_flag_of(item), []).append(self[item.name])
         others = {"weight": self.weight, "group": self.group}
@@ -50,7 +52,7 @@ def match_config(source: Source, schema: Schema, config: FeatureConfig) -> Colum
 
     by_name = {
         item.name: source.find_column(_flag_of(item), item.column or item.name)
-        for item in schema.inputs
+        for item in schema.read_inputs
     }
     inputs, advice = set(by_name.values()), "For rows without labels, pass --no_labels."
     for label in schema.labels:
@@ -61,7 +63,8 @@ def match_config(source: Source, schema: Schema, config: FeatureConfig) -> Colum
     blank_label = find("label", config.label[0]) if config.label and not schema.labels else None
     if blank_label in inputs:
         raise label_is_a_feature(config.label[0])
-    return Columns(by_name, find("weight", config.weight), find("group", config.group), blank_label)
+    weight, group = find("weight", config.weight), find("group", config.group)
+    return Columns(by_name, set(filter(source.is_spaced, inputs)), weight, group, blank_label)
 
 
 def match_schema(source: Source, schema: Schema) -> Columns:
@@ -81,12 +84,15 @@ def match_schema(source: Source, schema: Schema) -> Columns:
             number = number or unnamed
         elif not unnamed:
             number = 0
-        if not 1 <= number <= source.width:
+        if 1 <= number <= source.width:
+            return number - 1
+        if column_number(names[0]):
             raise source.no_column(_flag_of(item), item.name)
-        return number - 1
+        return source.find_column(_flag_of(item), names[0])
 
-    items: list[Input | Label] = [*schema.inputs, *schema.labels]
-    return Columns({item.name: find(item) for item in items})
+    items: list[Input | Label] = [*schema.read_inputs, *schema.labels]
+    by_name = {item.name: find(item) for item in items}
+    return Columns(by_name, set(filter(source.is_spaced, by_name.values())))
 
 
 def label_is_a_feature(label: str) -> DenseDemoError:
@@ -96,4 +102,6 @@ def label_is_a_feature(label: str) -> DenseDemoError:
 def _flag_of(item: Input | Label) -> str:
     if isinstance(item, Feature):
         return "multi_valued" if item.is_list else "categorical"
-    return "numeric" if isinstance(item, Number) else "label"
+    if isinstance(item, Number):
+        return "vector" if item.length else "numeric"
+    return "list_weights" if isinstance(item, ItemWeights) else "label"

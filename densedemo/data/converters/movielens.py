@@ -10,6 +10,8 @@ from densedemo.arrays import Array
 from densedemo.data.converters.by_user import EventsByUser, by_user
 from densedemo.data.converters.conversion import Conversion, Options
 from densedemo.data.converters.event_columns import Roles, find_roles, hints_for
+from densedemo.data.converters.findings import Findings
+from densedemo.data.converters.pieces import Parser
 from densedemo.data.format.header import Header
 from densedemo.data.samples import Samples
 from densedemo.data.schema import positional_schema
@@ -41,8 +43,7 @@ def convert(options: Options, stated: Mapping[str, str]) -> Header:
             "only some of the inputs have a time, so their rows cannot be put in order. Name it "
             "with --time, or pass --time=none."
         )
-    parsers = [partial(_parse, matched) for matched in roles]
-    chunks = conversion.rows(parsers, [matched.values() for matched in roles])
+    chunks = conversion.rows([Parser(partial(_parse, each), each.values()) for each in roles])
     with by_user((chunk["ratings"] for chunk in chunks), _RATING, options.output) as ratings:
         users, items = ratings.users, ratings.catalog["item"].copy()
         schema = positional_schema(2, 1, labels=False, source={"kind": "movielens"})
@@ -51,7 +52,7 @@ def convert(options: Options, stated: Mapping[str, str]) -> Header:
         return conversion.write(schema, pairs, extras={"user_ids": users, "item_ids": items})
 
 
-def _parse(roles: Roles, chunk: Chunk) -> Samples:
+def _parse(roles: Roles, chunk: Chunk, _: Findings) -> Samples:
     ratings = np.zeros(len(chunk), _RATING)
     for role, column in roles.items():
         if column is None:

@@ -1,32 +1,31 @@
 """Finds the ids that keys stand for, by hashing a log's values once more."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from densedemo.data.converters import keys
+from densedemo.data.converters.conversion import Options
 from densedemo.data.features import Bucketized, Feature, Hashed
-from densedemo.data.paths import expand
 from densedemo.data.schema import Schema
 from densedemo.data.sources.layout import Hints, column_number
-from densedemo.data.sources.opening import open_source
+from densedemo.data.sources.listing import find_logs
+from densedemo.data.sources.log import Log
 from densedemo.data.sources.source import Source
 from densedemo.errors import DenseDemoError
 
 _COLUMNS = pa.schema({"key": pa.int64(), "id": pa.string(), "column": pa.string()})
 
 
-def ids_in_logs(
-    logs: Sequence[str], schema: Schema, table: str, encoding: str | None = None
-) -> pa.Table:
+def ids_in_logs(logs: Options, schema: Schema, table: str) -> pa.Table:
     """Returns `key` and `id` for each distinct value that the logs have in this table's columns.
 
     Where equal ids of different columns have different keys, `column` says whose each id is.
     """
     features = _features_to_read(schema, table)
     distinct, waiting = _COLUMNS.empty_table(), []
-    for part in _hash_logs(logs, encoding, features, schema.list_separator):
+    for part in _hash_logs(logs, features, schema.list_separator):
         waiting.append(part)
         if sum(map(len, waiting)) > max(len(distinct), 2**20):
             distinct, waiting = _distinct([distinct, *waiting]), []
@@ -46,6 +45,11 @@ def _features_to_read(schema: Schema, table: str) -> list[Feature]:
                 f"the keys of table {table!r} are the buckets of {feature.name}, not hashes. "
                 "Drop --raw_ids."
             )
+        if feature.is_cross and table in feature.model_tables:
+            raise DenseDemoError(
+                f"the keys of table {table!r} stand for combinations, and have no ids. Drop --raw_ids, "
+                "and pass --by_key."
+            )
     hashed = [f for f in schema.features if isinstance(f.rule, Hashed) and f.column != ""]
     if not hashed:
         raise DenseDemoError(
@@ -63,27 +67,29 @@ def _features_to_read(schema: Schema, table: str) -> list[Feature]:
     return of_table or hashed
 
 
-def _hash_logs(
-    logs: Sequence[str], encoding: str | None, features: list[Feature], separator: str | None
-) -> Iterator[pa.Table]:
+def _hash_logs(logs: Options, features: list[Feature], separator: str | None) -> Iterator[pa.Table]:
     """Yields the distinct ids of each chunk and feature, with their keys."""
     names = [feature.column or feature.name for feature in features]
-    hints = Hints(max(1, *map(column_number, names))).picking(names)
+    hints = Hints(
+        max(1, *map(column_number, names)), column_names=tuple(logs.column_names)
+    ).picking(names)
     # Features that share their keys go under the name of the first.
     titles = {f.rule: f.column or f.name for f in reversed(features)}
-    for path in expand(logs, repeats=True):
-        source = open_source(path, hints, encoding)
+    log = Log(find_logs(logs.inputs, repeats=True), hints, logs.encoding)
+    for source in filter(None, map(log.open, log.files)):
         columns = [_column_of(source, feature) for feature in features]
+        log.check_lacking(source)
         for chunk, _ in source.chunks(columns):
             if not len(chunk):
                 continue
             for feature, column in zip(features, columns, strict=True):
                 rule, spaced = feature.hashing, source.is_spaced(column)
                 if feature.is_list:
-                    lists = keys.read_lists(chunk, column, rule.version, separator, spaced)
-                    ids = pc.unique(lists.flatten().drop_null())
+                    cells, _ = keys.read_items(chunk, column, rule.version, separator, spaced)
                 else:
-                    ids = pc.unique(keys.read_values(chunk, column, rule.version))
+                    cells = keys.read_values(chunk, column, rule.version)
+                ids = cells.dictionary.take(pc.unique(cells.indices))
+                ids = ids.filter(pc.not_equal(ids, "")) if feature.is_list else ids
                 title = pa.repeat(titles[rule], len(ids))
                 yield pa.table([keys.hashed_keys(ids, rule), ids, title], schema=_COLUMNS)
 

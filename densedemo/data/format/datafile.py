@@ -1,15 +1,16 @@
 """Reads data files: our own piece by piece, and the pickles of SOK's tutorial whole."""
 
 import pickle
+import re
 import struct
 import threading
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import BinaryIO, TypeVar
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from densedemo.arrays import Array
 from densedemo.data.features import Renumbered
@@ -19,12 +20,17 @@ from densedemo.data.format.header import BLOCK_BYTES, MAGIC, ShardInfo, damaged,
 from densedemo.data.samples import Bags, Samples, ranges, slices
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
+from densedemo.files import local_path, locate
+from densedemo.object_stores.paths import reaching
 
 T = TypeVar("T")
 Rows = slice | Array  # consecutive rows, or the numbers of single rows
 
+# A pickle goes on with an instruction, where a TFRecord file that begins alike has a zero of its length.
+_TUTORIAL_PICKLE = re.compile(rb"\x80[\x02-\x05][^\0]")
 # Rows that lie this close on average are cheaper to read together with the bytes between them.
 _NEAR_BYTES = 256
+FOR_LOGS = "Logs go through `densedemo convert` first. A runner also reads them as they are, with --features."
 
 
 class DataFile(ABC):
@@ -72,16 +78,17 @@ class DataFile(ABC):
 
 
 def is_data_file(path: str) -> bool:
-    """Returns whether the file begins like a data file. One that does not may be a log."""
-    with suppress(OSError), open(path, "rb") as file:
-        return file.read(len(MAGIC)).startswith((MAGIC, pickle.PROTO))
+    """Returns whether the file begins like a data file. One that does not may be a log, or a folder."""
+    with suppress(OSError), reaching(path), locate(path).open("rb", 0) as file:
+        start = file.read(len(MAGIC))
+        return start == MAGIC or bool(_TUTORIAL_PICKLE.match(start))
     return False
 
 
 def open_data_file(path: str) -> DataFile:
     """Opens a data file of any version, and checks its header and its length."""
     try:
-        with open(path, "rb") as file:
+        with open(local_path(path), "rb") as file:
             start = file.read(len(MAGIC))
             file.seek(0)
             if not start:
@@ -95,11 +102,12 @@ def open_data_file(path: str) -> DataFile:
             f"{path} does not exist. Check the name, or make a data file with "
             "`densedemo gen-data` or `densedemo convert`."
         ) from error
+    except IsADirectoryError as error:
+        raise DenseDemoError(f"{path} is a folder, and no data file. {FOR_LOGS}") from error
     except OSError as error:
         raise _unreadable(path, error) from error
     raise DenseDemoError(
-        f"{path} is not a densedemo data file, or its start is corrupt. Text and Parquet files "
-        "go through `densedemo convert` first, or need --features to be read as they are."
+        f"{path} is not a densedemo data file, or its start is corrupt. {FOR_LOGS}"
     )
 
 
@@ -116,10 +124,11 @@ class ChecksummedFile(DataFile):
         self.format = f"densedemo version {header.version}"
         self.samples, self.schema, self.shard = header.samples, header.schema, header.shard
         self.sample_bytes = header.body_bytes
+        self._ragged = header.schema.ragged_columns()
         self.content_id = f"{header.samples:x}-{header.checksums_crc32:08x}"
         file.seek(header.body_offset + header.body_bytes)
         checksums = file.read(4 * header.blocks)
-        if zlib.crc32(checksums) != header.checksums_crc32:
+        if zlib_ng.crc32(checksums) != header.checksums_crc32:
             raise damaged(path, "its table of checksums is damaged")
         self._checksums = np.frombuffer(checksums, "<u4")
         self._checked = np.zeros(header.blocks, bool)
@@ -128,7 +137,7 @@ class ChecksummedFile(DataFile):
         self._confirming = threading.Lock()  # training and evaluation each read ahead in a thread
 
     def read(self, rows: Rows, with_ids: bool = False) -> Samples:
-        ragged = self.schema.ragged_columns() if with_ids else self.schema.list_names
+        ragged = [name for name in self._ragged if with_ids or name != "ids"]
 
         def read_from(file: FileBytes) -> Samples:
             samples: Samples = {
@@ -181,7 +190,7 @@ class ChecksummedFile(DataFile):
         places = np.cumsum(1 + has_previous) - 1
         starts, ends = np.where(has_previous, bounds[places - 1], 0), bounds[places]
         lengths = ends - starts
-        items = "ids/text" if name == "ids" else f"{name}/keys"
+        items, _ = self._ragged[name]
         if np.any((starts < 0) | (lengths < 0) | (ends > self.header.arrays[items].shape[0])):
             raise damaged(self.path, f"the bounds of {name} are out of order")
         if isinstance(rows, slice) and len(ends):
@@ -201,7 +210,7 @@ class ChecksummedFile(DataFile):
         for block in sorted(set(blocks[~self._checked[blocks]].tolist())):
             start = body + block * BLOCK_BYTES
             stop = min(start + BLOCK_BYTES, body + self.header.body_bytes)
-            if zlib.crc32(file.read(start, stop - start).data) != self._checksums[block]:
+            if zlib_ng.crc32(file.read(start, stop - start).data) != self._checksums[block]:
                 raise damaged(self.path, f"bytes {start:,} to {stop:,} fail their checksum")
             self._checked[block] = True
 
@@ -261,7 +270,7 @@ class PickledFile(DataFile):
         self.schema, self._columns = pickled.load(file, path)
         self.samples = len(self._columns["keys"])
         self.sample_bytes = sum(column.nbytes for column in self._columns.values())
-        crcs = (zlib.crc32(column.data) for column in self._columns.values())
+        crcs = (zlib_ng.crc32(column.data) for column in self._columns.values())
         self.content_id = "-".join(f"{crc:08x}" for crc in crcs)
 
     def read(self, rows: Rows, with_ids: bool = False) -> Samples:

@@ -6,17 +6,17 @@ import os
 import struct
 import zlib
 from dataclasses import dataclass
-from typing import Annotated, BinaryIO
+from typing import IO, Annotated
 
 import msgspec
 import numpy as np
 
-from densedemo.data.format.stored_schema import schema_from_json, schema_to_json
+from densedemo.data.format.stored_schema import schema_from_json, schema_to_json, version_of
 from densedemo.data.schema import ArrayType, Schema
 from densedemo.errors import DenseDemoError
 
 MAGIC = b"\x89DDEMO\r\n"
-VERSION = 2
+VERSION = 3
 BLOCK_BYTES = 1 << 20
 _PREAMBLE = struct.Struct("<8sIII")  # magic, version, length and CRC-32 of the JSON
 _MAX_JSON_BYTES = 1 << 26
@@ -83,8 +83,7 @@ class Header:
 
     @property
     def version(self) -> int:
-        """Data that goes by place is written as version 1, which earlier releases open."""
-        return VERSION if self.schema.named else 1
+        return version_of(self.schema)
 
     def encode(self) -> bytes:
         """Returns the bytes that go before the body."""
@@ -99,7 +98,9 @@ class Header:
 
 def room_for_header(schema: Schema, arrays: int) -> int:
     """Returns a body offset that leaves room for the header, whatever the sizes turn out to be."""
-    longest = len(json.dumps(schema_to_json(schema))) + 160 * arrays + 512
+    longest = (
+        len(json.dumps(schema_to_json(schema))) + 160 * arrays + 512 + 24 * len(schema.labels[1:])
+    )
     return -(-longest // _PAGE) * _PAGE
 
 
@@ -108,9 +109,10 @@ def damaged(path: str, what: str) -> DenseDemoError:
     return DenseDemoError(f"{path} is corrupt: {what}. Copy or generate it again.")
 
 
-def read_header(file: BinaryIO, path: str) -> Header:
+def read_header(file: IO[bytes], path: str) -> Header:
     """Reads and checks a header. Every size in the result lies within the file."""
-    size = os.fstat(file.fileno()).st_size
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
 
     def need(length: int) -> None:
         if size < length:

@@ -8,12 +8,13 @@ import functools
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from densedemo import limits
-from densedemo.data.features import Bucketized, Feature, Label, Number
+from densedemo.data.features import Bucketized, Crossed, Feature, ItemWeights, Label, Number
 from densedemo.data.schema import KeyType, Provenance, Schema, named_schema, positional_schema
 
 MOST_COLUMNS_OF_A_KIND = 2**18  # each gets an object, so a forged count must not pass
@@ -38,6 +39,7 @@ class _Source(TypedDict, total=False):
     global_batch_size: int
 
 
+# The fields that version 3 has added are left out where they are not needed, and so default to UNSET.
 class _Feature(msgspec.Struct):
     name: str
     table: str
@@ -48,20 +50,79 @@ class _Feature(msgspec.Struct):
     edges: tuple[float, ...] | None = None
     column: str | None = None
     padding: str | None = None
+    weights: ItemWeights | UnsetType = UNSET
+    cross: tuple[str, ...] | UnsetType = UNSET
+
+    @classmethod
+    def of(cls, feature: Feature) -> "_Feature":
+        fields = {
+            name: value for name, value in vars(feature).items() if name not in ("rule", "weights")
+        }
+        edges = feature.rule.edges if isinstance(feature.rule, Bucketized) else None
+        cross = feature.crossing.members if feature.is_cross else UNSET
+        return cls(**fields, edges=edges, weights=feature.weights or UNSET, cross=cross)
 
     def to_feature(self) -> Feature:
         fields = msgspec.structs.asdict(self)
-        edges = fields.pop("edges")
-        return Feature(**fields, rule=Bucketized(edges) if edges else None)
+        fields["weights"] = self.weights or None
+        edges, cross = fields.pop("edges"), fields.pop("cross")
+        return Feature(
+            **fields, rule=Bucketized(edges) if edges else Crossed(cross) if cross else None
+        )
+
+
+class _Number(msgspec.Struct):
+    name: str
+    log: bool = False
+    column: str | None = None
+    length: Annotated[int, msgspec.Meta(gt=0)] | UnsetType = UNSET
+
+
+class _Label(msgspec.Struct):
+    name: str
+    is_real: bool = False
+    column: str | None = None
+    has_unknown: bool | UnsetType = UNSET
 
 
 class _Description(msgspec.Struct):
     features: tuple[_Feature, ...]
-    numbers: tuple[Number, ...] = ()
-    labels: tuple[Label, ...] = ()
+    numbers: tuple[_Number, ...] = ()
+    labels: tuple[_Label, ...] = ()
     group: str | None = None
     buckets: int | None = None
     list_separator: str | None = None
+    crossed_only: tuple[_Feature, ...] | UnsetType = UNSET
+
+    @classmethod
+    def of(cls, schema: Schema) -> "_Description":
+        return cls(
+            tuple(map(_Feature.of, schema.features)),
+            tuple(_Number(n.name, n.log, n.column, n.length or UNSET) for n in schema.numbers),
+            tuple(
+                _Label(y.name, y.is_real, y.column, y.has_unknown or UNSET) for y in schema.labels
+            ),
+            schema.group,
+            schema.buckets,
+            schema.list_separator,
+            tuple(map(_Feature.of, schema.crossed_only)) or UNSET,
+        )
+
+    def to_schema(self, source: Provenance) -> Schema:
+        schema = named_schema(
+            map(_Feature.to_feature, self.features),
+            (Number(n.name, n.log, n.column, n.length or None) for n in self.numbers),
+            (Label(y.name, y.is_real, y.column, bool(y.has_unknown)) for y in self.labels),
+            crossed_only=map(_Feature.to_feature, self.crossed_only or ()),
+            group=self.group,
+            buckets=self.buckets,
+            list_separator=self.list_separator,
+            source=source,
+        )
+        members = {name for feature in schema.crosses for name in feature.crossing.members}
+        if not members <= {feature.name for feature in schema.read_features}:
+            raise ValueError("a cross has a member that is not described")
+        return schema
 
 
 class _Schema(msgspec.Struct, forbid_unknown_fields=True):
@@ -76,23 +137,24 @@ class _Schema(msgspec.Struct, forbid_unknown_fields=True):
     source: Provenance = {}
     id_column: str | None = None
     description: _Description | None = None
+    version: Literal[3] | UnsetType = (
+        UNSET  # It makes earlier releases refuse a checkpoint's schema.
+    )
+
+
+def version_of(schema: Schema) -> int:
+    """Returns the oldest version of the format that can hold a schema, so that earlier releases open it."""
+    is_new = any(n.length for n in schema.numbers) or any(y.has_unknown for y in schema.labels)
+    return 3 if is_new or schema.crosses or schema.item_weights else 2 if schema.named else 1
 
 
 def schema_to_json(schema: Schema) -> dict[str, Any]:
     """Returns the fields to store."""
     shape = _shape_of(schema)
     stored = _Schema(*shape, **{name: getattr(schema, name) for name in _STORED_AS_THEY_ARE})
-    if schema.named:  # the description has some of the schema's fields, under the same names
-        fields = {name: getattr(schema, name) for name in _Description.__struct_fields__}
-        fields["features"] = tuple(map(_stored_feature, schema.features))
-        stored.description = _Description(**fields)
+    stored.description = _Description.of(schema) if schema.named else None
+    stored.version = 3 if version_of(schema) == 3 else UNSET
     return msgspec.to_builtins(stored)
-
-
-def _stored_feature(feature: Feature) -> _Feature:
-    fields = {name: value for name, value in vars(feature).items() if name != "rule"}
-    edges = feature.rule.edges if isinstance(feature.rule, Bucketized) else None
-    return _Feature(**fields, edges=edges)
 
 
 def schema_from_json(fields: Mapping[str, object]) -> Schema:
@@ -113,9 +175,7 @@ def _parse(text: str) -> Schema:
     if stored.key_ranges is not None and len(stored.key_ranges) != stored.slots + stored.lists:
         raise ValueError("not one key range per slot")
     if stored.description:
-        fields = msgspec.structs.asdict(stored.description)
-        fields["features"] = map(_Feature.to_feature, stored.description.features)
-        schema = named_schema(**fields, source=stored.source)
+        schema = stored.description.to_schema(stored.source)
     else:
         schema = positional_schema(*shape, labels=stored.labels, source=stored.source)
     if _shape_of(schema) != (*shape, stored.labels):

@@ -1,13 +1,14 @@
 """Streams samples into a data file."""
 
 import tempfile
-import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from densedemo.arrays import Array
 from densedemo.data.format.header import (
@@ -28,27 +29,62 @@ from densedemo.files import check_replaceable
 _ARRAY_ALIGNMENT = 64
 
 
-class _Body:
-    """Appends to the file's body and keeps a checksum of each block."""
+class Body:
+    """Appends to the body of a file, from this offset on, and keeps a checksum of each block."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], offset: int) -> None:
+        self._file, self._offset = file, offset
         self.size = 0
-        self.checksums: list[int] = []
+        self._checksums: list[int] = []
+        file.seek(offset)
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
         rest = memoryview(data)
         while rest:
             used = self.size % BLOCK_BYTES
             piece, rest = rest[: BLOCK_BYTES - used], rest[BLOCK_BYTES - used :]
-            self.checksums.append(zlib.crc32(piece, self.checksums.pop() if used else 0))
+            self._checksums.append(zlib_ng.crc32(piece, self._checksums.pop() if used else 0))
             self.size += len(piece)
 
     def align(self) -> int:
         """Pads the body to where an array may start, and returns that offset."""
         self.write(bytes(-self.size % _ARRAY_ALIGNMENT))
         return self.size
+
+    def finish(
+        self, schema: Schema, shard: ShardInfo | None, arrays: dict[str, ArrayInfo]
+    ) -> Header:
+        """Writes the checksums after the body, and the header before it."""
+        checksums = np.array(self._checksums, "<u4").tobytes()
+        self._file.write(checksums)
+        samples, crc32 = arrays["keys"].shape[0], zlib_ng.crc32(checksums)
+        header = Header(samples, schema, shard, arrays, self._offset, self.size, crc32)
+        self._file.seek(0)
+        self._file.write(header.encode())
+        return header
+
+
+def stored_arrays(schema: Schema, chunks: Iterable[Samples]) -> Iterator[tuple[str, Array]]:
+    """Yields each chunk's part of each array, by the array's name, in the type that the file stores."""
+    types, ragged = schema.arrays(), schema.ragged_columns()
+    items_before = dict.fromkeys(ragged, 0)
+    for chunk in chunks:
+        arrays = {name: chunk[name] for name in schema.columns()}
+        for name, (items, _) in ragged.items():
+            arrays[f"{name}/ends"] = items_before[name] + np.cumsum(
+                chunk[name].lengths, dtype=np.int64
+            )
+            arrays[items] = chunk[name].keys
+            items_before[name] += len(chunk[name].keys)
+        for name, (dtype, shape) in types.items():
+            assert arrays[name].shape[1:] == shape, f"{name} does not match the schema"
+            yield name, np.ascontiguousarray(arrays[name], np.dtype(dtype).newbyteorder("<"))
+
+
+def bytes_of(array: Array) -> memoryview:
+    """Returns the bytes of a contiguous array, without a copy."""
+    return array.reshape(-1).view(np.uint8).data
 
 
 def write_samples(
@@ -69,40 +105,27 @@ def write_samples(
         extras: further int64 arrays, by name.
         progress: it is called with the number of samples of each chunk.
         final_schema: gives the schema to store, once all chunks are read. It may only add a few words
-            to the `source`, for which the header has room.
+            to the `source` and the labels, for which the header has room.
     """
     extras = extras or {}
     types = schema.arrays()
     types |= dict.fromkeys(extras, ("int64", ()))
     rows = dict.fromkeys(types, 0)
-    body_offset = room_for_header(schema, len(types))
 
     with ExitStack() as stack:
-        file = stack.enter_context(open(path, "wb"))
-        file.seek(body_offset)
-        body = _Body(file)
+        body = Body(stack.enter_context(open(path, "wb")), room_for_header(schema, len(types)))
         spooled = {
             name: stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
             for name in types
             if name != "keys"
         }
-
-        def append(name: str, values: Array) -> None:
-            dtype, shape = types[name]
-            assert values.shape[1:] == shape, f"{name} does not match the schema"
-            data = values.astype(np.dtype(dtype).newbyteorder("<"), copy=False).tobytes()
-            (spooled.get(name) or body).write(data)
+        further = ((name, np.ascontiguousarray(values, "<i8")) for name, values in extras.items())
+        for name, values in chain(stored_arrays(schema, chunks), further):
+            (spooled.get(name) or body).write(bytes_of(values))
             rows[name] += len(values)
-
-        for chunk in chunks:
-            for name in schema.columns():
-                append(name, chunk[name])
-            for name, (items, _) in schema.ragged_columns().items():
-                append(f"{name}/ends", rows[items] + np.cumsum(chunk[name].lengths))
-                append(items, chunk[name].keys)
-            progress(len(chunk["keys"]))
-        for name, values in extras.items():
-            append(name, values)
+            if name == "keys":
+                progress(len(values))
+        schema = final_schema() if final_schema else schema
 
         offsets = {"keys": 0}
         for name, column in spooled.items():
@@ -111,16 +134,8 @@ def write_samples(
             while data := column.read(BLOCK_BYTES):
                 body.write(data)
             column.close()
-        checksums = np.array(body.checksums, "<u4").tobytes()
-        file.write(checksums)
         arrays = {n: ArrayInfo(t, (rows[n], *shape), offsets[n]) for n, (t, shape) in types.items()}
-        schema = final_schema() if final_schema else schema
-        header = Header(
-            rows["keys"], schema, shard, arrays, body_offset, body.size, zlib.crc32(checksums)
-        )
-        file.seek(0)
-        file.write(header.encode())
-    return header
+        return body.finish(schema, shard, arrays)
 
 
 def check_data_output(path: str, *, generated: bool = False, shard: bool = False) -> None:
@@ -130,15 +145,13 @@ def check_data_output(path: str, *, generated: bool = False, shard: bool = False
     damaged belongs to all of them, since the cure is to make it again.
     """
 
-    def is_same_kind(existing: Path) -> bool:
-        with open(existing, "rb") as file:
-            if file.read(len(MAGIC)) != MAGIC:
-                return False
-            file.seek(0)
-            try:
-                header = read_header(file, path)
-            except DenseDemoError as error:
-                return not isinstance(error, NewerFormatError)
+    def is_same_kind(existing: IO[bytes]) -> bool:
+        if existing.read(len(MAGIC)) != MAGIC:
+            return False
+        try:
+            header = read_header(existing, path)
+        except DenseDemoError as error:
+            return not isinstance(error, NewerFormatError)
         return (header.schema.is_generated, header.shard is not None) == (generated, shard)
 
     kind = f"a file that {'gen-data' if generated else 'convert'} wrote"

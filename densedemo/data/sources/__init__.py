@@ -1,4 +1,5 @@
-"""Where samples come from: logs in text, Parquet or ORC, and the generator of synthetic data.
+"""Where samples come from: logs in text, Parquet, ORC or TFRecord, and the generator of synthetic data.
 
-A new kind of log subclasses `source.Source`, and gets a branch in `opening.open_source`.
+`listing.py` finds a log's files, and `log.py` opens each as a `Source`, which yields `Chunk`s of rows. A
+new kind of log subclasses `Source`, and gets a line in `Log.open`.
 """

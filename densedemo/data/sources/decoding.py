@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import os
 import re
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,9 @@ from typing import IO, cast
 from xopen import xopen
 
 from densedemo.data.format.header import MAGIC
+from densedemo.data.sources.listing import LogFile
 from densedemo.errors import DenseDemoError
+from densedemo.object_stores.paths import reaching
 
 LONGEST_LINE = 1 << 24  # characters
 # A codec's own error tells no line. So it leaves a surrogate, which no text has, for bad bytes.
@@ -25,7 +26,8 @@ _OTHER_FORMATS = {
     re.escape(MAGIC): "a densedemo data file already. Give it to a runner as it is",
     rb"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    rb"(?s).{4}\0{4}.{4}\n": f"a TFRecord file. {_SAVE_AS}",  # a length, a checksum, an Example
+    rb"(?s).{4}\0{4}.{4}\n": "a TFRecord file in a compression that TensorFlow lacks. Unpack it",
+    rb"x[\x9c\xda]": "in Hadoop's deflate compression. Write it with GzipCodec instead",
     rb"Obj\x01": f"an Avro file. {_SAVE_AS}",
     rb"ARROW1\0": f"an Arrow or Feather file. {_SAVE_AS}",
     rb"PAR1\x15": "a Parquet file inside a compressed one. Unpack it",
@@ -51,7 +53,8 @@ def check_encoding(name: str) -> None:
 class TextFile:
     """A file of text, plain or compressed, in `encoding` or else in UTF-8. A byte-order mark is skipped."""
 
-    def __init__(self, path: str, encoding: str | None) -> None:
+    def __init__(self, file: LogFile, encoding: str | None) -> None:
+        path, self._file = file.path, file
         self.path, self.encoding = path, codecs.lookup(encoding or "utf-8").name
         with self._open() as (stream, _):
             start = stream.read(1024)
@@ -61,7 +64,7 @@ class TextFile:
         if b"\0" in start and not encoding:
             line = start.count(b"\n", 0, start.index(b"\0")) + 1
             raise DenseDemoError(
-                f"{path}, line {line}: it is not UTF-8 text, Parquet or ORC. {_SAVE_AS}. If it is "
+                f"{path}, line {line}: it is not UTF-8 text, Parquet, ORC or TFRecord. {_SAVE_AS}. If it is "
                 "UTF-16, pass --encoding=utf-16, or without a byte-order mark --encoding=utf-16-le."
             )
 
@@ -104,9 +107,9 @@ class TextFile:
     def _open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         """Yields the unpacked bytes, and the file beneath them."""
         # Given no name, xopen goes by the content: browsers unpack a .gz and keep its name.
-        with open(os.open(self.path, os.O_RDONLY), "rb") as raw:
+        with self._file.open() as raw:
             try:
-                with xopen(raw, "rb", threads=0) as stream:
+                with reaching(self.path), xopen(raw, "rb", threads=0) as stream:
                     yield stream, raw
             except (DenseDemoError, UnicodeError, MemoryError, BrokenPipeError):
                 raise

@@ -15,6 +15,8 @@ from densedemo.data.sources.chunk import LABEL_WORDS, NUMBER
 SAMPLE_ROWS = 200
 MOST_COLUMNS = 100_000
 DOUBLE_COLON = "\x1f"  # stands in for "::", as parsers take one character
+HIVE = "\x01"  # parts the cells of Hive's default text, which has neither a header nor quotes
+HIVE_ITEMS = "\x02"  # parts the items of an array there
 _DELIMITERS = ("\t", DOUBLE_COLON, ";", ",", "|")
 _VALUE = re.compile(rf"{NUMBER}|[0-9a-f]{{8}}$|({'|'.join(LABEL_WORDS)})$", re.IGNORECASE)
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:|$)")
@@ -30,6 +32,7 @@ class Hints:
     blank_rows: bool = False  # whether a row of blanks is a sample
     numbers: tuple[str, ...] = ()  # by which the user picked columns
     is_header: Callable[[list[str]], bool] | None = None  # knows one by its words
+    column_names: tuple[str, ...] = ()  # that the user has given to a text without a header
 
     def picking(self, columns: Iterable[str]) -> "Hints":
         """Returns these hints with the names and numbers by which a user has picked columns."""
@@ -68,7 +71,8 @@ def records(text: str, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
     if delimiter == DOUBLE_COLON:
         text = text.replace("::", DOUBLE_COLON)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter)
+    quotechar = None if delimiter == HIVE else '"'
+    reader = csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter, quotechar=quotechar)
     previous = 0
     for cells in reader:
         if cells:
@@ -83,7 +87,8 @@ def is_value(cell: str) -> bool:
 
 def find_layout(text: str, hints: Hints) -> Layout:
     """Returns the most regular reading of the text, among those that agree with the hints."""
-    return max((_layout(text, d, hints) for d in _DELIMITERS), key=lambda scored: scored[0])[1]
+    delimiters = (HIVE, *_DELIMITERS) if HIVE in text else _DELIMITERS
+    return max((_layout(text, d, hints) for d in delimiters), key=lambda scored: scored[0])[1]
 
 
 def _layout(text: str, delimiter: str, hints: Hints) -> tuple[tuple[int, ...], Layout]:
@@ -97,23 +102,29 @@ def _layout(text: str, delimiter: str, hints: Hints) -> tuple[tuple[int, ...], L
     widths = Counter(len(cells) for cells in table if len(cells) >= max(hints.min_columns, 2))
     widths = widths or Counter(map(len, table))
     width = max(widths, key=lambda w: (widths[w], w), default=0)
-    table = _with_whole_header(table, width)
+    table = table if delimiter == HIVE else _with_whole_header(table, width)
 
-    named = _row_with_names(table, width, hints.names)
+    named = _row_with_names(table, width, hints.names or hints.column_names)
+    if hints.header is None and (delimiter == HIVE or hints.column_names):
+        hints = replace(hints, header=False)
     header_row, in_doubt = _find_header(table, width, hints) if named is None else (named, False)
     header = None
     if header_row is not None:
         header = table[header_row]
         width = len(header)
         start = header_row + 1
+    elif delimiter == HIVE or hints.column_names:  # A program wrote it, and wrote only rows.
+        start = 0
     else:  # a title has neither numbers nor the width of the table
-        titles = [not any(map(is_value, c)) and not _is_full(c, width) for c in table]
+        titles = [not (any(map(is_value, cells)) or _is_full(cells, width)) for cells in table]
         start = titles.index(False) if False in titles else len(table)
     skipped = rows[start - 1][1] if start else 0
     sample = [
         cells[:width] for cells in table[start:] if len(cells) >= width and not any(cells[width:])
     ]
-    score = (named is not None, width >= max(hints.min_columns, 2), len(sample), bool(header))
+    score: tuple[int, ...] = (named is not None, width >= max(hints.min_columns, 2), len(sample))
+    misfit = abs(width - len(hints.column_names)) if hints.column_names else 0
+    score += (delimiter == HIVE and width > 1, -misfit, bool(header), delimiter != HIVE)
     title = tuple(table[: start if header_row is None else header_row])
     return score, Layout(delimiter, width, header, skipped, sample, title, in_doubt)
 

@@ -2,73 +2,168 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, lru_cache
+
+import pyarrow as pa
 
 from densedemo import console
 from densedemo.data.names import folded
 from densedemo.data.normalization import MISSING
-from densedemo.data.sources.chunk import Chunk
+from densedemo.data.sources.chunk import Chunk, Names
 from densedemo.data.sources.layout import column_number, without_type
+from densedemo.data.sources.listing import LogFile, Partition
 from densedemo.errors import DenseDemoError
 
 _COLUMNS_SHOWN = 6
+ANY_ROWS = 1 << 30
 
 
 class Source(ABC):
-    """One log, as a table of text.
+    """One file of a log, as a table.
+
+    Its own columns have the indices below `width`. A further column gets the next index when it is first
+    asked for by name: a field of a struct, a column of the file's path, or one that this part lacks.
 
     Attributes:
-        unit: what a message counts to locate a bad row: "line" or "row".
+        unit: what a message counts to locate a bad row: "line", "row" or "record".
         width: the number of columns.
         header: their names, if it has any.
         header_in_doubt: whether its first row may as well be a header as data.
         title: the rows of text above the header, or above the data.
         delimiter: what separates the cells of text; "" in other formats.
+        lacks: the columns that it was asked for and reads as blanks, each with the message for the case
+            that no other part has it either.
     """
 
-    path: str
     unit: str
     width: int
     header: list[str] | None
     header_in_doubt = False
     title: tuple[list[str], ...] = ()
     delimiter = ""
+    has_rows = True
+
+    def __init__(self, file: LogFile) -> None:
+        self.file, self.path = file, file.path
+        self.lacks: dict[str, str] = {}
+        self._further: dict[int, str] = {}
+        self._constants: dict[int, str] = {}
 
     @abstractmethod
+    def _first_cells(self, column: int) -> list[str]:
+        """Returns `first_cells` for a column that the file stores."""
+
+    @abstractmethod
+    def _chunks(
+        self, columns: Sequence[int], span: range | None, most_rows: int
+    ) -> Iterator[tuple[Chunk, int]]:
+        """Yields `chunks` for columns that the file stores."""
+
+    def _inner_name(self, name: str, thorough: bool) -> str | None:
+        """Returns the file's own spelling of a column that it stores, and that its header does not list.
+
+        Only a `thorough` search may read the whole file.
+        """
+        return None
+
+    def group_sizes(self, columns: Sequence[int]) -> list[int] | None:
+        """Returns how many values of these columns each row group has, if groups can be read apart."""
+        return None
+
+    def bounds(self, column: int) -> tuple[pa.Array, pa.Array] | None:
+        """Returns each row group's lowest and highest value. Both are null if it may hold any other."""
+        return None
+
+    def is_map(self, column: int) -> bool:
+        return False
+
+    def release(self) -> None:  # noqa: B027
+        """Lets go of what it has read ahead, which thousands of parts could not all hold."""
+
+    @property
+    def names(self) -> Names:
+        return Names(self.header, self._further)
+
+    def name_of(self, column: int) -> str:
+        """Returns a column's name, or "" if it has none."""
+        return self.names[column]
+
+    def is_constant(self, column: int) -> bool:
+        """Returns whether a column is not in the file, but in its path or nowhere."""
+        return column in self._constants
+
     def first_cells(self, column: int) -> list[str]:
         """Returns a column's cells in the first rows, from which the converters tell what it holds."""
+        return [self._constants[column]] if self.is_constant(column) else self._first_cells(column)
 
-    @abstractmethod
-    def chunks(self, columns: Collection[int]) -> Iterator[tuple[Chunk, int]]:
-        """Yields chunks that have at least these columns, each with the count of bytes read so far."""
+    def chunks(
+        self, columns: Collection[int], span: range | None = None, most_rows: int = ANY_ROWS
+    ) -> Iterator[tuple[Chunk, int]]:
+        """Yields chunks that have at least these columns, each with the count of bytes read so far.
+
+        `span` has the row groups to read. `most_rows` is a wish, for rows that grow much when converted.
+        """
+        for chunk, position in self._chunks(self._stored(columns), span, most_rows):
+            for column in self._constants.keys() & columns:
+                chunk.add_constant(column, self._constants[column])
+            yield chunk, position
 
     def first_values(self, column: int) -> list[str]:
         """Returns those of the first cells that are neither blank nor a word for that, such as NA."""
         return [cell for cell in self.first_cells(column) if cell.lower() not in MISSING]
 
-    def find_column(self, flag: str, name: str, advice: str = "") -> int:
-        """Returns the index of the column with this name, in any letter case, or else this number from 1."""
-        matches = self._columns_called(name)
+    def index_of(self, name: str) -> int:
+        """Returns the index of the column with this name, in any letter case, or else this number from 1.
+
+        It raises LookupError if there is none.
+        """
+        is_number = 1 <= column_number(name) <= self.width
+        matches = self._columns_called(name, thorough=not is_number)
         if len(matches) > 1:
             numbers = " and ".join(str(i + 1) for i in matches)
             raise DenseDemoError(
                 f"columns {numbers} of {self.path} are called {name!r}. Use a number."
             )
-        if matches or 1 <= column_number(name) <= self.width:
+        if matches or is_number:
             return matches[0] if matches else column_number(name) - 1
-        raise self.no_column(flag, name, advice)
+        raise LookupError(name)
+
+    def find_column(self, flag: str, name: str, advice: str = "") -> int:
+        """Returns `index_of` a column that `--<flag>` names. A part reads one that it lacks as blanks."""
+        if name not in self.lacks:
+            with suppress(LookupError):
+                return self.index_of(name)
+        error = self.no_column(flag, name, advice)
+        if not (self.file.is_part and (self.has_names() or column_number(name))):
+            raise error
+        self.lacks.setdefault(name, str(error))
+        return self._add(name, "")
 
     def no_column(self, flag: str, name: str, advice: str = "") -> DenseDemoError:
         """Returns the error for a column that `--<flag>` names and the log lacks."""
         if self.header:
-            choice = f"Its columns are: {', '.join(self.header)}."
+            names = dict.fromkeys(
+                [*self.header, *dict(self.file.outer_partition + self.file.partition)]
+            )
+            choice = f"Its columns are: {', '.join(names)}."
         else:
-            choice = f"No header was found, so give numbers from 1 to {self.width}."
+            choice = (
+                f"No header was found, so give numbers from 1 to {self.width}, or --column_names."
+            )
+        if self.file.is_part and not self.header:
+            choice += (
+                " If it is no part of the table, move it away, or name the parts by a pattern."
+            )
         message = f"{self.path} has no column {name!r} for --{flag}. {choice} {advice}"
         return DenseDemoError(message.rstrip())
 
     def has_column(self, name: str) -> bool:
         return bool(self._columns_called(name))
+
+    def stores_column(self, name: str) -> bool:
+        """Returns whether the file itself has this column, and it is not taken from the path."""
+        return bool(self._stored(self._columns_called(name)))
 
     def has_names(self) -> bool:
         """Returns whether the log has a header, and not just the numbers that pandas writes for one."""
@@ -102,13 +197,17 @@ class Source(ABC):
 
     def is_spaced(self, column: int) -> bool:
         """Returns whether the header says, as RecBole's do, that spaces separate the column's items."""
-        name = folded(self.header[column]) if self.header else ""
-        return name.endswith((":token_seq", ":float_seq"))
+        return folded(self.name_of(column)).endswith((":token_seq", ":float_seq"))
 
     def describe(self, columns: Sequence[int]) -> str:
         """Returns these columns as a message names them: `userId (1), movieId (2)`, or the first and last."""
-        names = self.header or [""] * self.width
-        parts = [f"{names[i]} ({i + 1})" if names[i] else f"column {i + 1}" for i in columns]
+
+        def called(column: int) -> str:
+            if not (name := self.name_of(column)):
+                return f"column {column + 1}"
+            return name if column >= self.width else f"{name} ({column + 1})"
+
+        parts = list(map(called, columns))
         if len(parts) > _COLUMNS_SHOWN and list(columns) == list(
             range(columns[0], columns[-1] + 1)
         ):
@@ -132,33 +231,61 @@ class Source(ABC):
             f"every column, or {cure}."
         )
 
-    def _columns_called(self, name: str) -> list[int]:
-        exact, in_any_case, without_types = self._columns_by_name
-        return (
-            exact.get(name) or in_any_case.get(folded(name)) or without_types.get(folded(name), [])
-        )
-
     @cached_property
-    def _columns_by_name(self) -> list[dict[str, list[int]]]:
-        """The columns by their exact names, by their folded names, and by those without types."""
-        indexes: list[dict[str, list[int]]] = [{}, {}, {}]
-        for i, cell in enumerate(self.header or ()):
-            for index, name in zip(indexes, (cell, folded(cell), without_type(cell)), strict=True):
-                index.setdefault(name, []).append(i)
-        return indexes
+    def _indexes(self) -> list[dict[str, list[int]]]:
+        return _columns_by_name(tuple(self.header or ()))
+
+    def _stored(self, columns: Collection[int]) -> list[int]:
+        return sorted(set(columns) - self._constants.keys())
+
+    def _columns_called(self, name: str, thorough: bool = False) -> list[int]:
+        if in_path := self._column_in(self.file.partition, name):
+            return in_path
+        exact, in_any_case, without_types = self._indexes
+        own = exact.get(name) or in_any_case.get(folded(name)) or without_types.get(folded(name))
+        if own:
+            return own
+        if (inner := self._inner_name(name, False)) is not None:
+            return [self._add(inner)]
+        if in_path := self._column_in(self.file.outer_partition, name):
+            return in_path
+        inner = self._inner_name(name, True) if thorough else None
+        return [] if inner is None else [self._add(inner)]
+
+    def _column_in(self, partition: Partition, name: str) -> list[int]:
+        return [self._add(*column) for column in partition if folded(column[0]) == folded(name)][
+            -1:
+        ]
+
+    def _add(self, name: str, constant: str | None = None) -> int:
+        """Returns the index of a further column."""
+        index = next((i for i, known in self._further.items() if known == name), None)
+        if index is None:
+            index = self.width + len(self._further)
+            self._further[index] = name
+            if constant is not None:
+                self._constants[index] = constant
+        return index
+
+
+@lru_cache(maxsize=16)  # so that thousands of parts share one
+def _columns_by_name(header: tuple[str, ...]) -> list[dict[str, list[int]]]:
+    """Returns the columns by their exact names, by their folded names, and by those without types."""
+    indexes: list[dict[str, list[int]]] = [{}, {}, {}]
+    for i, cell in enumerate(header):
+        for index, name in zip(indexes, (cell, folded(cell), without_type(cell)), strict=True):
+            index.setdefault(name, []).append(i)
+    return indexes
 
 
 def check_same_order(sources: Sequence[Source], picked: Sequence[Sequence[int]]) -> None:
     """Refuses a number that picks another column in a file with the same columns in another order."""
-    named = [
-        (source, [without_type(name) for name in source.header], columns)
-        for source, columns in zip(sources, picked, strict=True)
-        if source.header
-    ]
-    for source, names, columns in named[1:]:
-        first, first_names, first_columns = named[0]
+    named = [pair for pair in zip(sources, picked, strict=True) if pair[0].header]
+    for source, columns in named[1:]:
+        first, first_columns = named[0]
         for i, j in zip(first_columns, columns, strict=True):
-            if first_names[i] != names[j] and (first_names[i] in names or names[j] in first_names):
+            theirs, ours = without_type(first.name_of(i)), without_type(source.name_of(j))
+            if theirs != ours and (source.has_column(theirs) or first.has_column(ours)):
                 raise DenseDemoError(
                     f"the same flag picks {first.describe([i])} in {first.path} and "
                     f"{source.describe([j])} in {source.path}. Give names instead of numbers."
@@ -166,11 +293,11 @@ def check_same_order(sources: Sequence[Source], picked: Sequence[Sequence[int]])
 
 
 def announce(sources: Sequence[Source], roles: Sequence[Mapping[str, Sequence[int]]]) -> None:
-    """Prints the columns in each role, for each source that differs from the one before."""
-    previous = None
+    """Prints the columns in each role, once for each way in which the sources have them."""
+    seen = set()
     for source, columns in zip(sources, roles, strict=True):
         text = "; ".join(f"{role} = {source.describe(columns[role])}" for role in columns)
-        if text != previous:
+        if text not in seen:
             header = "" if source.header else ", which has no header"
             console.info(f"Columns of {source.path}{header}: {text}")
-        previous = text
+        seen.add(text)

@@ -68,21 +68,26 @@ def normalize(cells: pa.Array, rules: Normalization, decimal_comma: bool = False
 
 
 def split(
-    cells: pa.Array, rules: Normalization, separator: str | None, spaced: bool, decimal_comma: bool
+    cells: pa.Array,
+    rules: Normalization,
+    separator: str | None,
+    spaced: bool,
+    decimal_comma: bool = False,
+    as_ids: bool = True,
 ) -> pa.ListArray:
-    """Returns each trimmed cell as a list of normalised items, with a null for each gap."""
+    """Returns each trimmed cell as a list of items, with a null for each gap. Ids are normalised."""
     literal = as_mask(pc.starts_with(cells, LIST_SEPARATOR))
-    # The rows whose first or last piece, if blank, comes of how the list is written and is no gap.
     opens = literal | as_mask(pc.equal(cells, ""))
     closes = np.zeros(len(cells), bool)
     if not opens.all():  # as they all do in a column of lists
         cells = rewrite(cells, rules.unwrapping)
-        opens = matches(cells, rf"^(?:{LIST_SEPARATOR}|$|\s[^|;,]*$)")
-        closes = matches(cells, rf"^[^|;,{LIST_SEPARATOR}]*\s$")
+        opens = matches(cells, normalization.OPENS_WITH_A_BLANK)
+        closes = matches(cells, normalization.CLOSES_WITH_A_BLANK)
         literal = matches(cells, normalization.LITERAL_LIST)
         cells = rewrite(cells, rules.splitting(separator, spaced))
     lists = pc.split_pattern(cells, LIST_SEPARATOR)
-    items = normalize(pc.utf8_trim_whitespace(lists.flatten()), rules, decimal_comma)
+    items = pc.utf8_trim_whitespace(lists.flatten())
+    items = normalize(items, rules, decimal_comma) if as_ids else items
     rows = pc.list_parent_indices(lists).to_numpy()
     present = as_mask(pc.not_equal(items, ""))
     bounds = lists.offsets.to_numpy()

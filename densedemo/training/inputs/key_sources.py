@@ -28,6 +28,9 @@ def features_by_table(model: keras.Model, schema: Schema) -> dict[Table, list[se
     sample["keys"] = np.tile(marks[: schema.slots, np.newaxis], (1, 1, schema.nnz))
     for name, mark in zip(schema.list_names, marks[schema.slots :], strict=True):
         sample[name] = Bags(np.array([mark]), np.array([1]))
+    sample |= dict.fromkeys(
+        schema.weights_names.values(), Bags(np.ones(1, np.float32), np.array([1]))
+    )
     try:
         x = as_batch(sample, schema)[0]
         lookups = KeyProbe(model, x).keys_by_feature(x)

@@ -1,29 +1,39 @@
-"""Lets all processes train on logs as they are, through converted copies in the cache."""
+"""Lets all processes read logs, and data files in object stores, through copies in the cache."""
 
-import filecmp
+import functools
+import hashlib
+import io
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 
-from densedemo import __version__
+from densedemo import console
 from densedemo.data.batches.fileset import left_out_note
-from densedemo.data.converters import cache
-from densedemo.data.converters.feature_config import FeatureConfig, read_feature_config
-from densedemo.data.format.datafile import is_data_file
+from densedemo.data.format.datafile import FOR_LOGS, is_data_file
 from densedemo.data.paths import expand
+from densedemo.data.sources.listing import LogFile, find_logs
 from densedemo.errors import DenseDemoError
+from densedemo.files import locate
+from densedemo.object_stores.paths import ObjectPath
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
+from densedemo.runtime.process import current_launch
+
+if TYPE_CHECKING:  # These import pyarrow, which a job on data files does without.
+    from densedemo.data.converters.cache import Cache
+    from densedemo.data.converters.cached_logs import Copy
+    from densedemo.data.converters.table import TableConversion
 
 Where = str | Sequence[str] | None  # the tests that pick rows
-Part = tuple[Sequence[str], Where]  # files or globs, and the rows to take
+Selection = tuple[Sequence[str], Where]  # files, patterns or folders, and the rows to take
+_START_BYTES = 1 << 16
 
 
-class Logs:
-    """The logs of one Reader. It holds their copies for as long as it lasts."""
+class LogCopies:
+    """The copies of one Reader's logs. It holds them for as long as it lasts."""
 
     def __init__(
         self,
@@ -31,103 +41,150 @@ class Logs:
         features: str | os.PathLike[str] | Mapping[str, object] | None = None,
     ) -> None:
         self._comm, self._features = comm, features
-        self._copies: list[cache.CachedCopy] = []
+        self._copies: list[Copy] = []
         self.notes: list[str] = []  # for the user
 
-    def as_data_files(self, training: Part, evaluation: Part) -> list[tuple[list[str], str]]:
+    def as_data_files(
+        self, training: Selection, evaluation: Selection
+    ) -> list[tuple[list[str], str]]:
         """Returns the data files to read and what to call them, for training and for evaluation.
 
         Rows of logs that are evaluated on are left out of the training. It is a collective.
         """
-        if self._features is None and not (training[1] or evaluation[1]):
+        has_urls = any("://" in name for name in (*training[0], *evaluation[0]))
+        if self._features is None and not (training[1] or evaluation[1] or has_urls):
             return [(list(files), "") for files, _ in (training, evaluation)]
-        plans = self._comm.collectively(
-            lambda: [self._plan(*training, evaluation), self._plan(*evaluation)]
-        )
+        with watchdog.phase("listing the logs"):
+            plans = self._comm.collectively(
+                lambda: [self._plan(*training, evaluation), self._plan(*evaluation)]
+            )
         self.make_copies()
         return plans
 
-    def copy_of(self, logs: Sequence[str], settings: object, write: Callable[[str], object]) -> str:
-        """Returns the path of a copy that `make_copies` will fill. See `cache.CachedCopy`."""
-        self._copies.append(cache.CachedCopy(logs, (__version__, settings), write))
-        return str(self._copies[-1].path)
+    def converted(self, table: "TableConversion", settings: object) -> str:
+        """Returns the path of a log's copy, which `make_copies` will fill. See `ConvertedLog`."""
+        from densedemo.data.converters.cached_logs import ConvertedLog
+
+        return self._add(ConvertedLog(self._cache, table, settings))
+
+    def on_disk(self, data_file: str) -> str:
+        """Returns a data file's path, or if it is in an object store, that of a copy for `make_copies`."""
+        if not isinstance(place := locate(data_file), ObjectPath):
+            return data_file
+        from densedemo.data.converters.cached_logs import DownloadedFile
+
+        if not is_data_file(data_file):
+            find_logs([data_file])  # It says so if there is no such file.
+            raise DenseDemoError(f"{data_file} is not a densedemo data file. {FOR_LOGS}")
+        return self._add(DownloadedFile(self._cache, place, find_logs([data_file])[0]))
 
     def make_copies(self) -> None:
-        """Converts the logs in one process of each host, while the others wait. It is a collective."""
-        with watchdog.phase("converting the logs"):
-            self._comm.gather(lambda: cache.remove_unused() if self._copies else None)
-            for wait in (False, True):
-                self._comm.gather(partial(self._make, wait))
+        """Makes the copies. Processes that share a cache share the work. It is a collective."""
+        comm, copies, processes = self._comm, self._copies, current_launch().local_size
 
-    def _make(self, wait: bool) -> None:
-        for copy in self._copies:
-            copy.make(wait)
+        def for_each(work: Callable[["Copy"], object]) -> None:
+            comm.collectively(lambda: list(map(work, copies)))
+
+        with watchdog.phase("converting the logs"):
+            for_each(lambda copy: self._cache.hold(copy.entries()))
+            comm.collectively(lambda: self._cache.evict() if copies else None)
+            for_each(lambda copy: copy.entry.remove_if_damaged(wait=False))
+            for_each(lambda copy: copy.share(processes, comm.is_first, watchdog.progressed))
+            for_each(lambda copy: copy.finish(comm.is_first, watchdog.progressed))
+            warning = comm.collectively(lambda: self._cache.evict() if copies else None)
+        if warning and comm.is_first:
+            console.warn(warning)
+
+    @functools.cached_property
+    def _cache(self) -> "Cache":
+        from densedemo.data.converters.cache import Cache
+
+        return Cache()
+
+    def _add(self, copy: "Copy") -> str:
+        self._copies.append(copy)
+        return str(copy.entry.path)
 
     def _plan(
-        self, files: Sequence[str], where: Where, evaluation: Part = ((), None)
+        self, names: Sequence[str], where: Where, evaluation: Selection = ((), None)
     ) -> tuple[list[str], str]:
-        """Returns the data files for one part, some of which are yet to be made, and their name."""
-        tests, name = _tests(where), ", ".join(files)
-        if not files or self._features is None or any(map(is_data_file, expand(files))):
-            if tests or (self._features is not None and not files and not self._copies):
+        """Returns the data files of one selection, some of which are yet to be made, and their name."""
+        tests, title = _tests(where), ", ".join(names)
+        logs = find_logs(names) if names and self._features is not None else []
+        if self._features is None or not logs or are_data_files(logs):
+            if tests or (self._features is not None and not names and not self._copies):
                 raise DenseDemoError(
                     "--where and --eval_where pick rows of logs that --features describes. Data files and "
                     "shards have been converted already: pass --where to `densedemo convert`."
                 )
-            return list(files), name
+            return list(map(self.on_disk, expand(names) if names else ())), title
+        from densedemo.data.converters import table
+        from densedemo.data.converters.conversion import Options
+        from densedemo.data.converters.feature_config import FeatureConfig, read_feature_config
+
         config = read_feature_config(self._features).joined_with(FeatureConfig(where=tests))
         if config.where:
-            name += f" where {' and '.join(config.where)}"
-        logs, eval_tests = expand(files), _tests(evaluation[1])
-        evaluated = expand(evaluation[0]) if evaluation[0] else []
+            title += f" where {' and '.join(config.where)}"
+        eval_tests = _tests(evaluation[1])
+        evaluated = (
+            logs if evaluation[0] == names else find_logs(evaluation[0]) if evaluation[0] else []
+        )
         shared = _also_among(logs, evaluated)
-        held_out = dict.fromkeys(shared, eval_tests) if eval_tests else {}
+        held_out = {file.path: eval_tests for file in shared if eval_tests}
         if held_out and not tests:
-            name += " without the evaluation rows"
+            title += " without the evaluation rows"
         elif shared and not eval_tests:
             logs = self._without(
                 logs, shared, is_all_evaluated=not tests and len(evaluated) == len(shared)
             )
-        settings = msgspec.to_builtins(config), [held_out.get(log) for log in logs]
-        return [self.copy_of(logs, settings, partial(_convert, logs, config, held_out))], name
+        conversion = table.by_config(Options(names, files=logs, held_out=held_out), config)
+        # A part's copy goes by the tests that its own rows must pass, so a sliding window reuses it.
+        return [self.converted(conversion, msgspec.structs.replace(config, where=[]))], title
 
-    def _without(self, logs: list[str], shared: list[str], is_all_evaluated: bool) -> list[str]:
+    def _without(
+        self, logs: list[LogFile], shared: list[LogFile], is_all_evaluated: bool
+    ) -> list[LogFile]:
         """Returns the logs that are not evaluated on as a whole."""
         if len(shared) < len(logs):
-            self.notes.append(left_out_note(shared))
+            self.notes.append(left_out_note([file.path for file in shared]))
             left_out = set(shared)
             return [log for log in logs if log not in left_out]
         if is_all_evaluated:  # as for a data file that is named as both, only training is refused
             return logs
         raise DenseDemoError(
-            f"all rows of {shared[0]} are evaluated on, so none is left to train on. Pick the "
+            f"all rows of {shared[0].path} are evaluated on, so none is left to train on. Pick the "
             "evaluation rows with --eval_where."
         )
 
 
-def _also_among(logs: list[str], others: list[str]) -> list[str]:
-    """Returns the logs that are one of the others, or a copy of one."""
-    by_size = defaultdict(list)
-    for other in filter(os.path.isfile, others):
-        by_size[os.path.getsize(other)].append(other)
+def are_data_files(files: Sequence[LogFile]) -> bool:
+    """Returns whether these are data files and no logs. Of many parts or objects, it asks only the first."""
+    others = (file for file in files[1:] if not (file.is_part or file.is_remote))
+    return any(is_data_file(file.path) for file in (files[0], *others))
+
+
+def _also_among(logs: list[LogFile], others: list[LogFile]) -> list[LogFile]:
+    """Returns the files that are one of the others, or a copy of one."""
+    identities, alike = {other.identity for other in others}, defaultdict(list)
+    for other in others:
+        alike[other.size].append(other)
+
+    @functools.cache
+    def digest(file: LogFile, is_whole: bool) -> bytes:
+        if not is_whole:
+            return hashlib.sha256(file.start(_START_BYTES)).digest()
+        with file.open() as stream:
+            return hashlib.file_digest(cast(io.BufferedReader, stream), "sha256").digest()
+
+    def is_copy(log: LogFile, other: LogFile) -> bool:
+        return all(digest(log, is_whole) == digest(other, is_whole) for is_whole in (False, True))
+
     return [
         log
-        for log in filter(os.path.isfile, logs)
-        if any(
-            os.path.samefile(log, other) or filecmp.cmp(log, other, shallow=False)
-            for other in by_size[os.path.getsize(log)]
-        )
+        for log in logs
+        if log.identity in identities or any(is_copy(log, o) for o in alike[log.size])
     ]
 
 
 def _tests(where: Where) -> list[str]:
     return [where] if isinstance(where, str) else list(where or ())
-
-
-def _convert(
-    files: Sequence[str], config: FeatureConfig, held_out: Mapping[str, Sequence[str]], output: str
-) -> None:
-    from densedemo.data.converters.conversion import Options  # imports pyarrow
-    from densedemo.data.converters.table import convert
-
-    convert(Options(files, output, held_out=held_out), config)

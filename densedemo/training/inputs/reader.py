@@ -17,11 +17,12 @@ from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
 from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError, SharedError
+from densedemo.files import local_path
 from densedemo.models.spec import ModelSpec, spec_for
 from densedemo.runtime import watchdog
 from densedemo.training.inputs import key_checks
 from densedemo.training.inputs.batches import OnDevices
-from densedemo.training.inputs.logs import Logs
+from densedemo.training.inputs.logs import LogCopies
 from densedemo.training.inputs.tensors import as_batch
 from densedemo.training.labels import losses_for
 
@@ -80,7 +81,7 @@ class BatchSource:
     @property
     def losses(self) -> dict[str, keras.losses.Loss]:
         """The loss of each label, for `Trainer`: cross-entropy on a logit, or a real label's squared
-        error.
+        error. That of a label which is sometimes unknown is the mean over the samples that have it.
         """
         return losses_for(self.schema.labels)
 
@@ -89,15 +90,16 @@ class Reader(BatchSource):
     """Every process makes one with the same arguments, and gets its slice of each global batch.
 
     A batch is `(x, y)`, or `(x, y, weights)` if the file has sample weights. `x` is a dict with each
-    named feature: keys as int64 `[samples]`, lists ragged, and numbers `[samples, 1]`. If there is a
-    group, "_group" has the users. `y` is float32 `[samples, 1]`: a dict of those with several labels,
-    and None without any.
+    named feature: keys as int64 `[samples]`, lists and their weights ragged, numbers `[samples, 1]`, and
+    vectors `[samples, length]`. If there is a group, "_group" has the users. `y` is float32 `[samples, 1]`:
+    a dict of those with several labels, and None without any. A label that is unknown is NaN. Data that
+    has such labels gives `weights` as a dict by label, with 0 for those.
 
     Where features go by place, `x` has "keys" (int64, `[samples, slots, nnz]`) and, if the file has
     them, "floats" and the ragged "list_0", "list_1" and so on.
 
     Args:
-        files: names or globs, read one after another. A file that comes twice is refused.
+        files: names, globs or URLs, read one after another. A file that comes twice is refused.
         global_batch_size: by default the one the file was generated for, or 1536.
         shard_prefix: read the shards `<prefix><i>.file` instead of `files`.
         eval_files, eval_fraction: evaluate on these files, or on the last part of each file.
@@ -105,7 +107,7 @@ class Reader(BatchSource):
         shuffle: give each file a new order every epoch.
         eval_negatives: for interactions, the items that each held-out one is ranked against.
         features: a feature config for logs, as a TOML file or a dict like one. `files` and
-            `eval_files` may then be Parquet, ORC or text, and give the batches that `convert table` would.
+            `eval_files` may then be logs or their folders, and give the batches that `convert table` would.
         where, eval_where: the rows of those logs to take, such as "date<=20220504". Without `eval_files`,
             `eval_where` picks from `files`.
 
@@ -137,7 +139,9 @@ class Reader(BatchSource):
         comm = context.comm
         if (files is None) == (shard_prefix is None):
             raise DenseDemoError("give Reader either files or shard_prefix.")
-        self._logs = logs = Logs(comm, features)
+        if shard_prefix:
+            local_path(shard_prefix)  # Each worker has its own shards, which are not worth a copy.
+        self._logs = logs = LogCopies(comm, features)
         (train, name), (evaluation, eval_name) = logs.as_data_files(
             (_names(files), where),
             (_names(eval_files or (files if eval_where else None)), eval_where),
@@ -152,7 +156,7 @@ class Reader(BatchSource):
             shuffle=shuffle,
             seed=context.seed,
             eval_negatives=eval_negatives,
-            names=(name, eval_name) if features is not None else None,
+            names=(name, eval_name) if name else None,
             on_progress=watchdog.progressed,
         )
         batches.notes = [*logs.notes, *batches.notes]

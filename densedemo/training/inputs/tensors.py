@@ -10,7 +10,7 @@ from densedemo.data.schema import Schema
 
 def as_batch(samples: Samples, schema: Schema, widen: bool = True) -> Nest:
     """Returns `(x, y)` or `(x, y, weights)`. With several labels `y` is a dict, and with none it is
-    None.
+    None. If some labels are unknown, the weights are a dict too.
 
     Without `widen`, keys keep the file's type and not int64. Those of int32 are always widened,
     because TensorFlow would keep them off a GPU.
@@ -31,4 +31,7 @@ def as_batch(samples: Samples, schema: Schema, widen: bool = True) -> Nest:
         x = {name: tensor(column) for name, column in schema.model_inputs(samples).items()}
         labels = {name: tensor(column) for name, column in schema.label_columns(samples).items()}
         y = labels if len(labels) > 1 else next(iter(labels.values()), None)
+        if len(labels) > 1 and any(label.has_unknown for label in schema.labels):
+            by_label = ~np.isnan(samples["labels"].T) * samples.get("weights", np.float32(1))
+            return x, y, dict(zip(labels, map(tensor, by_label), strict=True))
         return (x, y, tensor(samples["weights"])) if "weights" in samples else (x, y)

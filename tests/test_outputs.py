@@ -77,7 +77,8 @@ def test_other_outputs_spare_a_users_file(here, refused, name, command):
 def test_a_forecast_replaces_an_earlier_one():
     from densedemo.commands import plan
 
-    assert plan._is_forecast(processes.ROOT / "docs/forecast.svg")
+    with open(processes.ROOT / "docs/forecast.svg", "rb") as file:
+        assert plan._is_forecast(file)
 
 
 def test_a_run_replaces_its_own_results_and_no_others(trained):

@@ -73,10 +73,10 @@ def check(context, rule):
 
 
 def check_all(_):
-    import sparse_operation_kit as sok
+    from densedemo.baselines import nvidia
 
     internals.use_engine("native")
-    sok.init()
+    nvidia._start_sok()  # SOK starts only once in a process, and another job may have started it.
     for rule in RULES:
         check(current(), rule)
     return {"checked": list(RULES)}

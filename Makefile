@@ -107,5 +107,5 @@ $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	touch $@
 
 $(VENV)/.developer: $(VENV)/.installed
-	$(PIP) -e '.[dev,mpi,nvcc]'
+	$(PIP) -e '.[dev,mpi,nvcc,serve]'
 	touch $@

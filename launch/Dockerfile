@@ -5,12 +5,12 @@ ARG FLAVOUR=cpu
 
 # No variable here may start with HOROVOD_: Horovod reads those, in its build and in every job.
 FROM python:3.11-slim-bookworm AS cpu
-ENV EXTRAS=mpi GPU_COLLECTIVES=none KERNEL_FLAGS=--any_cpu
+ENV EXTRAS=mpi,serve GPU_COLLECTIVES=none KERNEL_FLAGS=--any_cpu
 
 # The image has two compilers: this CUDA 12, for Horovod and for hosts with an old driver or GPU, and
 # the cuda extra's CUDA 13. A job takes the kernels of the newest that its driver runs.
 FROM nvidia/cuda:12.8.1-devel-ubuntu24.04 AS cuda
-ENV EXTRAS=mpi,cuda,cupy GPU_COLLECTIVES=nccl KERNEL_FLAGS="--any_cpu --cuda"
+ENV EXTRAS=mpi,cuda,cupy,serve GPU_COLLECTIVES=nccl KERNEL_FLAGS="--any_cpu --cuda"
 # Any driver for CUDA 12 will do. The base image would refuse many below 570, and lay its own driver
 # library over the host's, which works only on data-centre GPUs.
 ENV NVIDIA_REQUIRE_CUDA="cuda>=12.0"

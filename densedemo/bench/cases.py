@@ -39,6 +39,9 @@ PROGRAMS = {
     "torchrec": Program("peers.dlrm", "torchrec"),
     "matmuls": Program("programs.matmuls"),
     **dict.fromkeys(("convert", "pyarrow"), Program("programs.conversion")),
+    **dict.fromkeys(
+        ("signature", "grpc", "clients", "schedule", "external"), Program("programs.serving")
+    ),
 }
 
 

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     loading.load_tensorflow(verbose=False)
     from densedemo.kernels import build
+    from densedemo.serving.external.library import rows_library
 
     name = "cuda"  # of the kernels that an error is about
     try:
@@ -38,6 +39,8 @@ def run(args: argparse.Namespace) -> None:
             kernels.build(console.info)
             kernels.load()
             console.info(f"The {name} kernels are in {kernels.core.path}")
+        name = "serving"
+        rows_library().build()
     except DenseDemoError as error:
         raise DenseDemoError(f"the {name} kernels cannot be built: {error}.") from error
     if args.cuda:

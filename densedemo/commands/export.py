@@ -4,7 +4,7 @@ import argparse
 
 from densedemo import console
 from densedemo.serving.export import export
-from densedemo.serving.options import QUANTIZATIONS, Options
+from densedemo.serving.options import QUANTIZATIONS, TABLE_PLACES, Options
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,14 +43,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data_filename",
         metavar="FILE",
-        help="with --quantize: the data file on which the scores are compared (default: stored "
-        "rows, drawn at random)",
+        help="a data file, or a log for a model of named features. Warm-up requests are modelled on its "
+        "samples, and --quantize compares their scores (default: none, and stored rows drawn at random)",
+    )
+    parser.add_argument(
+        "--candidate",
+        metavar="INPUTS",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        default=[],
+        help="add the signature `rank`, in which these inputs, separated by commas, have an entry for each "
+        "candidate, and the user's have one",
+    )
+    parser.add_argument(
+        "--tables",
+        choices=TABLE_PLACES,
+        default="internal",
+        help="external writes the rows into a file that `densedemo serve` maps, so that they need not fit in "
+        "memory; no other server can load such a model",
     )
     parser.add_argument(
         "--updatable",
         action="store_true",
         help="add the signature `update`, through which a served model takes the updates that "
-        "--since writes; any client can then replace the weights",
+        "--since writes; under TensorFlow Serving, any client can then replace the weights",
     )
     parser.add_argument(
         "--since",
@@ -62,7 +77,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = Options(
-        args.model, args.logits, args.quantize, args.since, args.data_filename, args.updatable
+        args.model,
+        args.logits,
+        args.quantize,
+        args.since,
+        args.data_filename,
+        args.updatable,
+        candidate=args.candidate,
+        tables=args.tables,
     )
     path, lines = export(args.checkpoint, args.output, options)
     for line in [f"Exported {path} to {args.output}", *lines]:

@@ -176,6 +176,11 @@ class Embedding(keras.layers.Layer):
         self._rows.load({name: np.asarray(store[name]) for name in store.keys()})  # noqa: SIM118
 
 
+def structure_of(layer: Embedding) -> Structure:
+    """Returns how a layer's keys, weights and outputs are arranged."""
+    return layer._structure
+
+
 class _SavedRows(snapshot.CheckpointedArrays):
     """A layer's tables with their optimizer state, in Keras's files and TensorFlow's checkpoints."""
 

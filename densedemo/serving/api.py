@@ -1,5 +1,6 @@
 """The public `densedemo.export`, which does in a program what the command does."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import keras
@@ -27,6 +28,9 @@ def export(
     quantize: str | None = None,
     updatable: bool = False,
     since: Name | None = None,
+    candidate: str | Sequence[str] = (),
+    tables: str = "internal",
+    data_filename: Name | None = None,
 ) -> None:
     """Writes a checkpoint as a SavedModel, as the command does. Every process calls this; the first works.
 
@@ -43,6 +47,9 @@ def export(
         quantize: "fp16" or "int8" stores the rows so. How far that moves the outputs is printed.
         updatable: add the signature `update`, with which any client can replace the weights.
         since: an older checkpoint. The folder then gets an update for the model that was exported from it.
+        candidate: add the signature `rank`, in which these inputs have an entry for each candidate.
+        tables: "external" writes the rows into a file that `densedemo serve` maps into memory.
+        data_filename: a data file or a log, for warm-up requests and to compare quantized scores on.
 
     Example:
         densedemo.export(densedemo.save("ckpt", model, optimizer, data=data), "served/1", logits=True)
@@ -59,7 +66,9 @@ def export(
         engine = sharded_engine(alone, context.seed, "portable", lambda _: None)
         older = None if since is None else str(locate(since))
         policy = keras.config.dtype_policy()
-        options = Options(model, logits, quantize, older, updatable=updatable, inputs=inputs)
+        samples = None if data_filename is None else str(locate(data_filename))
+        names = candidate.split(",") if isinstance(candidate, str) else list(candidate)
+        options = Options(model, logits, quantize, older, samples, updatable, inputs, names, tables)
         try:
             _, lines = exporting.export(checkpoint, output, options, engine)
         except ModelNeededError as error:

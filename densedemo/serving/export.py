@@ -32,26 +32,18 @@ def export(
         engine = engine or startup.start(Settings("mirrored", "cpu", kernels="portable")).engine
         import tensorflow as tf  # only now, so that a bad name is refused at once
 
-        from densedemo.serving import drift, updates
-        from densedemo.serving.saved_model import ServedModel
+        from densedemo.serving import contents
 
-        if older:
-            updates.check_same_model(older, checkpoint)
-        served = ServedModel(engine, checkpoint, options)
-        moved = drift.report(served, options.samples) if options.quantize else []
         with writing(name):
             try:
-                if older:
-                    lines = [served.state.write_update(unfinished, older, served.fingerprint())]
-                else:
-                    lines = served.write(unfinished)
+                lines = contents.write(engine, checkpoint, older, options, unfinished)
             except (
                 tf.errors.ResourceExhaustedError,
                 tf.errors.PermissionDeniedError,
                 tf.errors.OutOfRangeError,  # a limit on the size of files
             ) as error:
                 raise DenseDemoError(f"cannot write {name}: {error.message}") from error
-    return checkpoint.path, lines + moved
+    return checkpoint.path, lines
 
 
 def _check_older(name: str) -> None:

@@ -1,5 +1,6 @@
 """How a checkpoint is to be exported. Nothing here imports TensorFlow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     import keras
 
 QUANTIZATIONS = ("fp16", "int8")
+TABLE_PLACES = ("internal", "external")
 
 
 class ModelNeededError(DenseDemoError):
@@ -30,14 +32,20 @@ class Options:
     logits: bool = False
     quantize: str | None = None
     since: str | None = None  # a checkpoint: write an update for its export, and no SavedModel
-    samples: str | None = None  # a data file, on which quantized scores are compared
+    samples: str | None = (
+        None  # a data file or a log, for warm-up requests and to compare quantized scores
+    )
     updatable: bool = False
     inputs: Nest = None  # a batch of a subclassed model's inputs
+    candidate: Sequence[str] = ()  # the inputs of the signature `rank` that are the candidate's
+    tables: str = "internal"
 
     def __post_init__(self) -> None:
         if self.quantize not in (None, *QUANTIZATIONS):
             raise DenseDemoError(f"quantize must be fp16 or int8, not {self.quantize!r}.")
-        if self.samples and not self.quantize:
-            raise DenseDemoError(
-                "--data_filename is for comparing scores under --quantize. Leave it out."
-            )
+        if self.tables not in TABLE_PLACES:
+            raise DenseDemoError(f"tables must be internal or external, not {self.tables!r}.")
+
+    @property
+    def is_external(self) -> bool:
+        return self.tables == "external"

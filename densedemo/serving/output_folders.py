@@ -11,7 +11,7 @@ from densedemo.object_stores.leases import Lease
 from densedemo.object_stores.paths import ObjectPath
 
 _LEASE = ".lock"
-_UNFINISHED = ".unfinished"
+UNFINISHED = ".unfinished"
 # Readers go by these files: those of a SavedModel, and of an update.
 _READ_FIRST = ("saved_model.pb", ".index")
 
@@ -38,7 +38,7 @@ def staged_folder(name: Name) -> Iterator[Path]:
 @contextmanager
 def _staged_in_store(target: ObjectPath) -> Iterator[Path]:
     """Uploads the files that readers go by after all others. A killed upload may be done again."""
-    marker = target / _UNFINISHED
+    marker = target / UNFINISHED
     # A server takes every folder under its base path for a version, so the lease lies beside this one.
     with Lease(target.with_name(f".{target.name}{_LEASE}"), target, "folder") as lease:
         held = [entry.path for entry in target.entries()]

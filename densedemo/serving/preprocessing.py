@@ -5,7 +5,7 @@ fingerprint, so a model that is being served takes no update from code that has 
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -19,6 +19,7 @@ from densedemo.data.features import (
     Feature,
     Hashed,
     Hexadecimal,
+    Input,
     Number,
     Renumbered,
 )
@@ -34,28 +35,63 @@ from densedemo.data.sources.chunk import NUMBER
 from densedemo.serving.tracing import traced_once
 
 _CODE_POINTS = 1 << 21
+_MOST_CROSSED_KEYS = 1 << 22  # A small request must not fill the memory.
+# No rule changes such a value, and most ids are like that. One with a dash is too long for an exponent form.
+_PLAIN = r"\w*|[\w-]{7,}"
 
 
-def named_inputs(schema: Schema, cells: Mapping[str, Tensor]) -> dict[str, Tensor]:
+# It is given each input's keys or numbers, and repeats those of a user for each candidate.
+Spread = Callable[[Input, Tensor], Tensor]
+
+
+def named_inputs(schema: Schema, cells: Mapping[str, Tensor], spread: Spread) -> dict[str, Tensor]:
     """Returns a batch of named features, given the raw values of the schema's `read_inputs` by name."""
     separator, by_name = schema.list_separator, {f.name: f for f in schema.read_features}
+
+    def keys(feature: Feature) -> Tensor:
+        return spread(feature, keys_of(feature, cells[feature.name], separator, {}))
+
     x = {}
     for feature in (*schema.list_features, *schema.single_features):
         if feature.is_cross:
-            members = (_unfolded(by_name[name]) for name in feature.crossing.members)
-            keys = [keys_of(member, cells[member.name], separator, {}) for member in members]
-            x[feature.name] = _crossed_keys(feature, keys)
+            members = [keys(_unfolded(by_name[name])) for name in feature.crossing.members]
+            x[feature.name] = _crossed_keys(feature, members)
             continue
-        x[feature.name] = keys_of(feature, cells[feature.name], separator, {})
+        x[feature.name] = keys(feature)
         if weights := feature.weights:
-            x[weights.name] = _weights_of(
-                feature, cells[feature.name], cells[weights.name], separator
-            )
+            values = _weights_of(feature, cells[feature.name], cells[weights.name], separator)
+            x[weights.name] = spread(weights, values)
     for number in schema.numbers:
         given = cells[number.name]
-        x[number.name] = (
-            _vectors_of(number, given) if number.length else floats_of([given], number.log)
+        values = _vectors_of(number, given) if number.length else floats_of([given], number.log)
+        x[number.name] = spread(number, values)
+    return x
+
+
+def inputs_by_place(
+    schema: Schema,
+    cells: Mapping[str, Tensor],
+    known_ids: Mapping[str, tf.Variable],
+    spread: Spread,
+) -> dict[str, Tensor]:
+    """Returns the same for features that go by place."""
+
+    def keys(feature: Feature) -> Tensor:
+        return spread(
+            feature, keys_of(feature, cells[feature.name], schema.list_separator, known_ids)
         )
+
+    x = {feature.name: keys(feature) for feature in schema.list_features}
+    singles, rule = schema.single_features, schema.features[0].rule
+    if isinstance(rule, Hexadecimal):  # all of Criteo's columns at once, which takes far fewer ops
+        ids = tf.stack([spread(feature, cells[feature.name]) for feature in singles], axis=1)
+        x["keys"] = hexadecimal_keys(ids, rule)[:, :, tf.newaxis]
+    elif singles:
+        x["keys"] = tf.stack(list(map(keys, singles)), axis=1)[:, :, tf.newaxis]
+    else:
+        x["keys"] = tf.zeros([x[schema.features[0].name].nrows(), 0, 1], tf.int64)
+    if schema.numbers:
+        x["floats"] = floats_of([spread(number, cells[number.name]) for number in schema.numbers])
     return x
 
 
@@ -64,7 +100,6 @@ def keys_of(
 ) -> Tensor:
     """Returns a feature's keys for a vector of raw values. Those of a list are ragged."""
     if isinstance(feature.rule, Bucketized):
-        tf.constant("")  # unused, but in the fingerprint of models that are being served
         below = tf.searchsorted(tf.constant(feature.rule.edges), cells, "right", tf.int64)
         return tf.where(tf.math.is_nan(cells), tf.zeros_like(below), 1 + below)
     if isinstance(feature.rule, Renumbered):
@@ -97,7 +132,11 @@ def hexadecimal_keys(cells: Tensor, rule: Hexadecimal) -> Tensor:
 
 def floats_of(columns: list[Tensor], log: bool = False) -> Tensor:
     """Returns vectors of numbers as `[samples, columns]`. NaN stands for a blank, and becomes 0."""
-    floats = _without_nan(tf.stack(columns, axis=1))
+    floats = tf.stack(columns, axis=1)
+    with requiring(
+        ~tf.math.is_inf(floats), "a number is infinite. Send finite ones, or NaN for a blank"
+    ):
+        floats = _without_nan(floats)
     return tf.sign(floats) * tf.math.log1p(tf.abs(floats)) if log else floats
 
 
@@ -107,7 +146,7 @@ def _vectors_of(number: Number, given: Tensor) -> Tensor:
     problem = (
         f"{number.name} needs {number.length} finite numbers for each sample, or NaN for blanks"
     )
-    with _requiring(fits & ~tf.reduce_any(tf.math.is_inf(given)), problem):
+    with requiring(fits & ~tf.reduce_any(tf.math.is_inf(given)), problem):
         return _without_nan(given)
 
 
@@ -130,12 +169,12 @@ def _weights_of(
     items = _places(lists, rules=rules, separator=separator, spaced=feature.spaced, as_ids=True)
     texts = _places(cells, rules=rules, separator=separator, spaced=False, as_ids=False)
     problem = f"{feature.name} needs a weight of 0 or more for each of its items"
-    with _requiring(tf.equal(items.row_splits, texts.row_splits), problem):
+    with requiring(tf.equal(items.row_splits, texts.row_splits), problem):
         is_item = tf.not_equal(items.values, "") & tf.not_equal(items.values, feature.padding or "")
     kept = tf.ragged.boolean_mask(texts, texts.with_values(is_item))
     digits = tf.where(_matches(kept.values, NUMBER), kept.values, "nan")
     weights = tf.cast(tf.strings.to_number(digits, tf.float64), tf.float32)
-    with _requiring((weights >= 0) & tf.math.is_finite(weights), problem):
+    with requiring((weights >= 0) & tf.math.is_finite(weights), problem):
         weights = tf.identity(weights)
     return _newest(kept.with_values(weights), feature)
 
@@ -152,9 +191,9 @@ def _crossed_keys(feature: Feature, members: Sequence[Tensor]) -> Tensor:
         return _hash_rows(members, rule)
     lists = [keys for keys in members if isinstance(keys, tf.RaggedTensor)]
     sizes = tf.reduce_prod([tf.cast(keys.row_lengths(), tf.float64) for keys in lists], axis=0)
-    with _requiring(
-        sizes <= rule.MOST_KEYS, f"{feature.name} has over {rule.MOST_KEYS} combinations"
-    ):
+    fits = (sizes <= rule.MOST_KEYS) & (tf.reduce_sum(sizes) <= _MOST_CROSSED_KEYS)
+    problem = f"has over {rule.MOST_KEYS} combinations in a sample, or {_MOST_CROSSED_KEYS} in all"
+    with requiring(fits, feature.name, problem):
         numbers = tf.ragged.range(tf.cast(sizes, tf.int64))
     rows, rest, words = numbers.value_rowids(), numbers.values, []
     for keys in reversed(members):
@@ -175,8 +214,9 @@ def _hash_rows(words: Sequence[Tensor], rule: Crossed) -> Tensor:
     return keys % rule.buckets if rule.buckets else keys
 
 
-def _requiring(holds: Tensor, problem: str) -> AbstractContextManager[object]:
-    return tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(holds), [problem])])
+def requiring(holds: Tensor, *problem: str | Tensor) -> AbstractContextManager[object]:
+    """Returns a block whose ops run only if all of `holds` is true, and else fails the request."""
+    return tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(holds), list(problem))])
 
 
 def _hashed_keys(values: Tensor, rule: Hashed) -> Tensor:
@@ -213,6 +253,12 @@ def _rewrite(cells: Tensor, rewrites: Iterable[Rewrite]) -> Tensor:
 
 @traced_once
 def _normalize(cells: Tensor, *, rules: Normalization) -> Tensor:
+    are_plain = tf.reduce_all(tf.strings.regex_full_match(cells, _PLAIN))
+    return tf.cond(are_plain, lambda: cells, lambda: _normalize_any(cells, rules=rules))
+
+
+@traced_once
+def _normalize_any(cells: Tensor, *, rules: Normalization) -> Tensor:
     values = _rewrite(_trim(cells), rules.values)
     return _compose(_write_out(values)) if rules.canonical else values
 

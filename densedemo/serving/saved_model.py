@@ -1,14 +1,17 @@
-"""Traces a trained model, with its tables and converter, into a SavedModel of stock ops."""
+"""Traces a trained model, with its tables and converter, into a SavedModel."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 
 import keras
+import msgspec
 import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Nest, Tensor
-from densedemo.checkpoint import provenance, restoring, vocabularies
+from densedemo.checkpoint import contents, provenance, restoring, vocabularies
 from densedemo.checkpoint.contents import dense_weights
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.embedding.anchor import tables_of
@@ -19,29 +22,45 @@ from densedemo.errors import DenseDemoError
 from densedemo.kernels.requests import Request
 from densedemo.layers.fusion import stock_ops_only
 from densedemo.layers.preprocessing import layers_in
-from densedemo.serving import frozen, signatures, trained, updates
+from densedemo.serving import probes, signatures, tables, trained, updates
+from densedemo.serving.external.tables import ExternalTables
+from densedemo.serving.frozen import FrozenTables
+from densedemo.serving.manifest import ATTACH, MARK, UPDATE, Traits
 from densedemo.serving.options import Options
 from densedemo.serving.outputs import named_outputs
-from densedemo.serving.signatures import Inputs
+from densedemo.serving.ranking import Ranking, shaped
+from densedemo.serving.signatures import Columns, Inputs, RawValues
+from densedemo.serving.user_once import Candidates, UserOnce
 from densedemo.training.inputs import feeding
+
+Outputs = dict[str, Tensor]
 
 
 class ServedModel:
     """A checkpoint's model, whose lookups go to whole tables.
 
     Attributes:
-        inputs: those of the default signature, which takes raw values if the data was converted.
-        key_inputs: those of the signature `keys`.
+        signatures: the inputs of each one that takes samples, apart from `rank`.
+        raw: how the model takes a log's values, if its data was converted.
+        ranking: the inputs of `rank`, if it has that signature.
     """
 
     def __init__(self, engine: Engine, checkpoint: Checkpoint, options: Options) -> None:
-        frozen.check_room(checkpoint)
         self.checkpoint = checkpoint
-        self.schema = provenance.schema_of(checkpoint)
+        self.schema = schema = provenance.schema_of(checkpoint)
         self._options = options
-        rebuilt = trained.rebuild(
-            engine.comm, checkpoint, self.schema, options.model, options.inputs
+        is_raw = schema and schema.is_converted
+        self.raw = (
+            RawValues(schema, dict(checkpoint.arrays("data/"))) if schema and is_raw else None
         )
+        if options.candidate and not self.raw:
+            raise DenseDemoError(
+                f"--candidate names columns of a log, and {checkpoint.path} was not trained on one."
+            )
+        self.ranking = (
+            Ranking(self.raw, options.candidate) if self.raw and options.candidate else None
+        )
+        rebuilt = trained.rebuild(engine.comm, checkpoint, schema, options.model, options.inputs)
         self._model = rebuilt.model
         self._gives_logits = rebuilt.gives_logits or options.logits
         restoring.check_fits(engine, checkpoint, self._model, None, same_rows=False)
@@ -51,83 +70,160 @@ class ServedModel:
         else:
             restoring.assign_arrays(checkpoint, self._model, None)
             self._dense = [weight.value for weight in self._weights]
+        self._initializers = contents.initializers_in(checkpoint.manifest)
         self.state = self.state_in(options.quantize)
-        self.key_inputs = self.inputs = signatures.key_inputs(
-            self._model, self.schema, rebuilt.inputs
-        )
-        if self.schema and self.schema.is_converted:
-            self.inputs = signatures.raw_inputs(self.schema, dict(checkpoint.arrays("data/")))
-        self._default = self._trace(self.inputs)
+        self.signatures = signatures.all_inputs(self._model, schema, self.raw, rebuilt.inputs)
+        self._graphs: dict[object, Callable[..., Outputs]] = {}
+        self._default = self._trace("serving_default")
 
     def state_in(self, quantize: str | None) -> updates.ServedState:
         """Returns the dense weights and the tables, with the rows stored as `quantize` says."""
-        tables = tables_of(self._model.weights)
-        updatable = self._options.updatable or bool(self._options.since)
-        return updates.ServedState(self.checkpoint, self._dense, tables, quantize, updatable)
+        options, checkpoint, of_model = (
+            self._options,
+            self.checkpoint,
+            tables_of(self._model.weights),
+        )
+        updatable = options.updatable or options.is_external or bool(options.since)
+        stored: tables.Tables
+        if options.is_external:
+            stored = ExternalTables(checkpoint, of_model, quantize)
+        else:
+            stored = FrozenTables(checkpoint, of_model, quantize, updatable)
+        form = f" in {quantize}" * bool(quantize) + " with external tables" * options.is_external
+        return updates.ServedState(checkpoint, self._dense, stored, form, updatable)
 
     def outputs(
         self,
         x: Nest,
-        served: updates.ServedState,
+        state: updates.ServedState,
         strict: bool,
         change: Callable[[Request[Table]], Request[Table]] = lambda r: r,
-    ) -> dict[str, Tensor]:
+        once: tuple[UserOnce, Candidates] | None = None,
+    ) -> Outputs:
         """Runs the model on this state. `change` gets each request before its table does.
 
-        With `strict`, a key outside a fixed table is an error.
+        With `strict`, a key outside a fixed table is an error. With `once`, its model runs instead.
         """
-        dense, held, _ = served.read()
-        tables = {frozen_table.table: frozen_table for frozen_table in served.tables}
+        dense, held, _ = state.read()
 
         def answer(request: Request[Table]) -> Tensor:
-            return tables[request.table].answer(change(request), held[request.table], strict)
+            request = change(request)
+            rows, found = state.tables.find(request.table, request.keys, held)
+            return tables.answer(
+                request, rows, found, self._initializers[request.table.name], strict
+            )
 
         with (
             stock_ops_only(),
-            answered_by(answer),
+            once[0].ranking(once[1], answer) if once else answered_by(answer),
             keras.StatelessScope(list(zip(self._weights, dense, strict=True))),
         ):
-            output = self._model(feeding.inputs_for(self._model, x), training=False)
+            model = once[0].model if once else self._model
+            output = model(feeding.inputs_for(model, x), training=False)
         return named_outputs(output, self._gives_logits, self.schema)
 
-    def write(self, folder: Path) -> list[str]:
-        """Writes the SavedModel, and returns lines that describe its default signature."""
-        keys = self._default if self.inputs is self.key_inputs else self._trace(self.key_inputs)
-        functions = {"serving_default": self._default, "keys": keys}
-        towers = signatures.tower_inputs(self._model, self.schema) if self.schema else {}
-        functions |= {name: self._trace(inputs, only=name) for name, inputs in towers.items()}
-        if self._options.updatable:
-            functions["update"] = self.state.update_signature(self.fingerprint())
+    def takes(self, signature: str, request: Columns) -> bool:
+        """Returns whether a signature answers this request."""
+        with suppress(*probes.REFUSALS):
+            if signature == "rank":
+                return bool(self._rank(self._user_once, request))
+            inputs = self.signatures[signature]
+            return bool(self.outputs(inputs.prepare(request), self.state, inputs.is_strict))
+        return False
+
+    def write(self, folder: Path) -> tuple[dict[str, Traits], list[str]]:
+        """Writes the SavedModel. Returns the traits of its signatures, and lines that describe it."""
+        default = self.signatures["serving_default"]
+        functions = {
+            name: self._default if inputs is default else self._trace(name)
+            for name, inputs in self.signatures.items()
+        }
+        is_built_in = "run" in self.checkpoint.manifest.notes and not self._options.model
+        by_sample = is_built_in or probes.scores_each_sample_alone(
+            partial(self.outputs, state=self.state, strict=False), self.signatures["keys"]
+        )
+        traits = {
+            n: Traits(bool(self.schema) or by_sample, by_sample and not i.ragged, i.ragged, i.lists)
+            for n, i in self.signatures.items()
+        }
+        outputs = dict(sorted(self._default.structured_outputs.items()))
+        lines = [f"Inputs: {_with_types(default.specs)}", f"Outputs: {_with_types(outputs)}"]
+        lines += [
+            f"The input {n} is the column {column!r}." for n, column in default.renamed.items()
+        ]
+        if ranking := self.ranking:
+            rank = tf.function(partial(self._rank, self._user_once), autograph=False)
+            functions["rank"] = rank.get_concrete_function(ranking.specs)
+            traits["rank"] = Traits(lists=default.lists, candidates=ranking.candidates)
+            if not self._user_once:
+                lines.append(
+                    "This model cannot be taken apart, so `rank` only hashes the user's ids once."
+                )
+        if self.schema and self.schema.kind == "criteo":
+            for name in traits.keys() & {"serving_default", "rank"}:
+                traits[name] = msgspec.structs.replace(traits[name], is_hexadecimal=True)
+        if not by_sample:
+            lines.append(
+                "A score may depend on the other samples of its batch, so requests must not be batched."
+            )
+        lines.append(f"Signatures: {', '.join(functions)}")
+        if self._options.updatable or self._options.is_external:
+            functions[UPDATE] = self.state.update_signature(self.fingerprint())
+        if isinstance(self.state.tables, ExternalTables):
+            functions[ATTACH] = self.state.tables.attach_signature()
+            self.state.tables.detach()
         root = tf.Module()
+        setattr(root, MARK, tf.Variable(True, False))
         root.state = self.state.variables
-        root.ids = list(self.inputs.known_ids)
+        root.ids = list(self.raw.known_ids.values()) if self.raw else []
         root.others = list(self._default.variables)  # such as the seeds of random layers
         root.vocabularies = [
             layer.lookup_table for layer in layers_in(self._model) if hasattr(layer, "lookup_table")
         ]
         no_gradients = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(root, str(folder), functions, no_gradients)
-        outputs = dict(sorted(self._default.structured_outputs.items()))
-        lines = [f"Inputs: {_with_types(self.inputs.specs)}", f"Outputs: {_with_types(outputs)}"]
-        renamed = self.inputs.renamed.items()
-        return lines + [f"The input {name} is the column {column!r}." for name, column in renamed]
+        return traits, lines
 
     def fingerprint(self) -> str:
         """Returns a digest of all in the model that no update can change."""
-        names = sorted(self.inputs.specs), sorted(self._default.structured_outputs)
+        specs = self.signatures["serving_default"].specs
+        names = sorted(specs), sorted(self._default.structured_outputs)
         tokens = [array.tobytes() for array in vocabularies.arrays_of(self._model).values()]
         return updates.fingerprint(self._default, [repr(names).encode(), *tokens])
 
-    def _trace(
-        self, inputs: Inputs, only: str | None = None
-    ) -> tf.types.experimental.ConcreteFunction:
-        """Returns a signature with these inputs, and with all outputs or `only` one."""
+    def _trace(self, signature: str) -> tf.types.experimental.ConcreteFunction:
+        inputs: Inputs = self.signatures[signature]
 
-        def serve(columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            outputs = self.outputs(inputs.prepare(columns), self.state, strict=not inputs.known_ids)
-            return {only: outputs[only]} if only else outputs
+        def serve(request: Columns) -> Outputs:
+            outputs = self._shared_outputs(inputs.prepare(request), inputs.is_strict)
+            return {inputs.only: outputs[inputs.only]} if inputs.only else outputs
 
         return tf.function(serve, autograph=False).get_concrete_function(inputs.specs)
+
+    def _shared_outputs(self, x: Nest, strict: bool) -> Outputs:
+        """Returns `outputs` from a graph that all signatures with batches of this form share."""
+        is_given = [value is not None for value in tf.nest.flatten(x)]
+        specs = tf.nest.map_structure(lambda v: v if v is None else tf.type_spec_from_value(v), x)
+        form = strict, repr(keras.tree.flatten_with_path(specs))
+
+        def run(*given: Tensor) -> Outputs:
+            values = iter(given)
+            flat = [next(values) if is_there else None for is_there in is_given]
+            return self.outputs(tf.nest.pack_sequence_as(specs, flat), self.state, strict)
+
+        graph = self._graphs.setdefault(form, tf.function(run, autograph=False))
+        return graph(*(value for value in tf.nest.flatten(x) if value is not None))
+
+    def _rank(self, user_once: UserOnce | None, request: Columns) -> Outputs:
+        assert self.ranking and self.raw
+        x, candidates, shape = self.ranking.prepare(request)
+        once = (user_once, candidates) if user_once else None
+        return shaped(self.outputs(x, self.state, not self.raw.known_ids, once=once), shape)
+
+    @cached_property
+    def _user_once(self) -> UserOnce | None:
+        assert self.ranking and self.raw
+        return probes.rewired(self._model, self.raw, self.ranking, self._rank)
 
 
 def _saved_beside(

@@ -60,7 +60,7 @@ def score(
     with watchdog.phase("checking a checkpoint"):
         comm.collectively(lambda: checkpoint.verify(comm.process_index, comm.process_count))
     schema = provenance.schema_of(checkpoint)
-    files = [] if schema else _open_files(comm, logs, data, None)
+    files = [] if schema else open_files(comm, logs, data, None)
     rebuilt = comm.collectively(
         lambda: trained.rebuild(comm, checkpoint, schema or files[0].schema, model)
     )
@@ -72,7 +72,7 @@ def score(
         item_tower = schema.only(layer.item_features)
         item = next(f for f in schema.features if f.name == layer.item_features[0])
         item_id = item.column or item.name
-    files = files or _open_files(comm, logs, data, item_tower or schema, item_id)
+    files = files or open_files(comm, logs, data, item_tower or schema, item_id)
 
     def check_files() -> None:
         for file in files:
@@ -108,7 +108,7 @@ def score(
     return output_files.write_rows(output, kind, rows)
 
 
-def _open_files(
+def open_files(
     comm: ProcessGroup,
     logs: LogCopies,
     data: Options,
@@ -124,7 +124,8 @@ def _open_files(
     def plan() -> list[str]:
         found = find_logs(data.inputs) if schema and schema.named else []
         paths = [file.path for file in found] or expand(data.inputs)
-        refuse_overwrite(data.output, paths)
+        if data.output:
+            refuse_overwrite(data.output, paths)
         if schema and found and not are_data_files(found):
             options = replace(data, files=found, output="", id_column=data.id_column or usual_id)
             reading = options.encoding, options.column_names, options.skip_bad_rows

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import keras
 import tensorflow as tf
@@ -11,8 +11,6 @@ from densedemo.arrays import Array, Nest, Tensor
 from densedemo.data.features import (
     Bucketized,
     Feature,
-    Hashed,
-    Hexadecimal,
     Input,
     ItemWeights,
     Number,
@@ -22,8 +20,9 @@ from densedemo.data.names import GROUP, identifier
 from densedemo.data.schema import Schema
 from densedemo.errors import DenseDemoError
 from densedemo.layers.retrieval import retrieval_layer_of
-from densedemo.serving import preprocessing
+from densedemo.serving import examples, preprocessing
 from densedemo.serving.outputs import with_blank_inputs
+from densedemo.serving.preprocessing import Spread
 from densedemo.training.inputs import batches
 from densedemo.training.inputs.tensors import as_batch
 
@@ -36,73 +35,112 @@ class Inputs:
 
     Attributes:
         prepare: turns a request into what the model takes.
-        known_ids: the variables in which `prepare` looks ids up, which must be saved with the model.
-            With them, a key outside a fixed table stands for an unknown id, and is no error.
+        request_for: does the reverse for a batch of a data file, where it can.
+        only: the one output that it gives, unless it gives all.
+        is_strict: whether a key outside a fixed table is an error, and not an unknown id.
+        ragged: the inputs that have all samples' keys in a row, and so no entry for each sample.
+        lists: the inputs whose texts are lists.
         renamed: the log's column for each input that could not keep its name.
     """
 
     specs: dict[str, tf.TensorSpec]
     prepare: Callable[[Columns], Nest]
-    known_ids: tuple[tf.Variable, ...] = ()
+    request_for: Callable[[Columns], Columns | None] = lambda _: None
+    only: str | None = None
+    is_strict: bool = True
+    ragged: tuple[str, ...] = ()
+    lists: tuple[str, ...] = ()
     renamed: Mapping[str, str] = field(default_factory=dict)
 
 
-def raw_inputs(schema: Schema, raw_ids: Mapping[str, Array]) -> Inputs:
-    """Returns inputs that take a vector of raw values for each column, for a schema that was converted.
+class RawValues:
+    """A vector of raw values for each column, for a schema that was converted.
 
-    `raw_ids` has the arrays that `Renumbered` features name. An id that they lack becomes the key -1,
-    which reads an initial value.
+    Attributes:
+        ids: the arrays that `Renumbered` features name. An id that they lack becomes the key -1, which
+            reads an initial value.
+        known_ids: the same as variables, which must be saved with the model.
+        names: the signature's name for each of the schema's `read_inputs`.
     """
-    names = _signature_names(schema)
-    known_ids = {name: tf.Variable(ids, trainable=False) for name, ids in raw_ids.items()}
 
-    def prepare(request: Columns) -> dict[str, Tensor]:
-        cells = {item.name: request[names[item.name]] for item in schema.read_inputs}
-        if schema.named:
-            return preprocessing.named_inputs(schema, cells)
+    def __init__(self, schema: Schema, ids: Mapping[str, Array]) -> None:
+        self.schema, self.ids, self.names = schema, ids, _signature_names(schema)
+        self.known_ids = {name: tf.Variable(array, trainable=False) for name, array in ids.items()}
+        self.specs = {
+            name: tf.TensorSpec(_raw_shape(item), _raw_type(item), name)
+            for item in schema.read_inputs
+            for name in [self.names[item.name]]
+        }
 
-        def keys_of(feature: Feature) -> Tensor:
-            return preprocessing.keys_of(
-                feature, cells[feature.name], schema.list_separator, known_ids
-            )
+    def cells(self, request: Columns) -> dict[str, Tensor]:
+        """Returns a request's values under the names that the schema has for them."""
+        return {item.name: request[self.names[item.name]] for item in self.schema.read_inputs}
 
-        x = {feature.name: keys_of(feature) for feature in schema.list_features}
-        x["keys"] = _packed_keys(schema, cells, keys_of)
-        if schema.numbers:
-            x["floats"] = preprocessing.floats_of([cells[number.name] for number in schema.numbers])
-        return x
+    def batch(self, cells: Columns, spread: Spread = lambda _, values: values) -> dict[str, Tensor]:
+        """Returns what the model takes."""
+        if self.schema.named:
+            return preprocessing.named_inputs(self.schema, cells, spread)
+        return preprocessing.inputs_by_place(self.schema, cells, self.known_ids, spread)
 
-    specs = {
-        names[item.name]: tf.TensorSpec(_raw_shape(item), _raw_type(item), names[item.name])
-        for item in schema.read_inputs
-    }
-    titles = {names[item.name]: schema.title_of(item) for item in schema.read_inputs}
-    renamed = {name: title for name, title in titles.items() if name != title}
-    return Inputs(specs, prepare, tuple(known_ids.values()), renamed)
+    def inputs(self) -> Inputs:
+        """Returns the inputs of `serving_default`."""
+        schema, names = self.schema, self.names
+        titles = {names[item.name]: schema.title_of(item) for item in schema.read_inputs}
+        lists: list[Input] = [*(f for f in schema.read_features if f.is_list), *schema.item_weights]
+        return Inputs(
+            self.specs,
+            lambda request: self.batch(self.cells(request)),
+            is_strict=not self.ids,
+            lists=tuple(names[item.name] for item in lists),
+            renamed={name: title for name, title in titles.items() if name != title},
+        )
 
 
-def tower_inputs(model: keras.Model, schema: Schema) -> dict[str, Inputs]:
+def all_inputs(
+    model: keras.Model, schema: Schema | None, raw: RawValues | None, noted: Nest
+) -> dict[str, Inputs]:
+    """Returns the inputs of each signature that takes samples. `noted` is as for `key_inputs`."""
+    keys = key_inputs(model, schema, noted)
+    inputs = {"serving_default": raw.inputs() if raw else keys, "keys": keys}
+    if keys.ragged:
+        inputs["padded_keys"] = key_inputs(model, schema, noted, padded=True)
+    if raw:
+        inputs["examples"] = Inputs(
+            {"examples": tf.TensorSpec([None], tf.string, "examples")},
+            lambda request: raw.batch(examples.cells_of(raw.schema, request["examples"])),
+            is_strict=not raw.ids,
+        )
+        inputs |= _tower_inputs(model, raw.schema)
+    return inputs
+
+
+def _tower_inputs(model: keras.Model, schema: Schema) -> dict[str, Inputs]:
     """Returns the raw inputs of a two-tower model's signatures "query" and "item". Others have none.
 
     Features that go by place reach the model in one array, so one tower cannot be given its own alone.
     """
     layer = retrieval_layer_of(model)
-    if not (layer and layer.item_features and schema.named and schema.is_converted):
+    if not (layer and layer.item_features and schema.named):
         return {}
 
-    def of_tower(names: Collection[str]) -> Inputs:
-        tower = raw_inputs(schema.only(names), {})
-        return Inputs(
-            tower.specs, lambda request: with_blank_inputs(tower.prepare(request), schema)
+    def of_tower(output: str, names: Collection[str]) -> Inputs:
+        tower = RawValues(schema.only(names), {}).inputs()
+        return replace(
+            tower,
+            prepare=lambda given: with_blank_inputs(tower.prepare(given), schema),
+            only=output,
         )
 
     of_query = {item.name for item in schema.inputs} - set(layer.item_features)
-    return {"query": of_tower(of_query), "item": of_tower(layer.item_features)}
+    return {"query": of_tower("query", of_query), "item": of_tower("item", layer.item_features)}
 
 
-def key_inputs(model: keras.Model, schema: Schema | None, noted: Nest) -> Inputs:
-    """Returns the model's own inputs. A list comes as `<name>`, all its keys, and `<name>_lengths`.
+def key_inputs(
+    model: keras.Model, schema: Schema | None, noted: Nest, padded: bool = False
+) -> Inputs:
+    """Returns the model's own inputs. A list comes as `<name>` and `<name>_lengths`.
 
+    The first has the keys of all samples in a row, or if it is `padded`, a row for each sample.
     `noted` has the specs of a subclassed model's inputs, where no schema gives them.
     """
     if noted is not None:
@@ -119,7 +157,9 @@ def key_inputs(model: keras.Model, schema: Schema | None, noted: Nest) -> Inputs
     specs = {}
     for name, spec in zip(names.values(), wanted.values(), strict=True):
         is_dense = isinstance(spec, tf.TensorSpec)
-        specs[name] = tf.TensorSpec(spec.shape if is_dense else [None], spec.dtype, name)
+        specs[name] = tf.TensorSpec(
+            spec.shape if is_dense else [None] * (1 + padded), spec.dtype, name
+        )
         if not is_dense:
             specs[f"{name}_lengths"] = tf.TensorSpec([None], tf.int64, f"{name}_lengths")
 
@@ -127,24 +167,43 @@ def key_inputs(model: keras.Model, schema: Schema | None, noted: Nest) -> Inputs
         values = request[names[name]]
         if isinstance(wanted[name], tf.TensorSpec):
             return values
-        bags = tf.RaggedTensor.from_row_lengths(values, request[f"{names[name]}_lengths"])
+        lengths = request[f"{names[name]}_lengths"]
+        bags = (
+            _unpadded(name, values, lengths)
+            if padded
+            else tf.RaggedTensor.from_row_lengths(values, lengths)
+        )
         return bags.to_sparse() if isinstance(wanted[name], tf.SparseTensorSpec) else bags
 
-    return Inputs(specs, lambda request: arrange({name: column(name, request) for name in wanted}))
+    def request_for(x: Columns) -> Columns | None:
+        x, request = {identifier(name): x[name] for name in x} | dict(x), {}
+        if not wanted.keys() <= x.keys():
+            return None
+        for name, values in ((names[name], x[name]) for name in wanted):
+            request[name] = values
+            if isinstance(values, tf.RaggedTensor):
+                request[f"{name}_lengths"] = values.row_lengths()
+                request[name] = values.to_tensor() if padded else values.values
+        if request.keys() != specs.keys():
+            return None
+        return {name: tf.cast(request[name], specs[name].dtype) for name in specs}
+
+    return Inputs(
+        specs,
+        lambda request: arrange({name: column(name, request) for name in wanted}),
+        request_for,
+        ragged=tuple(
+            names[n] for n in wanted if not (padded or isinstance(wanted[n], tf.TensorSpec))
+        ),
+    )
 
 
-def _packed_keys(schema: Schema, cells: Columns, keys_of: Callable[[Feature], Tensor]) -> Tensor:
-    """Returns the keys of features that go by place, as `[samples, slots, 1]`."""
-    singles, rule = schema.single_features, schema.features[0].rule
-    if isinstance(rule, Hexadecimal):  # all of Criteo's columns at once, which takes far fewer ops
-        ids = tf.stack([cells[feature.name] for feature in singles], axis=1)
-        return preprocessing.hexadecimal_keys(ids, rule)[:, :, tf.newaxis]
-    if isinstance(rule, Hashed):
-        # This op is in the fingerprint of models that are being served, so it is traced even if unused.
-        samples = tf.shape(cells[schema.features[0].name])[0]
-        if not singles:
-            return tf.zeros([samples, 0, 1], tf.int64)
-    return tf.stack(list(map(keys_of, singles)), axis=1)[:, :, tf.newaxis]
+def _unpadded(name: str, values: Tensor, lengths: Tensor) -> tf.RaggedTensor:
+    fit = (lengths >= 0) & (lengths <= tf.shape(values, tf.int64)[1])
+    with preprocessing.requiring(
+        fit, f"the lengths of {name} must be from 0 to the width of its rows"
+    ):
+        return tf.RaggedTensor.from_tensor(values, tf.identity(lengths))
 
 
 def _raw_shape(item: Input) -> list[int | None]:

@@ -1,7 +1,8 @@
 """Keeps an exported graph small, by tracing each recurring piece of it only once.
 
 TensorFlow needs some 17 KB for each op that it exports. A lookup or the hashing of a column takes a
-hundred ops or more, and a model may have a thousand of them.
+hundred ops or more, and a model may have a thousand of them. A server that loads the graph would copy each
+piece into every place that calls it, and then take seconds to optimise the copies, so it is told not to.
 """
 
 import functools
@@ -24,7 +25,11 @@ def traced_once(function: Callable[..., T]) -> Callable[..., T]:
 
     @functools.cache
     def graph_for(*specs: tf.TensorSpec | None, **settings: Hashable) -> Callable[..., T]:
-        traced = tf.function(lambda *given: function(*given, **settings), autograph=False)
+        traced = tf.function(
+            lambda *given: function(*given, **settings),
+            autograph=False,
+            experimental_attributes={"_noinline": True},
+        )
         return traced.get_concrete_function(*specs)
 
     @functools.wraps(function)

@@ -9,7 +9,7 @@ that: TensorFlow's is released by any waiter whose time runs out.
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,9 +18,8 @@ import tensorflow as tf
 from densedemo.arrays import Tensor
 from densedemo.checkpoint import contents, provenance
 from densedemo.checkpoint.format.reader import Checkpoint
-from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
-from densedemo.serving import frozen
+from densedemo.serving.tables import Changes, Tables
 
 T = TypeVar("T")
 _FILES = "update"  # the prefix of a bundle of tensors, in an update's folder
@@ -35,32 +34,29 @@ class ServedState:
         self,
         checkpoint: Checkpoint,
         dense: Sequence[tf.Variable],
-        tables: Sequence[Table],
-        quantize: str | None,
+        tables: Tables,
+        form: str,
         updatable: bool,
     ) -> None:
-        self.tables = frozen.freeze(checkpoint, tables, quantize)
-        self._dense = dense
-        self._suffix = f" in {quantize}" if quantize else ""  # of a version's name
-        self._version = checkpoint.version + self._suffix
-        self._of_tables = list(chain(*(table.variables for table in self.tables)))
-        self._exported = [*dense, *self._of_tables]
+        """`form` says how the rows are stored, in words that follow the name of a version."""
+        self.tables, self._dense, self._form = tables, dense, form
+        self.version = checkpoint.version + form
+        self._exported = [*dense, *tables.variables]
         self.variables = list(self._exported)
         self._updated = None
         if updatable:
-            self._exported.append(tf.Variable(_codes(self._version), False, shape=[None]))
+            self._exported.append(tf.Variable(_codes(self.version), False, shape=[None]))
             self._updated = tf.Variable(tf.raw_ops.OptionalNone(), False)
             self.variables = [*self._exported, self._updated]
 
-    def read(self) -> tuple[list[Tensor], dict[Table, list[Tensor]], Tensor | None]:
-        """Returns the dense weights, each table's tensors and the version, all of one moment.
+    def read(self) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
+        """Returns the dense weights, the tables' tensors and the version, all of one moment.
 
         A model that is not updatable holds no version.
         """
         values = iter(self._current())
-        dense = list(islice(values, len(self._dense)))
-        tables = {t.table: list(islice(values, len(t.variables))) for t in self.tables}
-        return dense, tables, next(values, None)
+        dense, held = (list(islice(values, len(v))) for v in (self._dense, self.tables.variables))
+        return dense, held, next(values, None)
 
     def _current(self, start: int = 0) -> list[Tensor]:
         """Returns the values that stand for the exported variables, from the one at `start` on."""
@@ -84,7 +80,7 @@ class ServedState:
     def update_signature(self, graph: str) -> tf.types.experimental.ConcreteFunction:
         """Returns the signature `update`. `graph` is the model's `fingerprint`."""
 
-        def apply(path: Tensor) -> Tensor:
+        def apply(path: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
             prefix = tf.strings.join([tf.reshape(path, []), _FILES], "/")
             head = _load(prefix, {"head": [tf.TensorSpec([], tf.string)] * 3})
             since, version, made_for = head["head"]
@@ -93,7 +89,7 @@ class ServedState:
             with tf.control_dependencies([_assert_follows(since, served_version)]):
                 same = tf.debugging.Assert(tf.equal(made_for, graph), [changed])
             with tf.control_dependencies([same]):
-                values = [*self._new_values(prefix, held), _codes(version)]
+                values = [*self._new_values(prefix, held, inputs), _codes(version)]
             with tf.control_dependencies(values):  # the lock may have let another update pass
                 still_follows = _assert_follows(since, self._current(start=-1)[0])
             with tf.control_dependencies([still_follows]):
@@ -101,28 +97,27 @@ class ServedState:
             with tf.control_dependencies(published):
                 return tf.reshape(version, [1])
 
-        def update(path: Tensor) -> dict[str, Tensor]:
+        def update(path: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
             # The lock only keeps two updates from building their tables at once. No answer's wholeness
             # rests on it, and TensorFlow frees it also if the update fails.
             lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="densedemo_updating"))
             with tf.control_dependencies([lock]):
-                version = apply(path)
+                version = apply(path, inputs)
             with tf.control_dependencies([version]):
                 released = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
             with tf.control_dependencies([released]):
                 return {"version": tf.identity(version)}
 
         return tf.function(update, autograph=False).get_concrete_function(
-            tf.TensorSpec(None, tf.string, "path")
+            tf.TensorSpec(None, tf.string, "path"), **self.tables.update_inputs
         )
 
-    def _new_values(self, prefix: Tensor, held: Mapping[Table, Sequence[Tensor]]) -> list[Tensor]:
-        groups = {"dense": [tf.TensorSpec(v.shape, v.dtype) for v in self._dense]}
-        groups |= {f"table_{i}": table.change_specs() for i, table in enumerate(self.tables)}
-        values, *changes = _load(prefix, groups).values()
-        for table, change in zip(self.tables, changes, strict=True):
-            values += table.changed(held[table.table], change)
-        return values
+    def _new_values(
+        self, prefix: Tensor, held: Sequence[Tensor], inputs: Mapping[str, Tensor]
+    ) -> list[Tensor]:
+        dense = {"dense": [tf.TensorSpec(v.shape, v.dtype) for v in self._dense]}
+        arrays = _load(prefix, dense | self.tables.change_specs())
+        return arrays["dense"] + self.tables.changed(held, arrays, inputs)
 
     def _publish(self, values: Sequence[Tensor]) -> list[tf.Operation]:
         """Puts the values in place, and then frees the tables that the model was exported with."""
@@ -132,16 +127,18 @@ class ServedState:
         with tf.control_dependencies([assigned]):
             no_rows = cache(lambda dtype, *rest: tf.zeros([0, *rest], dtype))
             emptied = [
-                v.assign(no_rows(v.dtype, *v.shape[1:]), read_value=False) for v in self._of_tables
+                v.assign(no_rows(v.dtype, *v.shape[1:]), read_value=False)
+                for v in self.tables.variables
             ]
         return [assigned, *emptied]
 
-    def write_update(self, folder: Path, older: Checkpoint, graph: str) -> str:
-        """Writes the update that leads from the older checkpoint's model, and returns a line about it."""
-        since, changes = older.version + self._suffix, frozen.changes_since(older, self.tables)
-        groups = {"head": [since, self._version, graph], "dense": self._dense}
-        named = _numbered(groups | {f"table_{i}": arrays for i, arrays in enumerate(changes)})
+    def write_update(self, folder: Path, older: Checkpoint, graph: str) -> tuple[str, Changes]:
+        """Writes the update that leads from the older checkpoint's model. Returns that one's version too."""
         folder.mkdir()
+        since, changes = older.version + self._form, self.tables.changes_since(older, folder)
+        named = _numbered(
+            {"head": [since, self.version, graph], "dense": self._dense, **changes.arrays}
+        )
         tensors = list(map(tf.convert_to_tensor, named.values()))
         tf.raw_ops.SaveV2(
             prefix=str(folder / _FILES),
@@ -149,9 +146,7 @@ class ServedState:
             shape_and_slices=[""] * len(named),
             tensors=tensors,
         )
-        changed = sum(len(keys) for *_, keys, _ in changes)
-        gone = sum(len(keys) for *_, keys in changes)
-        return f"It updates the model of {since}: {changed:,} rows are new or changed, and {gone:,} are gone."
+        return since, changes
 
 
 def fingerprint(
@@ -213,7 +208,8 @@ def _numbered(groups: Mapping[str, Sequence[T]]) -> dict[str, T]:
 
 def _load(prefix: Tensor, groups: Mapping[str, Sequence[tf.TensorSpec]]) -> dict[str, list[Tensor]]:
     """Returns the tensors of these groups from an update's files."""
-    specs = _numbered(groups)
+    if not (specs := _numbered(groups)):
+        return {group: [] for group in groups}
     tensors = tf.raw_ops.RestoreV2(
         prefix=prefix,
         tensor_names=list(specs),
@@ -231,5 +227,7 @@ def _codes(version: str | Tensor) -> Tensor:
 
 def _assert_follows(since: Tensor, codes: Tensor) -> tf.Operation:
     served = tf.strings.unicode_encode(tf.cast(codes, tf.int32), "UTF-8")
-    complaint = "this update is out of order, or for another --quantize: it is for the model of"
+    complaint = (
+        "this update is out of order, or for another --quantize or --tables: it is for the model of"
+    )
     return tf.debugging.Assert(tf.equal(since, served), [complaint, since, "and this is", served])

@@ -68,6 +68,27 @@ def test_the_manifests_fit_the_schemas(name):
             check(wrong, f"KubeflowOrgV1{job['kind']}")
 
 
+@pytest.mark.slow
+def test_the_deployment_fits_the_schemas_and_the_servers_flags():
+    import kubernetes_validate
+
+    from densedemo import console
+    from densedemo.commands import serve
+
+    deployment, service = yaml.safe_load_all((MANIFESTS / "serving.yaml").read_text())
+    for manifest in (deployment, service):
+        kubernetes_validate.validate(manifest, "1.33", strict=True)
+    pod = deployment["spec"]["template"]
+    (container,) = pod["spec"]["containers"]
+    serve.add_arguments(parser := console.Parser())
+    flags = parser.parse_args(container["args"][2:])
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    assert ports == {"grpc": flags.port, "http": flags.rest_api_port}
+    assert service["spec"]["selector"] == pod["metadata"]["labels"]
+    pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert pause + flags.drain_seconds < pod["spec"]["terminationGracePeriodSeconds"]
+
+
 def policy_and_replicas(name):
     policy, job = yaml.safe_load_all((MANIFESTS / name).read_text())
     return policy, job["spec"]["mpiReplicaSpecs" if job["kind"] == "MPIJob" else "tfReplicaSpecs"]

@@ -80,3 +80,11 @@ def test_plain_tensorflow_gives_the_tutorials_scores(tutorial):
     with open(folder / "scores.csv") as file:
         scores = [float(row["clicked_probability"]) for row in csv.DictReader(file)]
     np.testing.assert_allclose(np.float64(answer.split()), scores[:2], atol=1e-5)
+
+
+def test_the_tutorials_curl_gets_that_score_too(tutorial):
+    folder, outputs = tutorial
+    (prediction,) = json.loads(re.search(r'{"predictions.*}', outputs[-1])[0])["predictions"]
+    with open(folder / "scores.csv") as file:
+        score = float(next(csv.DictReader(file))["clicked_probability"])
+    assert prediction["clicked_probability"] == pytest.approx(score, abs=1e-5)

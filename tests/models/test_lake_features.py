@@ -194,7 +194,7 @@ def test_a_model_refuses_what_it_would_learn_wrongly(cluster, here, flags, phras
 def test_the_exported_converter_gives_the_converters_batch(cluster, here, flags):
     import tensorflow as tf
 
-    from densedemo.serving.signatures import raw_inputs
+    from densedemo.serving.signatures import RawValues
 
     rows = lake.rows()
     rows[1] |= {"tags": "x||y|0|z", "scores": "1|2|3|4|5"}
@@ -205,7 +205,7 @@ def test_the_exported_converter_gives_the_converters_batch(cluster, here, flags)
     ]
     lake.converted(lake.write("log", texts), "--padding=tags=0", "--max_length=tags=2", *flags)
     file = open_data_file("out.file")
-    prepare = raw_inputs(file.schema, {}).prepare
+    prepare = RawValues(file.schema, {}).inputs().prepare
     request = {name: tf.constant(cells) for name, cells in as_request(rows).items()}
     served, (expected, *_) = prepare(request), as_batch(file.read(slice(0, 60)), file.schema)
     assert served.keys() == expected.keys()

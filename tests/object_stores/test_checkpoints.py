@@ -18,6 +18,7 @@ from densedemo.object_stores import leases
 from densedemo.object_stores.leases import Lease
 from densedemo.object_stores.paths import ObjectPath, StoreError
 from tests.support import background, checkpoints, data, processes
+from tests.support.catalog import KEYS, Catalog
 from tests.support.fork_server import forked
 from tests.support.minio import PASSWORD, USER
 from tests.support.tiers import on_native_kernels
@@ -216,3 +217,19 @@ def test_a_job_ends_with_one_error_when_the_server_goes_away(minio, bucket, smal
         )
     minio.start()
     Checkpoint.open(folder.newest(locate(url))).verify()
+
+
+@on_native_kernels
+def test_a_server_follows_a_base_path_in_the_store(minio, bucket, engine):
+    from densedemo.serving.server.versions import Versions
+
+    url, catalog = f"s3://{bucket}/models", Catalog()
+    versions, first = Versions(locate(url)), catalog.learn(9)
+    densedemo.export(first, f"{url}/1", tables="external")
+    versions.refresh()
+    densedemo.export(catalog.learn(9), f"{url}/updates/2", tables="external", since=first)
+    versions.refresh()
+    minio.kill()
+    versions.refresh()
+    answer = versions.model.call(versions.model.signatures["keys"], {"key": KEYS})
+    np.testing.assert_allclose(answer["output"].ravel(), catalog.scores(), atol=1e-6)

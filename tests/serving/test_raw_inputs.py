@@ -28,13 +28,13 @@ KNOWN = [cell for cell, *_ in [*VALUES, *LISTS]] + ["1.23457E+11", "9e+19"]
 def exported(version, separator, buckets, spaced):
     import tensorflow as tf
 
-    from densedemo.serving.signatures import raw_inputs
+    from densedemo.serving.signatures import RawValues
 
     source = {"kind": "table", "categorical": ["a"], "multi_valued": ["a"], "numeric": []}
     source |= {"list_separator": separator, "buckets_per_slot": buckets}
     if version > 1:  # version 0.1.0 wrote neither
         source |= {"key_versions": [1, version], "spaced_lists": [0] * spaced}
-    inputs = raw_inputs(positional_schema(1, 1, lists=1, source=source), {})
+    inputs = RawValues(positional_schema(1, 1, lists=1, source=source), {}).inputs()
     prepare = tf.function(inputs.prepare, autograph=False).get_concrete_function(inputs.specs)
     return lambda cells: prepare(dict.fromkeys(inputs.specs, tf.constant(cells, tf.string)))
 
@@ -73,12 +73,12 @@ def test_the_exported_converter_gives_the_converters_keys(cluster, cells, versio
 def test_the_exported_converter_leaves_out_the_padding(cluster, here, flags):
     import tensorflow as tf
 
-    from densedemo.serving.signatures import raw_inputs
+    from densedemo.serving.signatures import RawValues
 
     cells = ["7|8|9|0|0", "[0.0, 0.0, 8.0]", "0|0", "10|0|00"]
     content = as_text([["n", "a"], *enumerate(cells)])
     expected = converted("table", content, "--multi_valued=a", "--padding=a=0", *flags)["list_0"]
-    x = raw_inputs(open_data_file("out.file").schema, {}).prepare({"a": tf.constant(cells)})
+    x = RawValues(open_data_file("out.file").schema, {}).inputs().prepare({"a": tf.constant(cells)})
     assert x["a" if flags else "list_0"].to_list() == expected and expected[2] == []
 
 

@@ -209,7 +209,11 @@ def test_a_model_saved_through_the_library_is_exported_from_its_config(here, eng
     answers = serve({"own": (export("own"), "serving_default", request)})
     np.testing.assert_allclose(answers["own"]["output"], expected, atol=1e-6)
     assert "exists already" in refused("export", "own_ckpt", "--output=own_model")
-    assert set(tf.saved_model.load("own_model").signatures) == {"serving_default", "keys"}
+    assert set(tf.saved_model.load("own_model").signatures) == {
+        "serving_default",
+        "keys",
+        "padded_keys",
+    }
 
 
 def test_a_score_that_is_not_finite_is_named_and_no_file_is_written(here, train, refused):

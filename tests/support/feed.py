@@ -1,5 +1,7 @@
 """A small made-up log of a video feed, with every kind of column."""
 
+import os
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -55,3 +57,26 @@ def request(names=("user", "video", "topic", "seen", "seen_topics", "tags", "dur
         return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
     return {name: tf.constant([cell(name, value) for value in columns()[name]]) for name in names}
+
+
+def exported_dien(tmp_path_factory):
+    """Returns the one folder with a checkpoint `ck`, its export `1` and its `scores.parquet`."""
+    from filelock import FileLock
+
+    from tests.support import internals
+
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "dien"
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "1").exists():
+            folder.mkdir(exist_ok=True)
+            write(folder)
+            log, checkpoint = f"--data_filename={folder}/feed.parquet", folder / "ck"
+            flags = ["--model=dien", "--din_top=8", "--global_batch_size=30", "--run_eagerly"]
+            internals.train(
+                [*flags, f"--data_filename={folder}/feed.file", f"--checkpoint_dir={checkpoint}"]
+            )
+            assert tool("predict", checkpoint, log, f"--output={folder}/scores.parquet") == 0
+            candidate = "--candidate=video,topic,tags,duration"
+            assert tool("export", checkpoint, log, candidate, f"--output={folder}/1") == 0
+    return folder

@@ -59,7 +59,7 @@ def main() -> None:
 def _write_log(path: Path, args: argparse.Namespace) -> None:
     """Writes one row group again and again."""
     random = np.random.default_rng(0)
-    rows = pq.read_table(args.log) if args.log else _synthetic_rows(random)
+    rows = pq.read_table(args.log) if args.log else synthetic_rows(random, _GROUP_ROWS)
     for i in range(args.unused):
         rows = rows.append_column(f"unused_{i}", [random.integers(9, size=len(rows)).astype("f")])
     with pq.ParquetWriter(path, rows.schema) as writer:
@@ -67,12 +67,12 @@ def _write_log(path: Path, args: argparse.Namespace) -> None:
             writer.write_table(rows[: args.rows - first])
 
 
-def _synthetic_rows(random: np.random.Generator) -> pa.Table:
-    columns = {name: random.integers(count, size=_GROUP_ROWS) for name, count in _IDS.items()}
-    columns |= {name: random.integers(2, size=_GROUP_ROWS, dtype=np.int8) for name in _LABELS}
-    columns["duration_ms"] = random.integers(10**6, size=_GROUP_ROWS)
+def synthetic_rows(random: np.random.Generator, rows: int) -> pa.Table:
+    columns = {name: random.integers(count, size=rows) for name, count in _IDS.items()}
+    columns |= {name: random.integers(2, size=rows, dtype=np.int8) for name in _LABELS}
+    columns["duration_ms"] = random.integers(10**6, size=rows)
     for name, (count, longest) in _LISTS.items():
-        ends = np.cumsum(random.integers(longest + 1, size=_GROUP_ROWS))
+        ends = np.cumsum(random.integers(longest + 1, size=rows))
         items = random.integers(count, size=ends[-1], dtype=np.int32)
         columns[name] = pa.ListArray.from_arrays(np.append(0, ends).astype(np.int32), items)
     return pa.table(columns)

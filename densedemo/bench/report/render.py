@@ -12,7 +12,15 @@ from densedemo.bench.results import CaseResult, Figure, RatioResult, Results
 
 _DECIMALS = {"samples_per_second": 0, "steps_per_second": 2, "latency_ms": 1, "peak_rss_mb": 0}
 _HEADINGS = ("samples/s", "steps/s", "latency ms", "peak MB", "input wait", "quality", "accuracy")
-_BALANCE_FIGURES = ("busiest_sent_mb", "lookup_skew", "row_skew")
+_WITHOUT_COLUMNS = (
+    "busiest_sent_mb",
+    "lookup_skew",
+    "row_skew",
+    "p99_ms",
+    "p99_growth",
+    "ready_seconds",
+    "private_mb",
+)
 _MOST_POINTS = 300  # of a loss curve
 
 
@@ -52,9 +60,9 @@ def _notes(results: list[CaseResult]) -> list[str]:
     lines = [f"{r.case.label} is absent: {r.reason}" for r in results if r.status == "absent"]
     lines += [f"{r.case.label} failed: {r.reason}" for r in results if r.status == "failed"]
     for result in results:
-        # The figures of balance have no column. They are shown for a case that has a limit on one.
-        names = [name for name in _BALANCE_FIGURES if name in result.figures]
-        if names and result.case.max.keys() & _BALANCE_FIGURES:
+        # These figures are shown only for a case that has a limit on one.
+        names = [name for name in _WITHOUT_COLUMNS if name in result.figures]
+        if names and result.case.max.keys() & _WITHOUT_COLUMNS:
             figures = ", ".join(f"{name} {result.figures[name].median:,.3f}" for name in names)
             lines.append(f"{result.case.label}: {figures}")
     return lines + [f"{r.case.label}: {problem}" for r in results for problem in r.problems]

@@ -48,3 +48,9 @@ def use_allocator(name: str = "auto") -> str:
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     return "glibc, keeping freed memory"
+
+
+def release_free_memory() -> None:
+    """Hands the freed memory in the middle of glibc's heaps back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -32,6 +32,11 @@ def choose() -> None:
         os.environ.setdefault(_VARIABLE, "1")
 
 
+def keep_off() -> None:
+    """Turns it off, unless the user has chosen, for a server: it would keep memory for each size of batch."""
+    os.environ.setdefault(_VARIABLE, "0")
+
+
 def bfloat16_warning() -> str | None:
     """Returns the warning, if any, for a model that computes in bfloat16 on this CPU."""
     if _is_on() and _would_emulate_bfloat16():

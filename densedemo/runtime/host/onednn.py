@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from densedemo.runtime.host import machine
 
 _VARIABLE = "TF_ENABLE_ONEDNN_OPTS"
+# It tells a server that a training program has started that the variable is not the user's choice.
+_OUR_CHOICE = "DENSEDEMO_CHOSE_ONEDNN"
 SLOW_BFLOAT16 = (
     "this CPU has no bfloat16 instructions, and oneDNN's stand-in makes matrix products hundreds "
     f"of times slower. Start the program with {_VARIABLE}=0."
@@ -28,13 +30,14 @@ def choose() -> None:
 
     By itself, TensorFlow would leave oneDNN off on AMD's CPUs.
     """
-    if platform.machine() == "x86_64":
-        os.environ.setdefault(_VARIABLE, "1")
+    if platform.machine() == "x86_64" and _VARIABLE not in os.environ:
+        os.environ[_VARIABLE] = os.environ[_OUR_CHOICE] = "1"
 
 
 def keep_off() -> None:
     """Turns it off, unless the user has chosen, for a server: it would keep memory for each size of batch."""
-    os.environ.setdefault(_VARIABLE, "0")
+    if _VARIABLE not in os.environ or _OUR_CHOICE in os.environ:
+        os.environ[_VARIABLE] = "0"
 
 
 def bfloat16_warning() -> str | None:

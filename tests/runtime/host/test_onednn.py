@@ -57,3 +57,11 @@ def test_batched_products_get_one_warning_with_the_cure(predict_sizes, capsys):
     assert "WARNING" not in capsys.readouterr().err
     predict(range(33, 37))
     assert capsys.readouterr().err.count("TF_ENABLE_ONEDNN_OPTS=0") == 1
+
+
+@pytest.mark.parametrize(("users", "in_a_server"), [({}, "0"), ({onednn._VARIABLE: "1"}, "1")])
+def test_a_server_that_training_has_started_follows_the_user_alone(monkeypatch, users, in_a_server):
+    monkeypatch.setattr("os.environ", environment := dict(users))
+    onednn.choose()
+    onednn.keep_off()
+    assert environment[onednn._VARIABLE] == in_a_server

@@ -48,7 +48,7 @@ test: setup lint nsys minio
 # Everything that `make test` leaves out.
 test-release: setup minio
 	$(PIP) pyspark
-	tools/install_system_packages.sh --tests
+	tools/install_system_packages.sh --tests --browser
 	$(BIN)/python -m $(PYTEST) -m release $(PYTEST_ARGS)
 	$(MAKE) test-faults
 	$(MAKE) test-oldest PYTEST_ARGS=
@@ -69,7 +69,7 @@ test-gpu:
 	DENSEDEMO_TEST_DEVICE=gpu $(BIN)/python -m pytest tests/runner/test_runners.py -k 'reference or answer' $(PYTEST_ARGS)
 	$(BIN)/densedemo bench quick --output_dir=runs/gpu
 
-OLDEST_TESTS := runner/test_runners.py runner/test_loop.py training/test_trainer.py training/test_metrics.py \
+OLDEST_TESTS := runner/test_runners.py runner/test_loop.py training/test_trainer.py training/test_metrics.py training/test_diagnosis.py training/analysis \
 	models/test_models.py models/test_zoo.py layers embedding/test_layer.py embedding/test_snapshot.py training/step baselines kernels/test_conformance.py \
 	checkpoint/test_checkpoints.py checkpoint/test_weights.py runner/test_profile.py runner/test_warnings.py serving \
 	data/test_sources.py data/test_folders.py

@@ -36,6 +36,7 @@ from densedemo.models.spec import ModelSpec as ModelSpec
 from densedemo.planning.placement import place_tables as place_tables
 from densedemo.serving.api import export as export
 from densedemo.startup import init as init
+from densedemo.training.analysis.report import Report as Report
 from densedemo.training.inputs.batches import same_length as same_length
 from densedemo.training.inputs.reader import Reader as Reader
 from densedemo.training.metrics.auc import AUC as AUC

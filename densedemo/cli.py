@@ -10,7 +10,7 @@ from densedemo import __version__, console, plugins
 COMMANDS = (
     *("gen-data", "split-data", "convert", "inspect"),
     *plugins.commands(),
-    *("predict", "export", "serve", "export-table", "fold"),
+    *("evaluate", "predict", "export", "serve", "export-table", "fold"),
     *("bench", "doctor", "build-kernels"),
     *("install-horovod", "install-nvcc"),
 )

@@ -32,6 +32,12 @@ class HelpFormatter(argparse.HelpFormatter):
         default = ",".join(map(str, action.default)) if listed else "%(default)s"
         return f"{action.help} (default: {default})" if shown else action.help
 
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        """Leaves out the value of a switch, which is needed only to turn it off."""
+        is_switch = action.nargs == "?" and action.const == "true"
+        names = ", ".join(action.option_strings)
+        return names if is_switch else super()._format_action_invocation(action)
+
 
 class Parser(argparse.ArgumentParser):
     """A parser that takes flags only by their whole names, as do the parsers of its subcommands.
@@ -54,7 +60,7 @@ class Once(argparse.Action):
         values: object,
         option_string: str | None = None,
     ) -> None:
-        earlier = getattr(namespace, self.dest)
+        earlier = getattr(namespace, self.dest, self.default)
         if earlier not in (self.default, values):
             self.repeated(earlier, values)
         setattr(namespace, self.dest, values)
@@ -270,6 +276,15 @@ def _short(value: float) -> str:
     return f"{value:.3g}"
 
 
+def printable(text: str) -> str:
+    """Returns a user's text with escapes for its control characters, which a terminal would obey."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
+
+
 def table(rows: Sequence[Sequence[str]], widths: Sequence[int]) -> list[str]:
     """Returns the lines of a table whose columns are at least so wide. All but the first align right."""
     from rich.console import Console
@@ -324,7 +339,7 @@ def run_tool(action: Callable[[], None]) -> int:
         return 128 + signal.SIGPIPE
     except (DenseDemoError, OSError) as error:
         report_error(error)
-        return 1
+        return error.exit_status if isinstance(error, DenseDemoError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     finally:

@@ -16,3 +16,9 @@ class SharedError(DenseDemoError):
 
 class DivergedError(SharedError):
     """Numbers are no longer finite. The weights that led there are not worth a checkpoint."""
+
+
+class RequirementError(SharedError):
+    """An evaluation has run, and the model is not good enough. A pipeline can tell that from a fault."""
+
+    exit_status = 3

@@ -36,6 +36,7 @@ FLOATS = Limit(2**16, "float features")
 SAMPLE_KEYS = Limit(2**20, "keys in a sample")
 BATCH = Limit(2**24, "samples in a batch")
 NEGATIVES = Limit(2**20, "negatives for each user")
+SLICES = Limit(2**10, "slices of a column")
 SHARDS = Limit(2**14, "shards")
 NAMES = Limit(2**16, "names from the braces of a pattern")
 NESTING = Limit(200, "levels of nesting")  # Python copies and prints such values by recursion.

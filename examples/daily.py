@@ -14,7 +14,7 @@ import tensorflow as tf
 import densedemo
 
 log, folder, table_flags = sys.argv[1], Path(sys.argv[2]), sys.argv[3:]
-features = Path(__file__).with_name("kuairand.toml")
+job = Path(__file__).with_name("kuairand_job.toml")
 days = sorted(set(pq.read_table(log)["date"].to_pylist()))
 
 
@@ -46,8 +46,8 @@ for number, day in enumerate(days):
     today, export = folder / f"checkpoints/{day}", folder / f"served/{day}"
     run(
         *("densedemo.run_sok_mirrored", "--device=cpu", f"--num_devices={1 + number % 3}"),
-        *("--model=mmoe", "--features", features, "--data_filename", log, f"--where=date=={day}"),
-        *("--global_batch_size=256", "--shuffle", "--checkpoint_dir", today, *table_flags),
+        *("--config", job, "--data_filename", log, f"--where=date=={day}"),
+        *("--global_batch_size=256", "--checkpoint_dir", today, *table_flags),
         *(["--init_from", yesterday] if yesterday else []),
     )
     run(

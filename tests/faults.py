@@ -24,7 +24,7 @@ STEPS, SAVE_STEPS = 24, 4
 FLAGS = [
     *("--data_filename=data.file", "--shuffle", f"--steps={STEPS}", "--optimizer=adam"),
     *("--embedding_vec_size=16", "--dense_units=16", "--num_dense_layers=1", "--resume"),
-    *(f"--save_steps={SAVE_STEPS}", "--keep_checkpoints=2"),
+    *(f"--save_steps={SAVE_STEPS}", "--keep_checkpoints=2", "--log_every=1"),
 ]
 # Every other round of the sharded runners has these too. Under exact Adam, saves are full and training waits.
 LONG_LIVED = [

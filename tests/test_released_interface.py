@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import json
 import sys
+from dataclasses import fields
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +18,11 @@ import pytest
 
 import densedemo
 from densedemo import cli
+from densedemo.commands.plan import Plan
+from densedemo.flags import Switch
+from densedemo.planning.cluster import Cluster
 from densedemo.runner.parser import add_arguments as add_runner_flags
+from densedemo.runner.parser import configs
 from tests.support import internals, processes
 
 RELEASED = json.loads(Path(__file__).with_name("released_interface.json").read_text())
@@ -73,8 +78,11 @@ def describe_library(folder):
     }
     public = {name: getattr(densedemo, name) for name in densedemo.__all__}
     bases = (Exception, keras.layers.Layer, keras.optimizers.Optimizer, keras.callbacks.Callback)
+    # These two take the arguments of their built-in bases, which have no signature.
     members = {
-        name: signature_of(value) for name, value in public.items() if name != "DenseDemoError"
+        name: signature_of(value)
+        for name, value in public.items()
+        if name not in ("DenseDemoError", "Report")
     }
     members["DenseDemoError"] = "exception"
     for path in RELEASED["members"]:
@@ -115,12 +123,17 @@ def parsers():
 def flags_of(parser):
     """Positional arguments go by their number."""
     flags, positionals = {}, [a for a in parser._actions if not a.option_strings]
+    # The defaults of these flags are applied only after a job's file has had its say.
+    declared = {f.name: f.default for config in (*configs(), Plan, Cluster) for f in fields(config)}
     for action in parser._actions:
+        default, is_switch = action.default, isinstance(action, Switch)
+        if default == argparse.SUPPRESS:
+            default = declared.get(action.dest, default)
         for name in action.option_strings or [f"argument {positionals.index(action) + 1}"]:
             flags[name] = {
-                "nargs": action.nargs,
-                "default": action.default,
-                "choices": action.choices and list(action.choices),
+                "nargs": 0 if is_switch else action.nargs,
+                "default": default,
+                "choices": None if is_switch else action.choices and list(action.choices),
                 "required": action.required,
                 "accumulates": isinstance(action, argparse._AppendAction),
             }

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from densedemo import cli, console
+from densedemo.flags import Switch
 from densedemo.runner import parser as runner_flags
 
 PAGE = Path(__file__).parents[1] / "docs/flags.md"
@@ -25,7 +26,8 @@ capitals stands for a value, `{a,b}` for a choice, and `...` for more values. Si
 RUNNERS = """\
 ## Runners
 
-All five runners take these flags, except where a heading names one.
+All five runners take these flags, except where a heading names one, and any of them may stand in
+[a job's file](runners.md#one-file-for-a-job).
 [Runners](runners.md) says how to start them, and how the flags work together."""
 
 
@@ -86,7 +88,7 @@ def _row(action: argparse.Action) -> str:
     else:
         value = "VALUE" if action.option_strings else action.dest.upper()
     value = {0: "", "?": f"[{value}]", "*": f"[{value} ...]", "+": f"{value} ..."}.get(
-        action.nargs, value
+        0 if isinstance(action, Switch) else action.nargs, value
     )
     forms = [f"{name} {value}".strip() for name in action.option_strings or [""]]
     meaning = console.HelpFormatter("")._expand_help(action) if action.help else ""

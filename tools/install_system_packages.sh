@@ -13,6 +13,9 @@ if command -v dpkg >/dev/null; then # for the tests of --allocator
         dpkg -s "$package" >/dev/null 2>&1 || packages+=("$package")
     done
 fi
+if [ "${2:-}" = --browser ]; then
+    need chromium chromium
+fi
 if [ "${1:-}" = --tests ]; then
     need shellcheck shellcheck
     need pkill procps

@@ -58,7 +58,7 @@ class Policy:
     @property
     def metric(self) -> str | None:
         """The name of the `keep_best` metric, without any "min:" or "max:"."""
-        return retention.goal_of(self.keep_best)[0] if self.keep_best else None
+        return retention.goal_of(self.keep_best).metric if self.keep_best else None
 
 
 @dataclass

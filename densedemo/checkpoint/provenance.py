@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import msgspec
 
 from densedemo.arrays import Array
 from densedemo.checkpoint.format.reader import Checkpoint
@@ -10,18 +12,26 @@ from densedemo.data import compatibility
 from densedemo.data.batches.base import Batches
 from densedemo.data.format.stored_schema import schema_from_json, schema_to_json
 from densedemo.data.schema import Schema
+from densedemo.data.statistics.reference import Reference
 from densedemo.errors import DenseDemoError
 from densedemo.files import Location
 
 
 @dataclass(frozen=True, eq=False)
 class TrainedOn:
-    """The data that a checkpoint's rows were trained on."""
+    """The data that a checkpoint's rows were trained on.
+
+    Attributes:
+        samples: how many distinct samples the run had trained on, if that is known.
+        reference: the figures of its features, which older checkpoints lack.
+    """
 
     checkpoint: Location
     name: str
     schema: Schema
     ids_digest: str | None
+    samples: int = 0
+    reference: Reference = field(default_factory=dict)
 
     def with_common_versions(self, batches: Batches) -> Schema:
         """Returns the batches' schema with the key versions that both have. Having none is an error."""
@@ -37,6 +47,8 @@ def describe(batches: Batches, step: int) -> dict[str, object]:
         "order": batches.order,
         "position": divmod(step, max(batches.steps_per_epoch, 1)),
         "ids": ids_digest(batches.raw_ids),
+        "samples": min(step, batches.steps_per_epoch) * batches.batch_size,
+        "reference": msgspec.to_builtins(batches.reference),
     }
 
 
@@ -44,9 +56,15 @@ def trained_on(checkpoint: Checkpoint) -> TrainedOn | None:
     """Returns what that note says, or None if the checkpoint was saved without its data."""
     if not (note := checkpoint.manifest.notes.get("data")):
         return None
-    return TrainedOn(
-        checkpoint.path, note["name"], schema_from_json(note["schema"]), note.get("ids")
+    schema, reference = (
+        schema_from_json(note["schema"]),
+        msgspec.convert(note.get("reference", {}), Reference),
     )
+    # An older note has no count. The run's own is too high after several epochs.
+    samples = note.get(
+        "samples", checkpoint.manifest.step * note["order"].get("global_batch_size", 0)
+    )
+    return TrainedOn(checkpoint.path, note["name"], schema, note.get("ids"), samples, reference)
 
 
 def schema_of(checkpoint: Checkpoint) -> Schema | None:

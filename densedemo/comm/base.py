@@ -40,8 +40,8 @@ class Communicator(Collectives, ProcessGroup):
     def messages(self) -> Messages:
         return Messages(self)
 
-    def gather_arrays(self, array: Array, first_only: bool = False) -> list[Array]:
-        return self.messages.gather(array, first_only)
+    def gather_arrays(self, array: Array, to: int | None = None) -> list[Array]:
+        return self.messages.gather(array, to)
 
     def scope(self) -> AbstractContextManager[object]:
         """Returns the block in which to build models, so that each local device has their weights."""

@@ -38,7 +38,7 @@ class Messages:
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
 
-    def gather(self, array: Array, first_only: bool) -> list[Array]:
+    def gather(self, array: Array, to: int | None) -> list[Array]:
         """Implements `ProcessGroup.gather_arrays`."""
         comm = self._collectives
         if comm.process_count == 1:
@@ -51,7 +51,7 @@ class Messages:
             raise DenseDemoError(OUT_OF_STEP)
 
         word_counts = (byte_counts + 7) // 8
-        is_receiver = np.arange(comm.size) < (1 if first_only else comm.size)
+        is_receiver = np.full(comm.size, True) if to is None else np.arange(comm.size) == to
         index = comm.process_index
         pieces_by_sender: list[list[bytes]] = [[] for _ in byte_counts]
         for start in range(0, word_counts.max(), _WORDS_IN_A_PIECE):

@@ -1,4 +1,4 @@
-"""Describe data files or checkpoints, and check every checksum in them."""
+"""Describe data files or checkpoints, and check their checksums; or give the statistics of each feature."""
 
 import argparse
 import json
@@ -14,11 +14,14 @@ import numpy as np
 from densedemo import console
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.reader import Checkpoint
+from densedemo.commands import inspect_stats
+from densedemo.commands.convert import add_text_flags
 from densedemo.data.compatibility import input_meanings
 from densedemo.data.format.datafile import ChecksummedFile, DataFile, open_data_file
 from densedemo.data.format.stored_schema import schema_from_json, schema_to_json
 from densedemo.data.paths import expand
 from densedemo.data.schema import Schema
+from densedemo.errors import DenseDemoError
 from densedemo.files import Location, local_copy
 from densedemo.object_stores.paths import ObjectPath
 
@@ -33,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="+",
         metavar="PATH",
-        help="data files, checkpoints, or folders of checkpoints, of which the newest is described",
+        help="data files, checkpoints, or folders of checkpoints, of which the newest is described; "
+        "with --stats, data files or logs",
     )
     add(
         "--header_only",
@@ -45,9 +49,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="print one line of JSON for each file or checkpoint, in place of the text",
     )
+    stats = parser.add_argument_group("Statistics").add_argument
+    stats(
+        "--stats",
+        action="store_true",
+        help="read all paths as one data set, and give each feature's share of blanks, distinct keys, most "
+        "frequent values, list lengths and range",
+    )
+    stats(
+        "--against",
+        metavar="CHECKPOINT",
+        help="also name the features that have drifted from what this checkpoint was trained on; "
+        "a log is then read as its training data was",
+    )
+    stats(
+        "--features",
+        metavar="TOML",
+        help="describes the columns of a log (default: each column as it is written)",
+    )
+    stats(
+        "--where",
+        action="append",
+        default=[],
+        metavar="TEST",
+        help='take only the rows of a log that pass this test, such as "date>20220504"',
+    )
+    add_text_flags(stats)
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.stats or args.against:
+        if args.header_only:
+            raise DenseDemoError("--stats reads all samples. Leave out --header_only.")
+        inspect_stats.run(args)
+        return
+    if args.features or args.where or args.encoding or args.column_names:
+        raise DenseDemoError("the flags for logs are for --stats. Add it.")
     for path in expand(args.files, repeats=True):
         if folder.is_folder(place := folder.named(path)):
             facts = _checkpoint_facts(place, verify=not args.header_only)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from densedemo import console, limits, startup
 from densedemo.comm.backends import BACKENDS
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_replaceable, check_writable, staged, starts_like
-from densedemo.flags import add_flags, read_flags
+from densedemo.flags import add_flags, flag, read_flags
 from densedemo.models import catalog
 from densedemo.planning.cluster import Cluster
 from densedemo.runner import parser as runner_flags
@@ -23,52 +24,61 @@ if TYPE_CHECKING:
 _is_forecast = starts_like(rb'<svg role="img"[^>]*>\s*<title>Forecast, not measured\.')
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--workers",
-        type=console.up_to(limits.WORKERS),
+@dataclass(frozen=True)
+class Plan:
+    """Plan."""
+
+    workers: int | None = flag(
+        None,
+        "the number of workers to size the job for (default: --num_devices, or 1)",
+        console.up_to(limits.WORKERS),
         metavar="N",
-        help="the number of workers to size the job for (default: --num_devices, or 1)",
     )
-    parser.add_argument(
-        "--runner",
+    runner: str = flag(
+        "run_sok_mpi",
+        "the runner to size the job for",
         choices=[name for name, runner in RUNNERS.items() if runner.backend in BACKENDS],
-        default="run_sok_mpi",
-        help="the runner to size the job for",
     )
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON, in bytes")
-    parser.add_argument(
-        "--forecast",
+    json: bool = flag(False, "print the figures as JSON, in bytes")
+    forecast: str | None = flag(
+        None,
+        "also forecast 1 to 1,024 workers of this cluster, each with this job's slice of a "
+        "batch, and plot that if a file is named",
         nargs="?",
         const="",
         metavar="PLOT.svg",
-        help="also forecast 1 to 1,024 workers of this cluster, each with this job's slice of a "
-        "batch, and plot that if a file is named",
     )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--config job.toml] [flags]"
+    add_flags(parser, Plan)
     add_flags(parser, Cluster)
     runner_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    config = runner_flags.from_arguments(RUNNERS[args.runner], args)
-    if args.forecast:
-        if not args.forecast.lower().endswith(".svg"):
-            raise DenseDemoError(f"the plot is an SVG file, so {args.forecast} must end in .svg.")
-        check_replaceable(args.forecast, "a plot of a forecast", _is_forecast)
-        check_writable(args.forecast)
-    workers = args.workers or config.system.num_devices or 1
-    sampled = _sample(config.with_batch_of(workers), workers, args.forecast is not None)
+    values = runner_flags.given_flags(args, [Plan, Cluster])
+    plan = read_flags(values, Plan)
+    config = runner_flags.from_flags(RUNNERS[plan.runner], values)
+    if plan.forecast:
+        if not plan.forecast.lower().endswith(".svg"):
+            raise DenseDemoError(f"the plot is an SVG file, so {plan.forecast} must end in .svg.")
+        check_replaceable(plan.forecast, "a plot of a forecast", _is_forecast)
+        check_writable(plan.forecast)
+    workers = plan.workers or config.system.num_devices or 1
+    sampled = _sample(config.with_batch_of(workers), workers, plan.forecast is not None)
     from densedemo.planning import forecast, report, sizing
 
-    job = sizing.SizedJob(sampled, read_flags(args, Cluster), workers, sampled.options.placement)
-    curves = {} if args.forecast is None else forecast.curves(job)
-    if args.forecast:
-        with staged(args.forecast) as temporary:
+    job = sizing.SizedJob(sampled, read_flags(values, Cluster), workers, sampled.options.placement)
+    curves = {} if plan.forecast is None else forecast.curves(job)
+    if plan.forecast:
+        with staged(plan.forecast) as temporary:
             temporary.write_text(report.forecast_as_svg(curves), "utf-8")
-    if args.json:
-        print(json.dumps(report.as_json(args.runner, job, curves)))
+    if plan.json:
+        print(json.dumps(report.as_json(plan.runner, job, curves)))
     else:
-        print(report.as_text(args.runner, job, curves))
+        print(report.as_text(plan.runner, job, curves))
     for table in job.choices:
         cap = table.max_rows_per_worker or math.inf
         if job.most_rows(table) > cap:

@@ -3,6 +3,7 @@
 import argparse
 import os
 from contextlib import ExitStack, nullcontext
+from typing import TYPE_CHECKING
 
 from densedemo import console, limits, startup
 from densedemo.checkpoint.format.held import held
@@ -19,20 +20,15 @@ from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
 from densedemo.serving.output_files import check_suffix
 
+if TYPE_CHECKING:
+    from densedemo.embedding.context import Context
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Under mpiexec or horovodrun the workers share the tables and the samples."
     add_checkpoint_arguments(parser)
+    add_data_arguments(parser, "score")
     add = parser.add_argument
-    add(
-        "--data_filename",
-        required=True,
-        nargs="+",
-        action=console.LastList,
-        metavar="FILE",
-        help="the data files to score, as files, globs or URLs that are read in order; a model with "
-        "named features also takes logs that were not converted, and folders of them",
-    )
     add(
         "--output",
         required=True,
@@ -40,24 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the file to write the scores to, whose name must end in .csv or .parquet",
     )
     add(
-        "--where",
-        action="append",
-        default=[],
-        metavar="TEST",
-        help='score only the rows of the logs that pass this test, such as "date>20220504"',
-    )
-    add(
         "--id_column",
         action=console.Once,
         metavar="COL",
         help="a column of the logs to write beside each score",
     )
-    add(
-        "--skip_bad_rows",
-        action="store_true",
-        help="leave out and count the rows of logs that cannot be read, instead of stopping at the first",
-    )
-    add_text_flags(add)
     add(
         "--item_vectors",
         action="store_true",
@@ -70,6 +53,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --item_vectors: accept a data file that has no id column, and tell the items "
         "by their keys alone",
     )
+    add_worker_arguments(parser)
+
+
+def add_data_arguments(parser: argparse.ArgumentParser, verb: str) -> None:
+    """Adds the flags that say which samples a checkpoint's model is to run on."""
+    add = parser.add_argument
+    add(
+        "--data_filename",
+        required=True,
+        nargs="+",
+        action=console.LastList,
+        metavar="FILE",
+        help=f"the data files to {verb}, as files, globs or URLs that are read in order; a model with "
+        "named features also takes logs that were not converted, and folders of them",
+    )
+    add(
+        "--where",
+        action="append",
+        default=[],
+        metavar="TEST",
+        help=f'{verb} only the rows of the logs that pass this test, such as "date>20220504"',
+    )
+    add(
+        "--skip_bad_rows",
+        action="store_true",
+        help="leave out and count the rows of logs that cannot be read, instead of stopping at the first",
+    )
+    add_text_flags(add)
+
+
+def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `start_workers` reads."""
+    add = parser.add_argument
     add(
         "--batch_size",
         type=console.positive_int,
@@ -97,6 +113,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def start_workers(args: argparse.Namespace, activity: str) -> "Context":
+    """Sets this process up, alone or as one of a launcher's, and loads TensorFlow."""
+    _check_batch_size(args.batch_size, args.data_filename)
+    if Launch.detect().size > 1:
+        watchdog.start(DEFAULT_TIMEOUT, activity, watchdog.Pace.LONG)
+    return startup.start(
+        Settings(device=args.device, table_device=args.table_device, kernels=args.kernels)
+    )
+
+
 def run(args: argparse.Namespace) -> None:
     several = Launch.detect().size > 1
     with exits.ending_the_job() if several else nullcontext(), ExitStack() as stack:
@@ -105,13 +131,7 @@ def run(args: argparse.Namespace) -> None:
             raise DenseDemoError(f"vectors go into Parquet, so {args.output} must end in .parquet.")
         if args.by_key and not args.item_vectors:
             raise DenseDemoError("--by_key is for --item_vectors. Leave it out.")
-        _check_batch_size(args.batch_size, args.data_filename)
-        if several:
-            watchdog.start(DEFAULT_TIMEOUT, "predicting", watchdog.Pace.LONG)
-        settings = Settings(
-            device=args.device, table_device=args.table_device, kernels=args.kernels
-        )
-        context = startup.start(settings)
+        context = start_workers(args, "predicting")
         from densedemo.serving.scoring import score  # imports TensorFlow, which is set up by now
 
         context.comm.on_first(lambda: stack.enter_context(claimed(args.output)))

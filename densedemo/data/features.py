@@ -192,6 +192,13 @@ class Number:
     def width(self) -> int:
         return self.length or 1
 
+    def as_stored(self, values: Array) -> Array:
+        return np.sign(values) * np.log1p(np.abs(values)) if self.log else values
+
+    def as_in_the_log(self, stored: Array) -> Array:
+        """Returns stored values with their logarithm undone, which is right to about six digits."""
+        return np.sign(stored) * np.expm1(np.abs(stored)) if self.log else stored
+
 
 @dataclass(frozen=True)
 class Label:

@@ -66,6 +66,26 @@ def expand_pattern(pattern: str) -> list[str]:
     return paths
 
 
+def absolute(name: str) -> str:
+    """Returns a path or a URL that means the same from any working directory."""
+    return name if _is_url(name) else os.path.join(os.getcwd(), os.path.expanduser(name))
+
+
+def absolute_patterns(patterns: Sequence[str]) -> list[str]:
+    """Does the same for what `expand` takes. A list is split at its commas."""
+    anchored = []
+    for pattern in map(os.path.expanduser, patterns):
+        is_one = len(_list_items(pattern)) == 1 or _matches(pattern)
+        for item in map(
+            os.path.expanduser, filter(None, [pattern] if is_one else _list_items(pattern))
+        ):
+            is_name = _is_url(item) or os.path.exists(item)
+            anchored.append(
+                absolute(item) if is_name else os.path.join(glob.escape(os.getcwd()), item)
+            )
+    return anchored
+
+
 def refuse_repeats(files: Iterable[tuple[Hashable, str]]) -> None:
     """Refuses two names that stand for one file. Each comes after what identifies its file."""
     first_names: dict[Hashable, str] = {}

@@ -136,6 +136,11 @@ class Schema:
         return self.source.get("kind")
 
     @property
+    def weight_column(self) -> str | None:
+        """The log's column of the samples' weights. Only named features note it, and older files do not."""
+        return self.source.get("weight")
+
+    @property
     def is_generated(self) -> bool:
         """Whether `gen-data` made the samples."""
         return self.kind == "synthetic"
@@ -278,6 +283,7 @@ def named_schema(
     *,
     crossed_only: Iterable[Feature] = (),
     group: str | None = None,
+    weight: str | None = None,
     buckets: int | None = None,
     list_separator: str | None = None,
     source: Provenance | None = None,
@@ -287,6 +293,7 @@ def named_schema(
     A converted feature is hashed with its table's name as the salt, unless it is a number's bucket.
     """
     source = {"kind": _NAMED_LOG, "key_version": NEWEST_KEY_VERSION} if source is None else source
+    source = {**source, "weight": weight} if weight else source
 
     def with_rule(feature: Feature) -> Feature:
         salt = key_prefix(feature.table)

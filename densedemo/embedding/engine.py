@@ -4,7 +4,7 @@
 protocols, and leave out the optional parts that they do not have.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from densedemo.comm.base import Communicator
@@ -23,7 +23,7 @@ from densedemo.embedding.store.protocol import (
 )
 from densedemo.embedding.table import Table
 from densedemo.embedding.update.protocol import Rollback, Updater
-from densedemo.kernels.interface import Kernels
+from densedemo.kernels.interface import Kernels, UpdateSums
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,6 +38,7 @@ class Engine:
         lifetimes: present if it counts each table's steps, and can admit and evict keys.
         rollback: present if an update may be queued before the step's verdict is known.
         lookup_counts: present if it counts the keys that each owner is asked for.
+        update_sums: if present, a collective that returns the sums of tables' updates since its last call.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Engine:
     lifetimes: Lifetimes | None = None
     rollback: Rollback | None = None
     lookup_counts: LookupCounts | None = None
+    update_sums: Callable[[Sequence[Table]], dict[Table, UpdateSums]] | None = None
 
     @property
     def catalog(self) -> Catalog:

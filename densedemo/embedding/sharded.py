@@ -26,6 +26,7 @@ def sharded_engine(
     catalog = Catalog(comm, seed, Placements(comm.size, warn=announce))
     store = ShardedStore(catalog, LocalHost(row_kernels, devices.table_names))
     lookup = ShardedLookup(store, row_kernels, dense_kernels)
+    updater = ShardedUpdater(store, row_kernels)
     core = row_kernels if isinstance(row_kernels, CoreKernels) else None
     return Engine(
         name="sharded",
@@ -33,10 +34,11 @@ def sharded_engine(
         description=f"densedemo's sharded engine with {row_kernels.name} kernels",
         lookup=lookup,
         store=store,
-        updater=ShardedUpdater(store, row_kernels),
+        updater=updater,
         dense_kernels=dense_kernels,
         snapshots=ShardedSnapshots(store) if core else None,
         lifetimes=ShardedLifetimes(store) if core else None,
         rollback=ShardedRollback(core) if core else None,
         lookup_counts=lookup.counts,
+        update_sums=updater.take_sums,
     )

@@ -52,7 +52,6 @@ class MetricsCallback(keras.callbacks.Callback):
         )
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
-        data = self._data.evaluation() if isinstance(self._data, BatchSource) else self._data
-        results = self._trainer.evaluate(data, self._metrics, self._group)
+        results = self._trainer.evaluate(self._data, self._metrics, self._group)
         if logs is not None:
             logs.update({f"val_{name}": value for name, value in results.items()})

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 # Tensors that say where keys lie in their shards. Only the kernels that found the rows can read them.
 RowNumbers: TypeAlias = Nest
-VERDICT_FIELDS = 3  # the scale; 1 if something has overflowed; 1 if something else stops the step
+# The scale; 1 if something has overflowed; 1 if something else stops the step; the gradients' squares.
+VERDICT_FIELDS = 4
 T = TypeVar("T")
 
 
@@ -57,6 +58,13 @@ class LookupGradients(NamedTuple):
     asked: Asked
     rows: RowNumbers  # from `insert_missing`
     gradients: Nest  # the reply's, in one buffer; or for local requests a list, with each output's
+
+
+class UpdateSums(NamedTuple):
+    """Sums over some updates of a shard or a table."""
+
+    rows: int  # that had a gradient
+    squares: float  # of those gradients, times their scale
 
 
 @dataclass(frozen=True)
@@ -119,6 +127,10 @@ class Kernels(ABC):
         scale: Tensor,
     ) -> None:
         """Steps each row once, by `scale` times the sum of its gradients in all these lookups."""
+
+    @abstractmethod
+    def take_update_sums(self, shards: Sequence[Shard]) -> list[UpdateSums]:
+        """Returns the sums of one worker's shards since the last call. It runs eagerly, between steps."""
 
     @abstractmethod
     def concatenate(

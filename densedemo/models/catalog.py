@@ -69,9 +69,13 @@ def _table_limit(help: str, unit: str) -> TableValues:
     """Returns a flag like those of `_by_table`, which takes a count or `none`."""
     return _by_table(
         f"{help}; none lifts a limit that was taken over from a checkpoint",
-        lambda text: None if text == "none" else positive_int(text),
+        _or_none(positive_int),
         f"{unit}|none",
     )
+
+
+def _or_none(parse: Callable[[str], object]) -> Callable[[str], object]:
+    return lambda text: None if text == "none" else parse(text)
 
 
 def _one_of(*known: str) -> Callable[[str], str]:
@@ -165,19 +169,19 @@ class ModelConfig:
     evict: TableValues = _by_table(
         "which rows --table_capacity evicts first: lru for the least recently used, or lfu "
         "for the least often used (default: lru)",
-        _one_of(*EVICTIONS),
+        _or_none(_one_of(*EVICTIONS)),
         "ORDER",
     )
     cut_every: TableValues = _by_table(
         "how many steps pass between two cuts of a table to its --table_capacity and "
         "--max_waiting (default: one for each 16,384 rows of capacity, and at least 10)",
-        positive_int,
+        _or_none(positive_int),
         "STEPS",
     )
     max_waiting: TableValues = _by_table(
         "under --admit_after, how many keys that still wait for a row are remembered; those "
         "seen longest ago are forgotten first (default: --table_capacity, or 4,194,304)",
-        positive_int,
+        _or_none(positive_int),
         "KEYS",
     )
 

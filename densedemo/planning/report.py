@@ -146,7 +146,7 @@ def _forecast_lines(points: list[ForecastPoint]) -> list[str]:
 
 def forecast_as_svg(curves: Curves) -> str:
     """Returns a plot of memory, traffic and speed against the number of workers."""
-    from densedemo.bench.report import charts  # It imports matplotlib, which takes a while.
+    from densedemo import charts  # It imports matplotlib, which takes a while.
 
     memory, sent, speed = {}, {}, {}
     for name, points in curves.items():

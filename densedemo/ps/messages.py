@@ -52,6 +52,14 @@ class RoundStart(msgspec.Struct):
     forecasts_room: bool  # Whether replies are to estimate `batches_until_full`.
 
 
+class ServerSums(msgspec.Struct):
+    """A server's sums over the batches that it has applied since it last gave them."""
+
+    batches: int
+    dense_squares: float  # Those of the gradients of its slice.
+    tables: dict[int, tuple[int, float]]  # The `UpdateSums` of each trained table.
+
+
 # Between the chief and a worker.
 
 
@@ -102,6 +110,9 @@ class WorkResult(msgspec.Struct):
     batch: int
     part: int
     loss: float = 0  # The sum over its samples.
+    task_losses: dict[str, float] = {}  # The same for each label, if there are several.
+    # If its gradient was clipped, the squared norms before that: the dense weights', and the whole.
+    unclipped_squares: list[float] = []
     seconds: float = 0
     staleness: int | None = None  # It is given if these gradients completed their batch.
     batches_until_full: float = math.inf

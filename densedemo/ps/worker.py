@@ -28,6 +28,7 @@ from densedemo.ps.messages import DenseSlice, Gradients, PushReply, RoundPlan, W
 from densedemo.ps.queue import WorkQueue
 from densedemo.ps.server.service import Server
 from densedemo.runtime import exits, watchdog
+from densedemo.training.diagnosis import diagnosing
 from densedemo.training.learner import Learner
 from densedemo.training.step.gradients import compute_gradients
 from densedemo.training.step.graph import Step
@@ -38,6 +39,8 @@ class _Outputs(NamedTuple):
     """What a worker's graph returns."""
 
     loss: Tensor
+    task_losses: dict[str, Tensor]
+    unclipped_squares: list[Tensor]  # As in `WorkResult`.
     dense: Tensor
     statistics: Tensor  # As in `messages.Gradients`.
     rows: list[tuple[Tensor, Tensor, Tensor]]  # Each lookup's counts, keys and gradients.
@@ -92,6 +95,8 @@ class Worker:
         try:
             outputs = self._compute(item)
             result.loss = float(outputs.loss)
+            result.task_losses = {name: float(loss) for name, loss in outputs.task_losses.items()}
+            result.unclipped_squares = list(map(float, outputs.unclipped_squares))
             result.seconds = time.perf_counter() - started
             replies = self._push(item, outputs)
         except UnreachableError:
@@ -131,7 +136,8 @@ class Worker:
             tf.constant(self._slices[0].statistics[np.newaxis]),
             tf.constant([item.step], tf.int64),
         )
-        outputs: _Outputs = self._step(inputs, Flags())
+        with diagnosing(self._learner, batch):
+            outputs: _Outputs = self._step(inputs, Flags())
         return outputs
 
     def _push(self, item: WorkItem, outputs: _Outputs) -> list[PushReply]:
@@ -203,15 +209,18 @@ class Worker:
             checks.report(~tf.math.is_finite([tf.add_n(finiteness)]), [checks.NOT_FINITE], step)
         self._tables_by_lookup = [list(lookup.tables) for lookup in lookups]
         sums = [lookup.sums for lookup in lookups]
+        unclipped = []
         if limit := self._learner.optimizer.global_clipnorm:
-            squares = tf.reduce_sum(tf.square(flat)) + _squared_norm(lookups)
-            norm = tf.sqrt(squares) / gradients.samples
+            dense_squares = tf.reduce_sum(tf.square(flat))
+            norm = tf.sqrt(dense_squares + _squared_norm(lookups)) / gradients.samples
+            unclipped = [dense_squares / gradients.samples**2, norm**2]
             flat, *sums = (part * limit / tf.maximum(norm, limit) for part in (flat, *sums))
         rows = [
             (lookup.counts, lookup.keys, part) for lookup, part in zip(lookups, sums, strict=True)
         ]
         changes = gradients.samples * (dense.flatten(layout.statistics) - statistics[0])
-        return _Outputs(gradients.loss, flat, tf.stack([statistics[0], changes]), rows), found
+        losses = gradients.loss, dict(gradients.task_losses)
+        return _Outputs(*losses, unclipped, flat, tf.stack([statistics[0], changes]), rows), found
 
 
 def _squared_norm(lookups: list[OutgoingGradients]) -> Tensor:

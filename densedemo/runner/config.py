@@ -4,12 +4,13 @@ The help texts are also the reference of all flags. After a change, run `python 
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypeVar
 
 from densedemo import console, limits, plugins
 from densedemo.console import fraction, natural, not_negative, positive_float, positive_int, up_to
+from densedemo.data.batches.base import DEFAULT_NEGATIVES
 from densedemo.embedding.table import PLACEMENTS
 from densedemo.flags import flag
 from densedemo.kernels import KERNEL_CHOICES
@@ -19,6 +20,12 @@ from densedemo.plugins import Runner, RunOptions
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, TRANSPORTS, Settings
 
 T = TypeVar("T")
+ALLOCATORS = ("auto", "system", "jemalloc", "tcmalloc")
+# The flags whose value is one path or URL.
+PATH_FLAGS = (
+    *("checkpoint_dir", "init_from", "warm_start", "initial_weights", "final_weights"),
+    *("output_dir", "data_filename_prefix"),
+)
 RUNNERS = {
     runner.name: runner
     for runner in (
@@ -75,7 +82,7 @@ class DataConfig:
     data_filename_prefix: str | None = flag(
         None, "train on the shards PREFIX0.file, PREFIX1.file and so on", metavar="PREFIX"
     )
-    features: str | None = flag(
+    features: str | Mapping[str, object] | None = flag(
         None, "describes the columns of logs, which are then read unconverted", metavar="TOML"
     )
     where: Sequence[str] | None = flag(
@@ -121,7 +128,7 @@ class DataConfig:
         0.0, "evaluate on this last part of each file or shard, and do not train on it", fraction
     )
     eval_negatives: int = flag(
-        99,
+        DEFAULT_NEGATIVES,
         "for MovieLens data, the items that each held-out one is ranked against",
         up_to(limits.NEGATIVES),
     )
@@ -149,8 +156,8 @@ class TrainConfig:
 
     optimizer: str = flag(
         None,
-        "the rule that steps the tables and the dense weights (default: a continued checkpoint's; "
-        f"else adam for run_tf, --tf and --engine nvidia; else {DEFAULT_RULE})",
+        f"the rule that steps the tables and the dense weights (default: {DEFAULT_RULE}; but a "
+        "continued checkpoint keeps its own, and run_tf, --tf and --engine nvidia have adam)",
         choices=[*RULES, *ALIASES],
     )
     learning_rate: float = flag(0.001, "the rate at the top of the schedule", positive_float)
@@ -288,7 +295,7 @@ class SystemConfig:
     allocator: str = flag(
         "auto",
         "the process's memory allocator; auto tells glibc's to keep freed memory",
-        choices=["auto", "system", "jemalloc", "tcmalloc"],
+        choices=ALLOCATORS,
     )
     affinity: bool = flag(False, "pin each worker to cores of one NUMA node", also=["dgx_a100"])
     transport: str = flag(
@@ -318,11 +325,14 @@ class FilesConfig:
 
     output_dir: str | None = flag(
         None,
-        "write run.json, results.yaml, metrics.jsonl and TensorBoard's events here",
+        "write run.toml, run.json, results.yaml, metrics.jsonl and TensorBoard's events here",
         metavar="DIR",
     )
     log_every: int = flag(
-        100, "add to metrics.jsonl and TensorBoard every N steps", positive_int, metavar="N"
+        100,
+        "print a line, and add to metrics.jsonl and TensorBoard, every N steps",
+        positive_int,
+        metavar="N",
     )
     initial_weights: str | None = flag(
         None,

@@ -10,11 +10,14 @@ from statistics import fmean
 import tensorflow as tf
 
 from densedemo.embedding.engine import table_histories
+from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_replaceable, staged, starts_like, writing
 from densedemo.runner.progress import Progress, RunInfo
 from densedemo.runner.record import without_nan
+from densedemo.runtime.devices import HOST
 from densedemo.runtime.host import machine
+from densedemo.training.trainer import Trainer
 
 _EVENTS = "events.out.tfevents.{}.densedemo"
 # The second form is a first line that a killed job did not finish.
@@ -38,9 +41,12 @@ class History:
         folder: Path,
         first_step: int,
         count_rows: Callable[[], dict[str, list[int]]],
+        trainer: Trainer,
     ) -> None:
         self._run = run
         self._count_rows = count_rows
+        self._trainer = trainer
+        self._logged_rows = self._total_rows()
         self._logged_step = first_step
         self._files = HistoryFiles(folder, first_step)
         run.engine.comm.on_first(self._files.check_replaceable)
@@ -56,20 +62,69 @@ class History:
         comm = self._run.engine.comm
         figures: dict[str, object] = {}
         if steps := progress.step - self._logged_step:
-            samples = steps * self._run.batches.batch_size
-            figures = {
-                "loss": fmean(progress.losses[-steps:]),
-                "samples_per_second": samples / sum(progress.step_seconds[-steps:]),
-                "table_rows": {name: sum(rows) for name, rows in self._count_rows().items()},
-                "rss_mb": max(comm.gather(machine.rss_mb)),
-                **self._turnover(),
-            }
+            figures = self._figures_of(progress, steps)
         if metrics is not None:
             figures["eval"] = metrics
         figures.update(self._run.topology.new_figures())
         self._logged_step = progress.step
         if figures:
             comm.on_first(lambda: self._files.add(progress.step, figures))
+
+    def _figures_of(self, progress: Progress, steps: int) -> dict[str, object]:
+        """Returns the figures of the last so many steps, without those that this run does not have."""
+        run, taken = self._run, self._trainer.driver.take_figures()
+        first = len(progress.losses) - steps
+        wait = fmean(progress.input_wait_seconds[first : first + steps] or [0.0])
+        memories, waits = zip(
+            *run.engine.comm.gather(lambda: (machine.rss_mb(), wait)), strict=True
+        )
+        rows, turnover = self._total_rows(), self._turnover()
+        figures = {
+            "loss": fmean(progress.losses[first:]),
+            "task_loss": taken.task_losses or None,
+            **self._rates(),
+            "gradient_norm": taken.gradient_norm,
+            "dense_gradient_norm": taken.dense_gradient_norm,
+            "samples_per_second": steps
+            * run.batches.batch_size
+            / sum(progress.step_seconds[first:]),
+            "input_wait_ms": 1000 * max(waits),
+            "table_rows": rows,
+            "unseen_keys": self._unseen(rows, taken.rows_stepped, turnover.get("miss_rate", {})),
+            "rss_mb": max(memories),
+            **turnover,
+        }
+        return {name: figure for name, figure in figures.items() if figure is not None}
+
+    def _total_rows(self) -> dict[str, int]:
+        return {name: sum(rows) for name, rows in self._count_rows().items()}
+
+    def _rates(self) -> dict[str, float]:
+        """Returns the rates of the last update. The tables' is left out unless they have their own."""
+        optimizer = self._trainer.learner.optimizer
+        rates = {"learning_rate": optimizer.stated_rate}
+        if optimizer.embedding_learning_rate is not None:
+            rates["embedding_learning_rate"] = optimizer.embedding_learning_rate
+        with tf.device(HOST):
+            update = max(int(optimizer.iterations) - 1, 0)
+            return {
+                name: float(f"{rate(update) if callable(rate) else rate:.6g}")
+                for name, rate in rates.items()
+            }
+
+    def _unseen(
+        self, rows: Mapping[str, int], stepped: Mapping[Table, int], miss_rates: Mapping[str, float]
+    ) -> dict[str, float]:
+        """Returns, by table, the share of the steps' distinct keys that had no row."""
+        shares = {}
+        for table in self._run.tables:
+            if table.rows or table.has_lifetimes:
+                shares[table.name] = miss_rates.get(table.name, 0.0)
+            elif keys := stepped.get(table):
+                created = rows[table.name] - self._logged_rows[table.name]
+                shares[table.name] = min(created / keys, 1.0)  # Micro-batches create rows early.
+                self._logged_rows[table.name] = rows[table.name]
+        return shares
 
     def _turnover(self) -> dict[str, dict[str, float]]:
         """Returns what has happened since the last line to the tables whose keys come and go."""

@@ -21,7 +21,7 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import check_writable, claimed, locate
 from densedemo.models import catalog
-from densedemo.runner import inherited_flags, record, resume
+from densedemo.runner import inherited_flags, record, resolved, resume
 from densedemo.runner.config import CheckpointConfig, FilesConfig, RunConfig
 from densedemo.runner.data import open_data
 from densedemo.runner.history import History
@@ -97,6 +97,8 @@ def prepare(config: RunConfig, context: Context, topology: Topology | None = Non
     task = comm.collectively(lambda: make_task(config, model, reader))
     _check_evaluation_flags(config, task, reader)
     reader.batches.preload()
+    if manager:  # A save must not depend on files that may have failed by then.
+        comm.collectively(lambda: reader.batches.reference)
     steps = config.train.total_steps(reader.steps_per_epoch)
     tables, topology = tables_of(model.weights), topology or Topology()
     run = RunInfo(config, engine, chosen_precision, reader.batches, tables, steps, topology)
@@ -116,9 +118,13 @@ def prepare(config: RunConfig, context: Context, topology: Topology | None = Non
     history = None
     folder = config.files.output_dir or config.checkpoints.checkpoint_dir
     if folder and isinstance(on_disk := locate(folder), Path):  # An object cannot be appended to.
-        history = History(run, on_disk, start.step, terminal.count_rows)
+        history = History(run, on_disk, start.step, terminal.count_rows, trainer)
     if output_dir := config.files.output_dir:
         comm.on_first(lambda: record.check_replaceable(Path(output_dir)))
+        found: dict[str, object] = {"global_batch_size": reader.global_batch_size}
+        if start.checkpoint and not start.resumed:
+            found["init_from"] = str(start.checkpoint.path)
+        comm.on_first(lambda: resolved.write(Path(output_dir), config, found))
     return Job(context, run, reader, task, trainer, optimizer, start, manager, terminal, history)
 
 

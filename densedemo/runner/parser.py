@@ -1,20 +1,24 @@
 """The one parser of all runners, which also refuses flags that do not go together."""
 
 import argparse
+import functools
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from itertools import permutations, product
 from typing import Any, NoReturn
 
 from densedemo import console, plugins
 from densedemo.errors import DenseDemoError
 from densedemo.files import local_path, locate
-from densedemo.flags import add_flags, read_flags
+from densedemo.flags import add_flag, read_flags, title_of
 from densedemo.kernels.rules import RULES
 from densedemo.models import catalog
 from densedemo.object_stores.paths import refuse_credentials
 from densedemo.plugins import Runner
+from densedemo.runner import job_file, resolved
 from densedemo.runner.config import (
+    PATH_FLAGS,
     CheckpointConfig,
     DataConfig,
     FilesConfig,
@@ -37,7 +41,15 @@ _EXCLUDES = {
     "use_synthetic_data": "features where eval_where data_filename data_filename_prefix data_splited "
     "eval_filename eval_fraction shuffle",
 }
-_PATHS = "checkpoint_dir init_from warm_start initial_weights final_weights"
+_COMMON = "Flags that most runs need"
+# --help lists these flags under these headings, and all others under that of their config.
+_HEADINGS = {
+    _COMMON: "data_filename features model global_batch_size epochs optimizer learning_rate "
+    "eval_fraction eval_where output_dir checkpoint_dir resume",
+    "Evaluation": "eval_filename eval_negatives no_eval eval_batch_size eval_every target_metric",
+    "Tables": "embedding_vec_size vocabulary_size max_vocabulary_size_per_gpu placement table_device "
+    + " ".join(catalog.TABLE_FLAGS.values()),
+}
 _USE_OWN_ENGINE = "use a run_sok_* runner on its own engine"
 
 
@@ -57,10 +69,41 @@ def _plugin_groups() -> list[type]:
     return [group for plugin in plugins.installed() for group in plugin.flag_groups]
 
 
+def configs() -> list[type]:
+    """Returns all dataclasses of the runners' flags."""
+    return [*_parts(), *_plugin_groups()]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Adds all of the runners' flags, in a group for each config."""
-    for part in (*_parts(), *_plugin_groups()):
-        add_flags(parser, part)
+    """Adds all of the runners' flags, in groups. Those that most runs need come first."""
+    add_group = functools.cache(parser.add_argument_group)
+    add_group(_COMMON).add_argument(
+        "--config",
+        action=console.Once,
+        metavar="TOML",
+        help="a job's file, which has any of these flags by name; those given here override it",
+    )
+    headings = {name: title for title, names in _HEADINGS.items() for name in names.split()}
+    for part in configs():
+        add_group(title_of(part))
+        for item in fields(part):
+            add_flag(add_group(headings.get(item.name, title_of(part))), item)
+
+
+def given_flags(args: argparse.Namespace, further: Sequence[type] = ()) -> dict[str, Any]:
+    """Returns the flags of the command line and of its --config, which may have those of `further` too.
+
+    A flag replaces the file's value for it, and the values that cannot stand beside it.
+    """
+    if args.config is None:
+        return vars(args)
+    values = job_file.read(args.config, [*configs(), *further])
+    for name, others in (_EXCLUDES | {"bf16": "precision"}).items():
+        for pair in product([name], others.split()):
+            for flag, displaced in permutations(pair):
+                if getattr(args, flag, None):
+                    values.pop(displaced, None)
+    return values | vars(args)
 
 
 def parse(runner: Runner, argv: Sequence[str] | None = None) -> RunConfig:
@@ -69,18 +112,23 @@ def parse(runner: Runner, argv: Sequence[str] | None = None) -> RunConfig:
         prog=f"python -m densedemo.{runner.name}",
         description="Train a recommendation model whose embedding tables are sharded over workers.",
         formatter_class=console.HelpFormatter,
-        usage="%(prog)s [flags]",
+        usage="%(prog)s [--config job.toml] [flags]",
         allow_abbrev=False,
     )
     add_arguments(parser)
-    return from_arguments(runner, parser.parse_args(argv))
+    args = parser.parse_args(argv)
+    config = from_flags(runner, given_flags(args))
+    if args.config:
+        resolved.check_not_replaced(args.config, config)
+    return config
 
 
-def from_arguments(runner: Runner, args: argparse.Namespace) -> RunConfig:
+def from_flags(runner: Runner, values: Mapping[str, Any]) -> RunConfig:
     """Returns the checked config, with the defaults that depend on other flags filled in."""
-    parts: list[Any] = [read_flags(args, part) for part in _parts()]
-    parts.append(tuple(read_flags(args, group) for group in _plugin_groups()))
+    parts: list[Any] = [read_flags(values, part) for part in _parts()]
+    parts.append(tuple(read_flags(values, group) for group in _plugin_groups()))
     config = RunConfig(runner, *parts)
+    as_given = argparse.Namespace(**config.flags())
     if not config.train.optimizer:
         optimizer = "adam" if config.stock else runner.default_optimizer
         train = replace(config.train, optimizer=optimizer)
@@ -92,7 +140,7 @@ def from_arguments(runner: Runner, args: argparse.Namespace) -> RunConfig:
     if config.system.placement == "auto":
         plugins.require("planning", "--placement=auto")
     for plugin in plugins.installed():
-        plugin.check_flags(runner, args)
+        plugin.check_flags(runner, as_given)
     return config
 
 
@@ -129,7 +177,7 @@ def _check_combinations(config: RunConfig) -> None:
         )
     for value in flags.values():  # All of them go into run.json and into checkpoints.
         refuse_credentials(str(value))
-    for name in filter(flags.get, _PATHS.split()):
+    for name in filter(flags.get, PATH_FLAGS):
         locate(flags[name])  # It refuses a URL of an unknown kind.
     if config.files.output_dir:
         local_path(config.files.output_dir)

@@ -16,7 +16,8 @@ from densedemo.checkpoint.pretrained import load_table
 from densedemo.checkpoint.weights import load_weights
 from densedemo.data.batches.base import Batches
 from densedemo.errors import SharedError
-from densedemo.runner import inherited_flags
+from densedemo.flags import as_typed
+from densedemo.runner import inherited_flags, resolved
 from densedemo.runner.config import CheckpointConfig
 from densedemo.runner.progress import Evaluation, Progress, RunInfo
 from densedemo.runner.record import without_nan
@@ -27,8 +28,12 @@ from densedemo.training.inputs.reader import check_keys
 from densedemo.training.optimizer import Optimizer
 from densedemo.training.warm_start import warm_start
 
-# These flags differ between the starts of a run as a matter of course.
-_STARTING_FLAGS = ("resume", "init_from", "warm_start", "initial_weights", "initial_table")
+_NOT_COMPARED = (
+    # These flags differ between the starts of a run as a matter of course.
+    *("resume", "init_from", "warm_start", "initial_weights", "initial_table"),
+    # These may be written another way, as in run.toml, for a real change is refused.
+    *("features", "global_batch_size", "batch_size"),
+)
 
 
 @dataclass(frozen=True)
@@ -175,19 +180,12 @@ def _warn_of_changes(run: RunInfo, source: Checkpoint, printer: Printer) -> None
                 f"When {source.path} was saved, --precision=fp32 meant TF32 on GPUs like "
                 "these. It now means full float32, which is slower. Leave it out for TF32."
             )
+    anchored_before, anchored_now = map(resolved.with_absolute_paths, (before, now))
     changes = [
-        f"--{name} from {_as_typed(before[name])} to {_as_typed(value)}"
+        f"--{name} from {as_typed(before[name])} to {as_typed(value)}"
         for name, value in now.items()
-        if before.get(name, value) != value and name not in _STARTING_FLAGS
+        if before.get(name, value) != value and name not in _NOT_COMPARED
+        if anchored_before[name] != anchored_now[name]
     ]
     if changes:
         printer.warn(f"Flags changed since the checkpoint: {', '.join(changes)}")
-
-
-def _as_typed(value: object) -> str:
-    """Returns a flag's JSON value as a command line gives it. A pair names a table, or `*` for all."""
-    if not isinstance(value, list):
-        return "none" if value is None else str(value)
-    if all(isinstance(item, list) for item in value):
-        return " ".join("=".join(map(_as_typed, pair)).removeprefix("*=") for pair in value)
-    return ",".join(map(_as_typed, value))

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from statistics import fmean
 
 from densedemo import console
@@ -44,6 +45,7 @@ class Terminal:
         self._run = run
         self.printer = printer
         self._advance_bar: Callable[[float], None] | None = None
+        self._printed_steps = 0
 
     def introduce(self) -> None:
         """Prints what runs, on which data, and with which tables."""
@@ -75,7 +77,7 @@ class Terminal:
 
     @contextmanager
     def progress_bar(self, progress: Progress) -> Iterator[None]:
-        """On a terminal, shows a bar in place of a line for each step."""
+        """On a terminal, shows a bar in place of the lines for steps."""
         self.count_rows()
         shown, total = self.printer.is_first and _prints_to_terminal(), self._run.total_steps
         with console.bar(sys.stdout, shown, total=total, initial=progress.step, unit="step") as bar:
@@ -91,10 +93,26 @@ class Terminal:
         """Shows the step that was just taken. Now and then it is a collective."""
         if self._advance_bar:
             self._advance_bar(progress.losses[-1])
-        else:
-            self.printer.info(f"Iteration: {progress.step - 1}, loss={progress.losses[-1]:.6f}")
+        elif self._line_is_due(progress):
+            self.printer.info(self._line(progress))
+            self._printed_steps = len(progress.losses)
         if len(progress.losses) == 1 or progress.step % _STEPS_BETWEEN_TABLE_CHECKS == 0:
             self.count_rows()
+
+    def _line_is_due(self, progress: Progress) -> bool:
+        is_first_or_last = len(progress.losses) == 1 or progress.step == self._run.total_steps
+        return is_first_or_last or (progress.step - 1) % self._run.config.files.log_every == 0
+
+    def _line(self, progress: Progress) -> str:
+        """Returns the last step's loss, with the speed since the line before. The first step only traces."""
+        line = f"Iteration: {progress.step - 1}, loss={progress.losses[-1]:.6f}"
+        if not self._printed_steps:
+            return line
+        seconds = fmean(progress.step_seconds[self._printed_steps :])
+        left = timedelta(
+            seconds=round(min(seconds * (self._run.total_steps - progress.step), 1e13))
+        )
+        return f"{line} ({self._run.batches.batch_size / seconds:,.0f} samples/s, {left} left)"
 
     def count_rows(self) -> dict[str, list[int]]:
         """A collective that returns each table's rows by worker, and warns if they make the job slow."""

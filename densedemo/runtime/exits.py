@@ -47,7 +47,7 @@ def fail(error: DenseDemoError) -> NoReturn:
     reports = launch.leads or not launch.shares_output
     if isinstance(error, SharedError) and (group := _joined_group()):
         group.gather(lambda: console.report_error(error) if reports else None)
-        leave(1, all_workers=True)
+        leave(error.exit_status, all_workers=True)
     if reports:
         console.report_error(error)
     else:

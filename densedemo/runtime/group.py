@@ -27,10 +27,10 @@ class ProcessGroup(ABC):
         return self.process_index == 0
 
     @abstractmethod
-    def gather_arrays(self, array: Array, first_only: bool = False) -> list[Array]:
+    def gather_arrays(self, array: Array, to: int | None = None) -> list[Array]:
         """Returns every process's `array`, in order. The arrays may differ in length.
 
-        With `first_only`, only the first process receives them, and the others get an empty list.
+        With `to`, only the process of that index receives them, and the others get an empty list.
         """
 
     def gather(self, function: Callable[[], object]) -> list[Any]:

@@ -22,6 +22,7 @@ from densedemo.data.paths import expand
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
 from densedemo.data.sources.listing import find_logs
+from densedemo.data.texts import as_texts
 from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import locate, refuse_overwrite
@@ -191,7 +192,7 @@ def _scored_batches(
         for outputs, (file, start, stop) in zip(run_model(own_slices()), spans, strict=True):
             joined = {}
             for name, array in outputs.items():
-                if parts := comm.gather_arrays(array, first_only=True):
+                if parts := comm.gather_arrays(array, to=0):
                     joined[name] = np.concatenate(parts)
             comm.collectively(partial(_check_finite, joined, file, start))
             if bar is not None:
@@ -275,8 +276,5 @@ def _id_columns(
         }
     if not (name := schema.id_column):
         return {"row": np.arange(first_row, first_row + len(keys))}
-    ends = np.concatenate([[0], np.cumsum(samples["ids"].lengths)]).astype(np.int32)
-    texts = pa.StringArray.from_buffers(
-        len(keys), pa.py_buffer(ends), pa.py_buffer(samples["ids"].keys)
-    )
+    texts = as_texts(samples["ids"])
     return {f"{name}_id" if name in (*_RESERVED, *beside) else name: texts}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from densedemo.arrays import Nest
+from densedemo.training.step.figures import StepFigures
 
 
 @dataclass(frozen=True)
@@ -35,3 +36,6 @@ class Driver(Protocol):
         Returns how many have been applied beyond those whose losses `train` has yielded. `afresh`
         forgets those, and the batches that were read ahead.
         """
+
+    def take_figures(self) -> StepFigures:
+        """A collective that returns the figures of the steps since the last call."""

@@ -1,7 +1,8 @@
 """The default driver, under which all workers take each step together."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import tensorflow as tf
@@ -10,13 +11,14 @@ from densedemo import plugins
 from densedemo.arrays import Nest, Tensor
 from densedemo.embedding import checks, phases
 from densedemo.embedding.lookup.lookahead import Lookahead
-from densedemo.errors import DenseDemoError
+from densedemo.training.diagnosis import diagnosing
 from densedemo.training.driver import DriverOptions
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.batches import OnDevices
 from densedemo.training.inputs.reader import schema_behind
 from densedemo.training.inputs.source import Peekable, Source
 from densedemo.training.learner import Learner
+from densedemo.training.step.figures import StepFigures, StepSums
 from densedemo.training.step.gradients import compute_gradients
 from densedemo.training.step.graph import LookaheadStep, Step, StepResult, TrainingStep
 from densedemo.training.step.statistics import Statistics
@@ -54,6 +56,7 @@ class LockstepDriver:
         self.lookahead_step = LookaheadStep(self._training_graph, False, "training step")
         self._prediction_step = Step(self._prediction_graph, options.run_eagerly, "evaluation step")
         engine = learner.context.engine
+        self._sums = StepSums(engine)
         self._step_hooks = [hook for p in plugins.installed() for hook in p.step_hooks(engine)]
 
     @property
@@ -64,19 +67,23 @@ class LockstepDriver:
 
     def train(self, data: Iterable[Nest]) -> Iterator[float]:
         for turn in self.turns(data, training=True):
-            self._after_step()
+            self._after_step(turn.result)
             yield turn.result.loss
 
     def train_step(self, batch: Nest) -> float:
         self._learner.prepare(batch)
         self._context.finish_saving(wait=False)
-        result = self.step(batch, Flags())
-        self._after_step()
+        with diagnosing(self._learner, batch):
+            result = self.step(batch, Flags())
+        self._after_step(result)
         return result.loss
 
     def drain(self, afresh: bool = False) -> int:
         """Returns 0, because no batch is in flight between two steps."""
         return 0
+
+    def take_figures(self) -> StepFigures:
+        return self._sums.take(self._learner.tables)
 
     def turns(self, data: Iterable[Nest], training: bool) -> Iterator[Turn]:
         """Trains or predicts for as long as any process has a batch, and yields each step.
@@ -92,17 +99,24 @@ class LockstepDriver:
         have_data, can_peek = zip(*comm.gather(lambda: (bool(batch), bool(peekable))), strict=True)
         if not any(have_data):
             return
-        empty = comm.collectively(lambda: _empty_batch(batch, data))
+        # With this batch, a process serves its rows after its data has ended.
+        empty = comm.collectively(
+            lambda: batches.rows(batch, 0, 0) if batch else batches.empty_of(data)
+        )
         self._learner.prepare(empty, training, sample=batch)
         while batch or comm.process_count > 1:
             self._context.finish_saving(wait=False)
             flags = Flags(active=bool(batch), failed=source.failure is not None)
             upcoming = (source.peek() or empty) if all(can_peek) else None
             phases.enter("other")
-            if upcoming:
-                result = self.lookahead_step.run_before(upcoming, batch or empty, flags, source)
-            elif training:
-                result = self.step(batch or empty, flags)
+            if training:
+                step = (
+                    partial(self.lookahead_step.run_before, upcoming, loop=source)
+                    if upcoming
+                    else self.step
+                )
+                with diagnosing(self._learner, batch or empty):
+                    result = step(batch or empty, flags)
             else:
                 predictions, summed = self._prediction_step(batch or empty, flags)
                 result = StepResult(Flags(*map(bool, summed.numpy())), predictions=predictions)
@@ -112,7 +126,8 @@ class LockstepDriver:
             batch = source.take()
         source.share_failure()
 
-    def _after_step(self) -> None:
+    def _after_step(self, result: StepResult) -> None:
+        self._sums.add(result.figures)
         for hook in self._step_hooks:
             hook(self._learner.tables)
 
@@ -129,7 +144,7 @@ class LockstepDriver:
         self, batch: Nest, flags: Tensor, lookahead: Lookahead | None = None
     ) -> tuple[Nest, list[checks.Check]]:
         learner, engine = self._learner, self._context.engine
-        update = learner.optimizer.update_on(engine)
+        update = replace(learner.optimizer.update_on(engine), norms=self._sums.norms)
         statistics = Statistics(self._comm, learner.model)
         overlap = self._options.overlap is not False
 
@@ -145,7 +160,12 @@ class LockstepDriver:
         verdict = workers[0].verdict
         with self._comm.on_host():
             mean_loss = tf.math.divide_no_nan(verdict.loss, verdict.samples)
-        return (mean_loss, verdict.is_sound, verdict.flags), step_checks
+        return (
+            mean_loss,
+            verdict.is_sound,
+            verdict.flags,
+            self._sums.numbers_of(verdict),
+        ), step_checks
 
     def _prediction_graph(self, batch: Nest, flags: Tensor) -> tuple[Nest, list[checks.Check]]:
         def work(part: Nest) -> tuple[Nest, Tensor]:
@@ -173,15 +193,3 @@ class LockstepDriver:
 
         results = comm.run(work)
         return [result for result, _ in results], results[0][1]
-
-
-def _empty_batch(batch: Nest, data: Iterable[Nest]) -> Nest:
-    """Returns a batch of no samples, with which a process serves its rows after its data has ended."""
-    if batch is not None:
-        return batches.rows(batch, 0, 0)
-    if not hasattr(data, "element_spec"):
-        raise DenseDemoError(
-            "this worker has no batch at all, so it cannot know their shapes. Give it a "
-            "tf.data.Dataset, or one batch of no samples."
-        )
-    return batches.as_tensors(batches.empty(data.element_spec))

@@ -1,6 +1,7 @@
 """What `Trainer` minimises: a loss over the global batch, plus the model's penalties."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 
 import keras
@@ -46,6 +47,12 @@ class Objective:
         self._accumulates = accumulates
         self._are_activity: list[bool] = []  # For each penalty, if devices share the model.
 
+    def uncompiled(self) -> "Objective":
+        """Returns the same objective, which calls the model itself and no compiled twin."""
+        twin = copy(self)
+        twin._forward = self.model
+        return twin
+
     def prepare(self, x: Nest) -> None:
         """Under MirroredStrategy, learns from a few samples which penalties the model's call adds.
 
@@ -72,21 +79,27 @@ class Objective:
             terms = self._labels.terms(y, outputs, weights)
             return bool(uses or scope.losses) or not all(map(_is_mean_over_samples, terms))
 
-    def summed(self, x: Nest, y: Nest, weights: Nest, samples: Tensor) -> Tensor:
-        """Calls the model on the calling worker's batch of so many samples, and returns its part."""
+    def summed(
+        self, x: Nest, y: Nest, weights: Nest, samples: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Calls the model on the calling worker's batch of so many samples, and returns its part.
+
+        With several labels, it also returns its part of each one's loss, before `loss_weights`.
+        """
         with collectives.accumulating(self._accumulates):
             outputs, added = self._call(x, samples)
-        parts = []
+        parts, by_label = [], {}
         for term in self._labels.terms(y, outputs, weights):
             if _is_mean_over_samples(term):
                 part = _sum_over_samples(term)
             else:
                 part = tf.math.multiply_no_nan(self._of_global_batch(term), samples)
             parts.append(part if term.factor == 1 else term.factor * part)
+            by_label[term.label or ""] = part
         for penalty in added:
             total = tf.cast(tf.reduce_sum(penalty), tf.float32)
             parts.append(tf.math.multiply_no_nan(total, samples))
-        return tf.add_n(parts)
+        return tf.add_n(parts), by_label if len(by_label) > 1 else {}
 
     def _call(self, x: Nest, samples: Tensor) -> tuple[Nest, list[Tensor]]:
         """Returns the model's outputs, and its penalties as means over the samples or the global batch's."""

@@ -124,6 +124,12 @@ class Optimizer(keras.optimizers.Optimizer):
         keras.optimizers.Optimizer.learning_rate.fset(self, value)
 
     @property
+    def stated_rate(self) -> Rate:
+        """The `learning_rate` that it was made with: a number, or the schedule itself."""
+        rate = self._rates.compiled
+        return rate if callable(rate) else float(rate)
+
+    @property
     def embedding_learning_rate(self) -> Rate | None:
         """The tables' rate as it was stated, without the factor by which `learning_rate` has changed."""
         return self._rates.tables

@@ -61,7 +61,7 @@ class Task:
 
     def has_reached(self, metrics: dict[str, float], name: str, target: float) -> bool:
         """Returns whether a metric is at least as good as the target."""
-        return metrics[name] <= target if goal_of(name)[1] else metrics[name] >= target
+        return metrics[name] <= target if goal_of(name).falls else metrics[name] >= target
 
 
 def check_outputs(name: str, model: keras.Model, outputs: Nest, schema: Schema) -> None:

@@ -1,6 +1,8 @@
 """`Trainer`, which trains and runs a model in the same way on every back end."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -11,7 +13,7 @@ from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
 from densedemo.training.driver import Driver, DriverOptions
 from densedemo.training.inputs import batches
-from densedemo.training.inputs.reader import schema_behind
+from densedemo.training.inputs.reader import BatchSource, schema_behind
 from densedemo.training.labels import Labels
 from densedemo.training.learner import Learner
 from densedemo.training.lockstep import LockstepDriver
@@ -99,26 +101,69 @@ class Trainer:
 
     def evaluate(
         self,
-        data: Iterable[Nest],
+        data: Iterable[Nest] | BatchSource,
         metrics: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
         group: str | None = None,
-    ) -> dict[str, float]:
-        """Returns exact metrics of all processes' samples. With several labels they are named `auc/<label>`.
+        *,
+        slice_by: str | Sequence[str] | None = None,
+        against: "Trainer | None" = None,
+        importance: bool = False,
+        max_slices: int = 100,
+    ) -> dict[str, Any]:
+        """Returns a dict of exact metrics of all processes' samples, named `auc/<label>` with several labels.
+
+        With `slice_by`, `against` or `importance` it returns a `Report`, as `densedemo evaluate` writes.
 
         Args:
+            data: batches, or a `Reader`, whose evaluation samples are taken. `against` and `importance`
+                read it several times, so with them it cannot be an iterator.
             metrics: names, or lists of them by label: "auc", "gauc" (per user), "accuracy", "logloss",
                 "ne" (normalised entropy), "calibration", "rmse" and "recall_at_K". Each label gets those of a
                 list that suit its loss, and by default all that do.
             group: the entry of `x` that has each sample's user. A `Reader` brings its own.
+            slice_by: entries of `x`, or any columns of a `Reader`'s logs, each perhaps after "values:",
+                "quantiles:" or "unseen:". An empty list gives a `Report` without slices.
+            against: the `Trainer` of a baseline, which needs a loss and no optimizer.
+            importance: shuffle each input in turn, and give what that costs.
+            max_slices: of a column's values, so many get a slice each, and all others share one.
         """
-        return self.measure(data, Evaluation(self.labels, metrics, group))
+        ranked_among = (
+            data.batches.eval_group if isinstance(data, BatchSource) and not metrics else 1
+        )
+        if slice_by is None and against is None and not importance:
+            own = data.evaluation() if isinstance(data, BatchSource) else data
+            return self.measure(own, Evaluation(self.labels, metrics, group, ranked_among))
+        # The analysis needs pyarrow, which a job on data files does without.
+        from densedemo.training.analysis import passes
+
+        if not isinstance(against, Trainer | None):
+            raise DenseDemoError(
+                "against takes the baseline's Trainer: densedemo.Trainer(model, loss=...)."
+            )
+        context, asked = self.learner.context, passes.parse_slices(slice_by)
+        samples = passes.data_of(
+            context, data, self.model, asked, ranked_among, rereads=bool(against or importance)
+        )
+
+        def subject(trainer: "Trainer") -> passes.Subject:
+            new_evaluation = partial(Evaluation, trainer.labels, metrics, group, ranked_among)
+            return passes.Subject(trainer.model, samples, new_evaluation, trainer.feed)
+
+        baseline = subject(against) if against else None
+        return passes.analyse(
+            context.engine, subject(self), asked, max_slices, baseline, importance
+        )
 
     def measure(self, data: Iterable[Nest], evaluation: Evaluation) -> dict[str, float]:
-        """Feeds an evaluation with the predictions for all batches, and returns its results."""
+        """Feeds an evaluation, and returns its results."""
+        self.feed(data, evaluation)
+        return evaluation.result(self.learner.context.comm)
+
+    def feed(self, data: Iterable[Nest], evaluation: Evaluation) -> None:
+        """Gives an evaluation the predictions for all batches."""
         for turn in self._lockstep.turns(data, training=False):
             x, y, weights = turn.batch
             evaluation.update(x, y, weights, turn.result.predictions)
-        return evaluation.result(self.learner.context.comm)
 
     def traced_step(self, x: Nest, y: Nest, sample_weights: Nest = None) -> tf.Graph:
         """Returns the graph that `train_step` runs on such a batch."""

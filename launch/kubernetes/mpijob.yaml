@@ -18,6 +18,18 @@ spec:
     - from:
         - podSelector: *job
 ---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: densedemo-mpi
+data:
+  job.toml: |
+    data_filename = "/data/data.file"
+    checkpoint_dir = "/data/checkpoints"
+    resume = true
+    save_minutes = 15
+    intra = 4 # a process's share of the CPUs below
+---
 apiVersion: kubeflow.org/v1
 kind: MPIJob
 metadata:
@@ -49,11 +61,7 @@ spec:
                 - python
                 - -m
                 - densedemo.run_sok_horovod
-                - --data_filename=/data/data.file
-                - --checkpoint_dir=/data/checkpoints
-                - --resume
-                - --save_minutes=15
-                - --intra=4 # a process's share of the CPUs below
+                - --config=/etc/densedemo/job.toml
               resources: # a pod that asks for nothing is among the first that a full node evicts
                 limits: {cpu: "1", memory: 1Gi}
     Worker:
@@ -78,9 +86,12 @@ spec:
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts:
+                - {name: job, mountPath: /etc/densedemo}
                 - {name: data, mountPath: /data}
                 - {name: shm, mountPath: /dev/shm}
           volumes:
+            - name: job
+              configMap: {name: densedemo-mpi}
             - name: data
               persistentVolumeClaim: {claimName: densedemo}
             - name: shm # for NCCL and MPI within a pod; a container's own has 64 MB

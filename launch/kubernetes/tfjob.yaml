@@ -15,6 +15,18 @@ spec:
     - from:
         - podSelector: *job
 ---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: densedemo-tf
+data:
+  job.toml: |
+    data_filename = "/data/data.file"
+    checkpoint_dir = "/data/checkpoints"
+    resume = true
+    save_minutes = 15
+    intra = 4 # the CPUs below; TensorFlow would count the whole node's
+---
 apiVersion: kubeflow.org/v1
 kind: TFJob
 metadata:
@@ -46,17 +58,16 @@ spec:
                 - python
                 - -m
                 - densedemo.run_sok_mpi
-                - --data_filename=/data/data.file
-                - --checkpoint_dir=/data/checkpoints
-                - --resume
-                - --save_minutes=15
-                - --intra=4 # the CPUs below; TensorFlow would count the whole node's
+                - --config=/etc/densedemo/job.toml
               resources: &resources
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts: &mounts
+                - {name: job, mountPath: /etc/densedemo}
                 - {name: data, mountPath: /data}
                 - {name: shm, mountPath: /dev/shm}
           volumes: &volumes
+            - name: job
+              configMap: {name: densedemo-tf}
             - name: data
               persistentVolumeClaim: {claimName: densedemo}
             - name: shm # for NCCL; a container's own has 64 MB

@@ -1,6 +1,6 @@
 # Training on CPUs: a chief, ten workers, four parameter servers and an evaluator.
 # Every pod runs the same command, and takes its role from the operator's TF_CONFIG.
-# It is synchronous; add --async to the arguments if slow workers should not hold up the others.
+# It is synchronous; add `async = true` to job.toml if slow workers should not hold up the others.
 # The pods start once the job's secret exists:
 #   kubectl create secret generic densedemo-ps --from-literal=secret="$(openssl rand -hex 32)"
 #
@@ -16,6 +16,19 @@ spec:
   ingress:
     - from:
         - podSelector: *job
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: densedemo-ps
+data:
+  job.toml: |
+    data_filename = "/data/data.file"
+    eval_fraction = 0.1
+    checkpoint_dir = "/data/checkpoints"
+    resume = true
+    save_minutes = 15
+    intra = 4 # the CPUs below; TensorFlow would count the whole node's
 ---
 apiVersion: kubeflow.org/v1
 kind: TFJob
@@ -42,12 +55,7 @@ spec:
                 - python
                 - -m
                 - densedemo.run_ps
-                - --data_filename=/data/data.file
-                - --eval_fraction=0.1
-                - --checkpoint_dir=/data/checkpoints
-                - --resume
-                - --save_minutes=15
-                - --intra=4 # the CPUs below; TensorFlow would count the whole node's
+                - --config=/etc/densedemo/job.toml
               env: &env
                 - name: DENSEDEMO_JOB_SECRET
                   valueFrom:
@@ -55,8 +63,11 @@ spec:
               resources: &small
                 limits: {cpu: "4", memory: 8Gi}
               volumeMounts: &mounts
+                - {name: job, mountPath: /etc/densedemo}
                 - {name: data, mountPath: /data}
           volumes: &volumes
+            - name: job
+              configMap: {name: densedemo-ps}
             - name: data
               persistentVolumeClaim: {claimName: densedemo}
     Worker: # these may lie on pre-emptible nodes

@@ -10,8 +10,9 @@ import matplotlib
 import msgspec
 import pytest
 
+from densedemo import charts
 from densedemo.bench import cases
-from densedemo.bench.report import charts, render
+from densedemo.bench.report import render
 from densedemo.bench.results import (
     CaseResult,
     Figure,

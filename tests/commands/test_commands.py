@@ -5,7 +5,6 @@ import os
 import re
 import sys
 
-import numpy as np
 import pytest
 
 from tests.support import data, processes
@@ -35,11 +34,9 @@ def shards(here):
 def test_no_flags_at_all_learns(here):
     python(ROOT / "tools/gen_data.py", cwd=here)
     output = python("-m", "densedemo.run_sok_mirrored", cwd=here, **PLAIN_START).stdout
-    losses = [
-        float(loss) for loss in re.findall(r"^\[INFO\]: Iteration: \d+, loss=(\S+)$", output, re.M)
-    ]
-    assert len(losses) == 60
-    assert np.mean(losses[-5:]) < losses[0] - 0.03
+    lines = re.findall(r"^\[INFO\]: Iteration: (\d+), loss=(\S+)", output, re.M)
+    assert [step for step, _ in lines] == ["0", "59"]
+    assert float(lines[1][1]) < float(lines[0][1]) - 0.03
     assert all(line.startswith("[INFO]: ") for line in output.splitlines()), output
 
 
@@ -57,7 +54,13 @@ def test_without_a_launcher_a_runner_is_one_worker(shards, runner):
 
 @pytest.mark.slow
 def test_the_first_worker_alone_prints_and_writes_the_record(shards):
-    flags = ["--data_filename=./data_", "--data_splited=1", "--eval_fraction=0.1", "--epochs=3"]
+    flags = [
+        "--data_filename=./data_",
+        "--data_splited=1",
+        "--eval_fraction=0.1",
+        "--epochs=3",
+        "--log_every=1",
+    ]
     done = run_runner(
         "run_sok_mpi", 2, *TINY, *flags, "--stop_at_iter=9", "--output_dir=out", cwd=shards
     )
@@ -68,7 +71,7 @@ def test_the_first_worker_alone_prints_and_writes_the_record(shards):
     expected = [
         f"[INFO]: Iteration: {i}, loss={loss:.6f}" for i, loss in enumerate(record["losses"])
     ]
-    assert [line for line in lines if "Iteration" in line] == expected
+    assert [line.partition(" (")[0] for line in lines if "Iteration" in line] == expected
     assert (len(expected), record["workers"], record["engine"]) == (9, 2, "sharded")
     assert (record["config"]["optimizer"], record["config"]["slot_num"]) == ("lazy_rmsprop", 10)
     assert 0 < record["step_ms"]["p10"] <= record["step_ms"]["median"] <= record["step_ms"]["p90"]
@@ -100,7 +103,7 @@ def test_one_workers_bad_shard_ends_the_whole_job(shards, runner):
     assert_one_clear_error(
         run_runner(runner, 2, *flags, check=False, timeout=120, **forked()), "data_1.file is"
     )
-    assert set(shards.iterdir()) == before
+    assert set(shards.iterdir()) - {shards / "run.toml"} == before
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -295,9 +294,8 @@ def seen_items(here):
     random = np.random.default_rng(0)
     seen = [random.permutation(30)[: random.integers(2, 12)].tolist() for _ in range(20)]
     rows = [f"{u},{i},5,{1000 + t}" for u, items in enumerate(seen) for t, i in enumerate(items)]
-    assert {item for items in seen for item in items} == set(
-        range(30)
-    )  # so ids are kept as they are
+    # Every item occurs, so ids are kept as they are.
+    assert {item for items in seen for item in items} == set(range(30))
     (here / "ratings.csv").write_text("\n".join(random.permutation(rows)))
     tool("convert", "movielens", "ratings.csv", "--output=ratings.file")
     return seen
@@ -342,7 +340,9 @@ def test_the_held_out_item_is_ranked_against_distinct_unseen_ones(seen_items):
 
 @pytest.mark.parametrize("most_seen", [3, 6])
 def test_too_few_negatives_are_not_repeated(here, most_seen):
+    from densedemo.training.metrics.cells import Cells
     from densedemo.training.metrics.ranking import RankingMetrics
+    from tests.training.analysis.test_intervals import Alone
 
     counts = [most_seen, *[3] * 11]
     rows = [f"{u},{(u + i) % 12},4,{1000 + i}" for u in range(12) for i in range(counts[u])]
@@ -358,6 +358,9 @@ def test_too_few_negatives_are_not_repeated(here, most_seen):
 
     metrics, all_tied = RankingMetrics(batches.eval_group), np.zeros(120)
     metrics.update(batch["labels"], all_tied, weights)
-    alone = SimpleNamespace(gather_arrays=lambda array: [array])
+    found = metrics.estimates(Cells(Alone(), 12))
     ndcg = np.mean(1 / np.log2(14 - np.array(counts)))
-    assert metrics.result(alone) == {"hr_at_10": 1, "ndcg_at_10": pytest.approx(ndcg)}
+    assert {name: estimate.values[0] for name, estimate in found.items()} == {
+        "hr_at_10": 1,
+        "ndcg_at_10": pytest.approx(ndcg),
+    }

@@ -127,7 +127,7 @@ def test_the_longest_list_is_read_and_one_more_item_is_refused(refused):
 @pytest.mark.parametrize(
     ("content", "phrase"),
     [
-        (b"label = " + b"[" * 5000 + b"]" * 5000, "does not describe features"),
+        (b"label = " + b"[" * 5000 + b"]" * 5000, "not valid TOML, as a features file must be"),
         (b'label = "y"\ngroup = "caf\xe9"', "line 2 is not UTF-8"),
         (b'categorical = "a"\nencoding = "ansi"', "an encoding that Python knows"),
     ],

@@ -195,7 +195,7 @@ def test_where_picks_rows_and_ignores_the_faults_of_the_others(where, rows):
         (["--edges=price=2,1"], "numbers that rise"),
         (["--log=video"], "two features would be called 'video'"),
         (["--features=absent.toml"], "cannot read absent.toml"),
-        (["--features=feed.parquet"], "feed.parquet does not describe features"),
+        (["--features=feed.parquet"], "feed.parquet is not valid TOML, as a features file must be"),
         (["--features=typo.toml"], "unknown field `labels`"),
     ],
 )

@@ -18,7 +18,7 @@ from tests.support.tiers import case
 
 pytestmark = pytest.mark.slow
 ENDLESS = ["--use_synthetic_data", "--global_batch_size=16", "--dense_units=8"]
-ENDLESS += ["--num_dense_layers=1", "--steps=100000000"]
+ENDLESS += ["--log_every=1", "--num_dense_layers=1", "--steps=100000000"]
 UNPRIVILEGED = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
 PROGRAM = """
 import socket, sys, time, densedemo

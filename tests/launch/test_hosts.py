@@ -19,6 +19,7 @@ from tests.support.processes import PYTHONPATH, ROOT, project_launcher, run, run
 from tests.support.tiers import case
 
 MODEL = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=adam", "--learning_rate=0.01"]
+MODEL += ["--log_every=1"]
 LAUNCHED = ["run_tf", "run_sok_mpi", "run_sok_horovod"]
 pytestmark = pytest.mark.slow
 
@@ -88,7 +89,7 @@ def test_doctor_compares_the_hosts(hosts):
 def container_command(hosts, template, *more):
     """With the volume and the image's copy of the project where they are here."""
     (container,) = template["spec"]["containers"]
-    places = {"=/data/": f"={hosts.folder}/", "/opt/densedemo/": f"{ROOT}/"}
+    places = {"=/etc/densedemo/": f"={hosts.folder}/", "/opt/densedemo/": f"{ROOT}/"}
     init, separator, *command = container.get("command", ["tini", "--"])
     assert (init, separator) == ("tini", "--")
     words = [*command, *container.get("args", [])]
@@ -97,7 +98,9 @@ def container_command(hosts, template, *more):
 
 
 def replicas(name, field):
-    _, job = yaml.safe_load_all((ROOT / "launch/kubernetes" / name).read_text())
+    """It also writes the job's file, in the working directory, which stands for the volume too."""
+    _, files, job = yaml.safe_load_all((ROOT / "launch/kubernetes" / name).read_text())
+    Path("job.toml").write_text(files["data"]["job.toml"].replace("/data/", f"{Path.cwd()}/"))
     return job["spec"][field]
 
 

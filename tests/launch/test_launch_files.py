@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support import internals
 from tests.support.background import Job
 from tests.support.processes import ROOT, require, run
 
@@ -53,7 +54,7 @@ def test_the_manifests_fit_the_schemas(name):
     import kubernetes_validate
 
     text = (MANIFESTS / name).read_text()
-    policy, job = yaml.safe_load_all(text)
+    policy, _, job = yaml.safe_load_all(text)
     volume = yaml.safe_load((MANIFESTS / "volume.yaml").read_text())
     assert (
         job["apiVersion"] == "kubeflow.org/v1"
@@ -64,7 +65,7 @@ def test_the_manifests_fit_the_schemas(name):
     kubernetes_validate.validate(policy, "1.33", strict=True)
     for misspelt in ("backoffLimit", "topologyKey" if "topologyKey" in text else "mountPath"):
         with pytest.raises((KeyError, kubernetes_validate.ValidationError)):
-            _, wrong = yaml.safe_load_all(text.replace(misspelt, misspelt.lower()))
+            *_, wrong = yaml.safe_load_all(text.replace(misspelt, misspelt.lower()))
             check(wrong, f"KubeflowOrgV1{job['kind']}")
 
 
@@ -89,8 +90,28 @@ def test_the_deployment_fits_the_schemas_and_the_servers_flags():
     assert pause + flags.drain_seconds < pod["spec"]["terminationGracePeriodSeconds"]
 
 
+@pytest.mark.parametrize("name", JOBS)
+def test_every_pod_that_trains_mounts_a_file_that_its_runner_takes(name, here):
+    import kubernetes_validate
+
+    _, files, _ = yaml.safe_load_all((MANIFESTS / name).read_text())
+    kubernetes_validate.validate(files, "1.33", strict=True)
+    Path("job.toml").write_text(files["data"]["job.toml"])
+    for role, spec in policy_and_replicas(name)[1].items():
+        pod = spec["template"]["spec"]
+        (container,) = pod["containers"]
+        if "args" in container:
+            *_, module, flag = container["args"]
+            assert flag == "--config=/etc/densedemo/job.toml"
+            config = internals.parse(["--config=job.toml"], module.removeprefix("densedemo."))
+            assert config.checkpoints.resume and config.system.intra == 4
+        if role != "Launcher":
+            assert {"name": "job", "mountPath": "/etc/densedemo"} in container["volumeMounts"]
+            assert {"name": "job", "configMap": files["metadata"]} in pod["volumes"]
+
+
 def policy_and_replicas(name):
-    policy, job = yaml.safe_load_all((MANIFESTS / name).read_text())
+    policy, _, job = yaml.safe_load_all((MANIFESTS / name).read_text())
     return policy, job["spec"]["mpiReplicaSpecs" if job["kind"] == "MPIJob" else "tfReplicaSpecs"]
 
 

@@ -18,7 +18,7 @@ def test_the_page_has_every_command_and_each_runner_flag_once():
         assert f"\n## `densedemo {command}`\n" in page
     of_runners = page[: page.index("\n## `densedemo ")]
     listed = re.findall(r"^\| `--(\w+).* \| \S.* \|$", of_runners, re.MULTILINE)
-    assert listed == list(internals.parse([]).flags())
+    assert sorted(listed) == sorted(["config", *internals.parse([]).flags()])
     assert page.count("| `--lr_schedule") == 1  # `plan` refers to the runners' flags.
 
 

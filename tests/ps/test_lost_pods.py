@@ -28,7 +28,7 @@ from tests.support.tiers import case
 
 pytestmark = pytest.mark.slow
 TIMEOUT = 30
-FLAGS = [*MODEL, *COUNTING, f"--timeout={TIMEOUT}", "--steps=100000000"]
+FLAGS = [*MODEL, *COUNTING, f"--timeout={TIMEOUT}", "--steps=100000000", "--log_every=1"]
 
 
 @pytest.fixture(autouse=True)

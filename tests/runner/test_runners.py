@@ -30,7 +30,11 @@ ERRORS = {
     ),
     "not_finite": (
         ["--data_filename=fixed.file", "--optimizer=sgd", "--learning_rate=1e30"],
-        ["not finite at step 1", "learning rate"],
+        [
+            "not finite at step 1",
+            "learning rate",
+            "It began in layer 'dense_0', after a value of size",
+        ],
     ),
     "corrupt": (["--data_filename_prefix=corrupt_"], ["corrupt_1.file is corrupt", "checksum"]),
     "full": (

@@ -19,7 +19,7 @@ from tests.support.processes import (
 )
 from tests.support.tiers import case
 
-SMALL = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=adam"]
+SMALL = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=adam", "--log_every=1"]
 ENDLESS = [*SMALL, "--steps=100000000"]
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_data")]
 

@@ -15,7 +15,7 @@ from tests.support.processes import (
 )
 from tests.support.tiers import case
 
-SMALL = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=adam"]
+SMALL = ["--dense_units=8", "--num_dense_layers=1", "--optimizer=adam", "--log_every=1"]
 ENDLESS = [*SMALL, "--steps=100000000"]
 TIMEOUT = 10
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_data")]
@@ -52,7 +52,12 @@ def test_a_worker_that_never_arrives_is_named():
 
 @pytest.mark.release
 def test_a_hanging_step_ends_the_job_and_a_slow_first_step_does_not():
-    flags = ["--model=tests.support.user_models:sleepy", "--timeout=10", "--steps=6"]
+    flags = [
+        "--model=tests.support.user_models:sleepy",
+        "--timeout=10",
+        "--steps=6",
+        "--log_every=1",
+    ]
     with Job([*launcher("run_sok_mpi", 2), *runner_command("run_sok_mpi", 2, *flags)]) as job:
         job.until("Iteration: 2,")
         assert job.wait(12) != 0

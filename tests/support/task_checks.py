@@ -8,6 +8,7 @@ import pytest
 from sklearn import metrics as reference
 
 import densedemo
+from tests.support import analysis_checks
 
 
 def part_of(context, count):
@@ -139,6 +140,7 @@ def check_a_step_over_all_workers(context, with_fit):
 def check_all(context):
     check_metrics(context)
     check_recall(context)
+    analysis_checks.check_report(context, part_of)
     for with_fit in (False, True)[: 1 + (context.size == context.process_count)]:
         check_a_step_over_all_workers(context, with_fit)
 

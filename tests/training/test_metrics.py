@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from densedemo import AUC, DenseDemoError
+from densedemo.training.metrics.cells import Cells
 from densedemo.training.metrics.ranking import RankingMetrics
 
 
@@ -13,7 +14,8 @@ def test_ranking_loses_ties(cluster):
         [[5, *[1] * 12], [5, 5, 6, *[1] * 10], [5, *[5] * 10, 1, 1], [5, *[9] * 9, 1, 1, 1]]
     )
     metrics.update(None, scores.reshape(-1, 1), None)
-    assert metrics.result(cluster) == pytest.approx(
+    found = metrics.estimates(Cells(cluster, 4))
+    assert {name: estimate.values[0] for name, estimate in found.items()} == pytest.approx(
         {"hr_at_10": 3 / 4, "ndcg_at_10": (1 + 1 / 2 + 1 / np.log2(11)) / 4}
     )
 

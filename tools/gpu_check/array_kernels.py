@@ -18,6 +18,7 @@ from densedemo.kernels.interface import (
     ReceivedKeys,
     RowNumbers,
     StepChecks,
+    UpdateSums,
     all_of,
 )
 from densedemo.kernels.placement import reduced_floats
@@ -206,6 +207,11 @@ class ArrayKernels(CoreKernels):
                 shard.set_clock(shard.clock() - 1)
             for asked, found in lookups:
                 self.undo_insert(asked, found)
+
+    def take_update_sums(self, shards: Sequence[Shard]) -> list[UpdateSums]:
+        sums = np.zeros((len(shards), 2))
+        self.core.run("take_update_sums", handles(shards), len(shards), on_host(sums))
+        return [UpdateSums(int(rows), squares) for rows, squares in sums.tolist()]
 
     def concatenate(
         self, tensors: Sequence[Tensor], from_host: Tensor = (), zeroed: Tensor = 0

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import jinja2
 
-from densedemo import console
+from densedemo import charts, console
 from densedemo.bench.cases import PROGRAMS, RUNNERS
-from densedemo.bench.report import charts
 from densedemo.bench.results import CaseResult, Figure, RatioResult, Results
 
 _DECIMALS = {"samples_per_second": 0, "steps_per_second": 2, "latency_ms": 1, "peak_rss_mb": 0}

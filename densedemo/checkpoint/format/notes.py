@@ -1,21 +1,28 @@
 """Checks the shape of a manifest's notes once, as it is read, so that every command can rely on them."""
 
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import msgspec
 
 from densedemo import limits
 from densedemo.data.format.stored_schema import schema_from_json
+from densedemo.data.statistics.reference import Reference
 
 _Metrics = dict[str, float | None]
+
+
+class _Order(TypedDict, total=False):
+    global_batch_size: int
 
 
 class _Data(TypedDict):
     name: str
     schema: dict[str, object]
-    order: dict[str, object]
+    order: _Order
     position: tuple[int, int]
+    samples: NotRequired[int]
+    reference: NotRequired[Reference]
 
 
 class _Evaluation(TypedDict):

@@ -1,6 +1,7 @@
 """Decides which checkpoint of a folder is the best, and which ones may go."""
 
 import re
+from typing import NamedTuple
 
 from densedemo.checkpoint.format import folder
 from densedemo.checkpoint.format.manifest import read_manifest
@@ -14,10 +15,15 @@ _HIGHER_IS_BETTER = r"auc|accuracy|precision|recall|f1|ndcg|hr_at"
 _BEFORE_A_LABEL = r"(val_)?(g?auc|accuracy|logloss|ne|calibration|rmse|recall_at_\d+)(?=/)"
 
 
-def goal_of(keep_best: str) -> tuple[str, bool]:
+class Goal(NamedTuple):
+    metric: str
+    falls: bool
+
+
+def goal_of(keep_best: str) -> Goal:
     """Returns a metric's name without any "min:" or "max:", and whether it should fall."""
     if keep_best.startswith(("min:", "max:")):
-        return keep_best[4:], keep_best.startswith("min:")
+        return Goal(keep_best[4:], keep_best.startswith("min:"))
     name = keep_best.lower()
     if match := re.match(_BEFORE_A_LABEL, name):
         name = match[0]
@@ -27,7 +33,7 @@ def goal_of(keep_best: str) -> tuple[str, bool]:
             f"it is not known whether {keep_best} should fall or rise. "
             f"Write min:{keep_best} or max:{keep_best}."
         )
-    return keep_best, falls
+    return Goal(keep_best, falls)
 
 
 def is_better(keep_best: str, value: float, than: float | None) -> bool:

@@ -7,6 +7,7 @@ processes.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
 from typing import Protocol, TypeVar
 
@@ -16,10 +17,12 @@ from densedemo.arrays import Array
 from densedemo.data.features import Statistics
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
+from densedemo.data.statistics.reference import Reference
 from densedemo.errors import SharedError
 
 T = TypeVar("T")
 DEFAULT_BATCH_SIZE = 1536
+DEFAULT_NEGATIVES = 99
 
 
 class Gather(Protocol):
@@ -99,6 +102,11 @@ class Batches(ABC):
     def training_labels(self) -> Iterator[Array]:
         """Yields the labels of the training samples in this process's files, except those of weight 0."""
         return iter(())
+
+    @cached_property
+    def reference(self) -> Reference:
+        """What a checkpoint notes of the training samples' features. Only files have any."""
+        return {}
 
     @abstractmethod
     def train_batch(self, epoch: int, step: int) -> Samples:

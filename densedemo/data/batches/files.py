@@ -1,6 +1,11 @@
 """The batches of data files whose samples are trained on as they are stored."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
 
 from densedemo.arrays import Array
 from densedemo.data.batches.base import Batches, Peers
@@ -8,9 +13,13 @@ from densedemo.data.batches.fileset import FileSet
 from densedemo.data.batches.parts import Part, PartsInTurn, ShardWindows
 from densedemo.data.compatibility import common_schema
 from densedemo.data.samples import Samples, concatenate, slices
+from densedemo.data.statistics.reference import Reference, reference_of
 from densedemo.errors import DenseDemoError
+from densedemo.hashing import permute
 
 _MOST_OPEN_SHARDS = 8  # a process with more reads them for many steps at once
+# The sample of `reference` has so many stretches, of up to so many rows.
+_STRETCHES, _STRETCH = 64, 256
 
 
 class FileBatches(Batches):
@@ -86,17 +95,55 @@ class FileBatches(Batches):
                 yield labels[file.array("weights", rows) > 0] if self.schema.weights else labels
             file.close()
 
+    @cached_property
+    def reference(self) -> Reference:
+        """It comes from stretches that are spread evenly over the files, and is no collective.
+
+        Of shards it takes the first, which the first process has on any number of workers.
+        """
+        parts = [part for i, part in self._parts.items() if i == 0 or self._shard_count == 1]
+        total, in_turn = sum(map(len, parts)), PartsInTurn(parts)
+        length = max(min(_STRETCH, self.schema.samples_per_chunk() // 8), 8)
+        stretches = []
+        for start, end in pairwise(total * i // _STRETCHES for i in range(_STRETCHES + 1)):
+            # Damage must not cost a checkpoint. Training reports it when it gets there.
+            with suppress(DenseDemoError):
+                pieces = list(in_turn.read(start, min(start + length, end)))
+                stretches += [concatenate(pieces)] if pieces else []
+        return reference_of(stretches, self.schema)
+
     def _taken_from(self, shard: int, steps: int) -> int:
         """Returns how many of a shard's samples an epoch's first steps use."""
         return len(range(shard, steps * self.batch_size, self._shard_count))
 
-    def eval_batches(self, batch_size: int) -> Iterator[Samples]:
+    def eval_batches(self, batch_size: int, with_ids: bool = False) -> Iterator[Samples]:
         parts, first, last = self._eval_share()
-        in_turn = PartsInTurn(parts)
+        in_turn = PartsInTurn(parts, with_ids)
         for rows in slices(first, last, max(1, batch_size // self._peers.count)):
             yield concatenate(list(in_turn.read(rows.start, rows.stop)))
         if first == last:
             yield self.schema.no_samples()
+
+    def permuted_eval_batches(self, batch_size: int, stream: int) -> Iterator[Samples]:
+        """Yields batches of the sizes of `eval_batches`, from one permutation of all files' samples."""
+        parts, first, last = self._eval_share()
+        in_turn, size = PartsInTurn(parts), max(1, batch_size // self._peers.count)
+        # Any batch has samples of most files, so each file is opened once for many batches.
+        window = size * max(1, 8 * self.schema.samples_per_chunk() // size)
+        for rows in slices(first, last, window):
+            samples = in_turn.take(
+                permute(np.arange(rows.start, rows.stop), self.eval_samples, stream)
+            )
+            for batch in slices(0, rows.stop - rows.start, size):
+                taken = np.arange(batch.start, batch.stop)
+                yield {name: column.take(taken, axis=0) for name, column in samples.items()}
+        if first == last:
+            yield self.schema.no_samples()
+
+    @property
+    def evaluates_on_shards(self) -> bool:
+        """Whether each process reads only some of the files that it evaluates on."""
+        return self._held_out.interleaved
 
     def _eval_share(self) -> tuple[list[Part], int, int]:
         """Returns the parts to evaluate on, and the range of their samples that falls to this process."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from densedemo import limits
-from densedemo.data.batches.base import DEFAULT_BATCH_SIZE, Batches, Peers
+from densedemo.data.batches.base import DEFAULT_BATCH_SIZE, DEFAULT_NEGATIVES, Batches, Peers
 from densedemo.data.batches.files import FileBatches
 from densedemo.data.batches.fileset import open_files, open_shards
 from densedemo.data.batches.interactions import InteractionBatches
@@ -22,7 +22,7 @@ def open_batches(
     eval_fraction: float = 0.0,
     shuffle: bool = False,
     seed: int = 0,
-    eval_negatives: int = 99,
+    eval_negatives: int = DEFAULT_NEGATIVES,
     names: tuple[str, str] | None = None,
     on_progress: Callable[[], object] = lambda: None,
 ) -> Batches:
@@ -73,3 +73,24 @@ def open_batches(
     if train.schema.named and train.schema.numbers:  # floats that go by place are not standardised
         batches.statistics = number_statistics(train, eval_fraction, peers, on_progress)
     return batches
+
+
+def open_evaluation(
+    files: Sequence[str],
+    name: str,
+    peers: Peers,
+    fraction: float = 0.0,
+    seed: int = 0,
+    negatives: int = DEFAULT_NEGATIVES,
+) -> Batches:
+    """Returns batches that only evaluate: on all samples, or on this last part of each file.
+
+    It is a collective. Interactions bring their own held-out part.
+    """
+    found = open_files(files, peers)
+    found.name = name
+    if not found.schema.holds_interactions:
+        return FileBatches(found, DEFAULT_BATCH_SIZE, peers, None if fraction else found, fraction)
+    return open_batches(
+        files, None, peers, eval_fraction=fraction, seed=seed, eval_negatives=negatives
+    )

@@ -47,7 +47,8 @@ class Part:
 class PartsInTurn:
     """Parts laid end to end. Of several, only the one that is being read stays open."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], with_ids: bool = False) -> None:
+        self._with_ids = with_ids
         self._parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
         self._open: DataFile | None = None
 
@@ -61,12 +62,23 @@ class PartsInTurn:
                 self._open.close()
             self._open = part.file
             if shuffle:
-                yield part.file.read(part.start + part.shuffled(low, high, shuffle))
+                yield part.file.read(part.start + part.shuffled(low, high, shuffle), self._with_ids)
             else:
-                yield part.file.read(slice(part.start + low, part.start + high))
+                yield part.file.read(slice(part.start + low, part.start + high), self._with_ids)
             if high == len(part) and len(self._parts) > 1:
                 part.file.close()
             start = offset + high
+
+    def take(self, places: Array) -> Samples:
+        """Returns the samples at these places, of which there must be some."""
+        order, pieces = np.argsort(places), []
+        by_part = np.split(places[order], np.searchsorted(places[order], self._starts[1:-1]))
+        for part, offset, own in zip(self._parts, self._starts, by_part, strict=False):
+            if len(own):
+                pieces.append(part.file.read(part.start + own - offset, self._with_ids))
+                part.file.close()
+        back = np.argsort(order)
+        return {name: column.take(back, axis=0) for name, column in concatenate(pieces).items()}
 
 
 @dataclass(frozen=True)

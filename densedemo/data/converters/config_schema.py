@@ -104,6 +104,7 @@ def schema_by_name(config: FeatureConfig, source: Source, log: Log) -> Schema:
         [Label(name_of(c), key(c) in real, unless_name(c)) for c in declared],
         crossed_only=in_name_order(crossed_only),
         group=name_of(config.group) if config.group else None,
+        weight=name_of(config.weight) if config.weight else None,
         buckets=config.buckets_per_slot,
         list_separator=config.list_separator,
     )

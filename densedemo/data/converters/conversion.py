@@ -49,6 +49,7 @@ class Options:
     files: Sequence[LogFile] = ()  # those of `inputs` to take, if they have been listed already
     # For some of the files, by path: the conditions of rows that are evaluated on, and so left out.
     held_out: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    kept_columns: Sequence[str] = ()  # to slice by; see kept.py
 
 
 class Conversion:
@@ -67,6 +68,7 @@ class Conversion:
             refuse_overwrite(options.output, (file.path for file in files))
             check_data_output(options.output)
         picked = [*(condition.column for condition in self._where.where), options.id_column or ""]
+        picked += options.kept_columns
         self._numbers = hints.picking(picked).numbers
         hints = replace(hints, column_names=tuple(options.column_names))
         self.log = Log(files, hints, options.encoding)
@@ -113,6 +115,8 @@ class Conversion:
         whole = Piece(
             source, parser, rules, rules.columns(source), id_column, self.options.skip_bad_rows
         )
+        kept = tuple(source.find_column("slice_by", name) for name in self.options.kept_columns)
+        whole = replace(whole, kept_columns=kept)
         self.log.check_lacking(source, whole.columns)
         findings.lacking = dict.fromkeys(source.lacks if source.has_rows else (), 1)
         try:
@@ -125,6 +129,8 @@ class Conversion:
         ranges = [f.rule.key_range for f in schema.features if f.rule and f.rule.key_range]
         if len(ranges) == len(schema.features):
             schema = schema.with_ranges(ranges)
+        if self.options.kept_columns:
+            return replace(schema, id_column=", ".join(self.options.kept_columns))
         if name := (self.options.id_column or "").strip():
             column = self.first.find_column("id_column", name)
             schema = replace(schema, id_column=self.first.name_of(column) or "id")

@@ -1,9 +1,8 @@
 """The feature config: what a user says of a log's columns, by flags, in a TOML file or in a dict."""
 
 import os
-import re
-import tomllib
 from collections.abc import Mapping
+from difflib import get_close_matches
 from itertools import chain
 from typing import Annotated, Any
 
@@ -11,16 +10,12 @@ import msgspec
 
 from densedemo.data.sources.decoding import check_encoding
 from densedemo.errors import DenseDemoError
-from densedemo.files import locate
-from densedemo.object_stores.paths import reaching
+from densedemo.toml_files import read_toml
 
-_LARGEST_FILE = 1 << 20  # bytes
-# tomllib's memory grows with the square of a dotted key's parts, and ours have two at most.
-_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 _Size = Annotated[int, msgspec.Meta(gt=0, le=2**32)]
 
 
-class FeatureConfig(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+class FeatureConfig(msgspec.Struct, omit_defaults=True, kw_only=True):
     """The role of each column. The fields are the flags of `convert table`, and the keys of its TOML
     file.
 
@@ -88,37 +83,22 @@ class FeatureConfig(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 _LISTS = {f.name for f in msgspec.structs.fields(FeatureConfig) if f.type == list[str]} - {"where"}
 
 
-def read_feature_config(source: str | os.PathLike[str] | Mapping[str, object]) -> FeatureConfig:
-    """Returns the config in a TOML file, or in a dict with the same keys."""
-    what = "features" if isinstance(source, Mapping) else os.fspath(source)
+def read_feature_config(
+    source: str | os.PathLike[str] | Mapping[str, object], name: str = "features"
+) -> FeatureConfig:
+    """Returns the config in a TOML file, or in a dict with the same keys, which messages call `name`."""
+    what = name if isinstance(source, Mapping) else os.fspath(source)
+    fields = source if isinstance(source, Mapping) else read_toml(what, "a features file")
+    keys = FeatureConfig.__struct_fields__
     try:
-        fields = dict(source) if isinstance(source, Mapping) else _read_toml(what)
+        for key in (str(key) for key in fields if key not in keys):
+            nearest = get_close_matches(key, keys, 1, 0)[0]
+            raise ValueError(f"it has the unknown field `{key}`, to which `{nearest}` is nearest")
         return msgspec.convert({n: _as_flags_allow(n, v) for n, v in fields.items()}, FeatureConfig)
-    except OSError as error:
-        raise DenseDemoError(f"cannot read {what}: {error.strerror or error}.") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        keys = ", ".join(FeatureConfig.__struct_fields__)
         raise DenseDemoError(
-            f"{what} does not describe features: {error}. It takes {keys}."
+            f"{what} does not describe features: {error}. It takes {', '.join(keys)}."
         ) from error
-
-
-def _read_toml(path: str) -> dict[str, object]:
-    with reaching(path), locate(path).open("rb") as file:
-        data = file.read(_LARGEST_FILE + 1)
-    if len(data) > _LARGEST_FILE:
-        raise DenseDemoError(
-            f"{path} is larger than the limit of {_LARGEST_FILE:,} bytes for a features file. "
-            "--features takes the TOML file that describes a log, and not the log."
-        )
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8, as TOML must be") from error
-    if _DEEP_KEY.search(text):
-        raise ValueError("a key is nested too deeply")
-    return tomllib.loads(re.sub(r"\r\n?", "\n", text))
 
 
 def _as_flags_allow(name: str, value: object) -> object:

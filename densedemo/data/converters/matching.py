@@ -73,12 +73,13 @@ def match_schema(source: Source, schema: Schema) -> Columns:
     They may lie in another order here, so a stored number only serves where there are no names.
     """
 
-    def find(item: Input | Label) -> int:
+    def find(item: Input | Label, flag: str = "") -> int:
+        flag = flag or _flag_of(item)
         number = column_number(item.column or "")
         names = [item.name] if number else [item.column or item.name, item.name]
         for name in names:
             if source.has_column(name):
-                return source.find_column(_flag_of(item), name)
+                return source.find_column(flag, name)
         unnamed = 0 if item.name.isdecimal() else column_number(item.name)  # as column_3 is
         if not source.has_names():
             number = number or unnamed
@@ -87,12 +88,16 @@ def match_schema(source: Source, schema: Schema) -> Columns:
         if 1 <= number <= source.width:
             return number - 1
         if column_number(names[0]):
-            raise source.no_column(_flag_of(item), item.name)
-        return source.find_column(_flag_of(item), names[0])
+            raise source.no_column(flag, item.name)
+        return source.find_column(flag, names[0])
 
     items: list[Input | Label] = [*schema.read_inputs, *schema.labels]
     by_name = {item.name: find(item) for item in items}
-    return Columns(by_name, set(filter(source.is_spaced, by_name.values())))
+    weight, group = (
+        find(Label(name), flag) if name else None
+        for flag, name in (("weight", schema.weight_column), ("group", schema.group))
+    )
+    return Columns(by_name, set(filter(source.is_spaced, by_name.values())), weight, group)
 
 
 def label_is_a_feature(label: str) -> DenseDemoError:

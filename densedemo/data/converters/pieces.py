@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from densedemo.data.converters import kept
 from densedemo.data.converters.findings import Findings
 from densedemo.data.format.segments import Segment
 from densedemo.data.samples import Samples
@@ -39,6 +40,7 @@ class Piece:
     Attributes:
         tested: the column of each of the filter's conditions.
         span: its row groups, or None for the whole file.
+        kept_columns: those that `kept.py` puts in the place of an id column.
     """
 
     source: Source
@@ -48,10 +50,11 @@ class Piece:
     id_column: int | None
     skip_bad_rows: bool
     span: range | None = None
+    kept_columns: tuple[int, ...] = ()
 
     @property
     def columns(self) -> list[int]:
-        used = [*self.parser.columns, *self.tested.values(), self.id_column]
+        used = [*self.parser.columns, *self.tested.values(), self.id_column, *self.kept_columns]
         return [column for column in used if column is not None]
 
     def divided(self, findings: Findings) -> list["Piece"]:
@@ -83,7 +86,9 @@ class Piece:
                 findings.failed |= self.filter.apply(chunk, self.tested)
                 chunk.expect_text()
                 samples = self.parser.parse(chunk, findings)
-                if self.id_column is not None:
+                if self.kept_columns:
+                    samples["ids"] = kept.join(chunk, self.kept_columns)
+                elif self.id_column is not None:
                     samples["ids"] = chunk.utf8(self.id_column)
                 good = chunk.good_rows()
                 findings.good_rows += int(good.sum())

@@ -193,7 +193,7 @@ def _floats(chunk: Chunk, column: int, number: Number) -> Array:
     if number.length:
         return number_lists.read_vectors(chunk, column, number.length)
     values = chunk.numbers(column, blank=0, words=True).astype(np.float32)[:, np.newaxis]
-    return np.sign(values) * np.log1p(np.abs(values)) if number.log else values
+    return number.as_stored(values)
 
 
 def _newest(lists: Lists, feature: Feature) -> tuple[Array | None, Array]:

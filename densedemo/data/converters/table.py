@@ -127,20 +127,7 @@ def by_config(
 
 def like(options: Options, trained: Schema) -> TableConversion:
     """Returns the conversion that a model's named features had, with the labels if the log has them all."""
-    widest = max(column_number(item.column or "") for item in trained.read_inputs)
-    headings = [
-        item.column if item.column and not column_number(item.column) else item.name
-        for item in trained.read_inputs
-    ]
-    conversion = Conversion(options, Hints(max(widest, 1), Hints().picking(headings).names))
-    schema = named_schema(
-        trained.features,
-        trained.numbers,
-        [replace(label, has_unknown=False) for label in trained.labels],
-        crossed_only=trained.crossed_only,
-        buckets=trained.buckets,
-        list_separator=trained.list_separator,
-    )
+    conversion, schema = conversion_for(options, trained), _schema_like(trained)
     try:
         for source in conversion.sources:
             matching.match_schema(source, schema)
@@ -151,3 +138,35 @@ def like(options: Options, trained: Schema) -> TableConversion:
         schema, conversion = replace(schema, labels=()), conversion.afresh()
     rows = RowParser(schema, only_scored=True)
     return TableConversion(conversion, rows, partial(matching.match_schema, schema=schema))
+
+
+def to_evaluate(
+    options: Options, trained: Schema, group: str | None, weight: str | None
+) -> TableConversion:
+    """Returns the conversion that a model's named features and labels had, with these further columns."""
+    schema = _schema_like(trained, group, weight)
+    match = partial(matching.match_schema, schema=schema)
+    return TableConversion(conversion_for(options, trained), RowParser(schema), match)
+
+
+def conversion_for(options: Options, trained: Schema) -> Conversion:
+    """Returns a conversion that looks for the columns of a model's named features."""
+    widest = max(column_number(item.column or "") for item in trained.read_inputs)
+    headings = [
+        item.column if item.column and not column_number(item.column) else item.name
+        for item in trained.read_inputs
+    ]
+    return Conversion(options, Hints(max(widest, 1), Hints().picking(headings).names))
+
+
+def _schema_like(trained: Schema, group: str | None = None, weight: str | None = None) -> Schema:
+    return named_schema(
+        trained.features,
+        trained.numbers,
+        [replace(label, has_unknown=False) for label in trained.labels],
+        crossed_only=trained.crossed_only,
+        group=group,
+        weight=weight,
+        buckets=trained.buckets,
+        list_separator=trained.list_separator,
+    )

@@ -27,6 +27,7 @@ class _Source(TypedDict, total=False):
 
     kind: str
     keys: str
+    weight: str
     categorical: list[str]
     multi_valued: list[str]
     numeric: list[str]

@@ -15,6 +15,7 @@ from densedemo.data.samples import Bags
 from densedemo.data.sources import typed_cells
 from densedemo.data.sources.typed_cells import Items
 from densedemo.data.sources.values import as_mask, matches, normalize, select
+from densedemo.data.texts import as_bags
 
 NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 LABEL_WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
@@ -243,9 +244,7 @@ class Chunk:
 
     def utf8(self, column: int) -> Bags:
         """Returns the bytes of each trimmed cell."""
-        cells = self.text(column)
-        whole = pc.binary_join(pa.ListArray.from_arrays([0, len(cells)], cells), "")[0].as_buffer()
-        return Bags(np.frombuffer(whole, np.uint8), pc.binary_length(cells).to_numpy())
+        return as_bags(self.text(column))
 
     def ids(self, column: int, version: int = NEWEST_KEY_VERSION) -> pa.Array:
         """Returns the cells of a column, normalised as a key version says."""

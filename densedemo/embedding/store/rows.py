@@ -43,7 +43,7 @@ def read_whole(store: Store, table: Table) -> tuple[Array, Array]:
         local = concatenate(store, table, [], state=False)
 
     def gather(array: Array) -> Array:
-        return np.concatenate([array[:0], *catalog.comm.gather_arrays(array, first_only=True)])
+        return np.concatenate([array[:0], *catalog.comm.gather_arrays(array, to=0)])
 
     keys = gather(local.keys)
     order = np.argsort(keys)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Tensor
@@ -17,6 +18,7 @@ from densedemo.kernels.interface import (
     LocalRequests,
     LookupGradients,
     ReceivedKeys,
+    UpdateSums,
 )
 from densedemo.kernels.rules import RowStep, Rule
 from densedemo.kernels.shard import Shard
@@ -47,6 +49,20 @@ class ShardedUpdater:
         lookups = [LookupGradients(sent.query, sent.rows, sent.gradients) for sent in arrived]
         self.kernels.update(lookups, by_shard.__getitem__, scale)
         self.store.version += 1
+
+    def take_sums(self, tables: Sequence[Table]) -> dict[Table, UpdateSums]:
+        """A collective that returns the sums of all owners' updates since the last call."""
+        catalog, own = self.store.catalog, np.zeros((1, len(tables), 2))
+        for i, shards in enumerate(zip(*map(self.store.shards, tables), strict=True)):
+            are_primary = [catalog.is_primary(table, i) for table in tables]
+            own[0, are_primary] += np.array(self.kernels.take_update_sums(shards))[are_primary]
+        totals = (
+            np.concatenate(catalog.comm.gather_arrays(own)).sum(axis=0).tolist() if tables else []
+        )
+        return {
+            t: UpdateSums(int(rows), squares)
+            for t, (rows, squares) in zip(tables, totals, strict=True)
+        }
 
     def discard(self, arrived: Sequence[ShardGradients]) -> None:
         for sent in arrived:

@@ -20,6 +20,7 @@ from densedemo.kernels.interface import (
     ReceivedKeys,
     RowNumbers,
     StepChecks,
+    UpdateSums,
 )
 from densedemo.kernels.requests import AnyRequest, Request
 from densedemo.kernels.routing import Route, Routing
@@ -77,6 +78,11 @@ class CompiledKernels(CoreKernels):
         self._ops.rewind_clocks(host_when=when, **self._groups.arguments(shards))
         for asked, found in lookups:
             self.undo_insert(asked, found, when)
+
+    def take_update_sums(self, shards: Sequence[Shard]) -> list[UpdateSums]:
+        with tf.device(shards[0].spec.device):
+            sums = self._ops.take_update_sums(**self._groups.arguments(shards))
+        return [UpdateSums(int(rows), squares) for rows, squares in sums.numpy().tolist()]
 
     def all_finite(self, arrays: Sequence[Tensor]) -> Tensor:
         return self._ops.all_finite(list(arrays))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from densedemo.arrays import Array
 from densedemo.kernels.conformance import reference
@@ -111,7 +111,12 @@ def verdicts(subject: Subject, draw: Draw) -> None:
             summary=subject.to_device(given.summary),
         )
         scale, verdict = map(subject.to_host, subject.kernels.check_step(on_device))
+        squares, verdict = verdict[len(fields)], np.delete(verdict, len(fields))
         assert_array_equal([scale, *verdict], [fields[0], *fields, *given.summary], "the verdict")
+        if given.gradients is gradients:
+            assert_allclose(
+                squares, np.square(_joined(gradients)).sum(), 1e-5, err_msg="the squares"
+            )
 
     def changed(array: Array, place: int, value: float) -> Array:
         copy = array.copy()

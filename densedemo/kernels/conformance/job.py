@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from numpy.typing import ArrayLike
 
 from densedemo.arrays import Array, Nest, Tensor
@@ -66,6 +66,12 @@ def _keys(requests: Requests, table: Table) -> Array:
     return np.concatenate([request.keys for request in requests if request.table is table])
 
 
+def _gradients(requests: Requests, of_outputs: Sequence[Array], table: Table) -> Array:
+    """Returns a gradient for each of `_keys`."""
+    pairs = zip(requests, of_outputs, strict=True)
+    return np.concatenate([reference.unpool(r, g) for r, g in pairs if r.table is table])
+
+
 @dataclass(frozen=True)
 class _Exchange:
     """A lookup between its forward and its backward pass."""
@@ -122,18 +128,20 @@ class Job:
 
         gradients = [list(map(drawn, lookup)) for lookup in lookups]
         is_local = all(map(self._is_local, lookups))
+        self._take_update_sums()
         is_taken = (self._local_step if is_local else self._exchanged_step)(lookups, gradients)
         if is_taken:
             requests = [r for lookup in lookups for own in lookup for r in own]
-            self.step_reference(requests, [g for each in gradients for own in each for g in own])
+            flat = [g for each in gradients for own in each for g in own]
+            self.step_reference(requests, flat)
+            self._check_update_sums(requests, flat)
         self.check_rows()
         return is_taken
 
     def step_reference(self, requests: Requests, gradients: Sequence[Array]) -> None:
         """Steps the reference by the gradients of these requests' outputs."""
-        pairs = list(zip(requests, gradients, strict=True))
         for table in tables_in(requests):
-            values = np.concatenate([reference.unpool(r, g) for r, g in pairs if r.table is table])
+            values = _gradients(requests, gradients, table)
             self.whole[table].step(_keys(requests, table), SCALE * values, RATE)
 
     def update(self, lookups: Sequence[LookupGradients], scale: float = SCALE) -> None:
@@ -200,6 +208,25 @@ class Job:
                     matrix, expected, f"matrix {number} of {table} under {whole.rule.name}"
                 )
             whole.matrices = [matrix.astype(float) for matrix in matrices]
+
+    def _take_update_sums(self) -> dict[Table, Array]:
+        """Returns each table's `UpdateSums`, by worker."""
+        by_worker = zip(*self.shards.values(), strict=True)
+        sums = np.array([self.kernels.take_update_sums(shards) for shards in by_worker])
+        return dict(zip(self.shards, sums.swapaxes(0, 1), strict=True))
+
+    def _check_update_sums(self, requests: Requests, gradients: Sequence[Array]) -> None:
+        taken = self._take_update_sums()
+        for table in tables_in(requests):
+            keys, places = np.unique(_keys(requests, table), return_inverse=True)
+            by_key = np.zeros((len(keys), table.width))
+            np.add.at(by_key, places, SCALE * _gradients(requests, gradients, table))
+            by_key = by_key[np.isin(keys, self.whole[table].keys)]  # Some may wait for admission.
+            sums = taken[table][0] if self.placements[table].is_replicated else taken[table].sum(0)
+            assert sums[0] == len(by_key), f"the count of the stepped rows of {table}"
+            assert_allclose(
+                sums[1], np.square(by_key).sum(), 1e-3, 1e-9, err_msg=f"the squares of {table}"
+            )
 
     def _new_shard(self, table: Table, worker: int) -> Shard:
         whole = self.whole[table]

@@ -16,6 +16,7 @@ from densedemo.kernels.interface import (
     ReceivedKeys,
     RowNumbers,
     StepChecks,
+    UpdateSums,
     all_of,
 )
 from densedemo.kernels.portable.route import PortableRoute, length
@@ -101,6 +102,9 @@ class PortableKernels(Kernels):
                 rows, sums = tf.gather(rows, touched), tf.gather(sums, touched)
             shard.step(rows, sums * scale, step_of(shard))
 
+    def take_update_sums(self, shards: Sequence[Shard]) -> list[UpdateSums]:
+        return [shard.take_update_sums() for shard in all_of(PortableShard, shards)]
+
     def concatenate(
         self, tensors: Sequence[Tensor], from_host: Tensor = (), zeroed: Tensor = 0
     ) -> Tensor:
@@ -115,14 +119,15 @@ class PortableKernels(Kernels):
 
     def check_step(self, checks: StepChecks) -> tuple[Tensor, Tensor]:
         totals, stops, rest = tf.split(checks.summary, [checks.totals, checks.stops, -1])
+        squares = 2 * tf.add_n([tf.constant(0.0), *map(tf.nn.l2_loss, checks.gradients)])
         # Zero times what is not finite is NaN.
-        overflowed = ~tf.math.is_finite(self.all_finite([0.0 * totals, *checks.gradients]))
+        overflowed = ~tf.math.is_finite(tf.reduce_sum(0.0 * totals) + squares)
         flags = [stops > 0, [checks.halted], *(tf.reshape(f, [-1]) for f in checks.failed)]
         stopped, samples = tf.reduce_any(tf.concat(flags, 0)), rest[0]
         steps = ~overflowed & ~stopped & (samples > 0)
         scale = tf.where(steps, 1 / (samples * checks.loss_factor), 0.0)
         fields = tf.cast([overflowed, stopped], tf.float32)
-        return scale, tf.concat([[scale], fields, checks.summary], 0)
+        return scale, tf.concat([[scale], fields, [squares], checks.summary], 0)
 
     def bag_factors(self, request: Request) -> Tensor:
         return pooling.bag_factors(request)

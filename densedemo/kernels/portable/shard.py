@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from densedemo.arrays import Array, Tensor
 from densedemo.hashing import GOLDEN, MIX_1, MIX_2, signed
+from densedemo.kernels.interface import UpdateSums
 from densedemo.kernels.rules import RowStep
 from densedemo.kernels.shard import Refusal, Shard, ShardRows, ShardSnapshot, ShardSpec
 from densedemo.runtime.devices import HOST
@@ -66,6 +67,8 @@ class PortableShard(Shard):
             # Variables, so that steps which are traced already follow `reseed`.
             self._seed = tf.Variable(np.int64(spec.table.signed_seed), trainable=False)
             self._unit = tf.Variable(np.float32(spec.table.unit), trainable=False)
+            # It has the rows that were stepped, and half the squares of their gradients.
+            self._update_sums = tf.Variable(np.zeros(2), trainable=False)
             if self._grows:
                 self._count = tf.Variable(tf.constant(0, tf.int64), trainable=False)
                 self._keys = self._matrix(capacity, 1, np.int64(0))
@@ -87,6 +90,7 @@ class PortableShard(Shard):
                     _put(self._values, rows, self._initial_values(self._fixed_keys(rows)))
                 for matrix in self._state:
                     _put(matrix, rows, tf.fill([len(rows), matrix.shape[1]], self._state_fill))
+            self._update_sums.assign(np.zeros(2))
             if self._grows:
                 self._count.assign(0)
 
@@ -195,6 +199,8 @@ class PortableShard(Shard):
 
     def step(self, rows: Tensor, gradients: Tensor, step: RowStep) -> None:
         """Steps distinct rows, which all exist."""
+        sums = [tf.cast(tf.size(rows, tf.int64), tf.float32), tf.nn.l2_loss(gradients)]
+        self._update_sums.assign_add(tf.cast(sums, tf.float64), read_value=False)
         if step.rule.name == "adam":
             return self._step_every_row(rows, gradients, step)
         matrices = [self._values, *self._state]
@@ -203,6 +209,11 @@ class PortableShard(Shard):
         for matrix, new in zip(matrices, [values, *state], strict=True):
             _put(matrix, rows, new)
         return None
+
+    def take_update_sums(self) -> UpdateSums:
+        rows, half_squares = self._update_sums.numpy().tolist()
+        self._update_sums.assign(np.zeros(2), read_value=False)
+        return UpdateSums(int(rows), 2 * half_squares)
 
     def _step_every_row(self, rows: Tensor, gradients: Tensor, step: RowStep) -> None:
         shape = tf.stack([self._capacity(), self.spec.width])

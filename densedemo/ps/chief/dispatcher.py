@@ -14,6 +14,7 @@ from densedemo.ps.chief.key_check import KeyCheck
 from densedemo.training.driver import DriverOptions
 from densedemo.training.inputs import batches, key_checks
 from densedemo.training.learner import Learner
+from densedemo.training.step.figures import StepFigures
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,10 @@ class Dispatcher(ABC):
             self.losses.clear()
             self._loop = None
         return len(self.losses)
+
+    def take_figures(self) -> StepFigures:
+        """Returns none, unless a subclass has some."""
+        return StepFigures()
 
     def _dispatch(self, source: Iterator[Nest]) -> Iterator[float]:
         """Yields the losses. An error in the data is raised once the batches before it are done."""

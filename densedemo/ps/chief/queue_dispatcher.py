@@ -16,6 +16,7 @@ from densedemo.errors import DivergedError, SharedError
 from densedemo.layers import preprocessing
 from densedemo.ps import dense, packing
 from densedemo.ps.chief.dispatcher import Dispatcher, DispatchOptions
+from densedemo.ps.chief.figures import BatchFigures
 from densedemo.ps.cluster.errors import UnreachableError
 from densedemo.ps.communicator import ChiefCommunicator
 from densedemo.ps.dense import DenseLayout
@@ -34,6 +35,7 @@ from densedemo.runtime import watchdog
 from densedemo.training.inputs import batches
 from densedemo.training.learner import Learner
 from densedemo.training.step.dense import slots_of
+from densedemo.training.step.figures import StepFigures
 
 _POLL_SECONDS = 0.25
 # The batches for which tables must have room, for each worker. A worker has one out and one queued, and the
@@ -76,6 +78,14 @@ class QueueDispatcher(Dispatcher):
         self._rates_graph: Callable[[Tensor], Tensor] | None = None
         self._batches_until_full: float | None = None  # By the servers' last estimate.
         self._has_warned_of_full_table = False
+        self._figures = BatchFigures()
+
+    def take_figures(self) -> StepFigures:
+        if not self._queue.applied:
+            return StepFigures()
+        sums = self._servers.call_all(lambda _, peer: peer.start(Server.take_sums))
+        figures, self._figures = self._figures, BatchFigures()
+        return figures.joined_with(sums, {self._servers.number_of(t): t for t in self._trained})
 
     def _begin_round(self) -> None:
         model, queue = self._learner.model, self._queue
@@ -256,6 +266,7 @@ class QueueDispatcher(Dispatcher):
         if self._evicts_after(self._queue.applied + 1):
             self._engine.lifetimes.maybe_evict(list(self._clock_offsets))
         self._queue.count_applied()
+        self._figures.add(results, sent.samples)
         self._note_done(sum(part.loss for part in results) / sent.samples)
 
     def _next_result(self) -> tuple[int, WorkResult]:

@@ -25,6 +25,7 @@ from densedemo.ps.messages import (
     PushReply,
     RoundStart,
     ServerKeys,
+    ServerSums,
 )
 from densedemo.ps.server.updater import BatchUpdater
 from densedemo.runtime.host import machine
@@ -45,7 +46,7 @@ def serve(comm: FollowerCommunicator, kernels: CoreKernels) -> NoReturn:
     server = Server(kernels, comm.devices.memory_limit_gb)
     on_tables: list[Method] = [server.reseed, server.reset_state, server.call_shard, server.look_up]
     others: list[Method] = [server.create_shard, server.begin_round, server.push, server.pull]
-    others += [server.commit, server.roll_back]
+    others += [server.commit, server.roll_back, server.take_sums]
     needing_tables = {method.__name__ for method in on_tables}
 
     @contextmanager
@@ -125,6 +126,10 @@ class Server:
     def roll_back(self) -> None:
         with self._locked_updater() as updater:
             updater.roll_back()
+
+    def take_sums(self) -> ServerSums:
+        with self._locked_updater() as updater:
+            return updater.take_sums()
 
     @contextmanager
     def _locked_updater(self) -> Iterator[BatchUpdater]:

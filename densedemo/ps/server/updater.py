@@ -21,7 +21,14 @@ from densedemo.kernels.core_shard import CoreShard
 from densedemo.kernels.interface import Kernels, LookupGradients, ReceivedKeys, RowNumbers
 from densedemo.kernels.rules import RowStep, rule_named
 from densedemo.kernels.shard import Refusal, Shard
-from densedemo.ps.messages import DenseSlice, Gradients, PushReply, RoundStart, ServerKeys
+from densedemo.ps.messages import (
+    DenseSlice,
+    Gradients,
+    PushReply,
+    RoundStart,
+    ServerKeys,
+    ServerSums,
+)
 from densedemo.training.step.dense import slots_of
 
 _Layout: TypeAlias = tuple[tuple[int, ...], ...]  # The numbers of each lookup's tables.
@@ -70,6 +77,8 @@ class BatchUpdater:
         self._rules = {n: rule_named(name, *fields) for n, (name, fields) in start.rules.items()}
         self._setup = _setup_of(start)
         self._graphs: dict[tuple[str, _Layout], Callable[..., Nest]] = {}
+        self._batches_summed = 0
+        self._dense_squares = 0.0
         self.begin_round(start)
 
     def can_continue_with(self, start: RoundStart) -> bool:
@@ -119,7 +128,8 @@ class BatchUpdater:
         dense = tf.constant(sum((part.dense for part in parts[1:]), first.dense))
         gradients = _joined(parts, lambda keys: keys.gradients)
         inputs = batch.keys_and_counts, batch.rows, factors, dense, gradients
-        self._run(self._update_graph, batch.layout, *inputs)
+        self._dense_squares += float(self._run(self._update_graph, batch.layout, *inputs))
+        self._batches_summed += 1
         # Stale changes must not add up: two that each take a variance towards 0 would make it negative.
         change = sum(part.statistics[1] for part in parts) / np.float32(first.samples)
         self._statistics = first.statistics[0] + change
@@ -127,6 +137,16 @@ class BatchUpdater:
         while self._applied_below in self._applied_above:
             self._applied_above.remove(self._applied_below)
             self._applied_below += 1
+
+    def take_sums(self) -> ServerSums:
+        """Returns the sums since the last call."""
+        shards = [self._shards[number] for number in self._rules]
+        by_table = zip(
+            self._rules, self._kernels.take_update_sums(shards) if shards else [], strict=True
+        )
+        sums = ServerSums(self._batches_summed, self._dense_squares, dict(by_table))
+        self._batches_summed, self._dense_squares = 0, 0.0
+        return sums
 
     def roll_back(self) -> None:
         """Drops the pending batch, if there is one, and the rows that were inserted for it."""
@@ -206,7 +226,8 @@ class BatchUpdater:
         factors: Tensor,
         dense: Tensor,
         gradients: list[Tensor],
-    ) -> None:
+    ) -> Tensor:
+        """Steps the rows and the slice, and returns the sum of the squares of the slice's gradient."""
         scale, dense_rate, *table_rates = tf.unstack(factors, 2 + len(self._rules))
         count = tf.cast(self._optimizer.iterations + 1, tf.float32)
         steps: dict[Shard, RowStep] = {
@@ -217,7 +238,9 @@ class BatchUpdater:
             updates = list(map(LookupGradients, lookups, rows, gradients))
             self._kernels.update(updates, steps.__getitem__, scale)
         self._optimizer.learning_rate = dense_rate
-        self._optimizer.apply([tf.reshape(dense, self._weights.shape) * scale], [self._weights])
+        gradient = tf.reshape(dense, self._weights.shape) * scale
+        self._optimizer.apply([gradient], [self._weights])
+        return 2 * tf.nn.l2_loss(gradient)
 
 
 def _setup_of(start: RoundStart) -> tuple[object, ...]:

@@ -127,6 +127,16 @@ def empty(specs: Nest) -> Nest:
     return tf.nest.map_structure(make, specs)
 
 
+def empty_of(data: object) -> Nest:
+    """Returns a batch of no samples, for data that has no batch."""
+    if not hasattr(data, "element_spec"):
+        raise DenseDemoError(
+            "this worker has no batch at all, so it cannot know their shapes. Give it a "
+            "tf.data.Dataset, or one batch of no samples."
+        )
+    return as_tensors(empty(data.element_spec))
+
+
 def same_length(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Pads this process's batched dataset with empty batches to the length of the longest.
 

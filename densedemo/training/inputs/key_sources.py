@@ -12,7 +12,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.training.inputs.key_probe import KeyProbe
 from densedemo.training.inputs.tensors import as_batch
 
-_FIRST_MARK = 7 * 10**15
+FIRST_MARK = 7 * 10**15
 
 
 def features_by_table(model: keras.Model, schema: Schema) -> dict[Table, list[set[int]]]:
@@ -21,7 +21,7 @@ def features_by_table(model: keras.Model, schema: Schema) -> dict[Table, list[se
     The model is given one sample whose keys mark their features, so keys that it computes are not
     traced. The result is empty if the program changes the batches before the model gets them.
     """
-    marks = _FIRST_MARK + np.arange(len(schema.features))
+    marks = FIRST_MARK + np.arange(len(schema.features))
     sample: Samples = {
         name: np.zeros((1, *shape), t) for name, (t, shape) in schema.columns().items()
     }

@@ -33,14 +33,19 @@ _START_BYTES = 1 << 16
 
 
 class LogCopies:
-    """The copies of one Reader's logs. It holds them for as long as it lasts."""
+    """The copies of one Reader's logs. It holds them for as long as it lasts.
+
+    Its copies of logs have the `kept_columns` too.
+    """
 
     def __init__(
         self,
         comm: ProcessGroup,
         features: str | os.PathLike[str] | Mapping[str, object] | None = None,
+        kept_columns: Sequence[str] = (),
     ) -> None:
-        self._comm, self._features = comm, features
+        self._comm, self._features, self.kept_columns = comm, features, kept_columns
+        self.has_logs = False  # whether any of the copies is that of a log
         self._copies: list[Copy] = []
         self.notes: list[str] = []  # for the user
 
@@ -65,6 +70,7 @@ class LogCopies:
         """Returns the path of a log's copy, which `make_copies` will fill. See `ConvertedLog`."""
         from densedemo.data.converters.cached_logs import ConvertedLog
 
+        self.has_logs = True
         return self._add(ConvertedLog(self._cache, table, settings))
 
     def on_disk(self, data_file: str) -> str:
@@ -137,9 +143,11 @@ class LogCopies:
             logs = self._without(
                 logs, shared, is_all_evaluated=not tests and len(evaluated) == len(shared)
             )
-        conversion = table.by_config(Options(names, files=logs, held_out=held_out), config)
+        options = Options(names, files=logs, held_out=held_out, kept_columns=self.kept_columns)
+        conversion = table.by_config(options, config)
         # A part's copy goes by the tests that its own rows must pass, so a sliding window reuses it.
-        return [self.converted(conversion, msgspec.structs.replace(config, where=[]))], title
+        settings = msgspec.structs.replace(config, where=[]), self.kept_columns
+        return [self.converted(conversion, settings)], title
 
     def _without(
         self, logs: list[LogFile], shared: list[LogFile], is_all_evaluated: bool

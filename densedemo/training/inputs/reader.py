@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from densedemo.arrays import Nest
 from densedemo.checkpoint.key_origins import KeyOrigins
-from densedemo.data.batches.base import Batches, Peers
-from densedemo.data.batches.opening import open_batches
+from densedemo.data.batches.base import DEFAULT_NEGATIVES, Batches, Peers
+from densedemo.data.batches.opening import open_batches, open_evaluation
 from densedemo.data.samples import Samples
 from densedemo.data.schema import Schema
 from densedemo.embedding.context import current
@@ -31,9 +31,14 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 class BatchSource:
-    """This process's batches as tensors. `Reader` is the one for files."""
+    """This process's batches as tensors. `Reader` is the one for files.
 
-    def __init__(self, batches: Batches) -> None:
+    `logs` holds the copies that the batches are read from, which may have kept further columns.
+    """
+
+    def __init__(self, batches: Batches, logs: LogCopies | None = None) -> None:
+        self._logs = logs
+        self.kept_columns = logs.kept_columns if logs and logs.has_logs else ()
         self.batches, self.schema = batches, batches.schema
         self.global_batch_size = batches.batch_size
         self.steps_per_epoch, self.dropped = batches.steps_per_epoch, batches.dropped
@@ -42,7 +47,7 @@ class BatchSource:
     def train(self, epochs: int = 1, *, steps: int | None = None, start: int = 0) -> Iterator[Nest]:
         """Yields the batches from step `start` to the end of `epochs`, or up to step `steps` if given."""
         end = epochs * self.steps_per_epoch if steps is None else steps
-        batches = self._as_batches(self._train_samples(start, end))
+        batches = self.as_batches(self._train_samples(start, end))
         _origins().streams[batches] = self.schema
         return batches
 
@@ -65,9 +70,17 @@ class BatchSource:
         once.
         """
         samples = self.batches.eval_batches(batch_size or self.global_batch_size)
-        return self._as_batches(samples)
+        return self.as_batches(samples)
 
-    def _as_batches(self, samples: Iterator[Samples]) -> Iterator[Nest]:
+    def keeping(self, columns: Sequence[str]) -> "BatchSource":
+        """A collective that returns a source of the same evaluation samples, with these `kept_columns`.
+
+        Only logs have further columns. Any other source returns itself.
+        """
+        return self
+
+    def as_batches(self, samples: Iterator[Samples]) -> Iterator[Nest]:
+        """Yields some of this source's samples as tensors, which a thread makes ahead."""
         tensors = _read_ahead(as_batch(batch, self.schema) for batch in samples)
         return key_checks.checked(
             tensors, self.batches, _origins(), current().keras.model_reading_data
@@ -130,7 +143,7 @@ class Reader(BatchSource):
         eval_files: Paths | None = None,
         eval_fraction: float = 0.0,
         shuffle: bool = False,
-        eval_negatives: int = 99,
+        eval_negatives: int = DEFAULT_NEGATIVES,
         features: str | os.PathLike[str] | Mapping[str, object] | None = None,
         where: str | Sequence[str] | None = None,
         eval_where: str | Sequence[str] | None = None,
@@ -141,11 +154,10 @@ class Reader(BatchSource):
             raise DenseDemoError("give Reader either files or shard_prefix.")
         if shard_prefix:
             local_path(shard_prefix)  # Each worker has its own shards, which are not worth a copy.
-        self._logs = logs = LogCopies(comm, features)
-        (train, name), (evaluation, eval_name) = logs.as_data_files(
-            (_names(files), where),
-            (_names(eval_files or (files if eval_where else None)), eval_where),
-        )
+        logs, training = LogCopies(comm, features), (_names(files), where)
+        held_out = _names(eval_files or (files if eval_where else None)), eval_where
+        self._evaluated = features, held_out if held_out[0] else training, eval_fraction
+        (train, name), (evaluation, eval_name) = logs.as_data_files(training, held_out)
         batches = open_batches(
             train,
             shard_prefix,
@@ -160,8 +172,17 @@ class Reader(BatchSource):
             on_progress=watchdog.progressed,
         )
         batches.notes = [*logs.notes, *batches.notes]
-        super().__init__(batches)
+        super().__init__(batches, logs)
         _origins().note_reader(batches)
+
+    def keeping(self, columns: Sequence[str]) -> BatchSource:
+        if not (columns and self._logs and self._logs.has_logs):
+            return self
+        comm, (features, selection, fraction) = current().comm, self._evaluated
+        logs = LogCopies(comm, features, columns)
+        (files, name), _ = logs.as_data_files(selection, ((), None))
+        peers = Peers(comm.process_index, comm.process_count, comm.gather)
+        return BatchSource(open_evaluation(files, name, peers, fraction), logs)
 
 
 def _names(paths: Paths | None) -> list[str]:

@@ -1,5 +1,7 @@
 """The area under the ROC curve: of all samples, and of each user's."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -7,21 +9,15 @@ from densedemo.arrays import Array
 from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
 from densedemo.hashing import mix
-from densedemo.runtime.group import ProcessGroup
-
-_GROUPED = np.dtype([("group", "i8"), ("score", "f4"), ("label", "u1"), ("weight", "f4")])
-
-
-def sum_over(comm: ProcessGroup, values: ArrayLike) -> Array:
-    """Returns the sum of all processes' values, in float64. It is a collective."""
-    rows = np.asarray(values, np.float64)[np.newaxis]
-    return np.asarray(np.concatenate(comm.gather_arrays(rows)).sum(axis=0))
+from densedemo.training.metrics.cells import Cells, Estimate, estimates_of, ratio
+from densedemo.training.metrics.columns import part_count, partitioned, sum_over
+from densedemo.training.metrics.predictions import Predictions
 
 
 class AUC:
     """The area under the ROC curve; ties count half.
 
-    Each process keeps its own scores. Only those of the rarer class are exchanged.
+    Each process keeps its own scores: in memory, or beyond two million in a temporary file.
 
     Example:
         auc = densedemo.AUC()
@@ -35,8 +31,8 @@ class AUC:
 
     def reset(self) -> None:
         """Forgets all samples."""
-        # Each class has rows of a score and a weight.
-        self._samples = {label: [np.zeros((0, 2), np.float32)] for label in (0, 1)}
+        self._predictions = Predictions(np.uint8)
+        self._has_nan = False
 
     def update(
         self, labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None
@@ -52,9 +48,8 @@ class AUC:
         weights = np.ones_like(scores) if weights is None else np.ravel(weights)
         if not len(labels) == len(scores) == len(weights) or not np.isin(labels, (0, 1)).all():
             raise DenseDemoError("AUC takes one label (0 or 1), score and weight for each sample.")
-        rows = np.stack([scores, weights], axis=1).astype(np.float32)
-        for label, kept in self._samples.items():
-            kept.append(rows[labels == label])
+        self._has_nan |= bool(np.isnan(scores).any())
+        self._predictions.append(labels, scores, weights)
 
     def result(self) -> float:
         """Returns the AUC of all processes' samples, or NaN if a class is absent or a score is NaN.
@@ -62,67 +57,141 @@ class AUC:
         Every process must call it, and gets the same result.
         """
         comm = current().comm
-        local = [np.concatenate(self._samples[label]) for label in (0, 1)]
-        rare = int(sum_over(comm, [len(rows) for rows in local]).argmin())
-        everyone = np.concatenate(comm.gather_arrays(local[rare]))
-        scores, weights = everyone[np.argsort(everyone[:, 0])].T
-        below = np.concatenate([[0], np.cumsum(weights, dtype=np.float64)])
-        common, common_weights = local[1 - rare].T
-        beaten = (
-            below[np.searchsorted(scores, common)] + below[np.searchsorted(scores, common, "right")]
-        )
-        wins, total, nans = sum_over(
-            comm,
-            [
-                beaten @ common_weights / 2,
-                common_weights.sum(dtype=np.float64),
-                np.isnan(common).sum(),
-            ],
-        )
-        if nans or np.isnan(scores).any() or not total * below[-1]:
+        if any(comm.gather(lambda: self._has_nan)):
             return float("nan")
-        share = float(wins / (total * below[-1]))
-        return 1 - share if rare else share
+        return float(auc(self._predictions, Cells(comm, len(self._predictions))).values[0])
 
 
-class GroupAUC:
-    """The mean of each user's own AUC, weighed by that user's samples. Users of one class are left out."""
+def auc(predictions: Predictions, cells: Cells) -> Estimate:
+    """A collective that returns the AUC of each slice.
 
-    def __init__(self) -> None:
-        self._samples = [np.zeros(0, _GROUPED)]
+    A sample's *placement* is the weight of its slice's other class below it, with ties counting half.
+    The scores are cut into ranges. What lies in lower ranges is known from their totals, and only the
+    samples of one range are sorted together. A score that is the edge between two ranges is a range of
+    its own, with no need for a sort, so that no number of ties makes a range large.
+    """
+    comm, parts = cells.comm, part_count(cells.comm, cells.total)
+    edges, dtype = cells.quantiles(predictions.scores, parts), _record_type(predictions, cells)
+    sums = np.zeros((4, *cells.shape))  # The weights of each class, and then their placements.
 
-    def update(self, labels: Array, scores: Array, weights: Array, groups: Array) -> None:
-        """Adds this process's samples, with the user of each."""
-        self._samples.append(np.rec.fromarrays([groups, scores, labels, weights], dtype=_GROUPED))
+    def ranged_blocks() -> Iterator[tuple[Array, Array]]:
+        """Yields records with their ranges, of which the odd ones are the edges."""
+        for rows in cells.blocks():
+            records = _records(predictions, cells, rows, dtype)
+            below = np.searchsorted(edges, records["score"])
+            yield records, 2 * below + (np.append(edges, np.nan)[below] == records["score"])
 
-    def result(self, comm: ProcessGroup) -> float:
-        """Returns the metric of all processes' samples. Each process works out a share of the users."""
-        local = np.concatenate(self._samples)
-        owners = mix(local["group"].astype(np.uint64)) % np.uint64(comm.process_count)
-        for owner in range(comm.process_count):
-            parts = comm.gather_arrays(local[owners == owner])
-            if owner == comm.process_index:
-                share = np.concatenate(parts)
-        weighted, total = sum_over(comm, _sums_of_users(share))
-        return float(weighted / total) if total else float("nan")
+    totals = np.zeros((2 * len(edges) + 1, cells.shape[0], 2))  # By range, slice and class.
+    for records, ranges in ranged_blocks():
+        for slice_numbers in cells.slices_of(records):
+            places = (ranges * cells.shape[0] + slice_numbers) * 2 + records["label"]
+            totals += np.bincount(places, _weights(records), totals.size).reshape(totals.shape)
+    totals = sum_over(comm, totals)
+    lower = np.cumsum(totals, axis=0) - totals
+    lower[1::2] += totals[1::2] / 2
+
+    def to_sort() -> Iterator[tuple[Array, Array]]:
+        for records, ranges in ranged_blocks():
+            by_class = _by_class(records, _weights(records))
+            for slice_numbers in cells.slices_of(records):
+                placements = lower[ranges, slice_numbers, 1 - records["label"]]
+                terms = [*by_class, *(weights * placements for weights in by_class)]
+                cells.add(sums, slice_numbers, records["bucket"], terms)
+            inner = np.flatnonzero(ranges % 2 == 0)
+            yield records.take(inner), ranges[inner] // 2
+
+    for part in partitioned(comm, to_sort(), dtype, parts):
+        for records, slice_numbers in _by_slice(cells, part.take(np.argsort(part["score"]))):
+            placed = _weights(records) * _placements(records, _starts(slice_numbers))
+            cells.add(sums[2:], slice_numbers, records["bucket"], _by_class(records, placed))
+    return _estimate(sum_over(comm, sums))
 
 
-def _sums_of_users(samples: Array) -> tuple[float, float]:
-    """Returns the sum of the users' AUCs times their weights, and the sum of those weights."""
-    if not len(samples):
-        return 0, 0
-    samples = samples[np.lexsort((samples["score"], samples["group"]))]
-    new_user, new_score = (
-        np.append(True, samples[n][1:] != samples[n][:-1]) for n in ("group", "score")
+def group_auc(predictions: Predictions, cells: Cells) -> Estimate:
+    """A collective that returns the mean of each user's own AUC in a slice, weighed by the user's samples.
+
+    Users of one class are left out.
+    """
+    comm, groups, parts = cells.comm, cells.groups, part_count(cells.comm, cells.total)
+    assert groups is not None
+    dtype, sums = _record_type(predictions, cells, ("group", "i8")), np.zeros((2, *cells.shape))
+
+    def by_user() -> Iterator[tuple[Array, Array]]:
+        for rows in cells.blocks():
+            records = _records(predictions, cells, rows, dtype)
+            records["group"] = groups[rows]
+            yield records, (mix(groups[rows].view(np.uint64)) % np.uint64(parts)).astype(np.intp)
+
+    for part in partitioned(comm, by_user(), dtype, parts):
+        ordered = part.take(np.lexsort((part["score"], part["group"])))
+        for records, slice_numbers in _by_slice(cells, ordered):
+            starts = _starts(slice_numbers) | _starts(records["group"])
+            misses, hits = _by_class(records, _weights(records))
+            negative, positive, wins = (
+                np.bincount(np.cumsum(starts) - 1, term)
+                for term in (misses, hits, hits * _placements(records, starts))
+            )
+            both = positive * negative > 0
+            total, firsts = (positive + negative)[both], np.flatnonzero(starts)[both]
+            terms = [total * wins[both] / (positive * negative)[both], total]
+            cells.add(sums, slice_numbers[firsts], records["bucket"][firsts], terms)
+    return estimates_of(lambda terms: {"gauc": ratio(*terms)}, sum_over(comm, sums))["gauc"]
+
+
+def _record_type(predictions: Predictions, cells: Cells, *further: tuple[str, str]) -> np.dtype:
+    is_weighted = any(cells.comm.gather(lambda: predictions.has_weights))
+    weight = [("weight", "f4")] if is_weighted else []
+    return np.dtype([*further, ("score", "f4"), *weight, ("label", "u1"), *cells.fields])
+
+
+def _records(predictions: Predictions, cells: Cells, rows: slice, dtype: np.dtype) -> Array:
+    records = cells.records(rows, dtype)
+    records["score"], records["label"] = predictions.scores[rows], predictions.labels[rows]
+    if "weight" in (dtype.names or ()):
+        records["weight"] = predictions.weights(rows)
+    return records
+
+
+def _weights(records: Array) -> Array:
+    is_weighted = "weight" in (records.dtype.names or ())
+    return records["weight"].astype(np.float64) if is_weighted else np.ones(len(records))
+
+
+def _by_class(records: Array, values: Array) -> list[Array]:
+    """Returns the values of the negatives, and those of the positives, each with zeros for the others."""
+    positives = values * records["label"]
+    return [values - positives, positives]
+
+
+def _by_slice(cells: Cells, records: Array) -> Iterator[tuple[Array, Array]]:
+    """Yields the records and their slices for each slicing, slice after slice but otherwise in order."""
+    for slice_numbers in cells.slices_of(records) if len(records) else ():
+        order = np.argsort(slice_numbers, kind="stable")
+        yield records.take(order), slice_numbers[order]
+
+
+def _starts(values: Array) -> Array:
+    """Returns which values differ from the one before."""
+    return np.append(True, values[1:] != values[:-1])
+
+
+def _placements(records: Array, starts: Array) -> Array:
+    """Returns each record's placement within its stretch. A stretch begins at a start, and is sorted."""
+    new_tie = starts | _starts(records["score"])
+    ties = np.cumsum(new_tie) - 1
+    tied = np.bincount(2 * ties + records["label"], _weights(records), 2 * ties[-1] + 2).reshape(
+        -1, 2
     )
-    ties = np.flatnonzero(new_user | new_score)
-    users, weights = np.cumsum(new_user)[ties] - 1, samples["weight"].astype(np.float64)
-    hits, misses = (np.add.reduceat(weights * (samples["label"] == n), ties) for n in (1, 0))
-    below = np.cumsum(misses) - misses
-    below -= below[new_user[ties]][users]
-    wins, positive, negative = (
-        np.bincount(users, w) for w in (hits * (below + misses / 2), hits, misses)
-    )
-    both = positive * negative > 0
-    total = (positive + negative)[both]
-    return total @ (wins[both] / (positive * negative)[both]), total.sum()
+    below, opens = np.cumsum(tied, axis=0) - tied, starts[new_tie]
+    below += tied / 2 - below[opens].take(np.cumsum(opens) - 1, axis=0)
+    return below.ravel()[2 * ties + 1 - records["label"]]
+
+
+def _estimate(sums: Array) -> Estimate:
+    """To leave a bucket out, it keeps the others' placements as they are. That is right to first order."""
+    negative, positive, _, wins = totals = sums.sum(axis=-1, keepdims=True)
+    whole = ratio(wins, positive * negative)
+    other_negative, other_positive, other_losses, other_wins = totals - sums
+    by_positives = ratio(other_wins, other_positive * negative)
+    by_negatives = 1 - ratio(other_losses, other_negative * positive)
+    return Estimate(whole[:, 0], by_positives + by_negatives - whole, np.asarray(sums.any(axis=0)))

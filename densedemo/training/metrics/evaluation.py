@@ -1,5 +1,6 @@
 """Chooses each label's metrics by its loss, feeds them, and names their results."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,8 +12,11 @@ from densedemo.errors import DenseDemoError, DivergedError, SharedError
 from densedemo.hashing import salt, signed
 from densedemo.layers.retrieval import LOG_PROBABILITY
 from densedemo.runtime.group import ProcessGroup
+from densedemo.training.inputs import batches
 from densedemo.training.labels import Labels, Term
 from densedemo.training.metrics import pointwise
+from densedemo.training.metrics.cells import Cells, Estimate, Slicing
+from densedemo.training.metrics.columns import Column
 from densedemo.training.metrics.ranking import DEFAULT_RECALLS, RECALL, RankingMetrics, Recall
 
 Wanted = Sequence[str] | Mapping[str, Sequence[str]] | None
@@ -24,7 +28,10 @@ class Evaluation:
 
     Args:
         wanted, group: `metrics` and `group` of `Trainer.evaluate`.
-        ranked_among: so many consecutive samples are a positive and its negatives.
+        ranked_among: so many consecutive samples are a positive and its negatives. They count as one.
+
+    Attributes:
+        checksums: by label, that of this process's labels and weights.
     """
 
     def __init__(
@@ -38,45 +45,83 @@ class Evaluation:
         self._has_several_labels = False
         self._is_finite = True
         self._error = ""
+        self._count = 0
+        self._groups = Column(np.int64)
+        self.checksums: dict[str | None, tuple[int, int]] = {}
 
     def names_for(self, x: Nest, y: Nest, outputs: Nest) -> list[str]:
         """Returns the names of the results on batches like this one."""
         self._begin(x, self._labels.terms(y, outputs, None))
-        return [self._named(n, label) for label, m in self._metrics.items() for n in m.names]
+        return [self.name_of(n, label) for label, m in self._metrics.items() for n in m.names]
 
     def update(self, x: Nest, y: Nest, weights: Nest, outputs: Nest) -> None:
-        """Adds a batch of tensors. An error waits for `result`, where all processes can raise it."""
+        """Adds a batch of tensors. An error waits for `check`, where all processes can raise it."""
         try:
             terms = self._labels.terms(y, outputs, weights)
             if not self._metrics:
                 self._begin(x, terms)
-            groups = _as_numbers(x[self._group]) if self._group else None
+            self._count += int(batches.size_of(x)) // self._ranked_among
+            if self._group:
+                self._groups.append(_as_numbers(x[self._group])[:: self._ranked_among])
             for term in terms:
                 if term.label in self._metrics:
                     given = (term.y, term.output, term.weights)
                     labels, output, label_weights = tf.nest.map_structure(_as_array, given)
                     self._is_finite &= _is_finite(output)
-                    self._metrics[term.label].update(labels, output, label_weights, groups)
+                    self._metrics[term.label].update(labels, output, label_weights)
+                    self._add_to_checksums(term.label, labels, label_weights)
         except DenseDemoError as error:
             self._error = self._error or str(error)
 
-    def result(self, comm: ProcessGroup) -> dict[str, float]:
-        """Returns the metrics of all processes' samples. It is a collective."""
+    def check(self, comm: ProcessGroup) -> None:
+        """A collective that raises what went wrong in any process's pass. Call it before `estimates`."""
         errors, are_finite = zip(*comm.gather(lambda: (self._error, self._is_finite)), strict=True)
         if any(errors):
             raise SharedError(next(filter(None, errors)))
         if not self._metrics:
             raise SharedError("there is no batch to evaluate on.")
         if not all(are_finite):
-            raise DivergedError("the evaluation loss is not finite. Lower --learning_rate.")
-        results = {}
-        for label, metrics in self._metrics.items():
-            for name, value in metrics.result(comm).items():
-                results[self._named(name, label)] = value
-        return results
+            raise DivergedError(
+                "the evaluation loss is not finite. Train with a lower --learning_rate."
+            )
 
-    def _named(self, metric: str, label: str | None) -> str:
+    def cells(
+        self, comm: ProcessGroup, slicings: Sequence[Slicing] = (), resampled: bool = False
+    ) -> Cells:
+        """A collective that returns the cells of this pass's samples."""
+        return Cells(comm, self._count, self._groups if self._group else None, slicings, resampled)
+
+    def estimates(self, cells: Cells) -> dict[str | None, dict[str, Estimate]]:
+        """A collective that returns each label's metrics. The cells may be those of an earlier pass."""
+        return {label: metrics.estimates(cells) for label, metrics in self._metrics.items()}
+
+    def curves(self, cells: Cells) -> dict[str | None, dict[str, list[list[float]]]]:
+        """A collective that returns the curves of each label that has any."""
+        return {
+            label: metrics.curves(cells)
+            for label, metrics in self._metrics.items()
+            if isinstance(metrics, pointwise.LabelMetrics)
+        }
+
+    def result(self, comm: ProcessGroup) -> dict[str, float]:
+        """Returns the metrics of all processes' samples. It is a collective."""
+        self.check(comm)
+        return {
+            self.name_of(metric, label): float(estimate.values[0])
+            for label, estimates in self.estimates(self.cells(comm)).items()
+            for metric, estimate in estimates.items()
+        }
+
+    def name_of(self, metric: str, label: str | None) -> str:
         return f"{metric}/{label}" if self._has_several_labels else metric
+
+    def _add_to_checksums(self, label: str | None, labels: Array, weights: Array | None) -> None:
+        columns = labels, np.ones(len(labels)) if weights is None else weights
+        earlier = self.checksums.get(label, (0, 0))
+        first, second = map(
+            zlib.crc32, (np.asarray(c, np.float32).tobytes() for c in columns), earlier
+        )
+        self.checksums[label] = first, second
 
     def _begin(self, x: Nest, terms: Sequence[Term]) -> None:
         """Chooses the column of users, and each label's metrics."""

@@ -1,20 +1,22 @@
 """The metrics of one label, for which a model gives one number a sample."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from densedemo.arrays import Array, Nest
 from densedemo.errors import DenseDemoError
-from densedemo.runtime.group import ProcessGroup
-from densedemo.training.metrics.auc import AUC, GroupAUC, sum_over
+from densedemo.training.metrics.auc import auc, group_auc
+from densedemo.training.metrics.cells import Cells, Estimate, estimates_of, ratio
+from densedemo.training.metrics.columns import sum_over
+from densedemo.training.metrics.predictions import Predictions
 
 _OF_PROBABILITIES = ("auc", "gauc", "accuracy", "logloss", "ne", "calibration")
 # The default metrics go by what the output is. Of any other kind, only its order and its distance from
 # the label mean something.
 DEFAULTS = {"logit": _OF_PROBABILITIES, "probability": _OF_PROBABILITIES, "real": ("rmse",)}
 NAMES = (*_OF_PROBABILITIES, "rmse")
+_CURVE_POINTS, _POINTS_IN_A_BIN = 200, 10
 _EPSILON = 1e-7  # Keras's loss keeps a probability so far from 0 and 1.
 
 
@@ -25,9 +27,8 @@ class LabelMetrics:
         self.names = tuple(names)
         self._kind = kind
         self._what = what
-        self._auc = AUC()
-        self._gauc = GroupAUC()
-        self._sums = np.zeros(6)
+        self._is_binary = bool({"auc", "gauc", "accuracy"} & set(names))
+        self._predictions = Predictions(np.uint8 if self._is_binary else np.float32)
         needy = [name for name in names if name in ("accuracy", "logloss", "ne")]
         if needy and kind not in ("logit", "probability"):
             raise DenseDemoError(
@@ -35,9 +36,7 @@ class LabelMetrics:
                 "the Trainer a BinaryCrossentropy as its loss."
             )
 
-    def update(
-        self, labels: Nest, outputs: Nest, weights: Array | None, groups: Array | None
-    ) -> None:
+    def update(self, labels: Nest, outputs: Nest, weights: Array | None) -> None:
         """Adds this process's samples."""
         for name, values in (("the label", labels), ("the model's output", outputs)):
             if not isinstance(values, np.ndarray) or values.size != len(values):
@@ -45,42 +44,65 @@ class LabelMetrics:
                 raise DenseDemoError(
                     f"metrics take one number a sample, but for {self._what} {name} is {shape}."
                 )
-        y, out = labels.ravel().astype(np.float64), outputs.ravel().astype(np.float64)
-        w = np.ones_like(y) if weights is None else weights.ravel().astype(np.float64)
-        if {"auc", "gauc", "accuracy"} & set(self.names) and not np.isin(y, (0, 1)).all():
+        if self._is_binary and not np.isin(labels, (0, 1)).all():
             raise DenseDemoError(
                 f"AUC and accuracy need 0 or 1, and {self._what} has other values."
             )
-        if "auc" in self.names:
-            self._auc.update(y, out, w)
-        if "gauc" in self.names and groups is not None:
-            self._gauc.update(y, out, w, groups)
-        with np.errstate(invalid="ignore"):
-            if self._kind == "logit":
-                logits, predicted = out, np.exp(-np.logaddexp(0, -out))
-            else:
-                clipped = np.clip(out, _EPSILON, 1 - _EPSILON)
-                logits, predicted = np.log(clipped / (1 - clipped)), out
-            losses = np.logaddexp(0, logits) - y * logits
-        terms = [np.ones_like(y), y, predicted, (logits > 0) == y, losses, np.square(predicted - y)]
-        self._sums += np.array(terms) @ w
+        self._predictions.append(labels, outputs, weights)
 
-    def result(self, comm: ProcessGroup) -> dict[str, float]:
+    def estimates(self, cells: Cells) -> dict[str, Estimate]:
         """Returns the metrics of all processes' samples. It is a collective."""
-        total, *sums = sum_over(comm, self._sums).tolist()
-        rate, predicted, accuracy, logloss, squared = (
-            s / total if total else math.nan for s in sums
-        )
-        entropy = (
-            -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else math.nan
-        )
-        results = {
-            "auc": self._auc.result() if "auc" in self.names else math.nan,
-            "gauc": self._gauc.result(comm) if "gauc" in self.names else math.nan,
-            "accuracy": accuracy,
-            "logloss": logloss,
-            "ne": logloss / entropy,
-            "calibration": predicted / rate if rate else math.nan,
-            "rmse": math.sqrt(squared),
-        }
-        return {name: results[name] for name in self.names}
+        found = estimates_of(_of_sums, cells.sums(6, self._terms))
+        for name, by_order in (("auc", auc), ("gauc", group_auc)):
+            if name in self.names:
+                found[name] = by_order(self._predictions, cells)
+        return {name: found[name] for name in self.names}
+
+    def curves(self, cells: Cells) -> dict[str, list[list[float]]]:
+        """A collective that returns points of the curves that suit the label, at quantiles of the scores.
+
+        "roc" has the rates of false and of true positives. "calibration" has the mean prediction and
+        the mean label of up to twenty bins.
+        """
+        scores = self._predictions.scores
+        edges = cells.quantiles(scores, _CURVE_POINTS)
+        sums = np.zeros((3, len(edges) + 1))
+        for rows in cells.blocks():
+            bins = np.searchsorted(edges, scores[rows], "right")
+            sums += [np.bincount(bins, term, len(edges) + 1) for term in self._terms(rows)[:3]]
+        weights, labels, _ = sums = sum_over(cells.comm, sums)
+        curves = {}
+        above = np.cumsum(np.stack([weights - labels, labels], axis=1)[::-1], axis=0)
+        if self._is_binary and above[-1].all():
+            curves["roc"] = [[0.0, 0.0], *(above / above[-1]).tolist()]
+        if self._kind:
+            joined = _POINTS_IN_A_BIN if len(edges) > 2 * _POINTS_IN_A_BIN else 1
+            wide = np.add.reduceat(sums, np.arange(0, len(weights), joined), axis=1)
+            wide = wide[:, wide[0] > 0]
+            curves["calibration"] = (wide[[2, 1]] / wide[0]).T.tolist()
+        return curves
+
+    def _terms(self, rows: slice) -> list[Array]:
+        """Returns the weighted terms whose sums `_of_sums` takes."""
+        kept = self._predictions
+        y, out = kept.labels[rows].astype(np.float64), kept.scores[rows].astype(np.float64)
+        if self._kind == "logit":
+            logits, predicted = out, np.exp(-np.logaddexp(0, -out))
+        else:
+            clipped = np.clip(out, _EPSILON, 1 - _EPSILON)
+            logits, predicted = np.log(clipped / (1 - clipped)), out
+        losses, weights = np.logaddexp(0, logits) - y * logits, kept.weights(rows)
+        terms = [y, predicted, (logits > 0) == y, losses, np.square(predicted - y)]
+        return [weights, *(weights * term for term in terms)]
+
+
+def _of_sums(sums: Array) -> dict[str, Array]:
+    rate, predicted, accuracy, logloss, squared = ratio(sums[1:], sums[0])
+    entropy = -rate * np.log(rate) - (1 - rate) * np.log1p(-rate)  # NaN unless 0 < rate < 1
+    return {
+        "accuracy": accuracy,
+        "logloss": logloss,
+        "ne": logloss / entropy,
+        "calibration": ratio(predicted, rate),
+        "rmse": np.sqrt(squared),
+    }

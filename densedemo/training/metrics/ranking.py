@@ -1,6 +1,5 @@
 """Metrics of where a user's own item ranks among others. Ties are lost."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -9,8 +8,8 @@ import numpy as np
 from densedemo.arrays import Array
 from densedemo.data.samples import slices
 from densedemo.runtime import watchdog
-from densedemo.runtime.group import ProcessGroup
-from densedemo.training.metrics.auc import sum_over
+from densedemo.training.metrics.cells import Cells, Estimate, estimates_of, ratio
+from densedemo.training.metrics.columns import Column
 
 RECALL = re.compile(r"recall_at_([1-9][0-9]*)")
 DEFAULT_RECALLS = ("recall_at_10", "recall_at_100")
@@ -24,24 +23,24 @@ class RankingMetrics:
 
     def __init__(self, group: int) -> None:
         self._group = group
-        self._sums = np.zeros(3)
+        self._ranks = Column(np.uint32)  # Of each group, from 0.
 
-    def update(
-        self, labels: Array, logits: Array, weights: Array | None, groups: Array | None = None
-    ) -> None:
+    def update(self, labels: Array, logits: Array, weights: Array | None) -> None:
         """Adds this process's samples, which must be whole groups."""
         scores = logits.reshape(-1, self._group)
         beats = scores >= scores[:, :1]
         if weights is not None:  # A weight of 0 pads a user who has too few negatives.
             beats &= weights.reshape(scores.shape) > 0
-        ranks = beats[:, 1:].sum(axis=1)
-        hits = ranks[ranks < 10]
-        self._sums += [len(ranks), len(hits), (1 / np.log2(hits + 2)).sum()]
+        self._ranks.append(beats[:, 1:].sum(axis=1))
 
-    def result(self, comm: ProcessGroup) -> dict[str, float]:
-        """Returns the metrics of all processes' samples. It is a collective."""
-        users, *sums = sum_over(comm, self._sums)
-        return {name: float(total / users) for name, total in zip(self.names, sums, strict=True)}
+    def estimates(self, cells: Cells) -> dict[str, Estimate]:
+        """Returns the metrics of all processes' groups, which are the cells' samples. It is a collective."""
+
+        def terms(rows: slice) -> list[Array]:
+            ranks = self._ranks[rows]
+            return [np.ones(len(ranks)), ranks < 10, (ranks < 10) / np.log2(ranks + 2.0)]
+
+        return _means(self.names, cells.sums(3, terms))
 
 
 class Recall:
@@ -53,14 +52,16 @@ class Recall:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = tuple(names)
         self._items: list[Array] = []
-        self._positives: list[tuple[Array, Array, Array]] = []
+        self._positives: list[
+            tuple[Array, Array]
+        ] = []  # Their queries, and the keys of their items.
+        self._weights = Column(np.float32)  # Of all samples. Only a positive has any.
 
     def update(
         self,
         labels: Array,
         outputs: Mapping[str, Array],
         weights: Array | None,
-        groups: Array | None,
     ) -> None:
         """Adds this process's items, and the queries of its positive samples."""
         keys, vectors = outputs["item_key"].ravel(), outputs["item"]
@@ -71,28 +72,35 @@ class Recall:
         if sum(map(len, self._items[1:])) > len(self._items[0]):
             self._items = [_by_key(self._items)]
         weights = labels.ravel() * (1 if weights is None else weights.ravel())
-        self._positives.append(
-            (outputs["query"][weights > 0], keys[weights > 0], weights[weights > 0])
-        )
+        self._weights.append(weights)
+        self._positives.append((outputs["query"][weights > 0], keys[weights > 0]))
 
-    def result(self, comm: ProcessGroup) -> dict[str, float]:
+    def estimates(self, cells: Cells) -> dict[str, Estimate]:
         """Returns the metrics of all processes' samples. It is a collective."""
-        items = _by_key(comm.gather_arrays(_by_key(self._items)))
+        items = _by_key(cells.comm.gather_arrays(_by_key(self._items)))
         vectors = (items["sum"] / items["count"][:, np.newaxis]).astype(np.float32)
-        queries, keys, weights = map(np.concatenate, zip(*self._positives, strict=True))
+        queries, keys = map(np.concatenate, zip(*self._positives, strict=True))
         places = np.searchsorted(items["key"], keys)[:, np.newaxis]
         ranks = np.zeros(len(keys))
         for rows in slices(0, len(keys), max(_SCORES_AT_ONCE // max(len(items), 1), 1)):
             scores = queries[rows] @ vectors.T
             ranks[rows] = (scores >= np.take_along_axis(scores, places[rows], axis=1)).sum(axis=1)
             watchdog.progressed()
-        limits = [math.inf, *(int(name.rpartition("_")[2]) for name in self.names)]
-        total, *hits = sum_over(
-            comm, [weights[ranks <= k].sum(dtype=float) for k in limits]
-        ).tolist()
-        return {
-            name: n / total if total else math.nan for name, n in zip(self.names, hits, strict=True)
-        }
+        limits, done = [int(name.rpartition("_")[2]) for name in self.names], 0
+
+        def terms(rows: slice) -> list[Array]:
+            nonlocal done
+            weights = np.maximum(self._weights[rows], 0)
+            own, positives = np.zeros(len(weights)), np.count_nonzero(weights)
+            own[weights > 0], done = ranks[done : done + positives], done + int(positives)
+            return [weights, *(weights * (own <= limit) for limit in limits)]
+
+        return _means(self.names, cells.sums(1 + len(limits), terms))
+
+
+def _means(names: Sequence[str], sums: Array) -> dict[str, Estimate]:
+    """Returns the metrics whose sums follow that of the weights."""
+    return estimates_of(lambda s: dict(zip(names, ratio(s[1:], s[0]), strict=True)), sums)
 
 
 def _by_key(parts: Sequence[Array]) -> Array:

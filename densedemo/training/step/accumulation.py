@@ -132,7 +132,7 @@ class Accumulator:
                         for i, a in enumerate(held)
                     ]
                 )
-                parts = self._engine.comm.gather_arrays(own, first_only=True)
+                parts = self._engine.comm.gather_arrays(own, to=0)
                 arrays[f"{name}/{table.name}"] = np.concatenate([own[:0], *parts])
         return arrays
 

@@ -1,7 +1,8 @@
 """The first half of a training step: from a worker's batch to its gradients."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -27,12 +28,14 @@ class Gradients:
         rows: for each lookup, what the engine made of the gradients of its rows.
         samples: what the worker counts for in the mean, as a float32 in host memory.
         loss: the summed loss, or 0 where other code has run the tape.
+        task_losses: the summed loss of each label, if there are several.
     """
 
     dense: DenseGradients
     rows: list[RowGradients]
     samples: Tensor
     loss: Tensor | float
+    task_losses: Mapping[str, Tensor] = field(default_factory=dict)
 
     def of_weights(self, weights: Sequence[keras.Variable]) -> list[Tensor]:
         """Returns a gradient for each of these dense weights, with zeros for those that have none."""
@@ -47,6 +50,27 @@ def compute_gradients(
     scale_loss: Callable[[Tensor], Tensor] | None = None,
     scope: keras.StatelessScope | None = None,
 ) -> Gradients:
+    """Does `run_tape`, and sends the rows' gradients to their owners. It is a collective."""
+    gradients, samples, loss, task_losses = run_tape(engine, objective, batch, scale_loss, scope)
+    return replace(gradients.send_to_owners(engine, samples, loss), task_losses=task_losses)
+
+
+class TapeResult(NamedTuple):
+    """A tape's gradients, with the fields of `Gradients` that the forward pass gives."""
+
+    gradients: "TapeGradients"
+    samples: Tensor
+    loss: Tensor
+    task_losses: Mapping[str, Tensor]
+
+
+def run_tape(
+    engine: Engine,
+    objective: Objective,
+    batch: Nest,
+    scale_loss: Callable[[Tensor], Tensor] | None = None,
+    scope: keras.StatelessScope | None = None,
+) -> TapeResult:
     """Runs the forward and backward passes on the calling worker's `(x, y, weights)`. It is a collective.
 
     Args:
@@ -63,10 +87,10 @@ def compute_gradients(
     with tf.GradientTape() as tape:
         if scope:
             tape.watch(sources)
-        loss = objective.summed(x, y, weights, samples)
+        loss, task_losses = objective.summed(x, y, weights, samples)
         scaled = scale_loss(loss) if scale_loss else loss
     taped = TapeGradients.of(engine, tape.gradient(scaled, sources), variables)
-    return taped.send_to_owners(engine, samples, loss)
+    return TapeResult(taped, samples, loss, task_losses)
 
 
 @dataclass(frozen=True)

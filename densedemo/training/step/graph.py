@@ -1,6 +1,6 @@
 """Runs a step as one graph."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -24,11 +24,15 @@ _CURE = "Use a smaller batch, more workers or smaller tables"
 
 @dataclass(frozen=True)
 class StepResult:
-    """What a step of all workers has given: their joint flags, and a loss or this process's predictions."""
+    """What a step of all workers has given: their joint flags, and a loss or this process's predictions.
+
+    `figures` are further numbers that come with the loss.
+    """
 
     flags: Flags
     loss: float = 0.0
     predictions: Nest = None
+    figures: Sequence[float] = ()
 
 
 class Step:
@@ -127,7 +131,7 @@ class Step:
 
 
 class TrainingStep(Step):
-    """A step that returns a `StepResult`. `build` gives the loss, the verdict's `is_sound` and the flags.
+    """A step that returns a `StepResult`. `build` gives the loss, `is_sound`, the flags and the figures.
 
     With a GPU, its graph leaves those in variables in host memory. TensorFlow gives a graph's outputs only
     once all of its ops have run, so the host would wait for the update, where it can queue the next step.
@@ -140,23 +144,27 @@ class TrainingStep(Step):
         result, findings = super()._graph(*args)
         if self._eager:
             return result, findings
-        loss, is_sound, flags = result
+        loss, is_sound, flags, figures = result
         has_gpus = tf.config.get_visible_devices("GPU")
         with tf.device(HOST):
-            numbers = tf.concat([[loss, tf.cast(is_sound, tf.float32)], flags], axis=0)
+            numbers = tf.concat([flags, [loss, tf.cast(is_sound, tf.float32), *figures]], axis=0)
             self._numbers = CarriedTensors.holding(numbers) if has_gpus else None
         self._findings = [list(map(CarriedTensors.holding, finding)) for finding in findings]
         return None if has_gpus else numbers
 
     def _result_of(self, outputs: Nest) -> StepResult:
         if self._eager:
-            loss, _, flags = super()._result_of(outputs)
+            loss, _, flags, figures = super()._result_of(outputs)
         else:
             numbers = self._numbers.read() if self._numbers else outputs
-            loss, is_sound, *flags = numbers.numpy().tolist()
+            values = numbers.numpy().tolist()
+            flags, (loss, is_sound, *figures) = (
+                values[: len(Flags._fields)],
+                values[len(Flags._fields) :],
+            )
             if not is_sound:  # Some checks are on a GPU, and reading each takes a copy.
                 self._raise_what_failed(map(CarriedTensors.read, pair) for pair in self._findings)
-        return StepResult(Flags(*map(bool, flags)), float(loss))
+        return StepResult(Flags(*map(bool, flags)), float(loss), figures=list(map(float, figures)))
 
 
 class LookaheadStep(TrainingStep):

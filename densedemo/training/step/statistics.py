@@ -53,6 +53,14 @@ class Statistics:
                 is_kept = keep & tf.math.is_finite(value) if value.dtype.is_floating else keep
                 copy.assign(tf.where(is_kept, value, self._before[id(variable)][worker]))
 
+    def restore(self) -> None:
+        """Undoes all that the forward pass has changed."""
+        for variable in self._variables:
+            for copy, value in zip(
+                self._comm.copies(variable), self._before[id(variable)], strict=True
+            ):
+                copy.assign(value)
+
     def _origin(self, weight: keras.Variable, worker: int) -> Tensor:
         """Returns what changes are measured from: the value before the step, if that is known.
 

@@ -24,6 +24,7 @@ from densedemo.kernels.interface import Kernels
 from densedemo.kernels.rules import Rule
 from densedemo.training.step import dense, drift, reduction
 from densedemo.training.step.accumulation import Accumulator, ByTable, summed_by_key
+from densedemo.training.step.figures import NormSums
 from densedemo.training.step.fused import FusedStep
 from densedemo.training.step.gradients import DenseGradients, Gradients, weights_in
 from densedemo.training.step.loss_scale import LossScale
@@ -60,6 +61,7 @@ class Update:
         kernels: those that run beside the dense layers.
         fused: what can step the dense weights in place of `dense_optimizer`, if anything.
         loss_factor: what the loss was multiplied by.
+        norms: where to add up the norms that the verdict does not have, if anywhere.
     """
 
     engine: Engine
@@ -73,6 +75,7 @@ class Update:
     loss_scale: LossScale | None
     accumulator: Accumulator | None
     clipnorm: float | None
+    norms: NormSums | None = None
 
     def reduce(
         self,
@@ -213,10 +216,11 @@ class Update:
     ) -> None:
         """Steps by the mean gradient, after clipping it."""
         scale = 1 / samples
+        dense_squares = _sum_of_squares([gradient for gradient, _ in sums])
+        norm = scale * tf.sqrt(row_squares + dense_squares) if self.clipnorm else None
+        if self.norms:
+            self.norms.add(dense_squares * scale**2, None if norm is None else norm**2)
         if self.clipnorm:
-            norm = scale * tf.sqrt(
-                row_squares + _sum_of_squares([gradient for gradient, _ in sums])
-            )
             scale *= self.clipnorm / tf.maximum(norm, self.clipnorm)
         rows = []
         for i, device in enumerate(self.engine.comm.devices.table_names):

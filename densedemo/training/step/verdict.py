@@ -33,7 +33,8 @@ class Summary:
     """One worker's numbers for the verdict, in the order that `StepChecks` wants.
 
     Attributes:
-        on_device: the loss, the `finiteness` of the rows' gradients, and the tables' refusals.
+        on_device: the loss, those of the tasks, the `finiteness` of the rows' gradients, and the
+            tables' refusals.
         on_host: one vector of the rest: whether to stop, the samples, `flags` and `fingerprints`.
         totals: how many of all these numbers, from the first, must be finite.
         stops: how many of those that follow stop the step if they are above 0.
@@ -49,13 +50,15 @@ class Summary:
         rows = gradients.rows
         self.tables = [table for lookup in rows for table in lookup.tables]
         finiteness = [lookup.finiteness for lookup in rows]
-        self.on_device = [gradients.loss, *finiteness, *(lookup.refusals for lookup in rows)]
+        self.tasks = list(gradients.task_losses)
+        losses = [gradients.loss, *gradients.task_losses.values()]
+        self.on_device = [*losses, *finiteness, *(lookup.refusals for lookup in rows)]
         with comm.on_host():
             stop = 0.0 if flags is None else Flags(*tf.unstack(flags)).failed
             flags = tf.constant([], tf.float32) if flags is None else flags
             last = tf.zeros([0]) if fingerprints is None else tf.reshape(fingerprints, [-1])
             self.on_host = tf.concat([[stop, gradients.samples], flags, last], axis=0)
-        self.totals = 1 + len(rows)
+        self.totals = len(losses) + len(rows)
         self.stops = len(Refusal) * len(self.tables) + 1
         self.flag_count = flags.shape[0]
         self.size = self.totals + self.stops + 1 + self.flag_count + last.shape[0]
@@ -70,15 +73,18 @@ class Verdict:
         device_scale: the same number, beside the dense layers.
         overflowed: whether some gradient is not finite.
         is_sound: whether the step has samples and no error. Loss scaling may still skip it.
-        samples, loss, flags: the sums of the workers' own.
+        squares: the sum of the squares of the summed dense gradients.
+        samples, loss, task_losses, flags: the sums of the workers' own.
     """
 
     scale: Tensor
     device_scale: Tensor
     overflowed: Tensor
     is_sound: Tensor
+    squares: Tensor
     samples: Tensor
     loss: Tensor
+    task_losses: dict[str, Tensor]
     flags: Tensor
 
 
@@ -108,15 +114,18 @@ def judge(
     with comm.on_host():
         probe_count, refusal_count = layout.totals - 1, layout.stops - 1
         sizes = [VERDICT_FIELDS, 1, probe_count, refusal_count, 1, 1, layout.flag_count, -1]
-        fields, loss, _, refusals, _, samples, flags, _ = tf.split(verdict, sizes)
-        scale, overflowed, stopped = tf.unstack(fields, VERDICT_FIELDS)
+        fields, loss, further, refusals, _, samples, flags, _ = tf.split(verdict, sizes)
+        scale, overflowed, stopped, squares = tf.unstack(fields, VERDICT_FIELDS)
+        task_losses = dict(zip(layout.tasks, tf.unstack(further, probe_count), strict=False))
         loss, samples = loss[0], samples[0]
         overflowed = overflowed > 0
         fatal = overflowed & ~loss_scale.can_shrink() if loss_scale else overflowed
         fatal = (fatal | ~tf.math.is_finite(loss)) & (samples > 0)
         _report(layout.tables, refusals, fatal, step)
         is_sound = tf.equal(stopped, 0) & ~fatal & (samples > 0)
-    return Verdict(scale, device_scale, overflowed, is_sound, samples, loss, flags)
+    return Verdict(
+        scale, device_scale, overflowed, is_sound, squares, samples, loss, task_losses, flags
+    )
 
 
 def _report(tables: Sequence[Table], refusals: Tensor, fatal: Tensor, step: keras.Variable) -> None:

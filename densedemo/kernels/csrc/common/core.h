@@ -205,6 +205,9 @@ DD_EXPORT Status dd_insert_missing(const Call*, Shard* const*, const Batch*, flo
 // shards' clocks. It needs the `keys` too. A scale of 0 skips the step, so a host can queue it before the verdict is
 // known. The clocks advance all the same.
 DD_EXPORT Status dd_update(const Call*, Shard* const*, const Optimizer*, const Batch*, const float* scale);
+// Writes two sums for each shard, over its updates since the last call: the rows that had a gradient, and the squares
+// of those gradients, scale included.
+DD_EXPORT Status dd_take_update_sums(const Call*, Shard* const*, int64_t count, double* host_sums);
 
 // Writes the factor by which the combiner multiplies each bag's weighted sum.
 DD_EXPORT Status dd_bag_factors(const Call*, const Feature*, float* factors);
@@ -246,10 +249,10 @@ struct StepChecks {
   int64_t halted;     // 1 if the host has found a reason to stop
   float loss_factor;  // by which the loss was multiplied
 };
-enum VerdictField { kScale, kOverflowed, kStopped, kVerdictFields };
+enum VerdictField { kScale, kOverflowed, kStopped, kSquares, kVerdictFields };
 // Decides whether a step is taken. `scale` turns the gradients of the summed loss into those of its mean, or is 0 if
 // the step must be skipped. `verdict` receives each VerdictField and then the summary, so that the host learns
-// everything from one copy.
+// everything from one copy. kSquares is the sum of the gradients' squares, which decides nothing.
 DD_EXPORT Status dd_check_step(const Call*, const StepChecks*, float* scale, float* verdict);
 
 struct DenseWeight {

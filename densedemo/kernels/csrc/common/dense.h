@@ -28,12 +28,13 @@ DD_INLINE Findings ExamineChecks(const StepChecks& step, int64_t first, int64_t 
 }
 
 // Writes the scale and the fields of the verdict.
-DD_INLINE void SetVerdict(const StepChecks& step, Findings found, float* scale, float* verdict) {
+DD_INLINE void SetVerdict(const StepChecks& step, Findings found, double squares, float* scale, float* verdict) {
   const float samples = step.summary.values[step.totals + step.stops];
   const bool steps = !found.overflowed && !found.stopped && samples > 0;
   *scale = verdict[kScale] = steps ? 1 / (samples * step.loss_factor) : 0.0f;
   verdict[kOverflowed] = found.overflowed;
   verdict[kStopped] = found.stopped;
+  verdict[kSquares] = float(squares);
 }
 
 template <typename Rule>

@@ -29,6 +29,15 @@ inline void RequireNoSnapshot(const Shard& shard) {
   if (shard.snapshot) throw Error(Status::kWrongState, "the table is being saved, and only steps may change it");
 }
 
+struct TakeUpdateSums {
+  DD_DEVICE void operator()(int64_t, CounterSums&) const { sums->Take(taken); }
+
+  UpdateSums* sums;
+  double* taken;
+  int64_t count = 1;
+  Counter* counters = nullptr;
+};
+
 inline std::unique_ptr<Shard> NewShard(Executor& executor, const TableSpec& spec, bool with_stats) {
   auto shard = std::make_unique<Shard>(executor, spec);
   Clear(executor, *shard);
@@ -244,6 +253,16 @@ Status dd_update(const Call* call, Shard* const* shards, const Optimizer* optimi
     }
     RecordAccesses(executor, shards, features, every_row, scale);
     Update(executor, shards, optimizers, rules, features, scale);
+  });
+}
+
+Status dd_take_update_sums(const Call* call, Shard* const* shards, int64_t count, double* sums) {
+  return Guarded(call, [&](Executor& executor) {
+    executor.IntoHost(sums, 2 * count, [&](double* taken) {
+      std::vector<TakeUpdateSums> jobs;
+      for (int64_t i = 0; i < count; ++i) jobs.push_back({ViewOf(*shards[i]).update_sums, taken + 2 * i});
+      ForEach(executor, jobs);
+    });
   });
 }
 

@@ -44,6 +44,12 @@ inline void UnpackKeys(const Threads& threads, const int64_t* packed, int64_t sa
   });
 }
 
+inline bool AnyTooLarge(const float* values, int64_t count) {
+  uint32_t most = 0;
+  for (int64_t i = 0; i < count; ++i) most = std::max(most, BitsOf(values[i]) & kMagnitudeBits);
+  return most >= kTooLargeBits;
+}
+
 inline void AllFinite(const Threads& all, const std::vector<Floats>& arrays, float* verdict) {
   std::vector<int64_t> work;
   for (const Floats& array : arrays) work.push_back(array.count / 4);
@@ -51,9 +57,7 @@ inline void AllFinite(const Threads& all, const std::vector<Floats>& arrays, flo
   all.Tasks(work, [&](int a, const Threads& threads) {
     const auto [values, count] = arrays[a];
     threads.Ranges(count, 1, [&, values = values](int64_t begin, int64_t end) {
-      uint32_t most = 0;
-      for (int64_t i = begin; i < end; ++i) most = std::max(most, BitsOf(values[i]) & kMagnitudeBits);
-      if (most >= kTooLargeBits) found = true;
+      if (AnyTooLarge(values + begin, end - begin)) found = true;
     });
   });
   *verdict = found ? NAN : 0.0f;

@@ -3,6 +3,7 @@
 
 #include "../common/dense.h"
 #include "arrays.h"
+#include "rows.h"
 
 namespace densedemo {
 
@@ -30,12 +31,43 @@ inline void CopyPieces(const Threads& all, const std::vector<Piece>& pieces) {
   });
 }
 
+// Squares some floats, and in the same pass finds whether any is too large. Only a sum that is not finite can hide one.
+inline double SumOfSquares(const float* values, int64_t count, bool& too_large) {
+  constexpr int kAtOnce = 4 * kLanes;  // enough sums in flight for an addition's latency
+  Lanes lanes[4] = {};
+  int64_t i = 0;
+  for (; i + kAtOnce <= count; i += kAtOnce) {
+    for (int j = 0; j < 4; ++j) lanes[j] += LoadLanes(values + i + j * kLanes) * LoadLanes(values + i + j * kLanes);
+  }
+  float sum = SumOfLanes((lanes[0] + lanes[1]) + (lanes[2] + lanes[3]));
+  for (; i < count; ++i) sum += values[i] * values[i];
+  if ((BitsOf(sum) & kMagnitudeBits) >= kInfinityBits) too_large |= AnyTooLarge(values, count);
+  return sum;
+}
+
 inline void CheckStep(const Threads& all, const StepChecks& step, float* scale, float* verdict) {
-  float probe;
-  AllFinite(all, {step.gradients, step.gradients + step.gradient_count}, &probe);
+  // Blocks of a fixed size make the sum the same on any number of threads.
+  constexpr int64_t kBlock = 1 << 14;
+  struct Block {
+    Floats floats;
+    double squares = 0;
+    bool too_large = false;
+  };
+  std::vector<Block> blocks;
+  int64_t total = 0;
+  for (const Floats* array = step.gradients; array < step.gradients + step.gradient_count; ++array) {
+    for (int64_t i = 0; i < array->count; i += kBlock)
+      blocks.push_back({{array->values + i, std::min(kBlock, array->count - i)}});
+    total += array->count;
+  }
+  all.Ranges(blocks.size(), total / std::max<int64_t>(blocks.size(), 1), [&](int64_t begin, int64_t end) {
+    for (Block* block = blocks.data() + begin; block < blocks.data() + end; ++block)
+      block->squares = SumOfSquares(block->floats.values, block->floats.count, block->too_large);
+  });
   Findings found = ExamineChecks(step, 0, 1, verdict);
-  found.overflowed |= probe != 0;
-  SetVerdict(step, found, scale, verdict);
+  double squares = 0;
+  for (const Block& block : blocks) squares += block.squares, found.overflowed |= block.too_large;
+  SetVerdict(step, found, squares, scale, verdict);
 }
 
 template <typename Rule>

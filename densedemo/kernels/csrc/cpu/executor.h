@@ -65,11 +65,12 @@ struct ShardView {
   TableSpec spec;
   AccessStats* stats;
   Counter* counters;
+  UpdateSums* update_sums;
 };
 
 inline ShardView ViewOf(const Shard& shard) {
   AccessStats* const stats = shard.has_stats() ? reinterpret_cast<AccessStats*>(shard.store.stats->Row(0)) : nullptr;
-  return {&shard, shard.spec, stats, shard.counters};
+  return {&shard, shard.spec, stats, shard.counters, &shard.update_sums};
 }
 
 template <typename Job>

@@ -63,8 +63,9 @@ typedef float Lanes __attribute__((vector_size(4 * kLanes), aligned(4), may_alia
 
 inline Lanes LoadLanes(const float* from) { return *reinterpret_cast<const Lanes*>(from); }
 
+typedef float Quarter __attribute__((vector_size(16), aligned(4), may_alias));
+
 inline float SumOfLanes(Lanes lanes) {
-  using Quarter = float __attribute__((vector_size(16)));
   Quarter quarters[kLanes / 4];
   std::memcpy(quarters, &lanes, sizeof(lanes));
   Quarter sum = quarters[0];
@@ -81,6 +82,30 @@ __attribute__((always_inline)) inline float SumOfSquares(const float* row, float
   for (; j < width; ++j) sum += (scale * row[j]) * (scale * row[j]);
   return sum;
 }
+
+// Sums the squares of many rows. Unlike SumOfSquares, it adds across a register only at the end.
+class Squares {
+ public:
+  template <typename Width>
+  __attribute__((always_inline)) void Add(const float* row, float scale, Width width) {
+    Lanes lanes = {};
+    int j = 0;
+    for (; j + kLanes <= width; j += kLanes) lanes += LoadLanes(row + j) * LoadLanes(row + j);
+    if (j) lanes_ += scale * scale * lanes;
+    for (; j + 4 <= width; j += 4) {
+      const Quarter quarter = scale * *reinterpret_cast<const Quarter*>(row + j);
+      quarter_ += quarter * quarter;
+    }
+    for (; j < width; ++j) rest_ += (scale * row[j]) * (scale * row[j]);
+  }
+
+  float Total() const { return SumOfLanes(lanes_) + (quarter_[0] + quarter_[1]) + (quarter_[2] + quarter_[3]) + rest_; }
+
+ private:
+  Lanes lanes_ = {};
+  Quarter quarter_ = {};
+  float rest_ = 0;
+};
 
 // The dot products of `a` with kCount vectors that lie side by side from `b` on.
 template <int kCount, typename Width>

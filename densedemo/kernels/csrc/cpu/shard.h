@@ -9,6 +9,15 @@
 
 namespace densedemo {
 
+// The rows that were stepped, and the squares of their gradients.
+struct UpdateSums {
+  void operator+=(const UpdateSums& other) { rows += other.rows, squares += other.squares; }
+  void Take(double* taken) { taken[0] = double(rows), taken[1] = squares, *this = {}; }
+
+  int64_t rows = 0;
+  double squares = 0;
+};
+
 inline void WriteInitialRow(const TableSpec& table, int64_t key, float* row) {
   const InitialRow initial(table, key);
   for (int j = 0, width = int(table.width); j < width; ++j) row[j] = initial[j];
@@ -84,6 +93,7 @@ class Shard : public ShardExtras {
   KeyIndex index;  // empty in a fixed shard
   RowStore store;
   mutable Counter counters[kCounters] = {};
+  mutable UpdateSums update_sums;
 };
 
 // Estimates the work for each table's keys, for Threads::Tasks.
@@ -101,6 +111,7 @@ inline void Clear(const Threads& threads, Shard& shard) {
     shard.store.ClearStats(begin, end);
   });
   std::fill_n(shard.counters, int(kCounters), 0);
+  shard.update_sums = {};
 }
 
 inline void AddStats(const Threads&, Shard& shard) {

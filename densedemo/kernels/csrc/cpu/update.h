@@ -13,10 +13,10 @@ class Stepper {
  public:
   virtual ~Stepper() = default;
   // These two take the terms of the bags before `end`.
-  virtual void StepTerms(const Feature& feature, TermRange& terms, int64_t end) const = 0;
+  virtual UpdateSums StepTerms(const Feature& feature, TermRange& terms, int64_t end) const = 0;
   virtual void AddTerms(const Feature& feature, TermRange& terms, int64_t end, float* sums) const = 0;
   // The rows are distinct. With a pitch of 0 all have the same gradient.
-  virtual void StepRows(const int64_t* rows, int64_t count, const float* gradients, int64_t pitch) const = 0;
+  virtual UpdateSums StepRows(const int64_t* rows, int64_t count, const float* gradients, int64_t pitch) const = 0;
 };
 
 // `Wire` is the type of 16-bit values, or void.
@@ -28,12 +28,15 @@ class StepperOf final : public Stepper {
     for (size_t i = 0; i < shard.store.state.size(); ++i) state_[i] = shard.store.state[i].Row(0);
   }
 
-  void StepTerms(const Feature& feature, TermRange& terms, int64_t end) const override {
+  UpdateSums StepTerms(const Feature& feature, TermRange& terms, int64_t end) const override {
     const StepperOf self = *this;  // in registers
+    const Term* const first = terms.next;
+    Squares squares;
     ForTerms(feature, terms, end, [&](const Term& term, const Term& later, const float* gradient) {
       self.Prefetch(later.target);
-      self.StepRow(term.target, gradient, term.factor);
+      self.StepRow(term.target, gradient, term.factor, squares);
     });
+    return {terms.next - first, squares.Total()};
   }
 
   void AddTerms(const Feature& feature, TermRange& terms, int64_t end, float* sums) const override {
@@ -43,12 +46,19 @@ class StepperOf final : public Stepper {
     });
   }
 
-  void StepRows(const int64_t* rows, int64_t count, const float* gradients, int64_t pitch) const override {
+  UpdateSums StepRows(const int64_t* rows, int64_t count, const float* gradients, int64_t pitch) const override {
+    constexpr int64_t kRowsInAFloat = 1 << 12;  // more would lose the digits of the later ones
     const StepperOf self = *this;
-    for (int64_t i = 0; i < count; ++i) {
-      if (i + kAhead < count && rows[i + kAhead] != kNoRow) self.Prefetch(rows[i + kAhead]);
-      if (rows[i] != kNoRow) self.StepRow(rows[i], gradients + i * pitch, 1.0f);
+    UpdateSums sums;
+    for (int64_t first = 0; first < count; first += kRowsInAFloat) {
+      Squares squares;
+      for (int64_t i = first; i < std::min(first + kRowsInAFloat, count); ++i) {
+        if (i + kAhead < count && rows[i + kAhead] != kNoRow) self.Prefetch(rows[i + kAhead]);
+        if (rows[i] != kNoRow) self.StepRow(rows[i], gradients + i * pitch, 1.0f, squares), ++sums.rows;
+      }
+      sums.squares += squares.Total();
     }
+    return sums;
   }
 
  private:
@@ -94,9 +104,11 @@ class StepperOf final : public Stepper {
     if constexpr (Rule::kRowState) __builtin_prefetch(state_[kStates] + row);
   }
 
-  __attribute__((always_inline)) void StepRow(int64_t row, const float* gradient, float factor) const {
+  __attribute__((always_inline)) void StepRow(int64_t row, const float* gradient, float factor,
+                                              Squares& all_squares) const {
     Step step = step_;
     step.scale *= factor;
+    all_squares.Add(gradient, step.scale, width_);
     const int width = width_;
     if constexpr (Rule::kRowState) {
       const float squares = step.twice_l2 ? PenalisedSquares(step, gradient, values_ + row * words())
@@ -174,51 +186,53 @@ struct Share {
   const Stepper& stepper;
   const std::vector<Feature>& features;
   uint32_t part, parts;
+  UpdateSums stepped = {};
 
   // Whether no row repeats, as in the keys that a single worker has sent.
   bool is_distinct() const { return features.size() == 1 && features[0].distinct && !IsPooled(features[0]); }
 };
 
 // Steps the rows of these shares. Their features take turns, a tile at a time.
-inline void StepShares(const Share* begin, const Share* end) {
+inline void StepShares(Share* begin, Share* end) {
   struct Turn {
     const Feature* feature;
     int64_t width;
-    const Stepper& stepper;
+    Share& share;
     TermRange once, repeated;
     float* sums;
   };
   struct Summed {
-    const Share& share;
+    Share& share;
     Terms terms;
     AlignedFloats sums;
   };
   std::vector<Turn> turns;
   std::deque<Summed> all_summed;
-  for (const Share* share = begin; share < end; ++share) {
+  for (Share* share = begin; share < end; ++share) {
     const int64_t width = share->shard.spec.width;
     if (share->is_distinct()) {
       const Feature& feature = share->features[0];
       const int64_t first = feature.count * share->part / share->parts, pitch = PitchOf(feature, width);
       const int64_t count = feature.count * (share->part + 1) / share->parts - first;
-      share->stepper.StepRows(feature.rows + first, count, feature.vectors + first * pitch, pitch);
+      share->stepped += share->stepper.StepRows(feature.rows + first, count, feature.vectors + first * pitch, pitch);
       continue;
     }
     Terms terms(share->features, share->shard.rows(), share->part, share->parts);
     const size_t floats = terms.summed_rows.size() * width;
     Summed& summed = all_summed.emplace_back(Summed{*share, std::move(terms), AlignedFloats(floats)});
     for (size_t f = 0; f < share->features.size(); ++f) {
-      turns.push_back({&share->features[f], width, share->stepper, summed.terms.once[f], summed.terms.repeated[f],
-                       summed.sums.data()});
+      turns.push_back(
+          {&share->features[f], width, *share, summed.terms.once[f], summed.terms.repeated[f], summed.sums.data()});
     }
   }
   ForTiles(turns, 0, INT32_MAX, [](Turn& turn, int64_t, int64_t last) {
-    turn.stepper.AddTerms(*turn.feature, turn.repeated, last, turn.sums);
-    turn.stepper.StepTerms(*turn.feature, turn.once, last);
+    turn.share.stepper.AddTerms(*turn.feature, turn.repeated, last, turn.sums);
+    turn.share.stepped += turn.share.stepper.StepTerms(*turn.feature, turn.once, last);
   });
   for (Summed& summed : all_summed) {
     const std::vector<int64_t>& rows = summed.terms.summed_rows;
-    summed.share.stepper.StepRows(rows.data(), rows.size(), summed.sums.data(), summed.share.shard.spec.width);
+    Share& share = summed.share;
+    share.stepped += share.stepper.StepRows(rows.data(), rows.size(), summed.sums.data(), share.shard.spec.width);
   }
 }
 
@@ -261,6 +275,7 @@ inline void Update(const Threads& all, Shard* const* shards, const Optimizer* op
     untouched.push_back(rules[t].every_row ? 2 * shards[t]->rows() * shards[t]->spec.width : 0);
   }
   all.Runs(work, [&](int begin, int end) { StepShares(&shares[begin], shares.data() + end); });
+  for (const Share& share : shares) share.shard.update_sums += share.stepped;
   all.Tasks(untouched, [&](int t, const Threads& threads) {
     if (untouched[t]) StepUntouched(threads, *shards[t], *steppers[t], batch.features[t]);
   });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/wire.h"
+#include "exact_sum.cuh"
 #include "runtime/quad.cuh"
 #include "runtime/stream.cuh"
 
@@ -51,16 +52,22 @@ inline void UnpackKeys(Stream& stream, const int64_t* packed, int64_t samples, c
   stream.Launch(CopyKeyColumns, stream.Upload(jobs), packed, int(samples), int(starts.back()), keys);
 }
 
-// Sets `verdict` to NaN if a value is too large or not finite. Without such a value it makes no atomic operation.
-DD_KERNEL FindTooLarge(Grid<Floats> grid, uint32_t* verdict) {
+// Sets `verdict` to NaN if a value is too large or not finite. Without such a value it makes no atomic operation
+// there. It adds the values' squares to `squares`, unless that is null.
+DD_KERNEL FindTooLarge(Grid<Floats> grid, uint32_t* verdict, ExactSum* squares) {
   const auto [array, team] = grid.Mine();
   bool found = false;
+  float own_squares = 0;
   for (int64_t i = int64_t{team.first} * kQuad; i < array.count; i += int64_t{team.stride} * kQuad) {
     const Quad quad = LoadQuad(array.values + i, 0, int(Min<int64_t>(kQuad, array.count - i)));
     DD_UNROLL
-    for (int j = 0; j < kQuad; ++j) found |= (BitsOf(quad.at[j]) & kMagnitudeBits) >= kTooLargeBits;
+    for (int j = 0; j < kQuad; ++j) {
+      found |= (BitsOf(quad.at[j]) & kMagnitudeBits) >= kTooLargeBits;
+      own_squares += quad.at[j] * quad.at[j];
+    }
   }
   if (found) atomicCAS(verdict, 0u, kMagnitudeBits);  // a NaN
+  if (squares) squares->AddOverBlock(own_squares);
 }
 
 inline Grid<Floats> OverQuads(Stream& stream, const std::vector<Floats>& arrays) {
@@ -70,7 +77,8 @@ inline Grid<Floats> OverQuads(Stream& stream, const std::vector<Floats>& arrays)
 }
 
 inline void AllFinite(Stream& stream, const std::vector<Floats>& arrays, float* verdict) {
-  stream.Launch(FindTooLarge, OverQuads(stream, arrays), stream.FillBytes(reinterpret_cast<uint32_t*>(verdict), 0, 1));
+  stream.Launch(FindTooLarge, OverQuads(stream, arrays), stream.FillBytes(reinterpret_cast<uint32_t*>(verdict), 0, 1),
+                static_cast<ExactSum*>(nullptr));
 }
 
 }  // namespace densedemo

@@ -24,21 +24,29 @@ inline void CopyPieces(Stream& stream, const std::vector<Piece>& pieces) {
   stream.Launch(CopyFloats, OverElements(stream, pieces));
 }
 
-// Runs as one block. `found` has two words: whether something has overflowed, and whether something stops the step.
-DD_KERNEL WriteVerdict(StepChecks step, uint32_t* found, float* scale, float* verdict) {
+// What the kernels of one check add up.
+struct StepTotals {
+  uint32_t overflowed, stopped;
+  ExactSum squares;
+};
+
+// Runs as one block.
+DD_KERNEL WriteVerdict(StepChecks step, StepTotals* totals, float* scale, float* verdict) {
   const Findings own = ExamineChecks(step, threadIdx.x, kBlock, verdict);
-  if (own.overflowed) atomicExch(found, 1u);
-  if (own.stopped) atomicExch(found + 1, 1u);
+  if (own.overflowed) atomicExch(&totals->overflowed, 1u);
+  if (own.stopped) atomicExch(&totals->stopped, 1u);
   __syncthreads();
-  if (threadIdx.x == 0) SetVerdict(step, {LoadRelaxed(found) != 0, LoadRelaxed(found + 1) != 0}, scale, verdict);
+  if (threadIdx.x != 0) return;
+  const Findings all{LoadRelaxed(&totals->overflowed) != 0, LoadRelaxed(&totals->stopped) != 0};
+  SetVerdict(step, all, totals->squares.Total(), scale, verdict);
 }
 
 inline void CheckStep(Stream& stream, StepChecks step, float* scale, float* verdict) {
   step.checks = stream.Upload(std::vector<Flags>(step.checks, step.checks + step.check_count));
   const Grid<Floats> gradients = OverQuads(stream, {step.gradients, step.gradients + step.gradient_count});
-  uint32_t* const found = stream.FillBytes(stream.Scratch<uint32_t>(2), 0, 2);
-  stream.Launch(FindTooLarge, gradients, found);
-  stream.LaunchBlocks(WriteVerdict, 1, 0, step, found, scale, verdict);
+  StepTotals* const totals = stream.FillBytes(stream.Scratch<StepTotals>(1), 0, 1);
+  stream.Launch(FindTooLarge, gradients, &totals->overflowed, &totals->squares);
+  stream.LaunchBlocks(WriteVerdict, 1, 0, step, totals, scale, verdict);
 }
 
 template <typename Rule>

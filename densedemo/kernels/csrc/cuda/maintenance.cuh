@@ -33,6 +33,7 @@ inline void AddStats(Stream& stream, Shard& shard) {
 }
 
 inline void Clear(Stream& stream, Shard& shard) {
+  stream.FillBytes(shard.View().update_sums, 0, 1);
   if (shard.counters) stream.FillBytes(shard.View().counters, 0, kCounters);
   if (Grows(shard.spec)) {
     shard.index = KeyIndex();

@@ -8,9 +8,26 @@
 
 #include <algorithm>
 
+#include "exact_sum.cuh"
 #include "key_index.cuh"
 
 namespace densedemo {
+
+// What dd_take_update_sums gives. The squares have several slots, so that their additions do not queue for one word.
+struct UpdateSums {
+  static constexpr int kSlots = 8;
+
+  DD_DEVICE void Take(double* taken) {
+    taken[0] = double(rows), taken[1] = 0, rows = 0;
+    for (ExactSum& slot : squares) {
+      taken[1] += slot.Total();
+      for (Counter& bin : slot.bins) bin = 0;
+    }
+  }
+
+  int64_t rows;
+  ExactSum squares[kSlots];
+};
 
 // The descriptor of a table that kernels get.
 struct ShardView {
@@ -115,11 +132,13 @@ struct ShardView {
   // Of a shard with stats:
   ArrayView stats;
   Counter* counters;
+  UpdateSums* update_sums;  // of any shard
 };
 
 class Shard : public ShardExtras {
  public:
   Shard(Stream& stream, const TableSpec& spec) : spec(spec), store(stream, spec) {
+    update_sums_ = stream.Allocate(sizeof(UpdateSums));
     if (!Grows(spec)) return;
     row_count_ = stream.Allocate(sizeof(int64_t));
     unused_ = runtime::NewHostWord();
@@ -163,7 +182,8 @@ class Shard : public ShardExtras {
                    unused_,
                    promised_,
                    store.stats(),
-                   reinterpret_cast<Counter*>(counters.get())};
+                   reinterpret_cast<Counter*>(counters.get()),
+                   reinterpret_cast<UpdateSums*>(update_sums_.get())};
     for (int i = 0; i < kMaxStates; ++i) view.state[i] = store.state(i);
     return view;
   }
@@ -175,7 +195,7 @@ class Shard : public ShardExtras {
   Buffer counters;
 
  private:
-  Buffer row_count_;
+  Buffer row_count_, update_sums_;
   int64_t* unused_ = nullptr;
   int64_t promised_ = 0;
 };

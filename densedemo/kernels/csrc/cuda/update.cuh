@@ -18,9 +18,11 @@ struct TableUpdate {
   Step step;  // its scale is read on the device
 };
 
-// Steps one row; the whole team calls it. gradient_at(column) is a quad of the row's summed gradient.
+// Steps one row; the whole team calls it. gradient_at(column) is a quad of the row's summed gradient. Each lane
+// adds the squares of its own columns to `all_squares`.
 template <typename Rule, bool kMayBeNarrow, typename GradientAt>
-DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int64_t row, GradientAt gradient_at) {
+DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int64_t row, float& all_squares,
+                       GradientAt gradient_at) {
   const int width = shard.width(), own = team.first_column();
   Quad gradient{};
   if constexpr (Rule::kRowState) {
@@ -45,8 +47,10 @@ DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int6
     for (int i = 0; i < Rule::kColumnStates; ++i) state[i] = LoadQuad(shard.state[i].Row(row), column, width);
     if (!still_held) gradient = ScaleQuad(gradient_at(column), step.scale);
     DD_UNROLL
-    for (int j = 0; j < kQuad; ++j)
+    for (int j = 0; j < kQuad; ++j) {
+      all_squares += gradient.at[j] * gradient.at[j];
       StepWeight<Rule>(step, gradient.at[j], values.at[j], state[0].at[j], state[1].at[j]);
+    }
     if (kMayBeNarrow && shard.IsNarrow()) {
       const Dither dither(shard.spec, shard.KeyOf(row));
       shard.StoreHalves(row, column, values,
@@ -71,14 +75,21 @@ StepRows(Grid<TableTerms> grid, SortedTerms terms, const TableUpdate* tables, in
   const TableUpdate& update = tables[table.table];
   Step step = update.step;
   if (update.rule.number != rule || !(step.scale = *scale)) return;
+  if (team.first == 0 && team.lane == 0) {
+    // Keys without a row sort last, as one run.
+    const int64_t end = terms.EndRun(table);
+    update.shard.update_sums->rows += end - terms.FirstRun(table) - (terms.RunAt(table, end - 1).id == table.targets);
+  }
+  float squares = 0;
   for (int64_t number = terms.FirstRun(table) + team.first, end = terms.EndRun(table); number < end;
        number += team.stride) {
     const Run run = terms.RunAt(table, number);
     if (run.id == table.targets) continue;
-    StepRow<Rule, kMayBeNarrow>(team, update.shard, step, run.id,
+    StepRow<Rule, kMayBeNarrow>(team, update.shard, step, run.id, squares,
                                 [&](int column) { return terms.Total(table, run, column); });
     if (Rule::kEveryRow && team.lane == 0) touched[table.first_id + run.id] = 1;
   }
+  update.shard.update_sums->squares[blockIdx.x % UpdateSums::kSlots].AddOverBlock(squares);
 }
 
 template <typename Rule, bool kMayBeNarrow>
@@ -89,9 +100,10 @@ StepUntouchedRows(Grid<TableTerms> grid, const TableUpdate* tables, int rule, co
   const TableUpdate& update = tables[table.table];
   Step step = update.step;
   if (update.rule.number != rule || !(step.scale = *scale)) return;
+  float unused = 0;
   for (int64_t row = team.first, rows = update.shard.RowCount(); row < rows; row += team.stride) {
     if (!touched[table.first_id + row])
-      StepRow<Rule, kMayBeNarrow>(team, update.shard, step, row, [](int) { return Quad{}; });
+      StepRow<Rule, kMayBeNarrow>(team, update.shard, step, row, unused, [](int) { return Quad{}; });
   }
 }
 

@@ -158,6 +158,7 @@ DD_OP(Clock, ScalarShape).DD_SHARDS.Output("host_clock: int64");
 DD_OP(SetClock, NoOutputs).DD_SHARDS.Input("host_clock: int64");
 DD_OP(TrackAccess, NoOutputs).DD_SHARDS;
 DD_OP(Counters, VectorOf<kCounters + 1>).DD_SHARDS.Output("host_counters: int64");
+DD_OP(TakeUpdateSums, tensorflow::shape_inference::UnknownShape).DD_SHARDS.Output("host_sums: double");
 DD_OP(Histogram, VectorOf<kDigits + 2>)
     .DD_SHARDS.Attr("waiting: bool")
     .Input("host_place: int64")

@@ -33,6 +33,7 @@ inline bool RegisterKernels(const char* device, const char* core) {
   DD_REGISTER(SetClock);
   DD_REGISTER(TrackAccess);
   DD_REGISTER(Counters);
+  DD_REGISTER(TakeUpdateSums);
   DD_REGISTER(Histogram);
   DD_REGISTER(Evict);
   DD_REGISTER(Snapshot);

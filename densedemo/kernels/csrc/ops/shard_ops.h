@@ -175,6 +175,19 @@ struct CountersOp : LifetimeOp {
   }
 };
 
+struct TakeUpdateSumsOp : CoreOp {
+  explicit TakeUpdateSumsOp(OpKernelConstruction* ctx) : CoreOp(ctx), widths(Attribute(ctx, "widths")) {}
+  static constexpr auto kOnHost = {"shard_group", "shard_order", "host_sums"};
+
+  void Invoke(Invocation& in) const override {
+    const int64_t count = widths.size();
+    in.Run(in.core.take_update_sums, in.Shards(Access::kChange, widths).data(), count,
+           in.HostOutput<double>("host_sums", {count, 2}));
+  }
+
+  const std::vector<int64_t> widths;
+};
+
 struct HistogramOp : LifetimeOp {
   using LifetimeOp::LifetimeOp;
   static constexpr auto kOnHost = {"shard_group", "shard_order", "host_place", "host_rank", "host_counts"};

@@ -108,17 +108,41 @@ def log_panels(
     return _svg(title, 3.0, draw)
 
 
+def curves(
+    title: str,
+    x_name: str,
+    y_name: str,
+    series: Mapping[str, Sequence[Sequence[float]]],
+    dotted: bool,
+) -> str:
+    """Returns a square chart of curves through (x, y) points, over the diagonal."""
+
+    def draw(axes: Axes) -> None:
+        values = np.concatenate([np.ravel(points) for points in series.values()])
+        ends = values.min(initial=0), values.max(initial=0)
+        axes.plot(ends, ends, ":", color="#999999")
+        for i, (name, points) in enumerate(series.items()):
+            x, y = np.reshape(points, (-1, 2)).T
+            axes.plot(x, y, "--" if i else "-", marker="." if dotted else "", label=name)
+        axes.set(xlabel=x_name, ylabel=y_name)
+        axes.legend(loc="lower right")
+
+    return _svg(title, 2.9, draw, inches_wide=2.9)
+
+
 def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
     axes.set_yticks(range(len(labels)), labels)
     axes.set(ylim=(len(labels) - 0.5, -0.5), xticks=[], frame_on=False)
 
 
-def _svg(title: str, inches_high: float, draw: Callable[[Axes], None]) -> str:
+def _svg(
+    title: str, inches_high: float, draw: Callable[[Axes], None], inches_wide: float = 5.5
+) -> str:
     """Returns a drawing as an `<svg>` element. The plot has a fixed size, and labels add to that."""
     text = io.StringIO()
     with style.context(_STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # Our font only measures the text.
-        figure = Figure(figsize=(5.5, inches_high))
+        figure = Figure(figsize=(inches_wide, inches_high))
         axes = figure.add_axes((0, 0, 1, 1), title=title)
         draw(axes)
         for artist in axes.get_children():

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -126,6 +127,21 @@ def test_no_damage_gets_a_version_served(shelf, here):
     publish(folder / "step4", "base/2")
     versions.refresh()
     assert (versions.model.version, versions.model.manifest.step) == (2, 4)
+
+
+def test_a_replaced_version_goes_although_garbage_holds_it(shelf, here):
+    from densedemo.serving.server.versions import Versions
+
+    publish(shelf[0] / "step1", "base/1")
+    (versions := Versions(Path("base"))).refresh()
+    old, cycle = weakref.ref(versions.model), [versions.model]
+    cycle.append(cycle)  # The frames of a failed request make such a cycle.
+    publish(shelf[0] / "step4", "base/2")
+    versions.refresh()
+    assert versions.model.version == 2 and old()
+    del cycle
+    versions.refresh()
+    assert old() is None
 
 
 def test_a_full_queue_refuses_at_once_and_sigterm_drains(shelf, here):

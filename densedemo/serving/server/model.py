@@ -1,14 +1,16 @@
 """One version of a model, loaded into a session as TensorFlow Serving does it."""
 
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from densedemo.arrays import Array
@@ -31,6 +33,7 @@ from densedemo.serving.server.refusals import Code, RefusalError
 
 Arrays = Mapping[str, Array]
 _OF_BAD_INPUT = (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError, tf.errors.DataLossError)
+_GRAPH = "saved_model.pb"
 _TRIES_FOR_THE_CAUSE = 4
 _NOT_FOR_CLIENTS = (UPDATE, ATTACH, "__saved_model_init_op", "__saved_model_train_op")
 
@@ -81,8 +84,10 @@ class Model:
             raise DenseDemoError(f"{MANIFEST} is missing")
         config = tf.compat.v1.ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
-        with _as_damage(), self._session.graph.as_default():
-            graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
+        # A model from elsewhere may read its assets at any time, so it is loaded from where they stay.
+        view = _sharing_rendezvous(folder) if manifest else nullcontext(str(folder))
+        with _as_damage(), self._session.graph.as_default(), view as path:
+            graph = tf.compat.v1.saved_model.load(self._session, ["serve"], path)
         traits = manifest.signatures if manifest else {}
         self._all = {
             name: Signature(name, _copy_of(definition), traits.get(name, Traits()))
@@ -141,6 +146,25 @@ class Model:
                 self._run(
                     cold[name], {key: _blank(spec) for key, spec in cold[name].inputs.items()}
                 )
+
+
+@contextmanager
+def _sharing_rendezvous(folder: Path) -> Iterator[str]:
+    """Yields a view of a SavedModel whose functions use their caller's rendezvous.
+
+    TensorFlow never frees the own rendezvous of a function that has failed, so each bad request would
+    leak a kilobyte. To share one is safe only on a single device, so the export itself cannot say it.
+    """
+    saved = SavedModel.FromString((folder / _GRAPH).read_bytes())
+    for graph in saved.meta_graphs:
+        for function in graph.graph_def.library.function:
+            function.attr["shared_rendezvous"].b = True
+    with tempfile.TemporaryDirectory(prefix="densedemo-") as view:
+        Path(view, _GRAPH).write_bytes(saved.SerializeToString())
+        for entry in folder.iterdir():
+            if entry.name != _GRAPH:
+                Path(view, entry.name).symlink_to(entry.absolute())
+        yield view
 
 
 def _needs_manifest(folder: Path) -> bool:

@@ -197,10 +197,10 @@ class Versions:
         }
 
     def _free_replaced(self) -> None:
-        """A graph is full of cycles, so its memory waits for the collector."""
-        if any(model() is None for model in self._replaced):
-            self._replaced = [model for model in self._replaced if model()]
+        """A graph is full of cycles, as is a failed request that holds a model. Both need the collector."""
+        if self._replaced:
             gc.collect()
+            self._replaced = [model for model in self._replaced if model()]
             release_free_memory()
 
 

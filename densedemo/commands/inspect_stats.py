@@ -72,9 +72,8 @@ def run(args: argparse.Namespace) -> None:
                 Drift(name, "missing", None, None, "the log has no such column")
                 for name in data.missing
             ]
-            if (
-                share := facts.get("bad_rows", 0) / (samples + facts.get("bad_rows", 0))
-            ) >= _MANY_BAD_ROWS:
+            bad_rows = facts.get("bad_rows", 0)
+            if (share := bad_rows / (samples + bad_rows)) >= _MANY_BAD_ROWS:
                 gone.append(
                     Drift("(rows)", "unreadable", None, share, f"{share:.1%} cannot be read")
                 )

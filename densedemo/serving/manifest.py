@@ -15,9 +15,8 @@ ROWS = f"{EXTRA}/rows.bin"
 WARM_UP = f"{EXTRA}/tf_serving_warmup_requests"
 # Through these signatures the weights are replaced, so they are the server's own.
 UPDATE, ATTACH = "update", "attach"
-MARK = (
-    "has_manifest"  # A SavedModel with a variable of this name is not whole without its manifest.
-)
+# A SavedModel with a variable of this name is not whole without its manifest.
+MARK = "has_manifest"
 _FORMAT = 1
 _BLOCK_BYTES = 1 << 22
 

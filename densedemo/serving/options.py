@@ -32,9 +32,8 @@ class Options:
     logits: bool = False
     quantize: str | None = None
     since: str | None = None  # a checkpoint: write an update for its export, and no SavedModel
-    samples: str | None = (
-        None  # a data file or a log, for warm-up requests and to compare quantized scores
-    )
+    # A data file or a log, for warm-up requests and to compare quantized scores on.
+    samples: str | None = None
     updatable: bool = False
     inputs: Nest = None  # a batch of a subclassed model's inputs
     candidate: Sequence[str] = ()  # the inputs of the signature `rank` that are the candidate's

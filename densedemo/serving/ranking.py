@@ -15,9 +15,8 @@ from densedemo.serving.user_once import Candidates
 
 # A user's lists are repeated for each candidate, so a small request could otherwise fill the memory.
 _MOST_REPEATED_ITEMS = 2**20
-_FEWEST_COUNTED = (
-    32  # An item takes as much memory as for so many candidates, even if there are fewer.
-)
+# An item takes as much memory as for so many candidates, even if there are fewer.
+_FEWEST_COUNTED = 32
 
 
 class Ranking:

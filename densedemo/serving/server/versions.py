@@ -164,9 +164,8 @@ class Versions:
             yield
         except StoreError:
             raise
-        except (
-            Exception
-        ) as error:  # Nothing in a folder may end the server, which would meet it again.
+        # Nothing in a folder may end the server, which would meet it again.
+        except Exception as error:
             reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
             self.skipped = self.skipped | {folder: reason}
             console.warn(f"Skipped {self._base / folder.name}: {self.skipped[folder]}.")

@@ -57,6 +57,11 @@ class EvaluationData(Protocol):
         """A collective that returns the batches, with these inputs taken from other samples."""
 
 
+def spelled(values: Array) -> pa.Array:
+    """Returns values as a `ColumnReader` gives them. NaN is a blank."""
+    return pa.array(values, from_pandas=True).cast(pa.string()).fill_null("")
+
+
 def aligned_lists(comm: ProcessGroup, lengths: Iterable[Mapping[str, Array]]) -> list[list[str]]:
     """A collective that returns the names of lists, in sets whose lengths vary and are always equal.
 

@@ -22,6 +22,7 @@ from densedemo.training.analysis.data import (
     KeyReader,
     Listener,
     aligned_lists,
+    spelled,
 )
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.key_checks import drawing_for
@@ -53,11 +54,7 @@ class GivenData:
                 else x[name]
             )
             try:
-                return (
-                    pa.array(values.numpy().ravel(), from_pandas=True)
-                    .cast(pa.string())
-                    .fill_null("")
-                )
+                return spelled(values.numpy().ravel())
             except pa.ArrowInvalid as error:
                 raise DenseDemoError(f"{name} has text that is not UTF-8.") from error
 

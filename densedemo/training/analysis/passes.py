@@ -116,7 +116,7 @@ def analyse(
             "resampled": "samples" if cells.groups is None else "users",
         }
     if baseline:
-        report["against"] = _compare(own, estimates, cells, baseline)
+        report["against"] = _compare(own, estimates, cells, samples > 0, baseline)
     if importance:
         report["importance"] = _importance(subject, own, unsliced, to_shuffle)
     return report
@@ -160,7 +160,7 @@ def _by_slice(
 
 
 def _compare(
-    own: Evaluation, estimates: Estimates, cells: Cells, baseline: Subject
+    own: Evaluation, estimates: Estimates, cells: Cells, has_samples: Array, baseline: Subject
 ) -> dict[str, object]:
     """Returns the baseline's metrics in the same slices, with the differences from them."""
     other = baseline.run(cells.comm, baseline.data.batches())
@@ -190,7 +190,7 @@ def _compare(
         for kind, curve in by_kind.items()
         if label in labels
     }
-    return _by_slice(cells, cells.sizes() > 0, compared_in) | {"curves": curves}
+    return _by_slice(cells, has_samples, compared_in) | {"curves": curves}
 
 
 def _labels_in_common(

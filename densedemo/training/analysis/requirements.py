@@ -72,9 +72,8 @@ class Requirement:
         """Yields an entry of the report's `requirements` for each metric. One that has no value fails."""
         values = {name: value for name, value in report["overall"].items() if name != "samples"}
         if self.part != "value":
-            compared = report["against"][
-                "overall"
-            ]  # It lacks the labels that the baseline does not learn.
+            # This lacks the labels that the baseline does not learn.
+            compared = report["against"]["overall"]
             values = {
                 name: compared[name][self.part] if name in compared else math.nan for name in values
             }

@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import keras
 import numpy as np
-import pyarrow as pa
 
 from densedemo.arrays import Array, Nest
 from densedemo.data.batches.files import FileBatches
@@ -22,6 +21,7 @@ from densedemo.training.analysis.data import (
     KeyReader,
     Listener,
     aligned_lists,
+    spelled,
 )
 from densedemo.training.inputs.key_sources import features_by_table
 from densedemo.training.inputs.reader import BatchSource
@@ -64,9 +64,7 @@ class StoredData:
             )
         values = self._values_of(item)
         return ColumnReader(
-            lambda samples: (
-                pa.array(values(samples), from_pandas=True).cast(pa.string()).fill_null("")
-            ),
+            lambda samples: spelled(values(samples)),
             _is_number(item) and not isinstance(item, Feature),
         )
 

@@ -52,9 +52,8 @@ class Recall:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = tuple(names)
         self._items: list[Array] = []
-        self._positives: list[
-            tuple[Array, Array]
-        ] = []  # Their queries, and the keys of their items.
+        # These are their queries, and the keys of their items.
+        self._positives: list[tuple[Array, Array]] = []
         self._weights = Column(np.float32)  # Of all samples. Only a positive has any.
 
     def update(

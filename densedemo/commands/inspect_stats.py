@@ -80,7 +80,8 @@ def run(args: argparse.Namespace) -> None:
             for name, keys in new.items():
                 facts["features"][name]["unseen_share"] = keys.share
             facts |= {"against": str(checkpoint.path), "drift": list(map(asdict, gone + drifts))}
-            if not trained.reference:
+            facts["has_reference"] = bool(reference)
+            if not reference:
                 console.warn(
                     f"{checkpoint.path} notes no figures of its data, so only new keys and "
                     "missing columns are found."

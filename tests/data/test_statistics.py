@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from densedemo.checkpoint import provenance
 from densedemo.data.batches.base import Peers
 from densedemo.data.batches.opening import open_batches
+from densedemo.data.statistics import text
 from densedemo.errors import DenseDemoError
 from tests.support import internals, lake
 from tests.support.data import tool
@@ -214,6 +217,18 @@ def test_the_reference_passes_over_damage_and_takes_one_shard(here):
     with pytest.raises(DenseDemoError, match="corrupt"):
         [batches.train_batch(0, step) for step in range(batches.steps_per_epoch)]
     assert batches.reference["click"].mean == pytest.approx(0.05, abs=0.02)
+
+
+def test_without_a_reference_it_does_not_say_that_nothing_has_drifted(
+    stats, checkpoint, monkeypatch
+):
+    assert stats("log.parquet", checkpoint)["has_reference"]
+    trained_on = provenance.trained_on
+    monkeypatch.setattr(
+        provenance, "trained_on", lambda each: replace(trained_on(each), reference={})
+    )
+    facts = stats("log.parquet", checkpoint, price=[None] * 3000)
+    assert not facts["has_reference"] and "Other drift is not known" in list(text.lines(facts))[-1]
 
 
 def test_a_data_file_drifts_too(stats, checkpoint):

@@ -16,7 +16,12 @@ def lines(facts: dict[str, Any]) -> Iterator[str]:
     if facts["features"]:
         yield from _table(facts["features"])
     if "against" in facts:
-        yield f"{'Drift' if facts['drift'] else 'No feature has drifted'} from {facts['against']}"
+        if facts["drift"]:
+            yield f"Drift from {facts['against']}"
+        elif facts["has_reference"]:
+            yield f"No feature has drifted from {facts['against']}"
+        else:
+            yield f"No new keys or missing columns against {facts['against']}. Other drift is not known."
         yield from (
             f"  {console.printable(each['feature'])}: {each['message']}" for each in facts["drift"]
         )

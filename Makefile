@@ -97,7 +97,7 @@ minio: $(VENV)/.installed
 # The benchmark's peers, in an environment of their own.
 peers:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy msgspec
+	.venv-peers/bin/pip install --quiet torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy msgspec pyfarmhash wcmatch zlib-ng
 	.venv-peers/bin/pip install --quiet torchmetrics==1.0.3 tensordict pyre-extensions iopath tqdm
 	.venv-peers/bin/pip install --quiet --no-deps torchrec==1.8.0
 

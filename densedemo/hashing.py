@@ -39,6 +39,15 @@ def mix(x: Array) -> Array:
     return x
 
 
+def unmix(x: Array) -> Array:
+    """Returns the numbers that `mix` has turned into these."""
+    for shift, factor in ((31, MIX_2), (27, MIX_1), (30, 1)):
+        x = (x ^ (x >> np.uint64(shift)) ^ (x >> np.uint64(2 * shift))) * np.uint64(
+            pow(factor, -1, 2**64)
+        )
+    return x
+
+
 def random_bits(counters: Array, stream: int) -> Array:
     """Returns the values at these positions (uint64) of a stream."""
     return mix(counters * np.uint64(GOLDEN) + np.uint64(stream))

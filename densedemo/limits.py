@@ -22,11 +22,18 @@ class Limit:
                 f"{source} asks for {value:,} {self.of}, and the limit is {self.most:,}. Lower it."
             )
 
+    def check_count(self, value: int, source: str) -> None:
+        """Also refuses what is no whole number above 0, for an argument that no parser has read."""
+        if not hasattr(value, "__index__") or value < 1:
+            raise DenseDemoError(f"{source} must be a whole number above 0, not {value!r}.")
+        self.check(value, source)
+
 
 WIDTH = Limit(2**16, "values in a vector")
 UNITS = Limit(2**20, "units in a layer")
 LAYERS = Limit(800, "layers")  # Keras walks a model by recursion, which ends near 1,000.
 CROSSES = Limit(100, "cross layers")
+BLOCKS = Limit(100, "blocks")
 EXPERTS = Limit(2**8, "experts")
 TABLES = Limit(2**11, "tables")
 
@@ -36,6 +43,7 @@ FLOATS = Limit(2**16, "float features")
 SAMPLE_KEYS = Limit(2**20, "keys in a sample")
 BATCH = Limit(2**24, "samples in a batch")
 NEGATIVES = Limit(2**20, "negatives for each user")
+TOP_K = Limit(2**16, "best rows for each query")
 SLICES = Limit(2**10, "slices of a column")
 SHARDS = Limit(2**14, "shards")
 NAMES = Limit(2**16, "names from the braces of a pattern")

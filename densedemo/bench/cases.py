@@ -16,10 +16,14 @@ BUILT_IN_SUITES = Path(__file__).parent / "suites"
 
 @dataclass(frozen=True)
 class Program:
-    """A module of `densedemo.bench` that times something. A peer's needs its `peer_library`."""
+    """A module of `densedemo.bench` that times something. A peer's needs its `peer_library`.
+
+    One that `uses_mpi` is started once for each worker.
+    """
 
     module: str
     peer_library: str | None = None
+    uses_mpi: bool = False
 
 
 # A case's `runner` is one of those that train, which are listed with their default optimizers, ...
@@ -37,6 +41,8 @@ PROGRAMS = {
     "fbgemm": Program("peers.embedding", "fbgemm_gpu"),
     **dict.fromkeys(("stream", "save"), Program("programs.lifetime")),
     "torchrec": Program("peers.dlrm", "torchrec"),
+    "padded": Program("peers.next_item", "torch"),
+    **dict.fromkeys(("top_k", "product"), Program("programs.ranking", uses_mpi=True)),
     "matmuls": Program("programs.matmuls"),
     **dict.fromkeys(("convert", "pyarrow"), Program("programs.conversion")),
     **dict.fromkeys(
@@ -70,6 +76,12 @@ class Case:
     @property
     def peer_library(self) -> str | None:
         return PROGRAMS[self.runner].peer_library if self.runner in PROGRAMS else None
+
+    @property
+    def uses_mpi(self) -> bool:
+        program = PROGRAMS.get(self.runner)
+        under_mpiexec = program.uses_mpi if program else self.runner in ("run_tf", "run_sok_mpi")
+        return under_mpiexec and self.workers > 1
 
     @property
     def workers(self) -> int:

@@ -49,7 +49,7 @@ class Executor:
             return f"{name} is not installed"
         if case.runner == "run_sok_horovod":
             return None if importlib.util.find_spec("horovod") else "Horovod is not installed"
-        if case.runner in ("run_tf", "run_sok_mpi") and case.workers > 1:
+        if case.uses_mpi:
             is_there = bool(shutil.which("mpiexec") and importlib.util.find_spec("mpi4py"))
             return None if is_there else "MPI is not installed"
         return None
@@ -70,10 +70,19 @@ class Executor:
         runner = case.runner
         workers = str(case.workers)
         flags = _flags({k: v for k, v in case.settings.items() if k not in ("runner", "workers")})
+        mpiexec = ["mpiexec", "--bind-to", "none", "-n", workers] if case.uses_mpi else []
         if program := PROGRAMS.get(runner):
             python = self._peer_python if program.peer_library else sys.executable
             module = f"densedemo.bench.{program.module}"
-            return [python, "-m", module, f"--engine={runner}", f"--workers={workers}", *flags]
+            return [
+                *mpiexec,
+                python,
+                "-m",
+                module,
+                f"--engine={runner}",
+                f"--workers={workers}",
+                *flags,
+            ]
         command = [sys.executable, "-m", f"densedemo.{runner}", *flags]
         if runner == "run_sok_mirrored":
             return [*command, f"--num_devices={workers}"]
@@ -85,7 +94,7 @@ class Executor:
         if runner == "run_sok_horovod":
             horovodrun = [sys.executable, "-m", "horovod.runner.launch"]
             return [*horovodrun, "-np", workers, "-H", f"localhost:{workers}", *command]
-        return ["mpiexec", "--bind-to", "none", "-n", workers, *command]
+        return [*mpiexec, *command]
 
     def _data_file(self, settings: dict[str, object], log: Path) -> Path:
         """Returns the file that gen-data makes with these flags. Cases with the same flags share it."""

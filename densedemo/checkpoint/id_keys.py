@@ -84,9 +84,8 @@ def _keying_of(feature: Feature, batches: Batches) -> Keying | None:
         known = batches.raw_ids[rule.array]
         of_ncf = f"{title}_mf", f"{title}_mlp"
         tables = (*feature.model_tables, title, *of_ncf)
-        return Keying(
-            tables, (title, f"{title}_id"), rule, (0, len(known)), partial(places_of_ids, known)
-        )
+        columns = title, f"{title}_id"
+        return Keying(tables, columns, rule, (0, len(known)), partial(places_of_ids, rule, known))
     if not isinstance(rule, Hashed | Hexadecimal):
         return None
     columns = folded(title), folded(feature.column or feature.name)

@@ -9,7 +9,15 @@ from typing import Any, TypeVar
 
 from densedemo import console, limits
 from densedemo.commands.convert_ranks import converting_workers
-from densedemo.data.converters import criteo, din, event_columns, events, movielens, table
+from densedemo.data.converters import (
+    criteo,
+    din,
+    event_columns,
+    events,
+    movielens,
+    sequences,
+    table,
+)
 from densedemo.data.converters.conversion import Options
 from densedemo.data.converters.feature_config import read_feature_config
 from densedemo.data.converters.workers import Workers
@@ -26,12 +34,14 @@ T = TypeVar("T")
 _FORMATS = {
     "criteo": "Criteo click logs: a label, 13 counts and 26 hexadecimal ids a row.",
     "movielens": "MovieLens ratings, or any log of (user, item, rating, time), for the ncf model.",
+    "sequences": "A log of (user, item, time), as each user's items in order, for sasrec and hstu.",
     "table": "Any table, with its columns named by flags or in a TOML file.",
     "din": "The text files of DIN's and DIEN's authors; or a log of events, made into such samples.",
 }
 _ANSWERS = {"auto": None, "yes": True, "no": False}
 _EVENT_ROLES = ("user", "item", "time", "category")
 _EVENT_HISTORY = 50
+_SEQUENCE_LENGTH = 200
 _AS_THEY_ARE = "where weight id_column list_separator encoding column_names buckets_per_slot"
 _EXAMPLES = {
     "max_length": "history=50",
@@ -71,6 +81,10 @@ _CRITEO_FLAGS = {
 _MOVIELENS_FLAGS = {
     f"--{role}": f"the column of the {role}, by name or by number from 1, {_IF_UNCLEAR}"
     for role in event_columns.ROLES
+}
+_SEQUENCE_FLAGS = {
+    "--validation": "also hold out each user's item before the last, for the runners to evaluate on",
+    "--header": "whether the first row is a header; say yes or no if the converter cannot tell",
 }
 _TABLE_FLAGS = {
     "--label": "the column of the label, which holds 0 or 1, or true or false. Give several as "
@@ -155,13 +169,13 @@ _PARSING: dict[str, Mapping[str, Any]] = {
     **dict.fromkeys(["--newest_first", "--disjoint", "--log", "--vector"], _COLUMNS),
     **dict.fromkeys(["--header", "--labels"], _ANSWER),
     **dict.fromkeys(["--skip_bad_rows", "--keep_blank_rows", "--events"], _SWITCH),
-    **dict.fromkeys(["--by_name", "--no_labels"], _SWITCH),
+    **dict.fromkeys(["--by_name", "--no_labels", "--validation"], _SWITCH),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     subparsers = parser.add_subparsers(dest="format", required=True, metavar="FORMAT")
-    parser.set_defaults(id_column=None, buckets_per_slot=None)  # movielens has no such flags
+    parser.set_defaults(id_column=None, buckets_per_slot=None)  # Not all formats have these.
     for name, summary in _FORMATS.items():
         subparser = subparsers.add_parser(
             name, help=summary, description=summary, formatter_class=parser.formatter_class
@@ -170,12 +184,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add_text_flags(subparser.add_argument)
     formats = subparsers.choices
     formats["criteo"].epilog = formats["table"].epilog = _COLUMNS_HELP
-    formats["movielens"].epilog = (
+    formats["movielens"].epilog = formats["sequences"].epilog = (
         "COL is a name in any letter case, or a number from 1. The rating and the time may be "
         f"`{event_columns.NO_COLUMN}`."
     )
     _add_flags(formats["criteo"], _ID_FLAGS | _CRITEO_FLAGS)
     _add_flags(formats["movielens"], _MOVIELENS_FLAGS)
+    _add_flags(formats["sequences"], _MOVIELENS_FLAGS | _SEQUENCE_FLAGS)
+    formats["sequences"].add_argument(
+        "--max_length",
+        type=console.up_to(limits.NNZ),
+        default=_SEQUENCE_LENGTH,
+        metavar="N",
+        help="a model reads each user's newest N items; older ones only count as seen",
+    )
     _add_flags(formats["table"], _TABLE_FLAGS | _ID_FLAGS)
     naming = formats["table"].add_argument_group(
         "Named features",
@@ -250,8 +272,10 @@ def _convert(args: argparse.Namespace, workers: Workers) -> None:
         }
         file = criteo.convert(options, _ANSWERS[args.labels], columns)
     elif args.format == "movielens":
-        stated = {role: name for role in event_columns.ROLES if (name := getattr(args, role))}
-        file = movielens.convert(options, stated)
+        file = movielens.convert(options, _stated(args, event_columns.ROLES))
+    elif args.format == "sequences":
+        stated, header = _stated(args, event_columns.ROLES), _ANSWERS[args.header]
+        file = sequences.convert(options, stated, args.max_length, args.validation, header)
     elif args.format == "din":
         file = _convert_din(args, options)
     else:
@@ -259,8 +283,13 @@ def _convert(args: argparse.Namespace, workers: Workers) -> None:
     console.info(f"Wrote {file.samples:,} samples ({file.schema.describe()}) to {args.output}")
 
 
+def _stated(args: argparse.Namespace, roles: tuple[str, ...]) -> dict[str, str]:
+    """Returns the columns that the flags give these roles."""
+    return {role: name for role in roles if (name := getattr(args, role))}
+
+
 def _convert_din(args: argparse.Namespace, options: Options) -> Header:
-    stated = {role: name for role in _EVENT_ROLES if (name := getattr(args, role))}
+    stated = _stated(args, _EVENT_ROLES)
     if not args.events:
         given = stated | {"eval_output": args.eval_output, "header": args.header != "auto"}
         if flag := next(filter(given.get, given), None):

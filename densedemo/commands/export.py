@@ -2,9 +2,9 @@
 
 import argparse
 
-from densedemo import console
+from densedemo import console, limits
 from densedemo.serving.export import export
-from densedemo.serving.options import QUANTIZATIONS, TABLE_PLACES, Options
+from densedemo.serving.options import DEFAULT_TOP_K, QUANTIZATIONS, TABLE_PLACES, Options
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,15 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODULE:FUNCTION",
         help="the function that builds the model; it is needed unless the model is built in, or "
         "was saved with a Keras config that has only Keras's and densedemo's layers",
+    )
+
+
+def add_top_k(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--top_k",
+        type=console.up_to(limits.TOP_K),
+        metavar="K",
+        help=f"for a next-item model: give each user's K best items (default: {DEFAULT_TOP_K})",
     )
 
 
@@ -54,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="add the signature `rank`, in which these inputs, separated by commas, have an entry for each "
         "candidate, and the user's have one",
     )
+    add_top_k(parser)
     parser.add_argument(
         "--tables",
         choices=TABLE_PLACES,
@@ -85,6 +95,7 @@ def run(args: argparse.Namespace) -> None:
         args.updatable,
         candidate=args.candidate,
         tables=args.tables,
+        top_k=args.top_k,
     )
     path, lines = export(args.checkpoint, args.output, options)
     for line in [f"Exported {path} to {args.output}", *lines]:

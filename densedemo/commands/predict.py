@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from densedemo import console, limits, startup
 from densedemo.checkpoint.format.held import held
 from densedemo.commands.convert import add_text_flags
-from densedemo.commands.export import add_checkpoint_arguments
+from densedemo.commands.export import add_checkpoint_arguments, add_top_k
 from densedemo.data.converters.conversion import Options
 from densedemo.data.format.datafile import is_data_file, open_data_file
 from densedemo.data.paths import expand
@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --item_vectors: accept a data file that has no id column, and tell the items "
         "by their keys alone",
     )
+    add_top_k(parser)
     add_worker_arguments(parser)
 
 
@@ -153,6 +154,7 @@ def run(args: argparse.Namespace) -> None:
             args.batch_size,
             args.item_vectors,
             args.by_key,
+            args.top_k,
         )
         if context.is_first:
             what = "item vectors" if args.item_vectors else "predictions"

@@ -101,6 +101,7 @@ def input_meanings(schema: Schema) -> dict[str, str]:
     """Returns, in words, all that decides what a model is given for each named number and feature."""
     meanings = {n.name: "a number's logarithm" if n.log else "a number" for n in schema.numbers}
     meanings |= {n.name: f"a vector of {n.length} numbers" for n in schema.numbers if n.length}
+    meanings |= {times.name: "the items' times" for times in schema.item_times}
     for feature in schema.features:
         weights = f", weighed by {feature.weights.name}" if feature.weights else ""
         meanings[feature.name] = (

@@ -11,6 +11,7 @@ import numpy as np
 
 from densedemo.arrays import Array
 from densedemo.data.normalization import NEWEST_KEY_VERSION
+from densedemo.data.samples import Bags
 from densedemo.hashing import salt, signed
 
 
@@ -74,9 +75,24 @@ class Bucketized:
 
 @dataclass(frozen=True)
 class Renumbered:
-    """A key is the place of an id in a sorted array, which files and checkpoints store by this name."""
+    """A key is the place of an id in a sorted array, which files and checkpoints store by this name.
+
+    Ids that are text have a `hashing`, and that array then has their hashes.
+    """
 
     array: str
+    hashing: Hashed | None = None
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        """The names of all that is stored. For text, the ids' lengths and bytes follow their hashes."""
+        texts = f"{self.array}/lengths", f"{self.array}/text"
+        return (self.array, *texts) if self.hashing else (self.array,)
+
+    def texts_in(self, stored: Mapping[str, Array]) -> Bags:
+        """Returns the UTF-8 of each key's id, given the `arrays` of ids that are text."""
+        _, lengths, text = (stored[name] for name in self.arrays)
+        return Bags(text, lengths)
 
     @property
     def key_range(self) -> None:
@@ -124,6 +140,10 @@ class ItemWeights:
     column: str | None = None
 
 
+class ItemTimes(ItemWeights):
+    """A column with an integer time for each item of a list. It travels beside the list as weights do."""
+
+
 @dataclass(frozen=True)
 class Feature:
     """A column of keys: one for each sample, or a list of any length.
@@ -153,8 +173,14 @@ class Feature:
     @property
     def hashing(self) -> Hashed:
         """The rule of a feature that is known to be hashed, as every list in a log's columns is."""
-        assert isinstance(self.rule, Hashed)
-        return self.rule
+        rule = self.rule.hashing if isinstance(self.rule, Renumbered) else self.rule
+        assert isinstance(rule, Hashed)
+        return rule
+
+    @property
+    def takes_integers(self) -> bool:
+        """Whether its ids are integers, and not text."""
+        return isinstance(self.rule, Renumbered) and not self.rule.hashing
 
     @property
     def is_cross(self) -> bool:
@@ -202,15 +228,20 @@ class Number:
 
 @dataclass(frozen=True)
 class Label:
-    """A column to learn. It holds 0 or 1, or any number if `is_real`, and NaN where it is unknown."""
+    """A column to learn. It holds 0 or 1, or any number if `is_real`, and NaN where it is unknown.
+
+    One that `is_key` holds the key of a next item instead.
+    """
 
     name: str
     is_real: bool = False
     column: str | None = None
     has_unknown: bool = False
+    is_key: bool = False
 
 
 Input = Feature | Number | ItemWeights
 # By name, the mean and the standard deviation of a number, or those of each number of a vector.
 Statistics = Mapping[str, Sequence[float] | Sequence[Sequence[float]]]
 DEFAULT_LABEL = Label("label")
+NEXT_ITEM = Label("next_item", is_key=True)

@@ -29,14 +29,21 @@ class Bags:
         lengths = self.lengths[rows]
         return Bags(self.keys[ranges(self._starts[rows], lengths)], lengths)
 
+    def newest(self, most: int | None, skipped: int = 0) -> "Bags":
+        """Returns up to so many of each bag's last keys, from before its last `skipped`."""
+        lengths = np.clip(self.lengths - skipped, 0, most)
+        return Bags(
+            self.keys[ranges(np.cumsum(self.lengths) - skipped - lengths, lengths)], lengths
+        )
+
     @cached_property
     def _starts(self) -> Array:
         return np.cumsum(self.lengths) - self.lengths
 
 
 # The arrays of a data file, by name: "keys" always, and where the schema has them "floats", "labels",
-# "weights", "groups", and the Bags "list_<i>" with their "weights_<i>". The text of an id column is "ids", as
-# Bags of UTF-8 bytes.
+# "weights", "groups", and the Bags "list_<i>" with their "weights_<i>" or "times". The text of an id column
+# is "ids", as Bags of UTF-8 bytes.
 Samples = dict[str, Any]
 
 

@@ -11,12 +11,14 @@ import numpy as np
 from densedemo.arrays import Array
 from densedemo.data.features import (
     DEFAULT_LABEL,
+    NEXT_ITEM,
     Bucketized,
     Crossed,
     Feature,
     Hashed,
     Hexadecimal,
     Input,
+    ItemTimes,
     ItemWeights,
     KeyRule,
     Label,
@@ -34,6 +36,8 @@ ArrayTypes = dict[str, tuple[ArrayType, tuple[int, ...]]]  # each one's type, an
 Provenance = Mapping[str, Any]
 
 _NAMED_LOG = "described"  # the `kind` that files store if their named features were converted
+HISTORY, TIMES = "history", "times"  # the inputs of a file of sequences
+ITEM_IDS = Renumbered("item_ids", Hashed(key_prefix("item")))  # the rule of its keys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,14 +96,19 @@ class Schema:
         return tuple(feature.weights for feature in self.features if feature.weights)
 
     @property
+    def item_times(self) -> tuple[ItemTimes, ...]:
+        """The times of a sequence's items, if it has any."""
+        return (ItemTimes(TIMES),) if self.holds_sequences and self.source.get("times") else ()
+
+    @property
     def inputs(self) -> tuple[Input, ...]:
-        """What a batch has: the features, the numbers, and the weights of lists."""
-        return *self.features, *self.numbers, *self.item_weights
+        """What a batch has: the features, the numbers, and the weights or times of lists."""
+        return *self.features, *self.numbers, *self.item_weights, *self.item_times
 
     @property
     def read_inputs(self) -> tuple[Input, ...]:
         """What a log or a request must have, so that the `inputs` can be made."""
-        return *self.read_features, *self.numbers, *self.item_weights
+        return *self.read_features, *self.numbers, *self.item_weights, *self.item_times
 
     @property
     def slots(self) -> int:
@@ -156,6 +165,21 @@ class Schema:
         return self.kind == "movielens"
 
     @property
+    def holds_sequences(self) -> bool:
+        """Whether each sample is one user's items in order, of which the last are held out."""
+        return "held_out" in self.source
+
+    @property
+    def reads_logs(self) -> bool:
+        """Whether it says all that is needed to convert further logs, one row to a sample."""
+        return self.named and not self.holds_sequences
+
+    @property
+    def max_length(self) -> int:
+        """The number of a sequence's newest items that a model reads."""
+        return self.features[0].max_length or 0
+
+    @property
     def key_versions(self) -> set[int]:
         """The key versions that give these very keys. Only tables that go by place have a choice."""
         return _key_versions(self.source)
@@ -199,6 +223,8 @@ class Schema:
             columns["floats"] = ("float32", (self.floats,))
         if self.labels:
             columns["labels"] = ("float32", (len(self.labels),)) if self.named else ("uint8", ())
+            if self.labels[0].is_key:
+                columns["labels"] = ("int64", (1,))
         if self.weights:
             columns["weights"] = ("float32", ())
         if self.group:
@@ -210,6 +236,7 @@ class Schema:
         ragged: dict[str, tuple[str, ArrayType]] = {}
         ragged |= {name: (f"{name}/keys", self.key_type) for name in self.list_names}
         ragged |= {name: (f"{name}/values", "float32") for name in self.weights_names.values()}
+        ragged |= {times.name: (f"{times.name}/values", "int64") for times in self.item_times}
         return ragged | ({"ids": ("ids/text", "uint8")} if self.id_column else {})
 
     def arrays(self) -> ArrayTypes:
@@ -245,18 +272,23 @@ class Schema:
         x |= {
             f.weights.name: samples[self.weights_names[f.name]] for f in self.features if f.weights
         }
+        x |= {times.name: samples[times.name] for times in self.item_times}
         return x | ({GROUP: samples["groups"]} if self.group else {})
 
     def label_columns(self, samples: Samples) -> dict[str, Array]:
-        """Returns the values of each label as float32 `[samples, 1]`, if the samples have labels."""
+        """Returns the values of each label as `[samples, 1]`, in float32 unless they are keys."""
         if "labels" not in samples:
             return {}
-        values = samples["labels"].astype(np.float32, copy=False).reshape(-1, len(self.labels))
+        dtype = np.int64 if self.labels[0].is_key else np.float32
+        values = samples["labels"].astype(dtype, copy=False).reshape(-1, len(self.labels))
         return {label.name: values[:, i : i + 1] for i, label in enumerate(self.labels)}
 
     def describe(self) -> str:
         """Returns the columns in a few words, for messages."""
         weights = ["sample weights"] if self.weights else []
+        if self.holds_sequences:
+            times = "with" if self.item_times else "without"
+            return f"users' sequences {times} times, read up to {self.max_length:,} items"
         if not self.named:
             parts = [f"{self.slots} slots of {self.nnz} {'key' if self.nnz == 1 else 'keys'}"]
             parts += [f"{self.lists} of variable length"] if self.lists else []
@@ -297,6 +329,8 @@ def named_schema(
 
     def with_rule(feature: Feature) -> Feature:
         salt = key_prefix(feature.table)
+        if source.get("kind") == "sequences":
+            return replace(feature, rule=ITEM_IDS)
         if isinstance(feature.rule, Crossed):
             return replace(feature, rule=replace(feature.rule, salt=salt, buckets=buckets))
         if isinstance(feature.rule, Bucketized) or source.get("kind") != _NAMED_LOG:
@@ -307,7 +341,7 @@ def named_schema(
         features=tuple(map(with_rule, features)),
         crossed_only=tuple(map(with_rule, crossed_only)),
         numbers=tuple(numbers),
-        labels=tuple(labels),
+        labels=tuple(NEXT_ITEM if "held_out" in source else label for label in labels),
         named=True,
         group=group,
         buckets=buckets,
@@ -368,6 +402,15 @@ def history_schema(
         buckets=buckets,
         source=source,
     )
+
+
+def sequence_schema(
+    items: int, max_length: int, has_times: bool, held_out: int, kind: str = "sequences"
+) -> Schema:
+    """Returns the schema of users' sequences of so many distinct items, whose last `held_out` are hidden."""
+    source = {"kind": kind, "held_out": held_out, "times": has_times}
+    history = Feature(HISTORY, "item", True, column="", max_length=max_length)
+    return named_schema([history], source=source).with_ranges([(0, items)])
 
 
 def in_name_order(features: Iterable[Feature]) -> list[Feature]:

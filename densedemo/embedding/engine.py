@@ -7,11 +7,13 @@ protocols, and leave out the optional parts that they do not have.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from densedemo.arrays import Array, Tensor
 from densedemo.comm.base import Communicator
 from densedemo.embedding.lookup.counts import LookupCounts
 from densedemo.embedding.lookup.protocol import Lookup
 from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.store import rows
+from densedemo.embedding.store.best_rows import Search
 from densedemo.embedding.store.catalog import Catalog
 from densedemo.embedding.store.protocol import (
     DeltaWatermark,
@@ -39,6 +41,9 @@ class Engine:
         rollback: present if an update may be queued before the step's verdict is known.
         lookup_counts: present if it counts the keys that each owner is asked for.
         update_sums: if present, a collective that returns the sums of tables' updates since its last call.
+        sample_keys: present if it has growing tables. Inside a step, it is a collective that gives every
+            worker the same random sample of a table's keys, which an int64 picks.
+        best_rows: present if this process's rows lie elsewhere. It has them scored there.
     """
 
     name: str
@@ -53,6 +58,8 @@ class Engine:
     rollback: Rollback | None = None
     lookup_counts: LookupCounts | None = None
     update_sums: Callable[[Sequence[Table]], dict[Table, UpdateSums]] | None = None
+    sample_keys: Callable[[Table, Tensor], Tensor] | None = None
+    best_rows: Callable[[Table, Search], Array] | None = None
 
     @property
     def catalog(self) -> Catalog:

@@ -7,6 +7,7 @@ from densedemo.embedding.engine import Engine
 from densedemo.embedding.lookup.stages import ShardedLookup
 from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.store.catalog import Catalog
+from densedemo.embedding.store.key_ring import ShardedKeySampler
 from densedemo.embedding.store.lifetimes import ShardedLifetimes
 from densedemo.embedding.store.sharded import LocalHost, ShardedStore
 from densedemo.embedding.store.snapshots import ShardedSnapshots
@@ -41,4 +42,5 @@ def sharded_engine(
         rollback=ShardedRollback(core) if core else None,
         lookup_counts=lookup.counts,
         update_sums=updater.take_sums,
+        sample_keys=ShardedKeySampler(store),
     )

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from densedemo.arrays import Array, Tensor
+from densedemo.data.samples import slices
 from densedemo.kernels.shard import AccessStats, Refusal, Shard, ShardRows, ShardSnapshot, ShardSpec
 
 # Eviction orders keys by a rank of two 48-bit halves, which `histogram` examines a digit at a time.
@@ -21,6 +22,7 @@ LOWEST_RANK = (0, 0)
 _STATS, _WAITING_STATS = -1, -2  # the numbers of the matrices of access stats
 _COUNT_BITS = 2**31 - 1  # the highest bit of a count flags a row that a step under way has inserted
 _STATS_PIECE_KEYS = 1 << 18
+_PIECE_FLOATS = 1 << 21
 
 
 class Purpose(IntEnum):
@@ -153,6 +155,12 @@ class CoreShard(Shard):
                 if self.spec.table.has_lifetimes:
                     rows = rows.select(self.are_alive(stats))
             yield rows
+
+    def keys_from(self, start: int) -> Array:
+        width = self.spec.width
+        parts = slices(start, self.row_count(), _PIECE_FLOATS // width + 1)
+        keys = (self.read_matrix(0, width, rows.start, rows.stop - rows.start)[0] for rows in parts)
+        return np.concatenate([np.zeros(0, np.int64), *keys])
 
     def snapshot(
         self, piece_rows: int, budget: int = 2**62, since: Watermark | None = None

@@ -127,6 +127,10 @@ class Shard(ABC):
         """Yields all rows in pieces of at most `piece_rows`. The shard must not change meanwhile."""
 
     @abstractmethod
+    def keys_from(self, start: int) -> Array:
+        """Returns the keys of a growing shard's rows from this one on. New rows come last."""
+
+    @abstractmethod
     def snapshot(self, piece_rows: int) -> ShardSnapshot:
         """Keeps all rows as they are now, to be read in pieces while steps go on."""
 

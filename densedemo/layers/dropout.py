@@ -1,13 +1,16 @@
 """Dropout whose masks do not depend on how a batch is divided among workers."""
 
+from collections.abc import Sequence
+
 import keras
+import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Tensor
 from densedemo.errors import DenseDemoError
-from densedemo.hashing import GOLDEN, signed
-from densedemo.kernels.portable.shard import mix
-from densedemo.layers.collectives import first_row
+from densedemo.kernels.compiled.layers import FusedLayers
+from densedemo.layers import draws
+from densedemo.layers.fusion import is_wide, twin_of
 
 _BITS = 24  # of each random number
 
@@ -50,19 +53,23 @@ class Dropout(keras.layers.Layer):
             return inputs.with_flat_values(self._drop(inputs.flat_values))
         return self._drop(inputs)
 
-    def _drop(self, values: Tensor) -> Tensor:
-        """Applies a new mask, which is a hash of each value's indices.
+    def draw(self, shape: Sequence[Tensor | int]) -> Tensor:
+        """Returns new seeds for `dropped`. The shape's first axis counts this worker's rows of the batch."""
+        return draws.for_batch(draws.next_bits(self.seed_generator), shape)
 
-        Each axis is hashed by itself, so padding a sequence further changes no earlier position's mask.
-        """
-        seed, draw = tf.unstack(tf.cast(self.seed_generator.next(), tf.int64))
-        indices = [tf.range(size) for size in tf.unstack(tf.shape(values, tf.int64))]
-        indices[0] += first_row(tf.shape(values)[0])
-        bits = mix(seed * 2**32 + draw)
-        for along_axis in indices:
-            bits = mix(bits[..., tf.newaxis] + (along_axis + 1) * signed(GOLDEN))
-        is_kept = tf.bitwise.bitwise_and(bits, 2**_BITS - 1) >= round(self.rate * 2**_BITS)
-        return tf.where(is_kept, values / (1 - self.rate), tf.zeros_like(values))
+    def _drop(self, values: Tensor) -> Tensor:
+        if values.shape.rank == 1:
+            return self._drop(values[:, tf.newaxis])[:, 0]
+        return dropped(values, seeds=self.draw(tf.unstack(tf.shape(values))[:-1]), rate=self.rate)
 
     def get_config(self) -> dict[str, object]:
         return super().get_config() | {"rate": self.rate, "seed": self.seed}
+
+
+@twin_of(FusedLayers.dropout, is_wide)
+def dropped(values: Tensor, *, seeds: Tensor, rate: float) -> Tensor:
+    """Returns the values after dropout, given a seed for each row."""
+    bits = draws.column_bits(seeds, tf.shape(values)[-1])
+    highest = tf.cast(tf.bitwise.right_shift(bits, tf.constant(32 - _BITS, tf.uint32)), tf.float32)
+    is_kept = highest >= int(np.float32(rate) * 2**_BITS)
+    return tf.where(is_kept, values / (1 - rate), tf.zeros([], values.dtype))

@@ -1,7 +1,7 @@
 """Chooses between a layer's fused op and its twin in stock ops.
 
-A twin is the definition of what the op computes. It runs on a GPU, on the portable kernels, under XLA, in
-exports, and wherever else a graph may have to do without densedemo's ops.
+A twin is the definition of what the op computes. It runs on a GPU unless the op has a CUDA kernel, on the
+portable kernels, under XLA, in exports, and wherever else a graph may have to do without densedemo's ops.
 """
 
 import functools
@@ -66,10 +66,10 @@ def compiled_kernels() -> CompiledKernels | None:
     return kernels if has_our_ops else None
 
 
-def fused_layers(dtype: tf.DType) -> FusedLayers | None:
+def fused_layers(dtype: tf.DType, has_cuda_kernel: bool = False) -> FusedLayers | None:
     """Returns the fused ops if the caller may use them on inputs of this type."""
     kernels = None if dtype == tf.float64 else compiled_kernels()
-    return kernels.layers if kernels else None
+    return kernels.layers if kernels and (has_cuda_kernel or kernels.name == "native") else None
 
 
 def is_wide(values: Tensor, *_: Tensor) -> bool:
@@ -86,6 +86,7 @@ def twin_of(
     op: Callable[Concatenate[FusedLayers, P], Pass],
     suits: Callable[..., bool] = lambda *_: True,
     output_type: tf.DType | None = None,
+    has_cuda_kernel: bool = False,
 ) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
     """Decorates a twin, so that the fused `op` runs in its place wherever it can.
 
@@ -99,7 +100,7 @@ def twin_of(
         def call(*operands: Tensor, **settings: Any) -> Tensor:
             tensors = [tf.convert_to_tensor(operand) for operand in operands]
             dtype = tensors[0].dtype
-            layers = fused_layers(dtype)
+            layers = fused_layers(dtype, has_cuda_kernel)
             if not (layers and suits(*tensors)):
                 return twin(*(tf.cast(tensor, dtype) for tensor in tensors), **settings)
             output = _differentiable(

@@ -13,7 +13,7 @@ from densedemo.hashing import GOLDEN, MIX_1, signed
 from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.layers.collectives import all_gather, global_mean
 from densedemo.layers.fusion import stay_in_cache, twin_of
-from densedemo.layers.sequences import Masks, SequenceLayer, affine, score, sum_by_sample
+from densedemo.layers.sequences import Masks, SequenceLayer, affine, places_in, score, sum_by_sample
 from densedemo.layers.shapes import with_rows
 
 
@@ -138,8 +138,6 @@ def _mean_losses(hit: Tensor, miss: Tensor, layout: tf.RaggedTensor) -> Tensor:
 
     Each item goes with the state before it. A sample's first has none, and counts for nothing.
     """
-    samples = layout.value_rowids()
-    follows = tf.range(tf.size(samples, tf.int64)) > tf.gather(layout.row_starts(), samples)
-    counts = tf.cast(follows, tf.float32)[:, tf.newaxis]
+    counts = tf.cast(places_in(layout) > 0, tf.float32)[:, tf.newaxis]
     losses = sum_by_sample(counts * (tf.nn.softplus(-hit) + tf.nn.softplus(miss)), layout=layout)
     return tf.math.divide_no_nan(losses, sum_by_sample(counts, layout=layout))

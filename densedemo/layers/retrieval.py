@@ -1,6 +1,6 @@
 """The top of a two-tower model, and its loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import keras
 import tensorflow as tf
@@ -12,7 +12,18 @@ from densedemo.layers.preprocessing import layers_in
 from densedemo.layers.shapes import Shape, describe_shapes
 
 LOG_PROBABILITY = "log_probability"
+# By default, items' keys are hashed into so many counters, which each step multiplies by this.
+COUNTERS, DECAY = 262_139, 0.9999
 _MASKED_LOGIT = -1e9
+
+
+def count_items(counts: keras.Variable, keys: Tensor, decay: float) -> Callable[[Tensor], Tensor]:
+    """Counts a step's keys. Returns a function that gives the logarithm of how often some have come up."""
+    size = counts.shape[0]
+    seen = tf.math.unsorted_segment_sum(tf.ones_like(keys, tf.float32), keys % size, size)
+    updated = decay * tf.convert_to_tensor(counts) + seen
+    counts.assign(updated)
+    return lambda asked: tf.math.log(tf.gather(updated, asked % size))
 
 
 @keras.saving.register_keras_serializable(package="densedemo")
@@ -39,8 +50,8 @@ class InBatchSoftmax(keras.layers.Layer):
         self,
         temperature: float = 0.1,
         item_features: Sequence[str] = (),
-        counters: int = 262_139,
-        decay: float = 0.9999,
+        counters: int = COUNTERS,
+        decay: float = DECAY,
         **kwargs: object,
     ) -> None:
         super().__init__(**kwargs | {"dtype": "float32"})
@@ -88,12 +99,8 @@ class InBatchSoftmax(keras.layers.Layer):
         """Returns that of each sample's own item, and counts the global batch's items."""
         items, start = all_gather(item, return_start=True)
         keys = all_gather(key[:, 0])
-        counters = keys % self.counters
-        seen = tf.math.unsorted_segment_sum(tf.ones_like(keys, tf.float32), counters, self.counters)
-        counts = self.decay * tf.convert_to_tensor(self.counts) + seen
-        self.counts.assign(counts)
         logits = tf.matmul(query / self.temperature, items, transpose_b=True)
-        logits -= tf.math.log(tf.gather(counts, counters))
+        logits -= count_items(self.counts, keys, self.decay)(keys)
         own = start + tf.range(tf.shape(query, tf.int64)[0])[:, tf.newaxis]
         is_own = tf.equal(own, tf.range(tf.size(keys, tf.int64)))
         logits = tf.where(tf.equal(key, keys) & ~is_own, _MASKED_LOGIT, logits)
@@ -115,6 +122,8 @@ class RetrievalLoss(keras.losses.Loss):
     Example:
         losses = {"log_probability": densedemo.RetrievalLoss()}
     """
+
+    kind = "retrieval"  # It decides which metrics an evaluation gives.
 
     def call(self, y_true: Tensor, y_pred: Tensor | dict[str, Tensor]) -> Tensor:
         log_probability = y_pred[LOG_PROBABILITY] if isinstance(y_pred, dict) else y_pred

@@ -17,25 +17,25 @@ def seeds_of(model: keras.Model) -> list[keras.Variable]:
     return [v for v in model.variables if id(v) not in weights and "seed" in v.name]
 
 
+def shared_seeds(model: keras.Model) -> list[keras.Variable]:
+    """Returns the seeds of the layers that draw for the global batch, which all workers have alike."""
+    layers = (each for each in layers_in(model) if getattr(each, "draws_for_global_batch", False))
+    shared = {id(variable) for layer in layers for variable in layer.variables}
+    return [seed for seed in seeds_of(model) if id(seed) in shared]
+
+
 def give_each_worker_its_own(comm: Communicator, model: keras.Model) -> None:
     """Derives every worker's seeds from the first one's, which a checkpoint holds. It is a collective.
 
     With equal seeds, all workers would drop the same units of their first sample, of their second, and so on.
-    A layer that `draws_for_global_batch` keeps the first worker's seed, except on workers that take their
-    steps independently, since those count their draws apart.
+    The `shared_seeds` stay the first worker's.
     """
     if comm.size == 1 and comm.independent_rank is None:
         return
     if not (seeds := seeds_of(model)):
         return
-    shared: set[int] = set()
-    if comm.independent_rank is None:
-        ranks = list(comm.local_ranks)
-        for layer in layers_in(model):
-            if getattr(layer, "draws_for_global_batch", False):
-                shared.update(map(id, layer.variables))
-    else:
-        ranks = [comm.independent_rank]
+    shared = set(map(id, shared_seeds(model)))
+    ranks = list(comm.local_ranks) if comm.independent_rank is None else [comm.independent_rank]
     first_states = comm.on_first(lambda: [comm.copies(seed)[0].numpy().tolist() for seed in seeds])
     for variable, (seed, *draws) in zip(seeds, first_states, strict=True):
         for rank, copy in zip(ranks, comm.copies(variable), strict=True):

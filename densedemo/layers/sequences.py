@@ -80,6 +80,32 @@ class SequenceLayer(keras.layers.Layer):
 
         return [first, *map(fitted, others)]
 
+    def integers_beside(
+        self, sequences: tf.RaggedTensor, given: Tensor, mask: Tensor | None, what: str
+    ) -> Tensor:
+        """Returns an int64 for each item of the sequences. If `given` is padded, `mask` is the sequences'.
+
+        Other lengths than theirs fail the step, at its end.
+        """
+        if not given.dtype.is_integer:
+            raise DenseDemoError(
+                f"the {what} of layer {self.name!r} must be integers, not {given.dtype.name}."
+            )
+        if not isinstance(given, tf.RaggedTensor):
+            is_masked = mask is not None
+            given = (
+                tf.ragged.boolean_mask(given, mask)
+                if is_masked
+                else tf.RaggedTensor.from_tensor(given)
+            )
+        given = given.with_row_splits_dtype(tf.int64)
+        if given.row_splits is not sequences.row_splits or tf.executing_eagerly():
+            report_anywhere(
+                tf.reduce_any(tf.not_equal(given.row_splits, sequences.row_splits)),
+                f"the {what} of layer {self.name!r} are not as long as its sequences.",
+            )
+        return with_rows(tf.cast(given.values, tf.int64), tf.shape(sequences.values)[0])
+
     def _check_units(self, units: Sequence[int]) -> None:
         if not units or min(units) < 1:
             raise DenseDemoError(
@@ -91,6 +117,17 @@ class SequenceLayer(keras.layers.Layer):
     ) -> tuple[keras.Variable, keras.Variable]:
         kernel = self.add_weight((inputs, units), "glorot_uniform", name=f"{name}_kernel")
         return kernel, self.add_weight((units,), "zeros", name=f"{name}_bias")
+
+
+def places_in(sequences: tf.RaggedTensor) -> Tensor:
+    """Returns each item's place in its sequence, from 0."""
+    samples = sequences.value_rowids()
+    return tf.range(tf.size(samples, tf.int64)) - tf.gather(sequences.row_starts(), samples)
+
+
+def unpadded(values: Tensor, layout: tf.RaggedTensor) -> Tensor:
+    """Returns the entries of `[samples, length, ...]` that stand for items of the sequences `layout`."""
+    return tf.gather_nd(values, tf.stack([layout.value_rowids(), places_in(layout)], axis=1))
 
 
 def affine(rows: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:

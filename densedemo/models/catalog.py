@@ -1,8 +1,9 @@
 """Finds the built-in models and their flags, and the function that `--model` names.
 
 A module of this package is a model if it has a function `build(spec)`. It may also have a `Config`
-with flags of its own, a `NAME` other than the file's, and a `SYNTHETIC_DATA`. One that cannot express
-every combination of labels has a `check_labels(labels, chunks, name)`, which refuses such data.
+with flags of its own, a `NAME` other than the file's, a `SYNTHETIC_DATA`, and `DEFAULTS` for the runners'
+flags. One that cannot express every combination of labels has a `check_labels(labels, chunks, name)`, which
+refuses such data.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import importlib.util
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, make_dataclass
 from fnmatch import fnmatchcase
 from types import ModuleType
@@ -212,6 +213,7 @@ class SyntheticData:
     Attributes:
         table_per_slot: each slot has `--vocabulary_size` keys. Otherwise the slots divide them.
         history: if above 0, the samples are DIN's instead, with histories of up to so many items.
+        sequences: if above 0, the samples are users' sequences instead, of which so many items are read.
     """
 
     slots: int = 10
@@ -219,6 +221,7 @@ class SyntheticData:
     floats: int = 0
     table_per_slot: bool = False
     history: int = 0
+    sequences: int = 0
 
 
 LIKE_CRITEO = SyntheticData(slots=26, nnz=1, floats=13, table_per_slot=True)
@@ -261,6 +264,10 @@ def all_flags() -> type[ModelConfig]:
 
 def synthetic_data_for(name: str) -> SyntheticData:
     return getattr(built_in().get(name), "SYNTHETIC_DATA", SyntheticData())
+
+
+def defaults_for(name: str) -> Mapping[str, Any]:
+    return getattr(built_in().get(name), "DEFAULTS", {})
 
 
 def label_check_for(name: str) -> Callable[..., None] | None:

@@ -237,7 +237,8 @@ class ModelSpec:
             singles = {feature.name: ((), "int64") for feature in schema.single_features}
             numbers = {number.name: ((number.width,), "float32") for number in schema.numbers}
             weights = {each.name: ((None,), "float32") for each in schema.item_weights}
-            return {**singles, **lists, **numbers, **weights}
+            times = {each.name: ((None,), "int64") for each in schema.item_times}
+            return {**singles, **lists, **numbers, **weights, **times}
         keys = {"keys": ((self.slots, self.nnz), "int64")} if self.slots else {}
         floats = {"floats": ((self.floats,), None)} if self.floats else {}
         return {**keys, **lists, **floats}

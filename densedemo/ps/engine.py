@@ -19,6 +19,8 @@ from densedemo.embedding import checks
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.lookup.protocol import LookupResult, RowGradients
 from densedemo.embedding.placement.registry import Placements
+from densedemo.embedding.store import key_ring
+from densedemo.embedding.store.best_rows import MATCH, Search, best_matches
 from densedemo.embedding.store.catalog import Catalog
 from densedemo.embedding.store.lifetimes import ShardedLifetimes
 from densedemo.embedding.store.sharded import ShardedStore
@@ -185,6 +187,18 @@ class ServedLookup:
         refusals = checks.no_refusals(len(tables))
         return OutgoingGradients(tables, refusals, finiteness, counts, result.keys, sums)
 
+    def sample_keys(self, table: Table, point: Tensor) -> Tensor:
+        """Implements `Engine.sample_keys`. A worker that knows no table yet gets no keys."""
+        if table not in self._servers.directory:
+            return tf.zeros([0], tf.int64)
+
+        def sample(start: Array) -> Array:
+            asked = self._servers.number_of(table), int(start)
+            keys = self._call_all(lambda _, peer: peer.start(Server.sample_keys, *asked))
+            return key_ring.nearest(keys, int(start))
+
+        return tf.ensure_shape(tf.numpy_function(sample, [point], tf.int64), [None])
+
     def take_failure(self) -> DenseDemoError | None:
         """Returns and forgets the last error of a call inside a graph, whose type TensorFlow hides."""
         failure, self._failure = self._failure, None
@@ -192,14 +206,15 @@ class ServedLookup:
 
     def _fetch(self, tables: Sequence[Table], training: bool, counts: Array, keys: Array) -> Array:
         parts = self._servers.divide(tables, counts, keys)
+        return self._call_all(lambda i, peer: peer.start(Server.look_up, parts[i], training))
+
+    def _call_all(self, start: Callable[[int, Peer], Callable[[], Array]]) -> Array:
+        """Returns the servers' replies end to end, for a call from inside a graph."""
         try:
-            replies = self._servers.call_all(
-                lambda i, peer: peer.start(Server.look_up, parts[i], training)
-            )
+            return np.concatenate(self._servers.call_all(start))
         except DenseDemoError as error:
             self._failure = error
             raise
-        return np.concatenate(replies)
 
 
 class RefusingUpdater:
@@ -237,15 +252,26 @@ def served_engine(
     catalog = Catalog(comm, seed, Placements(count, warn=announce), owners, in_own_memory=False)
     store = ShardedStore(catalog, ServerHost(servers, catalog, drain))
     noun = "servers" if count > 1 else "server"
+    lookup = ServedLookup(servers, store, kernels)
+
+    def best_rows(table: Table, search: Search) -> Array:
+        drain()
+        store.allocate([table])
+        asked = servers.number_of(table), search
+        replies = servers.call_all(lambda _, peer: peer.start(Server.best_rows, *asked))
+        return best_matches((reply.view(MATCH) for reply in replies), search.k)
+
     return ServedEngine(
         name="servers",
         kernels=kernels.name,
         description=f"densedemo's native kernels, with {count} {noun},",
-        lookup=ServedLookup(servers, store, kernels),
+        lookup=lookup,
         store=store,
         updater=RefusingUpdater(),
         dense_kernels=kernels,
         snapshots=ShardedSnapshots(store),
         lifetimes=ShardedLifetimes(store),
+        sample_keys=lookup.sample_keys,
+        best_rows=best_rows,
         servers=servers,
     )

@@ -100,6 +100,7 @@ class WorkItem(msgspec.Struct):
     step: int = 0  # The optimizer's count of steps, for messages.
     # If so, it runs alone, and is applied only when the chief commits it.
     needs_commit: bool = False
+    seeds: list[list[int]] = []  # The state of each of `shared_seeds` at the start of this batch.
     round: int = 0
     min_version: int = 0  # The oldest version of the dense weights that it may be computed on.
 

@@ -17,6 +17,7 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, DivergedError
 from densedemo.kernels import buffers
 from densedemo.kernels.interface import all_of
+from densedemo.layers.seeds import shared_seeds
 from densedemo.ps import dense, packing
 from densedemo.ps.cluster.encoding import as_array
 from densedemo.ps.cluster.errors import UnreachableError
@@ -129,12 +130,13 @@ class Worker:
             servers = self._engine.servers
             self._slices = servers.call_all(lambda _, peer: peer.start(Server.pull, False))
         weights = np.concatenate([share.weights for share in self._slices])
-        # With a first dimension of 1, the three further inputs pass for parts of the batch.
+        # With a first dimension of 1, the four further inputs pass for parts of the batch.
         inputs = (
             batch,
             tf.constant(weights[np.newaxis]),
             tf.constant(self._slices[0].statistics[np.newaxis]),
             tf.constant([item.step], tf.int64),
+            tf.constant(item.seeds, tf.int64, [1, len(item.seeds), 2]),
         )
         with diagnosing(self._learner, batch):
             outputs: _Outputs = self._step(inputs, Flags())
@@ -193,10 +195,12 @@ class Worker:
         )
 
     def _graph(self, inputs: Nest, flags: Tensor) -> tuple[_Outputs, list[checks.Check]]:
-        batch, weights, statistics, step = inputs
+        batch, weights, statistics, step, seeds = inputs
         layout = self._layout
         dense.assign(layout.weights, weights[0])
         dense.assign(layout.statistics, statistics[0])
+        for i, seed in enumerate(shared_seeds(self._learner.model)):
+            seed.assign(seeds[0, i])
         with checks.collected([], lockstep=True) as found:
             gradients = compute_gradients(self._engine, self._learner.objective, batch)
             lookups = all_of(OutgoingGradients, gradients.rows)

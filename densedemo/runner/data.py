@@ -3,7 +3,7 @@
 from densedemo import limits
 from densedemo.comm.base import Communicator
 from densedemo.data.batches.base import DEFAULT_BATCH_SIZE, Peers
-from densedemo.data.batches.synthetic import SyntheticBatches
+from densedemo.data.batches.synthetic import SyntheticBatches, synthetic_sequences
 from densedemo.data.schema import Schema, positional_schema
 from densedemo.data.sources.generator import synthetic_histories
 from densedemo.errors import DenseDemoError
@@ -42,14 +42,18 @@ def _synthetic_data(comm: Communicator, config: RunConfig) -> BatchSource:
     """Returns uniform keys in the model's usual shape. --vocabulary_size is the size of each table."""
     data, shape = config.data, catalog.synthetic_data_for(config.model.model)
     slots, vocabulary = data.slot_num or shape.slots, config.model.vocabulary_size or 8192
+    batch_size, seed = data.global_batch_size or DEFAULT_BATCH_SIZE, config.train.seed
+    peers = Peers(comm.process_index, comm.process_count)
+    if shape.sequences:
+        return BatchSource(
+            synthetic_sequences(vocabulary, shape.sequences, batch_size, peers, seed)
+        )
     size = vocabulary if shape.table_per_slot or shape.history else max(1, vocabulary // slots)
     schema = positional_schema(slots, data.nnz_per_slot or shape.nnz, floats=shape.floats)
     comm.collectively(lambda: _check_synthetic(schema, size))
     schema = schema.with_ranges([(slot * size, (slot + 1) * size) for slot in range(slots)])
     schema = synthetic_histories([size] * 3, shape.history, {}) if shape.history else schema
-    batch_size = data.global_batch_size or DEFAULT_BATCH_SIZE
-    peers = Peers(comm.process_index, comm.process_count)
-    return BatchSource(SyntheticBatches(schema, batch_size, peers, config.train.seed))
+    return BatchSource(SyntheticBatches(schema, batch_size, peers, seed))
 
 
 def _check_synthetic(schema: Schema, keys_per_slot: int) -> None:
@@ -76,6 +80,10 @@ def _check_data(config: RunConfig, schema: Schema, name: str) -> None:
             f"{name} numbers both users and items from 0, and the default model would give them one "
             "table. Pass --model=ncf."
         )
+    model = config.model.model
+    takes_others = model in catalog.built_in() and not catalog.synthetic_data_for(model).sequences
+    if schema.holds_sequences and takes_others:
+        raise DenseDemoError(f"{name} holds sequences. Pass --model=sasrec or --model=hstu.")
     if not schema.labels:
         raise DenseDemoError(f"{name} has no labels to train on. Convert a file that has them.")
     if config.stock and not (schema.key_ranges or config.model.vocabulary_size):

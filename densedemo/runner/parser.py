@@ -91,19 +91,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def given_flags(args: argparse.Namespace, further: Sequence[type] = ()) -> dict[str, Any]:
-    """Returns the flags of the command line and of its --config, which may have those of `further` too.
-
-    A flag replaces the file's value for it, and the values that cannot stand beside it.
-    """
+    """Returns the flags of the command line and of its --config, which may have those of `further` too."""
     if args.config is None:
         return vars(args)
-    values = job_file.read(args.config, [*configs(), *further])
+    return _overridden(job_file.read(args.config, [*configs(), *further]), vars(args))
+
+
+def _overridden(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values with the given flags, which also replace those that cannot stand beside them."""
+    values = dict(values)
     for name, others in (_EXCLUDES | {"bf16": "precision"}).items():
         for pair in product([name], others.split()):
             for flag, displaced in permutations(pair):
-                if getattr(args, flag, None):
+                if given.get(flag) or (flag == "steps" and given.get(flag) == 0):
                     values.pop(displaced, None)
-    return values | vars(args)
+    return values | dict(given)
 
 
 def parse(runner: Runner, argv: Sequence[str] | None = None) -> RunConfig:
@@ -125,12 +127,15 @@ def parse(runner: Runner, argv: Sequence[str] | None = None) -> RunConfig:
 
 def from_flags(runner: Runner, values: Mapping[str, Any]) -> RunConfig:
     """Returns the checked config, with the defaults that depend on other flags filled in."""
+    defaults = dict(catalog.defaults_for(values.get("model", catalog.DEFAULT_MODEL)))
+    usual_optimizer = defaults.pop("optimizer", runner.default_optimizer)
+    values = _overridden(defaults, values)
     parts: list[Any] = [read_flags(values, part) for part in _parts()]
     parts.append(tuple(read_flags(values, group) for group in _plugin_groups()))
     config = RunConfig(runner, *parts)
     as_given = argparse.Namespace(**config.flags())
     if not config.train.optimizer:
-        optimizer = "adam" if config.stock else runner.default_optimizer
+        optimizer = "adam" if config.stock else usual_optimizer
         train = replace(config.train, optimizer=optimizer)
         config = replace(config, train=train, names_optimizer=False)
     config = _with_deeprec_flags(config)

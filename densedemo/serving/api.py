@@ -31,6 +31,7 @@ def export(
     candidate: str | Sequence[str] = (),
     tables: str = "internal",
     data_filename: Name | None = None,
+    top_k: int | None = None,
 ) -> None:
     """Writes a checkpoint as a SavedModel, as the command does. Every process calls this; the first works.
 
@@ -50,6 +51,7 @@ def export(
         candidate: add the signature `rank`, in which these inputs have an entry for each candidate.
         tables: "external" writes the rows into a file that `densedemo serve` maps into memory.
         data_filename: a data file or a log, for warm-up requests and to compare quantized scores on.
+        top_k: how many items a next-item model gives for each history. By default that is 100.
 
     Example:
         densedemo.export(densedemo.save("ckpt", model, optimizer, data=data), "served/1", logits=True)
@@ -68,7 +70,9 @@ def export(
         policy = keras.config.dtype_policy()
         samples = None if data_filename is None else str(locate(data_filename))
         names = candidate.split(",") if isinstance(candidate, str) else list(candidate)
-        options = Options(model, logits, quantize, older, samples, updatable, inputs, names, tables)
+        options = Options(
+            model, logits, quantize, older, samples, updatable, inputs, names, tables, top_k
+        )
         try:
             _, lines = exporting.export(checkpoint, output, options, engine)
         except ModelNeededError as error:

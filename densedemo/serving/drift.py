@@ -22,7 +22,8 @@ def report(
     served: ServedModel, exact_state: ServedState, file: DataFile | None, name: str | None
 ) -> list[str]:
     """Returns a line on each output, for a file's samples or else for stored rows drawn at random."""
-    x, source = _from_file(file, name) if file else _made_up(served)
+    count = min(_SAMPLES, served.best_items.safe_samples) if served.best_items else _SAMPLES
+    x, source = _from_file(file, name, count) if file else _made_up(served, count)
 
     def outputs(state: ServedState) -> dict[str, Tensor]:
         change = (lambda request: request) if file else _drawing_keys(served)
@@ -41,17 +42,17 @@ def report(
     return lines
 
 
-def _from_file(file: DataFile, name: str | None) -> tuple[Nest, str]:
+def _from_file(file: DataFile, name: str | None, count: int) -> tuple[Nest, str]:
     """Returns a batch from all over a data file, and what to call it."""
-    rows = np.unique(np.linspace(0, file.samples - 1, _SAMPLES).round().astype(np.int64))
+    rows = np.unique(np.linspace(0, file.samples - 1, count).round().astype(np.int64))
     return as_batch(file.read(rows), file.schema)[0], f"{len(rows):,} samples of {name}"
 
 
-def _made_up(served: ServedModel) -> tuple[Nest, str]:
+def _made_up(served: ServedModel, count: int) -> tuple[Nest, str]:
     """Returns a batch whose keys `_drawing_keys` replaces, and what to call it."""
     inputs = served.signatures["keys"]
-    x = inputs.prepare(made_up.key_request(inputs.specs, np.full(_SAMPLES, made_up.BAG)))
-    return x, f"{_SAMPLES:,} samples of random stored rows"
+    x = inputs.prepare(made_up.key_request(inputs.specs, np.full(count, made_up.BAG)))
+    return x, f"{count:,} samples of random stored rows"
 
 
 def _drawing_keys(served: ServedModel) -> Callable[[Request[Table]], Request[Table]]:

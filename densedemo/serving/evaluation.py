@@ -90,7 +90,7 @@ def _open(
     schema = provenance.schema_of(checkpoint)
 
     def plan() -> list[str]:
-        found = find_logs(options.inputs) if schema and schema.named else []
+        found = find_logs(options.inputs) if schema and schema.reads_logs else []
         if schema and found and not are_data_files(found):
             group, weight = _further_columns(first, files)
             own = replace(options, files=found, kept_columns=kept_columns)

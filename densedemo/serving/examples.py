@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from densedemo.arrays import Tensor
-from densedemo.data.features import Bucketized, Feature, Input, ItemWeights, Number, Renumbered
+from densedemo.data.features import Bucketized, Feature, Input, ItemWeights, Number
 from densedemo.data.normalization import LIST_SEPARATOR, MISSING
 from densedemo.data.schema import Schema
 from densedemo.data.sources.chunk import NUMBER
@@ -71,7 +71,7 @@ def _as_cells(item: Input, feature: Tensor, title: Tensor) -> Tensor:
     if isinstance(item.rule, Bucketized):
         return _numbers(feature, title, length=None)
     texts = _texts(feature, title, is_list=item.is_list, as_ids=True)
-    return tf.strings.to_number(texts, tf.int64) if isinstance(item.rule, Renumbered) else texts
+    return tf.strings.to_number(texts, tf.int64) if item.takes_integers else texts
 
 
 @traced_once

@@ -6,8 +6,18 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Array, Tensor
-from densedemo.data.features import Bucketized, Feature, Input, ItemWeights, Number, Renumbered
+from densedemo.data.features import (
+    Bucketized,
+    Feature,
+    Input,
+    ItemTimes,
+    ItemWeights,
+    Number,
+    Renumbered,
+)
 from densedemo.data.normalization import LIST_SEPARATOR
+from densedemo.data.schema import HISTORY, ITEM_IDS
+from densedemo.data.texts import as_texts
 from densedemo.serving.signatures import RawValues
 
 BAG = 3  # the length of a list, unless a sample gives it
@@ -40,14 +50,21 @@ def raw_values(
     """
     random = np.random.default_rng(0)
     lists = {f.weights.name: f.name for f in raw.schema.features if f.weights}
+    lists |= {times.name: HISTORY for times in raw.schema.item_times}
+    texts = ITEM_IDS.texts_in(raw.ids) if raw.schema.holds_sequences else None
 
     def values(item: Input, sample: int) -> Array:
         name = lists.get(item.name, item.name)
         count = lengths[name][sample] if name in lengths else BAG
+        if isinstance(item, ItemTimes):
+            return np.arange(count)
         if isinstance(item, Number | ItemWeights):
             return 1 + random.random(item.width if isinstance(item, Number) else count, np.float32)
         if isinstance(item.rule, Bucketized):
             return random.choice(np.array(item.rule.edges, np.float32), 1)
+        if texts is not None:
+            chosen = texts.take(random.integers(len(texts), size=count))
+            return np.array(as_texts(chosen).to_pylist(), str)
         if isinstance(item.rule, Renumbered):
             return random.choice(raw.ids[item.rule.array], 1)
         return random.integers(1, 10**4, count if item.is_list else 1)
@@ -80,6 +97,9 @@ def example_request(raw: RawValues, values: Mapping[str, list[Array]]) -> dict[s
         for example, row in zip(examples, values[item.name], strict=True):
             feature = example.features.feature[item.column or item.name]
             feature.Clear()  # One column may serve several features.
+            if row.dtype.kind == "U":
+                feature.bytes_list.value.extend(text.encode() for text in row)
+                continue
             kind = feature.float_list if row.dtype.kind == "f" else feature.int64_list
             kind.value.extend(row.tolist())
     return {"examples": tf.constant([example.SerializeToString() for example in examples])}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from densedemo import limits
 from densedemo.arrays import Nest
 from densedemo.errors import DenseDemoError
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     import keras
 
 QUANTIZATIONS = ("fp16", "int8")
+DEFAULT_TOP_K = 100  # the items that a next-item model gives each user
 TABLE_PLACES = ("internal", "external")
 
 
@@ -38,12 +40,15 @@ class Options:
     inputs: Nest = None  # a batch of a subclassed model's inputs
     candidate: Sequence[str] = ()  # the inputs of the signature `rank` that are the candidate's
     tables: str = "internal"
+    top_k: int | None = None
 
     def __post_init__(self) -> None:
         if self.quantize not in (None, *QUANTIZATIONS):
             raise DenseDemoError(f"quantize must be fp16 or int8, not {self.quantize!r}.")
         if self.tables not in TABLE_PLACES:
             raise DenseDemoError(f"tables must be internal or external, not {self.tables!r}.")
+        if self.top_k is not None:
+            limits.TOP_K.check_count(self.top_k, "top_k")
 
     @property
     def is_external(self) -> bool:

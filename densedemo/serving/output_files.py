@@ -21,6 +21,7 @@ from densedemo.files import Location
 from densedemo.object_stores.paths import reaching
 
 SCORES, ITEM_VECTORS, TABLE = "scores", "item vectors", "a table's rows"
+BEST_ITEMS = "users' best items"
 _KEY = b"densedemo"
 _SCORE = re.compile(r"(.*_)?(probability|logit|prediction|label)|output(_[0-9]+)?", re.DOTALL)
 _LONGEST_HEADER = 1 << 20

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 
 import tensorflow as tf
 
@@ -30,7 +31,7 @@ from densedemo.data.normalization import (
     Normalization,
     Rewrite,
 )
-from densedemo.data.schema import Schema
+from densedemo.data.schema import HISTORY, ITEM_IDS, TIMES, Schema
 from densedemo.data.sources.chunk import NUMBER
 from densedemo.serving.tracing import traced_once
 
@@ -66,6 +67,30 @@ def named_inputs(schema: Schema, cells: Mapping[str, Tensor], spread: Spread) ->
         values = _vectors_of(number, given) if number.length else floats_of([given], number.log)
         x[number.name] = spread(number, values)
     return x
+
+
+def sequence_inputs(
+    schema: Schema, cells: Mapping[str, Tensor], known_ids: Mapping[str, tf.Variable]
+) -> dict[str, Tensor]:
+    """Returns whole histories and any times, without the items that have no key."""
+    rule = schema.features[0].hashing
+    split = partial(_places, rules=NORMALIZATIONS[rule.version], separator=None, spaced=False)
+    items = split(cells[HISTORY], as_ids=True)
+    keys = _places_of(_hashed_keys(items.values, rule), known_ids[ITEM_IDS.array])
+    columns = {HISTORY: keys}
+    if TIMES in cells:
+        texts = split(cells[TIMES], as_ids=False)
+        problem = (
+            f"{TIMES} needs a number for each item of {HISTORY}, such as its seconds since 1970"
+        )
+        with requiring(tf.equal(items.row_splits, texts.row_splits), problem):
+            digits = tf.where(
+                keys >= 0, tf.strings.regex_replace(texts.values, r"\.[0-9]*$", ""), "0"
+            )
+        with requiring(tf.strings.regex_full_match(digits, "-?[0-9]{1,19}"), problem):
+            columns[TIMES] = tf.strings.to_number(tf.identity(digits), tf.int64)
+    is_known = items.with_values(keys >= 0)
+    return {n: tf.ragged.boolean_mask(items.with_values(v), is_known) for n, v in columns.items()}
 
 
 def inputs_by_place(

@@ -22,11 +22,13 @@ from densedemo.errors import DenseDemoError
 from densedemo.kernels.requests import Request
 from densedemo.layers.fusion import stock_ops_only
 from densedemo.layers.preprocessing import layers_in
+from densedemo.layers.sampled_softmax import sampled_softmax_of
 from densedemo.serving import probes, signatures, tables, trained, updates
+from densedemo.serving.best_items import BestItems
 from densedemo.serving.external.tables import ExternalTables
 from densedemo.serving.frozen import FrozenTables
 from densedemo.serving.manifest import ATTACH, MARK, UPDATE, Traits
-from densedemo.serving.options import Options
+from densedemo.serving.options import DEFAULT_TOP_K, Options
 from densedemo.serving.outputs import named_outputs
 from densedemo.serving.ranking import Ranking, shaped
 from densedemo.serving.signatures import Columns, Inputs, RawValues
@@ -43,6 +45,7 @@ class ServedModel:
         signatures: the inputs of each one that takes samples, apart from `rank`.
         raw: how the model takes a log's values, if its data was converted.
         ranking: the inputs of `rank`, if it has that signature.
+        best_items: what ranks the table, if it is a next-item model.
     """
 
     def __init__(self, engine: Engine, checkpoint: Checkpoint, options: Options) -> None:
@@ -62,6 +65,7 @@ class ServedModel:
         )
         rebuilt = trained.rebuild(engine.comm, checkpoint, schema, options.model, options.inputs)
         self._model = rebuilt.model
+        self.best_items = self._best_items()
         self._gives_logits = rebuilt.gives_logits or options.logits
         restoring.check_fits(engine, checkpoint, self._model, None, same_rows=False)
         self._weights = list(dense_weights(self._model).values())
@@ -75,6 +79,19 @@ class ServedModel:
         self.signatures = signatures.all_inputs(self._model, schema, self.raw, rebuilt.inputs)
         self._graphs: dict[object, Callable[..., Outputs]] = {}
         self._default = self._trace("serving_default")
+
+    def _best_items(self) -> BestItems | None:
+        layer, options = sampled_softmax_of(self._model), self._options
+        if layer and options.candidate:
+            raise DenseDemoError("a next-item model ranks all items. Leave out --candidate.")
+        ids, k = self.raw.ids if self.raw else {}, options.top_k or DEFAULT_TOP_K
+        best = BestItems(layer, self.schema, ids, k) if layer else None
+        if options.top_k and not (best and best.keys):
+            raise DenseDemoError(
+                "--top_k needs a model with a SampledSoftmax, whose table is fixed or was trained on a file "
+                "from `convert sequences`."
+            )
+        return best
 
     def state_in(self, quantize: str | None) -> updates.ServedState:
         """Returns the dense weights and the tables, with the rows stored as `quantize` says."""
@@ -104,7 +121,8 @@ class ServedModel:
 
         With `strict`, a key outside a fixed table is an error. With `once`, its model runs instead.
         """
-        dense, held, _ = state.read()
+        (dense, held, _), best = state.read(), self.best_items
+        x = best.checked(x) if best else x
 
         def answer(request: Request[Table]) -> Tensor:
             request = change(request)
@@ -120,6 +138,9 @@ class ServedModel:
         ):
             model = once[0].model if once else self._model
             output = model(feeding.inputs_for(model, x), training=False)
+            if best and isinstance(output, Mapping) and "query" in output:
+                find = partial(state.tables.find, best.layer.table, held=held)
+                return best.outputs(output["query"], x, find)
         return named_outputs(output, self._gives_logits, self.schema)
 
     def takes(self, signature: str, request: Columns) -> bool:
@@ -176,6 +197,7 @@ class ServedModel:
         setattr(root, MARK, tf.Variable(True, False))
         root.state = self.state.variables
         root.ids = list(self.raw.known_ids.values()) if self.raw else []
+        root.item_ids = self.best_items.ids if self.best_items else None
         root.others = list(self._default.variables)  # such as the seeds of random layers
         root.vocabularies = [
             layer.lookup_table for layer in layers_in(self._model) if hasattr(layer, "lookup_table")

@@ -27,10 +27,13 @@ from densedemo.embedding.engine import Engine
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.files import locate, refuse_overwrite
 from densedemo.layers.retrieval import retrieval_layer_of
+from densedemo.layers.sampled_softmax import sampled_softmax_of
 from densedemo.runtime import watchdog
 from densedemo.runtime.group import ProcessGroup
 from densedemo.serving import output_files, trained
+from densedemo.serving.options import DEFAULT_TOP_K
 from densedemo.serving.outputs import TOWER_OUTPUTS, named_labels, named_outputs, with_blank_inputs
+from densedemo.serving.recommendations import Recommender
 from densedemo.training.inputs.logs import LogCopies, are_data_files
 from densedemo.training.inputs.tensors import as_batch
 from densedemo.training.trainer import Trainer
@@ -48,6 +51,7 @@ def score(
     batch_size: int,
     items: bool = False,
     by_key: bool = False,
+    top_k: int | None = None,
 ) -> int:
     """Writes a row of scores for each sample, and returns the count of rows. It is a collective.
 
@@ -56,6 +60,7 @@ def score(
         data: the data files or logs to score, how to read logs, and the file to write.
         items: write a row with each item's vector instead.
         by_key: let such a row do without the item's id.
+        top_k: how many rows a next-item model writes for each user.
     """
     comm, logs = engine.comm, LogCopies(engine.comm)
     with watchdog.phase("checking a checkpoint"):
@@ -68,6 +73,14 @@ def score(
     layer = retrieval_layer_of(rebuilt.model)
     if items and not layer:
         raise SharedError("--item_vectors needs a two-tower model, such as dssm.")
+    if softmax := sampled_softmax_of(rebuilt.model):
+        files = files or open_files(comm, logs, data, schema)
+        k = top_k or DEFAULT_TOP_K
+        recommender = comm.collectively(lambda: Recommender(checkpoint, softmax, files, k))
+        restoring.restore(engine, checkpoint, rebuilt.model, None, same_rows=False)
+        return _recommend(comm, recommender, Trainer(rebuilt.model), files, batch_size, data.output)
+    if top_k:
+        raise SharedError("--top_k needs a next-item model, such as sasrec or hstu.")
     item_tower = item_id = None  # named features let the files have the item's columns alone
     if items and layer and layer.item_features and schema and schema.named:
         item_tower = schema.only(layer.item_features)
@@ -109,6 +122,23 @@ def score(
     return output_files.write_rows(output, kind, rows)
 
 
+def _recommend(
+    comm: ProcessGroup,
+    recommender: Recommender,
+    trainer: Trainer,
+    files: Sequence[DataFile],
+    batch_size: int,
+    output: str,
+) -> int:
+    """Writes each user's best items, and returns the count of rows."""
+    path, kind = locate(output), output_files.BEST_ITEMS
+    comm.on_first(lambda: output_files.check_replaceable(path, kind, Recommender.COLUMNS))
+    comm.on_first(recommender.warn_of_unknown_items)
+    run_model = partial(recommender.run, trainer)
+    scored = _scored_batches(comm, files, batch_size, run_model, output, recommender.renumbered)
+    return output_files.write_rows(path, kind, (recommender.rows(*each[1:]) for each in scored))
+
+
 def open_files(
     comm: ProcessGroup,
     logs: LogCopies,
@@ -123,7 +153,7 @@ def open_files(
     """
 
     def plan() -> list[str]:
-        found = find_logs(data.inputs) if schema and schema.named else []
+        found = find_logs(data.inputs) if schema and schema.reads_logs else []
         paths = [file.path for file in found] or expand(data.inputs)
         if data.output:
             refuse_overwrite(data.output, paths)
@@ -170,6 +200,7 @@ def _scored_batches(
     batch_size: int,
     run_model: Callable[[Iterator[Nest]], Iterator[Outputs]],
     title: str,
+    prepare: Callable[[DataFile, Samples], Samples] = lambda _, samples: samples,
 ) -> Scored:
     """Yields each global batch with its outputs. Every process runs this, and only the first gets any.
 
@@ -185,7 +216,7 @@ def _scored_batches(
         index, count = comm.process_index, comm.process_count
         for file, start, stop in spans:
             bounds = (start + (stop - start) * i // count for i in (index, index + 1))
-            yield as_batch(file.read(slice(*bounds)), file.schema)[0]
+            yield as_batch(prepare(file, file.read(slice(*bounds))), file.schema)[0]
 
     total = sum(file.samples for file in files)
     with console.progress(total, " samples", title) if comm.is_first else nullcontext() as bar:

@@ -59,13 +59,14 @@ class RawValues:
     Attributes:
         ids: the arrays that `Renumbered` features name. An id that they lack becomes the key -1, which
             reads an initial value.
-        known_ids: the same as variables, which must be saved with the model.
+        known_ids: the sorted ones as variables, which must be saved with the model.
         names: the signature's name for each of the schema's `read_inputs`.
     """
 
     def __init__(self, schema: Schema, ids: Mapping[str, Array]) -> None:
         self.schema, self.ids, self.names = schema, ids, _signature_names(schema)
-        self.known_ids = {name: tf.Variable(array, trainable=False) for name, array in ids.items()}
+        numbered = (f.rule.array for f in schema.features if isinstance(f.rule, Renumbered))
+        self.known_ids = {name: tf.Variable(ids[name], trainable=False) for name in numbered}
         self.specs = {
             name: tf.TensorSpec(_raw_shape(item), _raw_type(item), name)
             for item in schema.read_inputs
@@ -78,6 +79,8 @@ class RawValues:
 
     def batch(self, cells: Columns, spread: Spread = lambda _, values: values) -> dict[str, Tensor]:
         """Returns what the model takes."""
+        if self.schema.holds_sequences:
+            return preprocessing.sequence_inputs(self.schema, cells, self.known_ids)
         if self.schema.named:
             return preprocessing.named_inputs(self.schema, cells, spread)
         return preprocessing.inputs_by_place(self.schema, cells, self.known_ids, spread)
@@ -87,6 +90,7 @@ class RawValues:
         schema, names = self.schema, self.names
         titles = {names[item.name]: schema.title_of(item) for item in schema.read_inputs}
         lists: list[Input] = [*(f for f in schema.read_features if f.is_list), *schema.item_weights]
+        lists += schema.item_times
         return Inputs(
             self.specs,
             lambda request: self.batch(self.cells(request)),
@@ -215,7 +219,7 @@ def _raw_type(item: Input) -> tf.DType:
         return tf.string
     if not isinstance(item, Feature) or isinstance(item.rule, Bucketized):
         return tf.float32
-    return tf.int64 if isinstance(item.rule, Renumbered) else tf.string
+    return tf.int64 if item.takes_integers else tf.string
 
 
 def _signature_names(schema: Schema) -> dict[str, str]:
@@ -226,6 +230,7 @@ def _signature_names(schema: Schema) -> dict[str, str]:
     """
     if schema.named:
         items: list[Input] = [*schema.numbers, *schema.read_features, *schema.item_weights]
+        items += schema.item_times
         return _identifiers([item.name for item in items])
     taken: set[str] = set()
     return {item.name: _new_identifier(schema.title_of(item), taken) for item in schema.inputs}

@@ -12,6 +12,7 @@ from densedemo.arrays import Nest, Tensor
 from densedemo.data.features import DEFAULT_LABEL, Label
 from densedemo.errors import DenseDemoError
 from densedemo.layers.retrieval import RetrievalLoss
+from densedemo.layers.sampled_softmax import SampledSoftmaxLoss
 from densedemo.training.losses import Loss, is_stock, name_of
 from densedemo.training.unknown_labels import OverKnownLabels, known_part, weighed
 
@@ -42,9 +43,9 @@ class Term:
 
     @property
     def kind(self) -> str | None:
-        """What the loss says of the output: "logit", "probability", "real" or "retrieval"."""
+        """What the loss says of the output: "logit", "probability", "real", "retrieval" or "next_item"."""
         if isinstance(self.loss, RetrievalLoss):
-            return "retrieval"
+            return self.loss.kind
         name = name_of(self.loss).replace("_", "")
         if is_stock(self.loss) and name in ("binarycrossentropy", "binaryfocalcrossentropy"):
             return "logit" if getattr(self.loss, "from_logits", False) else "probability"
@@ -178,11 +179,14 @@ def _without_unknown(y: Nest, weights: Nest) -> Nest:
 
 
 def losses_for(labels: Sequence[Label]) -> dict[str, Loss]:
-    """Returns cross-entropy on a logit for each binary label, and the squared error for each real one."""
+    """Returns cross-entropy on a logit for each binary label, and the squared error for each real one.
+
+    A next item has the loss of its `SampledSoftmax`.
+    """
     binary = keras.losses.BinaryCrossentropy(from_logits=True)
     real = keras.losses.MeanSquaredError()
     losses: dict[str, Loss] = {}
     for label in labels or [DEFAULT_LABEL]:
-        loss = real if label.is_real else binary
+        loss = SampledSoftmaxLoss() if label.is_key else real if label.is_real else binary
         losses[label.name] = OverKnownLabels(loss) if label.has_unknown else loss
     return losses

@@ -1,6 +1,6 @@
 """What `Trainer` minimises: a loss over the global batch, plus the model's penalties."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 
@@ -78,6 +78,13 @@ class Objective:
             outputs = self.model(feeding.inputs_for(self.model, x), training=True)
             terms = self._labels.terms(y, outputs, weights)
             return bool(uses or scope.losses) or not all(map(_is_mean_over_samples, terms))
+
+    def draws_in_a_step(self, x: Nest, seeds: Sequence[keras.Variable]) -> list[int]:
+        """Returns how often a training step draws from each of these seeds. A few samples will do."""
+        with self._changing_nothing(), answered_by(feeding.shape_only):
+            self.model(feeding.inputs_for(self.model, x), training=True)
+            after = [int(seed.value[1]) for seed in seeds]
+        return [count - int(seed.value[1]) for count, seed in zip(after, seeds, strict=True)]
 
     def summed(
         self, x: Nest, y: Nest, weights: Nest, samples: Tensor

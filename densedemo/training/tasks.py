@@ -15,7 +15,8 @@ from densedemo.data.schema import Schema
 from densedemo.embedding.placeholder import answered_by
 from densedemo.errors import DenseDemoError
 from densedemo.layers.fusion import stock_ops_only
-from densedemo.layers.retrieval import RetrievalLoss, retrieval_layer_of
+from densedemo.layers.retrieval import LOG_PROBABILITY, RetrievalLoss, retrieval_layer_of
+from densedemo.layers.sampled_softmax import sampled_softmax_of
 from densedemo.models import catalog
 from densedemo.training.inputs import batches, feeding
 from densedemo.training.inputs.tensors import as_batch
@@ -42,7 +43,7 @@ class Task:
         outputs = model.output if is_functional else _traced(model, data.schema).structured_outputs
         if retrieval_layer_of(model):
             losses = {next(iter(losses)): RetrievalLoss()}
-        elif isinstance(outputs, Mapping):
+        elif isinstance(outputs, Mapping) and not data.schema.holds_sequences:
             losses = {label: loss for label, loss in losses.items() if label in outputs}
         if unknown := [label for label in loss_weights if label not in losses]:
             raise DenseDemoError(
@@ -66,6 +67,9 @@ class Task:
 
 def check_outputs(name: str, model: keras.Model, outputs: Nest, schema: Schema) -> None:
     """Refuses a runner's model whose outputs do not suit the labels. `name` is its `--model`."""
+    if schema.holds_sequences or sampled_softmax_of(model):
+        _check_next_item_model(name, model, outputs, schema)
+        return
     if retrieval_layer_of(model):
         if not (isinstance(outputs, Mapping) and {"query", "item", "item_key"} <= set(outputs)):
             raise DenseDemoError(
@@ -94,6 +98,25 @@ def check_outputs(name: str, model: keras.Model, outputs: Nest, schema: Schema) 
             )
         raise DenseDemoError(
             f"the model of {name} must give one logit a sample, but gives {outputs}."
+        )
+
+
+def _check_next_item_model(name: str, model: keras.Model, outputs: Nest, schema: Schema) -> None:
+    layer = sampled_softmax_of(model)
+    if not (schema.holds_sequences and schema.key_ranges):
+        raise DenseDemoError(
+            f"the model of {name} has a SampledSoftmax, for which a runner needs a file from "
+            "`densedemo convert sequences`."
+        )
+    if not (layer and isinstance(outputs, Mapping) and {"query", LOG_PROBABILITY} <= set(outputs)):
+        raise DenseDemoError(
+            f"on sequences, the model of {name} must give the whole dict of a SampledSoftmax."
+        )
+    items = range(*schema.key_ranges[0])
+    if layer.table.rows and layer.table.fixed_keys != items:
+        raise DenseDemoError(
+            f"all rows of table {layer.table.name!r} are ranked, so it needs one for each of the "
+            f"{len(items):,} items, and not {layer.table.rows:,}. Leave out --vocabulary_size."
         )
 
 

@@ -11,6 +11,7 @@ from densedemo import plugins
 from densedemo.arrays import Nest
 from densedemo.embedding.context import current
 from densedemo.errors import DenseDemoError
+from densedemo.layers.sampled_softmax import sampled_softmax_of
 from densedemo.training.driver import Driver, DriverOptions
 from densedemo.training.inputs import batches
 from densedemo.training.inputs.reader import BatchSource, schema_behind
@@ -19,6 +20,7 @@ from densedemo.training.learner import Learner
 from densedemo.training.lockstep import LockstepDriver
 from densedemo.training.losses import Loss
 from densedemo.training.metrics.evaluation import Evaluation
+from densedemo.training.metrics.next_item import with_best_items
 from densedemo.training.optimizer import Optimizer
 
 
@@ -118,8 +120,9 @@ class Trainer:
             data: batches, or a `Reader`, whose evaluation samples are taken. `against` and `importance`
                 read it several times, so with them it cannot be an iterator.
             metrics: names, or lists of them by label: "auc", "gauc" (per user), "accuracy", "logloss",
-                "ne" (normalised entropy), "calibration", "rmse" and "recall_at_K". Each label gets those of a
-                list that suit its loss, and by default all that do.
+                "ne" (normalised entropy), "calibration", "rmse", "recall_at_K", and for a next-item model
+                "hr_at_K" and "ndcg_at_K". Each label gets those of a list that suit its loss, and by default
+                all that do.
             group: the entry of `x` that has each sample's user. A `Reader` brings its own.
             slice_by: entries of `x`, or any columns of a `Reader`'s logs, each perhaps after "values:",
                 "quantiles:" or "unseen:". An empty list gives a `Report` without slices.
@@ -161,9 +164,12 @@ class Trainer:
 
     def feed(self, data: Iterable[Nest], evaluation: Evaluation) -> None:
         """Gives an evaluation the predictions for all batches."""
+        engine, layer = self.learner.context.engine, sampled_softmax_of(self.model)
         for turn in self._lockstep.turns(data, training=False):
-            x, y, weights = turn.batch
-            evaluation.update(x, y, weights, turn.result.predictions)
+            (x, y, weights), outputs = turn.batch, turn.result.predictions
+            if layer and isinstance(outputs, Mapping) and "query" in outputs:
+                outputs = with_best_items(engine, layer, x, outputs, evaluation.depth)
+            evaluation.update(x, y, weights, outputs)
 
     def traced_step(self, x: Nest, y: Nest, sample_weights: Nest = None) -> tf.Graph:
         """Returns the graph that `train_step` runs on such a batch."""

@@ -16,12 +16,16 @@ from tests.gpu.clusters import (
     TUTORIAL,
     dlrm,
 )
+from tests.support import sequences
 from tests.support.tiers import case
 
 STEPS = "--steps=4"
+NEXT_ITEM = ["--data_filename=sequences.file", *sequences.SMALL, "--optimizer=sgd"]
 OPTIONS = {
     "din": [*DIN, STEPS],
     "dien": [*DIN, STEPS, "--model=dien", "--dien_auxiliary=5,4"],
+    "sasrec": [*NEXT_ITEM, STEPS, "--model=sasrec", "--max_vocabulary_size_per_gpu=99"],
+    "hstu": [*NEXT_ITEM, STEPS, "--model=hstu"],
     "portable": [*SMALL_DLRM, STEPS, "--kernels=portable"],
     "growing": [*TUTORIAL, STEPS, "--max_vocabulary_size_per_gpu=1000", "--optimizer=adagrad"],
     "cuts": [*SMALL_DLRM, "--steps=6", "--table_capacity=20", "--cut_every=2"],

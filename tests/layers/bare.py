@@ -25,11 +25,12 @@ class LayerCall(Structure):
     _fields_ = (
         *(("operands", POINTER(LayerTensor)), ("count", c_int64)),
         *(("splits", c_void_p), ("split_count", c_int64)),
-        *(("option", c_float), ("context", c_void_p), ("allocate", Allocate)),
+        *(("integers", c_void_p), ("integer_count", c_int64)),
+        *(("option", c_float), ("rate", c_float), ("context", c_void_p), ("allocate", Allocate)),
     )
 
 
-def call(function, threads, operands, splits, option):
+def call(function, threads, operands, splits, integers, option, rate):
     """Returns the results of one function of common/layers.h. What it leaves unwritten is NaN."""
     results = []
 
@@ -47,7 +48,10 @@ def call(function, threads, operands, splits, option):
         len(operands),
         splits.ctypes.data,
         len(splits),
+        integers.ctypes.data,
+        integers.size,
         option,
+        rate,
         None,
         Allocate(allocate),
     )
@@ -55,13 +59,13 @@ def call(function, threads, operands, splits, option):
     return results
 
 
-def both_passes(library, threads, layer, operands, splits, option, upstream):
+def both_passes(library, threads, layer, operands, upstream, *settings):
     """Returns a layer's output and its operands' gradients."""
     name = "dd_" + layer.title().replace("_", "")
-    results = call(library[name], threads, operands, splits, option)
+    results = call(library[name], threads, operands, *settings)
     assert not any(np.isnan(result).any() for result in results), f"{name} left a result unwritten"
     given = [upstream, *results, *operands]
-    return [results[0], *call(library[f"{name}Gradient"], threads, given, splits, option)]
+    return [results[0], *call(library[f"{name}Gradient"], threads, given, *settings)]
 
 
 if __name__ == "__main__":

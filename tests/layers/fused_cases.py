@@ -5,7 +5,18 @@ from itertools import pairwise
 import numpy as np
 import tensorflow as tf
 
-from densedemo.layers import dense, interaction, next_item, normalization, recurrent, sequences
+from densedemo.layers import (
+    dense,
+    dropout,
+    interaction,
+    next_item,
+    normalization,
+    pointwise,
+    recurrent,
+    sampled_softmax,
+    self_attention,
+    sequences,
+)
 from densedemo.training import objective
 
 # Lengths of a batch's samples: no sample, no item, some empty, one past a block, and enough
@@ -34,6 +45,9 @@ class Draws:
 
     def kernel(self, inputs, units):
         return self(inputs, units) / np.float32(inputs**0.5)
+
+    def integers(self, high, *shape):
+        return tf.constant(self.random.integers(-high, high, shape), tf.int64)
 
     def scorer(self):
         layers = [(self.kernel(*pair), self(pair[1])) for pair in pairwise(self.units)]
@@ -106,6 +120,48 @@ def log_loss(rows):
     return objective._log_loss, [logits, np.resize(np.float32([1, 0, 0.3]), logits.shape)], {}
 
 
+def drop(*shape):
+    draw = Draws()
+    settings = {"seeds": draw.integers(2**62, *shape[:-1]), "rate": 0.3}
+    return dropout.dropped, [draw(*shape)], settings
+
+
+def silu(*shape):
+    return pointwise.silu, [9 * Draws()(*shape)], {}
+
+
+def normalize_rows(shape, centres):
+    return pointwise._normalized, [2 + Draws()(*shape)], {"centres": centres}
+
+
+def softmax_attention(batch, heads, rate):
+    draw = Draws(batch)
+    operands = [draw(draw.items, heads * draw.width) for _ in range(3)]
+    seeds = draw.integers(2**62, draw.items, heads) if rate else None
+    settings = {"layout": draw.layout, "heads": heads, "rate": rate, "seeds": seeds}
+    return self_attention.softmax_attention, operands, settings
+
+
+def hstu_attention(batch, heads, has_times):
+    """Some distances are past the 9 that have a bias. The times are of all sizes, and in no order."""
+    draw = Draws(batch)
+    operands = [draw(draw.items, heads * draw.width) for _ in range(3)]
+    operands += [draw(9), *[draw(self_attention.TIME_BUCKETS)] * has_times]
+    shifts = draw.random.integers(0, 62, draw.items)
+    times = draw.integers(2**61, draw.items) // 2**shifts if has_times else None
+    settings = {"layout": draw.layout, "heads": heads, "times": times}
+    return self_attention.hstu_attention, operands, settings
+
+
+def sampled_losses(positions, width, pool, count):
+    """So few keys make many negatives copies of the positive."""
+    draw = Draws()
+    operands = [draw(positions, columns) for columns in (width, width, 1)]
+    settings = {"seeds": draw.integers(2**62, positions), "count": count}
+    settings |= {"keys": draw.integers(2, positions), "pool": draw.integers(2, pool)}
+    return sampled_softmax._picked, [*operands, draw(pool, width), draw(pool, 1)], settings
+
+
 CALLS = [
     *((dense_layer, *size, "relu") for size in [(0, 8, 2), (1, 8, 1), (70, 9, 1), (7, 13, 5)]),
     (dense_layer, 530, 300, 530, "relu"),
@@ -133,6 +189,23 @@ CALLS = [
     ),
     *((factorization, *shape) for shape in [(0, 2, 3), (3, 1, 4), (600, 7, 19), (2100, 7, 19)]),
     (log_loss, 40),
+    *(
+        (each, *shape)
+        for each in (drop, silu)
+        for shape in [(0, 3), (5, 4, 16), (9, 5), (2700, 50)]
+    ),
+    *(
+        (normalize_rows, shape, centres)
+        for shape in [(0, 3), (9, 5), (2700, 50)]
+        for centres in (False, True)
+    ),
+    *((softmax_attention, batch, *form) for batch in LENGTHS for form in [(1, 0), (2, 0.3)]),
+    *((hstu_attention, batch, *form) for batch in LENGTHS for form in [(1, True), (2, False)]),
+    *(
+        (sampled_losses, *size)
+        for size in [(0, 3, 1, 2), (9, 5, 1, 1), (30, 19, 7, 19), (2700, 50, 99, 32)]
+    ),
+    (sampled_losses, 40, 77, 300, 5),
 ]
 CASES = {"-".join([call[0].__name__, *map(str, call[1:])]): call for call in CALLS}
 

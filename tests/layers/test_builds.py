@@ -34,11 +34,14 @@ def calls(cluster, tmp_path_factory):
     internals.use_engine("native")
     recorded, original = [], FusedLayers._run
 
-    def noting(self, layer, operands, shape, option=0, layout=None, saved=0):
-        output, backward = original(self, layer, operands, shape, option, layout, saved)
-        splits = np.zeros(0, np.int64) if layout is None else layout.row_splits.numpy()
+    def noting(self, layer, operands, shape, option=0, layout=None, saved=0, integers=None, rate=0):
+        output, backward = original(
+            self, layer, operands, shape, option, layout, saved, integers, rate
+        )
+        given = None if layout is None else layout.row_splits, integers
+        inputs = [np.zeros(0, np.int64) if each is None else each.numpy() for each in given]
         arrays = [each.numpy() for each in operands]
-        recorded.append((layer, arrays, splits, option, Draws()(*output.shape)))
+        recorded.append((layer, arrays, Draws()(*output.shape), *inputs, option, rate))
         return output, backward
 
     with mock.patch.object(FusedLayers, "_run", noting):

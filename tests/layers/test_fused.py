@@ -10,13 +10,18 @@ import tensorflow as tf
 import densedemo
 from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.layers.fusion import stock_ops_only
+from densedemo.runtime.settings import Settings
+from densedemo.startup import start
 from tests.layers.fused_cases import CASES, assert_close, case_named, results_of
 from tests.support import internals
+from tests.support.tiers import case
 
 SMALL = [
     *("dense_layer-101-64-128-tanh", "attention-few-True", "gru-few-True-True", "log_loss-40"),
     *("next_item_loss-few", "sum_items-few", "join_items-600-600", "moments-9-4"),
     *("pool_moments-3-2", "factorization-600-7-19", "normalize-(700, 21)-True"),
+    *("drop-9-5", "silu-9-5", "normalize_rows-(9, 5)-True", "sampled_losses-30-19-7-19"),
+    "softmax_attention-few-2-0.3",
 ]
 
 
@@ -40,6 +45,23 @@ def test_an_op_and_its_gradients_equal_the_twins(fused, name):
     with stock_ops_only():
         expected = results_of(*case_named(name))
     assert not fused
+    assert_close(results_of(*case_named(name)), expected, name)
+    assert len(fused) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        case(name, release="many" in name or "long-2" in name)
+        for name in CASES
+        if name.startswith(("softmax_attention", "hstu_attention"))
+    ],
+)
+def test_attentions_cuda_kernels_equal_the_twins(fused, name):
+    with stock_ops_only():
+        expected = results_of(*case_named(name))
+    start(Settings(device="cpu", kernels="cuda"))
     assert_close(results_of(*case_named(name)), expected, name)
     assert len(fused) == 1
 

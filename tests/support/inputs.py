@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.support import data, feed, lake, reference
+from tests.support import data, feed, lake, reference, sequences
 
 BATCH, STEPS, SLOTS, NNZ, WIDTH, UNITS, LAYERS, ROWS, EVAL = 12, 4, 3, 2, 3, 8, 2, 40, 17
 SHAPE = [
@@ -79,6 +79,7 @@ def switched(cluster, switch):
 
 def write_all(folder):
     feed.write(folder)
+    sequences.write(folder)
     lake.write_all(folder)
     for name in TABLE_KEYS:
         each = dataset(name)

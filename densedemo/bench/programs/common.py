@@ -22,7 +22,7 @@ def parser_for(description: str | None, engines: list[str]) -> argparse.Argument
     use_allocator()  # Peers gain from it as much as we do.
     parser = console.Parser(description=description)
     parser.add_argument("--engine", choices=engines, required=True)
-    parser.add_argument("--workers", type=int, default=1, help="only torchrec has more than one")
+    parser.add_argument("--workers", type=int, default=1, help="most programs have only one")
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=20, help="to time")
     return parser

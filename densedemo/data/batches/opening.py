@@ -8,6 +8,7 @@ from densedemo.data.batches.files import FileBatches
 from densedemo.data.batches.fileset import open_files, open_shards
 from densedemo.data.batches.interactions import InteractionBatches
 from densedemo.data.batches.overlap import find_leak
+from densedemo.data.batches.sequences import SEQUENCES_IN_A_BATCH, SequenceBatches
 from densedemo.data.batches.statistics import number_statistics
 from densedemo.errors import DenseDemoError
 
@@ -23,6 +24,7 @@ def open_batches(
     shuffle: bool = False,
     seed: int = 0,
     eval_negatives: int = DEFAULT_NEGATIVES,
+    held_out: str | None = None,
     names: tuple[str, str] | None = None,
     on_progress: Callable[[], object] = lambda: None,
 ) -> Batches:
@@ -42,8 +44,10 @@ def open_batches(
         if evaluation:
             evaluation.name = names[1]
     if batch_size is None:
-        batch_size = train.schema.source.get("global_batch_size", DEFAULT_BATCH_SIZE)
+        usual = SEQUENCES_IN_A_BATCH if train.schema.holds_sequences else DEFAULT_BATCH_SIZE
+        batch_size = train.schema.source.get("global_batch_size", usual)
     opened: list[Batches] = []
+    schema = train.schema
 
     def open_own() -> None:
         if not hasattr(batch_size, "__index__") or batch_size < 1:
@@ -53,14 +57,19 @@ def open_batches(
         limits.NEGATIVES.check(eval_negatives, "eval_negatives")
         if not 0 <= eval_fraction < 1 or (eval_fraction and evaluation):
             raise DenseDemoError("eval_fraction must lie in [0, 1), and excludes evaluation files.")
-        if not train.schema.holds_interactions:
+        if held_out and not schema.holds_sequences:
+            raise DenseDemoError(f"held_out is for sequences, and {train.name} has none.")
+        if not (schema.holds_interactions or schema.holds_sequences):
             order = seed if shuffle else None
             opened.append(FileBatches(train, batch_size, peers, evaluation, eval_fraction, order))
         elif len(train.sizes) > 1 or evaluation or eval_fraction:
+            kind = "sequences" if schema.holds_sequences else "interactions"
             raise DenseDemoError(
-                f"{train.name} holds interactions, which are one file with its own held-out part. "
+                f"{train.name} holds {kind}, which are one file with its own held-out part. "
                 "Convert all logs together, and leave out --eval_filename and --eval_fraction."
             )
+        elif schema.holds_sequences:
+            opened.append(SequenceBatches(train.files[0], batch_size, peers, seed, held_out))
         else:
             file = train.files[0]
             opened.append(InteractionBatches(file, batch_size, peers, seed, eval_negatives))
@@ -85,10 +94,12 @@ def open_evaluation(
 ) -> Batches:
     """Returns batches that only evaluate: on all samples, or on this last part of each file.
 
-    It is a collective. Interactions bring their own held-out part.
+    It is a collective. Interactions bring their own held-out part, and sequences give that for the test.
     """
     found = open_files(files, peers)
     found.name = name
+    if found.schema.holds_sequences:
+        return open_batches(files, None, peers, eval_fraction=fraction, held_out="test")
     if not found.schema.holds_interactions:
         return FileBatches(found, DEFAULT_BATCH_SIZE, peers, None if fraction else found, fraction)
     return open_batches(

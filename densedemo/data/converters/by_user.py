@@ -9,6 +9,7 @@ from typing import IO
 import numpy as np
 
 from densedemo.arrays import Array
+from densedemo.data.samples import Samples, concatenate
 from densedemo.files import scratch_for
 
 _SORTED_AT_ONCE = 1 << 20
@@ -23,6 +24,37 @@ class EventsByUser:
     groups: Callable[[], Iterator[Array]]  # yields each group's events, in the order they came in
 
 
+class FirstOfEach:
+    """Keeps the first of all rows with the same number in one column, in a time that grows as they do.
+
+    Of a column "count", it keeps the sum instead.
+    """
+
+    def __init__(self, column: str) -> None:
+        self._column = column
+        self._parts: list[Samples] = []
+        self._settled = self._waiting = 0  # the rows of the first part, and of the others
+
+    def add(self, rows: Samples) -> None:
+        self._parts.append(self._firsts(rows))
+        self._waiting += len(self._parts[-1][self._column])
+        if self._waiting > self._settled:
+            self.result()
+
+    def result(self) -> Samples:
+        """Returns the rows that are kept, in the order of their numbers. Some must have been added."""
+        self._parts = [self._firsts(concatenate(self._parts))]
+        self._settled, self._waiting = len(self._parts[0][self._column]), 0
+        return self._parts[0]
+
+    def _firsts(self, rows: Samples) -> Samples:
+        _, firsts, places = np.unique(rows[self._column], return_index=True, return_inverse=True)
+        kept = {name: column.take(firsts) for name, column in rows.items()}
+        if "count" in rows:
+            kept["count"] = np.bincount(places, rows["count"]).astype(np.int64)
+        return kept
+
+
 @contextmanager
 def by_user(events: Iterable[Array], dtype: np.dtype, output: str) -> Iterator[EventsByUser]:
     """Yields the events grouped by user. They are records with the fields "user" and "item".
@@ -34,16 +66,12 @@ def by_user(events: Iterable[Array], dtype: np.dtype, output: str) -> Iterator[E
         tempfile.TemporaryFile(dir=folder) as raw,
         tempfile.TemporaryFile(dir=folder) as grouped,
     ):
-        users = counts = np.zeros(0, np.int64)
-        catalog = np.zeros(0, dtype)
+        of_user, of_item = FirstOfEach("user"), FirstOfEach("item")
         for part in events:
             raw.write(part.tobytes())
-            firsts = part[np.unique(part["item"], return_index=True)[1]]
-            known = np.concatenate([catalog, firsts])
-            catalog = known[np.unique(known["item"], return_index=True)[1]]
-            users, places = np.unique(np.concatenate([users, part["user"]]), return_inverse=True)
-            weights = np.concatenate([counts, np.ones(len(part))])
-            counts = np.bincount(places, weights).astype(np.int64)
+            of_user.add({"user": part["user"], "count": np.ones(len(part), np.int64)})
+            of_item.add({"item": part["item"], "event": part})
+        (users, counts), catalog = of_user.result().values(), of_item.result()["event"]
         group_of_user = (np.cumsum(counts) - counts) // _SORTED_AT_ONCE
         sizes = np.bincount(group_of_user, counts).astype(np.int64)
         next_place = np.cumsum(sizes) - sizes

@@ -1,11 +1,12 @@
 """Finds the columns that hold the user, the item, the rating and the time in a log of events."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from densedemo import console
 from densedemo.data.sources.chunk import NUMBER
 from densedemo.data.sources.layout import Hints, without_type
-from densedemo.data.sources.source import Source
+from densedemo.data.sources.source import Source, announce
 from densedemo.errors import DenseDemoError
 
 ROLES = ("user", "item", "rating", "time")
@@ -37,6 +38,27 @@ def hints_for(stated: Mapping[str, str]) -> Hints:
 def is_header(cells: list[str]) -> bool:
     """Returns whether a row names the user and the item. If ids are words, only that shows a header."""
     return bool(_named(cells, "user") and _named(cells, "item"))
+
+
+def roles_in_order(
+    sources: Sequence[Source], stated: Mapping[str, str], ignored: Sequence[str] = ()
+) -> list[Roles]:
+    """Returns and announces each source's roles, for events that are put in order by any time they have."""
+    roles = [find_roles(source, stated) | dict.fromkeys(ignored) for source in sources]
+    for source, matched in zip(sources, roles, strict=True):
+        if matched["time"] is None and "time" not in stated:
+            console.warn(
+                f"{source.path} has no column known as a time, so a user's last row is held out. "
+                "--time names one."
+            )
+    listed = [{role: [] if i is None else [i] for role, i in matched.items()} for matched in roles]
+    announce(sources, listed)
+    if len({matched["time"] is None for matched in roles}) > 1:
+        raise DenseDemoError(
+            "only some of the inputs have a time, so their rows cannot be put in order. Name it "
+            "with --time, or pass --time=none."
+        )
+    return roles
 
 
 def find_roles(source: Source, stated: Mapping[str, str]) -> Roles:

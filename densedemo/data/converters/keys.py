@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from densedemo.arrays import Array
 from densedemo.data.converters import fingerprint
-from densedemo.data.features import Bucketized, Hashed, Hexadecimal
+from densedemo.data.features import Bucketized, Hashed, Hexadecimal, Renumbered
 from densedemo.data.normalization import (
     LIST_SEPARATOR,
     NEWEST_KEY_VERSION,
@@ -72,8 +72,9 @@ def keys_of_ids(rule: Hashed, ids: pa.Array) -> tuple[Array, Array]:
     return keys, np.ones(len(ids), bool)
 
 
-def places_of_ids(known: Array, ids: pa.Array) -> tuple[Array, Array]:
+def places_of_ids(rule: Renumbered, known: Array, ids: pa.Array) -> tuple[Array, Array]:
     """Returns the keys of ids that were renumbered as `known`, and for each id whether it has one."""
+    ids = pa.array(keys_of_ids(rule.hashing, ids)[0]) if rule.hashing else ids
     places = pc.index_in(ids.cast(pa.string()), pa.array(known).cast(pa.string()))
     return places.fill_null(0).to_numpy().astype(np.int64), values.as_mask(places.is_valid())
 

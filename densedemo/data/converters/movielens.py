@@ -5,19 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from densedemo import console
 from densedemo.arrays import Array
 from densedemo.data.converters.by_user import EventsByUser, by_user
 from densedemo.data.converters.conversion import Conversion, Options
-from densedemo.data.converters.event_columns import Roles, find_roles, hints_for
+from densedemo.data.converters.event_columns import Roles, hints_for, roles_in_order
 from densedemo.data.converters.findings import Findings
 from densedemo.data.converters.pieces import Parser
 from densedemo.data.format.header import Header
 from densedemo.data.samples import Samples
 from densedemo.data.schema import positional_schema
 from densedemo.data.sources.chunk import Chunk
-from densedemo.data.sources.source import announce
-from densedemo.errors import DenseDemoError
 
 _RATING = np.dtype([("user", "i8"), ("item", "i8"), ("time", "i8"), ("fraction", "f8")])
 
@@ -29,20 +26,7 @@ def convert(options: Options, stated: Mapping[str, str]) -> Header:
     stated it.
     """
     conversion = Conversion(options, hints_for(stated))
-    roles = [find_roles(source, stated) for source in conversion.sources]
-    for source, matched in zip(conversion.sources, roles, strict=True):
-        if matched["time"] is None and "time" not in stated:
-            console.warn(
-                f"{source.path} has no column known as a time, so a user's last row is held out. "
-                "--time names one."
-            )
-    listed = [{role: [] if i is None else [i] for role, i in matched.items()} for matched in roles]
-    announce(conversion.sources, listed)
-    if len({matched["time"] is None for matched in roles}) > 1:
-        raise DenseDemoError(
-            "only some of the inputs have a time, so their rows cannot be put in order. Name it "
-            "with --time, or pass --time=none."
-        )
+    roles = roles_in_order(conversion.sources, stated)
     chunks = conversion.rows([Parser(partial(_parse, each), each.values()) for each in roles])
     with by_user((chunk["ratings"] for chunk in chunks), _RATING, options.output) as ratings:
         users, items = ratings.users, ratings.catalog["item"].copy()

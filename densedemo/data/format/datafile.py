@@ -65,10 +65,8 @@ class DataFile(ABC):
 
     def raw_ids(self) -> dict[str, Array]:
         """Returns the log's own id for each key, by array, where the converter has renumbered them."""
-        rules = (feature.rule for feature in self.schema.features)
-        return {
-            rule.array: self.array(rule.array) for rule in rules if isinstance(rule, Renumbered)
-        }
+        rules = (f.rule for f in self.schema.features if isinstance(f.rule, Renumbered))
+        return {name: self.array(name) for rule in rules for name in rule.arrays}
 
     def verify(self) -> None:  # noqa: B027
         """Checks every checksum that has not been checked yet."""

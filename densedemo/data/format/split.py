@@ -16,6 +16,11 @@ def split(source: DataFile, count: int, prefix: str) -> list[str]:
             f"{source.path} holds interactions, and every worker needs all of them to draw "
             "negatives. Give the runners the file itself."
         )
+    if source.schema.holds_sequences:
+        raise DenseDemoError(
+            f"{source.path} holds sequences, which every epoch shuffles among all workers. Give the "
+            "runners the file itself."
+        )
     if count > source.samples:
         raise DenseDemoError(
             f"{source.path} has {source.samples:,} samples, too few for {count:,} shards. "

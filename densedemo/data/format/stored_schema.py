@@ -38,6 +38,8 @@ class _Source(TypedDict, total=False):
     buckets_per_slot: int | None
     key_versions: list[int]
     global_batch_size: int
+    held_out: Literal[1, 2]
+    times: bool
 
 
 # The fields that version 3 has added are left out where they are not needed, and so default to UNSET.
@@ -146,6 +148,7 @@ class _Schema(msgspec.Struct, forbid_unknown_fields=True):
 def version_of(schema: Schema) -> int:
     """Returns the oldest version of the format that can hold a schema, so that earlier releases open it."""
     is_new = any(n.length for n in schema.numbers) or any(y.has_unknown for y in schema.labels)
+    is_new |= schema.holds_sequences
     return 3 if is_new or schema.crosses or schema.item_weights else 2 if schema.named else 1
 
 

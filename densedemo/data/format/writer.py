@@ -79,7 +79,11 @@ def stored_arrays(schema: Schema, chunks: Iterable[Samples]) -> Iterator[tuple[s
             items_before[name] += len(chunk[name].keys)
         for name, (dtype, shape) in types.items():
             assert arrays[name].shape[1:] == shape, f"{name} does not match the schema"
-            yield name, np.ascontiguousarray(arrays[name], np.dtype(dtype).newbyteorder("<"))
+            yield name, _as_stored(arrays[name], dtype)
+
+
+def _as_stored(values: Array, dtype: str) -> Array:
+    return np.ascontiguousarray(values, np.dtype(dtype).newbyteorder("<"))
 
 
 def bytes_of(array: Array) -> memoryview:
@@ -102,14 +106,14 @@ def write_samples(
     because their offsets are not known before the last chunk.
 
     Args:
-        extras: further int64 arrays, by name.
+        extras: further arrays of int64 or of bytes, by name.
         progress: it is called with the number of samples of each chunk.
         final_schema: gives the schema to store, once all chunks are read. It may only add a few words
             to the `source` and the labels, for which the header has room.
     """
     extras = extras or {}
     types = schema.arrays()
-    types |= dict.fromkeys(extras, ("int64", ()))
+    types |= {n: ("uint8" if a.dtype == np.uint8 else "int64", ()) for n, a in extras.items()}
     rows = dict.fromkeys(types, 0)
 
     with ExitStack() as stack:
@@ -119,7 +123,7 @@ def write_samples(
             for name in types
             if name != "keys"
         }
-        further = ((name, np.ascontiguousarray(values, "<i8")) for name, values in extras.items())
+        further = ((name, _as_stored(values, types[name][0])) for name, values in extras.items())
         for name, values in chain(stored_arrays(schema, chunks), further):
             (spooled.get(name) or body).write(bytes_of(values))
             rows[name] += len(values)

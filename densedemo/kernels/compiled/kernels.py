@@ -36,7 +36,7 @@ class CompiledKernels(CoreKernels):
     def __init__(self, module: ModuleType, core: str) -> None:
         self.name = core
         self._ops = Ops(module, core)
-        self.layers = FusedLayers(self._ops) if core == "native" else None
+        self.layers = FusedLayers(self._ops)
         self._groups = ShardGroups(self._ops)
 
     def new_shard(self, spec: ShardSpec) -> CompiledShard:

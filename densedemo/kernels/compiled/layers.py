@@ -1,4 +1,4 @@
-"""The native core's fused layers, each as one op and one more for its gradient.
+"""The fused layers, each as one op and one more for its gradient. The CUDA core has only self-attention.
 
 `csrc/cpu/layers/` describes each layer's operands. They are float32 matrices or vectors.
 """
@@ -67,6 +67,41 @@ class FusedLayers:
     def log_loss(self, logits: Tensor, labels: Tensor) -> Pass:
         return self._run("log_loss", [logits, labels], logits.shape)
 
+    def dropout(self, values: Tensor, *, seeds: Tensor, rate: float) -> Pass:
+        return self._run("dropout", [values], values.shape, integers=seeds, rate=rate)
+
+    def silu(self, rows: Tensor) -> Pass:
+        return self._run("silu", [rows], rows.shape)
+
+    def normalize_rows(self, rows: Tensor, *, centres: bool) -> Pass:
+        return self._run("normalize_rows", [rows], rows.shape, centres)
+
+    def softmax_attention(
+        self,
+        *operands: Tensor,
+        layout: tf.RaggedTensor,
+        heads: int,
+        rate: float,
+        seeds: Tensor | None,
+    ) -> Pass:
+        shape = operands[0].shape
+        return self._run(
+            "softmax_attention", operands, shape, heads, layout, integers=seeds, rate=rate
+        )
+
+    def hstu_attention(
+        self, *operands: Tensor, layout: tf.RaggedTensor, heads: int, times: Tensor | None
+    ) -> Pass:
+        return self._run(
+            "hstu_attention", operands, operands[0].shape, heads, layout, integers=times
+        )
+
+    def sampled_softmax(
+        self, *operands: Tensor, count: int, seeds: Tensor, keys: Tensor, pool: Tensor
+    ) -> Pass:
+        integers = tf.concat([seeds, keys, pool], 0)
+        return self._run("sampled_softmax", operands, (None, 1), count, saved=1, integers=integers)
+
     def _run(
         self,
         layer: str,
@@ -75,12 +110,19 @@ class FusedLayers:
         option: float = 0,
         layout: tf.RaggedTensor | None = None,
         saved: int = 0,
+        integers: Tensor | None = None,
+        rate: float = 0,
     ) -> Pass:
-        splits = tf.zeros([0], tf.int64) if layout is None else layout.row_splits
+        nothing = tf.zeros([0], tf.int64)
+        inputs = (
+            nothing if layout is None else layout.row_splits,
+            nothing if integers is None else integers,
+        )
+        settings = {"option": float(option), "rate": float(rate)}
 
         def run(op: str, tensors: Sequence[Tensor], count: int) -> list[Tensor]:
             function = getattr(self._ops, op)
-            return list(function(list(tensors), splits, result_count=count, option=float(option)))
+            return list(function(list(tensors), *inputs, result_count=count, **settings))
 
         def backward(upstream: Tensor) -> list[Tensor]:
             gradients = run(f"{layer}_gradient", [upstream, *results, *operands], len(operands))

@@ -134,6 +134,9 @@ class PortableShard(Shard):
             )
             yield ShardRows(keys, self._read(rows, matrices))
 
+    def keys_from(self, start: int) -> Array:
+        return self._read(np.arange(start, self.row_count()), [self._keys])[0][:, 0]
+
     def snapshot(self, piece_rows: int) -> ShardSnapshot:
         return _Copy(self.scan(piece_rows))
 

@@ -6,8 +6,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NoReturn
 
+import numpy as np
+
 from densedemo.arrays import Array
 from densedemo.embedding import checks
+from densedemo.embedding.store.best_rows import Search, best_rows
+from densedemo.embedding.store.key_ring import KeyRing
+from densedemo.embedding.store.rows import rows_per_piece
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.core_shard import CoreShard
 from densedemo.kernels.interface import CoreKernels, ReceivedKeys
@@ -45,6 +50,7 @@ def serve(comm: FollowerCommunicator, kernels: CoreKernels) -> NoReturn:
     pod, follower = comm.pod, comm.follower
     server = Server(kernels, comm.devices.memory_limit_gb)
     on_tables: list[Method] = [server.reseed, server.reset_state, server.call_shard, server.look_up]
+    on_tables += [server.sample_keys, server.best_rows]
     others: list[Method] = [server.create_shard, server.begin_round, server.push, server.pull]
     others += [server.commit, server.roll_back, server.take_sums]
     needing_tables = {method.__name__ for method in on_tables}
@@ -74,6 +80,9 @@ class Server:
         self._memory_limit_gb = memory_limit_gb
         self._lock = threading.Lock()
         self._updater: BatchUpdater | None = None
+        self._rings: dict[
+            int, KeyRing
+        ] = {}  # They hold for a round, in which shards only gain rows.
 
     def create_shard(
         self, number: int, table: TableSpec, placement: PlacementSpec, owner: int, row_bytes: int
@@ -104,8 +113,19 @@ class Server:
         vectors, _ = self._kernels.lookup(keys)
         return as_array(vectors)
 
+    def sample_keys(self, number: int, point: int) -> Array:
+        with self._lock:
+            return self._rings.setdefault(number, KeyRing(self.shards[number])).keys_after(point)
+
+    def best_rows(self, number: int, search: Search) -> Array:
+        """Returns the bytes of the best matches among this server's rows of a table."""
+        shard = self.shards[number]
+        pieces = shard.scan(rows_per_piece(shard.spec.table), state=False)
+        return best_rows(pieces, search).view(np.uint8)
+
     def begin_round(self, start: RoundStart) -> None:
         with self._lock:
+            self._rings.clear()
             if self._updater and self._updater.can_continue_with(start):
                 self._updater.begin_round(start)
             else:

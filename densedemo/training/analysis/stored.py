@@ -8,10 +8,12 @@ import numpy as np
 
 from densedemo.arrays import Array, Nest
 from densedemo.data.batches.files import FileBatches
+from densedemo.data.batches.sequences import SequenceBatches
 from densedemo.data.converters import kept
 from densedemo.data.features import Bucketized, Feature, Input, Label, Number, Renumbered
 from densedemo.data.names import folded
 from densedemo.data.samples import Bags, Samples
+from densedemo.data.schema import ITEM_IDS
 from densedemo.data.texts import as_texts
 from densedemo.errors import DenseDemoError
 from densedemo.runtime.group import ProcessGroup
@@ -43,7 +45,7 @@ class StoredData:
                 listener(self._with_texts(samples))
             return {name: column for name, column in samples.items() if name != "ids"}
 
-        if isinstance(self._batches, FileBatches):
+        if isinstance(self._batches, FileBatches | SequenceBatches):
             stored = self._batches.eval_batches(self._batch_size, with_ids=bool(listener))
         else:
             stored = self._batches.eval_batches(self._batch_size)
@@ -119,7 +121,7 @@ class StoredData:
         if not isinstance(self._batches, FileBatches):
             raise DenseDemoError(
                 f"the importance of features needs samples with labels, and {self._batches.name} has "
-                "interactions to rank."
+                "held-out items to rank."
             )
         if self._batches.evaluates_on_shards:
             raise DenseDemoError(
@@ -145,6 +147,9 @@ class StoredData:
     def _values_of(self, item: Input | Label) -> Callable[[Samples], Array]:
         """Returns what a data file still knows of a column's values. Of a hashed id, that is its key."""
         schema = self._schema
+        if isinstance(item, Label) and item.is_key:
+            ids = ITEM_IDS.texts_in(self._batches.raw_ids)
+            return lambda samples: np.array(as_texts(ids.take(samples["labels"][:, 0])), str)
         if isinstance(item, Label):
             return lambda samples: schema.label_columns(samples)[item.name][:, 0]
         if isinstance(item, Number):

@@ -52,8 +52,9 @@ def as_tensors(batch: Nest) -> Nest:
     sizes = {int(size_of(t)) if t.shape.rank else None for t in _tensors(triple)}
     if len(sizes) != 1 or None in sizes:
         raise DenseDemoError(
-            f"a batch's tensors must agree in their first dimension, but have {sizes}. Was the "
-            "dataset batched?"
+            f"a batch's tensors must agree in their first dimension, but have {sizes}. Workers "
+            "divide a batch by samples, so batch the dataset, and draw what all samples share inside the "
+            "model. For negatives, densedemo.SampledSoftmax(shared=True) does that."
         )
     return triple
 

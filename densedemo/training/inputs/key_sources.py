@@ -31,6 +31,9 @@ def features_by_table(model: keras.Model, schema: Schema) -> dict[Table, list[se
     sample |= dict.fromkeys(
         schema.weights_names.values(), Bags(np.ones(1, np.float32), np.array([1]))
     )
+    sample |= {
+        times.name: Bags(np.zeros(1, np.int64), np.array([1])) for times in schema.item_times
+    }
     try:
         x = as_batch(sample, schema)[0]
         lookups = KeyProbe(model, x).keys_by_feature(x)

@@ -109,7 +109,8 @@ class Reader(BatchSource):
     has such labels gives `weights` as a dict by label, with 0 for those.
 
     Where features go by place, `x` has "keys" (int64, `[samples, slots, nnz]`) and, if the file has
-    them, "floats" and the ragged "list_0", "list_1" and so on.
+    them, "floats" and the ragged "list_0", "list_1" and so on. Of sequences, `x` has the ragged "history"
+    and perhaps its "times", and `y` is the key of the next item.
 
     Args:
         files: names, globs or URLs, read one after another. A file that comes twice is refused.
@@ -123,6 +124,8 @@ class Reader(BatchSource):
             `eval_files` may then be logs or their folders, and give the batches that `convert table` would.
         where, eval_where: the rows of those logs to take, such as "date<=20220504". Without `eval_files`,
             `eval_where` picks from `files`.
+        held_out: for sequences, whether to evaluate on the items for "validation", as is the default where
+            the file has such, or for the "test".
 
     Attributes:
         schema: the columns (`features`, `numbers`, `labels`; and `slots`, `nnz`, `lists`, `floats`,
@@ -147,6 +150,7 @@ class Reader(BatchSource):
         features: str | os.PathLike[str] | Mapping[str, object] | None = None,
         where: str | Sequence[str] | None = None,
         eval_where: str | Sequence[str] | None = None,
+        held_out: str | None = None,
     ) -> None:
         context = current()
         comm = context.comm
@@ -155,9 +159,9 @@ class Reader(BatchSource):
         if shard_prefix:
             local_path(shard_prefix)  # Each worker has its own shards, which are not worth a copy.
         logs, training = LogCopies(comm, features), (_names(files), where)
-        held_out = _names(eval_files or (files if eval_where else None)), eval_where
-        self._evaluated = features, held_out if held_out[0] else training, eval_fraction
-        (train, name), (evaluation, eval_name) = logs.as_data_files(training, held_out)
+        evaluated = _names(eval_files or (files if eval_where else None)), eval_where
+        self._evaluated = features, evaluated if evaluated[0] else training, eval_fraction
+        (train, name), (evaluation, eval_name) = logs.as_data_files(training, evaluated)
         batches = open_batches(
             train,
             shard_prefix,
@@ -168,6 +172,7 @@ class Reader(BatchSource):
             shuffle=shuffle,
             seed=context.seed,
             eval_negatives=eval_negatives,
+            held_out=held_out,
             names=(name, eval_name) if name else None,
             on_progress=watchdog.progressed,
         )

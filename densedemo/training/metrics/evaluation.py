@@ -14,13 +14,13 @@ from densedemo.layers.retrieval import LOG_PROBABILITY
 from densedemo.runtime.group import ProcessGroup
 from densedemo.training.inputs import batches
 from densedemo.training.labels import Labels, Term
-from densedemo.training.metrics import pointwise
+from densedemo.training.metrics import next_item, pointwise
 from densedemo.training.metrics.cells import Cells, Estimate, Slicing
 from densedemo.training.metrics.columns import Column
 from densedemo.training.metrics.ranking import DEFAULT_RECALLS, RECALL, RankingMetrics, Recall
 
 Wanted = Sequence[str] | Mapping[str, Sequence[str]] | None
-LabelMetrics = pointwise.LabelMetrics | RankingMetrics | Recall
+LabelMetrics = pointwise.LabelMetrics | RankingMetrics | Recall | next_item.NextItemMetrics
 
 
 class Evaluation:
@@ -48,6 +48,15 @@ class Evaluation:
         self._count = 0
         self._groups = Column(np.int64)
         self.checksums: dict[str | None, tuple[int, int]] = {}
+
+    @property
+    def depth(self) -> int:
+        """How many of each query's best items the metrics of a next-item model need."""
+        wanted = self._wanted
+        lists = wanted.values() if isinstance(wanted, Mapping) else [wanted]
+        return next_item.depth_for(
+            [n for names in lists for n in _as_list(names) or next_item.DEFAULTS]
+        )
 
     def names_for(self, x: Nest, y: Nest, outputs: Nest) -> list[str]:
         """Returns the names of the results on batches like this one."""
@@ -147,6 +156,8 @@ class Evaluation:
         return [(term, suited) for term, suited in chosen if suited]
 
     def _metrics_for(self, term: Term, names: Sequence[str] | None) -> LabelMetrics:
+        if term.kind == "next_item":
+            return next_item.NextItemMetrics(names or next_item.DEFAULTS)
         if term.kind == "retrieval":
             if wrong := [name for name in names or () if not RECALL.fullmatch(name)]:
                 raise DenseDemoError(

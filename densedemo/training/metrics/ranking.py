@@ -40,7 +40,7 @@ class RankingMetrics:
             ranks = self._ranks[rows]
             return [np.ones(len(ranks)), ranks < 10, (ranks < 10) / np.log2(ranks + 2.0)]
 
-        return _means(self.names, cells.sums(3, terms))
+        return means(self.names, cells.sums(3, terms))
 
 
 class Recall:
@@ -94,10 +94,10 @@ class Recall:
             own[weights > 0], done = ranks[done : done + positives], done + int(positives)
             return [weights, *(weights * (own <= limit) for limit in limits)]
 
-        return _means(self.names, cells.sums(1 + len(limits), terms))
+        return means(self.names, cells.sums(1 + len(limits), terms))
 
 
-def _means(names: Sequence[str], sums: Array) -> dict[str, Estimate]:
+def means(names: Sequence[str], sums: Array) -> dict[str, Estimate]:
     """Returns the metrics whose sums follow that of the weights."""
     return estimates_of(lambda s: dict(zip(names, ratio(s[1:], s[0]), strict=True)), sums)
 

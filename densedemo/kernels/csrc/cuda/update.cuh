@@ -37,7 +37,7 @@ DD_DEVICE void StepRow(const Team& team, const ShardView& shard, Step step, int6
         squares += slope * slope;
       }
     }
-    step.rate = team.FromLaneZero(Rule::StepRow(step, team.Sum(squares) / float(width), held));
+    step.rate = team.FromLane(Rule::StepRow(step, team.Sum(squares) / float(width), held), 0);
     if (team.lane == 0) *state = held;
   }
   const bool still_held = Rule::kRowState && width <= team.column_stride();

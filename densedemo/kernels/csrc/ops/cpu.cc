@@ -1,6 +1,5 @@
 // The library that defines the ops, and has their kernels for the CPU.
 #include "definitions.h"
-#include "layer_ops.h"
 #include "register.h"
 
 namespace densedemo {
@@ -8,7 +7,7 @@ namespace densedemo {
 const bool kGpuOps = false;
 void* StreamOf(OpKernelContext*) { return nullptr; }
 
-[[maybe_unused]] static const bool registered = RegisterLayers() && RegisterKernels(tensorflow::DEVICE_CPU, "native") &&
-                                                RegisterKernels(tensorflow::DEVICE_CPU, "cuda-emulated");
+[[maybe_unused]] static const bool registered =
+    RegisterKernels(tensorflow::DEVICE_CPU, "native") && RegisterKernels(tensorflow::DEVICE_CPU, "cuda-emulated");
 
 }  // namespace densedemo

@@ -318,4 +318,18 @@ DD_OP(PairwiseDotsGradient, PairwiseDotsGradient)
     .Input("upstream: float")
     .Output("gradients: count * float");
 
+// The fused layers all have the one signature of common/layers.h. The caller sets the results' shapes.
+#define DD_LAYER_OP(name)                                \
+  DD_OP(name, tensorflow::shape_inference::UnknownShape) \
+      .Attr("count: int >= 1")                           \
+      .Attr("result_count: int >= 1")                    \
+      .Attr("option: float")                             \
+      .Attr("rate: float")                               \
+      .Input("operands: count * float")                  \
+      .Input("splits: int64")                            \
+      .Input("integers: int64")                          \
+      .Output("results: result_count * float");
+#define DD_BOTH_OPS(name) DD_LAYER_OP(name) DD_LAYER_OP(name##Gradient)
+DD_LAYERS(DD_BOTH_OPS)
+
 }  // namespace densedemo::shapes

@@ -1,37 +1,30 @@
-// The ops of the fused layers, which all have the one signature of common/layers.h. The caller sets the results'
-// shapes.
+// The one kernel of all fused layers.
 #pragma once
 
-#include "definitions.h"
-#include "register.h"
+#include "invocation.h"
 
 namespace densedemo {
 
-#define DD_LAYER_OP(name)                                \
-  DD_OP(name, tensorflow::shape_inference::UnknownShape) \
-      .Attr("count: int >= 1")                           \
-      .Attr("result_count: int >= 1")                    \
-      .Attr("option: float")                             \
-      .Input("operands: count * float")                  \
-      .Input("splits: int64")                            \
-      .Output("results: result_count * float");
-#define DD_BOTH_OPS(name) DD_LAYER_OP(name) DD_LAYER_OP(name##Gradient)
-DD_LAYERS(DD_BOTH_OPS)
-
 class LayerOp : public CoreOp {
  public:
-  explicit LayerOp(OpKernelConstruction* ctx) : CoreOp(ctx), option_(Attribute<float>(ctx, "option")) {
+  explicit LayerOp(OpKernelConstruction* ctx)
+      : CoreOp(ctx), option_(Attribute<float>(ctx, "option")), rate_(Attribute<float>(ctx, "rate")) {
     if (!ctx->status().ok()) return;
     function_ = core().Layer(type_string().substr(std::string_view("DenseDemo").size()));
-    OP_REQUIRES(ctx, function_, absl::FailedPreconditionError("the native core lacks " + type_string()));
+    OP_REQUIRES(ctx, function_, absl::FailedPreconditionError("this core lacks " + type_string()));
   }
 
   void Invoke(Invocation& in) const override {
     std::vector<LayerTensor> operands;
     for (int i = 0, count = in.Count("operands"); i < count; ++i) operands.push_back(AsMatrix(in.ctx->input(i)));
     const auto [splits, split_count] = in.Input<int64_t>("splits");
+    const auto [integers, integer_count] = in.Input<int64_t>("integers");
     Results results{in.ctx};
-    const LayerCall call{operands.data(), int64_t(operands.size()), splits, split_count, option_, &results, Allocate};
+    const LayerCall call{operands.data(), int64_t(operands.size()),
+                         splits,          split_count,
+                         integers,        integer_count,
+                         option_,         rate_,
+                         &results,        Allocate};
     in.Run(function_, &call);
     Expect(results.count == in.ctx->num_outputs());
   }
@@ -57,17 +50,8 @@ class LayerOp : public CoreOp {
     return true;
   }
 
-  const float option_;
+  const float option_, rate_;
   LayerFunction* function_;
 };
-
-inline bool RegisterLayers() {
-#define DD_REGISTER(name)                                                 \
-  Register<LayerOp>("DenseDemo" #name, tensorflow::DEVICE_CPU, "native"); \
-  Register<LayerOp>("DenseDemo" #name "Gradient", tensorflow::DEVICE_CPU, "native");
-  DD_LAYERS(DD_REGISTER)
-#undef DD_REGISTER
-  return true;
-}
 
 }  // namespace densedemo

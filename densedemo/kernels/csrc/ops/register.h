@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dense_ops.h"
+#include "layer_ops.h"
 #include "lookup_ops.h"
 #include "shard_ops.h"
 #include "step_ops.h"
@@ -18,7 +19,20 @@ void Register(const char* name, const char* device, const char* core) {
       kernel.Build(), name, [](OpKernelConstruction* ctx) -> tensorflow::OpKernel* { return new Op(ctx); });
 }
 
+inline void RegisterLayers(const char* device, const char* core) {
+#define DD_REGISTER(name)                             \
+  Register<LayerOp>("DenseDemo" #name, device, core); \
+  Register<LayerOp>("DenseDemo" #name "Gradient", device, core);
+  if (std::string_view(core) == "native") {
+    DD_LAYERS(DD_REGISTER)
+  } else {
+    DD_LAYERS_OF_ALL_CORES(DD_REGISTER)
+  }
+#undef DD_REGISTER
+}
+
 inline bool RegisterKernels(const char* device, const char* core) {
+  RegisterLayers(device, core);
 #define DD_REGISTER(name) Register<name##Op>("DenseDemo" #name, device, core)
   DD_REGISTER(Create);
   DD_REGISTER(ResetState);

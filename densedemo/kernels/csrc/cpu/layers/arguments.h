@@ -1,7 +1,6 @@
 // Hands a layer its operands in order, checks their shapes, and allocates its results.
 #pragma once
 
-#include "../../common/errors.h"
 #include "../../common/layers.h"
 #include "matrix.h"
 
@@ -15,8 +14,6 @@ struct Operand : Rows {
 };
 
 constexpr int64_t kAnySize = -1;
-
-inline void RequireFit(bool condition) { Require(condition, "the inputs of a layer do not fit each other"); }
 
 inline const Operand& Shaped(const Operand& operand, int64_t rows, int64_t columns) {
   RequireFit((rows == kAnySize || rows == operand.rows()) && (columns == kAnySize || columns == operand.columns()));
@@ -33,6 +30,12 @@ class Arguments {
     RequireFit(remaining());
     const LayerTensor& tensor = call.operands[next_];
     return Shaped({{tensor.values, tensor.columns}, tensor.rows, next_++}, rows, columns);
+  }
+
+  // Returns the call's integers, of which it must have so many, or null if that is none.
+  const int64_t* Integers(int64_t count) const {
+    RequireFit(call.integer_count == count);
+    return count ? call.integers : nullptr;
   }
 
   // Results come in the order of these calls, and start with any numbers.

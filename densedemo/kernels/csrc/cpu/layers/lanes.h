@@ -13,6 +13,8 @@
 
 namespace densedemo::layers {
 
+using Words = uint32_t __attribute__((vector_size(sizeof(Lanes))));
+
 inline void StoreLanes(float* to, Lanes lanes) { *reinterpret_cast<Lanes*>(to) = lanes; }
 inline void AddLanes(float* to, Lanes lanes) { StoreLanes(to, LoadLanes(to) + lanes); }
 
@@ -63,6 +65,13 @@ inline void ForSpans(int64_t width, Body body) {
   if (j < width) body(Span<false>{j, int(width - j)});
 }
 
+// Does the same faster for a body that may see a column twice, because the last span overlaps the one before it.
+template <typename Body>
+inline void ForOverlappingSpans(int64_t width, Body body) {
+  if (width < kLanes) return ForSpans(width, body);
+  for (int64_t j = 0; j < width; j += kLanes) body(Span<true>{std::min(j, width - kLanes), kLanes});
+}
+
 inline float Dot(const float* a, const float* b, int64_t width) {
   float sum;
   Dots<1>(a, b, width, &sum);
@@ -76,14 +85,13 @@ struct Power {
 
 // Exponents beyond float32's range give its ends. A NaN stays one, so that the step's checks see it.
 inline Power PowerOfTwo(Lanes exponent) {
-  using Bits = uint32_t __attribute__((vector_size(sizeof(Lanes))));
   constexpr float kLimit = 126, kRounder = 0x1.8p23f + 127;  // The sum's last bits are the biased exponent.
   exponent = exponent < -kLimit ? Lanes{} - kLimit : exponent;
   exponent = exponent > kLimit ? Lanes{} + kLimit : exponent;
   const Lanes rounded = exponent + kRounder, f = exponent - (rounded - kRounder);
   // This is Taylor's series of 2^f - 1, whose coefficients are ln(2)^k / k!.
   const Lanes high = 9.61812911e-3f + f * (1.33335581e-3f + f * 1.54035304e-4f);
-  return {Lanes(Bits(rounded) << 23), f * (0.693147181f + f * (0.240226507f + f * (5.55041087e-2f + f * high)))};
+  return {Lanes(Words(rounded) << 23), f * (0.693147181f + f * (0.240226507f + f * (5.55041087e-2f + f * high)))};
 }
 
 constexpr float kLog2OfE = 1.44269504f;
@@ -91,6 +99,20 @@ constexpr float kLog2OfE = 1.44269504f;
 inline Lanes Sigmoid(Lanes x) {
   const auto [scale, rest] = PowerOfTwo(x * -kLog2OfE);
   return 1 / (scale * rest + (scale + 1));
+}
+
+inline Lanes Exp(Lanes x) {
+  const auto [scale, rest] = PowerOfTwo(x * kLog2OfE);
+  return scale * rest + scale;
+}
+
+struct ValueAndSlope {
+  Lanes value, slope;
+};
+
+inline ValueAndSlope SiluAt(Lanes x) {
+  const Lanes sigmoid = Sigmoid(x), value = x * sigmoid;
+  return {value, sigmoid + value * (1 - sigmoid)};
 }
 
 inline Lanes Tanh(Lanes x) {

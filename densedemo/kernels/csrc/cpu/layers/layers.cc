@@ -11,6 +11,9 @@
 #include "log_loss.h"
 #include "next_item_loss.h"
 #include "normalization.h"
+#include "pointwise.h"
+#include "sampled_softmax.h"
+#include "self_attention.h"
 // This comes last, because it needs the Executor.
 #include "../../common/guarded.h"
 

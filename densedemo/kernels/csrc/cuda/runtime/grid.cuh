@@ -71,12 +71,16 @@ struct Team {
   DD_DEVICE int first_column() const { return lane * kQuad; }
   DD_DEVICE int column_stride() const { return lanes * kQuad; }
 
-  // All lanes of the team call these two together.
+  // All lanes of the team call these together.
   DD_DEVICE float Sum(float value) const {
     for (int bits = lanes / 2; bits; bits /= 2) value += __shfl_xor_sync(mask(), value, bits);
     return value;
   }
-  DD_DEVICE float FromLaneZero(float value) const { return __shfl_sync(mask(), value, base()); }
+  DD_DEVICE float Max(float value) const {
+    for (int bits = lanes / 2; bits; bits /= 2) value = fmaxf(value, __shfl_xor_sync(mask(), value, bits));
+    return value;
+  }
+  DD_DEVICE float FromLane(float value, int from) const { return __shfl_sync(mask(), value, base() + from); }
 
   int first, stride;  // its items are first, first + stride and so on
   int lanes, lane;

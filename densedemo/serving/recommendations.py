@@ -1,0 +1,95 @@
+"""What `predict` does with a next-item model: it ranks all items for each user's whole sequence."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import tee
+
+import numpy as np
+import pyarrow as pa
+
+from densedemo import console
+from densedemo.arrays import Array, Nest
+from densedemo.checkpoint.format.reader import Checkpoint
+from densedemo.data.format.datafile import DataFile
+from densedemo.data.samples import Bags, Samples
+from densedemo.data.schema import ITEM_IDS
+from densedemo.data.texts import as_texts
+from densedemo.embedding.top_k import ranked
+from densedemo.errors import DenseDemoError
+from densedemo.layers.sampled_softmax import SampledSoftmax
+from densedemo.training.trainer import Trainer
+
+
+class Recommender:
+    """Finds the `k` best items of the users of some files, which need not be the file that was trained on.
+
+    A history loses the items that the checkpoint does not know, and a user with none gets no row.
+    """
+
+    COLUMNS = ("user", "rank", "item", "score")
+
+    def __init__(
+        self, checkpoint: Checkpoint, layer: SampledSoftmax, files: Sequence[DataFile], k: int
+    ) -> None:
+        stored = dict(checkpoint.arrays("data/"))
+        if not set(ITEM_IDS.arrays) <= stored.keys():
+            raise DenseDemoError(
+                f"{checkpoint.path} does not know its items' ids, since it was not saved with a file from "
+                "`convert sequences`. Call densedemo.top_k in a program, or use `densedemo export`."
+            )
+        self._layer, self._k, self._ids = layer, k, ITEM_IDS.texts_in(stored)
+        self._keys = {file.path: _keys_among(stored[ITEM_IDS.array], file) for file in files}
+
+    def warn_of_unknown_items(self) -> None:
+        for path, keys in self._keys.items():
+            if unknown := np.count_nonzero(keys < 0):
+                console.warn(
+                    f"The model does not know {unknown:,} of the {len(keys):,} items of {path}, and "
+                    "leaves them out of the histories."
+                )
+
+    def renumbered(self, file: DataFile, samples: Samples) -> Samples:
+        """Returns a file's samples with the checkpoint's keys."""
+        history: Bags = samples["list_0"]
+        keys = self._keys[file.path][history.keys]
+        users = np.repeat(np.arange(len(history)), history.lengths)
+        lengths = np.bincount(users[keys >= 0], minlength=len(history))
+        samples = samples | {"list_0": replace(history, keys=keys)}
+        lists = (item for item in samples.items() if isinstance(item[1], Bags))
+        return samples | {name: Bags(bags.keys[keys >= 0], lengths) for name, bags in lists}
+
+    def run(self, trainer: Trainer, slices: Iterator[Nest]) -> Iterator[dict[str, Array]]:
+        """A collective that yields the best keys for each of this process's batches."""
+        layer, engine = self._layer, trainer.learner.context.engine
+        for_model, for_ranking = tee(slices)
+        for outputs, _, _ in trainer.predict(for_model):
+            queries, seen = outputs["query"], layer.seen_in(next(for_ranking))
+            keys, scores = ranked(engine, layer.table, queries, self._k, seen, layer.cosine)
+            is_item = (scores > -np.inf) & queries.any(axis=1, keepdims=True)
+            yield {"keys": keys, "scores": np.where(is_item, scores, 0), "is_item": is_item}
+
+    def rows(self, samples: Samples, best: dict[str, Array]) -> pa.Table:
+        """Returns a row for each of these users' best items, from the best on."""
+        users, places = np.nonzero(best["is_item"])
+        items, scores = best["keys"][users, places], best["scores"][users, places]
+        columns = [
+            as_texts(samples["ids"].take(users)),
+            places + 1,
+            as_texts(self._ids.take(items)),
+            scores,
+        ]
+        return pa.table(columns, names=self.COLUMNS)
+
+
+def _keys_among(hashes: Array, file: DataFile) -> Array:
+    """Returns for each of a file's keys that of the same item among these sorted hashes, or else -1."""
+    if not file.schema.holds_sequences:
+        raise DenseDemoError(
+            f"a next-item model takes users' sequences, and {file.path} has none. Make such a file with "
+            "`densedemo convert sequences`."
+        )
+    own = file.array(ITEM_IDS.array)
+    places = np.minimum(np.searchsorted(hashes, own), len(hashes) - 1)
+    if not (is_known := hashes[places] == own).any():
+        raise DenseDemoError(f"the model knows none of the items of {file.path}. Check --item.")
+    return np.where(is_known, places, -1)

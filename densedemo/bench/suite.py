@@ -130,6 +130,7 @@ def _cases_of(table: dict[str, object]) -> list[Case]:
     for case in cases:
         if case.runner not in (known := RUNNERS | PROGRAMS):
             raise ValueError(f"the runner of {case.name!r} must be one of {', '.join(known)}")
-        if case.workers < 1 or (case.workers > 1 and case.runner not in (*RUNNERS, "torchrec")):
+        has_workers = case.uses_mpi or case.runner in (*RUNNERS, "torchrec")
+        if case.workers < 1 or (case.workers > 1 and not has_workers):
             raise ValueError(f"{case.runner} cannot have {case.workers} workers")
     return cases

@@ -11,7 +11,14 @@ from densedemo.arrays import Array, Nest, Tensor
 from densedemo.data.samples import Bags, slices
 from densedemo.embedding.context import current
 from densedemo.embedding.engine import Engine
-from densedemo.embedding.store.best_rows import MATCH, Search, as_matrices, best_matches, best_rows
+from densedemo.embedding.store.best_rows import (
+    MATCH,
+    Search,
+    as_matrices,
+    best_matches,
+    best_rows,
+    unit_rows,
+)
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, SharedError
 
@@ -68,9 +75,7 @@ def _one_pass(engine: Engine, table: Table, own: Array, k: int, seen: Bags, cosi
     by_process = comm.gather_arrays(own)
     queries = np.concatenate(by_process)
     seen_keys, lengths = (np.concatenate(comm.gather_arrays(a)) for a in (seen.keys, seen.lengths))
-    order = np.argsort(seen_keys)
-    seen_by = np.repeat(np.arange(len(queries)), lengths)[order]
-    search = Search(queries, k, seen_keys[order], seen_by, cosine)
+    search = Search(queries, k, seen_keys, np.repeat(np.arange(len(queries)), lengths), cosine)
 
     def score_own_rows() -> Array:
         if engine.best_rows:
@@ -101,12 +106,10 @@ def _checked(table: Table, queries: Tensor, k: int, seen: Nest, cosine: bool) ->
         )
     if not np.isfinite(vectors).all():
         raise DenseDemoError("a query is not finite, so it has no best rows.")
-    if cosine:
-        vectors = vectors / np.sqrt(np.square(vectors).sum(axis=1, keepdims=True) + 1e-12)
     bags = _as_bags([()] * len(vectors) if seen is None else seen)
     if len(bags) != len(vectors):
         raise DenseDemoError(f"there are {len(vectors)} queries, and seen keys for {len(bags)}.")
-    return vectors, bags
+    return unit_rows(vectors) if cosine else vectors, bags
 
 
 def _as_bags(seen: tf.RaggedTensor | Iterable[Array]) -> Bags:

@@ -39,8 +39,8 @@ class SampledSoftmax(SequenceLayer):
     that of the positives over its positions; otherwise it is NaN. `SampledSoftmaxLoss` takes the dict.
 
     A step looks up one pool of up to 8,192 keys, which is the whole of a smaller table, and each position
-    picks its negatives from that. They follow the seed, the step and the position's place in the global batch.
-    A copy of its positive never counts.
+    picks its negatives from that. They follow the seed, the step and the position's place in the global
+    batch. A copy of its positive never counts.
 
     Args:
         negatives: how many each position picks, with replacement.
@@ -157,7 +157,7 @@ class SampledSoftmax(SequenceLayer):
         return _picked(*operands, count=self.negatives, seeds=seeds, keys=keys, pool=pool)
 
     def _pool(self, step: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the keys that negatives are picked from, and the biases of their logits and of the positives'."""
+        """Returns the keys to pick negatives from, their logits' biases, and those of the positives."""
         table, own_biases = self.table, tf.zeros_like(keys, tf.float32)
         bits = draws.along_axis(step, self.negatives if self.shared else SAMPLED_KEYS)
         if self.sampling == "uniform" and table.rows:

@@ -29,7 +29,7 @@ def check(seed, **options):
     seen = [[*own.choice(keys, own.integers(2 * len(keys))).tolist(), 10**9] for _ in queries]
     k = int(random.choice([1, 7, 200]))
     with (
-        mock.patch.object(best_rows, "_SCORES_ON_A_CPU", 100),
+        mock.patch.multiple(best_rows, _SCORES_ON_A_CPU=100, _GROUP=4),
         mock.patch.object(top_k, "_QUERIES_A_PASS", 6),
     ):
         found, scores = densedemo.top_k(table, queries, k, seen=seen, cosine=cosine)

@@ -36,6 +36,11 @@ def test_the_readmes_program_learns(printed):
     assert losses[0] > 0.6 and losses[-1] < 0.1
 
 
+def test_the_next_item_program_learns(printed):
+    (hits,) = re.findall(r"'hr_at_10': ([\d.]+)", printed["docs/next-item.md"])
+    assert float(hits) > 0.7
+
+
 def test_the_librarys_program_learns(printed):
     (auc,) = re.findall(r"AUC (\S+)", printed["docs/library.md"])
     assert float(auc) > 0.8

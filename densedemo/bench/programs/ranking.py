@@ -17,17 +17,12 @@ def _product(args: argparse.Namespace, queries: Array) -> Callable[[], None]:
     import tensorflow as tf
 
     rows = np.random.default_rng(1).random((args.rows // args.workers, args.width), np.float32)
-    blocks = [rows[part] for part in slices(0, len(rows), args.block)]
-    if args.library == "tensorflow":
-        blocks, given = list(map(tf.constant, blocks)), tf.constant(queries)
+    blocks = [tf.constant(rows[part]) for part in slices(0, len(rows), args.block)]
+    given = tf.constant(queries)
 
     def multiply() -> None:
         for block in blocks:
-            _ = (
-                tf.matmul(given, block, transpose_b=True)
-                if tf.is_tensor(block)
-                else queries @ block.T
-            )
+            tf.matmul(given, block, transpose_b=True)
 
     return multiply
 
@@ -37,7 +32,6 @@ def main() -> None:
     sizes = {"rows": 10_000_000, "width": 64, "queries": 1000, "k": 100, "seen": 100, "block": 1024}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--library", choices=["tensorflow", "numpy"], default="tensorflow")
     args = parser.parse_args()
     context, random = densedemo.init(), np.random.default_rng(0)
     queries = random.standard_normal((args.queries, args.width), np.float32)

@@ -14,6 +14,8 @@ from densedemo.embedding.top_k import top_k as top_k
 from densedemo.errors import DenseDemoError as DenseDemoError
 from densedemo.keras_compat.checkpoint_callback import CheckpointCallback as CheckpointCallback
 from densedemo.keras_compat.metrics_callback import MetricsCallback as MetricsCallback
+from densedemo.layers.auxiliary import NextItemLoss as NextItemLoss
+from densedemo.layers.auxiliary import SampledItems as SampledItems
 from densedemo.layers.blocks import HSTUBlock as HSTUBlock
 from densedemo.layers.blocks import SASRecBlock as SASRecBlock
 from densedemo.layers.collectives import all_gather as all_gather
@@ -26,8 +28,6 @@ from densedemo.layers.histories import AddPositions as AddPositions
 from densedemo.layers.histories import ShiftedHistory as ShiftedHistory
 from densedemo.layers.interaction import FactorizationMachine as FactorizationMachine
 from densedemo.layers.interaction import PairwiseDots as PairwiseDots
-from densedemo.layers.next_item import NextItemLoss as NextItemLoss
-from densedemo.layers.next_item import SampledItems as SampledItems
 from densedemo.layers.normalization import Dice as Dice
 from densedemo.layers.normalization import SyncBatchNormalization as SyncBatchNormalization
 from densedemo.layers.recurrent import SequenceGRU as SequenceGRU

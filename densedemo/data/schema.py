@@ -166,7 +166,10 @@ class Schema:
 
     @property
     def holds_sequences(self) -> bool:
-        """Whether each sample is one user's items in order, of which the last are held out."""
+        """Whether each sample is one user's items in order, of which the last are held out.
+
+        Its `kind` is "sequences" if they were converted, and else "synthetic".
+        """
         return "held_out" in self.source
 
     @property

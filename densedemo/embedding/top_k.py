@@ -32,7 +32,8 @@ def top_k(
     """Returns the keys and the scores of each query's `k` best rows, as two arrays `[queries, k]`.
 
     Every process calls it between steps, with its own queries, of which it may have none. Each owner scores
-    its own rows, and only the queries and the best matches travel. The result is exact, and the lower key
+    its own rows, and only the queries and the best matches go between processes.
+    The result is exact, and the lower key
     wins a tie. Where too few rows are left, the last scores are minus infinity, and their keys mean nothing.
 
     Args:

@@ -22,7 +22,7 @@ LOWEST_RANK = (0, 0)
 _STATS, _WAITING_STATS = -1, -2  # the numbers of the matrices of access stats
 _COUNT_BITS = 2**31 - 1  # the highest bit of a count flags a row that a step under way has inserted
 _STATS_PIECE_KEYS = 1 << 18
-_PIECE_FLOATS = 1 << 21
+PIECE_FLOATS = 1 << 21  # So many are read or written at once.
 
 
 class Purpose(IntEnum):
@@ -158,7 +158,7 @@ class CoreShard(Shard):
 
     def keys_from(self, start: int) -> Array:
         width = self.spec.width
-        parts = slices(start, self.row_count(), _PIECE_FLOATS // width + 1)
+        parts = slices(start, self.row_count(), PIECE_FLOATS // width + 1)
         keys = (self.read_matrix(0, width, rows.start, rows.stop - rows.start)[0] for rows in parts)
         return np.concatenate([np.zeros(0, np.int64), *keys])
 

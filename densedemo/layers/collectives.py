@@ -43,7 +43,7 @@ def all_gather(values: Nest, return_start: bool = False) -> Nest:
     start = tf.constant(0, tf.int64)
     if tensors and (comm := _communicator()):
         weight = _gradient_weight(tf.shape(tensors[0])[0])
-        with deferring_checks(_keras_step()):
+        with deferring_checks(keras_step()):
             values, start = global_batch.gather(comm, values, weight)
     return (values, start) if return_start else values
 
@@ -57,7 +57,7 @@ def global_sum(values: Tensor) -> Tensor:
     Example:
         penalty = 1e-4 * densedemo.global_sum(tf.square(tf.ones([8, 16])))
     """
-    _refuse_accumulation("global_sum")
+    refuse_accumulation("global_sum")
     values = _per_sample_floats(values, "global_sum")
     return tf.reduce_sum(stack_over_workers(tf.reduce_sum(values), tf.shape(values)[0]))
 
@@ -81,7 +81,7 @@ def global_mean(values: Tensor, weights: Tensor | None = None) -> Tensor:
         total = tf.reduce_sum(values)
         count = tf.cast(tf.size(values), tf.float32)
     else:
-        _refuse_accumulation("global_mean with weights")
+        refuse_accumulation("global_mean with weights")
         weights = with_rank(_flat_floats(weights), values.shape.rank)
         weights = tf.broadcast_to(weights, tf.shape(values))
         total = tf.reduce_sum(tf.math.multiply_no_nan(values, weights))
@@ -125,7 +125,7 @@ def report_anywhere(failed: Tensor, message: str) -> None:
     flag = tf.cast(failed, tf.float32)[tf.newaxis]
     if comm := _communicator():
         flag = comm.all_reduce(flag)
-    with deferring_checks(_keras_step()):
+    with deferring_checks(keras_step()):
         checks.report(flag > 0, [checks.Problem(message)])
 
 
@@ -149,13 +149,15 @@ def accumulating(accumulates: bool) -> Iterator[None]:
         _accumulates.reset(token)
 
 
-def _keras_step() -> KerasStep | None:
+def keras_step() -> KerasStep | None:
+    """Returns the step of `fit` or `evaluate` that the caller is in, if any."""
     context = None if current_placeholder() else current_or_none()
     return context.keras.step() if context else None
 
 
-def _refuse_accumulation(what: str) -> None:
-    step = _keras_step()
+def refuse_accumulation(what: str) -> None:
+    """Refuses a step of several micro-batches, for a value that is no mean over their samples."""
+    step = keras_step()
     if _accumulates.get() or (step and step.micro_batches > 1):
         raise DenseDemoError(
             f"gradient_accumulation_steps averages micro-batches by their samples, so {what} would not "

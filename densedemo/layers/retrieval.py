@@ -12,8 +12,7 @@ from densedemo.layers.preprocessing import layers_in
 from densedemo.layers.shapes import Shape, describe_shapes
 
 LOG_PROBABILITY = "log_probability"
-# By default, items' keys are hashed into so many counters, which each step multiplies by this.
-COUNTERS, DECAY = 262_139, 0.9999
+DECAY = 0.9999  # By default, each step multiplies the items' counts by it.
 _MASKED_LOGIT = -1e9
 
 
@@ -50,7 +49,7 @@ class InBatchSoftmax(keras.layers.Layer):
         self,
         temperature: float = 0.1,
         item_features: Sequence[str] = (),
-        counters: int = COUNTERS,
+        counters: int = 262_139,
         decay: float = DECAY,
         **kwargs: object,
     ) -> None:

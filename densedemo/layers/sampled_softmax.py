@@ -17,15 +17,16 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, SharedError
 from densedemo.kernels.compiled.layers import FusedLayers
 from densedemo.layers import draws
-from densedemo.layers.collectives import all_gather, global_sum
+from densedemo.layers.collectives import all_gather, global_mean, keras_step, refuse_accumulation
 from densedemo.layers.fusion import twin_of
 from densedemo.layers.pointwise import unit_length
 from densedemo.layers.preprocessing import layers_in
-from densedemo.layers.retrieval import COUNTERS, DECAY, LOG_PROBABILITY, RetrievalLoss, count_items
+from densedemo.layers.retrieval import DECAY, LOG_PROBABILITY, RetrievalLoss, count_items
 from densedemo.layers.sequences import Masks, SequenceLayer, sum_by_sample
-from densedemo.layers.shapes import Shape, describe_shapes
+from densedemo.layers.shapes import Shape, describe_shapes, with_rows
 
 SAMPLINGS = ("uniform", "frequency")
+_COUNTERS = 4_194_301  # for a growing table; it is a prime
 _NO_SHARE = float("-inf")  # the logit of a negative that does not count
 
 
@@ -50,6 +51,8 @@ class SampledSoftmax(SequenceLayer):
         shared: give all positions the same negatives, which is faster, and learns less in a step.
         seen: the model's input that has each sample's seen keys. Evaluation, `predict` and an export leave
             those out when they rank the table.
+        counters: how many counters "frequency" hashes the keys into: by default one for each row of a fixed
+            table, and else about four million. Items that share one seem more frequent than they are.
 
     Example:
         states = keras.Input((None, 32), ragged=True)
@@ -69,6 +72,7 @@ class SampledSoftmax(SequenceLayer):
         sampling: str = "uniform",
         shared: bool = False,
         seen: str | None = None,
+        counters: int | None = None,
         seed: int | None = None,
         **kwargs: object,
     ) -> None:
@@ -81,6 +85,7 @@ class SampledSoftmax(SequenceLayer):
         self.sampling = sampling
         self.shared = shared
         self.seen = seen
+        self.counters = counters
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.lookup = Embedding(table, name=f"{self.name}_items", dtype="float32")
@@ -95,7 +100,7 @@ class SampledSoftmax(SequenceLayer):
                 f"for each, not {describe_shapes(shapes) if is_pair else shapes}."
             )
         if self.sampling == "frequency":
-            counters = min(self.table.rows or COUNTERS, COUNTERS)
+            counters = self.counters or self.table.rows or _COUNTERS
             self.counts = self.add_weight((counters,), "zeros", trainable=False, name="counts")
 
     def compute_output_spec(
@@ -118,12 +123,17 @@ class SampledSoftmax(SequenceLayer):
         queries = self.ragged([given], mask, 0)
         last = self._scaled(_last_of_each(queries))
         if not training:
+            if keras_step():
+                raise DenseDemoError(
+                    "a SampledSoftmax has a loss only in training, so Keras cannot validate the model. "
+                    "Use densedemo.Trainer.evaluate, which ranks each sample's held-out item."
+                )
             return {"query": last, LOG_PROBABILITY: last[:, :1] * float("nan")}
         keys = self.integers_beside(queries, positives, mask and mask[0], "positives")
         sums = sum_by_sample(self._by_position(queries.values, keys), layout=queries)
         if not is_one_each:
-            lengths = queries.row_lengths()
-            sums *= tf.math.divide_no_nan(global_sum(tf.ones_like(lengths)), global_sum(lengths))
+            refuse_accumulation("the mean over all positions")
+            sums = tf.math.divide_no_nan(sums, global_mean(queries.row_lengths()))
         return {"query": last, LOG_PROBABILITY: -sums}
 
     def seen_in(self, x: Nest) -> tf.RaggedTensor | None:
@@ -149,6 +159,10 @@ class SampledSoftmax(SequenceLayer):
         pool, biases, own_biases = self._pool(step, keys)
         vectors = self._scaled(self.lookup(tf.concat([keys, pool], 0), training=True))
         positives, rows = tf.split(vectors, [tf.size(keys), tf.size(pool)])
+        # An empty pool gets an entry that counts for nothing, and that no table is asked for.
+        count = tf.maximum(tf.size(pool), 1)
+        biases = tf.where(tf.size(pool) > 0, with_rows(biases, count), _NO_SHARE)
+        pool, rows = with_rows(pool, count), with_rows(rows, count)
         scaled = self._scaled(queries) / self.temperature
         operands = scaled, positives, own_biases[:, tf.newaxis], rows, biases[:, tf.newaxis]
         if self.shared:
@@ -158,26 +172,25 @@ class SampledSoftmax(SequenceLayer):
 
     def _pool(self, step: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the keys to pick negatives from, their logits' biases, and those of the positives."""
-        table, own_biases = self.table, tf.zeros_like(keys, tf.float32)
-        bits = draws.along_axis(step, self.negatives if self.shared else SAMPLED_KEYS)
-        if self.sampling == "uniform" and table.rows:
-            is_whole = table.rows <= SAMPLED_KEYS and not self.shared
-            rows = (
-                tf.range(table.rows, dtype=tf.int64) if is_whole else draws.below(bits, table.rows)
-            )
-            return table.first_key + rows, tf.zeros_like(rows, tf.float32), own_biases
-        source = all_gather(keys) if self.sampling == "frequency" else self._some_keys(step)
-        # If there are none, any key of the batch stands in, since that has its row made anyway.
-        count = tf.size(source, tf.int64)
-        choices = tf.concat([source, keys[:1], tf.constant([table.first_key], tf.int64)], 0)
-        pool = choices[: tf.maximum(count, 1)]
-        if self.shared or self.sampling == "frequency":
-            pool = tf.gather(pool, draws.below(bits, tf.maximum(count, 1)))
-        biases = tf.zeros_like(pool, tf.float32)
+        table, size = self.table, self.negatives if self.shared else SAMPLED_KEYS
+        bits = draws.along_axis(step, size)
+
+        def drawn_from(source: Tensor) -> Tensor:
+            """Returns `size` of these keys, or none if there are none."""
+            count = tf.size(source, tf.int64)
+            return tf.gather(source, draws.below(bits[: count * size], tf.maximum(count, 1)))
+
         if self.sampling == "frequency":
-            log_count = count_items(self.counts, source, DECAY)
-            biases, own_biases = -log_count(pool), -log_count(keys)
-        return pool, tf.where(count > 0, biases, _NO_SHARE), own_biases
+            positives = all_gather(keys)
+            pool, log_count = drawn_from(positives), count_items(self.counts, positives, DECAY)
+            return pool, -log_count(pool), -log_count(keys)
+        if not table.rows:
+            pool = drawn_from(self._some_keys(step)) if self.shared else self._some_keys(step)
+        elif self.shared or table.rows > SAMPLED_KEYS:
+            pool = table.first_key + draws.below(bits, table.rows)
+        else:
+            pool = tf.constant(table.fixed_keys, tf.int64)
+        return pool, tf.zeros_like(pool, tf.float32), tf.zeros_like(keys, tf.float32)
 
     def _some_keys(self, step: Tensor) -> Tensor:
         """Returns a growing table's keys, or a random part of them. While a model is built it has none."""
@@ -188,7 +201,16 @@ class SampledSoftmax(SequenceLayer):
         return sample_keys(self.table, step)
 
     def get_config(self) -> dict[str, object]:
-        names = ("negatives", "temperature", "cosine", "sampling", "shared", "seen", "seed")
+        names = (
+            "negatives",
+            "temperature",
+            "cosine",
+            "sampling",
+            "shared",
+            "seen",
+            "counters",
+            "seed",
+        )
         settings = {name: getattr(self, name) for name in names}
         return super().get_config() | settings | {"lookup": self.lookup.get_config()}
 
@@ -216,8 +238,14 @@ class SampledSoftmaxLoss(RetrievalLoss):
 
 
 def sampled_softmax_of(model: keras.Model) -> SampledSoftmax | None:
-    """Returns the model's `SampledSoftmax`, or None if it is no next-item model."""
-    return next((layer for layer in layers_in(model) if isinstance(layer, SampledSoftmax)), None)
+    """Returns the `SampledSoftmax` that says what to rank, or None if it is no next-item model."""
+    layers = [layer for layer in layers_in(model) if isinstance(layer, SampledSoftmax)]
+    if len({(layer.table, layer.cosine, layer.seen) for layer in layers}) > 1:
+        raise SharedError(
+            f"the layers {', '.join(layer.name for layer in layers)} rank in different ways, and it is "
+            "not known whose query the model gives. Make a keras.Model with only that layer's output."
+        )
+    return next(iter(layers), None)
 
 
 def _check_arguments(table: Table, negatives: int, temperature: float, sampling: str) -> None:
@@ -231,7 +259,7 @@ def _check_arguments(table: Table, negatives: int, temperature: float, sampling:
     if sampling == "uniform" and table.has_lifetimes:
         raise DenseDemoError(
             f"table {table.name!r} admits or drops keys by how they are looked up, and uniform negatives "
-            "would look all of them up. Draw by frequency (--sampling frequency)."
+            "would look all of them up. Draw by frequency (--sequence_sampling frequency)."
         )
 
 

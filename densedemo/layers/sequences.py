@@ -102,7 +102,8 @@ class SequenceLayer(keras.layers.Layer):
         if given.row_splits is not sequences.row_splits or tf.executing_eagerly():
             report_anywhere(
                 tf.reduce_any(tf.not_equal(given.row_splits, sequences.row_splits)),
-                f"the {what} of layer {self.name!r} are not as long as its sequences.",
+                f"the {what} of layer {self.name!r} are not as long as its sequences. Beside ragged "
+                "sequences, such as a block gives, they must be ragged too.",
             )
         return with_rows(tf.cast(given.values, tf.int64), tf.shape(sequences.values)[0])
 

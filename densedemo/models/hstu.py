@@ -13,6 +13,8 @@ SYNTHETIC_DATA = next_item.SYNTHETIC_DATA
 def build(spec: densedemo.ModelSpec) -> Model:
     def block(inputs: list[Tensor], longest: int, name: str) -> Tensor:
         flags = spec.flags
-        return densedemo.HSTUBlock(longest, flags.num_heads, flags.dropout, name=name)(inputs)
+        return densedemo.HSTUBlock(
+            longest, flags.sequence_heads, flags.sequence_dropout, name=name
+        )(inputs)
 
     return next_item.around(spec, "hstu", block, reads_times=True)

@@ -20,23 +20,23 @@ _INIT_SCALE = 0.0176 * 3**0.5  # the standard deviation of the protocol's trunca
 
 @dataclass(frozen=True)
 class Config(ModelConfig):
-    num_blocks: int = flag(2, "sasrec, hstu: the blocks of attention", up_to(limits.BLOCKS))
-    num_heads: int = flag(1, "sasrec, hstu: the heads, which divide the width", positive_int)
-    dropout: float = flag(0.2, "sasrec, hstu: the rate of dropout", fraction)
-    negatives: int = flag(
+    sequence_blocks: int = flag(2, "sasrec, hstu: the blocks of attention", up_to(limits.BLOCKS))
+    sequence_heads: int = flag(1, "sasrec, hstu: the heads, which divide the width", positive_int)
+    sequence_dropout: float = flag(0.2, "sasrec, hstu: the rate of dropout", fraction)
+    sequence_negatives: int = flag(
         128,
         "sasrec, hstu: the items that are drawn for each position, against which its next item is learnt",
         up_to(limits.NEGATIVES),
     )
-    sampling: str = flag(
+    sequence_sampling: str = flag(
         "uniform",
         "sasrec, hstu: whether all items are as likely to be a negative, or as they are in the data",
         choices=["uniform", "frequency"],
     )
-    temperature: float = flag(
+    sequence_temperature: float = flag(
         0.05, "sasrec, hstu: what a cosine is divided by before the softmax", positive_float
     )
-    include_seen: bool = flag(
+    sequence_include_seen: bool = flag(
         False, "sasrec, hstu: also rank the items that a user has had, as for repeated purchases"
     )
 
@@ -64,15 +64,16 @@ def around(
     past, following, *times = densedemo.ShiftedHistory(longest, name="shift")(list(inputs.values()))
     states = densedemo.Embedding(items, ragged=True, name="embedding")(past)
     states = densedemo.AddPositions(longest, name="positions")([states])
-    states = densedemo.Dropout(flags.dropout, name="dropout")(states)
-    for i in range(flags.num_blocks):
+    states = densedemo.Dropout(flags.sequence_dropout, name="dropout")(states)
+    for i in range(flags.sequence_blocks):
         states = block([states, *times], longest, f"block_{i}")
     softmax = densedemo.SampledSoftmax(
         items,
-        flags.negatives,
-        flags.temperature,
-        sampling=flags.sampling,
-        seen=None if flags.include_seen else HISTORY,
+        flags.sequence_negatives,
+        flags.sequence_temperature,
+        sampling=flags.sequence_sampling,
+        seen=None if flags.sequence_include_seen else HISTORY,
+        counters=spec.key_ranges[0][1] if spec.key_ranges else None,
         name="softmax",
     )
     return keras.Model(inputs, softmax([states, following]), name=name)

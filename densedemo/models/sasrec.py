@@ -12,6 +12,8 @@ SYNTHETIC_DATA = next_item.SYNTHETIC_DATA
 
 def build(spec: densedemo.ModelSpec) -> Model:
     def block(inputs: list[Tensor], _: int, name: str) -> Tensor:
-        return densedemo.SASRecBlock(spec.flags.num_heads, spec.flags.dropout, name=name)(inputs)
+        return densedemo.SASRecBlock(
+            spec.flags.sequence_heads, spec.flags.sequence_dropout, name=name
+        )(inputs)
 
     return next_item.around(spec, "sasrec", block, reads_times=False)

@@ -1,9 +1,10 @@
 """What `predict` does with a next-item model: it ranks all items for each user's whole sequence."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import tee
 
+import keras
 import numpy as np
 import pyarrow as pa
 
@@ -12,11 +13,11 @@ from densedemo.arrays import Array, Nest
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.data.format.datafile import DataFile
 from densedemo.data.samples import Bags, Samples
-from densedemo.data.schema import ITEM_IDS
+from densedemo.data.schema import ITEM_IDS, TIMES
 from densedemo.data.texts import as_texts
 from densedemo.embedding.top_k import ranked
 from densedemo.errors import DenseDemoError
-from densedemo.layers.sampled_softmax import SampledSoftmax
+from densedemo.layers.sampled_softmax import sampled_softmax_of
 from densedemo.training.trainer import Trainer
 
 
@@ -29,8 +30,10 @@ class Recommender:
     COLUMNS = ("user", "rank", "item", "score")
 
     def __init__(
-        self, checkpoint: Checkpoint, layer: SampledSoftmax, files: Sequence[DataFile], k: int
+        self, checkpoint: Checkpoint, model: keras.Model, files: Sequence[DataFile], k: int
     ) -> None:
+        layer, inputs = sampled_softmax_of(model), getattr(model, "input", None)
+        assert layer
         stored = dict(checkpoint.arrays("data/"))
         if not set(ITEM_IDS.arrays) <= stored.keys():
             raise DenseDemoError(
@@ -39,6 +42,12 @@ class Recommender:
             )
         self._layer, self._k, self._ids = layer, k, ITEM_IDS.texts_in(stored)
         self._keys = {file.path: _keys_among(stored[ITEM_IDS.array], file) for file in files}
+        untimed = [file for file in files if not file.schema.item_times]
+        if isinstance(inputs, Mapping) and TIMES in inputs and untimed:
+            raise DenseDemoError(
+                f"the model reads each item's time, and {untimed[0].path} has none. Convert a log that "
+                "has times, and name their column with --time if need be."
+            )
 
     def warn_of_unknown_items(self) -> None:
         for path, keys in self._keys.items():

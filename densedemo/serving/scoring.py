@@ -73,10 +73,10 @@ def score(
     layer = retrieval_layer_of(rebuilt.model)
     if items and not layer:
         raise SharedError("--item_vectors needs a two-tower model, such as dssm.")
-    if softmax := sampled_softmax_of(rebuilt.model):
+    if sampled_softmax_of(rebuilt.model):
         files = files or open_files(comm, logs, data, schema)
         k = top_k or DEFAULT_TOP_K
-        recommender = comm.collectively(lambda: Recommender(checkpoint, softmax, files, k))
+        recommender = comm.collectively(lambda: Recommender(checkpoint, rebuilt.model, files, k))
         restoring.restore(engine, checkpoint, rebuilt.model, None, same_rows=False)
         return _recommend(comm, recommender, Trainer(rebuilt.model), files, batch_size, data.output)
     if top_k:

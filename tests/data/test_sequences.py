@@ -105,7 +105,7 @@ def test_evaluation_has_the_whole_history_before_its_item(here):
 
 def test_the_first_of_each_number_is_kept_however_the_rows_come():
     numbers = np.random.default_rng(0).integers(0, 300, 2000)
-    kept = by_user.FirstOfEach("number")
+    kept = by_user.FirstOfEach("number", summed="count")
     for rows in np.array_split(np.arange(len(numbers)), 57):
         kept.add({"number": numbers[rows], "row": rows, "count": np.ones(len(rows), int)})
     expected = np.unique(numbers, return_index=True, return_counts=True)

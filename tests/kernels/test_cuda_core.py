@@ -18,7 +18,7 @@ from densedemo.kernels.shard import Refusal, ShardRows, ShardSpec
 from densedemo.planning import memory
 from densedemo.runtime.host.compiler import cxx
 from tests.support.processes import run
-from tools.gpu_check import array_kernels, ctypes_core
+from tools.gpu_check import array_kernels, ctypes_core, layers
 from tools.gpu_check.ctypes_core import Call, Core, CoreError, Status, array_of
 
 _in_use = []  # a shard may outlive its test, and then calls its allocator
@@ -290,7 +290,8 @@ def test_the_mirror_of_the_c_structures_has_their_sizes(tmp_path):
     names = ["Call", "TableSpec", "Feature", "Batch", "Optimizer", "VectorList"]
     names += ["Piece", "StepChecks", "DenseWeight"]
     sizes = {name: ctypes.sizeof(getattr(ctypes_core, name)) for name in names}
+    sizes["LayerCall"] = ctypes.sizeof(layers.LayerCall)
     lines = [f"static_assert(sizeof(densedemo::{name}) == {size});" for name, size in sizes.items()]
-    (tmp_path / "sizes.cc").write_text("\n".join(['#include "common/core.h"', *lines]))
+    (tmp_path / "sizes.cc").write_text("\n".join(['#include "common/layers.h"', *lines]))
     flags = ["-std=c++17", "-fsyntax-only", f"-I{compilers.SOURCES}"]
     assert run([*cxx(), *flags, tmp_path / "sizes.cc"]).stdout == ""

@@ -6,10 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.layers import (
+    auxiliary,
     dense,
     dropout,
     interaction,
-    next_item,
     normalization,
     pointwise,
     recurrent,
@@ -81,7 +81,7 @@ def next_item_loss(batch):
     states, width, units = draw.width + 3, draw.width, draw.units[0]
     operands = [draw(draw.items, columns) for columns in (states, width, width)]
     operands += [draw(1), draw.kernel(states, units), draw.kernel(width, units), draw(units)]
-    return next_item._next_item_losses, [*operands, *draw.scorer()], {"layout": draw.layout}
+    return auxiliary._next_item_losses, [*operands, *draw.scorer()], {"layout": draw.layout}
 
 
 def sum_items(batch):

@@ -17,6 +17,9 @@ from tests.layers.fused_cases import CASES, Draws, assert_close, case_named, res
 from tests.support import internals
 from tests.support.processes import python, run
 from tests.support.tiers import case
+from tools.gpu_check import attention
+from tools.gpu_check.ctypes_core import Call, Core
+from tools.gpu_check.layers import Settings
 
 pytestmark = pytest.mark.slow
 # Without the instructions, the compiler does the work of AVX-512's registers in narrower ones.
@@ -41,7 +44,7 @@ def calls(cluster, tmp_path_factory):
         given = None if layout is None else layout.row_splits, integers
         inputs = [np.zeros(0, np.int64) if each is None else each.numpy() for each in given]
         arrays = [each.numpy() for each in operands]
-        recorded.append((layer, arrays, Draws()(*output.shape), *inputs, option, rate))
+        recorded.append((layer, arrays, Draws()(*output.shape), Settings(*inputs, option, rate)))
         return output, backward
 
     with mock.patch.object(FusedLayers, "_run", noting):
@@ -90,3 +93,12 @@ def test_a_whole_tile_of_a_product_keeps_its_sums_in_registers(calls):
     tiles = re.findall(rf"(?s)<void [\w:]*MultiplyTiles<{shape}>[^\n]*>:\n(.*?)\n\n", listing)
     assert "vfmadd" in "".join(tiles)
     assert not re.findall(r"%[yz]mm\d+,\S*\(%rsp\)", "".join(tiles))
+
+
+@pytest.mark.parametrize("layer", attention.LAYERS)
+@pytest.mark.parametrize("kernels", [build.native_for_this_cpu, case(build.emulated, release=True)])
+def test_the_gpu_checks_attention_passes_without_tensorflow(kernels, layer):
+    kernels().build(print)
+    core = Core(kernels().core.path, call=Call(stream=1))
+    attention.check(core, layer)
+    assert attention.milliseconds(core, layer, [2], 4) > 0

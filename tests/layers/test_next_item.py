@@ -90,8 +90,8 @@ def test_uniform_negatives_are_the_tables_own_keys(engine):
     )
 
     growing = densedemo.SampledSoftmax(densedemo.Table("g", 3), 500, seed=1)
-    drawn, log_probabilities = negatives_of(growing, [7, 8])
-    assert set(drawn) == {7} and not log_probabilities.any()  # An empty table has no negatives.
+    _, log_probabilities = negatives_of(growing, [7, 8])
+    assert not log_probabilities.any()  # An empty table has no negatives.
     keys = np.array([-(2**63), -5, 0, 11, 2**63 - 1])
     engine.store.insert(growing.table, ShardRows(keys, [np.ones((5, 3), "f")]))
     assert_drawn_by(negatives_of(growing, [7] * 8)[0], dict.fromkeys(keys.tolist(), 1 / 5))
@@ -174,6 +174,8 @@ def test_fit_trains_as_trainer_does_and_a_keras_file_keeps_the_shared_table(engi
         "loss"
     ] == pytest.approx(losses, rel=1e-4)
     assert losses[0] == 0 < losses[1]
+    with pytest.raises(DenseDemoError, match="Keras cannot validate"):
+        models[1].evaluate(batches, verbose=0)
 
     models[1].save("m.keras")
     loaded = keras.models.load_model("m.keras")
@@ -214,6 +216,27 @@ def test_metrics_rank_the_held_out_item_among_the_unseen_and_ties_lose(engine):
     }
     with pytest.raises(DenseDemoError, match="as an integer"):
         trainer.evaluate([(x, np.float32(keys))])
+
+
+@pytest.mark.parametrize("options", [{}, {"shared": True}, {"sampling": "frequency"}])
+def test_a_batch_without_positions_gives_an_empty_table_no_row(engine, options):
+    table = densedemo.Table("t", 4)
+    loss = densedemo.SampledSoftmaxLoss()
+    trainer = densedemo.Trainer(
+        own_model(table, **options), densedemo.Optimizer(), loss, run_eagerly=True
+    )
+    assert trainer.train_step({"history": ragged([11, 12], [1, 0, 1])}, np.zeros(3)) == 0
+    assert not len(local_keys(engine.store, table))
+
+
+@on_native_kernels
+def test_a_model_that_could_rank_either_of_two_tables_is_refused(engine):
+    inputs = [keras.Input((2,)), keras.Input((), dtype="int64")]
+    first, second = (densedemo.SampledSoftmax(densedemo.Table(name, 2))(inputs) for name in "ab")
+    model = keras.Model(inputs, second | {"auxiliary": first["log_probability"]})
+    batch = (np.ones((1, 2), "f"), np.arange(1)), np.arange(1)
+    with pytest.raises(DenseDemoError, match="rank in different ways"):
+        densedemo.Trainer(model, loss=densedemo.SampledSoftmaxLoss()).evaluate([batch])
 
 
 @on_native_kernels

@@ -1,4 +1,4 @@
-"""SASRec and HSTU in float64 NumPy, a user at a time, from the formulas in docs/models.md."""
+"""SASRec and HSTU in float64 NumPy, a user at a time, from the formulas in docs/next-item.md."""
 
 import numpy as np
 

@@ -17,10 +17,19 @@ GROWING = "--max_vocabulary_size_per_gpu=99"
 VARIANTS = {
     "sasrec": ["--model=sasrec"],
     "hstu": ["--model=hstu"],
-    "growing": ["--model=hstu", GROWING, "--num_blocks=1"],
-    "frequency": ["--model=sasrec", "--sampling=frequency", "--expire_after=2", "--num_blocks=1"],
-    "replicated": ["--model=hstu", "--placement=replicated", "--num_blocks=1"],
-    "two_users": ["--model=sasrec", "--global_batch_size=2"],  # One of three workers has none.
+    "growing": ["--model=hstu", GROWING, "--sequence_blocks=1"],
+    "frequency": [
+        "--model=sasrec",
+        "--sequence_sampling=frequency",
+        "--expire_after=2",
+        "--sequence_blocks=1",
+    ],
+    "replicated": ["--model=hstu", "--placement=replicated", "--sequence_blocks=1"],
+    "two_users": [
+        "--model=sasrec",
+        GROWING,
+        "--global_batch_size=2",
+    ],  # One of three workers has none.
 }
 
 
@@ -71,7 +80,12 @@ def test_the_held_out_item_is_never_trained_on(here, train):
     for shift in (0, 1):
         last = [(f"u{i}", sequences.ITEMS[(i + shift) % 30], 2 * 10**9 << shift) for i in range(40)]
         sequences.write(here, rows=rows + last)
-        flags = ["--model=hstu", "--sampling=frequency", "--epochs=1", "--num_blocks=1"]
+        flags = [
+            "--model=hstu",
+            "--sequence_sampling=frequency",
+            "--epochs=1",
+            "--sequence_blocks=1",
+        ]
         results.append(train(*FLAGS, *flags, "--run_eagerly"))
     assert results[0]["losses"] == results[1]["losses"]
     assert results[0]["metrics"] != results[1]["metrics"]
@@ -161,9 +175,9 @@ def test_synthetic_data_and_half_precision(train, here, with_bfloat16, model):
     [
         (["--model=dlrm"], "--model=sasrec"),
         (["--model=hstu", "--data_filename=data.file"], "convert sequences"),
-        (["--model=hstu", "--num_heads=3"], "a width of 4 among 3 heads"),
+        (["--model=hstu", "--sequence_heads=3"], "a width of 4 among 3 heads"),
         (["--model=hstu", "--vocabulary_size=99"], "one for each of the 30 items"),
-        (["--model=sasrec", "--admit_after=2"], "--sampling frequency"),
+        (["--model=sasrec", "--admit_after=2"], "--sequence_sampling frequency"),
     ],
 )
 def test_what_does_not_fit_is_named(log, small_data, train, flags, phrase):

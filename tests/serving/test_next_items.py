@@ -19,7 +19,12 @@ K = 25  # Some users have fewer unseen items.
 
 def train(*flags):
     sequences.write(Path())
-    common = ["--data_filename=sequences.file", *sequences.SMALL, "--steps=2", "--num_blocks=1"]
+    common = [
+        "--data_filename=sequences.file",
+        *sequences.SMALL,
+        "--steps=2",
+        "--sequence_blocks=1",
+    ]
     return internals.train([*common, "--checkpoint_dir=ck", "--run_eagerly", *flags])
 
 
@@ -53,7 +58,7 @@ def assert_same(answer, expected):
         case(["--model=hstu", "--max_vocabulary_size_per_gpu=99"], ["--updatable"], release=True),
     ],
 )
-def test_the_server_gives_what_predict_writes(here, cluster, monkeypatch, flags, export):
+def test_the_server_gives_what_predict_writes(here, cluster, monkeypatch, refused, flags, export):
     monkeypatch.setattr("densedemo.serving.best_items._ROWS_AT_ONCE", 7)
     train(*flags)
     users, best = sequences.by_user(), predicted()
@@ -78,6 +83,12 @@ def test_the_server_gives_what_predict_writes(here, cluster, monkeypatch, flags,
     def instance(pairs):
         times = {"times": [time for _, time in pairs]} if "--model=hstu" in flags else {}
         return {"history": [item for item, _ in pairs], **times}
+
+    if "--model=hstu" in flags:
+        sequences.write(here, "--time=none", name="untimed")
+        assert "untimed.file has none" in refused(
+            "predict", "ck", "--data_filename=untimed.file", "--output=u.csv"
+        )
 
     with ModelServer("served") as server:
         server.until("Serving version 1")

@@ -8,7 +8,12 @@ from tests.support import data
 
 ITEMS = ["tea, green", "naïve", "a|b", "=1+1", "007", *(f"item {i}" for i in range(25))]
 MAX_LENGTH = 6
-SMALL = ["--embedding_vec_size=4", "--num_heads=2", "--negatives=5", "--global_batch_size=7"]
+SMALL = [
+    "--embedding_vec_size=4",
+    "--sequence_heads=2",
+    "--sequence_negatives=5",
+    "--global_batch_size=7",
+]
 
 
 def events():

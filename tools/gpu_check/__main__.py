@@ -18,7 +18,7 @@ from densedemo.bench import processes
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_writable, staged
 from densedemo.runtime.host import cuda_toolkits
-from tools.gpu_check import report, workloads
+from tools.gpu_check import attention, report, workloads
 from tools.gpu_check.report import Outcome, Record
 from tools.gpu_check.stages import RECORD
 
@@ -29,9 +29,16 @@ _ALL_SECONDS = 465
 _SANITIZER_OPTIONS = ("--error-exitcode=9", "--report-api-errors=no")
 # The conformance cases that each tool of compute-sanitizer watches.
 _SANITIZED = {
-    "memcheck": ["extreme_keys", "every_kind_of_bag", "hot_key", "erase", "pairwise_dots"],
+    "memcheck": [
+        "extreme_keys",
+        "every_kind_of_bag",
+        "hot_key",
+        "erase",
+        "pairwise_dots",
+        *attention.LAYERS,
+    ],
     "racecheck": ["pairwise_dots"],  # it watches shared memory, which no other kernel has
-    "synccheck": ["hot_key", "pairwise_dots"],
+    "synccheck": ["hot_key", "pairwise_dots", *attention.LAYERS],
 }
 
 

@@ -22,7 +22,7 @@ from densedemo.data.sources.generator import Generator
 from densedemo.kernels import compilers
 from densedemo.runtime.host import machine
 from densedemo.runtime.host.compiler import compile_library, cxx
-from tools.gpu_check import array_kernels, cases, workloads
+from tools.gpu_check import array_kernels, attention, cases, workloads
 from tools.gpu_check.ctypes_core import Core
 from tools.gpu_check.report import Record, Timing
 
@@ -71,9 +71,14 @@ def build(xp: ModuleType, core: Path, _names: list[str]) -> Iterator[Record]:
 
 
 def conformance(xp: ModuleType, core: Path, names: list[str]) -> Iterator[Record]:
-    subject = array_kernels.subject_of(Core(core, xp), "cuda")
-    for name in names or cases.names(cases.Cost.FULL if xp is np else cases.Cost.HUGE):
-        yield _attempt(name, partial(cases.run, name, subject))
+    library = Core(core, xp)
+    subject = array_kernels.subject_of(library, "cuda")
+    usual = [*cases.names(cases.Cost.FULL if xp is np else cases.Cost.HUGE), *attention.LAYERS]
+    for name in names or usual:
+        if name in attention.LAYERS:
+            yield _attempt(name, partial(attention.check, library, name))
+        else:
+            yield _attempt(name, partial(cases.run, name, subject))
 
 
 def generator(xp: ModuleType, _core: Path, _names: list[str]) -> Iterator[Record]:
@@ -99,6 +104,10 @@ def benchmark(xp: ModuleType, core: Path, names: list[str]) -> Iterator[Record]:
     for workload in workloads.named(names):
         sized = workload.for_the_emulator() if xp is np else workload
         yield _attempt(workload.name, partial(timing.measure, library, sized))
+    users, length = (2, 9) if xp is np else (128, 200)
+    for layer in () if names else attention.LAYERS:
+        time = attention.milliseconds(library, layer, [length] * users, 50)
+        yield Record(facts={f"{layer}, both passes, {users} × {length} × 50": f"{time:.2f} ms"})
 
 
 def main(stage: str, where: str, core: str, *names: str) -> None:

@@ -27,11 +27,11 @@ class EventsByUser:
 class FirstOfEach:
     """Keeps the first of all rows with the same number in one column, in a time that grows as they do.
 
-    Of a column "count", it keeps the sum instead.
+    Of the column `summed`, it keeps those rows' sum instead.
     """
 
-    def __init__(self, column: str) -> None:
-        self._column = column
+    def __init__(self, column: str, summed: str | None = None) -> None:
+        self._column, self._summed = column, summed
         self._parts: list[Samples] = []
         self._settled = self._waiting = 0  # the rows of the first part, and of the others
 
@@ -50,8 +50,8 @@ class FirstOfEach:
     def _firsts(self, rows: Samples) -> Samples:
         _, firsts, places = np.unique(rows[self._column], return_index=True, return_inverse=True)
         kept = {name: column.take(firsts) for name, column in rows.items()}
-        if "count" in rows:
-            kept["count"] = np.bincount(places, rows["count"]).astype(np.int64)
+        if self._summed:
+            kept[self._summed] = np.bincount(places, rows[self._summed]).astype(np.int64)
         return kept
 
 
@@ -66,7 +66,7 @@ def by_user(events: Iterable[Array], dtype: np.dtype, output: str) -> Iterator[E
         tempfile.TemporaryFile(dir=folder) as raw,
         tempfile.TemporaryFile(dir=folder) as grouped,
     ):
-        of_user, of_item = FirstOfEach("user"), FirstOfEach("item")
+        of_user, of_item = FirstOfEach("user", summed="count"), FirstOfEach("item")
         for part in events:
             raw.write(part.tobytes())
             of_user.add({"user": part["user"], "count": np.ones(len(part), np.int64)})

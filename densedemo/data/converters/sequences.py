@@ -122,5 +122,5 @@ def _report(tally: _Tally, users: int, items: int) -> None:
     if tally.repeats:
         console.warn(
             f"For {tally.repeats:,} users the last item is one that they have had before. A model ranks "
-            "such items only with --include_seen."
+            "such items only with --sequence_include_seen."
         )

@@ -7,15 +7,14 @@ import numpy as np
 from densedemo.arrays import Array
 from densedemo.embedding.store.protocol import SavedPieces, Store
 from densedemo.embedding.table import Table
+from densedemo.kernels.core_shard import PIECE_FLOATS
 from densedemo.kernels.shard import ShardRows
 from densedemo.kernels.tables import TableShape
-
-_PIECE_FLOATS = 1 << 21
 
 
 def rows_per_piece(table: TableShape) -> int:
     """Returns how many rows to read or write at once: at most 24 MB, with their keys and state."""
-    return max(1, _PIECE_FLOATS // (table.width + 1))
+    return max(1, PIECE_FLOATS // (table.width + 1))
 
 
 def concatenate(store: Store, table: Table, pieces: Sequence[ShardRows], state: bool) -> ShardRows:

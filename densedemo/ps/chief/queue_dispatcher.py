@@ -80,9 +80,8 @@ class QueueDispatcher(Dispatcher):
         self._batches_until_full: float | None = None  # By the servers' last estimate.
         self._has_warned_of_full_table = False
         self._figures = BatchFigures()
-        self._draws: list[
-            int
-        ] = []  # For each shared seed, those of a batch. The first batch shows them.
+        # For each shared seed, the draws of a batch. The first batch shows them.
+        self._draws: list[int] = []
 
     def take_figures(self) -> StepFigures:
         if not self._queue.applied:

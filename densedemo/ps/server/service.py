@@ -80,9 +80,8 @@ class Server:
         self._memory_limit_gb = memory_limit_gb
         self._lock = threading.Lock()
         self._updater: BatchUpdater | None = None
-        self._rings: dict[
-            int, KeyRing
-        ] = {}  # They hold for a round, in which shards only gain rows.
+        # They hold for a round, in which shards only gain rows.
+        self._rings: dict[int, KeyRing] = {}
 
     def create_shard(
         self, number: int, table: TableSpec, placement: PlacementSpec, owner: int, row_bytes: int

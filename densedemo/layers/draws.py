@@ -19,7 +19,7 @@ def next_bits(generator: keras.random.SeedGenerator) -> Tensor:
 
 def along_axis(bits: Tensor, size: Tensor | int, start: Tensor | int = 0) -> Tensor:
     """Returns `size` random int64s for each of `bits`, along a new last axis that counts from `start`."""
-    places = tf.range(tf.cast(size, tf.int64)) + (start + 1)
+    places = tf.cast(tf.range(size), tf.int64) + (start + 1)
     return mix(bits[..., tf.newaxis] + places * signed(GOLDEN))
 
 

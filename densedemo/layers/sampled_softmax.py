@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from densedemo import limits
@@ -189,7 +190,7 @@ class SampledSoftmax(SequenceLayer):
         elif self.shared or table.rows > SAMPLED_KEYS:
             pool = table.first_key + draws.below(bits, table.rows)
         else:
-            pool = tf.constant(table.fixed_keys, tf.int64)
+            pool = tf.constant(np.array(table.fixed_keys))
         return pool, tf.zeros_like(pool, tf.float32), tf.zeros_like(keys, tf.float32)
 
     def _some_keys(self, step: Tensor) -> Tensor:

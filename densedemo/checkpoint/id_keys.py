@@ -58,6 +58,13 @@ def keyings_in(batches: Batches) -> list[Keying | None]:
     return [_keying_of(feature, batches) for feature in batches.schema.features]
 
 
+def is_renumbered(batches: Batches, table: str) -> bool:
+    """Returns whether a table's keys are the places of known ids, which hold only for these batches' file."""
+    keyings = [keying for keying in keyings_in(batches) if keying]
+    rules = {keying.rule for keying in [k for k in keyings if table in k.tables] or keyings}
+    return len(rules) == 1 and isinstance(rules.pop(), Renumbered)
+
+
 def keying_for(batches: Batches, table: str, column: str) -> Keying | None:
     """Returns the keying of the feature that a file's column of ids is for, or None if ids are keys."""
     keyings = [keying for keying in keyings_in(batches) if keying]

@@ -14,7 +14,13 @@ from densedemo.checkpoint.api import DataSource
 from densedemo.checkpoint.contents import Optimizer
 from densedemo.checkpoint.format import sok_dump
 from densedemo.checkpoint.format.table_files import ID, KEY, read_vectors
-from densedemo.checkpoint.id_keys import Keying, could_be_hashes, keying_for, keyings_in
+from densedemo.checkpoint.id_keys import (
+    Keying,
+    could_be_hashes,
+    is_renumbered,
+    keying_for,
+    keyings_in,
+)
 from densedemo.checkpoint.key_origins import KeyOrigins, LoadedFrom
 from densedemo.data.batches.base import Batches
 from densedemo.data.names import folded
@@ -41,7 +47,8 @@ def load_table(
 
     Args:
         data: the Reader, for a file that has the log's own ids in place of keys: as `ids` in an .npz
-            file, and in Parquet as `id` or under the name of the log's column.
+            file, and in Parquet as `id` or under the name of the log's column. If the data has numbered
+            its ids, they also count in a file that has keys beside them.
         optimizer: the one that will train the table. If a SOK dump has the state of the same rule, that is
             taken too.
 
@@ -133,7 +140,9 @@ class _VectorFile:
     def rows(self) -> Iterator[tuple[Array, list[Array]]]:
         """Yields pieces of keys with their matrices. Ids that the data has no key for are left out."""
         table = self._table
-        for column, given, matrices in read_vectors(self.path, table.name, table.width, self.slots):
+        usual = ID if self._batches and is_renumbered(self._batches, table.name) else KEY
+        pieces = read_vectors(self.path, table.name, table.width, self.slots, usual)
+        for column, given, matrices in pieces:
             self.column = column
             if self._batches and self.column != KEY and not self.keying:
                 self.keying = keying_for(self._batches, table.name, self.column)

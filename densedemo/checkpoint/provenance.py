@@ -113,6 +113,11 @@ def check_same_keys(checkpoint: Checkpoint, schema: Schema, ids: str | None, nam
         return
     compatibility.check_same_keys(schema, name, trained.schema, str(checkpoint.path))
     if ids != trained.ids_digest:
+        if schema.holds_sequences:
+            raise DenseDemoError(
+                f"{name} has other items than {trained.name}, on which {checkpoint.path} was trained, "
+                "and so other keys. To train on from it, --warm_start takes the rows by their ids."
+            )
         raise DenseDemoError(
             f"{name} numbers other users or items than {trained.name}, on which {checkpoint.path} "
             "was trained. `densedemo export` gives a model that takes the raw ids."

@@ -54,6 +54,7 @@ def check_same_keys(schema: Schema, name: str, trained: Schema, checkpoint: str)
             f"other keys. Convert it with the flags of the training data{hint}."
         )
     if trained.named:
+        check_same_times(schema, name, trained, checkpoint)
         check_has_features(schema, name, trained, checkpoint)
         return
     with_columns = not _has_numbered_columns(schema.inputs + trained.inputs)
@@ -76,6 +77,15 @@ def check_has_features(schema: Schema, name: str, wanted: Schema, wanted_by: str
                 f"{feature!r} is {meaning} in {wanted_by}, but {meanings.get(feature, 'absent')} in "
                 f"{name}. Convert both with the same feature config."
             )
+
+
+def check_same_times(schema: Schema, name: str, trained: Schema, checkpoint: str) -> None:
+    """Refuses sequences that lack the times which a model reads, or count them in another unit."""
+    if trained.item_times and _times_in_words(schema) != _times_in_words(trained):
+        raise DenseDemoError(
+            f"{checkpoint} was trained on {_times_in_words(trained)}, and {name} has "
+            f"{_times_in_words(schema)}. Convert a log with such times; --time names their column."
+        )
 
 
 def with_common_key_versions(schema: Schema, sources: Mapping[str, Schema]) -> Schema:
@@ -101,7 +111,7 @@ def input_meanings(schema: Schema) -> dict[str, str]:
     """Returns, in words, all that decides what a model is given for each named number and feature."""
     meanings = {n.name: "a number's logarithm" if n.log else "a number" for n in schema.numbers}
     meanings |= {n.name: f"a vector of {n.length} numbers" for n in schema.numbers if n.length}
-    meanings |= {times.name: "the items' times" for times in schema.item_times}
+    meanings |= {times.name: _times_in_words(schema) for times in schema.item_times}
     for feature in schema.features:
         weights = f", weighed by {feature.weights.name}" if feature.weights else ""
         meanings[feature.name] = (
@@ -134,8 +144,10 @@ def key_spaces(
     columns cannot be compared, and are left out.
     """
     if schema.named:
+        numbered = f" numbered as {ids_digest}" if ids_digest else ""
         return [
-            KeySpace(f.name, folded(f.table), _meaning_of_named(f, schema)) for f in schema.features
+            KeySpace(f.name, folded(f.table), _meaning_of_named(f, schema) + numbered)
+            for f in schema.features
         ]
     by_number = compared_with and _has_numbered_columns(schema.features + compared_with.features)
     spaces = []
@@ -206,6 +218,11 @@ def _check_same_sources(schemas: Mapping[str, Schema]) -> None:
                 f"the columns of {name} ({meaning}) do not mean the same as those of {first} "
                 f"({meanings[first]}). Make both files with the same flags."
             )
+
+
+def _times_in_words(schema: Schema) -> str:
+    unit = f"{schema.time_unit} since 1970" if schema.time_unit else "a unit of the log's own"
+    return f"times in {unit}" if schema.item_times else "no times"
 
 
 def _shape_in_words(feature: Feature) -> str:

@@ -37,6 +37,11 @@ Provenance = Mapping[str, Any]
 
 _NAMED_LOG = "described"  # the `kind` that files store if their named features were converted
 HISTORY, TIMES = "history", "times"  # the inputs of a file of sequences
+# By unit, the times that count it since 1970, from 1990 to 2100.
+TIME_UNITS = {
+    unit: range(631_152_000 * 1000**i, 4_102_444_800 * 1000**i)
+    for i, unit in enumerate(("seconds", "milliseconds", "microseconds", "nanoseconds"))
+}
 ITEM_IDS = Renumbered("item_ids", Hashed(key_prefix("item")))  # the rule of its keys
 
 
@@ -173,9 +178,9 @@ class Schema:
         return "held_out" in self.source
 
     @property
-    def reads_logs(self) -> bool:
-        """Whether it says all that is needed to convert further logs, one row to a sample."""
-        return self.named and not self.holds_sequences
+    def time_unit(self) -> str | None:
+        """Which of `TIME_UNITS` a sequence's times count since 1970, if they all look like such."""
+        return self.source.get("time_unit")
 
     @property
     def max_length(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import tensorflow as tf
 
 from densedemo.arrays import Array, Nest, Tensor
+from densedemo.data.renumbering import has_item_ids
 from densedemo.data.schema import HISTORY, ITEM_IDS, Schema
 from densedemo.data.texts import as_texts
 from densedemo.layers.pointwise import unit_length
@@ -24,18 +25,20 @@ class BestItems:
 
     Attributes:
         keys: those that are ranked. It is empty for a growing table whose keys the data does not number.
-        ids: the log's id for each key, if the data has such. It must be saved with the model.
+        ids: the log's id for each key, if the data has such.
     """
 
     def __init__(
         self, layer: SampledSoftmax, schema: Schema | None, raw_ids: Mapping[str, Array], k: int
     ) -> None:
         self.layer, self._k = layer, k
+        # As a variable, it is no part of the model's fingerprint, so an update need not repeat it.
+        self._stored_k = tf.Variable(k, False, dtype=tf.int64)
         self.keys, self._longest = layer.table.fixed_keys, 0
         self.ids: tf.Variable | None = None
         if schema and schema.holds_sequences and schema.key_ranges:
             self.keys, self._longest = range(*schema.key_ranges[0]), schema.max_length
-        if set(ITEM_IDS.arrays) <= raw_ids.keys():
+        if has_item_ids(raw_ids):
             self.ids = tf.Variable(as_texts(ITEM_IDS.texts_in(raw_ids)).to_pylist(), False)
 
     @property
@@ -61,8 +64,9 @@ class BestItems:
             return {"query": queries}
         samples = tf.shape(queries, tf.int64)[0]
         problem = f"the request asks for over {_MOST_ANSWERS:,} items in all"
-        with requiring(samples * self._k <= _MOST_ANSWERS, problem):
-            shape = tf.identity([samples, self._k])
+        shape = tf.stack([samples, self._stored_k])
+        with requiring(tf.reduce_prod(shape) <= _MOST_ANSWERS, problem):
+            shape = tf.identity(shape)
         keys, scores = self._ranked(queries, self.layer.seen_in(x), find, shape)
         is_item = (scores > _LEFT_OUT) & tf.reduce_any(queries != 0, axis=1, keepdims=True)
         items = keys if self.ids is None else tf.gather(self.ids, keys)
@@ -78,6 +82,7 @@ class BestItems:
     ) -> tuple[Tensor, Tensor]:
         """Goes through the keys in ascending blocks. TensorFlow's `top_k` gives a tie to the earlier one."""
         size = tf.clip_by_value(_SCORES_AT_ONCE // tf.maximum(shape[0], 1), 1, _ROWS_AT_ONCE)
+        k = tf.cast(shape[1], tf.int32)
 
         def merge(first: Tensor, best_keys: Tensor, best: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             end = tf.minimum(first + size, self.keys.stop)
@@ -90,14 +95,14 @@ class BestItems:
                 places = tf.boolean_mask(places, (keys >= first) & (keys < end))
                 blanks = tf.fill(tf.shape(places)[:1], _LEFT_OUT)
                 scores = tf.tensor_scatter_nd_update(scores, places, blanks)
-            best, columns = tf.math.top_k(tf.concat([best, scores], 1), self._k)
-            earlier = tf.gather(best_keys, tf.minimum(columns, self._k - 1), batch_dims=1)
-            later = first + tf.cast(columns - self._k, tf.int64)
-            return end, tf.where(columns < self._k, earlier, later), best
+            best, columns = tf.math.top_k(tf.concat([best, scores], 1), k)
+            earlier = tf.gather(best_keys, tf.minimum(columns, k - 1), batch_dims=1)
+            later = first + tf.cast(columns - k, tf.int64)
+            return end, tf.where(columns < k, earlier, later), best
 
         start = tf.constant(self.keys.start, tf.int64)
-        matrix = tf.TensorShape([None, self._k])
-        empty = (tf.ensure_shape(tf.fill(shape, value), matrix) for value in (start, _LEFT_OUT))
+        matrix = tf.TensorShape([None, None])
+        empty = (tf.fill(shape, value) for value in (start, _LEFT_OUT))
         _, keys, scores = tf.while_loop(
             lambda first, *_: first < self.keys.stop,
             merge,

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from densedemo.checkpoint import provenance, restoring
 from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.data.batches.base import DEFAULT_NEGATIVES, Peers
 from densedemo.data.batches.opening import open_evaluation
+from densedemo.data.batches.sequences import SequenceBatches
 from densedemo.data.converters import table
 from densedemo.data.converters.conversion import Options
 from densedemo.data.paths import expand
+from densedemo.data.renumbering import has_item_ids
 from densedemo.data.schema import Schema
 from densedemo.data.sources.listing import find_logs
 from densedemo.embedding.engine import Engine
@@ -90,7 +93,7 @@ def _open(
     schema = provenance.schema_of(checkpoint)
 
     def plan() -> list[str]:
-        found = find_logs(options.inputs) if schema and schema.reads_logs else []
+        found = find_logs(options.inputs) if schema and schema.named else []
         if schema and found and not are_data_files(found):
             group, weight = _further_columns(first, files)
             own = replace(options, files=found, kept_columns=kept_columns)
@@ -118,6 +121,9 @@ def _open(
     peers = Peers(comm.process_index, comm.process_count, comm.gather)
     negatives = flags.get("eval_negatives", DEFAULT_NEGATIVES)
     batches = open_evaluation(paths, name, peers, files.fraction, first.manifest.seed, negatives)
+    stored_ids = comm.collectively(lambda: dict(checkpoint.arrays("data/")))
+    if isinstance(batches, SequenceBatches) and has_item_ids(stored_ids):
+        comm.collectively(partial(batches.evaluate_as, stored_ids))
     digest = provenance.ids_digest(batches.raw_ids)
     comm.collectively(lambda: provenance.check_same_keys(checkpoint, batches.schema, digest, name))
     if not batches.schema.labels:

@@ -16,7 +16,7 @@ from densedemo.data.features import (
     Renumbered,
 )
 from densedemo.data.normalization import LIST_SEPARATOR
-from densedemo.data.schema import HISTORY, ITEM_IDS
+from densedemo.data.schema import HISTORY, ITEM_IDS, TIME_UNITS
 from densedemo.data.texts import as_texts
 from densedemo.serving.signatures import RawValues
 
@@ -57,7 +57,7 @@ def raw_values(
         name = lists.get(item.name, item.name)
         count = lengths[name][sample] if name in lengths else BAG
         if isinstance(item, ItemTimes):
-            return np.arange(count)
+            return np.arange(count) + TIME_UNITS[raw.schema.time_unit or "seconds"].start
         if isinstance(item, Number | ItemWeights):
             return 1 + random.random(item.width if isinstance(item, Number) else count, np.float32)
         if isinstance(item.rule, Bucketized):

@@ -31,7 +31,7 @@ from densedemo.data.normalization import (
     Normalization,
     Rewrite,
 )
-from densedemo.data.schema import HISTORY, ITEM_IDS, TIMES, Schema
+from densedemo.data.schema import HISTORY, ITEM_IDS, TIME_UNITS, TIMES, Schema
 from densedemo.data.sources.chunk import NUMBER
 from densedemo.serving.tracing import traced_once
 
@@ -88,7 +88,14 @@ def sequence_inputs(
                 keys >= 0, tf.strings.regex_replace(texts.values, r"\.[0-9]*$", ""), "0"
             )
         with requiring(tf.strings.regex_full_match(digits, "-?[0-9]{1,19}"), problem):
-            columns[TIMES] = tf.strings.to_number(tf.identity(digits), tf.int64)
+            times = tf.strings.to_number(tf.identity(digits), tf.int64)
+        if unit := schema.time_unit:
+            is_likely = (times >= TIME_UNITS[unit].start) & (times < TIME_UNITS[unit].stop)
+            with requiring(
+                is_likely | (keys < 0), f"{TIMES} must be {unit} since 1970, from 1990 to 2100"
+            ):
+                times = tf.identity(times)
+        columns[TIMES] = times
     is_known = items.with_values(keys >= 0)
     return {n: tf.ragged.boolean_mask(items.with_values(v), is_known) for n, v in columns.items()}
 

@@ -1,7 +1,6 @@
 """What `predict` does with a next-item model: it ranks all items for each user's whole sequence."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import tee
 
 import keras
@@ -10,14 +9,18 @@ import pyarrow as pa
 
 from densedemo import console
 from densedemo.arrays import Array, Nest
+from densedemo.checkpoint import provenance
 from densedemo.checkpoint.format.reader import Checkpoint
+from densedemo.data import renumbering
+from densedemo.data.compatibility import check_same_times
 from densedemo.data.format.datafile import DataFile
-from densedemo.data.samples import Bags, Samples
+from densedemo.data.samples import Samples
 from densedemo.data.schema import ITEM_IDS, TIMES
 from densedemo.data.texts import as_texts
 from densedemo.embedding.top_k import ranked
 from densedemo.errors import DenseDemoError
 from densedemo.layers.sampled_softmax import sampled_softmax_of
+from densedemo.training.inputs import feeding
 from densedemo.training.trainer import Trainer
 
 
@@ -32,26 +35,23 @@ class Recommender:
     def __init__(
         self, checkpoint: Checkpoint, model: keras.Model, files: Sequence[DataFile], k: int
     ) -> None:
-        layer, inputs = sampled_softmax_of(model), getattr(model, "input", None)
+        layer = sampled_softmax_of(model)
         assert layer
         stored = dict(checkpoint.arrays("data/"))
-        if not set(ITEM_IDS.arrays) <= stored.keys():
+        if not renumbering.has_item_ids(stored):
             raise DenseDemoError(
                 f"{checkpoint.path} does not know its items' ids, since it was not saved with a file from "
                 "`convert sequences`. Call densedemo.top_k in a program, or use `densedemo export`."
             )
         self._layer, self._k, self._ids = layer, k, ITEM_IDS.texts_in(stored)
-        self._keys = {file.path: _keys_among(stored[ITEM_IDS.array], file) for file in files}
-        untimed = [file for file in files if not file.schema.item_times]
-        if isinstance(inputs, Mapping) and TIMES in inputs and untimed:
-            raise DenseDemoError(
-                f"the model reads each item's time, and {untimed[0].path} has none. Convert a log that "
-                "has times, and name their column with --time if need be."
-            )
+        self._keys = {file.path: _keys_among(stored, file) for file in files}
+        if (trained := provenance.schema_of(checkpoint)) and feeding.may_read(model, TIMES):
+            for file in files:
+                check_same_times(file.schema, file.path, trained, str(checkpoint.path))
 
     def warn_of_unknown_items(self) -> None:
         for path, keys in self._keys.items():
-            if unknown := np.count_nonzero(keys < 0):
+            if unknown := np.count_nonzero(keys == renumbering.UNKNOWN):
                 console.warn(
                     f"The model does not know {unknown:,} of the {len(keys):,} items of {path}, and "
                     "leaves them out of the histories."
@@ -59,13 +59,7 @@ class Recommender:
 
     def renumbered(self, file: DataFile, samples: Samples) -> Samples:
         """Returns a file's samples with the checkpoint's keys."""
-        history: Bags = samples["list_0"]
-        keys = self._keys[file.path][history.keys]
-        users = np.repeat(np.arange(len(history)), history.lengths)
-        lengths = np.bincount(users[keys >= 0], minlength=len(history))
-        samples = samples | {"list_0": replace(history, keys=keys)}
-        lists = (item for item in samples.items() if isinstance(item[1], Bags))
-        return samples | {name: Bags(bags.keys[keys >= 0], lengths) for name, bags in lists}
+        return renumbering.renumbered(samples, self._keys[file.path])
 
     def run(self, trainer: Trainer, slices: Iterator[Nest]) -> Iterator[dict[str, Array]]:
         """A collective that yields the best keys for each of this process's batches."""
@@ -90,15 +84,14 @@ class Recommender:
         return pa.table(columns, names=self.COLUMNS)
 
 
-def _keys_among(hashes: Array, file: DataFile) -> Array:
-    """Returns for each of a file's keys that of the same item among these sorted hashes, or else -1."""
+def _keys_among(stored: Mapping[str, Array], file: DataFile) -> Array:
+    """Returns the checkpoint's key for each of a file's, and refuses a file that has none of its items."""
     if not file.schema.holds_sequences:
         raise DenseDemoError(
             f"a next-item model takes users' sequences, and {file.path} has none. Make such a file with "
             "`densedemo convert sequences`."
         )
-    own = file.array(ITEM_IDS.array)
-    places = np.minimum(np.searchsorted(hashes, own), len(hashes) - 1)
-    if not (is_known := hashes[places] == own).any():
+    keys = renumbering.keys_among(stored, file.raw_ids())
+    if (keys == renumbering.UNKNOWN).all():
         raise DenseDemoError(f"the model knows none of the items of {file.path}. Check --item.")
-    return np.where(is_known, places, -1)
+    return keys

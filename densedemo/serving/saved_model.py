@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from densedemo.arrays import Nest, Tensor
 from densedemo.checkpoint import contents, provenance, restoring, vocabularies
 from densedemo.checkpoint.contents import dense_weights
 from densedemo.checkpoint.format.reader import Checkpoint
+from densedemo.data.schema import TIMES
 from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.engine import Engine
 from densedemo.embedding.placeholder import answered_by
@@ -50,8 +52,13 @@ class ServedModel:
 
     def __init__(self, engine: Engine, checkpoint: Checkpoint, options: Options) -> None:
         self.checkpoint = checkpoint
-        self.schema = schema = provenance.schema_of(checkpoint)
         self._options = options
+        schema = provenance.schema_of(checkpoint)
+        rebuilt = trained.rebuild(engine.comm, checkpoint, schema, options.model, options.inputs)
+        self._model = rebuilt.model
+        if schema and schema.item_times and not feeding.may_read(self._model, TIMES):
+            schema = replace(schema, source={**schema.source, "times": False})
+        self.schema = schema
         is_raw = schema and schema.is_converted
         self.raw = (
             RawValues(schema, dict(checkpoint.arrays("data/"))) if schema and is_raw else None
@@ -63,8 +70,6 @@ class ServedModel:
         self.ranking = (
             Ranking(self.raw, options.candidate) if self.raw and options.candidate else None
         )
-        rebuilt = trained.rebuild(engine.comm, checkpoint, schema, options.model, options.inputs)
-        self._model = rebuilt.model
         self.best_items = self._best_items()
         self._gives_logits = rebuilt.gives_logits or options.logits
         restoring.check_fits(engine, checkpoint, self._model, None, same_rows=False)
@@ -197,8 +202,7 @@ class ServedModel:
         setattr(root, MARK, tf.Variable(True, False))
         root.state = self.state.variables
         root.ids = list(self.raw.known_ids.values()) if self.raw else []
-        root.item_ids = self.best_items.ids if self.best_items else None
-        root.others = list(self._default.variables)  # such as the seeds of random layers
+        root.others = list(self._default.variables)  # such as seeds, and the items' ids
         root.vocabularies = [
             layer.lookup_table for layer in layers_in(self._model) if hasattr(layer, "lookup_table")
         ]

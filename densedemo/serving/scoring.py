@@ -153,7 +153,7 @@ def open_files(
     """
 
     def plan() -> list[str]:
-        found = find_logs(data.inputs) if schema and schema.reads_logs else []
+        found = find_logs(data.inputs) if schema and schema.named else []
         paths = [file.path for file in found] or expand(data.inputs)
         if data.output:
             refuse_overwrite(data.output, paths)

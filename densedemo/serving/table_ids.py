@@ -11,6 +11,7 @@ from densedemo.checkpoint.format.reader import Checkpoint
 from densedemo.data.converters.conversion import Options
 from densedemo.data.converters.raw_ids import ids_in_logs
 from densedemo.data.features import Bucketized
+from densedemo.data.renumbering import has_item_ids
 from densedemo.data.schema import ITEM_IDS, Schema
 from densedemo.data.texts import as_texts
 from densedemo.errors import DenseDemoError
@@ -50,7 +51,7 @@ def ids_for(checkpoint: Checkpoint, table: str, logs: Options | None) -> pa.Tabl
 
 def _numbered(ids: dict[str, Array], table: str) -> pa.Table:
     """Returns the ids of sequences' items, or of a MovieLens table, whose name must say whose they are."""
-    if set(ITEM_IDS.arrays) <= ids.keys():
+    if has_item_ids(ids):
         texts = as_texts(ITEM_IDS.texts_in(ids))
         return pa.table({"key": np.arange(len(texts)), "id": texts})
     marks = {"user": ("user", "slot_0"), "item": ("item", "slot_1")}

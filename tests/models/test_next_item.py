@@ -25,11 +25,8 @@ VARIANTS = {
         "--sequence_blocks=1",
     ],
     "replicated": ["--model=hstu", "--placement=replicated", "--sequence_blocks=1"],
-    "two_users": [
-        "--model=sasrec",
-        GROWING,
-        "--global_batch_size=2",
-    ],  # One of three workers has none.
+    # One of three workers has no user.
+    "two_users": ["--model=sasrec", GROWING, "--global_batch_size=2"],
 }
 
 
@@ -135,6 +132,14 @@ def test_parameter_servers_go_on_from_one_worker_with_its_answer(log, train, var
     train(*flags, "--checkpoint_dir=first", "--stop_at_iter=1", "--run_eagerly", "--no_eval")
     shutil.copytree("first", "served")  # This process keeps its lock.
     served = train_on_servers(2, 2, *flags, "--checkpoint_dir=served", "--resume", "--eval_every=3")
+    assert_same_run(served, alone, ("served", "alone"))
+
+
+@pytest.mark.release
+def test_the_stock_parameter_server_draws_anew_in_each_step(log, train):
+    flags = flags_for("sasrec")
+    alone = train(*flags, "--checkpoint_dir=alone", "--run_eagerly")
+    served = train_on_servers(1, 1, *flags, "--checkpoint_dir=served", "--tf")
     assert_same_run(served, alone, ("served", "alone"))
 
 

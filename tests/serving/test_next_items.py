@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from densedemo import DenseDemoError
 from tests.support import internals, sequences
 from tests.support.data import tool
 from tests.support.model_server import ModelServer
@@ -28,10 +29,16 @@ def train(*flags):
     return internals.train([*common, "--checkpoint_dir=ck", "--run_eagerly", *flags])
 
 
-def predicted(file="sequences.file"):
+def predicted(file="sequences.file", checkpoint="ck"):
     """Each user's best items, and their scores."""
     assert (
-        tool("predict", "ck", f"--data_filename={file}", f"--top_k={K}", "--output=best.parquet")
+        tool(
+            "predict",
+            checkpoint,
+            f"--data_filename={file}",
+            f"--top_k={K}",
+            "--output=best.parquet",
+        )
         == 0
     )
     best = {}
@@ -58,7 +65,7 @@ def assert_same(answer, expected):
         case(["--model=hstu", "--max_vocabulary_size_per_gpu=99"], ["--updatable"], release=True),
     ],
 )
-def test_the_server_gives_what_predict_writes(here, cluster, monkeypatch, refused, flags, export):
+def test_the_server_gives_what_predict_writes(here, cluster, monkeypatch, flags, export):
     monkeypatch.setattr("densedemo.serving.best_items._ROWS_AT_ONCE", 7)
     train(*flags)
     users, best = sequences.by_user(), predicted()
@@ -84,12 +91,6 @@ def test_the_server_gives_what_predict_writes(here, cluster, monkeypatch, refuse
         times = {"times": [time for _, time in pairs]} if "--model=hstu" in flags else {}
         return {"history": [item for item, _ in pairs], **times}
 
-    if "--model=hstu" in flags:
-        sequences.write(here, "--time=none", name="untimed")
-        assert "untimed.file has none" in refused(
-            "predict", "ck", "--data_filename=untimed.file", "--output=u.csv"
-        )
-
     with ModelServer("served") as server:
         server.until("Serving version 1")
         histories = [[("unheard of", 5), *pairs] for pairs in users.values()]
@@ -102,10 +103,17 @@ def test_the_server_gives_what_predict_writes(here, cluster, monkeypatch, refuse
         ):
             assert_same(answer, expected)
         if "--model=hstu" in flags:
-            status, reply = server.http(
-                ":predict", {"instances": [{"history": ["007"], "times": []}]}
-            )
-            assert status == 400 and "a number for each item" in reply["error"]
+            for times, phrase in ([], "a number for each item"), ([10**12], "seconds since 1970"):
+                request = {"instances": [{"history": ["007"], "times": times}]}
+                status, reply = server.http(":predict", request)
+                assert status == 400 and phrase in reply["error"]
+        if "--updatable" in export:
+            train(*flags, "--init_from=ck", "--checkpoint_dir=later", "--learning_rate=0.1")
+            assert tool("export", "later", "--since=ck", "--output=served/updates/2") == 0
+            server.until("Updated version 1")
+            status, reply = server.http(":predict", {"instances": [instance(users["u5"])]})
+            assert_same(reply["predictions"][0], later := predicted(checkpoint="later")["u5"])
+            assert later != best["u5"]
 
 
 def test_evaluate_ranks_the_last_item_as_predict_does_on_a_log_without_it(here, cluster, capsys):
@@ -129,6 +137,48 @@ def test_evaluate_ranks_the_last_item_as_predict_does_on_a_log_without_it(here, 
 
     assert tool("export-table", "ck", "--output=items.parquet") == 0
     assert sorted(pq.read_table("items.parquet")["id"].to_pylist()) == sorted(sequences.ITEMS)
+
+
+def test_a_newer_log_with_other_items_is_evaluated_and_trained_on_by_their_ids(
+    here, cluster, refused
+):
+    def vectors(checkpoint):
+        assert tool("export-table", checkpoint, f"--output={checkpoint}.parquet") == 0
+        return {
+            row["id"]: row["vector"] for row in pq.read_table(f"{checkpoint}.parquet").to_pylist()
+        }
+
+    old, before = train("--model=hstu")["metrics"], vectors("ck")
+    strangers = [
+        (f"new {user}", f"new {2 * user + i}", 10**9 + i) for user in range(4) for i in (0, 1)
+    ]
+    sequences.write(here, name="newer", rows=sequences.events() + strangers)
+    newer = ["--data_filename=newer.file"]
+    assert tool("evaluate", "ck", *newer, "--slice_by=next_item", "--output=report.json") == 0
+    report = Path("report.json").read_text()
+    assert json.loads(report)["overall"]["ndcg_at_50"] == pytest.approx(old["ndcg_at_50"] * 36 / 40)
+    assert "(unknown)" in report
+
+    # At this rate, a step changes no vector.
+    still = ["--model=hstu", *newer, "--optimizer=sgd", "--learning_rate=1e-30", "--no_eval"]
+    for name, start in ("warm", "--warm_start=ck"), ("filled", "--initial_table=item=ck.parquet"):
+        train(*still, start, f"--checkpoint_dir={name}")
+        after = vectors(name)
+        assert len(after) == 38 and {item: after[item] for item in before} == before
+    assert tool("evaluate", "warm", *newer, "--against=ck") == 0
+    with pytest.raises(DenseDemoError, match="--warm_start takes the rows by their ids"):
+        train(*still, "--init_from=ck", "--checkpoint_dir=refused")
+
+    sequences.write(here, "--time=none", name="untimed")
+    finer = [(user, item, 1000 * time) for user, item, time in sequences.events()]
+    sequences.write(here, name="finer", rows=finer)
+    for name, phrase in {
+        "untimed.file": "no times",
+        "finer.file": "times in milliseconds",
+        "newer.csv": "densedemo convert sequences",
+    }.items():
+        assert phrase in refused("predict", "ck", f"--data_filename={name}", "--output=u.csv")
+        assert phrase in refused("evaluate", "ck", f"--data_filename={name}")
 
 
 @pytest.mark.release

@@ -26,15 +26,16 @@ _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, pa
 
 
 def read_vectors(
-    path: Path, table: str, width: int, slots: Sequence[sok_dump.Slot] = ()
+    path: Path, table: str, width: int, slots: Sequence[sok_dump.Slot] = (), usual: str = KEY
 ) -> Vectors:
     """Yields a file's vectors as finite float32 values of this width, whatever its kind and types.
 
     No piece is empty. Keys are integers, and ids are integers or text. `slots` are those to read of a dump.
+    `usual` says what to go by in a file that has both.
     """
     piece_rows = max(1, _PIECE_FLOATS // width)
     try:
-        for column, keys, matrices in _open(path, table, piece_rows, slots):
+        for column, keys, matrices in _open(path, table, piece_rows, slots, usual):
             values = matrices[0]
             if keys.ndim != 1 or keys.dtype.kind not in ("iu" if column == KEY else "iuUO"):
                 what = "keys" if column == KEY else "ids"
@@ -59,27 +60,30 @@ def read_vectors(
         raise DenseDemoError(f"cannot fill table {table!r} from {path}: {reason}.") from error
 
 
-def _open(path: Path, table: str, piece_rows: int, slots: Sequence[sok_dump.Slot]) -> Vectors:
+def _open(
+    path: Path, table: str, piece_rows: int, slots: Sequence[sok_dump.Slot], usual: str
+) -> Vectors:
     """Returns the unchecked pieces of a file, whose kind it tells from the first bytes."""
     if prefix := sok_dump.prefix_of(path, table):
         return ((KEY, *piece) for piece in sok_dump.read(prefix, piece_rows, slots))
     with open(path, "rb") as file:
         magic = file.read(4)
     if magic == b"PAR1":
-        return _from_parquet(path, piece_rows)
+        return _from_parquet(path, piece_rows, usual)
     if magic.startswith(b"PK"):
-        return _from_npz(path, table, piece_rows)
+        return _from_npz(path, table, piece_rows, usual)
     if npy.MAGIC_PREFIX.startswith(magic):
         raise ValueError("an .npy file has no keys. Use numpy.savez(file, keys=..., values=...)")
     raise ValueError("it is no .npz file, Parquet file or SOK dump")
 
 
-def _from_npz(path: Path, table: str, piece_rows: int) -> Vectors:
+def _from_npz(path: Path, table: str, piece_rows: int, usual: str) -> Vectors:
     with zipfile.ZipFile(path) as archive, ExitStack() as stack:
         members = archive.namelist()
         # --final_weights puts the table's name before its arrays' names.
         prefix = f"{table}/" if f"{table}/keys.npy" in members else ""
-        column = ID if "ids.npy" in members and f"{prefix}keys.npy" not in members else KEY
+        has_ids, has_keys = (f"{prefix}{name}s.npy" in members for name in (ID, KEY))
+        column = ID if has_ids and (usual == ID or not has_keys) else KEY
         names = [f"{prefix}{column}s.npy", f"{prefix}values.npy"]
         if not set(names) <= set(members):
             listing = ", ".join(name.removesuffix(".npy") for name in members)
@@ -112,9 +116,9 @@ def _read_npy(file: IO[bytes], size: int, piece_rows: int) -> tuple[int, Iterato
     return shape[0], (piece.reshape(-1, *shape[1:]) for piece in pieces)
 
 
-def _from_parquet(path: Path, piece_rows: int) -> Vectors:
+def _from_parquet(path: Path, piece_rows: int, usual: str) -> Vectors:
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        key, vector = _columns_of(file.schema_arrow)
+        key, vector = _columns_of(file.schema_arrow, usual)
         for batch in file.iter_batches(piece_rows, columns=[key, vector]):
             keys, vectors = batch[key], batch[vector]
             if keys.null_count or vectors.null_count:
@@ -125,7 +129,7 @@ def _from_parquet(path: Path, piece_rows: int) -> Vectors:
             yield key, keys.to_numpy(zero_copy_only=False), [values.reshape(len(keys), -1)]
 
 
-def _columns_of(schema: pa.Schema) -> tuple[str, str]:
+def _columns_of(schema: pa.Schema, first: str) -> tuple[str, str]:
     """Returns the names of a Parquet file's column of keys or ids, and of its column of vectors.
 
     The usual names win. Otherwise only one column may have a suitable type; pandas's index comes last.
@@ -133,7 +137,9 @@ def _columns_of(schema: pa.Schema) -> tuple[str, str]:
     lists = [field.name for field in schema if hasattr(field.type, "value_field")]
     integers = [field.name for field in schema if pa.types.is_integer(field.type)]
     texts = [field.name for field in schema if _is_text(field.type)]
-    usual = [name for name in (KEY, ID) if name in integers or (name == ID and name in texts)]
+    usual = [
+        name for name in (first, KEY, ID) if name in integers or (name == ID and name in texts)
+    ]
     not_index = [name for name in integers if not name.startswith("__index_level_")]
     keys = usual[:1] or not_index or texts or integers
     vectors = ["vector"] if "vector" in lists else lists

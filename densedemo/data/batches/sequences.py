@@ -1,13 +1,15 @@
 """Batches of users' sequences: their histories for training, and their held-out items for evaluation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from densedemo.arrays import Array
 from densedemo.data.batches.base import Batches, Peers
 from densedemo.data.features import NEXT_ITEM
 from densedemo.data.format.datafile import DataFile
+from densedemo.data.renumbering import UNKNOWN, keys_among, renumbered
 from densedemo.data.samples import Bags, Samples, slices
 from densedemo.data.schema import TIMES
 from densedemo.errors import DenseDemoError
@@ -61,6 +63,13 @@ class SequenceBatches(Batches):
         self._evaluated = np.flatnonzero(lengths > self._from_end)
         self.steps_per_epoch, self.dropped = divmod(len(self._trained), batch_size)
         self.eval_samples = len(self._evaluated)
+        self._keys: Array | None = None
+
+    def evaluate_as(self, raw_ids: Mapping[str, Array]) -> None:
+        """Gives evaluation the keys of another file's items. A held-out item that it lacks is a miss."""
+        self._keys, self.raw_ids = keys_among(raw_ids, self.raw_ids), raw_ids
+        if (self._keys == UNKNOWN).all():
+            raise DenseDemoError(f"the model knows none of the items of {self.name}. Check --item.")
 
     def train_batch(self, epoch: int, step: int) -> Samples:
         share, first = self._peers.share(self.batch_size), step * self.batch_size
@@ -73,7 +82,8 @@ class SequenceBatches(Batches):
         share = self._peers.share(self.eval_samples)
         for rows in slices(share.start, share.stop, max(1, batch_size // self._peers.count)):
             stored = self._file.read(self._evaluated[rows], with_ids)
-            yield _cut(stored, self._from_end, None, self._from_end)
+            samples = _cut(stored, self._from_end, None, self._from_end)
+            yield samples if self._keys is None else renumbered(samples, self._keys)
         if not share:
             yield self.schema.no_samples()
 

@@ -18,7 +18,7 @@ from densedemo.data.features import Hashed
 from densedemo.data.format.header import Header
 from densedemo.data.names import key_prefix
 from densedemo.data.samples import Bags, Samples
-from densedemo.data.schema import ITEM_IDS, sequence_schema
+from densedemo.data.schema import ITEM_IDS, TIME_UNITS, sequence_schema
 from densedemo.data.sources.chunk import Chunk, is_missing
 from densedemo.data.texts import as_bags
 from densedemo.errors import DenseDemoError
@@ -29,9 +29,10 @@ _EVENT = np.dtype([("user", "i8"), ("item", "i8"), ("time", "i8"), ("fraction", 
 
 @dataclass
 class _Tally:
-    """Counts the users to train on, those with a held-out item, and those whose item is a repeat."""
+    """Counts the users to train on, to validate and to test, and those whose last item is a repeat."""
 
     trained: int = 0
+    validated: int = 0
     tested: int = 0
     repeats: int = 0
 
@@ -56,10 +57,17 @@ def convert(
     roles = roles_in_order(conversion.sources, stated, ignored=("rating",))
     ids = {role: FirstOfEach("key") for role in _IDS}
 
+    units = set(TIME_UNITS)  # those that all times so far may count
+
     def events() -> Iterator[Array]:
         for chunk in conversion.rows([Parser(partial(_parse, r), r.values()) for r in roles]):
             for role in _IDS:
                 ids[role].add({"key": chunk["events"][role], "id": chunk[role]})
+            if len(times := chunk["events"]["time"]):
+                ends = int(times.min()), int(times.max())
+                units.intersection_update(
+                    u for u, span in TIME_UNITS.items() if all(t in span for t in ends)
+                )
             yield chunk["events"]
 
     with by_user(events(), _EVENT, options.output) as grouped:
@@ -71,8 +79,10 @@ def convert(
         arrays = items["key"], items["id"].lengths.astype(np.int64), items["id"].keys
         sequences = _sequences(grouped, users["id"], items["key"], held_out, tally)
         extras = dict(zip(ITEM_IDS.arrays, arrays, strict=True))
-        written = conversion.write(replace(schema, id_column="user"), sequences, extras)
-    _report(tally, written.samples, len(items["key"]))
+        unit = {"time_unit": units.pop()} if units else {}
+        schema = replace(schema, id_column="user", source={**schema.source, **unit})
+        written = conversion.write(schema, sequences, extras)
+    _report(tally, written.samples, len(items["key"]), validation)
     return written
 
 
@@ -102,6 +112,7 @@ def _sequences(
         keys, ends = np.searchsorted(items, events["item"]), np.cumsum(lengths)
         copies = np.add.reduceat(keys == np.repeat(keys[ends - 1], lengths), ends - lengths)
         tally.trained += int(np.sum(lengths >= held_out + 2))
+        tally.validated += int(np.sum(lengths >= 3))
         tally.tested += int(np.sum(lengths >= 2))
         tally.repeats += int(np.sum(copies > 1))
         yield {
@@ -114,10 +125,11 @@ def _sequences(
         raise DenseDemoError("no user has two events, so there is no next item. Check --user.")
 
 
-def _report(tally: _Tally, users: int, items: int) -> None:
+def _report(tally: _Tally, users: int, items: int, validation: bool) -> None:
+    validated = f"{tally.validated:,} to validate on, " if validation else ""
     console.info(
-        f"Of {users:,} users of {items:,} items, {tally.trained:,} have enough events to train on, and "
-        f"{tally.tested:,} to evaluate on."
+        f"Of {users:,} users of {items:,} items, {tally.trained:,} have enough events to train on, "
+        f"{validated}and {tally.tested:,} to test on."
     )
     if tally.repeats:
         console.warn(

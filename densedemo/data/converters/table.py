@@ -151,6 +151,11 @@ def to_evaluate(
 
 def conversion_for(options: Options, trained: Schema) -> Conversion:
     """Returns a conversion that looks for the columns of a model's named features."""
+    if trained.holds_sequences:
+        raise DenseDemoError(
+            f"a next-item model takes users' sequences, and {options.inputs[0]} is a log. Make a file "
+            "of sequences from it with `densedemo convert sequences`."
+        )
     widest = max(column_number(item.column or "") for item in trained.read_inputs)
     headings = [
         item.column if item.column and not column_number(item.column) else item.name

@@ -40,6 +40,7 @@ class _Source(TypedDict, total=False):
     global_batch_size: int
     held_out: Literal[1, 2]
     times: bool
+    time_unit: Literal["seconds", "milliseconds", "microseconds", "nanoseconds"]
 
 
 # The fields that version 3 has added are left out where they are not needed, and so default to UNSET.

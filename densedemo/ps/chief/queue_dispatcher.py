@@ -17,6 +17,7 @@ from densedemo.layers import preprocessing
 from densedemo.layers.seeds import shared_seeds
 from densedemo.ps import dense, packing
 from densedemo.ps.chief.dispatcher import Dispatcher, DispatchOptions
+from densedemo.ps.chief.draws import Draws
 from densedemo.ps.chief.figures import BatchFigures
 from densedemo.ps.cluster.errors import UnreachableError
 from densedemo.ps.communicator import ChiefCommunicator
@@ -80,8 +81,7 @@ class QueueDispatcher(Dispatcher):
         self._batches_until_full: float | None = None  # By the servers' last estimate.
         self._has_warned_of_full_table = False
         self._figures = BatchFigures()
-        # For each shared seed, the draws of a batch. The first batch shows them.
-        self._draws: list[int] = []
+        self._draws = Draws(learner, shared_seeds)
 
     def take_figures(self) -> StepFigures:
         if not self._queue.applied:
@@ -105,8 +105,7 @@ class QueueDispatcher(Dispatcher):
             for table, history in zip(tables, histories, strict=True)
             if table in self._trained and table.has_lifetimes
         }
-        self._seeds = shared_seeds(model)
-        self._first_seeds = queue.applied, [seed.numpy().tolist() for seed in self._seeds]
+        self._draws.begin_round(queue.applied)
         self._start_servers(optimizer)
         queue.open(self._plan(tables), self._max_staleness)
 
@@ -161,15 +160,8 @@ class QueueDispatcher(Dispatcher):
             dense.assign(slots, np.concatenate([share.state[kind] for share in slices]))
         for counter in (update.iterations, update.dense_optimizer.iterations):
             counter.assign(self._iteration_offset + self._queue.applied)
-        for seed, state in zip(self._seeds, self._seeds_before(self._queue.applied), strict=True):
-            seed.assign(state)
+        self._draws.end_round(self._queue.applied)
         preprocessing.after_loading(self._learner.model)
-
-    def _seeds_before(self, batch: int) -> list[list[int]]:
-        """Returns the shared seeds as one worker would have them, so that it is moot who takes a batch."""
-        first, states = self._first_seeds
-        pairs = zip(states, self._draws or [0] * len(states), strict=True)
-        return [[seed, count + (batch - first) * draws] for (seed, count), draws in pairs]
 
     def _is_idle(self) -> bool:
         return self._queue.is_idle
@@ -184,16 +176,13 @@ class QueueDispatcher(Dispatcher):
 
     def _send(self, batch: Nest) -> None:
         self._parts = self._parts or self._count_parts(batch)
-        if self._seeds and not self._draws:
-            few = batches.rows(batch[0], 0, 2)
-            self._draws = self._learner.objective.draws_in_a_step(few, self._seeds)
         number, samples = self._next_number, int(batches.size_of(batch))
         step = self._iteration_offset + number
         rates = self._rates_at(step)
         parts = batches.divide(batch, min(self._parts, samples))
         needs_commit = self._needs_commit()
         self._sent[number] = _SentBatch(len(parts), samples, needs_commit)
-        settings = step, needs_commit, self._seeds_before(number)
+        settings = step, needs_commit, self._draws.before(number, batch)
         items = [
             WorkItem(number, i, len(parts), samples, rates, packing.pack(part), *settings)
             for i, part in enumerate(parts)

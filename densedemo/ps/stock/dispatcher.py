@@ -11,7 +11,9 @@ from densedemo.baselines.plain import apply_rule
 from densedemo.embedding import checks
 from densedemo.embedding.anchor import Anchor, tables_of
 from densedemo.errors import SharedError
+from densedemo.layers.seeds import seeds_of
 from densedemo.ps.chief.dispatcher import Dispatcher, DispatchOptions
+from densedemo.ps.chief.draws import Draws
 from densedemo.ps.cluster.errors import UnreachableError
 from densedemo.ps.dense import DenseLayout
 from densedemo.ps.stock.strategy import StrategyEngine
@@ -36,6 +38,7 @@ class StockDispatcher(Dispatcher):
         engine = learner.context.engine
         assert isinstance(engine, StrategyEngine)
         self._stock_engine = engine
+        self._draws = Draws(learner, seeds_of)
         self._most_in_flight = 2 * workers
         if options.sync and workers > 1:
             self._idle_warning.warn(
@@ -55,6 +58,7 @@ class StockDispatcher(Dispatcher):
         self._update = self._learner.optimizer.update_on(self._stock_engine)
         self._layout = DenseLayout(self._learner.model)
         self._count = int(self._update.iterations)
+        self._draws.begin_round(self._count)
         if not self._copies:
             self._create_remote_variables()
         for local, remote in self._copies:
@@ -78,6 +82,7 @@ class StockDispatcher(Dispatcher):
             local.assign(remote.numpy())
         for counter in (self._update.iterations, self._update.dense_optimizer.iterations):
             counter.assign(self._count)
+        self._draws.end_round(self._count)
 
     def _is_idle(self) -> bool:
         return bool(self._coordinator.done())
@@ -88,16 +93,19 @@ class StockDispatcher(Dispatcher):
     def _send(self, batch: Nest) -> None:
         rates = self._update.rates
         self._update.iterations.assign(self._count)
+        seeds = tf.constant(self._draws.before(self._count, batch), tf.int64)
         self._count += 1
         tables = tables_of(self._learner.model.trainable_weights)
         stated = list(dict.fromkeys(table.learning_rate for table in tables))
         numbers = tf.stack([float(self._count), rates.main(), *map(rates.of_tables, stated)])
         if self._function is None:
             step = tf.function(lambda *args: self._step(stated, *args), autograph=False)
-            self._function = step.get_concrete_function(batches.spec_of(batch), numbers)
-        self._scheduled.append(self._coordinator.schedule(self._function, (batch, numbers)))
+            self._function = step.get_concrete_function(batches.spec_of(batch), numbers, seeds)
+        self._scheduled.append(self._coordinator.schedule(self._function, (batch, numbers, seeds)))
 
-    def _step(self, stated: list[float | None], batch: Nest, numbers: Tensor) -> Nest:
+    def _step(
+        self, stated: list[float | None], batch: Nest, numbers: Tensor, seeds: Tensor
+    ) -> Nest:
         """Traces a worker's step, which returns the mean loss and what its checks have found.
 
         `numbers` has the step's number, the dense weights' rate, and the rate for each of `stated`.
@@ -107,6 +115,9 @@ class StockDispatcher(Dispatcher):
         weights = [*layout.weights, *layout.statistics, *layout.constants]
         values = [(weight, self._remote[id(weight)][0].read_value()) for weight in weights]
         values += [(w, tf.zeros([])) for w in self._learner.model.weights if isinstance(w, Anchor)]
+        values += [
+            (seed, tf.cast(seeds[i], seed.dtype)) for i, seed in enumerate(self._draws.seeds)
+        ]
         with (
             checks.collected([]) as self._checks,
             keras.StatelessScope(values, collect_losses=True) as scope,

@@ -12,6 +12,7 @@ from densedemo.data.batches.sequences import SequenceBatches
 from densedemo.data.converters import kept
 from densedemo.data.features import Bucketized, Feature, Input, Label, Number, Renumbered
 from densedemo.data.names import folded
+from densedemo.data.renumbering import UNKNOWN
 from densedemo.data.samples import Bags, Samples
 from densedemo.data.schema import ITEM_IDS
 from densedemo.data.texts import as_texts
@@ -149,7 +150,14 @@ class StoredData:
         schema = self._schema
         if isinstance(item, Label) and item.is_key:
             ids = ITEM_IDS.texts_in(self._batches.raw_ids)
-            return lambda samples: np.array(as_texts(ids.take(samples["labels"][:, 0])), str)
+
+            def held_out(samples: Samples) -> Array:
+                keys = samples["labels"][:, 0]
+                return np.where(
+                    keys == UNKNOWN, "(unknown)", np.array(as_texts(ids.take(keys)), str)
+                )
+
+            return held_out
         if isinstance(item, Label):
             return lambda samples: schema.label_columns(samples)[item.name][:, 0]
         if isinstance(item, Number):

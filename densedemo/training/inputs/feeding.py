@@ -32,6 +32,15 @@ def inputs_for(model: keras.Model, x: Nest) -> Nest:
     return x
 
 
+def may_read(model: keras.Model, name: str) -> bool:
+    """Returns whether the model may read this entry of a batch. Only a functional one is known not to."""
+    if not isinstance(model, keras.Function):
+        return True
+    return name in (
+        model.input if isinstance(model.input, Mapping) else [t.name for t in model.inputs]
+    )
+
+
 def build(comm: Communicator, model: keras.Model, x: Nest) -> Nest:
     """Creates the weights that the model lacks, and returns a sample of its output."""
     if isinstance(model, keras.Function):

@@ -78,7 +78,9 @@ class Evaluation:
                     labels, output, label_weights = tf.nest.map_structure(_as_array, given)
                     self._is_finite &= _is_finite(output)
                     self._metrics[term.label].update(labels, output, label_weights)
-                    self._add_to_checksums(term.label, labels, label_weights)
+                    # Two models may have different keys for the same held-out item.
+                    compared = np.zeros(len(labels)) if term.kind == "next_item" else labels
+                    self._add_to_checksums(term.label, compared, label_weights)
         except DenseDemoError as error:
             self._error = self._error or str(error)
 

@@ -67,6 +67,9 @@ def init(
     kernels: str = "auto",
     seed: int = 0,
     table_device: str = "auto",
+    table_cache_mb: float | None = None,
+    table_host_cache_mb: float | None = None,
+    table_dir: str | os.PathLike[str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     transport: str = "auto",
 ) -> "Context":
@@ -82,7 +85,11 @@ def init(
         kernels: "native", "cuda", "portable", or "auto": native for tables in host memory, and
             cuda for tables on a GPU.
         seed: of the tables' initial values, of shuffling, and of Keras, NumPy and Python.
-        table_device: "cpu" keeps the tables of GPU workers in host memory.
+        table_device: "cpu" keeps the tables of GPU workers in host memory, and "disk" any tables in
+            scratch files under `table_dir`.
+        table_cache_mb: each worker's cache of those rows, in the memory that it computes in. It
+            changes no result. A disk needs one.
+        table_host_cache_mb: each worker's second cache, between a GPU and a disk.
         timeout: a job of several processes ends so many seconds after one dies, freezes or hangs.
         transport: how the "mpi" backend moves data: "nccl", "mpi", "tensorflow", or "auto": nccl
             between GPUs, and else mpi where there is one.
@@ -108,6 +115,9 @@ def init(
         device=device,
         num_devices=_device_count(num_devices),
         table_device=table_device,
+        table_cache_mb=table_cache_mb,
+        table_host_cache_mb=table_host_cache_mb,
+        table_dir=None if table_dir is None else os.fspath(table_dir),
         kernels=kernels,
         seed=seed,
         transport=transport,
@@ -167,7 +177,7 @@ def _new_engine(comm: "Communicator", settings: Settings) -> "Engine":
             return engine
     assert settings.engine == "densedemo", f"no plug-in has the engine {settings.engine!r}"
     announce = console.info if comm.is_first else lambda _: None
-    return sharded_engine(comm, settings.seed, settings.kernels, announce)
+    return sharded_engine(comm, settings.seed, settings.kernels, announce, settings.tiers)
 
 
 def _register_keras_classes() -> None:

@@ -76,7 +76,7 @@ class Chain:
 def moves_every_row(engine: Engine, tables: Sequence[Table]) -> bool:
     """Returns whether each step changes all rows of some table, as exact Adam does."""
     rules = engine.catalog.rules
-    return any(table in rules and rules[table].name == "adam" for table in tables)
+    return any(table in rules and rules[table].steps_every_row for table in tables)
 
 
 def _is_there(directory: Location, parent: Parent) -> bool:

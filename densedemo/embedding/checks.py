@@ -10,6 +10,7 @@ import tensorflow as tf
 from densedemo.arrays import Tensor
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
+from densedemo.kernels.compiled.ops import explaining_caches
 from densedemo.kernels.requests import AnyRequest, tables_in
 from densedemo.kernels.shard import Refusal
 from densedemo.kernels.tables import TableSpec
@@ -17,7 +18,7 @@ from densedemo.kernels.tables import TableSpec
 _ASSERTIONS = "densedemo/assertions"  # The name of a collection of a graph.
 _SMALLER_TABLES = (
     "Use more workers, fewer rows, a smaller width or an optimizer with less state, or keep the "
-    "tables of GPU workers in host memory (--table_device cpu)"
+    "tables of GPU workers in host memory (--table_device cpu), or any on a disk (--table_device disk)"
 )
 
 
@@ -231,8 +232,9 @@ def no_memory(what: str, cure: str = _SMALLER_TABLES) -> str:
 
 @contextmanager
 def memory_for(what: str, cure: str = _SMALLER_TABLES) -> Iterator[None]:
-    """Explains TensorFlow's error for a device that is out of memory."""
+    """Explains TensorFlow's error for a device that is out of memory, or for a cache that has failed."""
     try:
-        yield
+        with explaining_caches():
+            yield
     except tf.errors.ResourceExhaustedError as error:
         raise DenseDemoError(no_memory(what, cure)) from error

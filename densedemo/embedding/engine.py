@@ -25,6 +25,7 @@ from densedemo.embedding.store.protocol import (
 )
 from densedemo.embedding.table import Table
 from densedemo.embedding.update.protocol import Rollback, Updater
+from densedemo.kernels.caches import CacheTraffic
 from densedemo.kernels.interface import Kernels, UpdateSums
 
 
@@ -41,6 +42,7 @@ class Engine:
         rollback: present if an update may be queued before the step's verdict is known.
         lookup_counts: present if it counts the keys that each owner is asked for.
         update_sums: if present, a collective that returns the sums of tables' updates since its last call.
+        cache_traffic: if present, a collective that returns the same for those tables that have caches.
         sample_keys: present if it has growing tables. Inside a step, it is a collective that gives every
             worker the same random sample of a table's keys, which an int64 picks.
         best_rows: present if this process's rows lie elsewhere. It has them scored there.
@@ -58,6 +60,7 @@ class Engine:
     rollback: Rollback | None = None
     lookup_counts: LookupCounts | None = None
     update_sums: Callable[[Sequence[Table]], dict[Table, UpdateSums]] | None = None
+    cache_traffic: Callable[[Sequence[Table]], dict[Table, CacheTraffic]] | None = None
     sample_keys: Callable[[Table, Tensor], Tensor] | None = None
     best_rows: Callable[[Table, Search], Array] | None = None
 

@@ -1,6 +1,7 @@
 """The descriptions of a table, and of several that are looked up as one. Rows live in the engine."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
@@ -12,6 +13,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.hashing import salt
 from densedemo.kernels.rules import rule_named
 from densedemo.kernels.tables import DTYPES, TableSpec
+from densedemo.runtime.tiers import TABLE_NAMES, Tiers
 
 PLACEMENTS = ("rows", "hashed", "replicated", "whole", "auto")
 INITIALIZERS = ("uniform", "normal")
@@ -69,6 +71,9 @@ class Table:
         cut_every: the steps from one cut to the next: by default 1 for each 16,384 rows of capacity,
             and at least 10.
         max_waiting: the capacity for keys that wait for admission: by default `capacity`, or 2^22.
+        device, cache_mb, host_cache_mb, dir: where the rows lie, in place of `init`'s `table_device` and
+            so on. "auto" keeps a small table in the worker's own memory. A cache of this size is the
+            table's own, beside the one that the others share.
         mixed_ids: says that it holds the ids of unrelated columns, which are not meant to share rows.
             Without it, a table is refused for features whose keys a converter has salted apart.
 
@@ -99,6 +104,10 @@ class Table:
     evict: str | None = None
     cut_every: int | None = None
     max_waiting: int | None = None
+    device: str | None = None
+    cache_mb: float | None = None
+    host_cache_mb: float | None = None
+    dir: Any = None
     mixed_ids: bool = False
 
     def __post_init__(self) -> None:
@@ -135,6 +144,10 @@ class Table:
         self._check_training()
         self._normalize_dtype()
         self._check_lifetimes()
+        if isinstance(self.dir, os.PathLike):
+            object.__setattr__(self, "dir", os.fspath(self.dir))
+        tiers = Tiers(self.device or "auto", self.cache_mb, self.host_cache_mb, self.dir)
+        tiers.check_values(TABLE_NAMES, f"table {self.name!r}: ")
 
     def _normalize_dtype(self) -> None:
         """Replaces an alias, or a type of NumPy's or TensorFlow's, by its name."""
@@ -209,8 +222,7 @@ class Table:
 
     @property
     def value_bytes(self) -> int:
-        """The memory of a row's values, which are stored in whole words of four bytes."""
-        return 4 * (self.width if self.dtype == "float32" else (self.width + 1) // 2)
+        return TableSpec(self.name, self.width, dtype=self.dtype).value_bytes
 
     @property
     def has_lifetimes(self) -> bool:
@@ -234,7 +246,7 @@ class Table:
     @property
     def needs_a_core(self) -> str | None:
         """The first of its options that only the native and CUDA kernels have."""
-        given = (option for option in LIFETIME_OPTIONS if getattr(self, option))
+        given = (option for option in (*LIFETIME_OPTIONS, "cache_mb") if getattr(self, option))
         return next(given, None if self.dtype == "float32" else "dtype")
 
     @property

@@ -124,7 +124,8 @@ def _ops(device: str) -> Library:
 
 
 def _sources(folder: str) -> list[Path]:
-    return [*SOURCES.glob("common/*"), *SOURCES.glob(f"{folder}/**/*.*")]
+    shared = ["common"] if folder == "ops" else ["common", "cache"]
+    return [path for name in (*shared, folder) for path in SOURCES.glob(f"{name}/**/*.*")]
 
 
 def _cpu_features() -> str:

@@ -13,6 +13,7 @@ import numpy as np
 
 from densedemo.arrays import Array, Tensor
 from densedemo.data.samples import slices
+from densedemo.kernels.caches import CacheTraffic
 from densedemo.kernels.shard import AccessStats, Refusal, Shard, ShardRows, ShardSnapshot, ShardSpec
 
 # Eviction orders keys by a rank of two 48-bit halves, which `histogram` examines a digit at a time.
@@ -81,6 +82,10 @@ class CoreShard(Shard):
     @abstractmethod
     def counters(self) -> Array:
         """Returns each of `COUNTERS` as far as the core has noticed, and then the stored waiting keys."""
+
+    @abstractmethod
+    def take_traffic(self) -> CacheTraffic:
+        """Returns what its cache has counted since the last call."""
 
     @abstractmethod
     def histogram(self, place: Tensor, rank: Tensor, waiting: bool = False) -> Tensor:

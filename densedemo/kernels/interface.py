@@ -177,6 +177,8 @@ class CoreKernels(Kernels):
     `update` changes nothing but the shards' clocks, so it can be queued before the verdict is known.
     """
 
+    on_gpu: bool  # whether they are the CUDA kernels, on a GPU or emulated
+
     @abstractmethod
     def new_shard(self, spec: ShardSpec) -> CoreShard: ...
 
@@ -191,6 +193,10 @@ class CoreKernels(Kernels):
     @abstractmethod
     def lookup_local(self, asked: LocalRequests) -> tuple[list[Tensor], RowNumbers, Tensor]:
         """Returns each request's output, the rows that it found, and the bounds of the keys."""
+
+    @abstractmethod
+    def prefetch(self, asked: Asked) -> None:
+        """Starts to read the rows that a later lookup of these keys would have to get from a disk."""
 
     @abstractmethod
     def roll_back(self, lookups: Sequence[tuple[Asked, RowNumbers]], when: Tensor) -> None:

@@ -49,6 +49,7 @@ class Rule(ABC):
     name: ClassVar[str]
     state_fill: ClassVar[float] = 0.0  # what a new row's state starts at
     in_keras: ClassVar[bool] = False  # whether `keras_optimizer` would step rows just as this does
+    steps_every_row: ClassVar[bool] = False  # and not only those of the batch
     is_proximal: ClassVar[bool] = False  # whether it applies the penalties itself
     # The rule that does just what `keras_optimizer` does, and names its state alike. With one, the
     # kernels step all dense weights in one op.
@@ -171,6 +172,7 @@ class Adam(Rule):
     """Steps every row of the table, in the batch or not."""
 
     name = "adam"
+    steps_every_row = True
     in_keras = True
     dense_rule = "adam"
 
@@ -193,6 +195,7 @@ class LazyAdam(Adam):
     """Steps only the rows of the batch, with the global step's bias correction."""
 
     name = "lazy_adam"
+    steps_every_row = False
     in_keras = False
 
 
@@ -203,6 +206,7 @@ class LazyRmsprop(Adam):
     """
 
     name = "lazy_rmsprop"
+    steps_every_row = False
     in_keras = False
 
     def state(self, width: int) -> dict[str, int]:

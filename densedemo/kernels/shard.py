@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 from densedemo.arrays import Array
+from densedemo.kernels.caches import CacheSpec
 from densedemo.kernels.placement import Placement
 from densedemo.kernels.tables import DTYPES, TableSpec
 
@@ -44,6 +45,7 @@ class ShardSpec:
     placement: Placement
     owner: int = 0
     device: str = ""
+    cache: CacheSpec | None = None
 
     @property
     def width(self) -> int:

@@ -77,6 +77,11 @@ class TableSpec:
         return self.admit_after > 1
 
     @property
+    def value_bytes(self) -> int:
+        """The memory of a row's values, which are stored in whole words of four bytes."""
+        return 4 * (self.width if self.dtype == "float32" else (self.width + 1) // 2)
+
+    @property
     def signed_seed(self) -> int:
         return signed(self.seed)
 

@@ -108,7 +108,7 @@ class MemoryModel:
         """Returns how many temporaries of a whole table's size an update by stock ops makes."""
         if self.options.settings.engine != "densedemo" and rule.name != "sgd":
             return 2
-        return 1 if self.kernels == "portable" and rule.name == "adam" else 0
+        return 1 if self.kernels == "portable" and rule.steps_every_row else 0
 
     def _buffers(self, workers: int) -> int:
         """Returns how many copies of a step's vectors the exchange holds at once."""

@@ -21,6 +21,7 @@ from densedemo.embedding.lookup.protocol import LookupResult, RowGradients
 from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.store import key_ring
 from densedemo.embedding.store.best_rows import MATCH, Search, best_matches
+from densedemo.embedding.store.caches import Caches
 from densedemo.embedding.store.catalog import Catalog
 from densedemo.embedding.store.lifetimes import ShardedLifetimes
 from densedemo.embedding.store.sharded import ShardedStore
@@ -40,6 +41,7 @@ from densedemo.ps.remote_shard import RemoteShard
 from densedemo.ps.server.service import Server
 from densedemo.runtime import watchdog
 from densedemo.runtime.devices import HOST
+from densedemo.runtime.settings import Settings
 
 R = TypeVar("R")
 
@@ -118,7 +120,7 @@ class ServerHost:
         where, shards = PlacementSpec.of(placement), []
         for spec in specs:
             peer = self._servers.peers[spec.owner]
-            peer.call(Server.create_shard, number, spec.table, where, spec.owner, table.value_bytes)
+            peer.call(Server.create_shard, number, spec.table, where, spec.owner, spec.cache)
             shards.append(RemoteShard(peer, number, spec))
         return shards
 
@@ -240,7 +242,7 @@ class ServedEngine(Engine):
 def served_engine(
     comm: PodCommunicator,
     session: str,
-    seed: int,
+    settings: Settings,
     announce: Callable[[str], None],
     drain: Callable[[], object],
 ) -> ServedEngine:
@@ -249,7 +251,8 @@ def served_engine(
     servers = Servers(comm, session)
     count = len(servers)
     owners = range(count if comm.pod.role == "chief" else 0)
-    catalog = Catalog(comm, seed, Placements(count, warn=announce), owners, in_own_memory=False)
+    placements, caches = Placements(count, warn=announce), Caches(settings.tiers)
+    catalog = Catalog(comm, settings.seed, placements, owners, in_own_memory=False, caches=caches)
     store = ShardedStore(catalog, ServerHost(servers, catalog, drain))
     noun = "servers" if count > 1 else "server"
     lookup = ServedLookup(servers, store, kernels)
@@ -271,6 +274,7 @@ def served_engine(
         dense_kernels=kernels,
         snapshots=ShardedSnapshots(store),
         lifetimes=ShardedLifetimes(store),
+        cache_traffic=store.take_traffic,
         sample_keys=lookup.sample_keys,
         best_rows=best_rows,
         servers=servers,

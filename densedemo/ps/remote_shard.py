@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Array, Tensor
+from densedemo.kernels.caches import CacheTraffic
 from densedemo.kernels.core_shard import CoreShard, Purpose
 from densedemo.kernels.shard import Refusal, ShardRows, ShardSpec
 from densedemo.ps.cluster.rpc import Peer, read_result
@@ -60,6 +61,9 @@ class RemoteShard(CoreShard):
 
     def counters(self) -> Array:
         return self._call(CoreShard.counters)
+
+    def take_traffic(self) -> CacheTraffic:
+        return self._call(CoreShard.take_traffic)
 
     def histogram(self, place: Tensor, rank: Tensor, waiting: bool = False) -> Tensor:
         return tf.constant(self._call(CoreShard.histogram, int(place), np.asarray(rank), waiting))

@@ -40,7 +40,7 @@ def new_engine(comm: Communicator, settings: Settings) -> Engine:
     if settings.engine == "plain":
         return _new_stock_engine(comm, settings.seed)
     if isinstance(comm, ChiefCommunicator):
-        engine = served_engine(comm, comm.roster.session, settings.seed, console.info, comm.drain)
+        engine = served_engine(comm, comm.roster.session, settings, console.info, comm.drain)
         comm.roster.await_servers()
         return engine
     assert isinstance(comm, FollowerCommunicator)
@@ -49,7 +49,7 @@ def new_engine(comm: Communicator, settings: Settings) -> Engine:
         assert isinstance(kernels, CoreKernels)
         service.serve(comm, kernels)
     comm.follower.join()
-    return served_engine(comm, comm.follower.session, settings.seed, lambda _: None, lambda: None)
+    return served_engine(comm, comm.follower.session, settings, lambda _: None, lambda: None)
 
 
 def _new_stock_engine(comm: Communicator, seed: int) -> Engine:

@@ -13,6 +13,7 @@ from densedemo.embedding.engine import table_histories
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.files import check_replaceable, staged, starts_like, writing
+from densedemo.kernels.caches import CacheTraffic
 from densedemo.runner.progress import Progress, RunInfo
 from densedemo.runner.record import without_nan
 from densedemo.runtime.devices import HOST
@@ -93,6 +94,7 @@ class History:
             "unseen_keys": self._unseen(rows, taken.rows_stepped, turnover.get("miss_rate", {})),
             "rss_mb": max(memories),
             **turnover,
+            **self._cache_figures(taken.rows_stepped),
         }
         return {name: figure for name, figure in figures.items() if figure is not None}
 
@@ -125,6 +127,22 @@ class History:
                 shares[table.name] = min(created / keys, 1.0)  # Micro-batches create rows early.
                 self._logged_rows[table.name] = rows[table.name]
         return shares
+
+    def _cache_figures(self, stepped: Mapping[Table, int]) -> dict[str, object]:
+        """Returns what the caches of all workers have done since the last line."""
+        engine = self._run.engine
+        if not (by_table := engine.cache_traffic(self._run.tables) if engine.cache_traffic else {}):
+            return {}
+        rows = {table: stepped[table] for table in by_table if stepped.get(table)}
+        hits = {table: max(count - by_table[table].misses, 0) for table, count in rows.items()}
+        totals = CacheTraffic(*map(sum, zip(*by_table.values(), strict=True)))._asdict()
+        del totals["misses"]
+        if not rows:
+            return {"cache": totals}
+        return {
+            "cache": {"hit_rate": sum(hits.values()) / sum(rows.values()), **totals},
+            "hit_rate": {table.name: hits[table] / count for table, count in rows.items()},
+        }
 
     def _turnover(self) -> dict[str, dict[str, float]]:
         """Returns what has happened since the last line to the tables whose keys come and go."""

@@ -26,6 +26,7 @@ from densedemo.runner.config import (
     SystemConfig,
     TrainConfig,
 )
+from densedemo.runtime.tiers import TIER_FLAGS
 
 # Each flag, with the flags that cannot be given beside it.
 _EXCLUDES = {
@@ -47,8 +48,8 @@ _HEADINGS = {
     _COMMON: "data_filename features model global_batch_size epochs optimizer learning_rate "
     "eval_fraction eval_where output_dir checkpoint_dir resume",
     "Evaluation": "eval_filename eval_negatives no_eval eval_batch_size eval_every target_metric",
-    "Tables": "embedding_vec_size vocabulary_size max_vocabulary_size_per_gpu placement table_device "
-    + " ".join(catalog.TABLE_FLAGS.values()),
+    "Tables": "embedding_vec_size vocabulary_size max_vocabulary_size_per_gpu placement "
+    + " ".join((*TIER_FLAGS.values(), *catalog.TABLE_FLAGS.values())),
 }
 _USE_OWN_ENGINE = "use a run_sok_* runner on its own engine"
 
@@ -211,6 +212,8 @@ def _check_for_stock_engine(config: RunConfig, stock: str) -> None:
         raise DenseDemoError(
             "--engine=nvidia keeps its tables on the GPUs. Leave out --table_device."
         )
+    if system.table_device == "disk" or system.table_cache_mb or system.table_dir:
+        raise DenseDemoError(f"{stock} has no caches. To keep rows behind one, {_USE_OWN_ENGINE}.")
     keras_rules = [name for name, rule in RULES.items() if rule.in_keras]
     if train.optimizer not in keras_rules:
         raise DenseDemoError(

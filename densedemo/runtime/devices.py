@@ -11,6 +11,7 @@ from densedemo.runtime import gpu_choice, watchdog
 from densedemo.runtime.host import affinity, machine, nvml
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import Settings
+from densedemo.runtime.tiers import TIER_FLAGS
 
 HOST = "/device:CPU:0"
 
@@ -24,7 +25,7 @@ class Devices:
         count: the number of its workers, each of which has one device.
         threads: the threads that one op may use.
         warning: what the user should be told about this set-up.
-        table_device: "cpu" keeps the tables of GPU workers in host memory.
+        table_device: "cpu" keeps the tables of GPU workers in host memory, with no cache on the GPUs.
         cpu_requested: whether the user asked for the CPU, as against getting it for want of a GPU.
         gpu_uuid: the GPU of a process that is one worker, if the driver tells it.
         memory_limit_gb: what the user allows all workers of this host together, if they have said so.
@@ -60,8 +61,7 @@ def configure(launch: Launch, settings: Settings, mirrored: bool) -> Devices:
 
     Under MirroredStrategy a process takes several devices, and otherwise one.
     """
-    if settings.table_device not in ("auto", "cpu"):
-        raise DenseDemoError(f"unknown table_device {settings.table_device!r}; choose auto or cpu.")
+    settings.tiers.check_values(TIER_FLAGS)
     device = settings.device
     physical = tf.config.list_physical_devices("GPU")
     uuids = None if mirrored or device == "cpu" else gpu_choice.read_uuids(len(physical))
@@ -96,7 +96,7 @@ def configure(launch: Launch, settings: Settings, mirrored: bool) -> Devices:
         threads,
         processes_on_host=launch.local_size,
         warning=warning,
-        table_device=settings.table_device,
+        table_device=settings.rows_stepped_on,
         cpu_requested=device == "cpu",
         gpu_uuid=uuids[gpus[0]] if uuids else None,
         memory_limit_gb=settings.memory_limit_gb,

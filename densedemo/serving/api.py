@@ -14,6 +14,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.files import Name, locate
 from densedemo.runtime import watchdog
 from densedemo.runtime.scopes import outside_scopes
+from densedemo.runtime.tiers import Tiers
 from densedemo.serving import export as exporting
 from densedemo.serving.options import ModelNeededError, Options
 
@@ -65,7 +66,7 @@ def export(
                 f"`model` takes a keras.Model or a function's name, not {type(model).__name__}."
             )
         alone = Communicator(replace(context.devices, gpus=(), count=1))
-        engine = sharded_engine(alone, context.seed, "portable", lambda _: None)
+        engine = sharded_engine(alone, context.seed, "portable", lambda _: None, Tiers())
         older = None if since is None else str(locate(since))
         policy = keras.config.dtype_policy()
         samples = None if data_filename is None else str(locate(data_filename))

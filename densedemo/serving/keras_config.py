@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from densedemo.embedding.table import LIFETIME_OPTIONS
+from densedemo.runtime.tiers import TIER_FLAGS
 
 # The options of a table that change no score, and that not all kernels have.
 OF_TRAINING = (*LIFETIME_OPTIONS, "dtype")
@@ -46,7 +47,7 @@ def _checked(config: object) -> object:
         return config
     dropped = ["compile_config"]
     if "first_key" in config:  # it is a Table
-        dropped += ["max_rows_per_worker", *OF_TRAINING]
+        dropped += ["max_rows_per_worker", *OF_TRAINING, *TIER_FLAGS]
     if "class_name" in config and "config" in config:
         _check_object(config)
         arguments = config["config"]

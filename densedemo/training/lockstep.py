@@ -10,6 +10,7 @@ import tensorflow as tf
 from densedemo import plugins
 from densedemo.arrays import Nest, Tensor
 from densedemo.embedding import checks, phases
+from densedemo.embedding.anchor import tables_of
 from densedemo.embedding.lookup.lookahead import Lookahead
 from densedemo.training.diagnosis import diagnosing
 from densedemo.training.driver import DriverOptions
@@ -61,9 +62,15 @@ class LockstepDriver:
 
     @property
     def may_look_ahead(self) -> bool:
-        """Whether `train` exchanges keys a step early, given data that allows it."""
+        """Whether `train` exchanges keys or reads their rows a step early, given data that allows it."""
         is_allowed = self._options.overlap is not False and not self._options.run_eagerly
-        return is_allowed and self._comm.process_count > 1
+        caches = self._context.engine.catalog.caches
+        reads_a_disk = caches.job.on_disk or caches.any_on_disk(
+            tables_of(self._learner.model.weights)
+        )
+        return is_allowed and (
+            self._comm.process_count > 1 or (self._comm.size == 1 and reads_a_disk)
+        )
 
     def train(self, data: Iterable[Nest]) -> Iterator[float]:
         for turn in self.turns(data, training=True):

@@ -141,6 +141,7 @@ class ArrayRoute(Route):
 class ArrayKernels(CoreKernels):
     def __init__(self, core: Core, name: str) -> None:
         self.core, self.name = core, name
+        self.on_gpu = hasattr(core.library, "dd_synchronize")
 
     def new_shard(self, spec: ShardSpec) -> ArrayShard:
         return ArrayShard(self.core, spec)
@@ -167,6 +168,9 @@ class ArrayKernels(CoreKernels):
             handles(asked.shards), self._batch(asked, rows=rows, vectors=outputs), bounds
         )
         return outputs, rows, bounds
+
+    def prefetch(self, asked: Asked) -> None:
+        self.core.run("prefetch", handles(asked.shards), self._batch(asked))
 
     def insert_missing(self, asked: Asked, found: RowNumbers) -> tuple[RowNumbers, Tensor]:
         rows = self._rows(asked)

@@ -1,13 +1,16 @@
 """A core's shard on NumPy's or CuPy's arrays."""
 
 import ctypes
+import os
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import c_bool, c_float, c_int64, c_void_p
+from dataclasses import astuple
 
 import numpy as np
 
 from densedemo.arrays import Array, Tensor
+from densedemo.kernels.caches import CacheTraffic
 from densedemo.kernels.core_shard import COUNTERS, DIGITS, CoreShard, Purpose
 from densedemo.kernels.interface import all_of
 from densedemo.kernels.shard import Refusal, Shard, ShardRows, ShardSpec
@@ -23,9 +26,10 @@ class ArrayShard(CoreShard):
     def __init__(self, core: Core, spec: ShardSpec) -> None:
         super().__init__(spec)
         self._core, self.handle = core, c_void_p()
-        core.run(
-            "create", c.TableSpec(*spec.core_fields(), spec.table.unit), ctypes.byref(self.handle)
-        )
+        table, cache = c.TableSpec(*spec.core_fields(), spec.table.unit), None
+        if spec.cache:
+            cache = c.CacheSpec(*astuple(spec.cache)[:3], os.fsencode(spec.cache.folder))
+        core.run("create", table, cache, ctypes.byref(self.handle))
         weakref.finalize(self, core.library.dd_destroy, self.handle).atexit = False
 
     def erase(self, keys: Array) -> None:
@@ -34,6 +38,11 @@ class ArrayShard(CoreShard):
     def undo_insert(self, feature: c.Feature) -> None:
         """Removes the rows that were inserted for the feature's keys that were not `found`."""
         self._run("erase", c_void_p(feature.keys), c_void_p(feature.found), feature.count)
+
+    def take_traffic(self) -> CacheTraffic:
+        counts = np.zeros(len(CacheTraffic._fields), np.int64)
+        self._core.run("take_cache_counts", handles([self]), 1, on_host(counts))
+        return CacheTraffic(*counts.tolist())
 
     def row_count(self) -> int:
         return int(self._fetch("row_count", 1)[0])

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from densedemo.kernels.conformance.cases import SELF_CHECK
 from densedemo.kernels.conformance.inputs import Draw
 from densedemo.kernels.conformance.subject import Subject
-from tools.gpu_check import large_cases
+from tools.gpu_check import cache_cases, large_cases
 
 
 class Cost(IntEnum):
@@ -26,6 +26,7 @@ _FULL = (
     large_cases.many_samples_of_pairwise_dots,
     large_cases.growth_and_churn,
     large_cases.churn_in_a_small_table,
+    cache_cases.caches_change_no_bit,
 )
 _BY_COST = (SELF_CHECK, _FULL, (large_cases.more_than_2_31_floats,))
 _BY_NAME = MappingProxyType({case.__name__: case for group in _BY_COST for case in group})

@@ -45,6 +45,10 @@ class TableSpec(Structure):
     )
 
 
+class CacheSpec(Structure):
+    _fields_ = (*_fields(c_int64, "number bytes host_bytes"), ("folder", c_char_p))
+
+
 class Feature(Structure):
     _fields_ = (
         *_fields(c_int64, "table count bags bag_size combiner distinct"),
@@ -111,6 +115,7 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 2
     WRONG_STATE = 3
     INTERNAL = 4
+    CACHE_FAILED = 5
 
 
 class CoreError(Exception):

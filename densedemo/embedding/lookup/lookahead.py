@@ -7,11 +7,13 @@ out of the step's graph, and run on the next batch before the step. Variables ca
     the step            looks up with the exchanged variables, and meanwhile
                         sends the staged headers and keys                -> the exchanged variables
     catch_up()          only sends them, for a step that had none before it
+
+A lone worker sends nothing. It stages the keys themselves, so that their rows can be read from a disk.
 """
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cache, cached_property
 from typing import ParamSpec, TypeVar
 
 import tensorflow as tf
@@ -42,7 +44,8 @@ class EarlyKeys:
         self._route_and_keys = CarriedTensors((route.tensors, keys), device)
         self._headers = CarriedTensors(Headers(headers, headers), HOST)
         self._header_arrival: Arrival
-        self._receive: Callable[[], None]
+        self._key_arrival: Arrival
+        self._sent: tuple[Nest, Headers]
 
     def stage(self, inputs: Sequence[Tensor]) -> None:
         headers, *routed = self._ops(inputs)
@@ -65,16 +68,29 @@ class EarlyKeys:
         headers = Headers(self._staged_headers.read(), self._header_arrival())
         routed = self._staged_route.read()
         outgoing = self._exchange.outgoing_keys(self._route.with_tensors(routed), headers)
-        arrival = self._exchange.comm.start_all_to_all(*outgoing)
+        self._sent = routed, headers
+        self._key_arrival = cache(self._exchange.comm.start_all_to_all(*outgoing))
 
-        def receive() -> None:
-            self._route_and_keys.write((routed, arrival()))
-            self._headers.write(headers)
-
-        self._receive = receive
+    def upcoming(self) -> ExchangedKeys:
+        """Waits for the keys of `send_keys` now, and not at the end of the step."""
+        routed, headers = self._sent
+        return self._exchange.result(self._route.with_tensors(routed), headers, self._key_arrival())
 
     def receive(self) -> None:
-        self._receive()
+        routed, headers = self._sent
+        self._route_and_keys.write((routed, self._key_arrival()))
+        self._headers.write(headers)
+
+
+class StagedKeys:
+    """The keys of a lone worker's lookup in the next batch."""
+
+    def __init__(self, keys: Sequence[Tensor], ops: Subgraph, device: str) -> None:
+        self._ops = ops
+        self.keys = CarriedTensors(list(keys), device)
+
+    def stage(self, inputs: Sequence[Tensor]) -> None:
+        self.keys.write(self._ops(inputs))
 
 
 class Lookahead:
@@ -83,6 +99,7 @@ class Lookahead:
     def __init__(self, batch: Nest) -> None:
         self._inputs = _tensors_of(batch)
         self._lookups: list[EarlyKeys] = []
+        self._staged_keys: list[StagedKeys] = []
 
     def around(self, work: Callable[P, T]) -> Callable[P, T]:
         """Wraps a worker's part of the step, whose checks must be collected. The keys arrive at its end."""
@@ -106,6 +123,13 @@ class Lookahead:
             self._lookups.append(EarlyKeys(exchange, route, headers, ops))
         return self._lookups[-1] if ops else None
 
+    def upcoming(self, keys: Sequence[Tensor], device: str) -> list[Tensor] | None:
+        """Returns what these keys will be in the next batch, or None if they do not follow from it alone."""
+        if not (ops := Subgraph.between(self._inputs, keys)):
+            return None
+        self._staged_keys.append(StagedKeys(keys, ops, device))
+        return list(self._staged_keys[-1].keys.read())
+
     def stage(self, batch: Nest) -> None:
         """Routes a batch's keys, for the next step or `catch_up` to send."""
         self._stage(*_tensors_of(batch))
@@ -119,6 +143,8 @@ class Lookahead:
         def stage(*inputs: Tensor) -> None:
             for lookup in self._lookups:
                 lookup.stage(inputs)
+            for keys in self._staged_keys:
+                keys.stage(inputs)
 
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self._inputs]
         return tf.function(stage, autograph=False).get_concrete_function(*specs)

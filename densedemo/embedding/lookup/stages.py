@@ -23,13 +23,14 @@ from densedemo.comm.messages import OUT_OF_STEP, Activity
 from densedemo.embedding import checks, phases
 from densedemo.embedding.lookup.counts import LookupCounts
 from densedemo.embedding.lookup.exchange import ExchangedKeys, Headers, KeyExchange
-from densedemo.embedding.lookup.lookahead import current_lookahead
+from densedemo.embedding.lookup.lookahead import Lookahead, current_lookahead
 from densedemo.embedding.lookup.protocol import LookupResult, ReplicatedGradients, RowGradients
 from densedemo.embedding.profiler import Counts
 from densedemo.embedding.store.sharded import ShardedStore
 from densedemo.embedding.table import Table
 from densedemo.kernels import buffers
 from densedemo.kernels.interface import (
+    Asked,
     CoreKernels,
     Kernels,
     LocalRequests,
@@ -117,19 +118,24 @@ class ShardedLookup:
     ) -> ReturnedVectors | LocalVectors:
         tables = tables_in(requests)
         self._store.allocate(tables)
-        if kernels := self._kernels_of_lone_worker(tables):
-            return self._gather_locally(kernels, requests, training)
         lookahead = current_lookahead()
+        if self._comm.size == 1:
+            result = self._look_up_alone(requests, training, wire)
+            if lookahead and self._reads_a_disk(tables):
+                self._prefetch_alone(lookahead, requests)
+            return result
         if early := lookahead and lookahead.register(*self._route(requests, wire)):
             # The next batch's headers travel beside the vectors, and its keys beside the dense layers.
             keys = self._mark_lookup(early.exchanged())
             early.send_headers()
             result = self.return_vectors(self.gather(keys, training), wire)
             early.send_keys()
+            if self._reads_a_disk(tables):
+                self._prefetch(self._asked_of_owner(early.upcoming(), training))
         else:
             keys = self.exchange_keys(requests, training, wire)
             result = self.return_vectors(self.gather(keys, training), wire)
-        if training and self._comm.size > 1:
+        if training:
             self.counts.add(keys)
         return result
 
@@ -153,10 +159,7 @@ class ShardedLookup:
 
     def gather(self, keys: ExchangedKeys, training: bool) -> GatheredRows:
         """Reads the rows that were asked of this worker. It creates none."""
-        shards = self._own_shards(keys.routing.tables)
-        return self._read(
-            keys, ReceivedKeys(shards, keys.received_keys, keys.received_counts, training=training)
-        )
+        return self._read(keys, self._asked_of_owner(keys, training))
 
     def return_vectors(self, gathered: GatheredRows, wire: tf.DType) -> ReturnedVectors:
         """Sends the vectors to the workers that asked, which repeat and pool them."""
@@ -228,6 +231,32 @@ class ShardedLookup:
         )
         return outputs[0]
 
+    def _look_up_alone(
+        self, requests: Sequence[AnyRequest[Table]], training: bool, wire: tf.DType
+    ) -> ReturnedVectors | LocalVectors:
+        if kernels := self._kernels_of_lone_worker(tables_in(requests)):
+            return self._gather_locally(kernels, requests, training)
+        keys = self.exchange_keys(requests, training, wire)
+        return self.return_vectors(self.gather(keys, training), wire)
+
+    def _asked_of_owner(self, keys: ExchangedKeys, training: bool) -> ReceivedKeys:
+        shards = self._own_shards(keys.routing.tables)
+        return ReceivedKeys(shards, keys.received_keys, keys.received_counts, training=training)
+
+    def _reads_a_disk(self, tables: Sequence[Table]) -> bool:
+        return self._store.catalog.caches.any_on_disk(tables)
+
+    def _prefetch(self, asked: Asked) -> None:
+        assert isinstance(self._row_kernels, CoreKernels)
+        with self._on_row_device():
+            self._row_kernels.prefetch(asked)
+
+    def _prefetch_alone(self, lookahead: Lookahead, requests: Sequence[AnyRequest[Table]]) -> None:
+        device, tables = self._comm.devices.table_names[0], tables_in(requests)
+        if keys := lookahead.upcoming([request.keys for request in requests], device):
+            upcoming = [replace(r, keys=own) for r, own in zip(requests, keys, strict=True)]
+            self._prefetch(LocalRequests(self._own_shards(tables), tables, upcoming))
+
     def _read(self, keys: ExchangedKeys, query: ReceivedKeys) -> GatheredRows:
         with self._on_row_device():
             vectors, rows = self._row_kernels.lookup(query)
@@ -254,7 +283,7 @@ class ShardedLookup:
     def _kernels_of_lone_worker(self, tables: Sequence[Table]) -> CoreKernels | None:
         """Returns the kernels, if they can move rows straight between these tables and the outputs."""
         kernels, devices = self._row_kernels, self._comm.devices
-        if self._comm.size > 1 or (devices.gpus and devices.tables_on_host):
+        if devices.gpus and devices.tables_on_host:
             return None
         if isinstance(kernels, CoreKernels) and kernels.prefers_local(tables):
             return kernels

@@ -6,13 +6,14 @@ from weakref import WeakKeyDictionary
 from densedemo.arrays import Array
 from densedemo.comm.base import Communicator
 from densedemo.embedding.placement.registry import Placements
+from densedemo.embedding.store.caches import Caches
 from densedemo.embedding.table import Initializer, Table
 from densedemo.hashing import initial_values
 from densedemo.kernels.rules import Rule
 
 
 class Catalog:
-    """Each table's placement, optimizer rule and initial values. An entry is freed with its table.
+    """Each table's placement, cache, optimizer rule and initial values. An entry is freed with its table.
 
     Attributes:
         local_owners: the owners whose rows this process reads and writes; by default its own workers.
@@ -28,7 +29,9 @@ class Catalog:
         placements: Placements | None = None,
         local_owners: range | None = None,
         in_own_memory: bool = True,
+        caches: Caches | None = None,
     ) -> None:
+        self.caches = caches or Caches()
         self.comm = comm
         self.seed = seed
         self.placements = placements or Placements(comm.size)

@@ -19,6 +19,7 @@ from densedemo.embedding.store.rows import concatenate, reset_values, rows_per_p
 from densedemo.embedding.store.validation import check_fits, check_values_fit
 from densedemo.embedding.table import Initializer, Table, spec_of
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.caches import CacheTraffic
 from densedemo.kernels.core_shard import LOWEST_RANK, CoreShard
 from densedemo.kernels.interface import CoreKernels, Kernels
 from densedemo.kernels.rules import Rule
@@ -150,6 +151,7 @@ class ShardedStore:
             shard.clear()
 
     def reset_state(self, table: Table, rule: Rule) -> None:
+        self.catalog.caches.check_rule(table, rule)
         self.begin_edit(table)
         for shard in self.shards(table):
             shard.reset_state(rule.state_widths(table.width), rule.state_fill)
@@ -161,6 +163,18 @@ class ShardedStore:
         if table in self._shards:
             for shard, spec in zip(self._shards[table], self._specs(table), strict=True):
                 shard.reseed(spec)
+
+    def take_traffic(self, tables: Sequence[Table]) -> dict[Table, CacheTraffic]:
+        """A collective that returns what all owners' caches have counted since the last call."""
+        catalog = self.catalog
+        if not (cached := [table for table in tables if catalog.caches.tiers_of(table).is_cached]):
+            return {}
+        own = np.zeros((1, len(cached), len(CacheTraffic._fields)), np.int64)
+        for number, table in enumerate(cached):
+            for i, shard in enumerate(self.core_shards(table)):
+                own[0, number] += np.array(shard.take_traffic()) * catalog.is_primary(table, i)
+        totals = np.concatenate(catalog.comm.gather_arrays(own)).sum(axis=0).tolist()
+        return {table: CacheTraffic(*total) for table, total in zip(cached, totals, strict=True)}
 
     def shards(self, table: Table) -> Sequence[Shard]:
         """Returns each local owner's shard of a table. They are allocated at the table's first use."""
@@ -243,7 +257,8 @@ class ShardedStore:
     def _specs(self, table: Table) -> list[ShardSpec]:
         initializer = self.catalog.initializer_of(table)
         spec = spec_of(initializer.given_to(table), initializer.stream)
+        placement, caches = self.catalog.placements[table], self.catalog.caches
         return [
-            ShardSpec(spec, self.catalog.placements[table], owner, device)
+            ShardSpec(spec, placement, owner, device, caches.spec_for(table, owner))
             for owner, device in zip(self.catalog.local_owners, self._host.devices, strict=True)
         ]

@@ -9,6 +9,7 @@ from densedemo.embedding import checks
 from densedemo.embedding.store.catalog import Catalog
 from densedemo.embedding.table import INITIALIZERS, Initializer, Table
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.caches import ROW_BYTES_BESIDE_A_DISK
 from densedemo.kernels.rules import Rule
 from densedemo.runtime.host import machine
 
@@ -23,10 +24,13 @@ def check_fits(catalog: Catalog, tables: Sequence[Table], rule: Rule | None = No
     devices = catalog.comm.devices
     on_each_worker = 0.0
     by_owner = np.zeros(catalog.comm.size)  # This has the tables that only some workers own.
-    is_divided_evenly = True
+    is_divided_evenly, is_on_host = True, devices.tables_on_host
     for table in tables:
         state = sum(rule.for_table(table).state_widths(table.width)) if rule else 0
-        size = (table.rows or 0) * (table.value_bytes + 4 * state)
+        tiers = catalog.caches.tiers_of(table)
+        row_bytes = ROW_BYTES_BESIDE_A_DISK if tiers.on_disk else table.value_bytes + 4 * state
+        size = (table.rows or 0) * row_bytes
+        is_on_host |= tiers.device == "cpu"
         placement = catalog.placements[table]
         if placement.is_replicated:
             on_each_worker += size
@@ -39,13 +43,13 @@ def check_fits(catalog: Catalog, tables: Sequence[Table], rule: Rule | None = No
     workers_here = devices.count * devices.processes_on_host
     needed = workers_here * on_each_worker + max(by_owner.max(), workers_here * by_owner.mean())
     limit = machine.memory_limit_bytes(devices.memory_limit_gb)
-    if needed > limit and devices.tables_on_host:
+    if needed > limit and is_on_host:
         other_placement = "" if is_divided_evenly else ", or the placement auto"
         raise DenseDemoError(
             f"the tables do not fit: this host's part of {', '.join(t.name for t in tables)} "
             f"needs {needed / 2**30:,.1f} GB, and it has {limit / 2**30:,.1f} GB. Use more "
-            f"hosts, fewer rows, narrower vectors, or an optimizer with less state{other_placement}. "
-            "--memory_limit_gb or DENSEDEMO_MEMORY_LIMIT_GB states another limit."
+            f"hosts, fewer rows, narrower vectors, --table_device disk, or an optimizer with less state"
+            f"{other_placement}. --memory_limit_gb or DENSEDEMO_MEMORY_LIMIT_GB states another limit."
         )
 
 

@@ -34,7 +34,7 @@ _NARROWEST_LOCAL_ROW = 16  # on a CPU, narrower ones are better gathered into a 
 
 class CompiledKernels(CoreKernels):
     def __init__(self, module: ModuleType, core: str) -> None:
-        self.name = core
+        self.name, self.on_gpu = core, core != "native"
         self._ops = Ops(module, core)
         self.layers = FusedLayers(self._ops)
         self._groups = ShardGroups(self._ops)
@@ -52,12 +52,16 @@ class CompiledKernels(CoreKernels):
         return self._ops.lookup(purpose=int(asked.training), **self._arguments(asked))
 
     def prefers_local(self, tables: Sequence[TableShape]) -> bool:
-        return self.name != "native" or max(t.width for t in tables) >= _NARROWEST_LOCAL_ROW
+        return self.on_gpu or max(t.width for t in tables) >= _NARROWEST_LOCAL_ROW
 
     def lookup_local(self, asked: LocalRequests) -> tuple[list[Tensor], RowNumbers, Tensor]:
         inputs = self._arguments(asked) | bags_of(asked.requests)
         vectors, rows, bounds = self._ops.local_lookup(purpose=int(asked.training), **inputs)
         return vectors, rows, bounds
+
+    def prefetch(self, asked: Asked) -> None:
+        op = self._ops.local_prefetch if isinstance(asked, LocalRequests) else self._ops.prefetch
+        op(**self._arguments(asked))
 
     def insert_missing(self, asked: Asked, found: RowNumbers) -> tuple[RowNumbers, Tensor]:
         if not any(shard.spec.grows for shard in asked.shards):

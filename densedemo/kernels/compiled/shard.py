@@ -1,5 +1,6 @@
 """A core's shard behind a TensorFlow resource."""
 
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from densedemo.arrays import Array, Nest, Tensor
+from densedemo.errors import DenseDemoError
+from densedemo.kernels.caches import CacheTraffic
 from densedemo.kernels.compiled.ops import Ops, on_host
 from densedemo.kernels.core_shard import CoreShard, Purpose
 from densedemo.kernels.interface import all_of
@@ -44,8 +47,11 @@ class CompiledShard(CoreShard):
     def __init__(self, ops: Ops, groups: ShardGroups, spec: ShardSpec) -> None:
         super().__init__(spec)
         self._ops, self._groups = ops, groups
+        fields, cache = np.array(spec.core_fields(), np.int64), spec.cache
+        sizes = np.array([cache.number, cache.size, cache.host_size] if cache else [], np.int64)
+        folder = np.frombuffer(_made(cache.folder) if cache and cache.folder else b"", np.uint8)
         with tf.device(spec.device):
-            self.handle = ops.create(np.array(spec.core_fields(), np.int64), spec.table.unit)
+            self.handle = ops.create(fields, spec.table.unit, sizes, folder)
 
     def erase(self, keys: Array) -> None:
         self._ops.erase(self.handle, keys)
@@ -75,6 +81,9 @@ class CompiledShard(CoreShard):
 
     def counters(self) -> Array:
         return self._on_device(self._ops.counters).numpy()
+
+    def take_traffic(self) -> CacheTraffic:
+        return CacheTraffic(*self._on_device(self._ops.take_cache_counts).numpy()[0].tolist())
 
     def histogram(self, place: Tensor, rank: Tensor, waiting: bool = False) -> Tensor:
         place, rank = on_host(place, tf.int64), on_host(rank, tf.int64)
@@ -126,3 +135,14 @@ class CompiledShard(CoreShard):
         """Runs an op that takes a group of shards, on this shard alone."""
         with tf.device(self.spec.device):
             return op(**arguments, **self._groups.arguments([self]))
+
+
+def _made(folder: str) -> bytes:
+    """Creates the folder of a cache's files, and returns its whole path."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise DenseDemoError(
+            f"cannot keep rows in {folder}: {error.strerror}. Give --table_dir a folder on a local disk."
+        ) from error
+    return os.fsencode(os.path.abspath(folder))

@@ -230,7 +230,8 @@ class Job:
 
     def _new_shard(self, table: Table, worker: int) -> Shard:
         whole = self.whole[table]
-        spec = ShardSpec(whole.table, self.placements[table], worker, self.subject.device)
+        cache = None if whole.rule.steps_every_row else self.subject.cache
+        spec = ShardSpec(whole.table, self.placements[table], worker, self.subject.device, cache)
         shard = self.kernels.new_shard(spec)
         shard.reset_state(whole.rule.state_widths(table.width), whole.rule.state_fill)
         return shard

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from densedemo.arrays import Array, Nest, Tensor
+from densedemo.kernels.caches import CacheSpec
 from densedemo.kernels.interface import CoreKernels, Kernels
 from densedemo.kernels.requests import Request
 from densedemo.kernels.tables import TableT
@@ -26,6 +27,7 @@ class Subject:
     to_variable: Callable[[Array], Tensor]  # which `step_dense` and `assign` can change
     device: str = ""
     as_graph: Callable[[Callable[[], Nest]], Nest] = lambda function: function()
+    cache: CacheSpec | None = None  # for every table whose rule allows one
 
     def core(self, feature: str) -> CoreKernels:
         """Returns the kernels if they are a core's, and otherwise ends the case for want of the feature."""

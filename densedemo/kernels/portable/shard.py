@@ -204,7 +204,7 @@ class PortableShard(Shard):
         """Steps distinct rows, which all exist."""
         sums = [tf.cast(tf.size(rows, tf.int64), tf.float32), tf.nn.l2_loss(gradients)]
         self._update_sums.assign_add(tf.cast(sums, tf.float64), read_value=False)
-        if step.rule.name == "adam":
+        if step.rule.steps_every_row:
             return self._step_every_row(rows, gradients, step)
         matrices = [self._values, *self._state]
         values, *state = (tf.gather(matrix, rows) for matrix in matrices)

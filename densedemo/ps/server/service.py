@@ -14,6 +14,7 @@ from densedemo.embedding.store.best_rows import Search, best_rows
 from densedemo.embedding.store.key_ring import KeyRing
 from densedemo.embedding.store.rows import rows_per_piece
 from densedemo.errors import DenseDemoError
+from densedemo.kernels.caches import ROW_BYTES_BESIDE_A_DISK, CacheSpec
 from densedemo.kernels.core_shard import CoreShard
 from densedemo.kernels.interface import CoreKernels, ReceivedKeys
 from densedemo.kernels.shard import ShardSpec
@@ -40,7 +41,7 @@ _SHARD_METHODS = frozenset(
     {
         *("clear", "erase", "row_count", "read_matrix", "find_in_matrix", "write_matrices"),
         *("clock", "set_clock", "track_access", "counters", "histogram", "evict"),
-        *("keep_rows", "read_snapshot"),
+        *("keep_rows", "read_snapshot", "take_traffic"),
     }
 )
 
@@ -84,10 +85,15 @@ class Server:
         self._rings: dict[int, KeyRing] = {}
 
     def create_shard(
-        self, number: int, table: TableSpec, placement: PlacementSpec, owner: int, row_bytes: int
+        self,
+        number: int,
+        table: TableSpec,
+        placement: PlacementSpec,
+        owner: int,
+        cache: CacheSpec | None,
     ) -> None:
-        spec = ShardSpec(table, placement.build(), owner, "/device:CPU:0")
-        self._check_fits(spec, row_bytes)
+        spec = ShardSpec(table, placement.build(), owner, "/device:CPU:0", cache)
+        self._check_fits(spec, ROW_BYTES_BESIDE_A_DISK if cache else table.value_bytes)
         self.shards[number] = self._kernels.new_shard(spec)
 
     def reseed(self, number: int, table: TableSpec) -> None:
@@ -95,7 +101,8 @@ class Server:
         shard.reseed(replace(shard.spec, table=table))
 
     def reset_state(self, number: int, widths: list[int], fill: float) -> None:
-        self._check_fits(self.shards[number].spec, 4 * sum(widths))
+        spec = self.shards[number].spec
+        self._check_fits(spec, 0 if spec.cache else 4 * sum(widths))
         self.shards[number].reset_state(widths, fill)
 
     def call_shard(self, number: int, method: str, arguments: list[object]) -> object:

@@ -56,11 +56,13 @@ struct CounterSums {
 };
 
 struct Snapshot;
+struct CachedRows;
 
-// The part of a shard that lifetime.h and snapshot.h look after.
+// The part of a shard that lifetime.h, snapshot.h and cache/ look after.
 struct ShardExtras {
   std::shared_ptr<Shard> waiting;  // the keys that wait for admission; only their stats are used
   std::shared_ptr<Snapshot> snapshot;
+  std::shared_ptr<CachedRows> cache;
 };
 
 }  // namespace densedemo

@@ -5,8 +5,8 @@
 //
 // Pointers are to the core's own memory (a GPU's, for CUDA) unless their names start with `host`. The structures below
 // are always on the host. A CUDA call only queues work on its stream. It waits for the stream only to return a result
-// to the host, in dd_insert_missing when memory is short, and in dd_update during a snapshot. A call that changes a
-// shard must not overlap with any other call on that shard.
+// to the host, in dd_insert_missing when memory is short, in dd_update during a snapshot, and for a cache. A call that
+// changes a shard must not overlap with any other call on that shard.
 #pragma once
 
 #include <cstddef>
@@ -21,7 +21,7 @@
 
 namespace densedemo {
 
-enum class Status : int { kOk, kInvalidArgument, kOutOfMemory, kWrongState, kInternal };
+enum class Status : int { kOk, kInvalidArgument, kOutOfMemory, kWrongState, kInternal, kCacheFailed };
 enum class Combiner : int64_t { kSum, kMean, kSqrtn };
 enum class Placement : int64_t { kRows, kHashed, kWhole, kReplicated };
 enum class WireType : int64_t { kFloat16, kBfloat16 };
@@ -31,6 +31,8 @@ enum class Purpose : int64_t { kReading, kTraining, kLoading, kLoadingWaiting };
 // What a shard with lifetimes counts, summed over steps. `Turnover` in kernels/core_shard.py describes each.
 enum CounterIndex { kSeen, kMissed, kAdmitted, kExpired, kEvicted, kCounters };
 enum Refusal { kTableFull, kNoMemory, kRefusals };  // why rows were not created
+// What a shard's cache counts. `CacheTraffic` in kernels/caches.py describes each.
+enum CacheCounter { kMisses, kBytesFetched, kBytesWrittenBack, kDiskBytesRead, kDiskBytesWritten, kCacheCounters };
 
 class Shard;  // one worker's rows of one table
 
@@ -80,6 +82,14 @@ struct TableSpec {
   float unit;            // the step between possible initial values
 };
 
+// Says that only some of a shard's rows are in the core's own memory, and where the others are.
+struct CacheSpec {
+  int64_t number;      // Shards with the same number share the sizes below.
+  int64_t bytes;       // of the core's own memory; 0 for those of each latest batch
+  int64_t host_bytes;  // of a second cache, between a GPU and a disk
+  const char* folder;  // on the disk, or empty if a GPU's other rows are all in host memory
+};
+
 // Keys of one table, in bags that each give one vector. It is either a model's feature, or the keys
 // that one worker has sent to their owner. Each call says which of the last five arrays it uses.
 struct Feature {
@@ -119,7 +129,7 @@ struct Optimizer {
 // storage type are read and written as floats. The two matrices below hold each key's AccessStats as the bits of two
 // floats, for the keys with rows and for those that wait for admission. A `width` must be that of its matrix.
 constexpr int64_t kStats = -1, kWaitingStats = -2;
-DD_EXPORT Status dd_create(const Call*, const TableSpec*, Shard** shard);
+DD_EXPORT Status dd_create(const Call*, const TableSpec*, const CacheSpec* or_null, Shard** shard);
 DD_EXPORT void dd_destroy(Shard*);
 // Replaces the optimizer state by matrices of these widths, filled with `fill`.
 DD_EXPORT Status dd_reset_state(const Call*, Shard*, const int64_t* host_widths, int64_t matrices, float fill);
@@ -198,6 +208,8 @@ DD_EXPORT Status dd_densify(const Call*, const TableSpec*, const Batch*, float* 
 // Finds the `rows` of the features' `keys`, and writes their `vectors`. A key with no row reads its initial value.
 // `bounds` may be null.
 DD_EXPORT Status dd_lookup(const Call*, Shard* const*, const Batch*, int64_t* bounds);
+// Starts to read, from the disk, those rows of the `keys` that a later dd_lookup would miss in their caches.
+DD_EXPORT Status dd_prefetch(const Call*, Shard* const*, const Batch*);
 // Creates rows for the `keys` that were not `found`, and writes every key's row to `rows`. A table creates all of its
 // missing rows or none. If none, the reason is set to 1 in `refusals` [tables, kRefusals].
 DD_EXPORT Status dd_insert_missing(const Call*, Shard* const*, const Batch*, float* refusals);
@@ -208,6 +220,8 @@ DD_EXPORT Status dd_update(const Call*, Shard* const*, const Optimizer*, const B
 // Writes two sums for each shard, over its updates since the last call: the rows that had a gradient, and the squares
 // of those gradients, scale included.
 DD_EXPORT Status dd_take_update_sums(const Call*, Shard* const*, int64_t count, double* host_sums);
+// Writes each CacheCounter for each shard, since the last call. They are 0 without a cache.
+DD_EXPORT Status dd_take_cache_counts(const Call*, Shard* const*, int64_t count, int64_t* host_counts);
 
 // Writes the factor by which the combiner multiplies each bag's weighted sum.
 DD_EXPORT Status dd_bag_factors(const Call*, const Feature*, float* factors);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <numeric>
 
+#include "../cache/paging.h"
 #include "find.h"
 #include "guarded.h"
 #include "lifetime.h"
@@ -45,7 +46,7 @@ inline std::unique_ptr<Shard> NewShard(Executor& executor, const TableSpec& spec
   return shard;
 }
 
-Status dd_create(const Call* call, const TableSpec* given, Shard** shard) {
+Status dd_create(const Call* call, const TableSpec* given, const CacheSpec* cache, Shard** shard) {
   return Guarded(call, [&](Executor& executor) {
     TableSpec spec = *given;
     Require(spec.width > 0 && spec.width < INT32_MAX / 2 && spec.owners > 0, "a table's width is out of range");
@@ -53,7 +54,10 @@ Status dd_create(const Call* call, const TableSpec* given, Shard** shard) {
     if (spec.fixed_rows > INT64_MAX / 16 / spec.width) throw Error(Status::kOutOfMemory, "the table is too large");
     spec.max_alive = std::min<int64_t>(spec.max_rows, INT32_MAX);  // the key indexes hold int32 rows
     spec.max_rows = HasLifetimes(spec) ? INT32_MAX : spec.max_alive;
+    const std::shared_ptr<CachedRows> rows = cache ? NewCache(executor, Pool::For(*cache), spec) : nullptr;
+    if (rows) spec.width = 1, spec.storage = Storage::kFloat32, spec.unit = 0;
     std::unique_ptr<Shard> created = NewShard(executor, spec, HasLifetimes(spec));
+    created->cache = rows;
     if (spec.admit_after > 1) {
       spec.width = 1, spec.storage = Storage::kFloat32;
       created->waiting = NewShard(executor, spec, true);
@@ -68,13 +72,17 @@ Status dd_reset_state(const Call* call, Shard* shard, const int64_t* widths, int
   return Guarded(call, [&](Executor& executor) {
     RequireNoSnapshot(*shard);
     Require(matrices <= kMaxStates, "too many matrices of optimizer state");
-    ResetState(executor, *shard, std::vector<int64_t>(widths, widths + matrices), fill);
+    const std::vector<int64_t> all(widths, widths + matrices);
+    shard->cache ? ResetCachedState(executor, *shard, all, fill) : ResetState(executor, *shard, all, fill);
   });
 }
 
 Status dd_clear(const Call* call, Shard* shard) {
   return Guarded(call, [&](Executor& executor) {
     RequireNoSnapshot(*shard);
+    if (const CachedRows* old = shard->cache.get()) {
+      shard->cache = NewCache(executor, old->pool, old->front.spec, old->front.state_widths(), old->state_fill);
+    }
     Clear(executor, *shard);
     if (shard->waiting) Clear(executor, *shard->waiting);
     shard->spec.clock = 0;
@@ -82,7 +90,10 @@ Status dd_clear(const Call* call, Shard* shard) {
 }
 
 Status dd_reseed(const Call* call, Shard* shard, int64_t seed, float unit) {
-  return Guarded(call, [&](Executor&) { shard->spec.seed = seed, shard->spec.unit = unit; });
+  return Guarded(call, [&](Executor& executor) {
+    if (shard->cache) return ReseedCached(executor, *shard, seed, unit);
+    shard->spec.seed = seed, shard->spec.unit = unit;
+  });
 }
 
 Status dd_row_count(const Call* call, Shard* shard, int64_t* count) {
@@ -94,7 +105,10 @@ Status dd_read(const Call* call, Shard* shard, int64_t matrix, int64_t width, in
   return Guarded(call, [&](Executor& executor) {
     const Shard& owner = ShardWithMatrix(*shard, matrix, width);
     Require(first_row >= 0 && first_row + count <= owner.row_bound(), "the shard has no such rows");
-    Read(executor, owner, int(matrix), first_row, count, keys, values);
+    if (!owner.cache || matrix == kStats) return Read(executor, owner, int(matrix), first_row, count, keys, values);
+    std::vector<int64_t> rows(count);
+    std::iota(rows.begin(), rows.end(), first_row);
+    ReadCached(executor, owner, int(matrix), width, executor.Upload(rows), count, keys, values);
   });
 }
 
@@ -102,7 +116,12 @@ Status dd_find(const Call* call, Shard* shard, int64_t matrix, int64_t width, co
                bool* found, float* values) {
   return Guarded(call, [&](Executor& executor) {
     const Shard& owner = ShardWithMatrix(*shard, matrix, width);
-    ForEach(executor, std::vector<CopyByKey>{{ViewOf(owner), keys, count, matrix, width, found, values}});
+    if (!owner.cache || matrix == kStats) {
+      return ForEach(executor, std::vector<CopyByKey>{{ViewOf(owner), keys, count, matrix, width, found, values}});
+    }
+    int64_t* const rows = executor.Scratch<int64_t>(count);
+    ForEach(executor, std::vector<FindByKey>{{ViewOf(owner), keys, count, found, rows}});
+    ReadCached(executor, owner, int(matrix), width, rows, count, nullptr, values);
   });
 }
 
@@ -111,7 +130,8 @@ Status dd_write(const Call* call, Shard* shard, int64_t matrix, int64_t width, c
   return Guarded(call, [&](Executor& executor) {
     RequireNoSnapshot(*shard);
     const Shard& owner = ShardWithMatrix(*shard, matrix, width);
-    Write(executor, owner, int(matrix), rows, count, values);
+    if (!owner.cache || matrix == kStats) return Write(executor, owner, int(matrix), rows, count, values);
+    WriteCached(executor, owner, int(matrix), width, rows, count, values);
   });
 }
 
@@ -122,6 +142,7 @@ Status dd_erase(const Call* call, Shard* shard, const int64_t* keys, const int64
     if (found && ShardHasLifetimes(*shard)) return UndoInsert(executor, *shard, keys, count);
     if (!found) RequireNoSnapshot(*shard);  // the rows of a failed step are newer than any snapshot's
     Erase(executor, *shard, keys, found, count);
+    FreeUnusedIds(executor, *shard);
   });
 }
 
@@ -155,17 +176,21 @@ Status dd_histogram(const Call* call, Shard* shard, bool waiting, int64_t place,
 }
 
 Status dd_evict(const Call* call, Shard* shard, bool waiting, const int64_t* rank) {
-  return Guarded(call, [&](Executor& executor) { Evict(executor, *shard, waiting, rank); });
+  return Guarded(call, [&](Executor& executor) {
+    Evict(executor, *shard, waiting, rank);
+    FreeUnusedIds(executor, *shard);
+  });
 }
 
 Status dd_snapshot(const Call* call, Shard* shard, const bool* wanted, int64_t rows, int64_t piece_rows,
                    int64_t budget) {
-  return Guarded(call, [&](Executor&) {
+  return Guarded(call, [&](Executor& executor) {
     shard->snapshot.reset();
     if (!rows) return;
     Require(rows <= shard->row_bound() && piece_rows > 0 && budget >= 0, "the shard has no such rows");
     auto snapshot = std::make_shared<Snapshot>();
     snapshot->pending.assign(wanted, wanted + rows), snapshot->piece_rows = piece_rows;
+    snapshot->order = InDiskOrder(executor, *shard, snapshot->pending);
     shard->snapshot = snapshot, copy_budget = budget;
   });
 }
@@ -222,12 +247,31 @@ Status dd_densify(const Call* call, const TableSpec* tables, const Batch* batch,
 Status dd_lookup(const Call* call, Shard* const* shards, const Batch* batch, int64_t* bounds) {
   return Guarded(call, [&](Executor& executor) {
     const FeaturesByTable features(*batch);
-    Lookup(executor, shards, features, bounds, [&] { HideAbsentRows(executor, shards, features, batch->purpose); });
+    const auto hide_absent = [&] { HideAbsentRows(executor, shards, features, batch->purpose); };
+    if (!AnyIsCached(shards, features.tables())) return Lookup(executor, shards, features, bounds, hide_absent);
+    Paging paging(executor, shards, features);
+    FindRows(executor, shards, features, bounds);
+    hide_absent();
+    paging.AdmitForLookup(batch->purpose);
+    GatherRows(executor, paging.fronts(), paging.Bind());
+  });
+}
+
+Status dd_prefetch(const Call* call, Shard* const* shards, const Batch* batch) {
+  return Guarded(call, [&](Executor& executor) {
+    FeaturesByTable features(*batch);
+    int64_t* rows = executor.Scratch<int64_t>(features.total_keys);
+    for (std::vector<Feature>& of_table : features.features) {
+      for (Feature& feature : of_table) feature.rows = std::exchange(rows, rows + feature.count);
+    }
+    FindRows(executor, shards, features, nullptr);
+    Paging(executor, shards, features).Prefetch();
   });
 }
 
 Status dd_insert_missing(const Call* call, Shard* const* shards, const Batch* batch, float* refusals) {
   return Guarded(call, [&](Executor& executor) {
+    NoteInsertion(shards, batch->table_count);
     if (batch->purpose != Purpose::kLoadingWaiting) {
       return InsertWithLifetimes(executor, shards, FeaturesByTable(*batch), batch->purpose, refusals);
     }
@@ -242,9 +286,13 @@ Status dd_update(const Call* call, Shard* const* shards, const Optimizer* optimi
   return Guarded(call, [&](Executor& executor) {
     std::vector<RuleChoice> rules;
     for (int64_t t = 0; t < batch->table_count; ++t) {
-      rules.push_back(Rules::Choose(optimizers[t].rule, shards[t]->spec.width, shards[t]->state_widths()));
+      const Shard& front = FrontOf(*shards[t]);
+      rules.push_back(Rules::Choose(optimizers[t].rule, front.spec.width, front.state_widths()));
+      Require(!shards[t]->cache || !rules.back().every_row, "a rule that steps every row cannot work on a cache");
     }
     const FeaturesByTable features(*batch);
+    Paging paging(executor, shards, features);
+    paging.AdmitForUpdate();
     bool every_row = false;
     for (int t = 0; t < features.tables(); ++t) {
       if (shards[t]->snapshot) CopyOnWrite(executor, *shards[t], features.features[t], rules[t].every_row);
@@ -252,7 +300,7 @@ Status dd_update(const Call* call, Shard* const* shards, const Optimizer* optimi
       ++shards[t]->spec.clock;
     }
     RecordAccesses(executor, shards, features, every_row, scale);
-    Update(executor, shards, optimizers, rules, features, scale);
+    Update(executor, paging.fronts(), optimizers, rules, paging.Bind(), scale);
   });
 }
 
@@ -260,9 +308,18 @@ Status dd_take_update_sums(const Call* call, Shard* const* shards, int64_t count
   return Guarded(call, [&](Executor& executor) {
     executor.IntoHost(sums, 2 * count, [&](double* taken) {
       std::vector<TakeUpdateSums> jobs;
-      for (int64_t i = 0; i < count; ++i) jobs.push_back({ViewOf(*shards[i]).update_sums, taken + 2 * i});
+      for (int64_t i = 0; i < count; ++i) jobs.push_back({ViewOf(FrontOf(*shards[i])).update_sums, taken + 2 * i});
       ForEach(executor, jobs);
     });
+  });
+}
+
+Status dd_take_cache_counts(const Call* call, Shard* const* shards, int64_t count, int64_t* counts) {
+  return Guarded(call, [&](Executor&) {
+    for (int64_t i = 0; i < count; ++i) {
+      for (int k = 0; k < kCacheCounters; ++k)
+        *counts++ = shards[i]->cache ? shards[i]->cache->traffic[k].exchange(0) : 0;
+    }
   });
 }
 

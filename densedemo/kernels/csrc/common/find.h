@@ -28,4 +28,16 @@ struct CopyByKey {
   Counter* counters = nullptr;
 };
 
+// The first half of that, for a shard whose rows are elsewhere.
+struct FindByKey {
+  DD_DEVICE void operator()(int64_t i, CounterSums&) const { found[i] = (rows[i] = view.Find(keys[i])) != kNoRow; }
+
+  ShardView view;
+  const int64_t* keys;
+  int64_t count;
+  bool* found;
+  int64_t* rows;
+  Counter* counters = nullptr;
+};
+
 }  // namespace densedemo

@@ -9,7 +9,7 @@
 #include <deque>
 #include <thread>
 
-#include "access_stats.h"
+#include "../cache/windows.h"
 
 namespace densedemo {
 
@@ -27,7 +27,11 @@ struct Snapshot {
     for (const Piece& piece : copies) copied_bytes -= piece.bytes();
   }
 
-  std::vector<bool> pending;  // by row: whether it is wanted and has not been copied
+  int64_t end() const { return order.empty() ? pending.size() : order.size(); }
+  int64_t RowAt(int64_t turn) const { return order.empty() ? turn : uint32_t(order[turn]); }
+
+  std::vector<bool> pending;    // by row: whether it is wanted, and has been neither read nor copied
+  std::vector<uint64_t> order;  // as InDiskOrder gives it, or empty to read the rows in their own
   int64_t piece_rows = 0, next = 0;
   std::deque<Piece> copies;
 };
@@ -37,8 +41,8 @@ inline void AwaitWriter() {
 }
 
 inline std::vector<int64_t> WidthsOf(const Shard& shard) {
-  std::vector<int64_t> widths = shard.state_widths();
-  widths.insert(widths.begin(), shard.spec.width);
+  std::vector<int64_t> widths = FrontOf(shard).state_widths();
+  widths.insert(widths.begin(), FrontOf(shard).spec.width);
   return widths;
 }
 
@@ -62,15 +66,21 @@ struct CopyOut {
   Counter* counters = nullptr;
 };
 
-// Copies the keys and all matrices of these rows to the host. Each matrix of `host_values` has room for `pitch` rows.
+// Copies the keys and all matrices of these rows to the host. Each matrix of `host_values` has room for `pitch` rows,
+// of which these take those from `first` on.
 inline void CopyToHost(Executor& executor, const Shard& shard, const std::vector<int64_t>& host_rows, int64_t pitch,
-                       int64_t* host_keys, float* host_values) {
+                       int64_t* host_keys, float* host_values, int64_t first = 0) {
   const int64_t count = host_rows.size();
   const int64_t* const rows = executor.Upload(host_rows);
+  if (shard.cache) {
+    return ThroughWindows(executor, shard, rows, count, [&](Executor& own, const Window& window) {
+      CopyToHost(own, window.shard, window.host_rows(), pitch, host_keys, host_values, window.first);
+    });
+  }
   const std::vector<int64_t> widths = WidthsOf(shard);
-  executor.IntoHost(host_keys, count, [&](int64_t* keys) {
+  executor.IntoHost(host_keys + first, count, [&](int64_t* keys) {
     for (int64_t m = 0; m < int64_t(widths.size()); host_values += pitch * widths[m++]) {
-      executor.IntoHost(host_values, count * widths[m], [&](float* values) {
+      executor.IntoHost(host_values + first * widths[m], count * widths[m], [&](float* values) {
         ForEach(executor, std::vector<CopyOut>{{ViewOf(shard), rows, count, m, widths[m], m ? nullptr : keys, values}});
       });
     }
@@ -83,11 +93,11 @@ inline void CopyOnWrite(Executor& executor, const Shard& shard, const std::vecto
   const int64_t end = snapshot.pending.size();
   std::vector<int64_t> rows;
   const auto keep = [&](int64_t row) {
-    if (row >= snapshot.next && row < end && snapshot.pending[row]) snapshot.pending[row] = false, rows.push_back(row);
+    if (row >= 0 && row < end && snapshot.pending[row]) snapshot.pending[row] = false, rows.push_back(row);
   };
   for (int64_t row = snapshot.next; every_row && row < end; ++row) keep(row);
   for (const Feature& feature : features) {
-    if (snapshot.next == end || !feature.count) continue;
+    if (snapshot.next == snapshot.end() || !feature.count) continue;
     for (const int64_t row : executor.Download(feature.rows, feature.count)) keep(row);
   }
   for (size_t first = 0; first < rows.size(); first += snapshot.piece_rows) {
@@ -106,9 +116,10 @@ inline int64_t ReadSnapshot(Executor& executor, const Shard& shard, bool only_co
   Snapshot& snapshot = *shard.snapshot;
   if (snapshot.copies.empty()) {
     std::vector<int64_t> next;
-    const int64_t end = only_copies ? 0 : snapshot.pending.size();
+    const int64_t end = only_copies ? 0 : snapshot.end();
     for (; snapshot.next < end && int64_t(next.size()) < snapshot.piece_rows; ++snapshot.next) {
-      if (snapshot.pending[snapshot.next]) next.push_back(snapshot.next);
+      const int64_t row = snapshot.RowAt(snapshot.next);
+      if (snapshot.pending[row]) snapshot.pending[row] = false, next.push_back(row);
     }
     if (!next.empty()) CopyToHost(executor, shard, next, snapshot.piece_rows, keys, values);
     return std::copy(next.begin(), next.end(), rows) - rows;

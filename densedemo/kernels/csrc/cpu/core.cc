@@ -13,4 +13,6 @@ constexpr bool kOnGpu = false;
 
 }  // namespace densedemo
 
+// Last, as they call all of the above.
 #include "../common/exports.h"
+#include "backing.h"

@@ -12,7 +12,12 @@ constexpr bool kOnCpu = true;
 
 class Executor : public Threads {
  public:
-  using Threads::Threads;
+  explicit Executor(const Threads& threads) : Threads(threads) {}
+  explicit Executor(const Call& call) : Threads(call) {}
+
+  // Returns an executor for a part of the call, which frees its scratch early.
+  Executor WithOwnScratch() const { return Executor(static_cast<const Threads&>(*this)); }
+  void Synchronize() const {}
 
   // Returns memory that lasts until the end of the call.
   template <typename T>
@@ -54,6 +59,8 @@ struct ShardView {
   int64_t Find(int64_t key) const { return shard->Find(key); }
   int64_t KeyOf(int64_t row) const { return shard->KeyOf(row); }
   AccessStats* StatsAt(int64_t row) const { return stats + row; }
+  float* Words(int matrix, int64_t row) const { return shard->store.MatrixAt(matrix).Row(row); }
+  int64_t* KeyWord(int64_t row) const { return const_cast<int64_t*>(&shard->index.keys()[row]); }
   void ResetRow(int64_t row) const { shard->ResetRow(row); }
   void ReadRow(int64_t matrix, int64_t row, float* to) const { shard->ReadRow(int(matrix), row, to); }
   __attribute__((always_inline)) void Prefetch(int64_t row) const {

@@ -167,14 +167,18 @@ void GatherStored(const Threads& all, Shard* const* shards, const FeaturesByTabl
   if (!sources.empty()) Gather(all, std::move(sources));
 }
 
+inline void GatherRows(const Threads& all, Shard* const* shards, const FeaturesByTable& batch) {
+  GatherStored<FromShard>(all, shards, batch, Storage::kFloat32);
+  GatherStored<FromNarrowShard<Float16>>(all, shards, batch, Storage::kFloat16);
+  GatherStored<FromNarrowShard<Bfloat16>>(all, shards, batch, Storage::kBfloat16);
+}
+
 // `once_found` may change the rows before they are read.
 template <typename Hook>
 void Lookup(const Threads& all, Shard* const* shards, const FeaturesByTable& batch, int64_t* bounds, Hook once_found) {
   FindRows(all, shards, batch, bounds);
   once_found();
-  GatherStored<FromShard>(all, shards, batch, Storage::kFloat32);
-  GatherStored<FromNarrowShard<Float16>>(all, shards, batch, Storage::kFloat16);
-  GatherStored<FromNarrowShard<Bfloat16>>(all, shards, batch, Storage::kBfloat16);
+  GatherRows(all, shards, batch);
 }
 
 inline void BagFactors(const Threads&, const Feature& feature, float* factors) {

@@ -53,6 +53,12 @@ class KeyIndex {
   const Keys& keys() const { return keys_; }
   __attribute__((always_inline)) void Prefetch(int64_t key) const { __builtin_prefetch(&slots_[Home(key)]); }
 
+  // For a cache's slots, which are never searched: their keys are written in place, and not entered.
+  void ResizeKeys(int64_t count) {
+    keys_.resize(count);
+    if (!count) keys_.shrink_to_fit();
+  }
+
   // Returns the key's number, or -1.
   int32_t Find(int64_t key) const { return slots_[Probe(key)].number; }
 

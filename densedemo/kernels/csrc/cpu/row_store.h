@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 #ifdef __F16C__
 #include <immintrin.h>
 #endif
@@ -71,6 +72,12 @@ class Matrix {
     bytes_ = bytes;
   }
 
+  // Gives back the pages after these rows.
+  void Trim(int64_t rows) {
+    const size_t page = getpagesize(), kept = (size_t(rows) * width * sizeof(float) + page - 1) / page * page;
+    if (kept < bytes_) madvise(reinterpret_cast<char*>(data_) + kept, bytes_ - kept, MADV_DONTNEED);
+  }
+
   const int width;
 
  private:
@@ -106,6 +113,11 @@ class RowStore {
     values.Reserve(rows);
     if (stats) stats->Reserve(rows);
     for (Matrix& matrix : state) matrix.Reserve(rows);
+  }
+
+  void Trim(int64_t rows) {
+    values.Trim(rows);
+    for (Matrix& matrix : state) matrix.Trim(rows);
   }
 
   // Allocates new state without filling it. If there is no room, the store is left with no state at all.

@@ -126,6 +126,12 @@ inline void ResetState(const Threads& threads, Shard& shard, const std::vector<i
                  [&](int64_t begin, int64_t end) { shard.store.FillState(begin, end); });
 }
 
+// Gives a cache's shard so many rows, of which the new ones are not filled.
+inline void ResizeSlots(const Threads&, Shard& shard, int64_t rows) {
+  rows < shard.rows() ? shard.store.Trim(rows) : shard.store.Reserve(rows);
+  shard.index.ResizeKeys(rows);
+}
+
 inline int64_t RowCount(const Threads&, const Shard& shard) { return shard.rows(); }
 
 inline void Read(const Threads&, const Shard& shard, int number, int64_t first_row, int64_t count, int64_t* keys,

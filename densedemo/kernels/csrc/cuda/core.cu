@@ -10,8 +10,9 @@
 #include "self_attention.cuh"
 #include "update.cuh"
 
-// Last, as it calls all of the above.
+// Last, as they call all of the above.
 #include "../common/exports.h"
+#include "backing.cuh"
 
 namespace densedemo {
 

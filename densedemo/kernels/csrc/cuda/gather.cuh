@@ -151,7 +151,7 @@ inline void Expand(Stream& stream, const TableSpec* specs, const FeaturesByTable
   Gather(stream, batch, [&](int t) { return specs[t].width; }).From<FromReply>(stream, tables);
 }
 
-DD_KERNEL FindRows(Grid<Feature> grid, const ShardView* shards, int64_t* bounds) {
+DD_KERNEL FindKeys(Grid<Feature> grid, const ShardView* shards, int64_t* bounds) {
   const auto [feature, team] = grid.Mine();
   const ShardView shard = shards[feature.table];
   for (int64_t i = team.first; i < feature.count; i += team.stride) {
@@ -161,21 +161,54 @@ DD_KERNEL FindRows(Grid<Feature> grid, const ShardView* shards, int64_t* bounds)
   }
 }
 
-// `once_found` may change the rows before they are read.
+// The two halves of a lookup. Creating either uploads its descriptors.
+struct Finder {
+  Finder(Stream& stream, const FeaturesByTable& batch) : tables(batch.tables()) {
+    JobList<Feature> jobs;
+    for (const std::vector<Feature>& features : batch.features) {
+      for (const Feature& feature : features) jobs.Add(feature, Spread::Threads(feature.count));
+    }
+    by_key = stream.Upload(jobs);
+  }
+
+  void Run(Stream& stream, const ShardView* views, int64_t* bounds) const {
+    if (bounds) stream.LaunchOver(ResetBounds, tables, bounds);
+    stream.Launch(FindKeys, by_key, views, bounds);
+  }
+
+  int tables;
+  Grid<Feature> by_key;
+};
+
+struct RowGather : Gather {
+  RowGather(Stream& stream, Shard* const* shards, const FeaturesByTable& batch)
+      : Gather(stream, batch, [&](int t) { return shards[t]->spec.width; }),
+        views(UploadViews(stream, shards, batch.tables())),
+        is_narrow(AnyIsNarrow(shards, batch.tables())) {}
+
+  void Run(Stream& stream) const {
+    is_narrow ? From<FromShard<true>>(stream, views) : From<FromShard<false>>(stream, views);
+  }
+
+  const ShardView* views;
+  bool is_narrow;
+};
+
+inline void FindRows(Stream& stream, Shard* const* shards, const FeaturesByTable& batch, int64_t* bounds) {
+  Finder(stream, batch).Run(stream, UploadViews(stream, shards, batch.tables()), bounds);
+}
+
+inline void GatherRows(Stream& stream, Shard* const* shards, const FeaturesByTable& batch) {
+  RowGather(stream, shards, batch).Run(stream);
+}
+
+// Does both with one upload. `once_found` may change the rows before they are read.
 template <typename Hook>
 void Lookup(Stream& stream, Shard* const* shards, const FeaturesByTable& batch, int64_t* bounds, Hook once_found) {
-  JobList<Feature> jobs;
-  for (const std::vector<Feature>& features : batch.features) {
-    for (const Feature& feature : features) jobs.Add(feature, Spread::Threads(feature.count));
-  }
-  const ShardView* views = UploadViews(stream, shards, batch.tables());
-  const Grid<Feature> by_key = stream.Upload(jobs);
-  const Gather gather(stream, batch, [&](int t) { return shards[t]->spec.width; });
-  if (bounds) stream.LaunchOver(ResetBounds, batch.tables(), bounds);
-  stream.Launch(FindRows, by_key, views, bounds);
+  const RowGather gather(stream, shards, batch);
+  Finder(stream, batch).Run(stream, gather.views, bounds);
   once_found();
-  AnyIsNarrow(shards, batch.tables()) ? gather.From<FromShard<true>>(stream, views)
-                                      : gather.From<FromShard<false>>(stream, views);
+  gather.Run(stream);
 }
 
 struct FactorJob {

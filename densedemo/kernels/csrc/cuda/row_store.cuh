@@ -99,6 +99,12 @@ class RowStore {
     for (Array& array : arrays_) array.chunks.resize(chunk_rows_.size());
   }
 
+  // Frees the chunks after these rows.
+  void Trim(int64_t rows) {
+    for (int64_t held = capacity(); held && (held -= chunk_rows_.back()) >= rows;) chunk_rows_.pop_back();
+    for (Array& array : arrays_) array.chunks.resize(array.entered = chunk_rows_.size());
+  }
+
   void ListNewChunks(std::vector<ChunkEntry>& entries) const {
     for (const Array& array : arrays_) {
       char** const list = reinterpret_cast<char**>(array.memory.get());

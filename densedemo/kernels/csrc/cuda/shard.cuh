@@ -96,8 +96,10 @@ struct ShardView {
     if (stats.row_bytes && team.lane == 0) *StatsAt(row) = {0, 0};
   }
 
-  // For the jobs of common/lifetime.h and common/snapshot.h, where a thread has a whole row.
+  // For the jobs of common/ and cache/, where a thread has a whole row.
   DD_DEVICE AccessStats* StatsAt(int64_t row) const { return stats.Row<AccessStats>(row); }
+  DD_DEVICE float* Words(int matrix, int64_t row) const { return (matrix ? state[matrix - 1] : values).Row(row); }
+  DD_DEVICE int64_t* KeyWord(int64_t row) const { return index.keys.Row<int64_t>(row); }
   DD_DEVICE void Prefetch(int64_t) const {}
   DD_DEVICE void PrefetchKey(int64_t) const {}
 
@@ -160,6 +162,9 @@ class Shard : public ShardExtras {
     return rows;
   }
 
+  // For a cache's slots, whose number only the host knows.
+  void SetRowBound(int64_t rows) { promised_ = rows; }
+
   std::vector<int64_t> state_widths() const {
     std::vector<int64_t> widths;
     while (const int width = store.state(widths.size()).width()) widths.push_back(width);
@@ -216,6 +221,16 @@ inline void EnterNewChunks(Stream& stream, const std::vector<Shard*>& shards) {
   for (const Shard* shard : shards) shard->store.ListNewChunks(entries);
   stream.LaunchOver(EnterChunks, entries.size(), stream.Upload(entries));
   for (Shard* shard : shards) shard->store.MarkChunksEntered();
+}
+
+// Gives a cache's shard so many rows, of which the new ones are not filled.
+inline void ResizeSlots(Stream& stream, Shard& shard, int64_t rows) {
+  shard.store.Trim(rows);
+  if (!shard.store.TryReserve(stream, rows)) {
+    throw Error(Status::kCacheFailed, "the GPU has no room for its cache of rows. Lower --table_cache_mb (cache_mb).");
+  }
+  EnterNewChunks(stream, {&shard});
+  shard.SetRowBound(rows);
 }
 
 // More chunks and larger indexes for some shards. Until Commit, they can all be given back.

@@ -128,10 +128,12 @@ inline absl::Status PairwiseDotsGradient(InferenceContext* c) { return Like(c, "
 #define DD_BAGS \
   Input("splits: requests * int64").Input("weights: requests * float").Attr("combiners: list({'sum', 'mean', 'sqrtn'})")
 
-// `host_spec` is the integer fields of TableSpec, in order.
+// `host_spec` is the integer fields of TableSpec, in order, and `host_cache` those of CacheSpec, or empty.
 DD_OP(Create, ScalarShape)
     .Input("host_spec: int64")
     .Input("host_unit: float")
+    .Input("host_cache: int64")
+    .Input("host_folder: uint8")
     .Output("shard: resource")
     .SetIsStateful();
 DD_OP(ResetState, NoOutputs).Input("shard: resource").Input("host_widths: int64").Input("host_fill: float");
@@ -159,6 +161,7 @@ DD_OP(SetClock, NoOutputs).DD_SHARDS.Input("host_clock: int64");
 DD_OP(TrackAccess, NoOutputs).DD_SHARDS;
 DD_OP(Counters, VectorOf<kCounters + 1>).DD_SHARDS.Output("host_counters: int64");
 DD_OP(TakeUpdateSums, tensorflow::shape_inference::UnknownShape).DD_SHARDS.Output("host_sums: double");
+DD_OP(TakeCacheCounts, tensorflow::shape_inference::UnknownShape).DD_SHARDS.Output("host_counts: int64");
 DD_OP(Histogram, VectorOf<kDigits + 2>)
     .DD_SHARDS.Attr("waiting: bool")
     .Input("host_place: int64")
@@ -234,6 +237,8 @@ DD_OP(LocalInsertMissing, InsertMissing)
     .Output("rows: requests * int64")
     .Output("refusals: float");
 
+DD_OP(Prefetch, NoOutputs).DD_SHARDS.Input("keys: int64").Input("host_counts: int64");
+DD_OP(LocalPrefetch, NoOutputs).DD_SHARDS.DD_REQUESTS.Input("keys: requests * int64");
 // These two undo the insertion of missing rows, by dd_erase, if `host_when` is true.
 DD_OP(UndoInsert, NoOutputs)
     .DD_SHARDS.Input("keys: int64")

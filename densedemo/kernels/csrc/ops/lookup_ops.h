@@ -186,6 +186,20 @@ struct LookupOp : ReceivedOp {
   }
 };
 
+struct PrefetchOp : ReceivedOp {
+  using ReceivedOp::ReceivedOp;
+
+  void Invoke(Invocation& in) const override {
+    const Segments segments = SegmentsOf(in, widths_);
+    const Array<int64_t> keys = in.Input<int64_t>("keys");
+    Expect(keys.size == segments.words);
+    std::vector<Feature> features;
+    Received{keys.data, nullptr, nullptr, nullptr}.AppendTo(features, segments);
+    const Batch batch = BatchOf(features);
+    in.Run(in.core.prefetch, in.Shards(Access::kRead, widths_).data(), &batch);
+  }
+};
+
 struct InsertMissingOp : ReceivedOp {
   using ReceivedOp::ReceivedOp;
 
@@ -217,6 +231,16 @@ struct LocalLookupOp : LocalOp {
     const Batch batch = BatchOf(features.all);
     in.Run(in.core.lookup, in.Shards(Access::kRead, widths_).data(), &batch,
            in.Output<int64_t>("bounds", {tables(), 2}));
+  }
+};
+
+struct LocalPrefetchOp : LocalOp {
+  using LocalOp::LocalOp;
+
+  void Invoke(Invocation& in) const override {
+    const Features features = Requested(in, "keys", &Feature::keys);
+    const Batch batch = BatchOf(features.all);
+    in.Run(in.core.prefetch, in.Shards(Access::kRead, widths_).data(), &batch);
   }
 };
 

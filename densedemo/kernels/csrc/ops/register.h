@@ -48,6 +48,7 @@ inline bool RegisterKernels(const char* device, const char* core) {
   DD_REGISTER(TrackAccess);
   DD_REGISTER(Counters);
   DD_REGISTER(TakeUpdateSums);
+  DD_REGISTER(TakeCacheCounts);
   DD_REGISTER(Histogram);
   DD_REGISTER(Evict);
   DD_REGISTER(Snapshot);
@@ -62,6 +63,8 @@ inline bool RegisterKernels(const char* device, const char* core) {
   DD_REGISTER(InsertMissing);
   DD_REGISTER(LocalLookup);
   DD_REGISTER(LocalInsertMissing);
+  DD_REGISTER(Prefetch);
+  DD_REGISTER(LocalPrefetch);
   DD_REGISTER(UndoInsert);
   DD_REGISTER(LocalUndoInsert);
   DD_REGISTER(Update);

@@ -9,7 +9,7 @@ namespace densedemo {
 
 struct CreateOp : CoreOp {
   using CoreOp::CoreOp;
-  static constexpr auto kOnHost = {"host_spec", "host_unit", "shard"};
+  static constexpr auto kOnHost = {"host_spec", "host_unit", "host_cache", "host_folder", "shard"};
 
   void Invoke(Invocation& in) const override {
     const auto [fields, count] = in.HostInput<int64_t>("host_spec");
@@ -18,8 +18,13 @@ struct CreateOp : CoreOp {
     Expect(count * sizeof(int64_t) == offsetof(TableSpec, unit) && unit.size == 1);
     std::memcpy(&spec, fields, offsetof(TableSpec, unit));
     spec.unit = *unit.data;
+    const auto [sizes, has_cache] = in.HostInput<int64_t>("host_cache");
+    const auto [letters, length] = in.HostInput<char>("host_folder");
+    Expect(has_cache == 0 || has_cache == 3);
+    const std::string folder(letters, letters + length);
+    const CacheSpec cache = has_cache ? CacheSpec{sizes[0], sizes[1], sizes[2], folder.c_str()} : CacheSpec{};
     Shard* shard;
-    in.Run(in.core.create, &spec, &shard);
+    in.Run(in.core.create, &spec, has_cache ? &cache : nullptr, &shard);
     in.OutputHandle(new ShardResource(in.core, shard, spec));
   }
 };
@@ -186,6 +191,17 @@ struct TakeUpdateSumsOp : CoreOp {
   }
 
   const std::vector<int64_t> widths;
+};
+
+struct TakeCacheCountsOp : TakeUpdateSumsOp {
+  using TakeUpdateSumsOp::TakeUpdateSumsOp;
+  static constexpr auto kOnHost = {"shard_group", "shard_order", "host_counts"};
+
+  void Invoke(Invocation& in) const override {
+    const int64_t count = widths.size();
+    in.Run(in.core.take_cache_counts, in.Shards(Access::kChange, widths).data(), count,
+           in.HostOutput<int64_t>("host_counts", {count, kCacheCounters}));
+  }
 };
 
 struct HistogramOp : LifetimeOp {

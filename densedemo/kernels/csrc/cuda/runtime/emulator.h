@@ -120,6 +120,9 @@ inline void Release(void*, const Allocator& allocator, void* block) {
   queue.empty() ? release() : queue.push_back(release);
 }
 
+inline void* AllocatePinned(size_t bytes) { return Allocate(nullptr, bytes); }
+inline void ReleasePinned(void* block) { Synchronize(nullptr), std::free(block); }
+
 template <typename... Parameters, typename... Arguments>
 void Launch(void*, void (*kernel)(Parameters...), int blocks, int shared_floats, Arguments... arguments) {
   queue.push_back([=] {

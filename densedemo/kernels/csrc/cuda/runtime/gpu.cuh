@@ -119,6 +119,16 @@ class PinnedMemory {
 // A zeroed word of host memory that kernels can write.
 inline int64_t* NewHostWord() { return new (PinnedMemory::Get().Take(sizeof(int64_t))) int64_t(0); }
 
+// Host memory that kernels can read and write, or null if there is no room. Releasing it waits for them.
+inline void* AllocatePinned(size_t bytes) {
+  void* block = nullptr;
+  const cudaError_t error = cudaHostAlloc(&block, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+  cudaGetLastError();
+  return error == cudaSuccess ? block : nullptr;
+}
+
+inline void ReleasePinned(void* block) { cudaFreeHost(block); }
+
 // Allocates from the device's stream-ordered pool, which is told to keep what is released. Returns null if there is no
 // room.
 inline void* Allocate(void* stream, size_t bytes) {

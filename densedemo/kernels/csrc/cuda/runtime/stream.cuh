@@ -46,6 +46,12 @@ class Stream {
     runtime::EndCall(stream_);
   }
 
+  // Returns the stream for a part of the call, which frees its scratch early.
+  Stream WithOwnScratch() {
+    FlushUploads();
+    return Stream(Call{stream_, allocator_, {}});
+  }
+
   // Returns an empty buffer if there is no room. `lasting` memory belongs to a shard.
   Buffer TryAllocate(size_t bytes, bool lasting = true) {
     bytes = bytes ? bytes : 1;

@@ -1,0 +1,227 @@
+// A table's records on a disk, as a log.
+//
+// A disk takes a small write only by reading its block first. So records are appended to segments, which are written
+// whole, and a miss costs one read and no more. When over half of the file is outdated, the records that are left in
+// sparse segments are appended again, and those segments are reused.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <unordered_map>
+
+#include "../common/wire.h"
+#include "backing.h"
+#include "disk.h"
+
+namespace densedemo {
+
+using Traffic = std::atomic<int64_t>[kCacheCounters];
+
+class RowLog final : public Backing {
+ public:
+  RowLog(Disk& disk, int64_t words, Traffic& traffic)
+      : disk_(disk),
+        traffic_(traffic),
+        words_(words),
+        record_bytes_(sizeof(Header) + 4 * words),
+        segment_bytes_(WholeBlocks(std::max<int64_t>(kSegmentBytes, 8 * record_bytes_))),
+        per_segment_(segment_bytes_ / record_bytes_),
+        file_(disk.NewFile()) {}
+
+  ~RowLog() override { disk_.Drain(), close(file_); }
+
+  Records Exchange(const RowIds& read, const RowIds& written, bool) override {
+    Records records;
+    for (const RowId id : written) {
+      staged_.erase(id);
+      unsigned_.push_back(Append(id));
+      records.written.push_back(unsigned_.back()->words());
+    }
+    Prefetch(read);
+    for (const RowId id : read) records.read.push_back(Take(id)->words());
+    return records;
+  }
+
+  // It waits only for what the commit before it has started.
+  void Commit() override {
+    for (Header* record : unsigned_) record->checksum = ChecksumOf(record);
+    unsigned_.clear(), taken_.clear();
+    if (last_job_.valid()) last_job_.get();
+    FinishCleaning();
+    StartCleaning(2 * WriteFullSegments() + 2);
+  }
+
+  void Prefetch(const RowIds& ids) override {
+    most_asked_ = std::max(most_asked_, ids.size());
+    if (staged_.size() > 4 * most_asked_) staged_.clear();  // Their batches never came.
+    std::vector<std::pair<uint32_t, RowId>> wanted;
+    for (const RowId id : ids) {
+      if (!staged_.count(id) && !unwritten_.count(places_[id] / per_segment_)) wanted.push_back({places_[id], id});
+    }
+    if (wanted.empty()) return;
+    std::sort(wanted.begin(), wanted.end());
+    const auto batch = std::make_shared<Batch>();
+    const std::shared_ptr<char[]> records(new char[wanted.size() * record_bytes_]);
+    batch->records = records;
+    batch->done = disk_.Queue([this, wanted, kept = std::weak_ptr<char[]>(records)] {
+      if (const auto to = kept.lock()) ReadRecords(wanted, to.get());
+    });
+    for (size_t i = 0; i < wanted.size(); ++i) staged_[wanted[i].second] = {batch, RecordAt(records.get(), i)};
+  }
+
+  void Forget(RowId id) override { staged_.erase(id), Outdate(id); }
+  uint32_t PlaceOf(RowId id) const override { return size_t(id) < places_.size() ? places_[id] : kNowhere; }
+
+ private:
+  static constexpr int64_t kSegmentBytes = 1 << 17;
+  static constexpr uint32_t kNowhere = UINT32_MAX;
+
+  struct Header {
+    float* words() { return reinterpret_cast<float*>(this + 1); }
+
+    RowId id;
+    uint32_t checksum;
+  };
+
+  struct Segment {
+    int32_t live = 0;
+    bool is_settled = false;  // on the disk, and neither free nor being cleaned
+  };
+
+  // Records that one job reads.
+  struct Batch {
+    std::shared_ptr<char[]> records;
+    Disk::Done done;
+  };
+
+  struct Staged {
+    std::shared_ptr<Batch> batch;
+    Header* record;
+  };
+
+  Header* RecordAt(char* records, int64_t i) const { return reinterpret_cast<Header*>(records + i * record_bytes_); }
+
+  uint32_t ChecksumOf(Header* record) const {
+    uint32_t sum = ~uint32_t(record->id);
+    for (uint32_t i = 0; i < words_; ++i) sum += BitsOf(record->words()[i]) * (2 * i + 1);
+    return sum;
+  }
+
+  void ReadRecords(const std::vector<std::pair<uint32_t, RowId>>& wanted, char* to) const {
+    std::vector<int64_t> offsets;
+    for (const auto& [place, id] : wanted) {
+      offsets.push_back(place / per_segment_ * segment_bytes_ + place % per_segment_ * record_bytes_);
+    }
+    traffic_[kDiskBytesRead] += disk_.Gather(file_, offsets, record_bytes_, to);
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      Header* const record = RecordAt(to, i);
+      if (record->id != wanted[i].second || record->checksum != ChecksumOf(record)) FailAsDamaged();
+    }
+  }
+
+  [[noreturn]] void FailAsDamaged() const { disk_.Fail("a row came back damaged", EIO); }
+
+  Header* Take(RowId id) {
+    const auto segment = unwritten_.find(places_[id] / per_segment_);
+    if (segment != unwritten_.end()) return RecordAt(segment->second.get(), places_[id] % per_segment_);
+    const Staged staged = staged_.extract(id).mapped();
+    if (taken_.empty() || taken_.back() != staged.batch) staged.batch->done.get(), taken_.push_back(staged.batch);
+    return staged.record;
+  }
+
+  Header* Append(RowId id) {
+    Outdate(id);
+    if (unwritten_.empty() || filled_ == per_segment_) OpenSegment();
+    if (size_t(id) >= places_.size()) places_.resize(size_t(id) + 1, kNowhere);
+    places_[id] = uint32_t(open_ * per_segment_ + filled_);
+    ++segments_[open_].live, ++live_;
+    Header* const record = RecordAt(unwritten_[open_].get(), filled_++);
+    record->id = id;
+    return record;
+  }
+
+  void OpenSegment() {
+    if (free_.empty()) {
+      if ((segments_.size() + 1) * per_segment_ >= kNowhere) disk_.Fail("a worker has too many of one table", EFBIG);
+      free_.push_back(segments_.size()), segments_.emplace_back();
+    }
+    open_ = free_.back(), filled_ = 0;
+    free_.pop_back();
+    std::memset((unwritten_[open_] = NewBlocks(segment_bytes_)).get(), 0, segment_bytes_);
+  }
+
+  void Outdate(RowId id) {
+    if (PlaceOf(id) == kNowhere) return;
+    --segments_[places_[id] / per_segment_].live, --live_;
+    places_[id] = kNowhere;
+  }
+
+  int64_t WriteFullSegments() {
+    int64_t count = 0;
+    for (auto at = unwritten_.begin(); at != unwritten_.end();) {
+      if (at->first == open_ && filled_ < per_segment_) {
+        ++at;
+        continue;
+      }
+      last_job_ = disk_.Queue([this, number = at->first, kept = at->second]() {
+        disk_.Write(file_, number * segment_bytes_, kept.get(), segment_bytes_);
+      });
+      traffic_[kDiskBytesWritten] += segment_bytes_;
+      segments_[at->first].is_settled = true, ++settled_, ++count;
+      at = unwritten_.erase(at);
+    }
+    return count;
+  }
+
+  // While the settled segments are under half full on average, the hand finds one that is.
+  void StartCleaning(int64_t most) {
+    while (int64_t(cleaning_.size()) < most && settled_ * per_segment_ > 2 * live_) {
+      hand_ = (hand_ + 1) % segments_.size();
+      Segment& segment = segments_[hand_];
+      if (!segment.is_settled || 2 * segment.live > per_segment_) continue;
+      segment.is_settled = false, --settled_;
+      if (!segment.live) {
+        free_.push_back(hand_);
+        continue;
+      }
+      last_job_ = disk_.Queue([this, number = hand_, to = cleaning_[hand_] = NewBlocks(segment_bytes_)] {
+        disk_.Read(file_, number * segment_bytes_, to.get(), segment_bytes_);
+      });
+      traffic_[kDiskBytesRead] += segment_bytes_;
+    }
+  }
+
+  void FinishCleaning() {
+    for (const auto& [number, records] : cleaning_) {
+      for (int64_t i = 0; i < per_segment_; ++i) {
+        const Header* const record = RecordAt(records.get(), i);
+        if (PlaceOf(record->id) == number * per_segment_ + i) std::memcpy(Append(record->id), record, record_bytes_);
+      }
+      if (segments_[number].live) FailAsDamaged();
+      free_.push_back(number);
+    }
+    cleaning_.clear();
+  }
+
+  Disk& disk_;
+  Traffic& traffic_;
+  const int64_t words_, record_bytes_, segment_bytes_, per_segment_;
+  const int file_;
+
+  std::vector<uint32_t> places_;  // by id: the number of its record in the file
+  std::vector<Segment> segments_;
+  std::vector<int64_t> free_;
+  int64_t live_ = 0, settled_ = 0, hand_ = 0;
+  int64_t open_ = 0, filled_ = 0;                                  // the segment that is being appended to
+  std::map<int64_t, std::shared_ptr<char>> unwritten_, cleaning_;  // by segment
+  std::vector<Header*> unsigned_;                                  // records that lack their checksums
+  Disk::Done last_job_;
+
+  // Records that were read ahead. One is dropped when its row is written again, so none is ever stale.
+  std::unordered_map<RowId, Staged> staged_;
+  std::vector<std::shared_ptr<Batch>> taken_;  // which the caller reads until Commit
+  size_t most_asked_ = 0;
+};
+
+}  // namespace densedemo

@@ -40,6 +40,7 @@ PROGRAMS = {
     "pytorch": Program("peers.embedding", "torch"),
     "fbgemm": Program("peers.embedding", "fbgemm_gpu"),
     **dict.fromkeys(("stream", "save"), Program("programs.lifetime")),
+    "cached": Program("programs.caches"),
     "torchrec": Program("peers.dlrm", "torchrec"),
     "padded": Program("peers.next_item", "torch"),
     **dict.fromkeys(("top_k", "product"), Program("programs.ranking", uses_mpi=True)),

@@ -14,7 +14,7 @@ from densedemo.errors import DenseDemoError
 FIGURES = (
     *("samples_per_second", "steps_per_second", "latency_ms", "peak_rss_mb", "input_wait_share"),
     *("busiest_sent_mb", "lookup_skew", "row_skew"),
-    *("bytes_per_row", "memory_growth", "checkpoint_mb"),
+    *("bytes_per_row", "memory_growth", "checkpoint_mb", "hit_rate"),
     *("p99_ms", "p99_growth", "ready_seconds", "private_mb"),
     *("loss", "auc", "accuracy", "logloss", "hr_at_10", "ndcg_at_10"),
 )

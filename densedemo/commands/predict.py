@@ -3,6 +3,7 @@
 import argparse
 import os
 from contextlib import ExitStack, nullcontext
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from densedemo import console, limits, startup
@@ -14,11 +15,13 @@ from densedemo.data.format.datafile import is_data_file, open_data_file
 from densedemo.data.paths import expand
 from densedemo.errors import DenseDemoError
 from densedemo.files import claimed, locate
+from densedemo.flags import add_flags, read_flags
 from densedemo.kernels import KERNEL_CHOICES
 from densedemo.runtime import exits, watchdog
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, Settings
 from densedemo.serving.output_files import check_suffix
+from densedemo.tiers import TierFlags
 
 if TYPE_CHECKING:
     from densedemo.embedding.context import Context
@@ -100,18 +103,13 @@ def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
         help="what the workers compute on; auto takes GPUs where there are any",
     )
     add(
-        "--table_device",
-        choices=["auto", "cpu"],
-        default="auto",
-        help="cpu keeps the tables of GPU workers in host memory",
-    )
-    add(
         "--kernels",
         choices=KERNEL_CHOICES,
         default="auto",
         help="the code that works on the tables; auto is native for tables in host memory, and "
         "cuda for tables on a GPU",
     )
+    add_flags(parser, TierFlags)
 
 
 def start_workers(args: argparse.Namespace, activity: str) -> "Context":
@@ -120,7 +118,9 @@ def start_workers(args: argparse.Namespace, activity: str) -> "Context":
     if Launch.detect().size > 1:
         watchdog.start(DEFAULT_TIMEOUT, activity, watchdog.Pace.LONG)
     return startup.start(
-        Settings(device=args.device, table_device=args.table_device, kernels=args.kernels)
+        Settings(
+            device=args.device, kernels=args.kernels, **asdict(read_flags(vars(args), TierFlags))
+        )
     )
 
 

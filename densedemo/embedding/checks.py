@@ -10,7 +10,7 @@ import tensorflow as tf
 from densedemo.arrays import Tensor
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError, DivergedError, SharedError
-from densedemo.kernels.compiled.ops import explaining_caches
+from densedemo.kernels.errors import explaining_caches
 from densedemo.kernels.requests import AnyRequest, tables_in
 from densedemo.kernels.shard import Refusal
 from densedemo.kernels.tables import TableSpec

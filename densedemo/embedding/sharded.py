@@ -16,7 +16,7 @@ from densedemo.embedding.update.sharded import ShardedRollback, ShardedUpdater
 from densedemo.errors import SharedError
 from densedemo.kernels.choice import choose_for_gpus, choose_kernels
 from densedemo.kernels.interface import CoreKernels
-from densedemo.runtime.tiers import Tiers
+from densedemo.tiers import Tiers
 
 
 def sharded_engine(

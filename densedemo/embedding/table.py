@@ -13,7 +13,7 @@ from densedemo.errors import DenseDemoError
 from densedemo.hashing import salt
 from densedemo.kernels.rules import rule_named
 from densedemo.kernels.tables import DTYPES, TableSpec
-from densedemo.runtime.tiers import TABLE_NAMES, Tiers
+from densedemo.tiers import TABLE_NAMES, Tiers
 
 PLACEMENTS = ("rows", "hashed", "replicated", "whole", "auto")
 INITIALIZERS = ("uniform", "normal")

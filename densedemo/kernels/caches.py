@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 SLOT_BYTES = 16  # A cached row takes these beside its values and state: its key, and its marks.
-ROW_BYTES_BESIDE_A_DISK = 12  # Any row takes these of memory: its id, its slot and its place.
+ID_BYTES = 4  # Any row takes these of the kernels' own memory.
+ROW_BYTES_BESIDE_A_DISK = 3 * ID_BYTES  # of memory: its id, its slot and its place in the file
 RECORD_HEADER_BYTES = 8  # on a disk
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from densedemo.embedding.placement.registry import Placements
+from densedemo.embedding.store.caches import Caches
 from densedemo.embedding.table import Table
+from densedemo.kernels.caches import ID_BYTES, ROW_BYTES_BESIDE_A_DISK
 from densedemo.kernels.rules import Rule, rule_named
 from densedemo.planning import memory, planner, sampling
 from densedemo.planning.model_size import ModelSize
@@ -16,12 +18,15 @@ def candidates(
     samples: Mapping[Table, KeySample],
     rule: Rule,
     growth: Mapping[Table, sampling.Growth],
+    caches: Caches,
 ) -> list[planner.Candidate]:
     """Returns the planner's view of each table. One that `growth` lacks has only its sampled keys."""
     result = []
     for table, sample in samples.items():
         rows = table.rows or (growth[table].rows if table in growth else len(sample.distinct))
         row_bytes = table.value_bytes + memory.state_bytes_per_row(table, rule)
+        if caches.tiers_of(table).is_cached:
+            row_bytes = ID_BYTES if caches.on_gpu else ROW_BYTES_BESIDE_A_DISK
         row_bytes += memory.bookkeeping_bytes("native", table)
         wanted = (
             placements.requested(table) if placements.is_undecided(table) else placements[table]
@@ -39,7 +44,7 @@ class SampledRun:
         self.options = options
         self.kernels = kernels
         self.model = model
-        self.workers = workers
+        self.workers, self.steps = workers, steps
         self.memory = memory.MemoryModel(options, kernels, model, workers)
         owners_pool = kernels not in ("portable", "stock")
         self.samples = sampling.sample_keys(model, model.batches, workers, steps, owners_pool)
@@ -60,4 +65,5 @@ class SampledRun:
             rest = self.memory.of_worker(no_rows, self.workers)
             available -= sum(rest.values()) - rest["runtime"]
         rule = rule_named(self.options.optimizer)
-        return planner.plan(candidates(placements, self.samples, rule, self.growth), available)
+        tables = candidates(placements, self.samples, rule, self.growth, self.memory.caches)
+        return planner.plan(tables, available)

@@ -1,17 +1,23 @@
 """Estimates the memory that a worker needs, by purpose, and the memory that it has."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from densedemo.comm.base import Communicator
+from densedemo.embedding.store.caches import Caches
 from densedemo.embedding.table import Table
+from densedemo.kernels.caches import ID_BYTES, ROW_BYTES_BESIDE_A_DISK
 from densedemo.kernels.placement import reduced_floats
 from densedemo.kernels.rules import Rule, rule_named
+from densedemo.planning.caching import with_open_sizes
 from densedemo.planning.model_size import ModelSize
 from densedemo.plugins import RunOptions
 from densedemo.runtime.host import machine, nvml
 from densedemo.runtime.settings import Settings
+from densedemo.tiers import Tiers, in_bytes
 
 RUNTIME_BYTES = 780 << 20  # A process that trains a tiny model takes this, on TensorFlow 2.22.
 USABLE_PART_OF_GPU = 0.9  # CUDA and cuBLAS take the rest of a GPU's memory.
@@ -53,7 +59,7 @@ def kernels_for(settings: Settings, on_gpus: bool) -> str:
         return "stock"
     if settings.kernels != "auto":
         return settings.kernels
-    return "cuda" if on_gpus and settings.table_device != "cpu" else "native"
+    return "cuda" if on_gpus and settings.rows_stepped_on != "cpu" else "native"
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,10 @@ class MemoryModel:
     model: ModelSize
     slices: int
 
+    @cached_property
+    def caches(self) -> Caches:
+        return with_open_sizes(self.options.settings.tiers, on_gpus=self.kernels == "cuda")
+
     def of_worker(
         self, tables: Mapping[Table, TableUsage], workers: int, vector_bytes: float = 0
     ) -> dict[str, int]:
@@ -75,14 +85,18 @@ class MemoryModel:
         kernels = self.kernels
         rule = rule_named(self.options.optimizer)
         values, index, state, working = [0], 0, 0, 0
+        cached_rows = {}
         for table, used in tables.items():
             rows = math.ceil(used.rows)
             if not table.rows:
                 # An owner is asked for distinct keys, but a lone worker's kernels see them all.
                 keys = used.keys if workers == 1 else used.lookups
                 rows = rows_allocated(kernels, table, rows, int(keys))
-            state_bytes = rows * state_bytes_per_row(table, rule)
-            values.append(rows * table.value_bytes)
+            if self.caches.tiers_of(table).is_cached:
+                cached_rows[table] = rows
+            resident = 0 if table in cached_rows else rows
+            state_bytes = resident * state_bytes_per_row(table, rule)
+            values.append(resident * table.value_bytes)
             state += state_bytes
             shard_bytes = 4 * rows * table.width + state_bytes
             working += working_bytes(kernels, table, int(used.keys), shard_bytes)
@@ -96,13 +110,27 @@ class MemoryModel:
         reduce_buffers = (gradient_bytes + replicated) * (2 if workers == 1 else 4)
         return {
             "rows": sum(values),
-            "key_index": index,
+            "key_index": index + ID_BYTES * sum(cached_rows.values()),
+            **self._of_caches(cached_rows, rule),
             "optimizer_state": state + gradient_bytes * dense_states,
             "dense_weights": self.model.weight_bytes,
             "gradients": reduce_buffers + self._table_copies(rule) * max(values) + working,
             "activations": self._activations() + int(vector_bytes * self._buffers(workers)),
             "runtime": RUNTIME_BYTES,
         }
+
+    def _of_caches(self, rows: Mapping[Table, int], rule: Rule) -> dict[str, int]:
+        """Returns the bytes of the caches, and those in host memory behind them, if there are any."""
+        sizes: dict[tuple[Table | None, Tiers], int] = defaultdict(int)
+        for table, count in rows.items():
+            cache = table if table.cache_mb else None, self.caches.tiers_of(table)
+            sizes[cache] += count * (table.value_bytes + state_bytes_per_row(table, rule))
+        in_front = behind = 0
+        for (_, tiers), size in sizes.items():
+            in_front += min(size, in_bytes(tiers.cache_mb))
+            behind += min(size, in_bytes(tiers.host_cache_mb)) if tiers.on_disk else size
+        behind += (ROW_BYTES_BESIDE_A_DISK - ID_BYTES) * sum(rows.values())
+        return {"cache": in_front, "behind_the_cache": behind} if rows else {}
 
     def _table_copies(self, rule: Rule) -> int:
         """Returns how many temporaries of a whole table's size an update by stock ops makes."""

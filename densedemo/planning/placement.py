@@ -74,7 +74,9 @@ def place_by_inputs(
     def plan() -> planner.Plan:
         alike = [x for x in slices if batches.spec_of(x) == batches.spec_of(slices[0])]
         samples = KeySampler(model, alike[0]).sample(alike, engine.lookup.pools_bags)
-        candidates = costs.candidates(engine.placements, samples, rule or Adam(), growth={})
+        candidates = costs.candidates(
+            engine.placements, samples, rule or Adam(), {}, engine.catalog.caches
+        )
         return planner.plan(candidates, _PART_FOR_TABLES * memory.available_to_worker(comm))
 
     _apply(plan, engine, model, planning_process=sizes.index(max(sizes)))

@@ -1,11 +1,13 @@
 """The figures of a plan as `densedemo plan --json` prints them, and the same as text and as a plot."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 
 import numpy as np
 
 from densedemo import console
 from densedemo.arrays import Array
+from densedemo.planning.caching import CachePlan
 from densedemo.planning.forecast import Curves, ForecastPoint
 from densedemo.planning.planner import Plan
 from densedemo.planning.sizing import SizedJob
@@ -45,6 +47,8 @@ def as_json(runner: str, job: SizedJob, curves: Curves) -> dict[str, object]:
         "one_host_bytes": job.one_host_bytes,
         "host_limit_bytes": job.host_limit,
     }
+    if job.caches:
+        figures["caches"] = list(map(asdict, job.caches))
     return figures | {"forecast": curves} if curves else figures
 
 
@@ -103,6 +107,8 @@ def as_text(runner: str, job: SizedJob, curves: Curves) -> str:
         lines += ["", *placement_lines(job.choices)]
     lines += ["", "Memory per worker, on the fullest", *_megabyte_lines(memory)]
     lines += ["", "Sent by each worker in a step, on average", *_megabyte_lines(sent), ""]
+    for cache in job.caches:
+        lines += [*_cache_lines(cache), ""]
     if job.gpu_bytes:
         lines.append(
             f"Each GPU must have {job.gpu_bytes / 2**20:,.0f} MB of a worker's memory, and room for "
@@ -119,12 +125,27 @@ def as_text(runner: str, job: SizedJob, curves: Curves) -> str:
     return "\n".join(lines)
 
 
+def _cache_lines(cache: CachePlan) -> list[str]:
+    sizes = {f"for a hit rate of {rate}": size for rate, size in cache.sizes.items()}
+    disk = {"disk, at most": cache.disk} if cache.disk else {}
+    whose = f"table {cache.tables[0]}" if len(cache.tables) == 1 else f"{len(cache.tables)} tables"
+    lines = [f"Each worker's cache for {whose}"]
+    lines += _megabyte_lines({"for one batch": cache.least_size, **sizes, **disk})
+    if cache.size and cache.size < cache.least_size:
+        lines.append(f"A cache of {cache.size / 2**20:,g} MB may be too small for a batch.")
+    elif cache.size:
+        lines.append(
+            f"With {cache.size / 2**20:,g} MB, the run ends at a hit rate of about {cache.hit_rate:.2f}."
+        )
+    return lines
+
+
 def _megabyte_lines(by_purpose: Mapping[str, int]) -> list[str]:
     rows = [
         [f"  {purpose.replace('_', ' ')}", f"{count / 2**20:,.2f} MB"]
         for purpose, count in by_purpose.items()
     ]
-    return console.table(rows, [24, 17])
+    return console.table(rows, [26, 15])
 
 
 def _forecast_lines(points: list[ForecastPoint]) -> list[str]:

@@ -22,6 +22,7 @@ from densedemo.training.inputs.tensors import as_batch
 # The most batches that are read for each purpose, and the most keys in them. Two are always read.
 _TRAFFIC_BATCHES, _TRAFFIC_KEYS = 16, 1 << 22
 _GROWTH_BATCHES, _GROWTH_KEYS = 512, 1 << 24
+_CACHE_BATCHES, _CACHE_KEYS = 2048, 1 << 25
 
 
 class KeySampler(KeyProbe):
@@ -73,6 +74,17 @@ def sample_keys(
     count = min(steps, _TRAFFIC_BATCHES, max(2, _TRAFFIC_KEYS // _key_count(first_slice(0))))
     slices = [first_slice((2 * i + 1) * steps // (2 * count)) for i in range(count)]
     return sampler.sample([as_batch(part, batches.schema)[0] for part in slices], owners_pool)
+
+
+def first_batches(sampler: KeySampler, batches: Batches, steps: int) -> dict[Table, list[Array]]:
+    """Returns each table's distinct keys in each of the run's first steps."""
+    count = min(steps, _CACHE_BATCHES, max(2, _CACHE_KEYS // _key_count(batches.train_batch(0, 0))))
+    keys: dict[Table, list[Array]] = {table: [] for table in sampler.tables}
+    for step in range(max(count, 1)):
+        batch = batches.train_batch(*divmod(step, batches.steps_per_epoch))
+        for table, sample in sampler.sample([as_batch(batch, batches.schema)[0]], False).items():
+            keys[table].append(sample.distinct)
+    return keys
 
 
 class Growth(NamedTuple):

@@ -1,6 +1,7 @@
 """Works out a job's memory and traffic for `densedemo plan`, in one process and without training."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import keras
 import numpy as np
@@ -11,7 +12,9 @@ from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.choice import check_suit
+from densedemo.kernels.rules import rule_named
 from densedemo.planning import memory
+from densedemo.planning.caching import CachePlan, plan_caches
 from densedemo.planning.cluster import Cluster
 from densedemo.planning.costs import SampledRun
 from densedemo.planning.model_size import ModelSize, input_bytes, without_weights
@@ -32,7 +35,7 @@ def sample_run(
     on_gpus = memory.runs_on_gpus(settings)
     kernels = memory.kernels_for(settings, on_gpus)
     try:
-        check_suit(kernels, on_gpus, settings.table_device)
+        check_suit(kernels, on_gpus, settings.rows_stepped_on)
     except DenseDemoError as error:
         raise DenseDemoError(f"the {kernels} kernels do not suit this job: {error}.") from error
     needed = input_bytes(batches.schema, batches.batch_size)
@@ -62,7 +65,7 @@ class SizedJob:
         settings = run.options.settings
         self.run, self.cluster, self.workers = run, cluster, workers
         self.on_gpus = memory.runs_on_gpus(settings)
-        self.tables_on_gpus = self.on_gpus and settings.table_device != "cpu"
+        self.tables_on_gpus = self.on_gpus and settings.rows_stepped_on != "cpu"
         self.per_host = min(
             cluster.workers_per_host or (8 if self.on_gpus else run.workers), workers
         )
@@ -83,12 +86,28 @@ class SizedJob:
         """Returns the rows that the table's fullest shard will have."""
         return round(self.run.final_rows(table) * self._shares(table).max())
 
+    @cached_property
+    def caches(self) -> list[CachePlan]:
+        run, tables = self.run, list(self.choices)
+        rule = rule_named(run.options.optimizer)
+        for table in tables:
+            run.memory.caches.check_rule(table, rule.for_table(table))
+        return plan_caches(
+            run.memory.caches,
+            run.model,
+            run.model.batches,
+            run.steps,
+            {t: t.value_bytes + memory.state_bytes_per_row(t, rule) for t in tables},
+            {t: run.final_rows(t) for t in tables},
+            {t: self._share_on_fullest(t) for t in tables},
+        )
+
     @property
     def gpu_bytes(self) -> int:
         """The part of `memory` that is on the worker's GPU."""
         if not self.on_gpus:
             return 0
-        on_host = ["runtime"]
+        on_host = ["runtime", "behind_the_cache"]
         if not self.tables_on_gpus:
             on_host += ["rows", "key_index", "optimizer_state"]
         elif self.run.kernels == "portable":
@@ -133,6 +152,9 @@ class SizedJob:
             )
         vector_bytes = max(self.load.vectors_received[worker], self.load.vectors[worker])
         return run.memory.of_worker(tables, self.workers, vector_bytes)
+
+    def _share_on_fullest(self, table: Table) -> float:
+        return float(self._shares(table)[self.less_than_fullest.argmin()])
 
     def _shares(self, table: Table) -> Array:
         return self.run.samples[table].shares(self.choices[table].placement)

@@ -18,7 +18,7 @@ from densedemo.kernels.rules import ALIASES, DEFAULT_RULE, RULES
 from densedemo.models import catalog
 from densedemo.plugins import Runner, RunOptions
 from densedemo.runtime.settings import DEFAULT_TIMEOUT, TRANSPORTS, Settings
-from densedemo.runtime.tiers import TABLE_DEVICES
+from densedemo.tiers import TierFlags
 
 T = TypeVar("T")
 ALLOCATORS = ("auto", "system", "jemalloc", "tcmalloc")
@@ -235,7 +235,7 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
-class SystemConfig:
+class SystemConfig(TierFlags):
     """Devices and kernels."""
 
     device: str = flag(
@@ -253,23 +253,6 @@ class SystemConfig:
         "what holds the tables; nvidia is NVIDIA's SparseOperationKit, and needs run_sok_horovod",
         choices=["densedemo", "nvidia"],
     )
-    table_device: str = flag(
-        "auto",
-        "where the rows lie; cpu keeps those of GPU workers in host memory, and disk any in scratch "
-        "files under --table_dir",
-        choices=list(TABLE_DEVICES),
-    )
-    table_cache_mb: float | None = flag(
-        None,
-        "each worker's cache of those rows, in the memory that it computes in; it changes no result, "
-        "and a disk needs one",
-        positive_float,
-        metavar="MB",
-    )
-    table_host_cache_mb: float | None = flag(
-        None, "each worker's second cache, between a GPU and a disk", positive_float, metavar="MB"
-    )
-    table_dir: str | None = flag(None, "a folder on each host's local disk", metavar="DIR")
     placement: str | None = flag(
         None,
         "which workers hold the rows of the tables that do not say; auto chooses from a sample of "

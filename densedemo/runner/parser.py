@@ -26,7 +26,7 @@ from densedemo.runner.config import (
     SystemConfig,
     TrainConfig,
 )
-from densedemo.runtime.tiers import TIER_FLAGS
+from densedemo.tiers import TIER_FLAGS
 
 # Each flag, with the flags that cannot be given beside it.
 _EXCLUDES = {

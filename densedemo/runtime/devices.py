@@ -11,7 +11,7 @@ from densedemo.runtime import gpu_choice, watchdog
 from densedemo.runtime.host import affinity, machine, nvml
 from densedemo.runtime.launch import Launch
 from densedemo.runtime.settings import Settings
-from densedemo.runtime.tiers import TIER_FLAGS
+from densedemo.tiers import TIER_FLAGS
 
 HOST = "/device:CPU:0"
 

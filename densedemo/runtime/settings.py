@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from densedemo.runtime.tiers import TIER_FLAGS, Tiers
+from densedemo.tiers import TIER_FLAGS, Tiers
 
 DEFAULT_TIMEOUT = 300.0
 TRANSPORTS = ("auto", "nccl", "mpi", "tensorflow")

@@ -14,9 +14,9 @@ from densedemo.errors import DenseDemoError
 from densedemo.files import Name, locate
 from densedemo.runtime import watchdog
 from densedemo.runtime.scopes import outside_scopes
-from densedemo.runtime.tiers import Tiers
 from densedemo.serving import export as exporting
 from densedemo.serving.options import ModelNeededError, Options
+from densedemo.tiers import Tiers
 
 
 def export(

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from densedemo.embedding.table import LIFETIME_OPTIONS
-from densedemo.runtime.tiers import TIER_FLAGS
+from densedemo.tiers import TIER_FLAGS
 
 # The options of a table that change no score, and that not all kernels have.
 OF_TRAINING = (*LIFETIME_OPTIONS, "dtype")

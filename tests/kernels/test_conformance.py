@@ -1,10 +1,14 @@
 """The conformance suite on every set of kernels, through TensorFlow and without it."""
 
+from dataclasses import replace
+
 import pytest
 
 from densedemo.kernels import build, self_check
+from densedemo.kernels.caches import CacheSpec
 from densedemo.kernels.conformance.subject import NotApplicableError
 from tests.support import internals
+from tests.support.tiers import case
 from tools.gpu_check import array_kernels, cases
 from tools.gpu_check.ctypes_core import Call, Core
 
@@ -47,3 +51,14 @@ def test_conformance(subject, name, seed):
     except NotApplicableError as reason:
         assert subject.kernels.name == "portable"
         pytest.skip(f"{name}: {reason}")
+
+
+@pytest.mark.parametrize(
+    ("subject", "behind"),
+    [("native", "disk"), *(case("bare cuda", each, release=True) for each in ("host", "disk"))],
+    indirect=["subject"],
+)
+def test_conformance_behind_the_smallest_cache(subject, behind, tmp_path):
+    cache = CacheSpec(1, 0, 0, str(tmp_path) if behind == "disk" else "")
+    for name in QUICK:
+        cases.run(name, replace(subject, cache=cache))

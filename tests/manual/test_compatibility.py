@@ -56,6 +56,7 @@ CLASHES = [
         {"--max_vocabulary_size_per_gpu", "--admit_after", "--expire_after", "--table_capacity"},
     ),
     ({"ftrl"}, {"--weight_decay"}),
+    ({"adam"}, {"disk"}),
 ]
 # Each of these adds a second to a job, so only the release tier trains with them.
 COSTLY = ("--xla", "--profile", "--model din")

@@ -25,7 +25,7 @@ def test_the_page_has_every_command_and_each_runner_flag_once():
 def test_a_row_has_the_spellings_the_values_and_the_default():
     page = flag_reference.render()
     assert "| `--affinity`, `--dgx_a100` | pin each worker" in page
-    assert "| `--table_device {auto,cpu}` |" in page
+    assert "| `--table_device {auto,cpu,disk}` |" in page
     assert "| `--forecast [PLOT.svg]` |" in page
     assert "| `--keep_checkpoints K` | keep the K newest checkpoints (default: 3) |" in page
     assert "| `--admit_after [TABLE=]N\\|none ...` |" in page

@@ -52,7 +52,7 @@ from densedemo.runtime.host import machine
 machine.usable_cores(), machine.peak_rss_mb(), *stages.describe_machine(stages.np, None, [])
 print(len(workloads.all_workloads()), "densedemo.training" in sys.modules)
 """
-    assert python("-c", ONLY_NUMPY + code).stdout == "18 False\n"
+    assert python("-c", ONLY_NUMPY + code).stdout == "19 False\n"
 
 
 def test_timings_reach_the_report_with_their_targets():

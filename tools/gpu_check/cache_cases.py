@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import cast
 
 import numpy as np
 from numpy.testing import assert_equal
@@ -14,7 +15,7 @@ from densedemo.kernels.conformance.inputs import KINDS, Draw, Table
 from densedemo.kernels.conformance.job import Job, by_key, joined, scanned
 from densedemo.kernels.conformance.subject import Subject
 from densedemo.kernels.core_shard import CoreShard
-from densedemo.kernels.interface import LocalRequests, LookupGradients, all_of
+from densedemo.kernels.interface import LocalRequests, LookupGradients
 from densedemo.kernels.shard import ShardRows
 
 _KEYS, _BATCH, _CALLS = 150, 25, 60
@@ -34,7 +35,7 @@ class _Player:
     def __init__(self, subject: Subject, tables: tuple[Table, ...], seed: int) -> None:
         self._job, self._draw = Job(subject, tables), Draw(seed)
         self._kernels, self._host = subject.core("caches"), subject.to_host
-        self.shards = {t: all_of(CoreShard, shards)[0] for t, shards in self._job.shards.items()}
+        self.shards = {t: cast(CoreShard, shards[0]) for t, shards in self._job.shards.items()}
         self._upcoming = self._requests()
 
     def play(self) -> Iterator[Nest]:
@@ -67,10 +68,9 @@ class _Player:
         self._upcoming = self._requests()
         kernels.prefetch(self._upcoming if random.random() < 0.8 else self._requests())
         updates, founds = [], []
-        for asked, (outputs, found, _) in zip(lookups, results, strict=True):
+        for asked, (outputs, first_found, _) in zip(lookups, results, strict=True):
             yield list(map(self._host, outputs))
-            if random.random() < 0.1:
-                found = kernels.lookup_local(asked)[1]
+            found = kernels.lookup_local(asked)[1] if random.random() < 0.1 else first_found
             gradients = [self._job.subject.to_device(self._draw.normal(o.shape)) for o in outputs]
             updates.append(
                 LookupGradients(asked, kernels.insert_missing(asked, found)[0], gradients)
@@ -110,7 +110,7 @@ class _Player:
         _, shard = self._any()
         since = shard.watermark() if self._draw.random.integers(2) else None
         yield from self._step()
-        snapshot, pieces = shard.snapshot(20, since=since), []
+        snapshot, pieces = shard.snapshot(20, since=since), list[ShardRows]()
         for _ in range(2):
             pieces += islice(snapshot.pieces(), 1)
             yield from self._step()

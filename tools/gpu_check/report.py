@@ -19,6 +19,7 @@ class Timing:
     least_bytes: int
     target_ms: float | None
     target_ratio: float | None
+    published: str = ""
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,12 @@ def _benchmark(records: list[Record], on_host: bool) -> list[str]:
     """Returns the table of timings. The first record has the bandwidth of a plain copy."""
     bandwidth = records[0].copy_bytes_per_second
     heads = ["Workload", "ms", "Forward, ms", "PyTorch, ms", "Our speed", "Billion keys/s"]
-    heads += ["Share of copy bandwidth", "Launches, copies, waits", "Target on an H100"]
+    heads += [
+        "Share of copy bandwidth",
+        "Launches, copies, waits",
+        "Target on an H100",
+        "Published there",
+    ]
     rows = [[r.name, *_figures(r.timing, bandwidth, on_host)] for r in records if r.timing]
     copy = f"A copy moves {bandwidth / 1e9:,.0f} GB/s, read and written."
     return ["", copy, "", *_table(heads, rows)]
@@ -113,6 +119,7 @@ def _figures(timing: Timing, bandwidth: float, on_host: bool) -> list[str]:
         f"{1000 * timing.least_bytes / ms / bandwidth:.0%}",
         ", ".join(map(str, timing.activity)),
         "; ".join(met if on_host else verdicts),
+        timing.published,
     ]
 
 

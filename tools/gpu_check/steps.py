@@ -7,6 +7,7 @@ import torch
 
 from densedemo.arrays import Tensor
 from densedemo.bench.programs.common import RATE
+from densedemo.kernels.caches import SLOT_BYTES, CacheSpec
 from densedemo.kernels.placement import RowWise
 from densedemo.kernels.requests import Request
 from densedemo.kernels.rules import Adagrad, RowStep, rule_named
@@ -34,7 +35,12 @@ class CoreStep:
             else TableSpec(f"t{i}", work.width, rows=rows)
             for i, rows in enumerate(work.rows)
         ]
-        self._shards = [ArrayShard(core, ShardSpec(table, RowWise(1))) for table in self._tables]
+        row_bytes = 4 * (work.width + sum(rule.state_widths(work.width))) + SLOT_BYTES
+        size = int(work.cached * sum(work.rows) * row_bytes)
+        cache = CacheSpec(id(self), size) if size else None
+        self._shards = [
+            ArrayShard(core, ShardSpec(t, RowWise(1), cache=cache)) for t in self._tables
+        ]
         for shard in self._shards:
             shard.reset_state(rule.state_widths(work.width), rule.state_fill)
         self._handles = handles(self._shards)

@@ -1,6 +1,7 @@
 """Times a workload on the core and in PyTorch, once their first steps have agreed."""
 
 import gc
+import itertools
 import time
 from collections.abc import Callable
 from statistics import median
@@ -8,7 +9,6 @@ from statistics import median
 import numpy as np
 import torch
 
-from densedemo.bench.programs.workloads import KEY_BATCHES
 from densedemo.hashing import initial_values
 from densedemo.kernels.rules import rule_named
 from tools.gpu_check.ctypes_core import Core
@@ -20,7 +20,7 @@ _ROUNDS, _STEPS_ON_A_GPU = 3, 20
 _COMPARED_KEYS = 1000  # of each table
 
 
-def milliseconds(core: Core, step: Callable[[int], object]) -> list[float]:
+def milliseconds(core: Core, step: Callable[[int], object], batches: int = 1) -> list[float]:
     """Returns a step's time in each round.
 
     Steps are queued back to back, and the GPU is waited for after them. CuPy, PyTorch and the core
@@ -28,11 +28,12 @@ def milliseconds(core: Core, step: Callable[[int], object]) -> list[float]:
     """
     steps, times = 1 if core.xp is np else _STEPS_ON_A_GPU, []
     # The first round is not counted: it warms up, and gives a growing table every key.
-    for count in [KEY_BATCHES, *[steps] * _ROUNDS]:
+    numbers = itertools.count()
+    for count in [batches, *[steps] * _ROUNDS]:
         core.synchronize()
         started = time.perf_counter()
-        for number in range(count):
-            step(number)
+        for _ in range(count):
+            step(next(numbers))
         core.synchronize()
         times.append(1000 * (time.perf_counter() - started) / count)
     return times[1:]
@@ -55,14 +56,23 @@ def measure(core: Core, work: Workload) -> Timing:
     if not work.optimizer:
         ours.create_all_rows()
     _compare_first_steps(work, ours, peer, keys[0][:, :_COMPARED_KEYS])
-    ms, forward_ms = milliseconds(core, ours), milliseconds(core, ours.lookup)
+    ms, forward_ms = (milliseconds(core, step, work.batches) for step in (ours, ours.lookup))
     before = core.activity()
     ours(0)
     activity = [after - start for after, start in zip(core.activity(), before, strict=True)]
     assert not core.to_host(ours.refusals).any(), "a table refused rows"
     sizes = keys[0].size, _least_bytes(work, keys[0], gradient)
-    pytorch_ms = milliseconds(core, peer)
-    return Timing(ms, forward_ms, pytorch_ms, activity, *sizes, work.target_ms, work.target_ratio)
+    pytorch_ms = milliseconds(core, peer, work.batches)
+    return Timing(
+        ms,
+        forward_ms,
+        pytorch_ms,
+        activity,
+        *sizes,
+        work.target_ms,
+        work.target_ratio,
+        work.published,
+    )
 
 
 def _compare_first_steps(work: Workload, ours: CoreStep, peer: TorchStep, keys: np.ndarray) -> None:

@@ -20,8 +20,15 @@ class Workload:
     distribution: str = "uniform"  # as in `bench embedding`, or "power": exponent 1.05, scattered
     bag: int = 0
     growing: bool = False
+    cached: float = 0  # the share of the rows that a cache on the GPU holds, over host memory
+    published: str = ""  # by others, on an H100
     target_ms: float | None = None  # on an H100
     target_ratio: float | None = None  # of our speed to PyTorch's
+
+    @property
+    def batches(self) -> int:
+        """How many different batches take turns. A cache must have forgotten one before it comes again."""
+        return 20 if self.cached else workloads.KEY_BATCHES
 
     def for_the_emulator(self) -> "Workload":
         keys = min(self.keys, 2000 // len(self.rows))
@@ -36,7 +43,7 @@ class Workload:
             )
             keys, gradient = work.inputs()
             return [batch.reshape(1, -1) for (batch,) in keys], gradient[np.newaxis]
-        random, shape = np.random.default_rng(0), (workloads.KEY_BATCHES, self.keys)
+        random, shape = np.random.default_rng(0), (self.batches, self.keys)
 
         def draw(rows: int) -> np.ndarray:
             cumulative = np.cumsum(np.arange(1, rows + 1) ** -1.05)
@@ -56,7 +63,13 @@ def all_workloads() -> list[Workload]:
         "Criteo's 26 tables: sgd", workloads.CRITEO_ROWS, 32, 8192, "sgd", "power", target_ratio=3
     )
     return [
-        replace(ten, target_ms=0.9),
+        replace(ten, target_ms=0.9, published="FBGEMM 0.96 ms; DynamicEmb 1.58"),
+        replace(
+            ten,
+            name="ten tables, a tenth cached: sgd",
+            cached=0.1,
+            published="FBGEMM 4.2 to 13.6 ms; DynamicEmb 10.5 to 35.3",
+        ),
         replace(ten, name="ten tables, growing: sgd", growing=True, target_ms=1.2),
         replace(find, target_ms=1000 * lookups / 4e9),
         criteo,

@@ -8,7 +8,7 @@ from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.caches import CacheSpec
 from densedemo.kernels.rules import Rule
-from densedemo.runtime.tiers import JOB_NAMES, TABLE_NAMES, Tiers, in_bytes
+from densedemo.tiers import JOB_NAMES, TABLE_NAMES, Tiers, in_bytes
 
 
 def _new_number() -> int:

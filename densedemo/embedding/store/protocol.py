@@ -22,7 +22,7 @@ class Store(Protocol):
     """The rows of this process's owners, with their optimizer state.
 
     What `find` or `scan` gives, `insert` stores again exactly, also in another store with the same
-    catalog. So a cache is a store that moves rows between two others.
+    catalog.
     """
 
     @property

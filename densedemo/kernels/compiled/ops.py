@@ -1,15 +1,13 @@
 """The op library, and the arguments that several of its ops share. `csrc/ops/definitions.h` lists them."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
 
 import tensorflow as tf
 
 from densedemo.arrays import Nest, Tensor
-from densedemo.errors import DenseDemoError
+from densedemo.kernels.errors import explaining_caches
 from densedemo.kernels.requests import AnyRequest
 from densedemo.kernels.tables import TableShape
 from densedemo.runtime.devices import HOST
@@ -24,17 +22,6 @@ class Ops:
     def __getattr__(self, name: str) -> Callable[..., Nest]:
         op = partial(getattr(self._module, f"dense_demo_{name}"), core=self._core)
         return explaining_caches()(op)
-
-
-@contextmanager
-def explaining_caches() -> Iterator[None]:
-    """Raises the error of a cache that is too small, or of its disk, without TensorFlow's words around it."""
-    try:
-        yield
-    except tf.errors.DataLossError as error:
-        if found := re.search(r"densedemo: (.*?\.)(?: \[Op:.*)?$", error.message, re.MULTILINE):
-            raise DenseDemoError(found[1]) from error
-        raise
 
 
 def layout_of(requests: Sequence[AnyRequest], tables: Sequence[TableShape]) -> dict[str, list[int]]:

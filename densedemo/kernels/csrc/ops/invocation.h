@@ -85,7 +85,7 @@ class Invocation {
   void Run(Function function, Arguments... arguments) const {
     const Status status = function(&call_, arguments...);
     if (status == Status::kOk) return;
-    // kernels/compiled/ops.py knows a cache's errors by this code and this prefix.
+    // kernels/errors.py knows a cache's errors by this code and this prefix.
     if (status == Status::kCacheFailed) throw absl::DataLossError(std::string("densedemo: ") + core.last_error());
     throw absl::Status(status == Status::kInvalidArgument ? absl::StatusCode::kInvalidArgument
                        : status == Status::kOutOfMemory   ? absl::StatusCode::kResourceExhausted

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from numbers import Real
 from types import MappingProxyType
 
+from densedemo.console import positive_float
 from densedemo.errors import DenseDemoError
+from densedemo.flags import flag
 
 TABLE_DEVICES = ("auto", "cpu", "disk")
 # The flag for each argument of `Table`. The arguments of `init` have the flags' names.
@@ -22,6 +24,29 @@ TIER_FLAGS = MappingProxyType(
 JOB_NAMES = MappingProxyType({field: f"--{flag}" for field, flag in TIER_FLAGS.items()})
 TABLE_NAMES = MappingProxyType({field: field for field in TIER_FLAGS})
 _LARGEST_MB = 2**30
+
+
+@dataclass(frozen=True)
+class TierFlags:
+    """Where the tables lie."""
+
+    table_device: str = flag(
+        "auto",
+        "where the rows lie; cpu keeps those of GPU workers in host memory, and disk any in scratch "
+        "files under --table_dir",
+        choices=list(TABLE_DEVICES),
+    )
+    table_cache_mb: float | None = flag(
+        None,
+        "each worker's cache of those rows, in the memory that it computes in; it changes no result, "
+        "and a disk needs one",
+        positive_float,
+        metavar="MB",
+    )
+    table_host_cache_mb: float | None = flag(
+        None, "each worker's second cache, between a GPU and a disk", positive_float, metavar="MB"
+    )
+    table_dir: str | None = flag(None, "a folder on each host's local disk", metavar="DIR")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from tests.support import checkpoints, internals
 from tests.support.data import tool
 from tests.support.jobs import ALONE, HOROVOD, MIRRORED, MPI, MPI_OVER_TENSORFLOW, THREE
 from tests.support.pods import train_on_servers
-from tests.support.processes import run_runner
+from tests.support.processes import assert_one_clear_error, run_runner
 from tests.support.tiers import case
 
 # A step has up to 96 rows of 2 KB, and a run 1,500.
@@ -120,7 +120,7 @@ def own_trainer(*tables, rule="adagrad", **options):
     keras.utils.set_random_seed(0)
     keys = keras.Input((), dtype="int64")
     joined = keras.ops.concatenate([densedemo.Embedding(table)(keys) for table in tables], axis=1)
-    model = keras.Model(keys, keras.layers.Dense(1)(joined))
+    model = keras.Model(keys, keras.layers.Dense(1, name="out")(joined))
     return densedemo.Trainer(model, densedemo.Optimizer(rule, 0.01), "mse", **options)
 
 
@@ -277,6 +277,4 @@ def test_one_workers_small_cache_ends_all_with_its_size(here):
     """The only table lies wholly on one of the two."""
     flags = [*MODEL, *FIXED, "--slot_num=1", "--placement=whole", *on_disk(megabytes=0.01)]
     done = run_runner("run_sok_mpi", 2, *flags, check=False)
-    errors = [line for line in done.stdout.splitlines() if "[ERROR]" in line]
-    assert done.returncode and len(errors) == 1 and "need a cache of at least 0.0" in errors[0]
-    assert "Traceback" not in done.stdout
+    assert_one_clear_error(done, "need a cache of at least 0.0")

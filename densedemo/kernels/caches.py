@@ -32,5 +32,5 @@ class CacheTraffic(NamedTuple):
     misses: int = 0  # the distinct rows of training steps that the cache did not have
     fetched_bytes: int = 0
     written_back_bytes: int = 0
-    disk_read_bytes: int = 0  # in whole blocks, and with those of cleaning the file
+    disk_read_bytes: int = 0  # in whole sectors, and with those of cleaning the file
     disk_written_bytes: int = 0

@@ -8,28 +8,37 @@ from itertools import islice
 import numpy as np
 
 import densedemo
-from densedemo.arrays import Nest
+from densedemo.arrays import Array, Nest
 from densedemo.bench.programs import common
-from densedemo.data.samples import slices
 from densedemo.runtime.host import machine
 
 _EXPONENT = 1.05
 _FLOATS = 13
 _SCATTER = 2_654_435_761  # a prime, by which the frequent keys are spread over a table
-_ROWS_AT_ONCE = 1 << 14
 
 
-def _batches(args: argparse.Namespace, rows: int) -> Iterator[Nest]:
+def _batch(args: argparse.Namespace, keys: Array) -> Nest:
     import tensorflow as tf
 
-    random = np.random.default_rng(0)
-    cumulative = np.cumsum(np.arange(1, rows + 1) ** -_EXPONENT)
+    floats = np.random.default_rng(keys[0]).random((args.samples, _FLOATS), np.float32)
+    return tf.nest.map_structure(
+        tf.constant, ((keys, floats), (keys[:, :1] % 2).astype(np.float32))
+    )
+
+
+def _every_key(args: argparse.Namespace, rows: int) -> Iterator[Nest]:
+    """Yields batches that train all rows. One that was never trained would cost no read."""
+    for start in range(0, rows, args.samples):
+        keys = np.arange(start, start + args.samples) % rows
+        yield _batch(args, np.tile(keys[:, np.newaxis], args.tables))
+
+
+def _power_law(args: argparse.Namespace) -> Iterator[Nest]:
+    random, shape = np.random.default_rng(0), (args.samples, args.tables)
+    cumulative = np.cumsum(np.arange(1, args.rows + 1) ** -_EXPONENT)
     while True:
-        ranks = np.searchsorted(
-            cumulative, random.random((args.samples, args.tables)) * cumulative[-1]
-        )
-        x = ranks * _SCATTER % rows, random.random((args.samples, _FLOATS), np.float32)
-        yield tf.nest.map_structure(tf.constant, (x, (ranks[:, :1] % 2).astype(np.float32)))
+        ranks = np.searchsorted(cumulative, random.random(shape) * cumulative[-1])
+        yield _batch(args, ranks * _SCATTER % args.rows)
 
 
 def _trainer(args: argparse.Namespace, tables: list["densedemo.Table"]) -> "densedemo.Trainer":
@@ -52,22 +61,17 @@ def _trainer(args: argparse.Namespace, tables: list["densedemo.Table"]) -> "dens
 def _measure(args: argparse.Namespace, folder: str) -> None:
     on_disk = {"table_device": "disk", "table_dir": folder, "table_cache_mb": args.cache_mb}
     engine = densedemo.init(device="cpu", **on_disk if args.cache_mb else {}).engine
-    from densedemo.embedding.store.rows import reset_values
 
-    def start(rows: int) -> tuple["densedemo.Trainer", list["densedemo.Table"], Iterator[Nest]]:
+    def start(rows: int) -> tuple["densedemo.Trainer", list["densedemo.Table"]]:
         tables = [densedemo.Table(f"{rows}_{i}", args.width, rows=rows) for i in range(args.tables)]
-        trainer, batches = _trainer(args, tables), _batches(args, rows)
-        list(trainer.train(islice(batches, 10)))
-        return trainer, tables, batches
+        trainer = _trainer(args, tables)
+        list(trainer.train(_every_key(args, rows)))
+        return trainer, tables
 
     # Tiny tables show what the process takes without rows.
     start(10)
     without_rows = machine.rss_mb()
-    trainer, tables, batches = start(args.rows)
-    # A row that was never written costs no read, so all are written, as after a long run or a restore.
-    for table in tables:
-        for part in slices(0, args.rows, _ROWS_AT_ONCE):
-            reset_values(engine.store, table, np.arange(part.start, part.stop))
+    (trainer, tables), batches = start(args.rows), _power_law(args)
     list(trainer.train(islice(batches, args.warm_up)))
     beside_cache = machine.rss_mb() - without_rows - args.cache_mb
 

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "../common/block_allocator.h"
 #include "../common/errors.h"
 
 namespace densedemo {
@@ -11,6 +12,10 @@ namespace densedemo {
 using RowId = int32_t;
 using RowIds = std::vector<RowId>;
 constexpr RowId kNoId = -1;
+
+// A list that may have an entry for each row.
+template <typename T>
+using LongList = std::vector<T, BlockAllocator<T>>;
 
 // A record is a row's values and its optimizer state, end to end.
 struct Records {

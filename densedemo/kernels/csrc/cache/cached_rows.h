@@ -22,6 +22,10 @@ DD_DEVICE uint32_t* IdWord(const ShardView& directory, int64_t row) {
   return reinterpret_cast<uint32_t*>(directory.Words(0, row));
 }
 
+DD_DEVICE void PrefetchIdWord(const ShardView& directory, const int64_t* rows, int64_t i, int64_t count) {
+  if (kOnCpu && rows && i + 32 < count && rows[i + 32] >= 0) directory.PrefetchWords(rows[i + 32]);
+}
+
 // Returns kNoId for a fresh row, whose zero may have either sign.
 DD_INLINE RowId IdIn(uint32_t word) { return RowId(word & kMagnitudeBits) - 1; }
 
@@ -49,6 +53,7 @@ struct CopyRecords {
   DD_DEVICE void operator()(int64_t item, CounterSums&) const {
     float* record = records[item / kCopiers];
     if (!record) return;
+    if (kOnCpu && item + 8 < count) shard.PrefetchWords(rows[item + 8]);
     const int64_t row = rows[item / kCopiers];
     const int lane = int(item % kCopiers);
     for (int m = 0; m <= kMaxStates && layout.matrices[m]; record += layout.matrices[m++]) {
@@ -82,6 +87,7 @@ inline CopyRecords CopyJob(Executor& executor, const Shard& shard, RecordLayout 
 // Tells the host about some rows. A row's code is its id, kNoRow, or below that for a fresh row, by its number.
 struct ReadCodes {
   DD_DEVICE void operator()(int64_t i, CounterSums&) const {
+    PrefetchIdWord(directory, rows, i, count);
     const int64_t row = rows ? rows[i] : first_row + i;
     const RowId id = row < 0 || row >= directory.RowCount() ? kNoId : IdIn(*IdWord(directory, row));
     codes[i] = row < 0 ? kNoRow : id == kNoId ? kNoRow - 1 - row : id;
@@ -143,6 +149,8 @@ struct CachedRows {
     has_record[id] = false, free_ids.push_back(id);
   }
 
+  void NoteRecord(RowId id) { has_record[id] = has_written = true; }
+
   RowIds WithRecords(const RowIds& ids) const {
     RowIds stored;
     std::copy_if(ids.begin(), ids.end(), std::back_inserter(stored), [&](RowId id) { return has_record[id]; });
@@ -158,6 +166,7 @@ struct CachedRows {
   Slots slots;
   std::unique_ptr<Backing> backing;
   std::vector<bool> has_record;  // by id
+  bool has_written = false;
   RowIds free_ids;
   SeenKeys seen;
 

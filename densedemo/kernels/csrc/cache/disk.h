@@ -3,11 +3,11 @@
 
 #include <fcntl.h>
 #include <linux/aio_abi.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <condition_variable>
-#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <future>
@@ -19,14 +19,25 @@
 
 namespace densedemo {
 
-constexpr int64_t kDiskBlock = 4096;  // to which direct reads and writes are aligned
+constexpr int64_t kDiskBlock = 4096;  // Any disk takes direct reads and writes that are aligned to this.
 
-inline int64_t WholeBlocks(int64_t bytes) { return (bytes + kDiskBlock - 1) / kDiskBlock * kDiskBlock; }
+inline int64_t WholeBlocks(int64_t bytes, int64_t block = kDiskBlock) { return (bytes + block - 1) / block * block; }
 
+// Returns the least that a direct read of this file may take.
+inline int64_t SectorOf([[maybe_unused]] int file) {
+#ifdef STATX_DIOALIGN
+  struct statx facts = {};
+  if (!statx(file, "", AT_EMPTY_PATH, STATX_DIOALIGN, &facts) && facts.stx_dio_offset_align) {
+    return std::min<int64_t>(std::max(facts.stx_dio_offset_align, facts.stx_dio_mem_align), kDiskBlock);
+  }
+#endif
+  return kDiskBlock;
+}
+
+// It aligns the memory itself, since glibc does not reuse what aligned_alloc has given for the next such request.
 inline std::shared_ptr<char> NewBlocks(int64_t bytes) {
-  char* const data = static_cast<char*>(std::aligned_alloc(kDiskBlock, bytes));
-  if (!data) throw std::bad_alloc();
-  return {data, std::free};
+  const std::shared_ptr<char[]> memory(new char[bytes + kDiskBlock]);
+  return {memory, reinterpret_cast<char*>(WholeBlocks(reinterpret_cast<intptr_t>(memory.get())))};
 }
 
 // Runs jobs one after another, so a read never overtakes a write. Once a job has failed, all later ones fail alike.
@@ -92,13 +103,14 @@ class Disk {
   int64_t Gather(int file, const std::vector<int64_t>& offsets, int64_t bytes, char* to) {
     const int64_t room = std::max(2 * kInFlight * kDiskBlock, WholeBlocks(bytes) + kDiskBlock);
     if (room > buffer_bytes_) buffer_ = NewBlocks(buffer_bytes_ = room);
+    const int64_t sector = SectorOf(file);
     int64_t total = 0;
     for (size_t next = 0; next < offsets.size();) {
       std::vector<iocb> reads;
       std::vector<const char*> places;
       int64_t filled = 0, end = -1;  // of the buffer, and of the last read
       for (; next < offsets.size() && reads.size() < kInFlight; ++next) {
-        const int64_t first = offsets[next] / kDiskBlock * kDiskBlock, last = WholeBlocks(offsets[next] + bytes);
+        const int64_t first = offsets[next] / sector * sector, last = WholeBlocks(offsets[next] + bytes, sector);
         const int64_t more = last - std::max(first, end);
         if (filled + more > room) break;
         if (first > end) reads.push_back(ReadOf(file, first, buffer_.get() + filled));

@@ -28,6 +28,7 @@ struct BindSlots {
   static int64_t Pack(RowId id, int64_t slot) { return int64_t(uint32_t(id + 1)) << 32 | uint32_t(slot); }
 
   DD_DEVICE void operator()(int64_t i, CounterSums&) const {
+    PrefetchIdWord(directory, feature.rows, i, count);
     const int64_t row = feature.rows[i], slot = slots[i] = row < 0 ? kNoRow : int32_t(packed[i]);
     if (row < 0) return;
     uint32_t* const word = IdWord(directory, row);
@@ -61,13 +62,14 @@ class Paging {
   void AdmitForLookup(Purpose purpose) {
     const bool trains = purpose == Purpose::kTraining;
     Download(trains);
-    for (Table& table : tables_) {
+    ForTables([&](Table& table) {
       GiveIds(table, false);
+      Want(table, trains);
       SeenKeys& seen = table.cache.seen;
       if (!trains || seen.has_inserted || seen.lookups == kMostLookups) seen = {};
       if (trains && MayRemember(table)) Remember(table, seen);
-    }
-    Admit(trains, false);
+    });
+    Admit(false);
   }
 
   void AdmitForUpdate() {
@@ -75,27 +77,26 @@ class Paging {
       return MayRemember(table) && table.cache.seen.features == FeaturesOf(table);
     });
     if (!knows) Download(false);
-    for (Table& table : tables_) {
+    ForTables([&](Table& table) {
       SeenKeys seen = std::exchange(table.cache.seen, {});
       if (knows) table.codes = std::move(seen.codes), table.keys = std::move(seen.keys);
       GiveIds(table, knows && Grows(table.directory.spec));
-    }
-    Admit(true, true);
+      Want(table, true);
+    });
+    Admit(true);
   }
 
   void Prefetch() {
     Download(false);
-    locks_.Moving([&] {
-      for (Table& table : tables_) {
-        RowIds missing;
-        for (const int64_t code : table.codes) {
-          if (code >= 0 && !table.cache.slots.Touch(RowId(code))) missing.push_back(RowId(code));
-        }
-        std::sort(missing.begin(), missing.end());
-        missing.erase(std::unique(missing.begin(), missing.end()), missing.end());
-        table.cache.backing->Prefetch(table.cache.WithRecords(missing));
-      }
+    ForTables([](Table& table) {
+      for (const int64_t code : table.codes) table.ids.push_back(code < 0 ? kNoId : RowId(code));
+      table.cache.backing->Prefetch(table.cache.WithRecords(table.cache.slots.Touch(table.ids)));
     });
+  }
+
+  // While all rows are in their caches, there is nothing to read ahead.
+  bool AnyHasWrittenBack() const {
+    return std::any_of(tables_.begin(), tables_.end(), [](const Table& table) { return table.cache.has_written; });
   }
 
   // Returns the batch for `fronts`, with slots in place of the cached tables' rows.
@@ -118,14 +119,27 @@ class Paging {
  private:
   static constexpr int kMostLookups = 16;  // A frozen table has no update that would end the list.
 
-  // The lists go by key, over all of the table's features.
+  // The first lists go by key, over all of the table's features.
   struct Table {
     int number;
     Shard& directory;
     CachedRows& cache;
     std::vector<int64_t> codes = {}, keys = {}, packed = {};
     RowIds ids = {};
+    int64_t claimed = 0;
+    Placed out = {}, in = {};
+    Records records = {};
   };
+
+  // The host's work, which the native core spreads over its threads.
+  template <typename Work>
+  void ForTables(Work work) {
+    constexpr int64_t kCost = 32;
+    if (tables_.empty()) return;
+    std::vector<int64_t> costs;
+    for (const Table& table : tables_) costs.push_back(kCost * batch_.keys[table.number]);
+    locks_.Moving([&] { executor_.OnHost(costs, [&](int i) { work(tables_[i]); }); });
+  }
 
   // The host cannot tell which keys a step admits. And a cache in host memory needs the wait, for the copies to end.
   static bool MayRemember(const Table& table) {
@@ -188,56 +202,54 @@ class Paging {
     }
   }
 
-  void Admit(bool trains, bool changes) {
-    for (Table& table : tables_) {
-      const RowIds& missing = table.cache.slots.Want(table.ids);
-      table.cache.traffic[kMisses] += trains * missing.size();
-      table.cache.backing->Prefetch(table.cache.WithRecords(missing));
-    }
-    for (const Table& table : tables_) table.cache.pool->RequireRoom();
-    locks_.Moving([&] { MoveRows(); });
-    for (Table& table : tables_) {
+  static void Want(Table& table, bool trains) {
+    const RowIds& missing = table.cache.slots.Want(table.ids);
+    table.cache.traffic[kMisses] += trains * missing.size();
+    table.cache.backing->Prefetch(table.cache.WithRecords(missing));
+  }
+
+  void Admit(bool changes) {
+    for (Table& table : tables_) table.cache.slots.StateNeed();
+    for (Table& table : tables_) table.cache.pool->RequireRoom();
+    for (Table& table : tables_) table.claimed = table.cache.slots.Claim(true);
+    ForTables([&](Table& table) {
+      Slots& slots = table.cache.slots;
+      PlanMoves(table, slots.Admit(table.claimed));
+      if (changes) slots.MarkWantedDirty();
       table.packed.reserve(table.ids.size());
-      for (const RowId id : table.ids) {
-        const int64_t slot = table.cache.slots.Find(id);
-        table.packed.push_back(BindSlots::Pack(id, slot));
-        if (changes && id != kNoId) table.cache.slots.MarkDirty(slot);
-      }
+      for (const RowId id : table.ids) table.packed.push_back(BindSlots::Pack(id, slots.Find(id)));
+    });
+    locks_.Moving([&] { MoveRows(); });
+    ForTables([](Table& table) { table.cache.backing->Commit(); });
+  }
+
+  // A row without a record is fresh, and is filled when it is bound.
+  static void PlanMoves(Table& table, Moves moves) {
+    CachedRows& cache = table.cache;
+    table.out = std::move(moves.written_back);
+    for (const RowId id : table.out.ids) cache.NoteRecord(id);
+    for (size_t i = 0; i < moves.admitted.ids.size(); ++i) {
+      const RowId id = moves.admitted.ids[i];
+      const int64_t slot = moves.admitted.slots[i];
+      cache.has_record[id] ? table.in.Add(id, slot) : cache.slots.MarkDirty(slot);
     }
+    table.records = cache.backing->Exchange(table.in.ids, table.out.ids, true);
+    cache.traffic[kBytesFetched] += 4 * cache.layout.words() * table.in.ids.size();
+    cache.traffic[kBytesWrittenBack] += 4 * cache.layout.words() * table.out.ids.size();
   }
 
   // All tables' rows leave in one launch, and come in another.
   void MoveRows() {
-    struct Transfer {
-      Placed out, in;
-      Records records;
-    };
-    std::deque<Transfer> transfers;
     std::vector<CopyRecords> out, in;
-    for (Table& table : tables_) {
-      CachedRows& cache = table.cache;
-      Moves moves = cache.slots.Admit(true);
-      Transfer& transfer = transfers.emplace_back(Transfer{std::move(moves.written_back), {}, {}});
-      for (const RowId id : transfer.out.ids) cache.has_record[id] = true;
-      for (size_t i = 0; i < moves.admitted.ids.size(); ++i) {
-        const RowId id = moves.admitted.ids[i];
-        const int64_t slot = moves.admitted.slots[i];
-        cache.has_record[id] ? transfer.in.Add(id, slot) : cache.slots.MarkDirty(slot);
-      }
-      transfer.records = cache.backing->Exchange(transfer.in.ids, transfer.out.ids, true);
-      cache.traffic[kBytesFetched] += 4 * cache.layout.words() * transfer.in.ids.size();
-      cache.traffic[kBytesWrittenBack] += 4 * cache.layout.words() * transfer.out.ids.size();
-      out.push_back(CopyJob(executor_, cache.front, cache.layout, transfer.out.slots, transfer.records.written, true));
+    for (const Table& t : tables_) {
+      out.push_back(CopyJob(executor_, t.cache.front, t.cache.layout, t.out.slots, t.records.written, true));
     }
     ForEach(executor_, out);
-    for (Table& table : tables_) {
-      CachedRows& cache = table.cache;
-      const Transfer& transfer = transfers[in.size()];
-      ResizeSlots(executor_, cache.front, cache.slots.size());
-      in.push_back(CopyJob(executor_, cache.front, cache.layout, transfer.in.slots, transfer.records.read, false));
+    for (const Table& t : tables_) {
+      ResizeSlots(executor_, t.cache.front, t.claimed);
+      in.push_back(CopyJob(executor_, t.cache.front, t.cache.layout, t.in.slots, t.records.read, false));
     }
     ForEach(executor_, in);
-    for (Table& table : tables_) table.cache.backing->Commit();
   }
 
   Executor& executor_;

@@ -209,7 +209,7 @@ class RowLog final : public Backing {
   const int64_t words_, record_bytes_, segment_bytes_, per_segment_;
   const int file_;
 
-  std::vector<uint32_t> places_;  // by id: the number of its record in the file
+  LongList<uint32_t> places_;  // the number of each record in the file
   std::vector<Segment> segments_;
   std::vector<int64_t> free_;
   int64_t live_ = 0, settled_ = 0, hand_ = 0;

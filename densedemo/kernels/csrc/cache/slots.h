@@ -36,35 +36,39 @@ class Slots {
   int64_t size() const { return slots_.size(); }
   int64_t Find(RowId id) const { return size_t(id) < slot_of_.size() ? slot_of_[id] : kNowhere; }
 
-  // Spares a row at the hand's next turn. Returns whether it is here.
-  bool Touch(RowId id) {
-    const int64_t slot = Find(id);
-    return slot != kNowhere && (slots_[slot].is_recent = true);
+  // Spares these rows at the hand's next turn, and returns those that are missing, each once. Ids may repeat.
+  RowIds Touch(const RowIds& ids) {
+    return Visit(ids, [](int32_t) {});
   }
 
-  // Names the rows that must be here after the next Admit, and returns those that are missing. Ids may repeat.
+  // Does the same, and names the rows that must be here after the next Admit.
   const RowIds& Want(const RowIds& ids) {
     for (const int32_t slot : pinned_) slots_[slot].is_pinned = false;
-    pinned_.clear(), missing_.clear();
-    for (const RowId id : ids) {
-      if (id == kNoId) continue;
-      Touch(id) ? Pin(slot_of_[id]) : missing_.push_back(id);
-    }
-    std::sort(missing_.begin(), missing_.end());
-    missing_.erase(std::unique(missing_.begin(), missing_.end()), missing_.end());
-    const int64_t needed = pinned_.size() + missing_.size();
-    budget_.needed += (needed - needed_) * slot_bytes_, needed_ = needed;
-    return missing_;
+    pinned_.clear();
+    return missing_ = Visit(ids, [&](int32_t slot) { Pin(slot); });
   }
 
-  // Gives the missing rows slots. A table that needs more than is left takes them all the same, and the others give
-  // theirs up at their own next call.
-  Moves Admit(bool may_grow) {
+  // These two alone use the budget, so tables must take turns at them. The first tells it what Want has found.
+  void StateNeed() {
+    const int64_t needed = pinned_.size() + missing_.size();
+    budget_.needed += (needed - needed_) * slot_bytes_, needed_ = needed;
+  }
+
+  // Returns the number of slots for Admit. A table that needs more than is left takes them all the same, and the others
+  // give theirs up at their own next call.
+  int64_t Claim(bool may_grow) {
     const int64_t lacking = std::max<int64_t>(int64_t(missing_.size()) - int64_t(free_.size()), 0);
     const int64_t spare = budget_.limit - budget_.used;
     const int64_t affordable = spare / slot_bytes_ - (spare % slot_bytes_ < 0);
+    const int64_t slots = std::max(needed_, size() + std::min(may_grow ? lacking : 0, affordable));
+    budget_.used += (slots - size()) * slot_bytes_;
+    return slots;
+  }
+
+  // Gives the missing rows slots.
+  Moves Admit(int64_t claimed) {
     Moves moves;
-    Resize(std::max(needed_, size() + std::min(may_grow ? lacking : 0, affordable)), moves);
+    Resize(claimed, moves);
     for (const RowId id : missing_) {
       if (free_.empty()) Evict(NextVictim(), moves);
       const int32_t slot = free_.back();
@@ -79,6 +83,10 @@ class Slots {
 
   // Notes that a slot differs from its row's record, or that the row has none.
   void MarkDirty(int64_t slot) { slots_[slot].is_dirty = true; }
+
+  void MarkWantedDirty() {
+    for (const int32_t slot : pinned_) MarkDirty(slot);
+  }
 
   // Drops a row without writing it back.
   void Forget(RowId id) {
@@ -95,6 +103,24 @@ class Slots {
     RowId id = kNoId;
     bool is_pinned = false, is_recent = false, is_dirty = false;
   };
+
+  template <typename Use>
+  RowIds Visit(const RowIds& ids, Use use_slot) {
+    constexpr size_t kAhead = 16;  // Both reads are at random, so each is prefetched.
+    RowIds missing;
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (i + 2 * kAhead < ids.size()) {
+        if (size_t(ids[i + 2 * kAhead]) < slot_of_.size()) __builtin_prefetch(&slot_of_[ids[i + 2 * kAhead]]);
+        if (const int64_t later = Find(ids[i + kAhead]); later != kNowhere) __builtin_prefetch(&slots_[later]);
+      }
+      const int64_t slot = Find(ids[i]);
+      if (slot != kNowhere) slots_[slot].is_recent = true, use_slot(int32_t(slot));
+      if (slot == kNowhere && ids[i] != kNoId) missing.push_back(ids[i]);
+    }
+    std::sort(missing.begin(), missing.end());
+    missing.erase(std::unique(missing.begin(), missing.end()), missing.end());
+    return missing;
+  }
 
   void Pin(int32_t slot) {
     if (!slots_[slot].is_pinned) slots_[slot].is_pinned = true, pinned_.push_back(slot);
@@ -127,13 +153,13 @@ class Slots {
     }
     slots_.resize(slots);
     for (int64_t slot = slots - 1; slot >= before; --slot) free_.push_back(int32_t(slot));
-    budget_.used += (slots - before) * slot_bytes_;
   }
 
   Budget& budget_;
   const int64_t slot_bytes_;
-  std::vector<Slot> slots_;
-  std::vector<int32_t> slot_of_, free_, pinned_;
+  LongList<Slot> slots_;
+  LongList<int32_t> slot_of_;
+  std::vector<int32_t> free_, pinned_;
   RowIds missing_;
   int64_t needed_ = 0, hand_ = -1;
 };

@@ -49,7 +49,7 @@ class Window {
     for (const int64_t code : codes_) {
       ids.push_back(code < kNoRow ? to_.NewId() : RowId(code));
       if (code == kNoRow) continue;
-      written.push_back(ids.back()), to_.slots.Forget(ids.back()), to_.has_record[ids.back()] = true;
+      written.push_back(ids.back()), to_.slots.Forget(ids.back()), to_.NoteRecord(ids.back());
     }
     executor_.Synchronize();  // The backing may move the records that Load is still reading.
     const Records records = to_.backing->Exchange({}, written, false);

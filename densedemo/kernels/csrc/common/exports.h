@@ -264,8 +264,10 @@ Status dd_prefetch(const Call* call, Shard* const* shards, const Batch* batch) {
     for (std::vector<Feature>& of_table : features.features) {
       for (Feature& feature : of_table) feature.rows = std::exchange(rows, rows + feature.count);
     }
+    Paging paging(executor, shards, features);
+    if (!paging.AnyHasWrittenBack()) return;
     FindRows(executor, shards, features, nullptr);
-    Paging(executor, shards, features).Prefetch();
+    paging.Prefetch();
   });
 }
 

@@ -19,6 +19,11 @@ class Executor : public Threads {
   Executor WithOwnScratch() const { return Executor(static_cast<const Threads&>(*this)); }
   void Synchronize() const {}
 
+  // Runs task(i) on the host for each of these amounts of work.
+  void OnHost(const std::vector<int64_t>& work, const std::function<void(int)>& task) const {
+    Tasks(work, [&](int i, const Threads&) { task(i); });
+  }
+
   // Returns memory that lasts until the end of the call.
   template <typename T>
   T* Scratch(int64_t count) {
@@ -65,6 +70,9 @@ struct ShardView {
   void ReadRow(int64_t matrix, int64_t row, float* to) const { shard->ReadRow(int(matrix), row, to); }
   __attribute__((always_inline)) void Prefetch(int64_t row) const {
     __builtin_prefetch(stats + std::max<int64_t>(row, 0));
+  }
+  __attribute__((always_inline)) void PrefetchWords(int64_t row) const {
+    PrefetchRow(Words(0, row), shard->store.values.width);
   }
   __attribute__((always_inline)) void PrefetchKey(int64_t key) const { shard->index.Prefetch(key); }
 

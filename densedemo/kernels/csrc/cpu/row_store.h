@@ -64,7 +64,9 @@ class Matrix {
   void Reserve(int64_t rows) {
     const size_t needed = size_t(rows) * width * sizeof(float);
     if (needed <= bytes_) return;
-    const size_t bytes = std::max({needed, bytes_ + bytes_ / 2, size_t{1} << 16});
+    size_t bytes = std::max({needed, bytes_ + bytes_ / 2, size_t{1} << 16});
+    // Linux aligns a mapping to huge pages only if it is a whole number of them. Otherwise moving it splits them.
+    if (bytes >= kHugeFrom) bytes = (bytes + kHugePage - 1) / kHugePage * kHugePage;
     void* data = data_ ? Remap(bytes) : Map(bytes);
     if (data == MAP_FAILED) throw std::bad_alloc();
     if (bytes >= kHugeFrom) madvise(data, bytes, MADV_HUGEPAGE);  // rows are read at random
@@ -97,7 +99,7 @@ class Matrix {
 #endif
   }
 
-  static constexpr size_t kHugeFrom = 8 << 20;
+  static constexpr size_t kHugePage = 2 << 20, kHugeFrom = 4 * kHugePage;
   float* data_ = nullptr;
   size_t bytes_ = 0;
 };

@@ -71,8 +71,8 @@ class HostCache final : public Backing {
   Records Exchange(const RowIds& read, const RowIds& written, bool for_lookup) override {
     RowIds wanted = written;
     wanted.insert(wanted.end(), read.begin(), read.end());
-    slots_.Want(wanted);
-    const Moves moves = slots_.Admit(for_lookup);
+    slots_.Want(wanted), slots_.StateNeed();
+    const Moves moves = slots_.Admit(slots_.Claim(for_lookup));
     RowIds overwritten = written;
     std::sort(overwritten.begin(), overwritten.end());
     Placed in;
@@ -88,12 +88,7 @@ class HostCache final : public Backing {
     return records;
   }
 
-  void Prefetch(const RowIds& ids) override {
-    RowIds missing;
-    std::copy_if(ids.begin(), ids.end(), std::back_inserter(missing), [&](RowId id) { return !slots_.Touch(id); });
-    behind_->Prefetch(missing);
-  }
-
+  void Prefetch(const RowIds& ids) override { behind_->Prefetch(slots_.Touch(ids)); }
   void Forget(RowId id) override { slots_.Forget(id), behind_->Forget(id); }
   uint32_t PlaceOf(RowId id) const override { return behind_->PlaceOf(id); }
 

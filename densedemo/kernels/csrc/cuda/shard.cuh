@@ -101,6 +101,7 @@ struct ShardView {
   DD_DEVICE float* Words(int matrix, int64_t row) const { return (matrix ? state[matrix - 1] : values).Row(row); }
   DD_DEVICE int64_t* KeyWord(int64_t row) const { return index.keys.Row<int64_t>(row); }
   DD_DEVICE void Prefetch(int64_t) const {}
+  DD_DEVICE void PrefetchWords(int64_t) const {}
   DD_DEVICE void PrefetchKey(int64_t) const {}
 
   DD_DEVICE void ResetRow(int64_t row) const {

@@ -52,6 +52,12 @@ class Stream {
     return Stream(Call{stream_, allocator_, {}});
   }
 
+  // Runs task(i) on the host for each of these amounts of work.
+  template <typename Task>
+  void OnHost(const std::vector<int64_t>& work, Task task) const {
+    for (size_t i = 0; i < work.size(); ++i) task(int(i));
+  }
+
   // Returns an empty buffer if there is no room. `lasting` memory belongs to a shard.
   Buffer TryAllocate(size_t bytes, bool lasting = true) {
     bytes = bytes ? bytes : 1;

@@ -120,10 +120,10 @@ class ShardedLookup:
         self._store.allocate(tables)
         lookahead = current_lookahead()
         if self._comm.size == 1:
-            result = self._look_up_alone(requests, training, wire)
+            # This comes first, so that the disk has work while this batch's rows are put in place.
             if lookahead and self._reads_a_disk(tables):
                 self._prefetch_alone(lookahead, requests)
-            return result
+            return self._look_up_alone(requests, training, wire)
         if early := lookahead and lookahead.register(*self._route(requests, wire)):
             # The next batch's headers travel beside the vectors, and its keys beside the dense layers.
             keys = self._mark_lookup(early.exchanged())

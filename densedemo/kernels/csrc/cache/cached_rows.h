@@ -118,6 +118,9 @@ struct SeenKeys {
   std::vector<int64_t> codes, keys;
   int lookups = 0;
   bool has_inserted = false;
+  // The latest lookup's rows, which are still in their slots.
+  RowIds ids;
+  std::vector<int64_t> packed;
 };
 
 struct CachedRows {

@@ -66,10 +66,12 @@ class Paging {
       GiveIds(table, false);
       Want(table, trains);
       SeenKeys& seen = table.cache.seen;
+      seen.ids.clear();
       if (!trains || seen.has_inserted || seen.lookups == kMostLookups) seen = {};
       if (trains && MayRemember(table)) Remember(table, seen);
     });
-    Admit(false);
+    Admit();
+    for (Table& table : tables_) table.cache.seen.ids = std::move(table.ids), table.cache.seen.packed = table.packed;
   }
 
   void AdmitForUpdate() {
@@ -81,9 +83,11 @@ class Paging {
       SeenKeys seen = std::exchange(table.cache.seen, {});
       if (knows) table.codes = std::move(seen.codes), table.keys = std::move(seen.keys);
       GiveIds(table, knows && Grows(table.directory.spec));
-      Want(table, true);
+      table.is_in_place = !table.ids.empty() && table.ids == seen.ids;
+      table.is_in_place ? void(table.packed = std::move(seen.packed)) : Want(table, true);
     });
-    Admit(true);
+    if (!std::all_of(tables_.begin(), tables_.end(), [](const Table& table) { return table.is_in_place; })) Admit();
+    for (Table& table : tables_) table.cache.slots.MarkWantedDirty();
   }
 
   void Prefetch() {
@@ -126,6 +130,7 @@ class Paging {
     CachedRows& cache;
     std::vector<int64_t> codes = {}, keys = {}, packed = {};
     RowIds ids = {};
+    bool is_in_place = false;  // whether an update has just the rows of the latest lookup
     int64_t claimed = 0;
     Placed out = {}, in = {};
     Records records = {};
@@ -208,15 +213,14 @@ class Paging {
     table.cache.backing->Prefetch(table.cache.WithRecords(missing));
   }
 
-  void Admit(bool changes) {
+  void Admit() {
     for (Table& table : tables_) table.cache.slots.StateNeed();
     for (Table& table : tables_) table.cache.pool->RequireRoom();
     for (Table& table : tables_) table.claimed = table.cache.slots.Claim(true);
     ForTables([&](Table& table) {
       Slots& slots = table.cache.slots;
       PlanMoves(table, slots.Admit(table.claimed));
-      if (changes) slots.MarkWantedDirty();
-      table.packed.reserve(table.ids.size());
+      table.packed.clear(), table.packed.reserve(table.ids.size());
       for (const RowId id : table.ids) table.packed.push_back(BindSlots::Pack(id, slots.Find(id)));
     });
     locks_.Moving([&] { MoveRows(); });

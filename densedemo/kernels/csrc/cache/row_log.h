@@ -9,6 +9,7 @@
 #include <atomic>
 #include <map>
 #include <unordered_map>
+#include <utility>
 
 #include "../common/wire.h"
 #include "backing.h"
@@ -43,13 +44,16 @@ class RowLog final : public Backing {
     return records;
   }
 
-  // It waits only for what the commit before it has started.
+  // It waits only if the disk is several commits behind. A wait for less might be one for the reads ahead.
   void Commit() override {
     for (Header* record : unsigned_) record->checksum = ChecksumOf(record);
     unsigned_.clear(), taken_.clear();
-    if (last_job_.valid()) last_job_.get();
-    FinishCleaning();
-    StartCleaning(2 * WriteFullSegments() + 2);
+    if (!cleaning_.empty() && IsDone(cleaning_read_)) cleaning_read_.get(), FinishCleaning();
+    WriteFullSegments();
+    if (cleaning_.empty()) StartCleaning(2 * std::exchange(written_since_cleaning_, 0) + 2);
+    for (; !writes_.empty() && (writes_.size() > kCommitsBehind || IsDone(writes_.front())); writes_.pop_front()) {
+      writes_.front().get();
+    }
   }
 
   void Prefetch(const RowIds& ids) override {
@@ -57,17 +61,19 @@ class RowLog final : public Backing {
     if (staged_.size() > 4 * most_asked_) staged_.clear();  // Their batches never came.
     std::vector<std::pair<uint32_t, RowId>> wanted;
     for (const RowId id : ids) {
-      if (!staged_.count(id) && !unwritten_.count(places_[id] / per_segment_)) wanted.push_back({places_[id], id});
+      if (staged_.count(id)) continue;
+      const auto segment = unwritten_.find(places_[id] / per_segment_);
+      if (segment == unwritten_.end()) {
+        wanted.push_back({places_[id], id});
+      } else {
+        staged_[id] = {segment->second, RecordAt(segment->second.get(), places_[id] % per_segment_), {}};
+      }
     }
     if (wanted.empty()) return;
     std::sort(wanted.begin(), wanted.end());
-    const auto batch = std::make_shared<Batch>();
-    const std::shared_ptr<char[]> records(new char[wanted.size() * record_bytes_]);
-    batch->records = records;
-    batch->done = disk_.Queue([this, wanted, kept = std::weak_ptr<char[]>(records)] {
-      if (const auto to = kept.lock()) ReadRecords(wanted, to.get());
-    });
-    for (size_t i = 0; i < wanted.size(); ++i) staged_[wanted[i].second] = {batch, RecordAt(records.get(), i)};
+    const std::shared_ptr<char> records = NewBlocks(wanted.size() * record_bytes_);
+    const Disk::Done read = disk_.Queue([this, wanted, records] { ReadRecords(wanted, records.get()); });
+    for (size_t i = 0; i < wanted.size(); ++i) staged_[wanted[i].second] = {records, RecordAt(records.get(), i), read};
   }
 
   void Forget(RowId id) override { staged_.erase(id), Outdate(id); }
@@ -75,6 +81,7 @@ class RowLog final : public Backing {
 
  private:
   static constexpr int64_t kSegmentBytes = 1 << 17;
+  static constexpr size_t kCommitsBehind = 2;
   static constexpr uint32_t kNowhere = UINT32_MAX;
 
   struct Header {
@@ -89,16 +96,15 @@ class RowLog final : public Backing {
     bool is_settled = false;  // on the disk, and neither free nor being cleaned
   };
 
-  // Records that one job reads.
-  struct Batch {
-    std::shared_ptr<char[]> records;
-    Disk::Done done;
+  struct Staged {
+    std::shared_ptr<char> memory;
+    Header* record;
+    Disk::Done read;  // unless it never left memory
   };
 
-  struct Staged {
-    std::shared_ptr<Batch> batch;
-    Header* record;
-  };
+  static bool IsDone(const Disk::Done& job) {
+    return job.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  }
 
   Header* RecordAt(char* records, int64_t i) const { return reinterpret_cast<Header*>(records + i * record_bytes_); }
 
@@ -123,10 +129,11 @@ class RowLog final : public Backing {
   [[noreturn]] void FailAsDamaged() const { disk_.Fail("a row came back damaged", EIO); }
 
   Header* Take(RowId id) {
-    const auto segment = unwritten_.find(places_[id] / per_segment_);
-    if (segment != unwritten_.end()) return RecordAt(segment->second.get(), places_[id] % per_segment_);
-    const Staged staged = staged_.extract(id).mapped();
-    if (taken_.empty() || taken_.back() != staged.batch) staged.batch->done.get(), taken_.push_back(staged.batch);
+    const Staged staged = std::move(staged_.extract(id).mapped());
+    if (taken_.empty() || taken_.back() != staged.memory) {
+      if (staged.read.valid()) staged.read.get();
+      taken_.push_back(staged.memory);
+    }
     return staged.record;
   }
 
@@ -157,21 +164,21 @@ class RowLog final : public Backing {
     places_[id] = kNowhere;
   }
 
-  int64_t WriteFullSegments() {
-    int64_t count = 0;
+  void WriteFullSegments() {
+    Disk::Done last;
     for (auto at = unwritten_.begin(); at != unwritten_.end();) {
       if (at->first == open_ && filled_ < per_segment_) {
         ++at;
         continue;
       }
-      last_job_ = disk_.Queue([this, number = at->first, kept = at->second]() {
+      last = disk_.Queue([this, number = at->first, kept = at->second] {
         disk_.Write(file_, number * segment_bytes_, kept.get(), segment_bytes_);
       });
       traffic_[kDiskBytesWritten] += segment_bytes_;
-      segments_[at->first].is_settled = true, ++settled_, ++count;
+      segments_[at->first].is_settled = true, ++settled_, ++written_since_cleaning_;
       at = unwritten_.erase(at);
     }
-    return count;
+    if (last.valid()) writes_.push_back(last);
   }
 
   // While the settled segments are under half full on average, the hand finds one that is.
@@ -185,7 +192,7 @@ class RowLog final : public Backing {
         free_.push_back(hand_);
         continue;
       }
-      last_job_ = disk_.Queue([this, number = hand_, to = cleaning_[hand_] = NewBlocks(segment_bytes_)] {
+      cleaning_read_ = disk_.Queue([this, number = hand_, to = cleaning_[hand_] = NewBlocks(segment_bytes_)] {
         disk_.Read(file_, number * segment_bytes_, to.get(), segment_bytes_);
       });
       traffic_[kDiskBytesRead] += segment_bytes_;
@@ -212,15 +219,16 @@ class RowLog final : public Backing {
   LongList<uint32_t> places_;  // the number of each record in the file
   std::vector<Segment> segments_;
   std::vector<int64_t> free_;
-  int64_t live_ = 0, settled_ = 0, hand_ = 0;
+  int64_t live_ = 0, settled_ = 0, hand_ = 0, written_since_cleaning_ = 0;
   int64_t open_ = 0, filled_ = 0;                                  // the segment that is being appended to
   std::map<int64_t, std::shared_ptr<char>> unwritten_, cleaning_;  // by segment
   std::vector<Header*> unsigned_;                                  // records that lack their checksums
-  Disk::Done last_job_;
+  std::deque<Disk::Done> writes_;                                  // the last of each commit
+  Disk::Done cleaning_read_;
 
   // Records that were read ahead. One is dropped when its row is written again, so none is ever stale.
   std::unordered_map<RowId, Staged> staged_;
-  std::vector<std::shared_ptr<Batch>> taken_;  // which the caller reads until Commit
+  std::vector<std::shared_ptr<char>> taken_;  // which the caller reads until Commit
   size_t most_asked_ = 0;
 };
 

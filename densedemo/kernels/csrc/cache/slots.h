@@ -78,6 +78,7 @@ class Slots {
       Pin(slot);
       moves.admitted.Add(id, slot);
     }
+    missing_.clear();
     return moves;
   }
 

@@ -1,6 +1,7 @@
 """Times a DLRM step whose tables are in memory, or on a disk behind a cache, once that is in balance."""
 
 import argparse
+import gc
 import tempfile
 from collections.abc import Iterator
 from itertools import islice
@@ -70,6 +71,7 @@ def _measure(args: argparse.Namespace, folder: str) -> None:
 
     # Tiny tables show what the process takes without rows.
     start(10)
+    gc.collect()
     without_rows = machine.rss_mb()
     (trainer, tables), batches = start(args.rows), _power_law(args)
     list(trainer.train(islice(batches, args.warm_up)))

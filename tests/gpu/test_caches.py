@@ -1,5 +1,7 @@
 """A cache on a stand-in GPU: over host memory, and over a second cache and a disk."""
 
+import re
+
 import pytest
 
 from tests.embedding.store.test_caches import last_line, on_disk, saved
@@ -18,6 +20,8 @@ MODEL = [
     ),
     *(f"--steps={STEPS}", "--checkpoint_dir={out}/ck", "--output_dir={out}"),
 ]
+# TensorFlow sums a bias's gradient with float atomics on a GPU, so only the tables are trained.
+MODEL += ["--learning_rate=1e-50", "--embedding_learning_rate=0.5"]
 TABLES = {"fixed": "--vocabulary_size=200", "growing": "--max_vocabulary_size_per_gpu=9999"}
 # The rows of the fixed tables take 0.6 MB.
 OVER_HOST = ["--table_device=cpu", "--table_cache_mb=0.06"]
@@ -54,5 +58,11 @@ def test_a_cache_changes_no_bit_and_adds_one_wait(launched, plain, cached):
     for ours, theirs in zip(launched.logs(cached), launched.logs(plain), strict=True):
         for gpu, counts in ours.steady_step().counts_by_gpu().items():
             before = theirs.steady_step().counts(gpu)
-            assert counts.to_host + counts.waits == before.to_host + before.waits + 1
-            assert counts.launches <= before.launches + 16
+            assert counts.to_host == before.to_host + 1 and counts.launches <= before.launches + 16
+        # The host blocks only for that copy, with no launch between the calls that do so.
+        kinds = "".join(
+            call.kind[0] for call in ours.steady_step().of_kind("kernel", "gemm", "wait")
+        )
+        assert ours.steady_step().counts().waits and (
+            len(re.findall("w+", kinds)) == 1 or cached.cluster == MIRRORED
+        )

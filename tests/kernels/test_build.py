@@ -17,6 +17,7 @@ from densedemo.kernels.rules import RULES
 from densedemo.runtime import libraries, ptx
 from densedemo.runtime.host import cuda_toolkits
 from densedemo.runtime.host.compiler import cxx
+from densedemo.tiers import Tiers
 from tests.kernels.builds import cached_build
 from tests.support import internals
 from tests.support.cuda import compile_every_launch_bound, pretend_gpus
@@ -223,8 +224,8 @@ def test_without_nvcc_a_gpu_runs_the_portable_kernels_only_if_asked(
     monkeypatch.setattr(ptx, "capabilities", lambda _: [52])  # for which the cache has no build
     gpu = internals.pretended_cluster((0,), table_device)
     with pytest.raises(SharedError, match=r"`densedemo install-nvcc`.*--kernels portable"):
-        sharded_engine(gpu, 0, asked, print)
-    engine = sharded_engine(gpu, 0, "portable", print)
+        sharded_engine(gpu, 0, asked, print, Tiers())
+    engine = sharded_engine(gpu, 0, "portable", print, Tiers())
     assert engine.kernels == engine.dense_kernels.name == "portable"
 
 

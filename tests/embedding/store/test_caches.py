@@ -85,7 +85,7 @@ def test_a_disk_changes_no_bit_on_any_runner(launched, plain, cached):
     ours, theirs = launched.output(cached), launched.output(plain)
     assert saved(ours / "ck") == saved(theirs / "ck")
     figures = last_line(ours)["cache"]
-    assert 0 <= figures["hit_rate"] < 0.9 and figures["disk_written_bytes"] > 0
+    assert 0 < figures["hit_rate"] < 0.9 and figures["disk_written_bytes"] > 0
     assert "cache" not in last_line(theirs) and not os.listdir(ours / "rows")
 
 
@@ -119,7 +119,7 @@ def test_a_checkpoint_moves_between_memory_and_a_disk_and_is_scored_there(small_
 def own_trainer(*tables, rule="adagrad", **options):
     keras.utils.set_random_seed(0)
     keys = keras.Input((), dtype="int64")
-    joined = keras.ops.concatenate([densedemo.Embedding(table)(keys) for table in tables], axis=1)
+    joined = keras.ops.concatenate(densedemo.Embedding(list(tables))([keys] * len(tables)), axis=1)
     model = keras.Model(keys, keras.layers.Dense(1, name="out")(joined))
     return densedemo.Trainer(model, densedemo.Optimizer(rule, 0.01), "mse", **options)
 
@@ -169,20 +169,23 @@ def test_the_next_batchs_rows_are_read_a_step_early(here, cluster):
     assert (then.misses, then.fetched_bytes, then.disk_read_bytes) == (50, 50 * 2048, 0)
 
 
-def test_a_batch_that_does_not_fit_names_the_size_that_does(here, cluster):
-    def train(megabytes):
+@pytest.mark.parametrize("rows", [300, None])
+def test_a_batch_that_does_not_fit_names_the_size_that_does_and_leaves_no_trace(
+    here, cluster, rows
+):
+    def trainer_with(megabytes):
         start(Settings(table_device="disk", table_dir="rows", table_cache_mb=megabytes))
-        keys = np.arange(300)
-        own_trainer(densedemo.Table("a", 128), densedemo.Table("b", 64)).train_step(
-            keys, keys % 2.0
-        )
+        tables = [densedemo.Table("a", 128, rows=rows), densedemo.Table("b", 64, rows=rows)]
+        return own_trainer(*tables)
 
-    with pytest.raises(
-        DenseDemoError, match=r"^the rows of one batch need a cache .*batches\.$"
-    ) as error:
-        train(0.35)
+    many, few, small = np.arange(300), np.arange(9), trainer_with(0.1)
+    with pytest.raises(DenseDemoError, match=r"^the rows of one batch need .*batches\.$") as error:
+        small.train_step(many, many % 2.0)
+    losses = [small.train_step(few, few % 2.0) for _ in range(2)]
     (needed,) = re.findall(r"at least ([\d.]+) MB", str(error.value))
-    train(float(needed))
+    large = trainer_with(float(needed))
+    assert losses == [large.train_step(few, few % 2.0) for _ in range(2)]
+    large.train_step(many, many % 2.0)
 
 
 def open_files(folder):

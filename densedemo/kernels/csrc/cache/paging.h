@@ -64,11 +64,14 @@ class Paging {
     Download(trains);
     ForTables([&](Table& table) {
       GiveIds(table, false);
-      Want(table, trains);
+      const int64_t misses = Want(table);
+      table.cache.traffic[kMisses] += trains * misses;
+      table.new_keys = NewKeysOf(table);
       SeenKeys& seen = table.cache.seen;
       seen.ids.clear();
       if (!trains || seen.has_inserted || seen.lookups == kMostLookups) seen = {};
       if (trains && MayRemember(table)) Remember(table, seen);
+      seen.uncounted_misses = trains ? 0 : misses;
     });
     Admit();
     for (Table& table : tables_) table.cache.seen.ids = std::move(table.ids), table.cache.seen.packed = table.packed;
@@ -84,9 +87,12 @@ class Paging {
       if (knows) table.codes = std::move(seen.codes), table.keys = std::move(seen.keys);
       GiveIds(table, knows && Grows(table.directory.spec));
       table.is_in_place = !table.ids.empty() && table.ids == seen.ids;
-      table.is_in_place ? void(table.packed = std::move(seen.packed)) : Want(table, true);
+      if (table.is_in_place) table.packed = std::move(seen.packed);
+      table.cache.traffic[kMisses] += table.is_in_place ? seen.uncounted_misses : Want(table);
     });
-    if (!std::all_of(tables_.begin(), tables_.end(), [](const Table& table) { return table.is_in_place; })) Admit();
+    // Other workers may already be stepping their rows, so after an error here the tables must not be saved.
+    const auto is_in_place = [](const Table& table) { return table.is_in_place; };
+    if (!std::all_of(tables_.begin(), tables_.end(), is_in_place)) locks_.Moving([&] { Admit(); });
     for (Table& table : tables_) table.cache.slots.MarkWantedDirty();
   }
 
@@ -131,7 +137,7 @@ class Paging {
     std::vector<int64_t> codes = {}, keys = {}, packed = {};
     RowIds ids = {};
     bool is_in_place = false;  // whether an update has just the rows of the latest lookup
-    int64_t claimed = 0;
+    int64_t new_keys = 0, claimed = 0;
     Placed out = {}, in = {};
     Records records = {};
   };
@@ -166,9 +172,7 @@ class Paging {
 
   // One copy brings all tables' codes, and if asked the keys of those whose update may create rows.
   void Download(bool with_keys) {
-    const auto has_keys = [&](const Table& table) {
-      return with_keys && MayRemember(table) && Grows(table.directory.spec);
-    };
+    const auto has_keys = [&](const Table& table) { return with_keys && Grows(table.directory.spec); };
     int64_t count = 0;
     for (const Table& table : tables_) count += batch_.keys[table.number] * (1 + has_keys(table));
     std::vector<int64_t> words(count);
@@ -207,15 +211,31 @@ class Paging {
     }
   }
 
-  static void Want(Table& table, bool trains) {
+  // Counts the keys that the update may give rows. Room for them is required now, while the step can still be dropped.
+  static int64_t NewKeysOf(const Table& table) {
+    std::vector<int64_t> keys;
+    for (size_t i = 0; i < table.keys.size(); ++i) {
+      if (table.ids[i] == kNoId) keys.push_back(table.keys[i]);
+    }
+    std::sort(keys.begin(), keys.end());
+    return std::unique(keys.begin(), keys.end()) - keys.begin();
+  }
+
+  // Returns the number of rows that are missing.
+  static int64_t Want(Table& table) {
     const RowIds& missing = table.cache.slots.Want(table.ids);
-    table.cache.traffic[kMisses] += trains * missing.size();
     table.cache.backing->Prefetch(table.cache.WithRecords(missing));
+    return missing.size();
   }
 
   void Admit() {
-    for (Table& table : tables_) table.cache.slots.StateNeed();
-    for (Table& table : tables_) table.cache.pool->RequireRoom();
+    for (Table& table : tables_) table.cache.slots.StateNeed(table.new_keys);
+    try {
+      for (Table& table : tables_) table.cache.pool->RequireRoom();
+    } catch (const Error&) {  // A smaller batch may follow, whose first lookup is of other tables.
+      for (Table& table : tables_) table.cache.slots.Want({}), table.cache.slots.StateNeed(0);
+      throw;
+    }
     for (Table& table : tables_) table.claimed = table.cache.slots.Claim(true);
     ForTables([&](Table& table) {
       Slots& slots = table.cache.slots;

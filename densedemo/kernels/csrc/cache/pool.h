@@ -25,6 +25,7 @@ class Pool {
     if (*spec.folder) disk.emplace(spec.folder);
   }
 
+  // A limit of 0 keeps just the latest batch, whatever its size. The conformance suite runs behind such a cache.
   void RequireRoom() const {
     if (front.needed <= front.limit || !front.limit) return;
     const auto megabytes = [](int64_t bytes) {
@@ -32,8 +33,9 @@ class Pool {
       return std::to_string(hundredths / 100) + "." + std::to_string(100 + hundredths % 100).substr(1) + " MB";
     };
     throw Error(Status::kCacheFailed, "the rows of one batch need a cache of at least " + megabytes(front.needed) +
-                                          " on a worker, and it has " + megabytes(front.limit) +
-                                          ". Raise --table_cache_mb (cache_mb), or use smaller batches.");
+                                          ", and it has " + megabytes(front.limit) +
+                                          ". Later lookups and batches may need more; `densedemo plan` gives the size "
+                                          "for all. Raise --table_cache_mb (cache_mb), or use smaller batches.");
   }
 
   // Even a lookup changes a cache, so every call holds this. Tables that are freed take it too.

@@ -44,10 +44,11 @@ class RowLog final : public Backing {
     return records;
   }
 
-  // It waits only if the disk is several commits behind. A wait for less might be one for the reads ahead.
+  // Its writes queue behind the reads for the next batch, so it waits for them only after several more commits.
   void Commit() override {
     for (Header* record : unsigned_) record->checksum = ChecksumOf(record);
     unsigned_.clear(), taken_.clear();
+    if (++commits_ % kCommitsStaged == 0) DropUntaken();
     if (!cleaning_.empty() && IsDone(cleaning_read_)) cleaning_read_.get(), FinishCleaning();
     WriteFullSegments();
     if (cleaning_.empty()) StartCleaning(2 * std::exchange(written_since_cleaning_, 0) + 2);
@@ -57,8 +58,6 @@ class RowLog final : public Backing {
   }
 
   void Prefetch(const RowIds& ids) override {
-    most_asked_ = std::max(most_asked_, ids.size());
-    if (staged_.size() > 4 * most_asked_) staged_.clear();  // Their batches never came.
     std::vector<std::pair<uint32_t, RowId>> wanted;
     for (const RowId id : ids) {
       if (staged_.count(id)) continue;
@@ -66,21 +65,22 @@ class RowLog final : public Backing {
       if (segment == unwritten_.end()) {
         wanted.push_back({places_[id], id});
       } else {
-        staged_[id] = {segment->second, RecordAt(segment->second.get(), places_[id] % per_segment_), {}};
+        staged_[id] = {segment->second, RecordAt(segment->second.get(), places_[id] % per_segment_), {}, commits_};
       }
     }
     if (wanted.empty()) return;
     std::sort(wanted.begin(), wanted.end());
     const std::shared_ptr<char> records = NewBlocks(wanted.size() * record_bytes_);
     const Disk::Done read = disk_.Queue([this, wanted, records] { ReadRecords(wanted, records.get()); });
-    for (size_t i = 0; i < wanted.size(); ++i) staged_[wanted[i].second] = {records, RecordAt(records.get(), i), read};
+    for (size_t i = 0; i < wanted.size(); ++i)
+      staged_[wanted[i].second] = {records, RecordAt(records.get(), i), read, commits_};
   }
 
   void Forget(RowId id) override { staged_.erase(id), Outdate(id); }
   uint32_t PlaceOf(RowId id) const override { return size_t(id) < places_.size() ? places_[id] : kNowhere; }
 
  private:
-  static constexpr int64_t kSegmentBytes = 1 << 17;
+  static constexpr int64_t kSegmentBytes = 1 << 17, kCommitsStaged = 8;
   static constexpr size_t kCommitsBehind = 2;
   static constexpr uint32_t kNowhere = UINT32_MAX;
 
@@ -100,6 +100,7 @@ class RowLog final : public Backing {
     std::shared_ptr<char> memory;
     Header* record;
     Disk::Done read;  // unless it never left memory
+    int64_t commits;  // so far
   };
 
   static bool IsDone(const Disk::Done& job) {
@@ -135,6 +136,13 @@ class RowLog final : public Backing {
       taken_.push_back(staged.memory);
     }
     return staged.record;
+  }
+
+  // A record may be read ahead and never taken, as one that has expired is. It would keep its whole batch's memory.
+  void DropUntaken() {
+    for (auto at = staged_.begin(); at != staged_.end();) {
+      at = at->second.commits + kCommitsStaged <= commits_ ? staged_.erase(at) : std::next(at);
+    }
   }
 
   Header* Append(RowId id) {
@@ -229,7 +237,7 @@ class RowLog final : public Backing {
   // Records that were read ahead. One is dropped when its row is written again, so none is ever stale.
   std::unordered_map<RowId, Staged> staged_;
   std::vector<std::shared_ptr<char>> taken_;  // which the caller reads until Commit
-  size_t most_asked_ = 0;
+  int64_t commits_ = 0;
 };
 
 }  // namespace densedemo

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "backing.h"
 
@@ -48,19 +49,24 @@ class Slots {
     return missing_ = Visit(ids, [&](int32_t slot) { Pin(slot); });
   }
 
-  // These two alone use the budget, so tables must take turns at them. The first tells it what Want has found.
-  void StateNeed() {
-    const int64_t needed = pinned_.size() + missing_.size();
+  // Tells the budget how many rows Want has named, with `more` that will follow. Tables share the budget, so they must
+  // not call this or Claim side by side.
+  void StateNeed(int64_t more) {
+    const int64_t needed = pinned_.size() + missing_.size() + more;
     budget_.needed += (needed - needed_) * slot_bytes_, needed_ = needed;
   }
 
-  // Returns the number of slots for Admit. A table that needs more than is left takes them all the same, and the others
-  // give theirs up at their own next call.
+  // Returns the number of slots for Admit. A table that needs more than is left takes them all the same. All tables
+  // then repay that over their next calls, each by its share of the slots that no batch needs.
   int64_t Claim(bool may_grow) {
     const int64_t lacking = std::max<int64_t>(int64_t(missing_.size()) - int64_t(free_.size()), 0);
     const int64_t spare = budget_.limit - budget_.used;
-    const int64_t affordable = spare / slot_bytes_ - (spare % slot_bytes_ < 0);
-    const int64_t slots = std::max(needed_, size() + std::min(may_grow ? lacking : 0, affordable));
+    int64_t change = std::min(may_grow ? lacking : 0, spare / slot_bytes_);
+    if (spare < 0) {
+      const double share = double(-spare) / double(std::max(budget_.used - budget_.needed, -spare));
+      change = -int64_t(std::ceil(share * double(size() - needed_)));
+    }
+    const int64_t slots = std::max(needed_, size() + change);
     budget_.used += (slots - size()) * slot_bytes_;
     return slots;
   }

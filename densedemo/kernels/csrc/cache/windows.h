@@ -9,16 +9,26 @@
 
 namespace densedemo {
 
-// Gives the window's rows their keys and their initial values, or in the other direction gives fresh rows their ids.
-struct PrepareWindow {
+// Gives the window's rows their keys and their initial values.
+struct FillWindow {
   DD_DEVICE void operator()(int64_t i, CounterSums&) const {
     if (rows[i] < 0) return;
-    if (ids) return StoreRelaxed(IdWord(directory, rows[i]), uint32_t(ids[i] + 1));
     *window.KeyWord(i) = directory.KeyOf(rows[i]);
     window.ResetRow(i);
   }
 
   ShardView directory, window;
+  const int64_t* rows;
+  int64_t count;
+  Counter* counters = nullptr;
+};
+
+struct WriteIds {
+  DD_DEVICE void operator()(int64_t i, CounterSums&) const {
+    if (rows[i] >= 0) *IdWord(directory, rows[i]) = uint32_t(ids[i] + 1);
+  }
+
+  ShardView directory;
   const int64_t* rows;
   const RowId* ids;
   int64_t count;
@@ -29,13 +39,21 @@ struct PrepareWindow {
 class Window {
  public:
   // With another cache as `to`, only the values are taken over, and Store writes them there.
-  Window(Executor& executor, const Shard& directory, CachedRows& to, const int64_t* rows, int64_t first, int64_t count)
-      : first(first), count(count), shard(to.window), executor_(executor), directory_(directory), to_(to), rows_(rows) {
+  Window(const PoolLocks& locks, Executor& executor, const Shard& directory, CachedRows& to, const int64_t* rows,
+         int64_t first, int64_t count)
+      : first(first),
+        count(count),
+        shard(to.window),
+        locks_(locks),
+        executor_(executor),
+        directory_(directory),
+        to_(to),
+        rows_(rows) {
     numbers_.resize(count);
     std::iota(numbers_.begin(), numbers_.end(), 0);
     codes_ = CodesOf(executor, directory, rows, 0, count);
     ResizeSlots(executor, shard, count);
-    ForEach(executor, std::vector<PrepareWindow>{{ViewOf(directory), ViewOf(shard), rows, nullptr, count}});
+    ForEach(executor, std::vector<FillWindow>{{ViewOf(directory), ViewOf(shard), rows, count}});
     Load(*directory.cache);
   }
 
@@ -45,6 +63,14 @@ class Window {
 
   // Writes the rows, which must be distinct, straight to the backing.
   void Store() {
+    locks_.Moving([&] { WriteRecords(); });
+  }
+
+  const int64_t first, count;  // among all the rows that were asked for
+  Shard& shard;
+
+ private:
+  void WriteRecords() {
     RowIds ids, written;
     for (const int64_t code : codes_) {
       ids.push_back(code < kNoRow ? to_.NewId() : RowId(code));
@@ -57,15 +83,11 @@ class Window {
     auto next = records.written.begin();
     for (const RowId id : ids) by_row.push_back(id == kNoId ? nullptr : *next++);
     ForEach(executor_, std::vector{CopyJob(executor_, shard, to_.layout, numbers_, by_row, true)});
-    ForEach(executor_, std::vector<PrepareWindow>{{ViewOf(directory_), {}, rows_, executor_.Upload(ids), count}});
+    ForEach(executor_, std::vector<WriteIds>{{ViewOf(directory_), rows_, executor_.Upload(ids), count}});
     to_.backing->Commit();
     to_.seen = {};
   }
 
-  const int64_t first, count;  // among all the rows that were asked for
-  Shard& shard;
-
- private:
   void Load(CachedRows& from) {
     RowIds stored;
     std::vector<int64_t> slots;
@@ -76,7 +98,8 @@ class Window {
     }
     std::sort(stored.begin(), stored.end());
     stored.erase(std::unique(stored.begin(), stored.end()), stored.end());
-    const Records records = from.backing->Exchange(stored, {}, false);
+    Records records;
+    locks_.Moving([&] { records = from.backing->Exchange(stored, {}, false); });
 
     // Rows that are in the cache come by way of records too.
     float* next = executor_.Scratch<float>(slots.size() * from.layout.words());
@@ -92,9 +115,10 @@ class Window {
     const RecordLayout layout = &from == &to_ ? from.layout : from.layout.ValuesAlone();
     ForEach(executor_, std::vector{CopyJob(executor_, from.front, from.layout, slots, copies, true)});
     ForEach(executor_, std::vector{CopyJob(executor_, shard, layout, numbers_, by_row, false)});
-    from.backing->Commit();
+    locks_.Moving([&] { from.backing->Commit(); });
   }
 
+  const PoolLocks& locks_;
   Executor& executor_;
   const Shard& directory_;
   CachedRows& to_;
@@ -110,14 +134,12 @@ void ThroughWindows(Executor& executor, const Shard& shard, const int64_t* rows,
   CachedRows& to = other ? *other : *shard.cache;
   const PoolLocks locks({to.pool.get()});
   const int64_t most = kWordsInAWindow / to.layout.words() + 1;
-  locks.Moving([&] {
-    for (int64_t first = 0; first < count; first += most) {
-      Executor own = executor.WithOwnScratch();
-      Window window(own, shard, to, rows + first, first, std::min(most, count - first));
-      use(own, window);
-    }
-    ResizeSlots(executor, to.window, 0);
-  });
+  for (int64_t first = 0; first < count; first += most) {
+    Executor own = executor.WithOwnScratch();
+    Window window(locks, own, shard, to, rows + first, first, std::min(most, count - first));
+    use(own, window);
+  }
+  ResizeSlots(executor, to.window, 0);
 }
 
 // Does what Read does, for any rows. `keys` may be null.

@@ -7,7 +7,7 @@
 
 namespace densedemo {
 
-// Records by number, in chunks that never move.
+// Records by number, in chunks that never move. None is freed during a step, since that would wait for every GPU.
 class PinnedRecords {
  public:
   explicit PinnedRecords(int64_t words) : words_(words) {}
@@ -27,18 +27,14 @@ class PinnedRecords {
         throw Error(Status::kCacheFailed,
                     "the host has no more pinned memory for the rows of a table. Use "
                     "more hosts, or --table_device disk.");
-      chunks_.push_back({first, first + size, std::move(data)});
+      chunks_.push_back({first + size, std::move(data)});
     }
-  }
-
-  void Trim(int64_t count) {
-    while (!chunks_.empty() && chunks_.back().first >= count) chunks_.pop_back();
   }
 
  private:
   using Pinned = std::unique_ptr<float, void (*)(void*)>;
   struct Chunk {
-    int64_t first, end;
+    int64_t end;
     Pinned data;
   };
 
@@ -71,7 +67,7 @@ class HostCache final : public Backing {
   Records Exchange(const RowIds& read, const RowIds& written, bool for_lookup) override {
     RowIds wanted = written;
     wanted.insert(wanted.end(), read.begin(), read.end());
-    slots_.Want(wanted), slots_.StateNeed();
+    slots_.Want(wanted), slots_.StateNeed(0);
     const Moves moves = slots_.Admit(slots_.Claim(for_lookup));
     RowIds overwritten = written;
     std::sort(overwritten.begin(), overwritten.end());
@@ -98,7 +94,7 @@ class HostCache final : public Backing {
   void Move(const Placed& in, const Placed& out) {
     const Records behind = behind_->Exchange(in.ids, out.ids, false);
     for (size_t i = 0; i < out.ids.size(); ++i) std::memcpy(behind.written[i], records_.At(out.slots[i]), bytes_);
-    records_.Trim(slots_.size()), records_.Reserve(slots_.size());
+    records_.Reserve(slots_.size());
     for (size_t i = 0; i < in.ids.size(); ++i) std::memcpy(records_.At(in.slots[i]), behind.read[i], bytes_);
     behind_->Commit();
   }

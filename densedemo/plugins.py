@@ -69,6 +69,7 @@ class RunOptions:
     overlaps_collectives: bool
     model_is_built_in: bool
     rows_in_own_memory: bool = True
+    accumulation_steps: int = 1
 
 
 class Plugin:

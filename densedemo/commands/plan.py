@@ -79,6 +79,11 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(report.as_json(plan.runner, job, curves)))
     else:
         print(report.as_text(plan.runner, job, curves))
+    for cache in job.caches:
+        if cache.size and cache.size < cache.least_size:
+            console.warn(
+                f"A cache of {cache.size / 2**20:,.2f} MB is likely too small for a batch. Raise it."
+            )
     for table in job.choices:
         cap = table.max_rows_per_worker or math.inf
         if job.most_rows(table) > cap:

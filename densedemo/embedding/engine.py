@@ -43,6 +43,7 @@ class Engine:
         lookup_counts: present if it counts the keys that each owner is asked for.
         update_sums: if present, a collective that returns the sums of tables' updates since its last call.
         cache_traffic: if present, a collective that returns the same for those tables that have caches.
+        check_caches: raises if a step's rows did not fit in one of this process's caches.
         sample_keys: present if it has growing tables. Inside a step, it is a collective that gives every
             worker the same random sample of a table's keys, which an int64 picks.
         best_rows: present if this process's rows lie elsewhere. It has them scored there.
@@ -61,6 +62,7 @@ class Engine:
     lookup_counts: LookupCounts | None = None
     update_sums: Callable[[Sequence[Table]], dict[Table, UpdateSums]] | None = None
     cache_traffic: Callable[[Sequence[Table]], dict[Table, CacheTraffic]] | None = None
+    check_caches: Callable[[], None] = lambda: None
     sample_keys: Callable[[Table, Tensor], Tensor] | None = None
     best_rows: Callable[[Table, Search], Array] | None = None
 

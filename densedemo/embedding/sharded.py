@@ -51,6 +51,7 @@ def sharded_engine(
         rollback=ShardedRollback(core) if core else None,
         lookup_counts=lookup.counts,
         update_sums=updater.take_sums,
+        check_caches=store.check_caches,
         cache_traffic=store.take_traffic,
         sample_keys=ShardedKeySampler(store),
     )

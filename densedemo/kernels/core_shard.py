@@ -84,6 +84,10 @@ class CoreShard(Shard):
         """Returns each of `COUNTERS` as far as the core has noticed, and then the stored waiting keys."""
 
     @abstractmethod
+    def check_cache(self) -> None:
+        """Raises, once, if the rows of a step did not fit in its cache. That step was taken all the same."""
+
+    @abstractmethod
     def take_traffic(self) -> CacheTraffic:
         """Returns what its cache has counted since the last call."""
 

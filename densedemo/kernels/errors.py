@@ -14,7 +14,9 @@ def explaining_caches() -> Iterator[None]:
     """Raises the error of a cache that is too small, or of its disk, without TensorFlow's words around it."""
     try:
         yield
-    except tf.errors.DataLossError as error:
-        if found := re.search(r"densedemo: (.*?\.)(?: \[Op:.*)?$", error.message, re.MULTILINE):
+    except tf.errors.InvalidArgumentError as error:
+        if found := re.search(
+            r"densedemo's cache: (.*?\.)(?: \[Op:.*)?$", error.message, re.MULTILINE
+        ):
             raise DenseDemoError(found[1]) from error
         raise

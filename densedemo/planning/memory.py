@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from densedemo.comm.base import Communicator
@@ -12,7 +12,6 @@ from densedemo.embedding.table import Table
 from densedemo.kernels.caches import ID_BYTES, ROW_BYTES_BESIDE_A_DISK
 from densedemo.kernels.placement import reduced_floats
 from densedemo.kernels.rules import Rule, rule_named
-from densedemo.planning.caching import with_open_sizes
 from densedemo.planning.model_size import ModelSize
 from densedemo.plugins import RunOptions
 from densedemo.runtime.host import machine, nvml
@@ -24,6 +23,7 @@ USABLE_PART_OF_GPU = 0.9  # CUDA and cuBLAS take the rest of a GPU's memory.
 # A growing table's index takes this for each row. The native one has the key, and slots of 12 bytes
 # of which 54% to 75% are full. CUDA's has the key, and slots of 8 bytes of which a third to half are.
 INDEX_BYTES = {"native": 28, "portable": 48, "cuda": 32}
+UNSTATED_MB = 1e-9  # It stands for the size of a cache that the plan is to help choose.
 _MARK_BYTES = 8  # A row takes these too if it can be evicted, or is saved in deltas.
 _CUDA_BYTES_PER_KEY = 48  # A key has its row twice, a place in two sort buffers, and its run.
 
@@ -53,6 +53,14 @@ def runs_on_gpus(settings: Settings) -> bool:
     return settings.kernels == "cuda" or bool(nvml.gpus())
 
 
+def _with_open_sizes(tiers: Tiers, on_gpus: bool) -> Caches:
+    """Returns a job's caches. A disk may lack its folder and its sizes, which the plan is to help choose."""
+    if tiers.on_disk:
+        host = tiers.host_cache_mb or (UNSTATED_MB if on_gpus else None)
+        tiers = replace(tiers, cache_mb=tiers.cache_mb or UNSTATED_MB, host_cache_mb=host, dir=".")
+    return Caches(tiers, on_gpus)
+
+
 def kernels_for(settings: Settings, on_gpus: bool) -> str:
     """Returns the kernels that the job will ask for, or "stock" for an engine that has none."""
     if settings.engine != "densedemo":
@@ -73,7 +81,7 @@ class MemoryModel:
 
     @cached_property
     def caches(self) -> Caches:
-        return with_open_sizes(self.options.settings.tiers, on_gpus=self.kernels == "cuda")
+        return _with_open_sizes(self.options.settings.tiers, on_gpus=self.kernels == "cuda")
 
     def of_worker(
         self, tables: Mapping[Table, TableUsage], workers: int, vector_bytes: float = 0

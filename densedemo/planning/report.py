@@ -131,9 +131,7 @@ def _cache_lines(cache: CachePlan) -> list[str]:
     whose = f"table {cache.tables[0]}" if len(cache.tables) == 1 else f"{len(cache.tables)} tables"
     lines = [f"Each worker's cache for {whose}"]
     lines += _megabyte_lines({"for one batch": cache.least_size, **sizes, **disk})
-    if cache.size and cache.size < cache.least_size:
-        lines.append(f"A cache of {cache.size / 2**20:,g} MB may be too small for a batch.")
-    elif cache.size:
+    if cache.size and cache.size >= cache.least_size and cache.hit_rate is not None:
         lines.append(
             f"With {cache.size / 2**20:,g} MB, the run ends at a hit rate of about {cache.hit_rate:.2f}."
         )

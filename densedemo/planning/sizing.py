@@ -12,7 +12,6 @@ from densedemo.embedding.placement.registry import Placements
 from densedemo.embedding.table import Table
 from densedemo.errors import DenseDemoError
 from densedemo.kernels.choice import check_suit
-from densedemo.kernels.rules import rule_named
 from densedemo.planning import memory
 from densedemo.planning.caching import CachePlan, plan_caches
 from densedemo.planning.cluster import Cluster
@@ -88,19 +87,8 @@ class SizedJob:
 
     @cached_property
     def caches(self) -> list[CachePlan]:
-        run, tables = self.run, list(self.choices)
-        rule = rule_named(run.options.optimizer)
-        for table in tables:
-            run.memory.caches.check_rule(table, rule.for_table(table))
-        return plan_caches(
-            run.memory.caches,
-            run.model,
-            run.model.batches,
-            run.steps,
-            {t: t.value_bytes + memory.state_bytes_per_row(t, rule) for t in tables},
-            {t: run.final_rows(t) for t in tables},
-            {t: self._share_on_fullest(t) for t in tables},
-        )
+        fullest = self.less_than_fullest.argmin()
+        return plan_caches(self.run, {t: float(self._shares(t)[fullest]) for t in self.choices})
 
     @property
     def gpu_bytes(self) -> int:
@@ -152,9 +140,6 @@ class SizedJob:
             )
         vector_bytes = max(self.load.vectors_received[worker], self.load.vectors[worker])
         return run.memory.of_worker(tables, self.workers, vector_bytes)
-
-    def _share_on_fullest(self, table: Table) -> float:
-        return float(self._shares(table)[self.less_than_fullest.argmin()])
 
     def _shares(self, table: Table) -> Array:
         return self.run.samples[table].shares(self.choices[table].placement)

@@ -62,6 +62,9 @@ class RemoteShard(CoreShard):
     def counters(self) -> Array:
         return self._call(CoreShard.counters)
 
+    def check_cache(self) -> None:
+        self._call(CoreShard.check_cache)
+
     def take_traffic(self) -> CacheTraffic:
         return self._call(CoreShard.take_traffic)
 

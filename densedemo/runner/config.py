@@ -452,6 +452,7 @@ class RunConfig:
             saves_deltas=self.checkpoints.full_every > 1,
             overlaps_collectives=not self.system.no_overlap,
             model_is_built_in=self.model.model in catalog.built_in(),
+            accumulation_steps=self.train.accumulation_steps,
         )
 
     def flags(self) -> dict[str, Any]:

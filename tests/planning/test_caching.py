@@ -20,16 +20,16 @@ def planned(here, cluster, capsys):
     def plan(*flags):
         capsys.readouterr()
         assert tool("plan", *MODEL, *flags) == 0
-        text = capsys.readouterr().out
-        return json.loads(text) if "--json" in flags else text
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if "--json" in flags else printed.err
 
     yield plan
     internals.use_engine("portable")
 
 
-@pytest.mark.parametrize(("megabytes", "sampled"), [(0.1, 400), (0.9, 24)])
+@pytest.mark.parametrize(("megabytes", "sampled"), [(0.1, 400), (0.9, 24), (9, 400)])
 def test_the_hit_rate_is_that_of_the_run(planned, monkeypatch, megabytes, sampled):
-    """In the second case, the cache holds the rows of more steps than were sampled."""
+    """In the second case, the cache holds the rows of more steps than were sampled, and in the third all."""
     monkeypatch.setattr(sampling, "_CACHE_BATCHES", sampled)
     flags = on_disk(megabytes=megabytes)
     (cache,) = planned(*flags, "--json")["caches"]
@@ -45,7 +45,18 @@ def test_a_job_runs_in_the_least_size_and_its_rows_take_no_memory(planned):
     assert memory["key_index"] + memory["behind_the_cache"] == 25_300 * 12
     assert list(cache["sizes"].values()) == sorted(cache["sizes"].values())
     internals.train([*MODEL, *on_disk(megabytes=cache["least_size"] / 2**20), "--steps=100"])
-    assert "may be too small for a batch" in planned(*on_disk(megabytes=0.01))
+    assert "likely too small for a batch" in planned(*on_disk(megabytes=0.01))
+
+
+@pytest.mark.parametrize("model", ["dlrm", "sasrec"])
+def test_the_least_size_counts_micro_batches_and_negatives(planned, model):
+    own = {
+        "dlrm": ["--accumulation_steps=4"],
+        "sasrec": ["--use_synthetic_data", "--global_batch_size=2", "--optimizer=sgd"],
+    }
+    flags = [f"--model={model}", *own[model], "--steps=4", "--run_eagerly"]
+    (cache,) = planned(*flags, "--table_device=disk", "--json")["caches"]
+    internals.train([*MODEL, *flags, *on_disk(megabytes=cache["least_size"] / 2**20)])
 
 
 def test_a_gpu_holds_only_its_cache(planned):

@@ -39,6 +39,9 @@ class ArrayShard(CoreShard):
         """Removes the rows that were inserted for the feature's keys that were not `found`."""
         self._run("erase", c_void_p(feature.keys), c_void_p(feature.found), feature.count)
 
+    def check_cache(self) -> None:
+        self._run("check_cache")
+
     def take_traffic(self) -> CacheTraffic:
         counts = np.zeros(len(CacheTraffic._fields), np.int64)
         self._core.run("take_cache_counts", handles([self]), 1, on_host(counts))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import tensorflow as tf
@@ -94,6 +94,7 @@ class ShardedStore:
         self._host = host
         self._shards: WeakKeyDictionary[Table, Sequence[Shard]] = WeakKeyDictionary()
         self._records: WeakKeyDictionary[Table, TableRecord] = WeakKeyDictionary()
+        self._shard_of_each_cache = WeakValueDictionary[int, CoreShard]()
         self._allocated_names: set[str] = set()  # It is emptied whenever a name comes again.
         self._open_snapshots: set[threading.Event] = set()  # Each is set when its snapshot closes.
 
@@ -164,6 +165,17 @@ class ShardedStore:
             for shard, spec in zip(self._shards[table], self._specs(table), strict=True):
                 shard.reseed(spec)
 
+    def check_caches(self) -> None:
+        """Raises if a step's rows did not fit in one of this process's caches. It asks them all."""
+        errors = []
+        for shard in list(self._shard_of_each_cache.values()):
+            try:
+                shard.check_cache()
+            except DenseDemoError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
     def take_traffic(self, tables: Sequence[Table]) -> dict[Table, CacheTraffic]:
         """A collective that returns what all owners' caches have counted since the last call."""
         catalog = self.catalog
@@ -200,6 +212,9 @@ class ShardedStore:
                 self._free_earlier_models(table)
                 with checks.memory_for(f"table {table.name!r}"):
                     self._shards[table] = self._host.new_shards(table, self._specs(table))
+                for shard in self._shards[table]:
+                    if shard.spec.cache and isinstance(shard, CoreShard):
+                        self._shard_of_each_cache[shard.spec.cache.number] = shard
                 if table.capacity:
                     self.record(table).cut_log = CutLog()
 

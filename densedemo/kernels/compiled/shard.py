@@ -82,6 +82,9 @@ class CompiledShard(CoreShard):
     def counters(self) -> Array:
         return self._on_device(self._ops.counters).numpy()
 
+    def check_cache(self) -> None:
+        self._ops.check_cache(self.handle)
+
     def take_traffic(self) -> CacheTraffic:
         return CacheTraffic(*self._on_device(self._ops.take_cache_counts).numpy()[0].tolist())
 

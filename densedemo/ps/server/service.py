@@ -41,7 +41,7 @@ _SHARD_METHODS = frozenset(
     {
         *("clear", "erase", "row_count", "read_matrix", "find_in_matrix", "write_matrices"),
         *("clock", "set_clock", "track_access", "counters", "histogram", "evict"),
-        *("keep_rows", "read_snapshot", "take_traffic"),
+        *("keep_rows", "read_snapshot", "check_cache", "take_traffic"),
     }
 )
 

@@ -1,6 +1,6 @@
 """One process's batches for a loop that all processes go through together."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import keras
 
@@ -55,6 +55,13 @@ class Source:
             self.failure = error
         self._has_ended = True
         return None
+
+    def end_if_it_fails(self, check: Callable[[], None]) -> None:
+        """Treats an error of the check as one of the input, so that all processes stop between two steps."""
+        try:
+            check()
+        except DenseDemoError as error:
+            self.failure = self.failure or error
 
     def peek(self) -> Nest:
         """Returns what `take` will give, for data that is `Peekable`."""

@@ -20,7 +20,6 @@ from tests.support import checkpoints, internals
 from tests.support.data import tool
 from tests.support.jobs import ALONE, HOROVOD, MIRRORED, MPI, MPI_OVER_TENSORFLOW, THREE
 from tests.support.pods import train_on_servers
-from tests.support.processes import assert_one_clear_error, run_runner
 from tests.support.tiers import case
 
 # A step has up to 96 rows of 2 KB, and a run 1,500.
@@ -119,7 +118,7 @@ def test_a_checkpoint_moves_between_memory_and_a_disk_and_is_scored_there(small_
 def own_trainer(*tables, rule="adagrad", **options):
     keras.utils.set_random_seed(0)
     keys = keras.Input((), dtype="int64")
-    joined = keras.ops.concatenate(densedemo.Embedding(list(tables))([keys] * len(tables)), axis=1)
+    joined = keras.ops.concatenate([densedemo.Embedding(table)(keys) for table in tables], axis=1)
     model = keras.Model(keys, keras.layers.Dense(1, name="out")(joined))
     return densedemo.Trainer(model, densedemo.Optimizer(rule, 0.01), "mse", **options)
 
@@ -170,22 +169,23 @@ def test_the_next_batchs_rows_are_read_a_step_early(here, cluster):
 
 
 @pytest.mark.parametrize("rows", [300, None])
-def test_a_batch_that_does_not_fit_names_the_size_that_does_and_leaves_no_trace(
-    here, cluster, rows
-):
+def test_a_step_that_does_not_fit_is_whole_and_the_next_names_its_size(here, cluster, rows):
     def trainer_with(megabytes):
         start(Settings(table_device="disk", table_dir="rows", table_cache_mb=megabytes))
         tables = [densedemo.Table("a", 128, rows=rows), densedemo.Table("b", 64, rows=rows)]
         return own_trainer(*tables)
 
-    many, few, small = np.arange(300), np.arange(9), trainer_with(0.1)
-    with pytest.raises(DenseDemoError, match=r"^the rows of one batch need .*batches\.$") as error:
-        small.train_step(many, many % 2.0)
-    losses = [small.train_step(few, few % 2.0) for _ in range(2)]
-    (needed,) = re.findall(r"at least ([\d.]+) MB", str(error.value))
-    large = trainer_with(float(needed))
-    assert losses == [large.train_step(few, few % 2.0) for _ in range(2)]
-    large.train_step(many, many % 2.0)
+    many, few = ((keys, keys % 2.0) for keys in (np.arange(300), np.arange(9)))
+    small = trainer_with(0.1)
+    losses = [small.train_step(*many)]
+    with pytest.raises(
+        DenseDemoError, match=r"^the rows of the last .* has 0.10. .*batches\.$"
+    ) as error:
+        small.train_step(*few)
+    small.evaluate([many])  # It may borrow.
+    losses += [small.train_step(*few) for _ in range(2)]
+    large = trainer_with(float(re.findall(r"a cache of ([\d.]+) MB", str(error.value))[0]))
+    assert losses == [large.train_step(*batch) for batch in (many, few, few)]
 
 
 def open_files(folder):
@@ -275,9 +275,13 @@ def test_a_tables_own_settings_are_checked(cluster, options, phrase):
         densedemo.Embedding(densedemo.Table("t", 4, **options))(np.arange(3))
 
 
-@pytest.mark.release
-def test_one_workers_small_cache_ends_all_with_its_size(here):
-    """The only table lies wholly on one of the two."""
-    flags = [*MODEL, *FIXED, "--slot_num=1", "--placement=whole", *on_disk(megabytes=0.01)]
-    done = run_runner("run_sok_mpi", 2, *flags, check=False)
-    assert_one_clear_error(done, "need a cache of at least 0.0")
+# The only table lies wholly on one of the two workers.
+ON_ONE = [*MODEL, *FIXED, "--slot_num=1", "--placement=whole", "--checkpoint_dir={out}"]
+
+
+@pytest.mark.parametrize(
+    "job", [each.job("small cache", *ON_ONE, *on_disk("{out}/rows", 0.01)) for each in (ALONE, MPI)]
+)
+def test_a_small_cache_ends_all_workers_and_saves_their_step(launched, job):
+    assert all("needed a cache of 0.0" in record["error"] for record in launched.records(job))
+    assert checkpoints.manifest_of(checkpoints.newest(launched.output(job)))["step"] == 1

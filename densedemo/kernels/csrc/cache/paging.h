@@ -61,19 +61,21 @@ class Paging {
   // These three need the features' `rows`.
   void AdmitForLookup(Purpose purpose) {
     const bool trains = purpose == Purpose::kTraining;
+    for (const Table& table : tables_) {
+      if (trains) table.cache.pool->RequireRoom();
+    }
     Download(trains);
     ForTables([&](Table& table) {
       GiveIds(table, false);
       const int64_t misses = Want(table);
       table.cache.traffic[kMisses] += trains * misses;
-      table.new_keys = NewKeysOf(table);
       SeenKeys& seen = table.cache.seen;
       seen.ids.clear();
       if (!trains || seen.has_inserted || seen.lookups == kMostLookups) seen = {};
       if (trains && MayRemember(table)) Remember(table, seen);
       seen.uncounted_misses = trains ? 0 : misses;
     });
-    Admit();
+    Admit(trains);
     for (Table& table : tables_) table.cache.seen.ids = std::move(table.ids), table.cache.seen.packed = table.packed;
   }
 
@@ -90,10 +92,10 @@ class Paging {
       if (table.is_in_place) table.packed = std::move(seen.packed);
       table.cache.traffic[kMisses] += table.is_in_place ? seen.uncounted_misses : Want(table);
     });
-    // Other workers may already be stepping their rows, so after an error here the tables must not be saved.
     const auto is_in_place = [](const Table& table) { return table.is_in_place; };
-    if (!std::all_of(tables_.begin(), tables_.end(), is_in_place)) locks_.Moving([&] { Admit(); });
-    for (Table& table : tables_) table.cache.slots.MarkWantedDirty();
+    if (!std::all_of(tables_.begin(), tables_.end(), is_in_place)) Admit(true);
+    for (Table& table : tables_) table.cache.slots.MarkWantedDirty(), table.cache.slots.StateNeed(true);
+    for (Table& table : tables_) table.cache.pool->NoteStep();
   }
 
   void Prefetch() {
@@ -137,7 +139,7 @@ class Paging {
     std::vector<int64_t> codes = {}, keys = {}, packed = {};
     RowIds ids = {};
     bool is_in_place = false;  // whether an update has just the rows of the latest lookup
-    int64_t new_keys = 0, claimed = 0;
+    int64_t claimed = 0;
     Placed out = {}, in = {};
     Records records = {};
   };
@@ -172,7 +174,9 @@ class Paging {
 
   // One copy brings all tables' codes, and if asked the keys of those whose update may create rows.
   void Download(bool with_keys) {
-    const auto has_keys = [&](const Table& table) { return with_keys && Grows(table.directory.spec); };
+    const auto has_keys = [&](const Table& table) {
+      return with_keys && MayRemember(table) && Grows(table.directory.spec);
+    };
     int64_t count = 0;
     for (const Table& table : tables_) count += batch_.keys[table.number] * (1 + has_keys(table));
     std::vector<int64_t> words(count);
@@ -211,16 +215,6 @@ class Paging {
     }
   }
 
-  // Counts the keys that the update may give rows. Room for them is required now, while the step can still be dropped.
-  static int64_t NewKeysOf(const Table& table) {
-    std::vector<int64_t> keys;
-    for (size_t i = 0; i < table.keys.size(); ++i) {
-      if (table.ids[i] == kNoId) keys.push_back(table.keys[i]);
-    }
-    std::sort(keys.begin(), keys.end());
-    return std::unique(keys.begin(), keys.end()) - keys.begin();
-  }
-
   // Returns the number of rows that are missing.
   static int64_t Want(Table& table) {
     const RowIds& missing = table.cache.slots.Want(table.ids);
@@ -228,14 +222,8 @@ class Paging {
     return missing.size();
   }
 
-  void Admit() {
-    for (Table& table : tables_) table.cache.slots.StateNeed(table.new_keys);
-    try {
-      for (Table& table : tables_) table.cache.pool->RequireRoom();
-    } catch (const Error&) {  // A smaller batch may follow, whose first lookup is of other tables.
-      for (Table& table : tables_) table.cache.slots.Want({}), table.cache.slots.StateNeed(0);
-      throw;
-    }
+  void Admit(bool trains) {
+    for (Table& table : tables_) table.cache.slots.StateNeed(trains);
     for (Table& table : tables_) table.claimed = table.cache.slots.Claim(true);
     ForTables([&](Table& table) {
       Slots& slots = table.cache.slots;

@@ -25,17 +25,24 @@ class Pool {
     if (*spec.folder) disk.emplace(spec.folder);
   }
 
-  // A limit of 0 keeps just the latest batch, whatever its size. The conformance suite runs behind such a cache.
-  void RequireRoom() const {
-    if (front.needed <= front.limit || !front.limit) return;
-    const auto megabytes = [](int64_t bytes) {
-      const int64_t hundredths = (100 * bytes + (1 << 20) - 1) >> 20;
-      return std::to_string(hundredths / 100) + "." + std::to_string(100 + hundredths % 100).substr(1) + " MB";
+  // A step whose rows do not fit is still taken, on borrowed memory, since other workers are taking it too. With a
+  // limit of 0, behind which the conformance suite runs, every step borrows.
+  void NoteStep() {
+    if (front.limit && front.trained > front.limit) unmet_need_ = std::max(unmet_need_, front.trained);
+  }
+
+  // Reports such a step, once.
+  void RequireRoom() {
+    if (!unmet_need_) return;
+    const auto megabytes = [](double hundredths) {
+      return std::to_string(int64_t(hundredths) / 100) + "." +
+             std::to_string(100 + int64_t(hundredths) % 100).substr(1);
     };
-    throw Error(Status::kCacheFailed, "the rows of one batch need a cache of at least " + megabytes(front.needed) +
-                                          ", and it has " + megabytes(front.limit) +
-                                          ". Later lookups and batches may need more; `densedemo plan` gives the size "
-                                          "for all. Raise --table_cache_mb (cache_mb), or use smaller batches.");
+    const double scale = 100.0 / (1 << 20), need = double(std::exchange(unmet_need_, 0));
+    throw Error(Status::kCacheFailed, "the rows of the last step needed a cache of " +
+                                          megabytes(std::ceil(scale * need)) + " MB, and it has " +
+                                          megabytes(std::floor(scale * double(front.limit))) +
+                                          ". Raise --table_cache_mb (cache_mb) beyond that, or use smaller batches.");
   }
 
   // Even a lookup changes a cache, so every call holds this. Tables that are freed take it too.
@@ -43,6 +50,9 @@ class Pool {
   Budget front, host;
   std::optional<Disk> disk;
   std::exception_ptr failure;  // what stopped rows halfway between two tiers, so that none can be trusted
+
+ private:
+  int64_t unmet_need_ = 0;
 };
 
 // Holds some pools for one call.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "backing.h"
 
@@ -12,7 +13,8 @@ namespace densedemo {
 // to hold the rows of about as many steps as any other.
 struct Budget {
   int64_t limit, used = 0;
-  int64_t needed = 0;  // for the rows of each table's latest batch
+  int64_t needed = 0;   // for the rows of each table's latest batch
+  int64_t trained = 0;  // the same for its latest batch of training
 };
 
 // Rows with their slots.
@@ -32,7 +34,10 @@ class Slots {
  public:
   Slots(Budget& budget, int64_t row_bytes) : budget_(budget), slot_bytes_(row_bytes + sizeof(Slot)) {}
   Slots(const Slots&) = delete;
-  ~Slots() { budget_.used -= size() * slot_bytes_, budget_.needed -= needed_ * slot_bytes_; }
+  ~Slots() {
+    budget_.used -= size() * slot_bytes_;
+    budget_.needed -= needed_ * slot_bytes_, budget_.trained -= trained_ * slot_bytes_;
+  }
 
   int64_t size() const { return slots_.size(); }
   int64_t Find(RowId id) const { return size_t(id) < slot_of_.size() ? slot_of_[id] : kNowhere; }
@@ -49,11 +54,12 @@ class Slots {
     return missing_ = Visit(ids, [&](int32_t slot) { Pin(slot); });
   }
 
-  // Tells the budget how many rows Want has named, with `more` that will follow. Tables share the budget, so they must
-  // not call this or Claim side by side.
-  void StateNeed(int64_t more) {
-    const int64_t needed = pinned_.size() + missing_.size() + more;
-    budget_.needed += (needed - needed_) * slot_bytes_, needed_ = needed;
+  // Tells the budget how many rows Want has named. Tables share the budget, so they must not call this or Claim side
+  // by side.
+  void StateNeed(bool trains) {
+    const int64_t needed = pinned_.size() + missing_.size();
+    budget_.needed += (needed - std::exchange(needed_, needed)) * slot_bytes_;
+    if (trains) budget_.trained += (needed - std::exchange(trained_, needed)) * slot_bytes_;
   }
 
   // Returns the number of slots for Admit. A table that needs more than is left takes them all the same. All tables
@@ -168,7 +174,7 @@ class Slots {
   LongList<int32_t> slot_of_;
   std::vector<int32_t> free_, pinned_;
   RowIds missing_;
-  int64_t needed_ = 0, hand_ = -1;
+  int64_t needed_ = 0, trained_ = 0, hand_ = -1;
 };
 
 }  // namespace densedemo

@@ -210,6 +210,8 @@ DD_EXPORT Status dd_densify(const Call*, const TableSpec*, const Batch*, float* 
 DD_EXPORT Status dd_lookup(const Call*, Shard* const*, const Batch*, int64_t* bounds);
 // Starts to read, from the disk, those rows of the `keys` that a later dd_lookup would miss in their caches.
 DD_EXPORT Status dd_prefetch(const Call*, Shard* const*, const Batch*);
+// Fails if the rows of a step did not fit in the shard's cache. Otherwise the next dd_lookup for training does.
+DD_EXPORT Status dd_check_cache(const Call*, Shard*);
 // Creates rows for the `keys` that were not `found`, and writes every key's row to `rows`. A table creates all of its
 // missing rows or none. If none, the reason is set to 1 in `refusals` [tables, kRefusals].
 DD_EXPORT Status dd_insert_missing(const Call*, Shard* const*, const Batch*, float* refusals);

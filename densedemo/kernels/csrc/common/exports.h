@@ -271,6 +271,13 @@ Status dd_prefetch(const Call* call, Shard* const* shards, const Batch* batch) {
   });
 }
 
+Status dd_check_cache(const Call* call, Shard* shard) {
+  return Guarded(call, [&](Executor&) {
+    const PoolLocks locks(PoolsOf(&shard, 1));
+    if (shard->cache) shard->cache->pool->RequireRoom();
+  });
+}
+
 Status dd_insert_missing(const Call* call, Shard* const* shards, const Batch* batch, float* refusals) {
   return Guarded(call, [&](Executor& executor) {
     NoteInsertion(shards, batch->table_count);

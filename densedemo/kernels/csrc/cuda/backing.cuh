@@ -67,7 +67,7 @@ class HostCache final : public Backing {
   Records Exchange(const RowIds& read, const RowIds& written, bool for_lookup) override {
     RowIds wanted = written;
     wanted.insert(wanted.end(), read.begin(), read.end());
-    slots_.Want(wanted), slots_.StateNeed(0);
+    slots_.Want(wanted), slots_.StateNeed(false);
     const Moves moves = slots_.Admit(slots_.Claim(for_lookup));
     RowIds overwritten = written;
     std::sort(overwritten.begin(), overwritten.end());

@@ -17,7 +17,7 @@ namespace densedemo {
   F(set_clock) F(track_access) F(counters) F(histogram) F(evict) F(snapshot) F(read_snapshot) F(await_writer)     \
   F(unpack_keys) F(route) F(expand) F(reduce_gradients) F(densify) F(lookup) F(insert_missing) F(update)          \
   F(all_finite) F(bag_factors) F(narrow) F(widen) F(copy) F(check_step) F(step_dense) F(pairwise_dots)            \
-  F(pairwise_dots_gradient) F(take_update_sums) F(prefetch) F(take_cache_counts) F(on_gpu) F(last_error)
+  F(pairwise_dots_gradient) F(take_update_sums) F(prefetch) F(check_cache) F(take_cache_counts) F(on_gpu) F(last_error)
 // clang-format on
 
 struct Core {

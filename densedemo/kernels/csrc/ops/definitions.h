@@ -138,6 +138,7 @@ DD_OP(Create, ScalarShape)
     .SetIsStateful();
 DD_OP(ResetState, NoOutputs).Input("shard: resource").Input("host_widths: int64").Input("host_fill: float");
 DD_OP(Clear, NoOutputs).Input("shard: resource");
+DD_OP(CheckCache, NoOutputs).Input("shard: resource");
 DD_OP(Reseed, NoOutputs).Input("shard: resource").Input("host_seed: int64").Input("host_unit: float");
 DD_OP(RowCount, ScalarShape).Input("shard: resource").Output("host_count: int64");
 // `host_part` is the matrix, its width, the first row and the number of rows.

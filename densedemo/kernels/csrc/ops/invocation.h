@@ -85,8 +85,9 @@ class Invocation {
   void Run(Function function, Arguments... arguments) const {
     const Status status = function(&call_, arguments...);
     if (status == Status::kOk) return;
-    // kernels/errors.py knows a cache's errors by this code and this prefix.
-    if (status == Status::kCacheFailed) throw absl::DataLossError(std::string("densedemo: ") + core.last_error());
+    if (status == Status::kCacheFailed) {  // kernels/errors.py knows these by their prefix.
+      throw absl::InvalidArgumentError(std::string("densedemo's cache: ") + core.last_error());
+    }
     throw absl::Status(status == Status::kInvalidArgument ? absl::StatusCode::kInvalidArgument
                        : status == Status::kOutOfMemory   ? absl::StatusCode::kResourceExhausted
                        : status == Status::kWrongState    ? absl::StatusCode::kFailedPrecondition

@@ -37,6 +37,7 @@ inline bool RegisterKernels(const char* device, const char* core) {
   DD_REGISTER(Create);
   DD_REGISTER(ResetState);
   DD_REGISTER(Clear);
+  DD_REGISTER(CheckCache);
   DD_REGISTER(Reseed);
   DD_REGISTER(RowCount);
   DD_REGISTER(Read);

@@ -58,6 +58,12 @@ struct ClearOp : CoreOp {
   void Invoke(Invocation& in) const override { in.Run(in.core.clear, in.OnlyShard(Access::kChange)); }
 };
 
+struct CheckCacheOp : ClearOp {
+  using ClearOp::ClearOp;
+
+  void Invoke(Invocation& in) const override { in.Run(in.core.check_cache, in.OnlyShard(Access::kRead)); }
+};
+
 struct ReseedOp : CoreOp {
   using CoreOp::CoreOp;
   static constexpr auto kOnHost = {"shard", "host_seed", "host_unit"};

@@ -13,9 +13,11 @@ using RowId = int32_t;
 using RowIds = std::vector<RowId>;
 constexpr RowId kNoId = -1;
 
-// A list that may have an entry for each row.
+// A list that may have an entry for each row. A short one would leave much of a huge page unused.
 template <typename T>
-using LongList = std::vector<T, BlockAllocator<T>>;
+struct LongList : std::vector<T, BlockAllocator<T>> {
+  LongList() : std::vector<T, BlockAllocator<T>>(BlockAllocator<T>{true, 16 << 20}) {}
+};
 
 // A record is a row's values and its optimizer state, end to end.
 struct Records {

@@ -18,7 +18,7 @@ struct BlockAllocator {
     if (!IsMapped(count)) return std::allocator<T>().allocate(count);
     void* block = mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (block == MAP_FAILED) throw std::bad_alloc();
-    madvise(block, count * sizeof(T), MADV_HUGEPAGE);
+    if (count * sizeof(T) >= huge_from) madvise(block, count * sizeof(T), MADV_HUGEPAGE);
     return static_cast<T*>(block);
   }
   void deallocate(T* block, size_t count) const {
@@ -29,6 +29,7 @@ struct BlockAllocator {
   bool operator!=(const BlockAllocator& other) const { return lasts != other.lasts; }
 
   bool lasts = true;
+  size_t huge_from = 0;  // the bytes from which a block gets huge pages
 };
 
 }  // namespace densedemo

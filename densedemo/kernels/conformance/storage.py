@@ -146,6 +146,10 @@ def snapshot_beside_steps(subject: Subject, draw: Draw) -> None:
     for turn in range(3):
         job.train(draw, {table: pool}, 20)
         pieces.append(next(snapshot.pieces(only_copies=turn == 0)))
+    if isinstance(kernels := subject.kernels, CoreKernels):
+        # A step that had no keys for this table may fail too.
+        nothing = job.local([Request(table, pool[:0])])
+        kernels.undo_insert(nothing, kernels.lookup_local(nothing)[1])
     pieces += snapshot.pieces()
     snapshot.close()
     assert max(len(piece.keys) for piece in pieces) == 7

@@ -139,6 +139,7 @@ Status dd_erase(const Call* call, Shard* shard, const int64_t* keys, const int64
   return Guarded(call, [&](Executor& executor) {
     Require(Grows(shard->spec), "a fixed table keeps all its rows");
     RequireInt32(count);
+    if (!count) return;  // An empty `found` may be null as well.
     if (found && ShardHasLifetimes(*shard)) return UndoInsert(executor, *shard, keys, count);
     if (!found) RequireNoSnapshot(*shard);  // the rows of a failed step are newer than any snapshot's
     Erase(executor, *shard, keys, found, count);

@@ -128,7 +128,7 @@ class LockstepDriver:
                 predictions, summed = self._prediction_step(batch or empty, flags)
                 result = StepResult(Flags(*map(bool, summed.numpy())), predictions=predictions)
             if training:
-                source.end_if_it_fails(self._context.engine.check_caches)
+                source.keep_error_of(self._context.engine.check_caches)
             if result.flags.failed or not result.flags.active:
                 break
             yield Turn(batch or empty, flags.active, result)

@@ -56,7 +56,7 @@ class Source:
         self._has_ended = True
         return None
 
-    def end_if_it_fails(self, check: Callable[[], None]) -> None:
+    def keep_error_of(self, check: Callable[[], None]) -> None:
         """Treats an error of the check as one of the input, so that all processes stop between two steps."""
         try:
             check()

@@ -16,12 +16,11 @@
 #include <vector>
 
 #include "../common/errors.h"
+#include "../common/multiples.h"
 
 namespace densedemo {
 
 constexpr int64_t kDiskBlock = 4096;  // Any disk takes direct reads and writes that are aligned to this.
-
-inline int64_t WholeBlocks(int64_t bytes, int64_t block = kDiskBlock) { return (bytes + block - 1) / block * block; }
 
 // Returns the least that a direct read of this file may take.
 inline int64_t SectorOf([[maybe_unused]] int file) {
@@ -37,7 +36,7 @@ inline int64_t SectorOf([[maybe_unused]] int file) {
 // It aligns the memory itself, since glibc does not reuse what aligned_alloc has given for the next such request.
 inline std::shared_ptr<char> NewBlocks(int64_t bytes) {
   const std::shared_ptr<char[]> memory(new char[bytes + kDiskBlock]);
-  return {memory, reinterpret_cast<char*>(WholeBlocks(reinterpret_cast<intptr_t>(memory.get())))};
+  return {memory, reinterpret_cast<char*>(RoundUp(reinterpret_cast<intptr_t>(memory.get()), kDiskBlock))};
 }
 
 // Runs jobs one after another, so a read never overtakes a write. Once a job has failed, all later ones fail alike.
@@ -101,7 +100,7 @@ class Disk {
 
   // Reads `bytes` from each of these ascending offsets into `to`, end to end. Returns the bytes that the disk gave.
   int64_t Gather(int file, const std::vector<int64_t>& offsets, int64_t bytes, char* to) {
-    const int64_t room = std::max(2 * kInFlight * kDiskBlock, WholeBlocks(bytes) + kDiskBlock);
+    const int64_t room = std::max(2 * kInFlight * kDiskBlock, RoundUp(bytes, kDiskBlock) + kDiskBlock);
     if (room > buffer_bytes_) buffer_ = NewBlocks(buffer_bytes_ = room);
     const int64_t sector = SectorOf(file);
     int64_t total = 0;
@@ -110,7 +109,7 @@ class Disk {
       std::vector<const char*> places;
       int64_t filled = 0, end = -1;  // of the buffer, and of the last read
       for (; next < offsets.size() && reads.size() < kInFlight; ++next) {
-        const int64_t first = offsets[next] / sector * sector, last = WholeBlocks(offsets[next] + bytes, sector);
+        const int64_t first = offsets[next] / sector * sector, last = RoundUp(offsets[next] + bytes, sector);
         const int64_t more = last - std::max(first, end);
         if (filled + more > room) break;
         if (first > end) reads.push_back(ReadOf(file, first, buffer_.get() + filled));

@@ -26,7 +26,7 @@ class RowLog final : public Backing {
         traffic_(traffic),
         words_(words),
         record_bytes_(sizeof(Header) + 4 * words),
-        segment_bytes_(WholeBlocks(std::max<int64_t>(kSegmentBytes, 8 * record_bytes_))),
+        segment_bytes_(RoundUp(std::max<int64_t>(kSegmentBytes, 8 * record_bytes_), kDiskBlock)),
         per_segment_(segment_bytes_ / record_bytes_),
         file_(disk.NewFile()) {}
 

@@ -13,6 +13,7 @@
 #include <new>
 #include <vector>
 
+#include "../common/multiples.h"
 #include "../common/wire.h"
 #include "rows.h"
 
@@ -66,7 +67,7 @@ class Matrix {
     if (needed <= bytes_) return;
     size_t bytes = std::max({needed, bytes_ + bytes_ / 2, size_t{1} << 16});
     // Linux aligns a mapping to huge pages only if it is a whole number of them. Otherwise moving it splits them.
-    if (bytes >= kHugeFrom) bytes = (bytes + kHugePage - 1) / kHugePage * kHugePage;
+    if (bytes >= kHugeFrom) bytes = RoundUp(bytes, kHugePage);
     void* data = data_ ? Remap(bytes) : Map(bytes);
     if (data == MAP_FAILED) throw std::bad_alloc();
     if (bytes >= kHugeFrom) madvise(data, bytes, MADV_HUGEPAGE);  // rows are read at random

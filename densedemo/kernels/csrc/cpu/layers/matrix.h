@@ -1,11 +1,11 @@
 // Views of matrices, and room for them whose rows are whole registers.
 #pragma once
 
+#include "../../common/multiples.h"
 #include "lanes.h"
 
 namespace densedemo::layers {
 
-constexpr int64_t RoundUp(int64_t count, int64_t multiple) { return (count + multiple - 1) / multiple * multiple; }
 constexpr int64_t Padded(int64_t width) { return RoundUp(width, kLanes); }
 
 // Rows of floats that start `pitch` floats apart. With a pitch of 0, one row stands for all.

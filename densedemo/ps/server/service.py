@@ -49,7 +49,7 @@ _SHARD_METHODS = frozenset(
 def serve(comm: FollowerCommunicator, kernels: CoreKernels) -> NoReturn:
     """Answers calls until the follower ends the process."""
     pod, follower = comm.pod, comm.follower
-    server = Server(kernels, comm.devices.memory_limit_gb)
+    server = Server(pod.name, kernels, comm.devices.memory_limit_gb)
     on_tables: list[Method] = [server.reseed, server.reset_state, server.call_shard, server.look_up]
     on_tables += [server.sample_keys, server.best_rows]
     others: list[Method] = [server.create_shard, server.begin_round, server.push, server.pull]
@@ -75,7 +75,8 @@ class Server:
     The chief calls the methods that change a shard only while no batch is in flight.
     """
 
-    def __init__(self, kernels: CoreKernels, memory_limit_gb: float | None) -> None:
+    def __init__(self, name: str, kernels: CoreKernels, memory_limit_gb: float | None) -> None:
+        self._name = name
         self.shards: dict[int, CoreShard] = {}  # By the numbers of their tables.
         self._kernels = kernels
         self._memory_limit_gb = memory_limit_gb
@@ -161,7 +162,7 @@ class Server:
     def _locked_updater(self) -> Iterator[BatchUpdater]:
         with self._lock:
             if not self._updater:
-                raise UnreachableError("a server was started again, and has lost its weights.")
+                raise UnreachableError(f"{self._name} was started again, and has lost its weights.")
             yield self._updater
 
     def _check_fits(self, spec: ShardSpec, row_bytes: int) -> None:
